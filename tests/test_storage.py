@@ -121,5 +121,5 @@ def test_files_of_version_1_keep_opening():
     """Both hold sleepstudy's mixed model, fitted without subject 308, whose answers are known."""
     query = pd.DataFrame({"Subject": [308], "Days": [9]})
     for name, mean in (("prior", 340.054), ("posterior", 323.9408)):
-        loaded = mb.load(SAMPLES / f"{name}-v1.safetensors")
+        loaded = mb.load(SAMPLES / "v1" / f"sleepstudy-{name}.safetensors")
         assert loaded.predict(query)["mean"].item() == pytest.approx(mean, rel=1e-5)
