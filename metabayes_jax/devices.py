@@ -15,6 +15,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from .errors import ModelError
+
 _JOINT: ContextVar[bool] = ContextVar("joint", default=False)
 
 
@@ -91,12 +93,24 @@ def shard_everywhere(array: np.ndarray) -> jax.Array:
     return jax.make_array_from_process_local_data(task_sharding(everywhere=True), array)
 
 
+def require_untraced(values: Any) -> None:
+    """Tables live on the host, so no JAX transformation can pass through them."""
+    leaves = values[:1] if isinstance(values, list | tuple) else [values]
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        raise ModelError(
+            "fit, adapt and predict work on tables and compile themselves, so they cannot run "
+            "under jax.jit, vmap, grad or scan. Call them outside. Inside, use the functions in "
+            "mb.kernels, or the model that prior.numpyro_model() returns."
+        )
+
+
 @contextmanager
 def precision(name: str) -> Iterator[None]:
     """Compute in `float32` or `float64` without changing JAX's global settings.
 
     A TPU has no float64. Accelerators would round float32 products to fewer bits by default.
     """
+    require_untraced(jax.device_put(0))
     double = name == "float64" and jax.default_backend() != "tpu"
     with jax.enable_x64(double), jax.default_matmul_precision("highest"):
         yield

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import os
-import re
 import sys
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,19 +19,22 @@ import pandas as pd
 
 from .devices import gather, is_joint, jointly, precision, total
 from .diagnosis import diagnose
-from .errors import DataError, ModelError, require_count
+from .errors import DataError, ModelError, require_count, warn
 from .inputs.design import Design
-from .inputs.identity import Sampler
+from .inputs.identity import ADDRESS, Sampler
 from .inputs.independence import require_independent_rows
 from .inputs.program import Program
 from .inputs.regression import Regression
+from .inputs.rules import require_fittable
 from .inputs.schema import Mapped, Schema
-from .inputs.table import DEFAULT_TASK, Table
+from .inputs.screening import screen_columns
+from .inputs.table import DEFAULT_TASK, Table, Task, task_columns
 from .inputs.tasks import Ragged, Rows, Tasks
 from .learned import Learned
 from .methods.choice import choose_method
 from .prior import Prior
 from .protocol.method import Method, Training
+from .residuals import check_residuals
 
 _SAMPLED_TASKS = (32, 1024)  # the least and most that stand in for a sampler
 _SAMPLED_NUMBERS = 2**22
@@ -42,27 +44,29 @@ def fit(
     model: Any,
     data: pd.DataFrame | Tasks | Callable[[Any], Mapping[str, Any]],
     *,
-    task: Hashable | None = None,
+    task: Task | None = None,
     columns: Mapping[str, Any] | None = None,
     method: Method | None = None,
     steps: int | None = None,
     seed: int = 0,
     progress: bool | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    check: bool = True,
 ) -> Prior:
     """Learn a prior from many tasks.
 
     Args:
         model: A `Regression`, or a NumPyro function for one task.
         data: A frame, `Tasks`, or a traceable `sampler(key)` that returns one task's arrays.
-        task: The frame's column that says which task a row belongs to.
+        task: The frame's column that says which task a row belongs to, or a list of columns.
         columns: The column, or list of columns, for each argument not named after its own.
         method: By default `Conjugate` for a linear-Gaussian model, else the best that applies.
         steps: Overrides the method's own. 0 keeps the written prior, uncalibrated.
         progress: Whether a long fit shows a bar; by default it does in a terminal.
         checkpoint: A file that a long fit keeps its progress in, resumes from, and removes.
+        check: Whether to test the residuals, and warn if the model is wrong for the data.
     """
-    started = time.perf_counter()
+    started, task = time.perf_counter(), task_columns(task)
     if method is not None and not isinstance(method, Method):
         raise ModelError(f"method must be an instance such as mb.Laplace(), not {method!r}.")
     steps = method.steps if steps is None and method is not None else steps
@@ -83,10 +87,18 @@ def fit(
             tasks = tasks.take(np.flatnonzero(tasks.sizes))
         if isinstance(schema, Mapped):
             require_independent_rows(program, tasks.rows, params)
-        reasons = []
+        targets = [name for target in program.targets for name in schema.sources[target]]
+        reasons, (ranges, problems) = [], screen_columns(schema, table, targets)
+        if steps == 0 or sampler is not None:  # the rows do not limit what is known
+            ranges, problems = {}, []
+        else:
+            problems += schema.problems(tasks.rows)
+        for problem in problems:
+            warn(problem)
         if method is None:
             method, reason = choose_method(program, steps)
             reasons.append(f"{type(method).__name__} was chosen, as {reason}.")
+        require_fittable(program, method.learns_prior and steps != 0)
         draw = None if sampler is None else _encoded(sampler, schema, program)
         shown = sys.stderr.isatty() if progress is None else progress
         training = Training(tasks, draw, params, steps, seed, progress=shown)
@@ -99,12 +111,17 @@ def fit(
         if "log_evidence" in info:
             jacobian = n_rows * np.log(schema.units()[1])
             info |= {name: info[name] - jacobian for name in ("log_evidence", "objective")}
+        if check and steps != 0:
+            for finding in check_residuals(schema, program, method, state, tasks):
+                problems.append(finding.message)
+                if finding.serious:
+                    warn(finding.message)
         if training.checkpoint is not None:
             gather(0)  # no process may still be reading it
             training.checkpoint.unlink(missing_ok=True)
     info = diagnose(info)
-    info |= {"notes": reasons + info["notes"], "seconds": time.perf_counter() - started}
-    return Prior(Learned(schema, program, method, jax.device_get(state), task, info))
+    info |= {"notes": reasons + info["notes"] + problems, "seconds": time.perf_counter() - started}
+    return Prior(Learned(schema, program, method, jax.device_get(state), task, info, ranges))
 
 
 def _sample_tasks(sampler: Callable[[Any], Any], seed: int) -> Tasks:
@@ -138,8 +155,8 @@ def _encoded(sampler: Any, schema: Schema, program: Program) -> Sampler:
 
 def _identity(program: Program, method: Method, training: Training) -> str:
     """A digest of all that a fit depends on, the same in every process and run."""
-    options = re.sub(r" at 0x[0-9a-f]+", "", f"{method}{training.steps}{training.seed}")
-    digest = hashlib.sha256(f"{program.signature}{options}".encode())
+    options = ADDRESS.sub("", f"{method}{training.steps}{training.seed}")
+    digest = hashlib.sha256(program.analysis.fingerprint.digest + options.encode())
     tasks: Ragged = training.tasks
     for array in (*jax.tree.leaves(tasks.rows), tasks.sizes, training.params):
         digest.update(np.ascontiguousarray(array).data)

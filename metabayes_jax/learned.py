@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -12,9 +13,12 @@ import numpy as np
 import pandas as pd
 
 from .devices import precision
+from .errors import listing, warn
+from .inputs.independence import require_independent_rows
 from .inputs.program import Program
 from .inputs.schema import Schema
-from .inputs.table import DEFAULT_TASK, Table
+from .inputs.screening import Ranges
+from .inputs.table import DEFAULT_TASK, Table, Task
 from .inputs.tasks import Ragged, Rows
 from .protocol.chunks import Chunk, blocks, chunk_length, chunks, map_tasks
 from .protocol.method import Adapted, Belief, Method, State
@@ -28,22 +32,43 @@ class Learned:
     program: Program
     method: Method
     state: State
-    task: Hashable | None
+    task: Task | None
     info: dict[str, Any]
+    ranges: Ranges
 
-    def computing(self) -> Any:
-        return precision(self.method.precision)
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        with precision(self.method.precision), self.program.watched():
+            yield
 
     @property
-    def task_name(self) -> Hashable:
-        return DEFAULT_TASK if self.task is None else self.task
+    def task_names(self) -> list[Hashable]:
+        if isinstance(self.task, list):
+            return self.task
+        return [DEFAULT_TASK if self.task is None else self.task]
+
+    def labelled(self, ids: pd.Index) -> pd.Index:
+        """Task ids under their column's name, with a level for each of several columns."""
+        names = self.task_names
+        if len(names) == 1:
+            return ids.rename(names[0])
+        if all(isinstance(label, tuple) and len(label) == len(names) for label in ids):
+            return pd.MultiIndex.from_tuples(ids, names=names)
+        return ids.rename(DEFAULT_TASK)  # they came from Tasks, which has no such columns
 
     @property
     def breadth(self) -> int:
         return self.method.breadth(self.state)
 
     def tasks(self, data: Any) -> Ragged:
-        return self.schema.tasks(self.program, Table.of(data, self.task))
+        tasks = self.schema.tasks(self.program, Table.of(data, self.task))
+        self.require_independent(tasks.rows)
+        return tasks
+
+    def require_independent(self, rows: Rows) -> None:
+        """New rows may show a dependence between rows that the training rows did not."""
+        if self.program.analysis.may_couple:
+            require_independent_rows(self.program, rows, self.state["params"])
 
     def bind(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """Give `fn` its first three arguments: the method, the program and the state."""
@@ -58,6 +83,11 @@ class Learned:
     @cached_property
     def blank(self) -> Belief:
         """The prior itself: the belief of one task that has no rows."""
+        if "written" in self.state and (improper := self.program.analysis.improper):
+            warn(
+                f"The written prior of {listing(improper)} is improper, so results for a task "
+                "with no rows have no meaning. Learn a prior, or write a proper one."
+            )
         columns = jax.device_get(self.program.example())
         rows = Rows(columns, {target: np.zeros(1, bool) for target in self.program.targets})
         return self.adapt(Ragged(rows, np.ones(1, int), pd.RangeIndex(1))).belief

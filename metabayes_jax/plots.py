@@ -40,6 +40,7 @@ _MEASURES = {
     "accuracy": "accuracy",
     "calibration_error": "calibration error",
 }
+_ID = "id of the task"  # a column of our own
 _MOST_PANELS = 12
 _CURVE_POINTS = 48
 
@@ -148,21 +149,21 @@ def band(
         target: Which one to draw, if the model observes several.
     """
     learned = posterior.prior._learned
-    schema, program, name = learned.schema, learned.program, learned.task_name
+    schema, program, name = learned.schema, learned.program, _ID
     argument = _target(learned, target)
     y = schema.sources[argument][0]
     features = [c for k, cs in schema.sources.items() if k not in program.targets for c in cs]
     x = next(iter(features), None) if x is None else x
     later = _frame(data, learned, [*features, x], y)
     seen = later.iloc[:0] if given is None else _frame(given, learned, [*features, x], y)
-    ids = _chosen(tasks, pd.Index(later[name].dropna().unique()), 6)
+    ids = _chosen(tasks, pd.Index(later[name].dropna().unique(), tupleize_cols=False), 6)
     family = program.signature[program.targets[argument]]
     if "Categorical" in family or program.arguments[argument].shape:
         raise ModelError("band draws a target that is one number in each row.")
     figure, panels = _panels(len(ids), (3.5, 2.8) if len(ids) > 1 else (6.4, 4), share_y=True)
     legend: dict[str, Any] = {}
     for axes, task in zip(panels, ids):
-        own = [frame[frame[name] == task] for frame in (seen, later)]
+        own = [frame[frame[name].isin([task])] for frame in (seen, later)]
         rows = pd.concat([frame for frame in own if len(frame)], ignore_index=True)
         at = pd.Series(rows.index + 1) if x is None else rows[x]
         at = at if at.dtype.kind in "iufM" else at.astype(str)
@@ -170,7 +171,8 @@ def band(
         smooth = features == [x] and _continuous(schema, at, x)
         if smooth:
             where = _between(at.min(), at.max())
-            query = pd.DataFrame({name: [task] * len(where), x: where})
+            query = query.iloc[[0] * len(where)].copy()
+            query[x] = where
         for belief, colour, label in (
             (posterior.prior, _GREY, "prior"),
             (posterior, _COLOURS[0], "adapted"),
@@ -215,9 +217,9 @@ def prior(
         tasks: An id or a list of ids; by default up to 25, spread over the first site's range.
     """
     found = posterior.summary(level=level)
-    found.index = pd.Index(found.iloc[:, 0], tupleize_cols=False)
     if found.empty:
         raise ModelError("The model has no latents to draw.")
+    found.index = posterior.tasks.to_flat_index().repeat(len(found) // len(posterior.tasks))
     known = list(found["site"].unique())
     sites = known[:4] if sites is None else [sites] if isinstance(sites, str) else sites
     for site in sites:
@@ -252,7 +254,9 @@ def _frame(data: Any, learned: Any, inputs: list[Any], target: Any) -> pd.DataFr
     if wide := [name for name in names if table.column(name).ndim > 1]:
         raise DataError(f"band needs one value in each row of {wide[0]!r}.")
     columns = {name: table.column(name).array for name in names}
-    return pd.DataFrame({learned.task_name: table.ids[table.owner]} | columns)[table.owner >= 0]
+    named = learned.labelled(table.ids)[table.owner].to_frame(index=False)
+    ids = {**dict(named.items()), _ID: table.ids[table.owner]}
+    return pd.DataFrame(ids | columns)[table.owner >= 0]
 
 
 def _chosen(tasks: Any, known: pd.Index, default: int) -> list[Any]:

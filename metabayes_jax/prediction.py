@@ -3,32 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from jax import Array
 
+from .distributions import COMMON, draw, each, first
 from .errors import DataError, ModelError, count, listing, require_choice, require_level, warn
 from .inputs.program import Program
+from .inputs.rules import require_predictable
+from .inputs.screening import warn_of_extrapolation
+from .inputs.sites import headline
 from .inputs.table import Table
-from .inputs.tasks import Rows
+from .inputs.tasks import Ragged, Rows
 from .learned import Learned, take
-from .mixture import CLASSES, Mixture, draw
+from .mixture import CLASSES, DRAWS, Mixture, average_density
 from .protocol.chunks import Chunk, blocks, chunk_length, map_tasks
 from .protocol.method import Belief, Method, State
 
 MAX_DRAWN = 2**30  # numbers in one array of draws
+_FEW_ATOMS = 64  # a density that rests on fewer may be off by more than `_NOTICEABLE` nats
+_NOTICEABLE = 0.03
 
 
 class Query(NamedTuple):
-    """Rows to predict, and for each the position of its task's belief."""
+    """Rows to predict, and for each the position of its task's belief and `given` rows."""
 
     table: Table
     beliefs: Belief
     which: np.ndarray
+    given: Ragged | None = None
 
 
 def predict(
@@ -41,9 +51,15 @@ def predict(
     argument = _target(learned, target)
     rows, complete = _rows(learned, query.table)
     compiled = partial(learned.bind(_predict), argument, levels, seed)
-    found = _by_tiles(compiled, query, rows, learned.breadth)
+    sampled = learned.program.analysis.families[argument] not in COMMON
+    found = _by_tiles(compiled, query, rows, learned.breadth + DRAWS * sampled)
     (shift, scale), seen = learned.schema.units(), rows.seen[argument]
     log_prob, columns = found.pop("log_prob"), {}
+    sparse = np.flatnonzero(seen & (found["atoms"] < _FEW_ATOMS))
+    if len(sparse) and learned.method.samples_posterior(learned.program):
+        ratios = _evidence_ratios(learned, query, _only(rows, argument), sparse)
+        better = np.isfinite(ratios) & ~(np.abs(ratios - log_prob[sparse]) < _NOTICEABLE)
+        log_prob[sparse[better]] = ratios[better]
     for name in ("mean", "median", "sd", "lower", "upper"):
         if name in found:
             values = found[name].astype(float) * scale + shift * (name != "sd")
@@ -63,6 +79,33 @@ def predict(
     if learned.schema.sources[argument][0] in query.table:
         columns["log_prob"] = np.where(seen, log_prob - np.log(scale), np.nan)
     return {name: np.where(complete, values, np.nan) for name, values in columns.items()}
+
+
+def _evidence_ratios(learned: Learned, query: Query, rows: Rows, chosen: np.ndarray) -> np.ndarray:
+    """`log p(given, row) - log p(given)`, whose first term places its atoms at the row."""
+    given = query.given or Ragged(rows.at(slice(0)), np.zeros(0, int), pd.RangeIndex(0))
+    given = Ragged(given.rows, np.append(given.sizes, 0), pd.RangeIndex(len(given) + 1))
+    which = query.which[chosen] % len(given)
+    # A few at a time go through the code that is already compiled for the fewest tasks.
+    step = 4 if len(chosen) < 256 else 1024
+
+    def evidence(tasks: Callable[[np.ndarray], Ragged], n: int) -> np.ndarray:
+        batches = np.split(np.arange(n), range(step, n, step))
+        return np.concatenate([learned.adapt(tasks(batch)).log_evidence for batch in batches])
+
+    def joined(batch: np.ndarray) -> Ragged:
+        ids = pd.RangeIndex(len(batch))
+        added = Ragged(rows.at(chosen[batch]), np.ones(len(batch), int), ids)
+        return replace(given.take(which[batch]), ids=ids).join(added)
+
+    before, informed = np.zeros(len(given)), np.unique(which[given.sizes[which] > 0])
+    if len(informed):
+        before[informed] = evidence(lambda batch: given.take(informed[batch]), len(informed))
+    return evidence(joined, len(chosen)) - before[which]
+
+
+def _only(rows: Rows, target: str) -> Rows:
+    return Rows(rows.columns, {name: seen & (name == target) for name, seen in rows.seen.items()})
 
 
 def sample_predictive(learned: Learned, query: Query, n: int, target: Any, seed: int) -> np.ndarray:
@@ -100,12 +143,20 @@ def _target(learned: Learned, target: Any) -> str:
 
 
 def _rows(learned: Learned, table: Table) -> tuple[Rows, np.ndarray]:
-    rows, complete = learned.schema.rows(learned.program, table)
+    schema, program = learned.schema, learned.program
+    require_predictable(program)
+    rows, complete = schema.rows(program, table)
     if not complete.all():
+        features = (k for k in schema.sources if k not in program.targets)
+        cause = schema.cause(table, [name for k in features for name in schema.sources[k]])
+        if not complete.any() and schema.unseen(table):
+            raise DataError(f"No row can be predicted: every row has {cause}.")
         warn(
-            f"Predictions are NaN for {count((~complete).sum(), 'row')} with a missing feature, "
-            f"first {table.where(np.argmin(complete))}."
+            f"Predictions are NaN for {count((~complete).sum(), 'row')} with {cause}, first "
+            f"{table.where(np.argmin(complete))}."
         )
+    learned.require_independent(rows)
+    warn_of_extrapolation(schema, table, learned.ranges)
     return rows, complete
 
 
@@ -149,8 +200,14 @@ def _predict(
         observed = rows.columns[target]
         parts = method.predictive(program, state, belief, rows.columns, target, key)
         mixture = Mixture(*parts, observed.shape)
-        found = {"log_prob": mixture.log_prob(observed, rows.seen[target])}
-        if isinstance(mixture.components, CLASSES):
+        if program.targets[target] in program.weighted_sites:
+            values = method.atoms(program, state, belief, key).values
+            shared, own = program.shared(state["params"]), _only(rows, target)
+            densities = jax.vmap(lambda v: program.log_likelihood(shared | v, own))(values)
+        else:
+            densities = mixture.log_densities(observed, rows.seen[target])
+        found = dict(zip(("log_prob", "atoms"), average_density(mixture.log_weights, densities)))
+        if isinstance(first(mixture.components), CLASSES):
             if observed.ndim > 1:
                 raise DataError("predict needs one class in each row of a categorical target.")
             probs = mixture.expect(lambda fn: fn.probs)
@@ -162,7 +219,8 @@ def _predict(
             found |= dict(zip(("median", "lower", "upper"), quantiles))
         return found
 
-    return jax.vmap(one)(*tiles)
+    with _naming_site(program, target):
+        return jax.vmap(one)(*tiles)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 3, 4))
@@ -175,6 +233,21 @@ def _sample(
         key = jax.random.fold_in(by_task, task)
         fns = method.joint_predictive(program, state, belief, rows.columns, target, key, n)
         keys = jax.random.split(jax.random.fold_in(by_tile, tile), n)
-        return jax.vmap(partial(draw, shape=rows.columns[target].shape), out_axes=1)(fns, keys)
+        return each(partial(draw, shape=rows.columns[target].shape), fns, keys, out_axes=1)
 
-    return jax.vmap(one)(*tiles)
+    with _naming_site(program, target):
+        return jax.vmap(one)(*tiles)
+
+
+@contextmanager
+def _naming_site(program: Program, target: str) -> Iterator[None]:
+    """A distribution may lack what a prediction needs in more ways than can be listed."""
+    try:
+        yield
+    except (DataError, ModelError):
+        raise
+    except Exception as error:
+        raise ModelError(
+            f"The {program.analysis.families[target].__name__} distribution at site "
+            f"{program.targets[target]!r} cannot be predicted: {headline(error)}"
+        ) from error

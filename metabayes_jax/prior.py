@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -13,7 +13,9 @@ import pandas as pd
 
 from . import adaptation, prediction, reuse, storage, summaries
 from .errors import ModelError, count, listing, require_count, require_level, warn
-from .inputs.table import Table
+from .inputs.labels import type_mismatch
+from .inputs.screening import warn_of_repeated_rows
+from .inputs.table import Table, Task
 from .inputs.tasks import Ragged, Rows, Tasks
 from .learned import Learned, stack, take
 from .prediction import Query
@@ -37,9 +39,9 @@ class Prior:
         return self._learned.method
 
     @property
-    def task(self) -> Hashable | None:
-        """The name of the task column."""
-        return self._learned.task
+    def task(self) -> Task | None:
+        """The name of the task column, or a list if several name a task together."""
+        return copy.copy(self._learned.task)
 
     @property
     def info(self) -> dict[str, Any]:
@@ -62,13 +64,15 @@ class Prior:
         self, data: Data, *, level: float | None = 0.9, target: Any = None, seed: int = 0
     ) -> pd.DataFrame:
         """Predict for tasks of which nothing is known yet. See `Posterior.predict`."""
+        with self._learned.computing():
+            query = self._query(data)
+            return _frame(self._learned, query, query.which, level, target, seed)
+
+    def _query(self, data: Data) -> Query:
         learned = self._learned
-        named = isinstance(data, pd.DataFrame) and learned.task in (*data, *data.index.names)
-        table = Table.of(data, learned.task if named else None)
-        nothing = np.zeros(len(table), int)
-        with learned.computing():
-            query = Query(table, learned.blank, nothing)
-            return _frame(learned, query, nothing, level, target, seed)
+        columns = {*data, *data.index.names} if isinstance(data, pd.DataFrame) else set()
+        table = Table.of(data, learned.task if columns >= {*learned.task_names} else None)
+        return Query(table, learned.blank, np.zeros(len(table), int))
 
     def log_evidence(self, data: Data) -> pd.Series:
         """The log marginal likelihood of each task's rows."""
@@ -79,7 +83,7 @@ class Prior:
         if evidence is None:
             raise ModelError(f"{type(self.method).__name__} has no evidence. Use predict instead.")
         values = np.asarray(evidence, float) - tasks.sizes * np.log(learned.schema.units()[1])
-        return pd.Series(values, tasks.ids.rename(learned.task_name), name="log_evidence")
+        return pd.Series(values, learned.labelled(tasks.ids), name="log_evidence")
 
     def summary(self, *, level: float = 0.9) -> pd.DataFrame:
         """A row for each site: its mean, SD and central interval over tasks.
@@ -103,7 +107,7 @@ class Prior:
             return summaries.correlation(self._learned)
 
     def sample(self, n: int, seed: int = 0) -> dict[str, Any]:
-        """The latents of `n` imagined tasks, by site."""
+        """The latents of `n` imagined tasks by site, with the params if those are uncertain."""
         with self._learned.computing():
             draws = summaries.sample(self._learned, self._learned.blank, n, seed)
         return {name: take(values, np.s_[:, 0]) for name, values in draws.items()}
@@ -137,7 +141,7 @@ class Posterior:
     @property
     def tasks(self) -> pd.Index:
         """The ids, in the order of `sample`'s task axis."""
-        return self._tasks.ids.rename(self.prior._learned.task_name)
+        return self.prior._learned.labelled(self._tasks.ids)
 
     @property
     def conflicts(self) -> pd.Index:
@@ -149,6 +153,9 @@ class Posterior:
         learned, known = self.prior._learned, len(self._tasks)
         with learned.computing():
             added = learned.tasks(data)
+            warn_of_repeated_rows(self._tasks, added, not learned.program.analysis.discrete)
+            if hint := type_mismatch(self._tasks.ids, added.ids):
+                warn(f"The added rows are taken to be of new tasks ({listing(added.ids)}).{hint}")
             tasks = self._tasks.join(added)
             touched = tasks.ids.get_indexer(added.ids)
             fresh = _adapt(learned, tasks.take(touched))
@@ -197,10 +204,10 @@ class Posterior:
         frame = pd.DataFrame(values[:, kept].reshape(-1, 4), columns=summaries.STATISTICS)
         frame["conflict"] = self._conflict.repeat(len(sites))
         frame.insert(0, "site", sites * len(self._tasks))
-        return _led_by_task(frame, learned.task_name, self._tasks.ids.repeat(len(sites)))
+        return _led_by_task(frame, self.tasks.repeat(len(sites)).to_frame())
 
     def sample(self, n: int, seed: int = 0) -> dict[str, Any]:
-        """Draws of the latents by site, led by (draw, task)."""
+        """Draws of the latents, and of any uncertain params, by site and led by (draw, task)."""
         with self.prior._learned.computing():
             return summaries.sample(self.prior._learned, self._beliefs, n, seed)
 
@@ -217,12 +224,13 @@ class Posterior:
         which = np.append(position, -1)[table.owner]
         if (which < 0).any():
             unseen = [*table.ids[position < 0], *[None] * bool(table.owner.min() < 0)]
+            hint = type_mismatch(self._tasks.ids, table.ids[position < 0])
             warn(
                 f"The posterior has no rows for {count(len(unseen), 'task')} ({listing(unseen)}), "
-                "so the prior alone predicts there."
+                f"so the prior alone predicts there.{hint}"
             )
             beliefs = stack(beliefs, learned.blank)
-        return Query(table, beliefs, which)
+        return Query(table, beliefs, which, self._tasks)
 
     def __repr__(self) -> str:
         source = f"{count(len(self._tasks), 'task')}, {count(self._tasks.sizes.sum(), 'row')}"
@@ -259,14 +267,20 @@ def _frame(
     table = query.table
     columns = {"n_rows": n_rows} | prediction.predict(learned, query, level, target, seed)
     frame = pd.DataFrame(columns, index=table.index)
-    if learned.task_name in table:
-        return _led_by_task(frame, learned.task_name, table.column(learned.task_name).array)
-    if isinstance(table.source, pd.DataFrame) and learned.task not in {*table.index.names} - {None}:
-        return frame
-    return _led_by_task(frame, learned.task_name, table.ids[table.owner])
+    if not isinstance(table.source, pd.DataFrame):
+        return _led_by_task(frame, learned.labelled(table.ids)[table.owner].to_frame())
+    indexed = {*table.index.names} - {None} if learned.task is not None else set()
+    named = {
+        name: table.column(name) if name in table else table.index.get_level_values(name)
+        for name in learned.task_names
+        if name in table or name in indexed
+    }
+    return _led_by_task(frame, named)
 
 
-def _led_by_task(frame: pd.DataFrame, name: Hashable, ids: Any) -> pd.DataFrame:
-    # Tasks are often called sites, as a summary's latents are.
-    frame.insert(0, "task" if name in frame else name, ids)
+def _led_by_task(frame: pd.DataFrame, columns: Any) -> pd.DataFrame:
+    for place, (name, ids) in enumerate(columns.items()):
+        # Tasks are often called sites, as a summary's latents are.
+        other = "task" if len([*columns]) == 1 else f"task_{name}"
+        frame.insert(place, other if name in frame else name, ids.array)
     return frame

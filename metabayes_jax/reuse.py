@@ -12,6 +12,7 @@ import numpyro.distributions as dist
 import pandas as pd
 from numpyro import handlers
 
+from .distributions import corrected
 from .errors import DataError, ModelError
 from .inputs.design import Design
 from .inputs.program import Values
@@ -62,17 +63,18 @@ def _regression(learned: Learned, sample_sites: Callable[[], Values], /, **colum
         elif isinstance(column, jax.Array):
             raw[name] = column
         else:
-            raw[name] = schema.read(Table.of(pd.DataFrame({name: column}), None), name)
+            raw[name] = schema.read(table := Table.of(pd.DataFrame({name: column}), None), name)
             if np.isnan(raw[name]).any():
-                raise DataError(f"Column {name!r} has missing values. Drop those rows first.")
+                raise DataError(f"Drop the rows with {schema.cause(table, [name])} first.")
     observed, n = raw.get(target), max((len(column) for column in raw.values()), default=1)
     encoded = schema.encode({target: np.zeros(n)} | raw)
-    fn = learned.program.distributions(values, jax.tree.map(jnp.asarray, encoded))["y"].expand([n])
+    fn = learned.program.distributions(values, jax.tree.map(jnp.asarray, encoded))["y"]
+    fn = corrected(fn).expand([n])
     if schema.model.family in CONTINUOUS:
         fn = dist.TransformedDistribution(fn, dist.transforms.AffineTransform(*schema.units()))
     elif observed is not None:
         observed = observed.astype(int)
-    shared = schema.shared_names(learned.program)
+    shared = schema.shared_names(learned.program.params)
     for name, value in schema.report(values).items():
         if name not in shared:
             numpyro.deterministic(name, value)

@@ -57,6 +57,7 @@ def write(path: str | os.PathLike[str], learned: Learned, posterior: Any = None)
         "state": learned.state,
         "task": learned.task,
         "info": learned.info,
+        "ranges": learned.ranges,
         "posterior": posterior,
     }
     try:
@@ -88,7 +89,8 @@ def read(path: str | os.PathLike[str], model: Any, method: Method | None) -> tup
     if list(saved) != list(found):
         raise ModelError(f"{path} belongs to another model, with sites in the order {list(saved)}.")
     state, task, info = contents["state"], contents["task"], contents["info"]
-    return Learned(schema, program, method, state, task, info), contents["posterior"]
+    learned = Learned(schema, program, method, state, task, info, contents.get("ranges", {}))
+    return learned, contents["posterior"]
 
 
 def _open(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -157,7 +159,9 @@ def _schema(described: dict[str, Any], model: Any) -> Schema:
         raise ModelError(f"The file belongs to another model: {regression}.")
     features, shared = ([Encoding(*e) for e in described[k]] for k in ("features", "shared"))
     target = Encoding(*described["target"])
-    return Design(regression, features, shared, target, described["offset_centre"])
+    return Design(
+        regression, features, shared, target, described["offset_centre"], described.get("zoned", {})
+    )
 
 
 def _savable(value: Any) -> bool:

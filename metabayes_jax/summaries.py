@@ -24,13 +24,13 @@ _ATOMS = 2048  # about the most that a belief has
 
 def shared_values(learned: Learned) -> dict[str, Any]:
     reported = learned.schema.report(_params(learned))
-    names = learned.schema.shared_names(learned.program)
+    names = learned.schema.shared_names(learned.program.params)
     return jax.tree.map(lambda leaf: np.array(leaf)[()], {name: reported[name] for name in names})
 
 
 def is_shared(learned: Learned, label: str) -> bool:
     """Whether a row of `statistics` belongs to a param."""
-    names = learned.schema.shared_names(learned.program)
+    names = learned.schema.shared_names(learned.program.params)
     return label in names or label.rpartition("[")[0] in names
 
 
@@ -73,15 +73,17 @@ def correlation(learned: Learned) -> pd.DataFrame:
 
 
 def sample(learned: Learned, beliefs: Belief, n: int, seed: int) -> dict[str, Any]:
-    """Draws of the sites that differ by task, led by (draw, task)."""
+    """Draws of the latents, and of any params that are uncertain, led by (draw, task)."""
     require_count("n", n)
-    size = n * (learned.program.size + 1)
+    uncertain = learned.program.param_size * ("component_params" in learned.state)
+    size = n * (learned.program.size + uncertain + 1)
     require_drawable(size * len(jax.tree.leaves(beliefs)[0]))
     drawn = learned.map_beliefs(partial(learned.bind(_sample), n, seed), beliefs, size)
     reported = _report(learned, _params(learned), jax.tree.map(lambda x: x.swapaxes(0, 1), drawn))
-    if not learned.program.latents:  # a baseline has moved the params instead
-        return {name: reported[name] for name in drawn}
-    return {name: value for name, value in reported.items() if not is_shared(learned, name)}
+    fixed = learned.schema.shared_names(
+        name for name in learned.program.params if name not in drawn
+    )
+    return {name: value for name, value in reported.items() if name not in fixed}
 
 
 def _params(learned: Learned) -> Values:

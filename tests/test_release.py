@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from tests.samples import record
+from samples import record
 
 FOLDER = Path(record.__file__).parent / "v1"
 PREDICTIONS = json.loads((FOLDER / "predictions.json").read_text())

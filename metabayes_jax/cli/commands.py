@@ -50,16 +50,17 @@ def predict(
         belief = mb.load(file, model=model and load_model(model))
         adapted = isinstance(belief, mb.Posterior)
         learned = (belief.prior if isinstance(belief, mb.Posterior) else belief)._learned
-        (roles, targets), task = roles_of(learned), learned.task_name
-        ids = list(belief.tasks) if isinstance(belief, mb.Posterior) else []
-        roles = {task: Role("task", ids)} | roles
-        rows = read_table(query, roles, dialect, [*targets, *[task] * (not adapted)])
+        (roles, targets), names = roles_of(learned), learned.task_names
+        ids = belief.tasks.to_frame() if isinstance(belief, mb.Posterior) else {}
+        roles = {name: Role("task", list(ids.get(name, ()))) for name in names} | roles
+        rows = read_table(query, roles, dialect, [*targets, *names * (not adapted)])
         writing.check_table_path(out, len(rows))
         asked = rows
         if given is not None:
-            optional = targets * (len(targets) > 1) + [task] * (task not in rows)
+            optional = targets * (len(targets) > 1) + [k for k in names if k not in rows]
             known = read_table(given, roles, dialect, optional)
-            known, asked = _same_tasks(known, rows, task, query)
+            for name in names:
+                known, asked = _same_tasks(known, asked, name, query)
             belief = (
                 belief.update(known) if isinstance(belief, mb.Posterior) else belief.adapt(known)
             )
@@ -165,9 +166,10 @@ def _describe(belief: Any, level: float, as_json: bool) -> None:
         adaptation = {"posterior": belief.summary(level=level)} if adapted else {}
         writing.print_json(facts | columns | found | adaptation)
         return
+    by = " and ".join(map(str, prior._learned.task_names))
     source = f" from {', '.join(map(str, inputs))}" * bool(inputs)
     print(
-        f"A prior for {', '.join(map(str, targets))}{source}, by {prior._learned.task_name}: "
+        f"A prior for {', '.join(map(str, targets))}{source}, by {by}: "
         f"{info['method']}, on {count(info['tasks'], 'task')} and {count(info['rows'], 'row')}.",
         writing.as_text(summary),
         "\n".join([f"{100 * level:g}% of tasks lie between lower and upper.", *info["notes"]]),

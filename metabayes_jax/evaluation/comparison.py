@@ -24,7 +24,7 @@ from ..errors import (
     require_level,
     warn,
 )
-from ..inputs.table import Table
+from ..inputs.table import Table, Task, task_columns
 from . import splits
 from .contenders import Fitter, contenders
 from .scores import Scored, Scorer
@@ -35,7 +35,7 @@ def evaluate(
     model: Any,
     data: Any,
     *,
-    task: Hashable | None = None,
+    task: Task | None = None,
     columns: Mapping[str, Any] | None = None,
     test: Any = None,
     shots: int | Iterable[int] = (1, 3, 5),
@@ -73,7 +73,7 @@ def evaluate(
         tasks, and a `_diff` column is the measure less the first method's, paired by task.
         The attribute `scores` has the scores of each row.
     """
-    shots = _checked_shots(shots)
+    shots, task = _checked_shots(shots), task_columns(task)
     require_choice("split", split, ("random", "first"))
     require_count("folds", folds, 2)
     require_count("seed", seed, 0)

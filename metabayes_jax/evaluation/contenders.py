@@ -68,7 +68,7 @@ class Fitter:
     def __call__(self, model: Any, method: Any) -> tuple[Prior, float]:
         """The prior, and the seconds that it would take to fit by itself."""
         if not isinstance(method, str):
-            return self._fit(model, method, self.steps)
+            return self._fit(model, method, self.steps, check=True)
         if (id(model), method) not in self._done:
             self._done[id(model), method] = self._standard(model, method)
         return self._done[id(model), method]
@@ -88,8 +88,11 @@ class Fitter:
         state = written.state | {"params": mixed._learned.state["params"]}
         return Prior(replace(written, state=state)), seconds
 
-    def _fit(self, model: Any, method: Any, steps: int | None) -> tuple[Prior, float]:
-        options: Any = self.options | ({"columns": None} if isinstance(model, Regression) else {})
+    def _fit(
+        self, model: Any, method: Any, steps: int | None, check: bool = False
+    ) -> tuple[Prior, float]:
+        options: Any = self.options | {"check": check}
+        options |= {"columns": None} if isinstance(model, Regression) else {}
         return timed(lambda: fit(model, self.data, method=method, steps=steps, **options))
 
     def _plug_in(self, model: Any) -> Method:

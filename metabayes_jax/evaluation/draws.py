@@ -13,9 +13,9 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
-from .. import mixture, prediction
+from .. import prediction
+from ..distributions import draw, each
 from ..inputs.program import Program
-from ..inputs.table import Table
 from ..inputs.tasks import Rows
 from ..prior import Posterior, Prior
 from ..protocol.method import Belief, Method, State
@@ -30,11 +30,7 @@ def draw_rows(
     """Draws of the target led by (draw, row), in the user's units."""
     learned = (belief.prior if isinstance(belief, Posterior) else belief)._learned
     with learned.computing():
-        if isinstance(belief, Posterior):
-            query = belief._query(data)
-        else:
-            table = Table.of(data, learned.task)
-            query = prediction.Query(table, learned.blank, np.zeros(len(table), int))
+        query = belief._query(data)
         rows, _ = learned.schema.rows(learned.program, query.table)
         noise = {_NOISE: random.standard_normal((len(query.table), 2, DRAWS))}
         compiled = partial(learned.bind(_draws), argument, seed)
@@ -60,6 +56,6 @@ def _draws(
         if type(fns) is dist.Normal and len(shape) == 1:
             return jax.vmap(lambda fn, z: fn.loc + fn.scale * z, (0, 1), 1)(fns, noise[:, 1])
         keys = jax.random.split(jax.random.fold_in(key, tile), DRAWS)
-        return jax.vmap(partial(mixture.draw, shape=shape), out_axes=1)(fns, keys)
+        return each(partial(draw, shape=shape), fns, keys, out_axes=1)
 
     return jax.vmap(one)(*tiles)

@@ -46,7 +46,7 @@ class Scorer:
         options = {"level": self.level, "target": self.target, "seed": self.seed}
         belief, adapting = timed(lambda: prior.adapt(support) if shots else prior)
         predicted, predicting = timed(lambda: belief.predict(query, **options))
-        predicted = predicted.drop(columns=learned.task_name, errors="ignore")
+        predicted = predicted.loc[:, "n_rows":]
         log_prob = predicted["log_prob"].to_numpy(float)
         found = {"task": table.ids[table.owner[rows]], "row": table.index[rows].to_flat_index()}
         found["log_loss"] = -log_prob

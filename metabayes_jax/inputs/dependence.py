@@ -3,7 +3,8 @@
 Numerical probes miss a clip that the probe never reaches; the structure cannot hide it.
 """
 
-from collections.abc import Hashable, Sequence
+import re
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend.core import Literal
@@ -15,7 +16,10 @@ _LINEAR = {
 }
 _LINEAR_IN_FIRST = {"div", "gather", "dynamic_slice"}
 _PRODUCTS = {"mul", "dot_general", "conv_general_dilated"}
-_STEPS = {"lt", "le", "gt", "ge", "floor", "ceil", "round", "sign"}
+_STEPS = {"lt", "le", "gt", "ge", "floor", "ceil", "round", "sign", "argmax", "argmin", "rem"}
+# Special functions compare their argument to choose a formula, and yet are smooth.
+_SPECIAL = re.compile(r"jax.(_src.)?(scipy.special|nn.functions|third_party.scipy)")
+_ALONG_AN_AXIS = re.compile(r"cum|sort|rev|gather|scatter|dynamic|conv_|reduce_window|fft|pad")
 _CALLS = {"jit": "jaxpr", "pjit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
@@ -60,7 +64,7 @@ def _degree(equation: Any, degrees: list[int]) -> int:
     name = equation.primitive.name
     if not any(degrees):
         return 0
-    if name in _STEPS or max(degrees) == 3:
+    if max(degrees) == 3 or _is_step(equation):
         return 3
     if name in _PRODUCTS:
         return min(sum(degrees), 2)
@@ -72,3 +76,42 @@ def _degree(equation: Any, degrees: list[int]) -> int:
         or (name == "convert_element_type" and equation.params["new_dtype"].kind == "f")
     )
     return max(degrees) if linear else 2
+
+
+def _is_step(equation: Any) -> bool:
+    name = equation.primitive.name
+    if name == "convert_element_type":
+        before, after = equation.invars[0].aval.dtype, equation.params["new_dtype"]
+        return before.kind == "f" and after.kind in "iu"
+    if name not in _STEPS:
+        return False
+    frames = getattr(equation.source_info.traceback, "frames", ())
+    return not any(_SPECIAL.search(frame.file_name) for frame in frames)
+
+
+def inner_jaxprs(equation: Any) -> Iterator[Any]:
+    for value in equation.params.values():
+        yield from (
+            v for v in (value if isinstance(value, tuple) else [value]) if hasattr(v, "eqns")
+        )
+
+
+def mixes_rows(jaxpr: Any, n: int) -> bool:
+    """Whether any operation may combine, move or number the entries along an axis of length `n`."""
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+
+    def axes(variables: Any) -> list[int]:
+        return [getattr(variable.aval, "shape", ()).count(n) for variable in variables]
+
+    for equation in jaxpr.eqns:
+        name, given, made = equation.primitive.name, axes(equation.invars), axes(equation.outvars)
+        if name in _CALLS:
+            mixes = any(mixes_rows(inner, n) for inner in inner_jaxprs(equation))
+        elif any(given):
+            mixes = set(made) != {1} or bool(_ALONG_AN_AXIS.match(name) and given[0])
+            mixes |= name in ("scan", "while", "cond", "custom_vjp_call")
+        else:
+            mixes = any(made) and name != "broadcast_in_dim"
+        if mixes:
+            return True
+    return any(axes(jaxpr.constvars))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -14,9 +14,11 @@ from pandas.api.types import infer_dtype
 
 from ..devices import gather_plain, total
 from ..errors import DataError, ModelError, listing, warn
+from .labels import require_exact, type_mismatch, warn_of_mixed_types
 from .program import Program
 from .regression import CONTINUOUS, Predictor, Regression
 from .schema import Raw, Schema, namespace
+from .screening import no_events, redundant_columns, separation
 from .table import Table
 from .tasks import Rows
 
@@ -54,13 +56,7 @@ class Encoding(NamedTuple):
         if self.levels is not None:
             codes, found = pd.factorize(values)
             known = {level: code for code, level in enumerate(self.levels)}
-            if unseen := [v for v in found if _label(v) not in known]:
-                raise DataError(
-                    f"Column {self.name!r} has {listing(unseen)}, not seen in training, first in "
-                    f"{table.where(np.argmax(values == unseen[0]))}. The known categories are "
-                    f"{listing(self.levels, 12)}."
-                )
-            return np.array([*(known[_label(v)] for v in found), np.nan])[codes]
+            return np.array([*(known.get(_label(v), np.nan) for v in found), np.nan])[codes]
         if _kind(values) != self.kind and values.notna().any():
             raise DataError(
                 f"Column {self.name!r} held {self.kind}s in training but is {values.dtype} here. "
@@ -69,6 +65,21 @@ class Encoding(NamedTuple):
         if self.kind == "date":
             values = pd.to_datetime(values, utc=True) - pd.Timestamp(self.origin)
         return (pd.to_timedelta(values) / pd.Timedelta(days=1)).to_numpy(float, na_value=np.nan)
+
+    def unseen(self, table: Table) -> str | None:
+        """A phrase on the column's categories that training did not have, which read as NaN."""
+        if self.levels is None or self.name not in table:
+            return None
+        known = set(self.levels)
+        if not (
+            new := [v for v in table.column(self.name).dropna().unique() if _label(v) not in known]
+        ):
+            return None
+        hint = type_mismatch(pd.Index(self.levels, dtype=object), pd.Index(new, dtype=object))
+        return (
+            f"{listing(new)}, not seen in training, in column {self.name!r} (its categories are "
+            f"{listing(self.levels, 12)}{'.' * bool(hint)}{hint})"
+        )
 
     def standardise(self, values: Any) -> list[Any]:
         if self.levels is None:
@@ -93,6 +104,18 @@ def _kind(values: Any) -> str:
     return "category" if inferred in ("string", "boolean", "categorical", "mixed") else "number"
 
 
+def _zoned(table: Table, name: Any) -> bool | None:
+    """Whether a column's dates have a time zone; None if it has no dates."""
+    values = table.column(name).dropna()
+    if not len(values) or _kind(values) != "date":
+        return None
+    if values.dtype != object:
+        return values.dt.tz is not None
+    if len(found := {getattr(v, "tzinfo", None) is not None for v in values.unique()}) > 1:
+        raise DataError(f"Column {name!r} mixes dates with a time zone and without. Give all one.")
+    return found.pop()
+
+
 def _learn(table: Table, name: Any, categorical: bool) -> Encoding:
     values = table.column(name)
     if not np.any(pd.notna(values)):
@@ -102,6 +125,8 @@ def _learn(table: Table, name: Any, categorical: bool) -> Encoding:
         found = pd.Series(values.dropna().unique(), dtype=object)
         if not categorical and not isinstance(values.dtype, pd.CategoricalDtype):
             _refuse_numbers_as_text(table, name, found)
+        require_exact(name, pd.Index(found))
+        warn_of_mixed_types(name, pd.Index(found))
         labels = set().union(*gather_plain([_label(value) for value in found]))
         if len(labels) > MAX_LEVELS:
             raise DataError(
@@ -122,6 +147,22 @@ def _learn(table: Table, name: Any, categorical: bool) -> Encoding:
     if not scale:
         warn(f"Column {name!r} is constant in training, so its effect cannot be learned.")
     return encoding._replace(centres=[centre], scale=scale or abs(centre) or 1.0)
+
+
+def _outcomes(table: Table, name: Any) -> list[Any]:
+    """The two levels of a binary target, with the event last: sorted, unless they have an order."""
+    levels, dtype = _learn(table, name, True).levels or [], table.column(name).dtype
+    if getattr(dtype, "ordered", False):
+        order = [_label(level) for level in dtype.categories]
+        levels = order if len(order) == 2 else sorted(levels, key=order.index)
+    elif isinstance(levels[0], bool):
+        levels = [False, True]
+    if len(levels) != 2:
+        raise DataError(
+            f"A bernoulli target needs two levels, but {name!r} has {len(levels)}: "
+            f"{listing(levels)}."
+        )
+    return levels
 
 
 def _refuse_numbers_as_text(table: Table, name: Any, found: pd.Series) -> None:
@@ -148,13 +189,19 @@ def _moments(values: np.ndarray) -> tuple[float, float]:
 
 @dataclass(frozen=True, eq=False)
 class Design(Schema):
-    """A `Regression` bound to its training table. `target` standardises the linear predictor."""
+    """A `Regression` bound to its training table.
+
+    Attributes:
+        target: Standardises the linear predictor.
+        zoned: Whether each column of dates had a time zone. Older files do not say.
+    """
 
     model: Regression
     features: list[Encoding]
     shared: list[Encoding]
     target: Encoding
     offset_centre: float
+    zoned: dict[Any, bool]
 
     @classmethod
     def learn(cls, model: Regression, table: Table, columns: Any) -> Design:
@@ -170,14 +217,7 @@ class Design(Schema):
         labelled = model.target in model.categorical
         if model.family == "bernoulli":
             if labelled or _kind(table.column(model.target)) == "category":
-                levels = _learn(table, model.target, True).levels or []
-                levels = [False, True] if isinstance(levels[0], bool) else levels
-                if len(levels) != 2:
-                    raise DataError(
-                        f"A bernoulli target needs two levels, but {model.target!r} has "
-                        f"{len(levels)}: {listing(levels)}."
-                    )
-                target = target._replace(kind="category", levels=levels)
+                target = target._replace(kind="category", levels=_outcomes(table, model.target))
         elif labelled:
             raise ModelError("A categorical target needs family='bernoulli'.")
         elif model.family in CONTINUOUS:
@@ -185,8 +225,11 @@ class Design(Schema):
             centre, scale = _moments(y if offset is None else y - offset)
             target = target._replace(centres=[centre], scale=scale or abs(centre) or 1.0)
         elif model.family != "binomial":
-            target = target._replace(centres=[np.log(max(_moments(target.read(table))[0], 1e-3))])
-        return cls(model, features, shared, target, offset_centre)
+            half_an_event = 0.5 / total(np.array(len(table)))
+            centre = np.log(max(_moments(target.read(table))[0], half_an_event))
+            target = target._replace(centres=[centre])
+        zoned = {e.name: bool(_zoned(table, e.name)) for e in features + shared if e.kind == "date"}
+        return cls(model, features, shared, target, offset_centre, zoned)
 
     @property
     def sources(self) -> dict[str, list[Any]]:
@@ -210,7 +253,46 @@ class Design(Schema):
 
     def read(self, table: Table, name: Hashable) -> np.ndarray:
         encodings = {e.name: e for e in (*self.features, *self.shared, self.target)}
+        if name == self.target.name and (unseen := self.target.unseen(table)):
+            raise DataError(f"The data have {unseen}.")
+        if name in self.zoned and _zoned(table, name) == (not self.zoned[name]):
+            before, now = ("a time zone", "none") if self.zoned[name] else ("no time zone", "one")
+            raise DataError(
+                f"The dates in column {name!r} had {before} in training but have {now} here, so "
+                "they may be hours apart. Write them as in training (in pandas, .dt.tz_localize)."
+            )
         return encodings.get(name, Encoding(name, "number", [])).read(table)
+
+    def unseen(self, table: Table) -> list[str]:
+        return [found for e in (*self.features, *self.shared) if (found := e.unseen(table))]
+
+    def numeric_features(self, targets: Collection[Hashable]) -> list[Any]:
+        return [e.name for e in (*self.features, *self.shared) if e.levels is None]
+
+    def encoded_column(self, columns: dict[str, Any], name: Hashable) -> np.ndarray:
+        argument = "features" if name in self.model.features else "shared"
+        names = [e.name for e in getattr(self, argument) for _ in e.terms]
+        return columns[argument][:, names.index(name)]
+
+    def problems(self, rows: Rows) -> Iterator[str]:
+        # A network is not linear in its inputs, so they may depend on each other.
+        arguments = [
+            k for k in ("features", "shared")[bool(self.model.hidden) :] if k in rows.columns
+        ]
+        blocks = [rows.columns[argument] for argument in arguments]
+        names = [term for k in arguments for term, _, _ in _terms(getattr(self, k))]
+        yield from redundant_columns(blocks, names)
+        if self.model.family in CONTINUOUS:
+            return
+        y, classes = rows.columns["y"], self.classes()
+        most = 1 if self.model.family == "bernoulli" else rows.columns.get("trials", np.inf)
+        events, others = y > 0, y < most
+        if not total(events.sum()):
+            yield no_events(self.model.target, repr(classes[0]) if classes else "0")
+        elif not total(others.sum()):
+            yield no_events(self.model.target, repr(classes[1]) if classes else "at its most")
+        elif blocks:
+            yield from separation(self.model.target, events, others, np.hstack(blocks), names)
 
     def encode(self, raw: Raw) -> dict[str, Any]:
         model, xp, encoded = self.model, namespace(raw.values()), {}
@@ -267,9 +349,9 @@ class Design(Schema):
             named["noise"] = scale * values.pop("noise")
         return {"intercept": intercept, **named, **values}
 
-    def shared_names(self, program: Program) -> list[str]:
+    def shared_names(self, params: Iterable[str]) -> list[str]:
         terms = [term for term, _, _ in _terms(self.shared)]
-        return [*terms, *(name for name in program.params if name != "shared")]
+        return [name for site in params for name in (terms if site == "shared" else [site])]
 
 
 def _terms(encodings: Sequence[Encoding]) -> list[tuple[str, float, float]]:

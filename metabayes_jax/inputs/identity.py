@@ -4,23 +4,37 @@ The function object is no guide: a changed global or closure must not reuse old 
 """
 
 import hashlib
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
+from .dependence import inner_jaxprs
 
-def fingerprint(jaxpr: Any, context: Any) -> bytes:
-    """A digest of the code, of every constant in it, and of how `context` prints."""
-    digest = hashlib.sha256(f"{jaxpr}{context}".encode())
-    for constant in _constants(jaxpr):
+ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+
+
+class Fingerprint(NamedTuple):
+    """`digest` is the same in every process. `objects` tells callbacks apart within one."""
+
+    digest: bytes
+    objects: tuple[str, ...]
+
+
+def fingerprint(jaxprs: Sequence[Any], context: Any) -> Fingerprint:
+    """Of the code, of every constant in it, and of how `context` prints."""
+    text = f"{jaxprs}{context}"
+    digest = hashlib.sha256(ADDRESS.sub("", text).encode())
+    for constant in (constant for jaxpr in jaxprs for constant in _constants(jaxpr)):
         is_key = jnp.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
         digest.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
-    return digest.digest()
+    callbacks = (line for line in text.splitlines() if "callback" in line)
+    return Fingerprint(digest.digest(), tuple(ADDRESS.findall("".join(callbacks))))
 
 
 def _constants(jaxpr: Any) -> Iterator[Any]:
@@ -28,10 +42,8 @@ def _constants(jaxpr: Any) -> Iterator[Any]:
     yield from getattr(jaxpr, "consts", ())
     for equation in jaxpr.eqns:
         yield from (var.val for var in equation.invars if isinstance(var, Literal))
-        for value in equation.params.values():
-            for inner in value if isinstance(value, tuple) else (value,):
-                if hasattr(inner, "eqns"):
-                    yield from _constants(inner)
+        for inner in inner_jaxprs(equation):
+            yield from _constants(inner)
 
 
 @dataclass(frozen=True)
@@ -40,7 +52,7 @@ class Sampler:
 
     function: Callable[[Any], Any] = field(compare=False)
     shapes: Any = field(compare=False)
-    identity: bytes
+    identity: Fingerprint
 
     @classmethod
     def of(cls, function: Callable[[Any], Any]) -> "Sampler":
@@ -49,7 +61,7 @@ class Sampler:
             return function(key)
 
         jaxpr, shapes = jax.make_jaxpr(fresh, return_shape=True)(jax.random.key(0))
-        return cls(function, shapes, fingerprint(jaxpr, jax.tree.structure(shapes)))
+        return cls(function, shapes, fingerprint([jaxpr], jax.tree.structure(shapes)))
 
     def __call__(self, key: Any) -> Any:
         return self.function(key)

@@ -10,36 +10,48 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..distributions import corrected
 from ..errors import ModelError
 from .program import Program
 from .tasks import Rows
 
-_SUBSET = (5, 5, 11, 2, 8)  # JAX 0.10 fails on one NumPy constant traced in two precisions
+_BLOCK_NUMBERS = 2**14
+_BLOCKS = (16, 1024)  # the least and most rows in one call
 
 
 def require_independent_rows(program: Program, rows: Rows, phi: np.ndarray) -> None:
+    """Every row is checked, since a dependence may show only after a rare event."""
     random = np.random.default_rng(0)
-    probe = rows.at(random.integers(len(rows.real), size=16))
     z = random.normal(0.3, 0.3, program.size)
     phi = phi + random.normal(0, 0.1, len(phi))
-    together, apart = jax.device_get(_both_ways(program, z, phi, probe))
-    tolerance = np.finfo(together.dtype).eps ** 0.4
-    if not np.allclose(together, apart, rtol=tolerance, atol=tolerance, equal_nan=True):
-        raise ModelError(
-            "The likelihood of a row depends on the task's other rows (as with x - x.mean(), a "
-            "cumulative sum or len(x)). Compute such features beforehand, as columns."
-        )
+    row_size = sum(column[:1].size for column in rows.columns.values())
+    for block in rows.blocks(int(np.clip(_BLOCK_NUMBERS // row_size, *_BLOCKS))):
+        *together, alone = jax.device_get(_together_and_alone(program, z, phi, block))
+        tolerance = np.finfo(alone.dtype).eps ** 0.4
+        if not np.allclose(together, alone, rtol=tolerance, atol=tolerance, equal_nan=True):
+            raise ModelError(
+                "The likelihood of a row depends on the task's other rows (as with x - x.mean(), "
+                "a cumulative sum or len(x)). Compute such features beforehand, as columns."
+            )
 
 
 @partial(jax.jit, static_argnums=0)
-def _both_ways(program: Program, z: Array, phi: Array, rows: Rows) -> tuple[Array, Array]:
-    def at(level: int) -> tuple[Array, Array]:
+def _together_and_alone(program: Program, z: Array, phi: Array, rows: Rows) -> Array:
+    """The rows' log-likelihoods as one task, as one task in reverse, and each by itself."""
+
+    def at(level: int) -> Array:
         discrete = {
             k: jnp.full(s.shape, (s.levels or ())[level]) for k, s in program.discrete.items()
         }
-        values = program.values(z, phi, discrete)
-        together = program.log_likelihood(values, rows)[np.array(_SUBSET)]
-        return together, program.log_likelihood(values, rows.at(np.array(_SUBSET)))
+        values, columns = program.values(z, phi, discrete), dict(rows.columns)
+        for target, fn in program.distributions(values, columns).items():
+            given = columns[target]  # a row to predict has none, so it gets a possible one
+            possible = corrected(fn).support.feasible_like(given).astype(given.dtype)
+            columns[target] = jnp.where(rows.seen[target], given.T, possible.T).T
+        whole = Rows(columns, jax.tree.map(jnp.ones_like, rows.seen))
+        likelihood = jax.vmap(partial(program.log_likelihood, values))
+        order = jnp.arange(len(rows.real))
+        forward, backward = likelihood(whole.at(jnp.stack([order, order[::-1]])))
+        return jnp.stack([forward, backward[::-1], likelihood(whole.at(order[:, None]))[:, 0]])
 
-    runs = [at(level) for level in ((0, -1) if program.discrete else (0,))]
-    return jnp.stack([run[0] for run in runs]), jnp.stack([run[1] for run in runs])
+    return jnp.hstack([at(level) for level in ((0, -1) if program.discrete else (0,))])

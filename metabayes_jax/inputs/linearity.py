@@ -9,9 +9,10 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
+from ..distributions import plain
 from .dependence import Dependence, propagate
 from .program import Program
-from .sites import observed_sites, plain
+from .sites import observed_sites
 from .tasks import Rows
 
 
@@ -101,7 +102,9 @@ def _proportional(program: Program, noise: str, moments: Any) -> bool:
         values[noise] = jnp.zeros_like(values[noise])
         return [scale for _, scale in moments(values, program.example())]
 
-    return not any(np.any(scale) for scale in jax.device_get(jax.jit(scales_at_zero)()))
+    # Compiled ahead of time, it gives numbers even when first asked for inside another trace.
+    scales = jax.jit(scales_at_zero).lower().compile()()
+    return not any(np.any(scale) for scale in jax.device_get(scales))
 
 
 def standardised_design(

@@ -8,27 +8,30 @@ own units. Nothing here depends on data beyond the shape of a row.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from numpyro import handlers
-from numpyro.distributions import biject_to, constraints
+from numpyro.distributions import biject_to
 
+from ..distributions import corrected, draw, log_density, plain
 from ..errors import ModelError
-from .dependence import Dependence, merge, propagate
-from .identity import Sampler, fingerprint
-from .sites import Site, is_factor, is_latent, observed_sites, plain, survey
+from .analysis import analyse
+from .identity import Sampler
+from .sites import Site, is_factor, is_latent, observed_sites, survey, tracing
 from .tasks import Rows
 
 Values = dict[str, Any]
 _BLOCK = 1024  # rows per call when checking supports, so that one compilation serves any table
+_UNCHECKED: ContextVar[Program | None] = ContextVar("unchecked", default=None)
 
 
 class Argument(NamedTuple):
@@ -42,6 +45,7 @@ class Program:
     Attributes:
         latents: The `Site` of each `numpyro.sample` that is not observed.
         params: The `Site` of each `numpyro.param` that the likelihood uses.
+        written_sites: The latents and all params, used or not.
         targets: The site that observes each target argument.
         nested: The latents whose written prior depends on another latent.
         moving_supports: The targets whose range depends on a latent or param.
@@ -55,14 +59,27 @@ class Program:
     ) -> None:
         self.model = model
         self.arguments = {k: Argument(tuple(shape), k in whole) for k, shape in shapes.items()}
-        self.latents, self.params, self.targets = survey(model, self.example)
-        self._analyse()
+        self.latents, params, self.targets = survey(model, self.example)
+        self.written_sites = self.latents | params
+        self.analysis = analysis = analyse(self)
+        self._require_known_columns()
+        sites = {part: analysis.sources(*part, "site") for part in analysis.uses}
+        used = [found for (part, _), found in sites.items() if part in ("likelihood", "bounds")]
+        self.params = {name: params[name] for name in params if name in set().union(*used)}
+        self.nested = {
+            name
+            for name in self.latents
+            if (sites["prior", name] | sites["bounds", name]) & self.latents.keys() - {name}
+        }
+        self.moving_supports = {target for target in self.targets if sites["support", target]}
 
     def __hash__(self) -> int:
-        return hash(self._fingerprint)
+        return hash(self.analysis.fingerprint)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Program) and self._fingerprint == other._fingerprint
+        return (
+            isinstance(other, Program) and self.analysis.fingerprint == other.analysis.fingerprint
+        )
 
     @property
     def continuous(self) -> dict[str, Site]:
@@ -82,6 +99,12 @@ class Program:
         """The length of `phi`."""
         return sum(site.size for site in self.params.values())
 
+    @property
+    def weighted_sites(self) -> list[str]:
+        """The observed sites that are more than a target's density: scaled, masked or factors."""
+        sites = (*self.analysis.factors, *self.analysis.scaled, *self.analysis.masked)
+        return [name for name in sites if name not in self.latents]
+
     def example(self, n: int = 1) -> dict[str, Any]:
         """Made-up arguments of `n` rows, for runs in which the rows do not matter."""
         return {
@@ -95,8 +118,11 @@ class Program:
         def choose(site: Any) -> Any:
             return supply(site) if is_latent(site) or site["type"] == "param" else None
 
+        if _UNCHECKED.get() is self:
+            _UNCHECKED.set(None)
+            self._require_unchanged()
         model = handlers.substitute(handlers.seed(self.model, key), substitute_fn=choose)
-        with handlers.block(), numpyro.validation_enabled(False):
+        with tracing():
             return handlers.trace(model).get_trace(**(columns or self.example()))
 
     def initial_params(self, seed: int = 0) -> np.ndarray:
@@ -162,8 +188,16 @@ class Program:
 
     def draw_written(self, phi: Array, key: Array) -> Values:
         """One draw of the latents from the written prior."""
-        shared = self.shared(phi)
-        trace = self.trace(lambda site: shared.get(site["name"]), key=key)
+        given = self.shared(phi)
+
+        def supply(site: Any) -> Any:
+            if not is_latent(site):
+                return given.get(site["name"])
+            if isinstance(fn := plain(site["fn"]), dist.ImproperUniform):
+                return self.placeholder()[site["name"]]
+            return draw(corrected(fn), site["kwargs"]["rng_key"], self.latents[site["name"]].shape)
+
+        trace = self.trace(supply, key=key)
         return {name: trace[name]["value"] for name in self.latents}
 
     def distributions(self, values: Values, columns: dict[str, Any]) -> dict[str, Any]:
@@ -178,19 +212,22 @@ class Program:
         total = jnp.zeros(rows.real.shape)
         for name, site in observed_sites(trace).items():
             seen = rows.real if is_factor(site) else rows.seen[arguments[name]]
-            terms = log_density(plain(site["fn"], keep_mask=True), site["value"], seen)
+            terms = log_density(corrected(plain(site["fn"], keep_mask=True)), site["value"], seen)
             terms = terms if site["scale"] is None else terms * site["scale"]
             total += terms.reshape(len(seen), -1).sum(axis=1)
         return total
 
     def outside(self, rows: Rows) -> dict[str, tuple[np.ndarray, str]]:
         """The rows outside each target's support, where that is the same for all latents."""
-        n = len(rows.real)
-        blocks = np.minimum(np.arange(-(-n // _BLOCK) * _BLOCK), n - 1).reshape(-1, _BLOCK)
-        inside = [jax.device_get(_inside(self, rows.at(block).columns)) for block in blocks]
+        inside = [jax.device_get(_inside(self, block.columns)) for block in rows.blocks(_BLOCK)]
+        families, supports = self.analysis.families, self.analysis.supports
         return {
-            argument: (~np.concatenate([part[argument] for part in inside])[:n], description)
-            for argument, description in self._fixed_supports.items()
+            target: (
+                ~np.concatenate([part[target] for part in inside])[: len(rows.real)],
+                f"{families[target].__name__} at site {name!r} needs {supports[target]} values",
+            )
+            for target, name in self.targets.items()
+            if target not in self.moving_supports
         }
 
     def placeholder(self) -> Values:
@@ -203,92 +240,49 @@ class Program:
         """What must match for a saved prior to belong to this model."""
         described = {name: f"latent {site.describe()}" for name, site in self.latents.items()}
         described |= {name: f"param {site.describe()}" for name, site in self.params.items()}
+        families = self.analysis.families
         return described | {
-            name: f"observed {self._families[k]}" for k, name in self.targets.items()
+            name: f"observed {families[k].__name__}" for k, name in self.targets.items()
         }
 
-    def _analyse(self) -> None:
-        """Refuse dependencies that no method honours, and drop params that nothing uses."""
-        self._families: dict[str, str] = {}
-        supports: dict[str, str] = {}
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Before the model is next compiled, check that it is still the one analysed.
 
-        def parts(values: Values, columns: dict[str, Any]) -> dict[tuple[str, str], Any]:
-            trace = self.trace(lambda site: values.get(site["name"]), columns)
-            found = {("prior", name): trace[name]["fn"] for name in self.latents}
-            found |= {("bounds", name): trace[name]["fn"].support for name in self.latents}
-            for name, site in observed_sites(trace).items():
-                found["likelihood", name] = (site["fn"], site["scale"])
-            for argument, name in self.targets.items():
-                fn = plain(trace[name]["fn"])
-                found["support", argument] = fn.support
-                self._families[argument] = type(fn).__name__
-                kind = type(fn.support).__name__.strip("_")
-                supports[argument] = f"{type(fn).__name__} at site {name!r} needs {kind} values"
-            return found
+        A global or closure may have changed since, and the new code would pass for the old.
+        """
+        token = _UNCHECKED.set(self)
+        try:
+            yield
+        finally:
+            _UNCHECKED.reset(token)
 
-        values = {name: site.abstract() for name, site in (self.latents | self.params).items()}
-        inputs = (values, jax.eval_shape(partial(self.example, 3)))
-        jaxpr, outputs = jax.make_jaxpr(parts, return_shape=True)(*inputs)
-        paths = [path for path, _ in jax.tree.leaves_with_path(inputs)]
-        seeds = [Dependence(frozenset({(("site", "column")[p[0].idx], p[1].key)})) for p in paths]
-        flows = iter(propagate(jaxpr, seeds))
-        uses: dict[tuple[str, str], Any] = {
-            part: merge([next(flows) for _ in jax.tree.leaves(outputs[part])]).inputs
-            for part in sorted(outputs)
-        }
-        for (part, name), used in uses.items():
-            for column in (source for kind, source in used if kind == "column"):
-                if part == "prior":
-                    raise ModelError(
-                        f"The prior of {name!r} depends on the column {column!r}. A prior is the "
-                        "same for every task: write constants there, or use the column in the "
-                        "likelihood."
-                    )
-                if (
-                    part == "likelihood"
-                    and column in self.targets
-                    and name in self.targets.values()
-                ):
-                    raise ModelError(
-                        f"The distribution of {name!r} depends on the target {column!r}, which is "
-                        "unknown when predicting. Give it a feature argument of its own, such as "
-                        "a lagged column."
-                    )
-        live = {
-            source
-            for (part, _), used in uses.items()
-            for kind, source in used
-            if part != "prior" and kind == "site"
-        }
-        self.params = {name: site for name, site in self.params.items() if name in live}
-        self.nested = {
-            name
-            for name in self.latents
-            if any(("site", other) in uses["prior", name] for other in self.latents)
-        }
-        self._fixed_supports = {
-            argument: description
-            for argument, description in supports.items()
-            if all(kind == "column" for kind, _ in uses["support", argument])
-        }
-        self.moving_supports = supports.keys() - self._fixed_supports.keys()
-        layout = jax.tree.structure(outputs)
-        self._fingerprint = fingerprint(jaxpr, (layout, self.arguments, self.signature))
+    def _require_unchanged(self) -> None:
+        now = analyse(self).fingerprint
+        # A model that draws its initial values with NumPy never traces the same way twice.
+        if now != self.analysis.fingerprint and now == analyse(self).fingerprint:
+            raise ModelError(
+                "The model no longer computes what it did when this prior was fitted or loaded: "
+                "a global or closure that it reads has changed. Restore the value, or fit again."
+            )
 
-
-def log_density(fn: Any, value: Array, seen: Array) -> Array:
-    """`fn.log_prob` where seen and 0 elsewhere, with finite gradients at unseen rows."""
-    with numpyro.validation_enabled(False):
-        if fn.support is constraints.real or isinstance(fn, dist.Unit):
-            terms = fn.log_prob(value)
-        else:
-            feasible = fn.support.feasible_like(value).astype(value.dtype)
-            value = jnp.where(seen.reshape(-1, *[1] * (value.ndim - 1)), value, feasible)
-            inside = fn.support.check(value)
-            if fn.support.is_discrete and not isinstance(fn, dist.Poisson):
-                value = value.astype(int)
-            terms = jnp.where(inside, fn.log_prob(value), -jnp.inf)
-    return jnp.where(seen.reshape(-1, *[1] * (terms.ndim - 1)), terms, 0.0)
+    def _require_known_columns(self) -> None:
+        """Refuse a dependence on columns that no method honours."""
+        for name in self.latents:
+            parts = (self.analysis.sources(part, name, "column") for part in ("prior", "bounds"))
+            for column in set().union(*parts):
+                raise ModelError(
+                    f"The prior of {name!r} depends on the column {column!r}. A prior is the "
+                    "same for every task: write constants there, or use the column in the "
+                    "likelihood."
+                )
+        for name in self.targets.values():
+            for column in self.analysis.sources("likelihood", name, "column") & self.targets.keys():
+                raise ModelError(
+                    f"The distribution of {name!r} depends on the target {column!r}, which is "
+                    "unknown when predicting. Give it a feature argument of its own, such as "
+                    "a lagged column."
+                )
 
 
 @partial(jax.jit, static_argnums=0)
@@ -310,6 +304,6 @@ def _initial_params(program: Program, key: Array) -> Array:
 @partial(jax.jit, static_argnums=0)
 def _inside(program: Program, columns: dict[str, Any]) -> dict[str, Array]:
     return {
-        argument: jnp.all(fn.support.check(columns[argument]).reshape(_BLOCK, -1), axis=1)
+        argument: corrected(fn).support.check(columns[argument]).reshape(_BLOCK, -1).all(axis=1)
         for argument, fn in program.distributions(program.placeholder(), columns).items()
     }

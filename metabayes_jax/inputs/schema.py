@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 
-from ..devices import gather
+from ..devices import gather, total
 from ..errors import DataError, ModelError, count, listing, suggestion, warn
 from .program import Program
+from .screening import no_events
 from .table import Table, by_row
 from .tasks import Ragged, Rows
 
@@ -47,9 +49,28 @@ class Schema(ABC):
         """Sites' values under the user's names and units."""
         return values
 
-    def shared_names(self, program: Program) -> list[str]:
-        """The names in `report` that all tasks share."""
-        return list(program.params)
+    def shared_names(self, params: Iterable[str]) -> list[str]:
+        """The names that `report` gives to these params."""
+        return list(params)
+
+    def numeric_features(self, targets: Collection[Hashable]) -> list[Any]:
+        """The columns, other than the targets, whose values are quantities."""
+        names = dict.fromkeys(name for names in self.sources.values() for name in names)
+        return [name for name in names if name not in targets]
+
+    def encoded_column(self, columns: dict[str, Any], name: Hashable) -> np.ndarray | None:
+        """One of `numeric_features` from the model's arguments, if it has one number a row."""
+        argument, names = next((k, names) for k, names in self.sources.items() if name in names)
+        column = columns[argument].reshape(len(columns[argument]), -1)
+        return column[:, names.index(name)] if column.shape[1] == len(names) else None
+
+    def problems(self, rows: Rows) -> Iterator[str]:
+        """What the training rows leave undetermined."""
+        yield from ()
+
+    def unseen(self, table: Table) -> list[str]:
+        """A phrase for each column that has categories which training did not."""
+        return []
 
     def units(self) -> tuple[float, float]:
         """The shift and scale from the model's target to the user's."""
@@ -99,15 +120,20 @@ class Schema(ABC):
         owner, keep = table.owner, rows.real & (table.owner >= 0)
         if not keep.all():
             names = dict.fromkeys(name for names in self.sources.values() for name in names)
-            gappy = [n for n in names if n in table and np.isnan(self.read(table, n)).any()]
-            places = [listing(gappy)] * bool(gappy) + ["the task column"] * bool(owner.min() < 0)
-            cause = f"missing values in {' and '.join(places)}"
+            cause = self.cause(table, names, owner.min() < 0)
             if not keep.any():
                 raise DataError(f"No rows are left: every row has {cause}.")
             first = table.where(np.argmin(keep))
             warn(f"Dropped {count((~keep).sum(), 'row')} with {cause}, first {first}.")
             rows, owner = rows.at(keep), owner[keep]
         return Ragged.group(rows, owner, table.ids)
+
+    def cause(self, table: Table, names: Iterable[Hashable], no_task: bool = False) -> str:
+        """Why some rows cannot be used, as a phrase."""
+        gappy = [name for name in names if name in table and np.any(pd.isna(table.column(name)))]
+        places = [listing(gappy)] * bool(gappy) + ["the task column"] * bool(no_task)
+        missing = [f"missing values in {' and '.join(places)}"] * bool(places)
+        return " or ".join(missing + self.unseen(table)) or "missing values"
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,6 +216,12 @@ class Mapped(Schema):
 
     def outside(self, program: Program, rows: Rows) -> dict[str, tuple[np.ndarray, str]]:
         return program.outside(rows)
+
+    def problems(self, rows: Rows) -> Iterator[str]:
+        for target, seen in rows.seen.items():
+            values = rows.columns[target][seen]
+            if target in self.whole and not total(np.array(np.count_nonzero(values))):
+                yield no_events(self.sources[target][0], "0")
 
 
 def namespace(arrays: Any) -> Any:

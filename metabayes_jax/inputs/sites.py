@@ -1,20 +1,25 @@
 """Finding a model's latents, params and observed sites, and refusing shapes that would mislead."""
 
 import math
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.distributions import biject_to, constraints
 
+from ..distributions import plain
 from ..errors import ModelError
 
 # Two row counts that no model's own dimension is likely to share.
 _ROWS = (23, 29)
+_LOCK = threading.RLock()
 
 
 class Site(NamedTuple):
@@ -54,6 +59,12 @@ class Site(NamedTuple):
         return f"{_kind(self.support)} {' '.join(str(list(shape)) for shape in self.shapes)}"
 
 
+def constrained(sites: dict[str, Site]) -> np.ndarray:
+    """Which entries of `z` or `phi` are logarithms, logits or the like."""
+    sizes = np.array([site.size for site in sites.values()], int)
+    return np.repeat(np.array([site.constrained for site in sites.values()], bool), sizes)
+
+
 def _kind(support: Any) -> str:
     return (support if isinstance(support, type) else type(_base(support))).__name__.strip("_")
 
@@ -78,21 +89,14 @@ def observed_sites(trace: Any) -> dict[str, Any]:
     }
 
 
-def plain(fn: Any, keep_mask: bool = False) -> Any:
-    """A distribution without its plate and `to_event` wrappers."""
-    wrappers = (dist.ExpandedDistribution, dist.Independent)
-    while isinstance(fn, wrappers if keep_mask else (*wrappers, dist.MaskedDistribution)):
-        fn = fn.base_dist
-    return fn
+@contextmanager
+def tracing() -> Iterator[None]:
+    """Run NumPyro code out of reach of outer handlers, and without validation.
 
-
-def provides(fn: Any, name: str) -> bool:
-    """Whether a distribution has its own `mean`, `variance` or `cdf`."""
-    if isinstance(fn, dist.TransformedDistribution):
-        inherited = getattr(type(fn), name) is getattr(dist.TransformedDistribution, name)
-        if inherited:
-            return name == "cdf" and provides(fn.base_dist, name)
-    return getattr(type(fn), name) is not getattr(dist.Distribution, name)
+    NumPyro keeps its handlers and settings in globals, so threads must take turns.
+    """
+    with _LOCK, handlers.block(), numpyro.validation_enabled(False):
+        yield
 
 
 def survey(
@@ -121,13 +125,13 @@ def _survey(model: Any, example: Any, n: int) -> tuple[dict[str, Site], dict[str
 
     def run(columns: dict[str, Any]) -> None:
         seeded = handlers.substitute(handlers.seed(model, 0), substitute_fn=_feasible)
-        with handlers.block():
+        with tracing():
             trace = handlers.trace(seeded).get_trace(**columns)
         for name, site in trace.items():
             if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
                 raise ModelError(f"Plate {name!r} subsamples. Remove subsample_size.")
             if site["type"] == "param" and site["value"] is not None:
-                params[name] = _site(site["value"], site["kwargs"].get("constraint"))
+                params[name] = _param(site)
             elif is_latent(site):
                 latents[name] = _latent(site)
         for name, site in observed_sites(trace).items():
@@ -142,14 +146,14 @@ def _survey(model: Any, example: Any, n: int) -> tuple[dict[str, Site], dict[str
     except jax.errors.JAXTypeError as error:
         raise ModelError(
             "The model cannot be compiled: it passes a column or latent to NumPy, or to Python's "
-            f"if, int or float. Use jax.numpy and jnp.where instead. ({_headline(error)})"
+            f"if, int or float. Use jax.numpy and jnp.where instead. ({headline(error)})"
         ) from error
     except Exception as error:
-        raise ModelError(f"The model failed on a task of {n} rows: {_headline(error)}") from error
+        raise ModelError(f"The model failed on a task of {n} rows: {headline(error)}") from error
     return latents, params, targets
 
 
-def _headline(error: Exception) -> str:
+def headline(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
@@ -169,6 +173,16 @@ def _site(value: Any, support: Any) -> Site:
     shapes = tuple(jnp.shape(leaf) for leaf in leaves)
     free = tuple(tuple(biject_to(support).inverse_shape(shape)) for shape in shapes)
     return Site(structure, shapes, free, support)
+
+
+def _param(site: Any) -> Site:
+    support = site["kwargs"].get("constraint")
+    if any(isinstance(bound, jax.core.Tracer) for bound in jax.tree.leaves(support)):
+        raise ModelError(
+            f"The constraint of param {site['name']!r} is computed inside the model. Give its "
+            "bounds as Python or NumPy numbers."
+        )
+    return _site(site["value"], support)
 
 
 def _latent(site: Any) -> Site:

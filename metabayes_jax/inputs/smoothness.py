@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 
+from ..distributions import parts
 from .dependence import Dependence, propagate
 from .program import Program
 
@@ -19,7 +20,9 @@ def roughness(program: Program) -> str | None:
         return "the target's range moves with the latents"
 
     def parameters(values: dict[str, Any], columns: dict[str, Any]) -> Any:
-        return program.distributions(values, columns)
+        fns = program.distributions(values, columns).values()
+        attributes = [list(vars(part).values()) for fn in fns for part in parts(fn)]
+        return [leaf for leaf in jax.tree.leaves(attributes) if isinstance(leaf, jax.Array)]
 
     sites = program.latents | program.params
     inputs = ({k: s.abstract() for k, s in sites.items()}, jax.eval_shape(program.example))

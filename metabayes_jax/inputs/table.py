@@ -4,15 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 import pandas as pd
 
-from ..errors import DataError, suggestion
+from ..devices import require_untraced
+from ..errors import DataError, count, suggestion
+from .labels import require_exact, warn_of_mixed_types
+from .screening import gross_outliers
 from .tasks import Tasks
 
 DEFAULT_TASK = "task"
+Task: TypeAlias = Hashable | list[Hashable]  # the column, or the columns, that name a task
+_HUGE, _FILL = 1e15, 1e9  # a fill value is this large, and this many times beyond all the others
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +35,7 @@ class Table:
     index: pd.Index
 
     @classmethod
-    def of(cls, data: Any, task: Hashable | None) -> Table:
+    def of(cls, data: Any, task: Task | None) -> Table:
         """View `data`. A frame with no `task` to split it by is a single task."""
         if isinstance(data, Tasks):
             owner = np.repeat(np.arange(len(data)), data.sizes)
@@ -39,17 +45,33 @@ class Table:
             if task is None and DEFAULT_TASK in data:
                 task = DEFAULT_TASK
             if task is not None:
-                indexed = task not in data and task in data.index.names
-                labels = data.index.get_level_values(task) if indexed else table.column(task)
-                owner, ids = pd.factorize(labels)
-                if isinstance(ids, pd.CategoricalIndex):
-                    ids = ids.astype(ids.categories.dtype)
-                table = cls(data, owner, ids, data.index)
+                table = cls(data, *table._tasks(task), data.index)
         else:
+            require_untraced(jax.tree.leaves(data))
             raise DataError(f"Expected a pandas DataFrame or Tasks, not {type(data).__name__}.")
         if not len(table):
             raise DataError("The data have no rows.")
         return table
+
+    def _tasks(self, task: Task) -> tuple[np.ndarray, pd.Index]:
+        """`owner` and `ids`. The id of a task named by several columns is a tuple."""
+        if isinstance(task, list):
+            codes, levels = zip(*map(self._tasks, task))
+            named = np.min(codes, axis=0) >= 0
+            owner = np.full(len(self), -1)
+            owner[named], ids = pd.MultiIndex(levels, codes)[named].factorize()
+            return owner, ids.to_flat_index()
+        indexed = task not in self and task in self.index.names
+        labels = self.index.get_level_values(task) if indexed else self.column(task)
+        try:
+            owner, ids = pd.factorize(labels)
+        except TypeError as error:
+            raise DataError(f"Column {task!r} cannot name tasks: {error}.") from None
+        if isinstance(ids, pd.CategoricalIndex):
+            ids = ids.astype(ids.categories.dtype)
+        require_exact(task, ids)
+        warn_of_mixed_types(task, ids)
+        return owner, ids
 
     def __len__(self) -> int:
         return len(self.owner)
@@ -81,10 +103,24 @@ class Table:
         array = np.asarray(values)
         if array.dtype.kind not in "biuf":
             raise DataError(f"Column {name!r} must hold real numbers, not {array.dtype}.")
-        if array.dtype.kind == "f" and np.isinf(array).any():
+        flat = array.reshape(-1)
+        if array.dtype.kind != "b" and (
+            np.fmax.reduce(flat, initial=0) >= _HUGE or np.fmin.reduce(flat, initial=0) <= -_HUGE
+        ):
+            self._refuse_huge(name, array)
+        return array
+
+    def _refuse_huge(self, name: Hashable, array: np.ndarray) -> None:
+        if np.isinf(array).any():
             row = np.argmax(by_row(np.isinf(array)))
             raise DataError(f"Column {name!r} is infinite in {self.where(row)}. Fix or remove it.")
-        return array
+        if (far := gross_outliers(array.reshape(-1), _FILL)) is not None:
+            row = np.argmax(by_row(far.reshape(array.shape)))
+            raise DataError(
+                f"Column {name!r} is {array.flat[np.argmax(far)]:.6g} in {self.where(row)}, which "
+                f"looks like a fill value ({count(far.sum(), 'value')} in all). Make missing "
+                "values empty or NaN."
+            )
 
     def _parsed(self, name: Hashable, values: pd.Series) -> np.ndarray:
         if values.dtype.kind in "Mmc":
@@ -100,6 +136,16 @@ class Table:
                 f"{values.iloc[row]!r}. Correct it, or leave the cell empty."
             )
         return parsed.to_numpy(None if parsed.dtype.kind in "biu" else float)
+
+
+def task_columns(task: Any) -> Task | None:
+    """The `task` argument as one name, or as a list of two or more."""
+    if isinstance(task, Hashable):
+        return task
+    names = list(task)
+    if not names or len(set(names)) < len(names):
+        raise DataError(f"task must name a column, or several different ones, not {task!r}.")
+    return names if len(names) > 1 else names[0]
 
 
 def by_row(flags: np.ndarray) -> np.ndarray:

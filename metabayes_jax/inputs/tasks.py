@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,7 +11,9 @@ import jax
 import numpy as np
 import pandas as pd
 
+from ..devices import require_untraced
 from ..errors import DataError
+from .labels import require_exact, warn_of_mixed_types
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,6 +49,8 @@ class Tasks:
         labels = pd.RangeIndex(n) if ids is None else pd.Index(ids, tupleize_cols=False)
         if len(labels) != n or not labels.is_unique or labels.hasnans:
             raise DataError(f"ids must give each of the {n} tasks a label of its own.")
+        require_exact("ids", labels)
+        warn_of_mixed_types("ids", labels)
         return cls(dict(flat.items()), sizes[first], labels)
 
     def __len__(self) -> int:
@@ -57,6 +61,7 @@ class Tasks:
 
 
 def _flatten(name: str, values: Any) -> tuple[np.ndarray, np.ndarray]:
+    require_untraced(values)
     advice = f"{name!r} must be an array led by (task, row) axes, or a list of one array per task"
     if isinstance(values, list | tuple):
         try:
@@ -83,6 +88,12 @@ class Rows(NamedTuple):
 
     def at(self, index: Any) -> Rows:
         return jax.tree.map(lambda column: column[index], self)
+
+    def blocks(self, size: int) -> Iterator[Rows]:
+        """Host rows, `size` at a time. The last row is repeated to fill the last block."""
+        n = len(next(iter(self.seen.values())))
+        for start in range(0, n, size):
+            yield self.at(np.minimum(np.arange(start, start + size), n - 1))
 
     def masked(self, keep: Any) -> Rows:
         return Rows(self.columns, {name: seen & keep for name, seen in self.seen.items()})

@@ -1,18 +1,17 @@
 """The prior written in the model, as a Gaussian on `z` to start from."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from numpyro.distributions import biject_to
 from scipy.linalg import block_diag
 
+from ..distributions import plain
 from .program import Program
-from .sites import is_latent, plain
 
 _DRAWS = 512
 _IMPROPER_SD = 10.0
@@ -65,18 +64,8 @@ def _gaussian_sites(program: Program, phi: Array) -> dict[str, tuple[Array, Arra
 
 @partial(jax.jit, static_argnums=0)
 def _draws(program: Program, phi: Array) -> dict[str, Array]:
-    given = program.shared(phi)
-
-    def supply(site: Any) -> Any:
-        if is_latent(site) and isinstance(plain(site["fn"]), dist.ImproperUniform):
-            return program.placeholder()[site["name"]]
-        return given.get(site["name"])
-
     def draw(key: Array) -> dict[str, Array]:
-        trace = program.trace(supply, key=key)
-        return {
-            name: biject_to(trace[name]["fn"].support).inv(trace[name]["value"]).ravel()
-            for name in program.continuous
-        }
+        z = program.unconstrain(program.shared(phi) | program.draw_written(phi, key))
+        return jax.tree.map(jnp.ravel, program.split(z, program.continuous))
 
     return jax.vmap(draw)(jax.random.split(jax.random.key(0), _DRAWS))

@@ -14,12 +14,13 @@ from jax.scipy.special import logsumexp
 
 from ..devices import span
 from ..inputs.program import Program
+from ..inputs.sites import constrained
 from ..inputs.tasks import Rows
 from ..kernels.newton import find_mode, laplace_evidence
 from ..protocol.method import Adapted, Atoms, Belief, State, Training
 from .gaussian import base
 from .gaussian.base import GaussianMethod, Gaussians, whitened_density
-from .gaussian.frame import Frame, constrained
+from .gaussian.frame import Frame
 from .gaussian.hierarchy import Hierarchy, Scored, row_parts
 from .gaussian.pooling import pooled_frame
 from .gaussian.widening import restrain, widen
@@ -27,6 +28,7 @@ from .gaussian.widening import restrain, widen
 MAX_LATENTS = 128
 _DRAWS = 32
 _POINTS = 1024
+_MISSED = 0.01
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +37,7 @@ class Laplace(GaussianMethod):
 
     The prior maximises the Laplace evidence, differentiating through the modes. When adapting,
     points spread over each Gaussian are weighed against the true posterior, which restores
-    most of its skew.
+    most of its skew and corrects its evidence.
     """
 
     def fit(self, program: Program, training: Training) -> tuple[State, dict[str, Any]]:
@@ -83,7 +85,10 @@ class Laplace(GaussianMethod):
 
         component, standard, log_weights = whitened.points(_POINTS)
         ratios = jax.vmap(log_ratio)(component, standard)
-        weighed = jax.nn.log_softmax(jnp.where(jnp.isnan(ratios), -jnp.inf, log_weights + ratios))
+        weighed = jnp.where(jnp.isnan(ratios), -jnp.inf, log_weights + ratios)
+        correction = logsumexp(weighed)
+        weighed -= correction
+        log_evidence += jnp.where(jnp.isfinite(correction), correction, 0.0)
         belief = {
             "log_weights": whitened.log_weights,
             "mean": state["mean"] + jnp.einsum("cij,cj->ci", state["root"], modes),
@@ -91,6 +96,8 @@ class Laplace(GaussianMethod):
             # Truncated, so that no lucky point takes over.
             "points": jax.nn.log_softmax(jnp.minimum(weighed, -np.log(_POINTS) / 2)),
         }
+        # With no rows the evidence is 1, so any other value is prior mass that the points missed.
+        belief |= base.written_flag(program, state, rows, ~(jnp.abs(log_evidence) < _MISSED))
         flags = {
             "impossible": ~jnp.isfinite(log_evidence),
             "unconverged": jnp.exp(whitened.log_weights) @ converged < 0.5,
@@ -99,10 +106,12 @@ class Laplace(GaussianMethod):
         return Adapted(belief, log_evidence, flags)
 
     def atoms(self, program: Program, state: State, belief: Belief, key: Array) -> Atoms:
-        mixture = Gaussians(belief["log_weights"], belief["mean"], belief["root"])
-        return base.atoms_of(program, state, mixture, _POINTS)._replace(
-            log_weights=belief["points"]
-        )
+        atoms = base.atoms_of(program, state, base.mixture_of(belief), _POINTS)
+        atoms = atoms._replace(log_weights=belief["points"])
+        return base.or_written(program, state, belief, atoms, jax.random.key(0))
+
+    def samples_posterior(self, program: Program) -> bool:
+        return True
 
     def breadth(self, state: State) -> int:
         return _POINTS + state["root"].size

@@ -90,25 +90,6 @@ class Prototypes(Episodic):
         log_probs = _log_probs(state, belief, _features(program, state["params"], columns))
         return jnp.zeros(1), jax.vmap(dist.discrete.CategoricalLogits)(log_probs[None])
 
-    def joint_predictive(
-        self,
-        program: Program,
-        state: State,
-        belief: Belief,
-        columns: dict[str, Any],
-        target: str,
-        key: Array,
-        n: int,
-    ) -> Any:
-        features = _features(program, state["params"], columns)
-        (centres,) = self.draw(program, state, belief, key, n).values()
-
-        def given(centres: Array) -> Any:
-            known = belief | {"mean": centres, "variance": jnp.zeros_like(centres)}
-            return dist.Categorical(logits=_log_probs(state, known, features))
-
-        return jax.vmap(given)(centres)
-
     def breadth(self, state: State) -> int:
         return max(state["params"].size // 16, 64)
 
@@ -162,6 +143,8 @@ def _require_form(program: Program, training: Training) -> None:
     counts, sites = classes.class_counts(program), list(program.latents.values())
     if len(counts) != 1 or len(program.targets) != 1 or len(sites) != 1 or sites[0].constrained:
         raise ModelError(f"Prototypes cannot use this model's latents or targets. {_FORM}")
+    for name in program.weighted_sites:
+        raise ModelError(f"Prototypes cannot use the factor, scale or mask at site {name!r}.")
     columns = training.tasks.rows.at(slice(4)).columns
     features = jax.eval_shape(partial(_features, program), training.params, columns)
     if features.ndim != 2 or sites[0].shape != (*counts.values(), features.shape[1]):

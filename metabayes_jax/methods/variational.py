@@ -22,7 +22,7 @@ from ..protocol.method import Adapted, Atoms, Belief, State, Training
 from .gaussian import alternation, base
 from .gaussian.alternation import Expected
 from .gaussian.base import FULL_RANK, GaussianMethod, Gaussians, scale, whitened_density
-from .gaussian.guides import Inference, is_guide
+from .gaussian.guides import Inference, is_guide, require_spread
 from .gaussian.hierarchy import Hierarchy
 from .gaussian.pooling import pooled_frame
 from .gaussian.statistics import SiteEvidence, even_parts
@@ -32,14 +32,22 @@ _DRAWS = 16
 _POINTS = (1024, 128)  # for few latents and for many, as below
 _PARTICLES = (4, 1)
 _QUADRATURE = (128, 8)
+_MISFIT = 0.05
 
 
 class Fitted(NamedTuple):
-    """A task's guide under one component, in that component's whitened coordinates."""
+    """A task's guide under one component, in that component's whitened coordinates.
+
+    Attributes:
+        log_evidence: By importance sampling from the guide; the ELBO for a large model.
+        misfit: The spread of the log importance ratios, which is 0 for an exact guide.
+    """
 
     mean: Array
     root: Array
     elbo: Array
+    log_evidence: Array
+    misfit: Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +86,7 @@ class Variational(GaussianMethod):
 
     def fit(self, program: Program, training: Training) -> tuple[State, dict[str, Any]]:
         self.require_continuous(program)
+        require_spread(self.guide)
         large = program.size > FULL_RANK
         if training.steps == 0:
             return base.keep_written(program, training, diagonal=large)
@@ -85,7 +94,8 @@ class Variational(GaussianMethod):
         start = alternation.first_state(program, training, frame, self.components)
         expect, n = partial(self._expect, program), span(len(training.tasks))[1]
         batch = min(self.tasks_per_step or (16 if large else 256), n)
-        schedule = alternation.Schedule(batch, self.shared_optimizer, self.calibrate)
+        link = frame.param_link if frame is not None and self.calibrate else 0.0
+        schedule = alternation.Schedule(batch, self.shared_optimizer, self.calibrate, link)
         state, info = alternation.alternate(expect, program, start, training, schedule)
         if not self.calibrate:
             return state, info
@@ -99,7 +109,7 @@ class Variational(GaussianMethod):
         sites = expect(alternation.loosened(state, frame.unit), training.tasks, 0)
         flat = alternation.site_statistics(sites, training.tasks.sizes, frame.origin)
         none = np.zeros(0)
-        bare = frame._replace(params=none, param_centre=none, param_scale=none)
+        bare = frame._replace(params=none, param_centre=none, param_scale=none, param_link=none)
         hierarchy = Hierarchy(SiteEvidence(), even_parts([flat], 1), bare, none, False)
         aside = replace(training, steps=None, checkpoint=None)
         drawn, _ = hierarchy.fit(aside, self.components, True, _DRAWS)
@@ -114,27 +124,35 @@ class Variational(GaussianMethod):
         fitted = jax.vmap(component)(*priors)
         sound = jnp.isfinite(fitted.elbo)
         joint = jnp.where(sound, state["log_weights"] + fitted.elbo, -jnp.inf)
-        log_evidence = logsumexp(joint)
+        evidence = jnp.where(sound, state["log_weights"] + fitted.log_evidence, -jnp.inf)
         mean, root = jnp.nan_to_num(fitted.mean), jnp.nan_to_num(fitted.root)
         belief = {
-            "log_weights": joint - log_evidence,
+            "log_weights": joint - logsumexp(joint),
             "mean": state["mean"] + jax.vmap(scale)(state["root"], mean),
             "root": jax.vmap(scale)(state["root"], root),
         }
         if "written" not in state:  # with no rows the answer is known, whatever the guide
             prior = {name: state[name] for name in belief}
             belief = jax.tree.map(partial(jnp.where, rows.real.any()), belief, prior)
+        belief |= base.written_flag(program, state, rows, ~(fitted.misfit[0] < _MISFIT))
         flags = {
             "impossible": ~sound.any(),
             "conflict": base.conflict(state, belief["log_weights"], (mean**2).sum(axis=1)),
         }
-        return Adapted(belief, log_evidence, flags)
+        return Adapted(belief, logsumexp(evidence), flags)
 
     def atoms(self, program: Program, state: State, belief: Belief, key: Array) -> Atoms:
-        return base.atoms_of(program, state, Gaussians(**belief), _POINTS[program.size > FULL_RANK])
+        atoms = base.atoms_of(
+            program, state, base.mixture_of(belief), _POINTS[program.size > FULL_RANK]
+        )
+        return base.or_written(program, state, belief, atoms, jax.random.key(0))
 
     def draw(self, program: Program, state: State, belief: Belief, key: Array, n: int) -> Values:
-        return base.draws_of(program, state, Gaussians(**belief), key, n)
+        draws = base.draws_of(program, state, base.mixture_of(belief), key, n)
+        return base.or_written(program, state, belief, Atoms(jnp.zeros(n), draws), key).values
+
+    def samples_posterior(self, program: Program) -> bool:
+        return program.size <= FULL_RANK
 
     def breadth(self, state: State) -> int:
         return _POINTS[0] + 4 * state["mean"].size
@@ -146,9 +164,12 @@ class Variational(GaussianMethod):
         density = whitened_density(program, rows, *prior, written=written)
         inference = Inference(self.guide, self.optimizer, self.inner_steps, _PARTICLES[large])
         mean, root = inference.run(density, prior[1], key)
-        u, _, weights = _quadrature(mean, root, key)
+        u, standard, weights = _quadrature(mean, root, key)
         log_det = jnp.log(root).sum() if large else jnp.linalg.slogdet(root)[1]
-        return Fitted(mean, root, weights @ jax.vmap(density)(u) + log_det + program.size / 2)
+        densities = jax.vmap(density)(u) + log_det
+        elbo, ratios = weights @ densities + program.size / 2, densities + (standard**2).sum(1) / 2
+        misfit = jnp.sqrt(weights @ (ratios - weights @ ratios) ** 2)
+        return Fitted(mean, root, elbo, elbo if large else logsumexp(ratios, b=weights), misfit)
 
     def _expect(self, program: Program, state: State, tasks: Ragged, seed: Any) -> Expected:
         compiled = partial(_expect, self, program, jax.device_put(state), seed)

@@ -6,11 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 from jax import Array
 
+from ..distributions import stack
 from ..errors import require_choice, require_count
 from ..inputs.program import Program, Values
 from ..inputs.tasks import Ragged, Rows
@@ -87,6 +88,7 @@ class Method(ABC):
 
     steps: int | None = None
     precision: str = "float64"
+    learns_prior: ClassVar[bool] = False  # whether a distribution replaces the written prior
 
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, ("float32", "float64"))
@@ -114,13 +116,15 @@ class Method(ABC):
         target: str,
         key: Array,
     ) -> tuple[Array, Any]:
-        """A mixture for the target at each row: log-weights, and distributions from `vmap`."""
+        """A mixture for the target at each row: log-weights, and a stack of distributions."""
         atoms, shared = self.atoms(program, state, belief, key), program.shared(state["params"])
 
         def distribution(values: Values) -> Any:
             return program.distributions(shared | values, columns)[target]
 
-        return atoms.log_weights, jax.vmap(distribution)(atoms.values)
+        return atoms.log_weights, stack(
+            distribution, atoms.values, program.analysis.families[target]
+        )
 
     def joint_predictive(
         self,
@@ -147,6 +151,17 @@ class Method(ABC):
         """About how many numbers one row takes to adapt or predict; it sets chunk sizes."""
         return max(leaf.size for leaf in jax.tree.leaves(state))
 
+    def samples_posterior(self, program: Program) -> bool:
+        """Whether the atoms are a sample from a continuous posterior whose evidence is accurate.
+
+        The density of a row that few atoms come near is then taken as a ratio of evidences.
+        """
+        return False
+
+    def moments(self, program: Program, state: State) -> tuple[Any, Any] | None:
+        """The prior's mean of `z` and a root of its covariance, for checking the residuals."""
+        return None
+
     def sample_prior(self, program: Program, state: State) -> Callable[[], Any] | None:
-        """A NumPyro function that samples `z`, or a dict of latents, from the learned prior."""
+        """A NumPyro function that samples `z`, or a dict of sites, from the learned prior."""
         return None

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +19,13 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import logsumexp, ndtr
-from scipy.special import ndtri
+from scipy.special import ndtri, softmax
 
 from ...errors import ModelError, listing, require_count
 from ...inputs.program import Program, Values
 from ...inputs.tasks import Rows
 from ...inputs.written import written_gaussian
-from ...protocol.method import Atoms, Method, State, Training, choose
+from ...protocol.method import Atoms, Belief, Method, State, Training, choose
 
 FULL_RANK = 32  # latents; above this, priors and guides are diagonal
 SITE = "learned_prior"
@@ -87,6 +87,7 @@ class GaussianMethod(Method):
 
     components: int = 1
     calibrate: bool = True
+    learns_prior: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -111,26 +112,63 @@ class GaussianMethod(Method):
     def sample_prior(self, program: Program, state: State) -> Callable[[], Any]:
         if "written" in state:
             return lambda: _sample_written(program, state["params"])
-        weights, mean, root = np.exp(state["log_weights"]), state["mean"], state["root"]
-        standard = dist.Normal(np.zeros(program.size), 1.0).to_event(1)
-        if len(weights) == 1:
-            return lambda: mean[0] + scale(root[0], numpyro.sample(SITE, standard))
-        # Samplers start near 0 with unit steps, so the mixture is given in standard units.
-        usual = np.where(state["wide"], 0, weights) / weights[~state["wide"]].sum()
-        centre, mixing = usual @ mean, dist.Categorical(logits=state["log_weights"])
-        gaps = mean - centre
-        if root.ndim == 2:
-            unit = np.sqrt(usual @ (root**2 + gaps**2))
-            parts: Any = dist.Normal(gaps / unit, root / unit).to_event(1)
-        else:
-            covariances = root @ root.swapaxes(1, 2)
-            whole = np.tensordot(usual, covariances, 1) + (usual * gaps.T) @ gaps
-            unit = np.linalg.cholesky(whole + np.diag(1e-12 * np.diag(whole) + 1e-300))
-            white = np.linalg.solve(unit, root)
-            factor = np.linalg.cholesky(white @ white.swapaxes(1, 2) + 1e-6 * np.eye(len(unit)))
-            parts = dist.MultivariateNormal(np.linalg.solve(unit, gaps.T).T, scale_tril=factor)
-        mixture = dist.MixtureSameFamily(mixing, parts)
-        return lambda: centre + scale(unit, numpyro.sample(SITE, mixture))
+        if "component_params" not in state:
+            return _sampler(mixture_of(state), state["wide"])
+        joint = _sampler(_with_params(state), state["wide"])
+        return lambda: program.values(*jnp.split(joint(), [program.size]))
+
+    def moments(self, program: Program, state: State) -> tuple[np.ndarray, np.ndarray] | None:
+        if state["root"].ndim == 2 or program.size > FULL_RANK:
+            return None
+        return _moments(mixture_of(state), state["wide"])
+
+
+def _moments(mixture: Gaussians, wide: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and a root of the covariance, without the wide components."""
+    weights = softmax(np.where(wide, -np.inf, mixture.log_weights))
+    centre, root = weights @ mixture.mean, mixture.root
+    gaps = mixture.mean - centre
+    if root.ndim == 2:
+        return centre, np.sqrt(weights @ (root**2 + gaps**2))
+    whole = np.tensordot(weights, root @ root.mT, 1) + (weights * gaps.T) @ gaps
+    return centre, np.linalg.cholesky(whole + np.diag(1e-12 * np.diag(whole) + 1e-300))
+
+
+def _with_params(state: State) -> Gaussians:
+    """The mixture over `z` and `phi` together, with a density that samplers can follow.
+
+    Each component has one value of `phi`. The kernel of Liu and West (2001) smooths those, and
+    keeps the joint mean and covariance.
+    """
+    points = np.hstack([state["mean"], state["component_params"]])
+    weights = softmax(np.where(state["wide"], -np.inf, state["log_weights"]))
+    gaps, (n, size) = points - weights @ points, state["component_params"].shape
+    # Only what goes with phi is smoothed, so that the peaks of a mixture prior stay apart.
+    weighted = np.sqrt(weights)[:, None] * gaps
+    gaps = gaps[:, -size:] @ np.linalg.lstsq(weighted[:, -size:], weighted)[0]
+    bandwidth = (4 / ((size + 2) * n)) ** (1 / (size + 4))  # Silverman's rule
+    kernel = bandwidth * np.linalg.qr(np.sqrt(weights)[:, None] * gaps, mode="r").T
+    own = np.pad(state["root"], [(0, 0), (0, size), (0, 0)])
+    root = np.concatenate([own, np.broadcast_to(kernel, (n, *kernel.shape))], axis=2)
+    return Gaussians(state["log_weights"], points - (1 - np.sqrt(1 - bandwidth**2)) * gaps, root)
+
+
+def _sampler(mixture: Gaussians, wide: np.ndarray) -> Callable[[], Array]:
+    """Samplers start near 0 with unit steps, so the site is in standard units."""
+    log_weights, mean, root = mixture
+    if len(log_weights) == 1:
+        standard = dist.Normal(np.zeros(mean.shape[1]), 1.0).to_event(1)
+        return lambda: mean[0] + scale(root[0], numpyro.sample(SITE, standard))
+    centre, unit = _moments(mixture, wide)
+    if root.ndim == 2:
+        parts: Any = dist.Normal((mean - centre) / unit, root / unit).to_event(1)
+    else:
+        white = np.linalg.solve(unit, root)
+        factor = np.linalg.cholesky(white @ white.mT + 1e-6 * np.eye(len(unit)))
+        means = np.linalg.solve(unit, (mean - centre).T).T
+        parts = dist.MultivariateNormal(means, scale_tril=factor)
+    site = dist.MixtureSameFamily(dist.Categorical(logits=log_weights), parts)
+    return lambda: centre + scale(unit, numpyro.sample(SITE, site))
 
 
 def _sample_written(program: Program, phi: np.ndarray) -> Values:
@@ -199,6 +237,27 @@ def site_values(program: Program, state: State, z: Array, component: Array) -> V
         return jax.vmap(program.values)(z, state["component_params"][component])
     values = jax.vmap(program.values, (0, None))(z, state["params"])
     return {name: values[name] for name in program.latents}
+
+
+def mixture_of(belief: Belief) -> Gaussians:
+    return Gaussians(belief["log_weights"], belief["mean"], belief["root"])
+
+
+def written_flag(program: Program, state: State, rows: Rows, poor: Array) -> Belief:
+    """Mark a task with no rows whose prior is the written one, and is poorly approximated."""
+    if "written" not in state or program.analysis.improper:
+        return {}
+    return {"written": poor & ~rows.real.any()}
+
+
+def or_written(program: Program, state: State, belief: Belief, atoms: Atoms, key: Array) -> Atoms:
+    """`atoms`, or as many draws from the written prior for a task that `written_flag` marked."""
+    if "written" not in belief:
+        return atoms
+    n = len(atoms.log_weights)
+    draws = jax.vmap(partial(program.draw_written, state["params"]))(jax.random.split(key, n))
+    exact = Atoms(jnp.full(n, -np.log(n)), draws)
+    return jax.tree.map(partial(jnp.where, belief["written"]), exact, atoms)
 
 
 def atoms_of(program: Program, state: State, mixture: Gaussians, n: int) -> Atoms:

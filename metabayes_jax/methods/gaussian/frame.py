@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...inputs.sites import Site
 from .base import FULL_RANK
+from .separation import log_f
 
 SD_SCALE = 0.5  # of the half-Cauchy prior on each SD between tasks
 MEAN_SCALE = 5.0  # of the Cauchy prior on each mean
@@ -29,6 +29,7 @@ class Frame(NamedTuple):
         param_centre, param_scale: Of each param's Cauchy prior; flat if the scale is infinite.
         rows: The mean number of rows in a task.
         centre: The coefficients about which a linear model's statistics are taken.
+        link, param_link: The scale of each mean's and each param's log-F prior; 0 for none.
     """
 
     origin: Any
@@ -39,6 +40,8 @@ class Frame(NamedTuple):
     param_scale: Any
     rows: Any
     centre: Any = None
+    link: Any = 0.0
+    param_link: Any = 0.0
 
 
 class Layout(NamedTuple):
@@ -117,13 +120,10 @@ class Layout(NamedTuple):
         alone = jnp.diagonal(factors, axis1=1, axis2=2) ** 2 / variance
         on_correlation = (self.size + 2 * LKJ - 1) * jnp.log(alone) / 2
         on_params = -jnp.log1p(((phi - frame.param_centre) / frame.param_scale) ** 2)
-        return (on_sd + on_mean + on_correlation).sum() + 2 * log_weights.sum() + on_params.sum()
-
-
-def constrained(sites: dict[str, Site]) -> np.ndarray:
-    """Which entries of `z` or `phi` are logarithms, logits or the like."""
-    sizes = np.array([site.size for site in sites.values()], int)
-    return np.repeat(np.array([site.constrained for site in sites.values()], bool), sizes)
+        on_links = log_f(means @ frame.unit.T * frame.link, jnp)
+        on_links += log_f((phi - frame.params) * frame.param_link, jnp)
+        by_latent = on_sd + on_mean + on_correlation
+        return by_latent.sum() + 2 * log_weights.sum() + on_params.sum() + on_links
 
 
 def triangular_unit(covariance: np.ndarray) -> np.ndarray:

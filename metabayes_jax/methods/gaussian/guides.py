@@ -18,7 +18,9 @@ from numpyro import handlers
 from numpyro.infer import ELBO, SVI, autoguide, init_to_value
 from numpyro.infer.util import log_density
 
-from ...inputs.sites import plain
+from ...distributions import plain
+from ...errors import ModelError
+from ...inputs.sites import tracing
 from ...kernels.newton import find_mode
 from .base import scale
 
@@ -26,6 +28,7 @@ _RATE = 0.1
 _CALM = 0.3  # Adam would blow up gradients smaller than this, and so shake a settled guide
 _MOMENT_DRAWS = 1024
 _MEAN_FIELD = (autoguide.AutoNormal, autoguide.AutoDiagonalNormal, autoguide.AutoDelta)
+_POINTS = (autoguide.AutoDelta, autoguide.AutoLaplaceApproximation)
 _GAUSSIANS = (dist.Normal, dist.MultivariateNormal, dist.LowRankMultivariateNormal)
 _SITE = "x"
 
@@ -33,6 +36,16 @@ _SITE = "x"
 def is_guide(guide: Any) -> bool:
     kind = getattr(guide, "func", guide)  # a partial sets the guide's own options
     return isinstance(kind, type) and issubclass(kind, autoguide.AutoGuide)
+
+
+def require_spread(guide: Any) -> None:
+    """Refuse a guide that trains as a point, since a prior is learned from the guides' spread."""
+    kind = getattr(guide, "func", guide)
+    if kind is not None and issubclass(kind, _POINTS):
+        raise ModelError(
+            f"The guide {kind.__name__} trains as a single point, so it has no uncertainty to "
+            "learn a prior or intervals from. Use mb.Laplace(), or a guide such as AutoNormal."
+        )
 
 
 @dataclass(frozen=True)
@@ -67,7 +80,7 @@ class Inference:
             optax.cosine_decay_schedule(_RATE, self.steps), b2=0.95, eps=_CALM
         )
         svi = SVI(model, guide, optimizer, loss)
-        with numpyro.validation_enabled(False):
+        with tracing():
             fitted, _ = jax.lax.scan(
                 lambda s, _: svi.stable_update(s), svi.init(key), length=self.steps
             )

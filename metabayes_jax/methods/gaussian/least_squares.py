@@ -15,12 +15,13 @@ from ...devices import gather, shard, span, total
 from ...errors import warn
 from ...inputs.linearity import Linear, linearise, standardised_design
 from ...inputs.program import Program
+from ...inputs.sites import constrained
 from ...inputs.tasks import Rows
 from ...kernels.linear import Statistics
 from ...protocol.chunks import chunks, one_ahead
 from ...protocol.method import State, Training
 from .ascent import definite_inverse
-from .frame import PARAM_SCALE, Frame, constrained, triangular_unit
+from .frame import PARAM_SCALE, Frame, triangular_unit
 from .hierarchy import Hierarchy, Scored, collapsed_noise, row_parts
 from .statistics import FITTING_NODES, even_parts, flatten, score, unflatten
 from .widening import widen

@@ -11,11 +11,13 @@ from jax import Array
 from ...devices import span, total
 from ...errors import DataError
 from ...inputs.program import Program
+from ...inputs.sites import constrained
 from ...inputs.tasks import Rows
 from ...inputs.written import written_gaussian
 from ...protocol.method import Control, Training
 from .ascent import Ascent, definite_inverse
-from .frame import PARAM_SCALE, Frame, constrained, triangular_unit
+from .frame import PARAM_SCALE, Frame, triangular_unit
+from .separation import link_scales, log_f, log_f_slopes
 
 _ROWS = 1024
 _STARTS = 32
@@ -35,16 +37,18 @@ def pooled_frame(program: Program, training: Training) -> Frame:
     _, n_rows = span(int(training.tasks.sizes.sum()))
     measure = partial(_measure, program, jax.device_put(rows), training.params[moved:])
 
-    def ascent(weight: float) -> Ascent:
+    def ascent(weight: float, link: Any = 0.0) -> Ascent:
         """The written prior enters with heavy tails, so that data in other units can win."""
 
         def evaluate(x: np.ndarray) -> tuple[float, np.ndarray]:
             (value, gradient, *_), u = jax.device_get(measure(x)), (x - centre) / width
+            value = value + log_f((x - centre) * link) - weight * np.log1p(u**2).sum()
             pull = 2 * u / (1 + u**2) / width
-            return value - weight * np.log1p(u**2).sum(), gradient - weight * pull
+            return value, gradient + log_f_slopes(x - centre, link)[0] - weight * pull
 
         def curvature(x: np.ndarray) -> np.ndarray:
-            return measure(x)[2] + weight * np.diag(2 / (width**2 + (x - centre) ** 2))
+            prior = weight * np.diag(2 / (width**2 + (x - centre) ** 2))
+            return measure(x)[2] + prior + log_f_slopes(x - centre, link)[1]
 
         return Ascent(evaluate, curvature, np.where(logarithmic, 2.0, np.inf), 1e-4)
 
@@ -62,7 +66,11 @@ def pooled_frame(program: Program, training: Training) -> Frame:
         starts = [*(centre + moves[order])]
         starts.append(free.climb(starts[0], 100, Control()).carry["position"])
         ends = [held.climb(start, 100, Control()).carry for start in starts]
-    best = max(ends, key=lambda end: round(float(end["value"]), 2))["position"]
+        best = max(ends, key=lambda end: round(float(end["value"]), 2))["position"]
+        params = np.concatenate([best[size:], training.params[moved:]])
+        links = link_scales(program, training.tasks.rows, best[:size], params)
+        if links.any():
+            best = ascent(1.0, links[: len(best)]).climb(best, 100, Control()).carry["position"]
     _, _, information, scatter = (np.asarray(part, float) for part in measure(best))
     information, scatter = information[:size, :size], scatter[:size, :size]
     used, covariance = rows.real.sum(), definite_inverse(information)
@@ -75,7 +83,10 @@ def pooled_frame(program: Program, training: Training) -> Frame:
     params = np.concatenate([best[size:], training.params[moved:]])
     param_scale = PARAM_SCALE * np.maximum(np.abs(params - training.params), 1)
     ceiling = 2 * plausible / np.abs(np.diag(unit))
-    return Frame(best[:size], unit, ceiling, params, training.params, param_scale, n_rows / n_tasks)
+    frame = Frame(
+        best[:size], unit, ceiling, params, training.params, param_scale, n_rows / n_tasks
+    )
+    return frame._replace(link=links[:size], param_link=links[size:])
 
 
 def sample_rows(training: Training, n: int) -> Rows:

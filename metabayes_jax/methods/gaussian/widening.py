@@ -10,12 +10,12 @@ from jax import Array
 from scipy.special import logsumexp
 
 from ...devices import span
+from ...distributions import corrected, moments
 from ...inputs.program import Program
-from ...inputs.sites import provides
+from ...inputs.sites import constrained
 from ...inputs.tasks import Rows
 from ...protocol.method import State, Training
 from .base import Gaussians, component_params
-from .frame import constrained
 from .pooling import sample_rows
 
 # Times the prior's SD; the weight, over one more than the number of tasks; and the most variance
@@ -63,15 +63,15 @@ def widen(program: Program, state: State, unit: np.ndarray, tasks: int) -> State
 
 
 def restrain(
-    program: Program, state: State, training: Training, components: int, moments: Any = None
+    program: Program, state: State, training: Training, components: int, exact: Any = None
 ) -> State:
     """Lower the weight of any component that would take over the predictive mean or SD.
 
     Under a log link, a component a few times wider has a mean thousands of times higher.
-    `moments(program, state, rows)` gives the logs of each component's mean and mean square at
+    `exact(program, state, rows)` gives the logs of each component's mean and mean square at
     each row; the first is NaN for a target that may be negative.
     """
-    found = (moments or _sampled_moments)(program, state, sample_rows(training, _ROWS))
+    found = (exact or _sampled_moments)(program, state, sample_rows(training, _ROWS))
     first, second = np.asarray(found, float)
     first = first[:, ~np.isnan(first).all(axis=0)]
     first, second = (np.clip(np.nan_to_num(x, nan=1e4), -1e4, 1e4) for x in (first, second))
@@ -97,23 +97,23 @@ def _reweighed(state: State, log_weights: np.ndarray) -> State:
 
 @partial(jax.jit, static_argnums=0)
 def _sampled_moments(program: Program, state: State, rows: Rows) -> Array:
-    def moments(z: Array, phi: Array) -> Array:
+    def by_row(z: Array, phi: Array) -> Array:
         found = [jnp.ones((3, 1)).at[2].set(0)]
         for target, fn in program.distributions(program.values(z, phi), rows.columns).items():
-            if provides(fn, "mean") and provides(fn, "variance"):
+            if (known := moments(fn := corrected(fn))) is not None:
                 shape = rows.columns[target].shape
                 positive = ~fn.support.check(-jnp.ones(shape)).any()
-                parts = [jnp.broadcast_to(x, shape) for x in (fn.mean, fn.variance, positive)]
+                parts = [jnp.broadcast_to(x, shape) for x in (*known, positive)]
                 found.append(jnp.stack(parts).reshape(3, -1))
         return jnp.hstack(found)
 
-    usual, _, positive = moments(jnp.median(state["mean"], axis=0), state["params"])
+    usual, _, positive = by_row(jnp.median(state["mean"], axis=0), state["params"])
 
     def one(mean: Array, root: Array, phi: Array) -> Array:
         gaussian = Gaussians(jnp.zeros(1), mean[None], root[None])
         component, standard, log_weights = gaussian.points(_POINTS)
         z, weights = gaussian.at(component, standard), jnp.exp(log_weights)
-        means, variances, _ = jax.vmap(moments, (0, None), 1)(z, phi)
+        means, variances, _ = jax.vmap(by_row, (0, None), 1)(z, phi)
         first = jnp.where(positive, weights @ means, jnp.nan)
         return jnp.log(jnp.stack([first, weights @ ((means - usual) ** 2 + variances)]))
 

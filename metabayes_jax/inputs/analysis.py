@@ -1,0 +1,150 @@
+"""What each part of a model depends on, and a fingerprint of all that the model computes."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from numpyro.distributions import biject_to
+
+from ..distributions import cdf, corrected, draw, is_builtin, log_density, moments, parts, plain
+from ..errors import ModelError
+from .dependence import Dependence, merge, mixes_rows, propagate
+from .identity import Fingerprint, fingerprint
+from .sites import headline, is_factor, observed_sites, tracing
+
+if TYPE_CHECKING:
+    from .program import Program
+
+_ROWS = 31  # a length that no model's own dimension is likely to share
+_INPUTS = ("site", "column", "value", "key")
+
+
+class Analysis(NamedTuple):
+    """What one trace of a model shows.
+
+    Attributes:
+        uses: For each (part, name), the (kind, name) of the inputs that it depends on. The parts
+            are a latent's `prior` and `bounds`, an observed site's `likelihood`, and a target's
+            `support`; the kinds are `site`, `column` and `key`.
+        families: The class of each target's distribution.
+        supports: What each target's distribution allows, in words.
+        discrete: The targets that are whole numbers, each with a probability of its own.
+        factors: The sites that `numpyro.factor` adds.
+        scaled: The sites under `handlers.scale`.
+        masked: The sites under a mask.
+        improper: The latents whose written prior is flat.
+        may_couple: Whether any operation combines rows. If so, they may still be independent.
+    """
+
+    uses: dict[tuple[str, str], frozenset[Any]]
+    families: dict[str, type]
+    supports: dict[str, str]
+    discrete: list[str]
+    factors: list[str]
+    scaled: list[str]
+    masked: list[str]
+    improper: list[str]
+    may_couple: bool
+    fingerprint: Fingerprint
+
+    def sources(self, part: str, name: str, kind: str) -> set[str]:
+        return {source for k, source in self.uses[part, name] if k == kind}
+
+
+def analyse(program: Program) -> Analysis:
+    facts: dict[str, Any] = {}
+    sites = {name: site.abstract() for name, site in program.written_sites.items()}
+    columns = jax.eval_shape(partial(program.example, _ROWS))
+    # Densities are taken at values of their own, to tell them from the columns that a model reads.
+    inputs = (sites, columns, columns, {"key": jax.eval_shape(lambda: jax.random.key(0))})
+    compute = partial(_compute, program, facts)
+    with tracing():
+        jaxpr, outputs = jax.make_jaxpr(compute, return_shape=True)(*inputs)
+        code = [jaxpr]
+        if "custom_" in str(jaxpr):  # a custom derivative shows only in a gradient
+            with suppress(Exception):
+                code.append(
+                    jax.make_jaxpr(jax.grad(partial(_total, compute), allow_int=True))(*inputs)
+                )
+    paths = [path for path, _ in jax.tree.leaves_with_path(inputs)]
+    seeds = [Dependence(frozenset({(_INPUTS[p[0].idx], p[1].key)})) for p in paths]
+    flows = iter(propagate(jaxpr, seeds))
+    uses = {
+        part: merge([next(flows) for _ in jax.tree.leaves(outputs[part])]).inputs
+        for part in sorted(outputs)
+    }
+    context = (jax.tree.structure(outputs), program.arguments, program.targets, facts)
+    order = [(name, site.structure, site.levels) for name, site in program.written_sites.items()]
+    identity = fingerprint(code, (context, order))
+    return Analysis(uses, **facts, may_couple=mixes_rows(jaxpr, _ROWS), fingerprint=identity)
+
+
+def _compute(
+    program: Program, facts: dict[str, Any], values: Any, columns: Any, at: Any, keys: Any
+) -> dict[tuple[str, str], Any]:
+    """Everything that any method may ask of the model. `facts` receives what is not an array."""
+    trace = program.trace(lambda site: values.get(site["name"]), columns, keys["key"])
+    arguments, found = {name: argument for argument, name in program.targets.items()}, {}
+    samples = {name: site for name, site in trace.items() if site["type"] == "sample"}
+    for name, site in samples.items():
+        value = at[arguments[name]] if name in arguments else site["value"]
+        try:
+            found |= _parts_of_site(site, value, arguments.get(name), keys["key"])
+        except Exception as error:
+            family = type(plain(site["fn"])).__name__
+            raise ModelError(
+                f"The {family} distribution at site {name!r} cannot be used: {headline(error)}"
+            ) from error
+    for name, site in trace.items():
+        if site["type"] == "deterministic":
+            found["deterministic", name] = site["value"]
+        elif site["type"] == "param" and name in program.written_sites:
+            found["constraint", name] = _bounds(program.written_sites[name].support, site["value"])
+    fns = {argument: plain(trace[name]["fn"]) for argument, name in program.targets.items()}
+    masked = [k for k, s in samples.items() if plain(s["fn"], True) is not plain(s["fn"])]
+    flat = [k for k in program.latents if isinstance(plain(trace[k]["fn"]), dist.ImproperUniform)]
+    facts.update(
+        families={argument: type(fn) for argument, fn in fns.items()},
+        supports={k: type(corrected(fn).support).__name__.strip("_") for k, fn in fns.items()},
+        discrete=[k for k, fn in fns.items() if fn.support.is_discrete and not fn.event_dim],
+        factors=[name for name, site in observed_sites(trace).items() if is_factor(site)],
+        scaled=[name for name, site in samples.items() if site["scale"] is not None],
+        masked=masked,
+        improper=flat + [name for name in masked if name in program.latents],
+    )
+    return found
+
+
+def _parts_of_site(site: Any, value: Any, target: str | None, key: Any) -> dict[Any, Any]:
+    name, fn, found = site["name"], site["fn"], {}
+    if site["is_observed"]:
+        fn = corrected(plain(fn, keep_mask=True))
+        found["likelihood", name] = (log_density(fn, value), site["scale"])
+    else:
+        found["prior", name] = (fn.log_prob(value), site["scale"])
+        found["bounds", name] = () if fn.support.is_discrete else _bounds(fn.support, value)
+    if target is not None:
+        found["support", target] = fn.support.check(value)
+    if not all(is_builtin(type(part)) for part in parts(fn)):
+        # A user's class may differ from another in these alone.
+        own = [moments(plain(fn)), cdf(plain(fn), value * 1.0)]
+        with suppress(NotImplementedError):
+            own.append(draw(plain(fn), key, jnp.shape(value)))
+        found["methods", name] = own
+    return found
+
+
+def _bounds(support: Any, value: Any) -> Any:
+    transform = biject_to(support)
+    return jax.tree.map(lambda v: transform(jnp.zeros(transform.inverse_shape(v.shape))), value)
+
+
+def _total(compute: Any, *inputs: Any) -> Any:
+    found = compute(*inputs)
+    densities = [found[part][0] for part in found if part[0] in ("prior", "likelihood")]
+    return sum(map(jnp.sum, densities))

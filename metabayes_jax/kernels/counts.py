@@ -1,0 +1,120 @@
+"""Poisson, binomial and negative binomial laws at any size of count, each at a fixed cost.
+
+The usual formulas subtract numbers of size `k log k`, which leaves few digits of a large count's
+probability. These use the saddle-point form (Loader 2000), in which nothing cancels. A binomial's
+`p` comes with `q = 1 - p`, since either may be too near 1 to give the other.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import gammaln, ndtr, xlogy
+
+_LARGE = 32  # from here on, Stirling's series and the normal approximations hold to about 1e-6
+_DEPTH = 16  # of the continued fraction
+_NORMAL_VARIANCE = 1000.0  # above this, a corrected normal draw has a CDF within 1e-5
+
+
+def poisson_log_pmf(k: Array, mean: Array) -> Array:
+    return _saturated(k) - _half_deviance(k, mean)
+
+
+def binomial_log_pmf(k: Array, rest: Array, p: Array, q: Array) -> Array:
+    """Of `k` successes and `rest` failures, which need not be whole numbers."""
+    n = k + rest
+    return poisson_log_pmf(k, n * p) + poisson_log_pmf(rest, n * q) - _saturated(n)
+
+
+def _saturated(k: Array) -> Array:
+    """The Poisson log-probability of `k` at a mean of `k`."""
+    small, large = jnp.where(k > 0, jnp.minimum(k, _LARGE), 1), jnp.maximum(k, _LARGE)
+    direct = small * jnp.log(small) - small - gammaln(small + 1)
+    square = large**-2
+    series = (1 / 12 - (1 / 360 - (1 / 1260 - square / 1680) * square) * square) / large
+    stirling = -jnp.log(2 * np.pi * large) / 2 - series
+    return jnp.where(k > 0, jnp.where(k < _LARGE, direct, stirling), 0)
+
+
+def _half_deviance(k: Array, mean: Array) -> Array:
+    """`k log(k / mean) + mean - k`."""
+    ratio = jnp.where(k > 0, mean, 1) / jnp.where(k > 0, k, 1)
+    excess = jnp.where(jnp.isinf(ratio), jnp.inf, ratio - 1 - jnp.log(ratio))
+    return jnp.where(k > 0, k * excess, mean)
+
+
+def poisson_cdf(k: Array, mean: Array) -> Array:
+    """The sum itself for a small count, and otherwise Peizer and Pratt's (1968) approximation."""
+    mean = jnp.minimum(mean, jnp.finfo(mean.dtype).max ** 0.5)
+    total, capped = jnp.ones_like(k * mean), jnp.minimum(mean, 100)
+    for j in range(_LARGE - 1, 0, -1):
+        total = jnp.where(j <= k, 1 + total * (capped / j), 1)
+    gap = k + 2 / 3 - mean + 0.02 / (k + 1)
+    approximation = ndtr(gap * jnp.sqrt(_relative_deviance((k + 0.5) / mean) / mean))
+    exact = jnp.where(mean < 100, total * jnp.exp(-mean), 0)
+    return jnp.where((k < _LARGE) | (mean == 0), exact, approximation)
+
+
+def incomplete_beta(a: Array, b: Array, x: Array, y: Array) -> Array:
+    """The regularised incomplete beta function `I_x(a, b)`, where `y = 1 - x`."""
+    # The fraction converges quickly below the mean, and I_x(a, b) = 1 - I_y(b, a).
+    swap = x * (b + 1) > y * (a + 1)
+    a, b, x, y = (jnp.where(swap, *pair) for pair in ((b, a), (a, b), (y, x), (x, y)))
+    tail = jnp.where(jnp.minimum(a, b) > _LARGE, _peizer_pratt(a, b, x, y), _fraction(a, b, x, y))
+    tail = jnp.where(x > 0, tail, 0)
+    return jnp.where(swap, 1 - tail, tail)
+
+
+def _fraction(a: Array, b: Array, x: Array, y: Array) -> Array:
+    """The continued fraction of DiDonato and Morris (1992), summed from its last term."""
+    gap = a * y - b * x + 1
+
+    def term(i: Array, rest: Array) -> Array:
+        m = (_DEPTH - i).astype(a.dtype)
+        inner, step = 1 / (a + 2 * m - 1), m * (b - m) * x
+        numerator = (a + m - 1) * inner * ((a + b + m - 1) * x * inner) * step
+        denominator = m + step * inner + (a + m) / (a + 2 * m + 1) * (gap + m * (1 + y))
+        return numerator / (denominator + rest)
+
+    value = a / (a + 1) * gap + jax.lax.fori_loop(0, _DEPTH, term, jnp.zeros_like(gap))
+    return jnp.exp(binomial_log_pmf(a, b, x, y)) * a * (b / (a + b)) / value
+
+
+def _peizer_pratt(a: Array, b: Array, x: Array, y: Array) -> Array:
+    n = a + b - 1
+    gap = (b - 1 / 3) * x - (a - 1 / 3) * y + 0.02 * (x / b - y / a + (x - 0.5) / (a + b))
+    spread = x * _relative_deviance((b - 0.5) / (n * y))
+    spread += y * _relative_deviance((a - 0.5) / (n * x))
+    return ndtr(gap * jnp.sqrt(spread / ((n + 1 / 6) * x * y)))
+
+
+def _relative_deviance(ratio: Array) -> Array:
+    """The deviance over Pearson's statistic, at a count of `ratio` times its mean."""
+    d = ratio - 1
+    series = 1 - d * (1 / 3 - d * (1 / 6 - d * (1 / 10 - d / 15)))
+    return jnp.where(jnp.abs(d) < 0.03, series, 2 * (xlogy(ratio, ratio) - d) / d / d)
+
+
+def poisson_draws(key: Array, mean: Array) -> Array:
+    """JAX's own sampler works in float32, and has the wrong spread from a mean of a million."""
+    large = mean > _NORMAL_VARIANCE
+    exact = jax.random.poisson(key, jnp.where(large, 0, mean))
+    return jnp.where(large, _skewed_normal(key, mean, mean, 1.0).astype(exact.dtype), exact)
+
+
+def binomial_draws(key: Array, n: Array, p: Array, q: Array) -> Array:
+    """All arguments have the shape of the draws."""
+    least, variance = jnp.minimum(p, q), n * p * q
+    # With rare events the binomial sampler loses its digits, and the law is Poisson's.
+    rare, large = least < jnp.finfo(least.dtype).eps ** 0.45, variance > _NORMAL_VARIANCE
+    exact = jax.random.binomial(key, jnp.where(rare | large, 0, n), least)
+    exact = jnp.where(rare, poisson_draws(key, jnp.where(rare, n * least, 0)), exact)
+    found = jnp.where(large, _skewed_normal(key, n * least, variance, 1 - 2 * least), exact)
+    found = jnp.minimum(found, n).astype(int)
+    return jnp.where(p <= q, found, n.astype(int) - found)
+
+
+def _skewed_normal(key: Array, mean: Array, variance: Array, skew: Array | float) -> Array:
+    """The Cornish-Fisher expansion, rounded. `skew` is the third cumulant over the variance."""
+    z = jax.random.normal(jax.random.fold_in(key, 1), mean.shape, mean.dtype)
+    return jnp.round(mean + jnp.sqrt(variance) * z + skew * (z**2 - 1) / 6)
