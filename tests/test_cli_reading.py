@@ -1,10 +1,14 @@
 """A file as people save it gives the clean file's table, or a message that names the cause."""
 
 import datetime
+import decimal
+import zipfile
 
 import numpy as np
 import openpyxl
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -74,7 +78,7 @@ SAME = {
     "dotted dates": with_days("02.01.2024", "13.02.2024", "04.03.2024"),
     "named months": with_days("2 Jan 2024", "February 13, 2024", "04-MAR-24"),
     "compact dates": with_days("20240102", "20240213", "20240304"),
-    "zones": with_days("2024-01-02T00:00Z", "2024-02-13T02:00+02:00", "2024/3/4 00:00"),
+    "midnights": with_days("2024-01-02T00:00", "2024-02-13 12:00 AM", "2024/3/3 24:00"),
 }
 
 
@@ -209,6 +213,187 @@ def test_parquet_and_xlsx(tmp_path):
         (tmp_path / name).write_text(CLEAN)
         with pytest.raises(DataError, match="that can be read"):
             read_table(tmp_path / name, ROLES, Dialect())
+
+
+DATES = {
+    "01-Jan-70": "1970-01-01",
+    "01JAN69": "1969-01-01",
+    "Jan 2, 99": "1999-01-02",
+    "12/31/70": "1970-12-31",
+    "29 Feb '00": "2000-02-29",
+    "01-Jan-29 10:30": "2029-01-01 10:30",
+    "Tue, 2nd Jan. 2024": "2024-01-02",
+    "2024-Sept-05": "2024-09-05",
+    "March 2024": "2024-03-01",
+    "3/2024": "2024-03-01",
+    "2024-03": "2024-03-01",
+    "1600-01-02": "1600-01-02",
+    "2024-01-02 12:05 AM": "2024-01-02 00:05",
+    "2024-01-02 12:05 pm": "2024-01-02 12:05",
+    "1/13/2024 3:04:05\u202fPM": "2024-01-13 15:04:05",
+    "January 2, 2024 at 3 p.m.": "2024-01-02 15:00",
+    "2024-01-02 10:30:15,25": "2024-01-02 10:30:15.25",
+    "02JAN2024:10:30:00": "2024-01-02 10:30",
+    "20240102T103000Z": "2024-01-02 10:30Z",
+    "2024-01-02 UTC": "2024-01-02 00:00Z",
+    "2024-01-02 10:00 GMT": "2024-01-02 10:00Z",
+    "2024-01-02 10:00 GMT+2": "2024-01-02 08:00Z",
+    "2024-01-02 01:00 UTC+2": "2024-01-01 23:00Z",
+    "2024-01-02 10:00 GMT-05:00": "2024-01-02 15:00Z",
+    "2024-01-02 10:00 (UTC\u22123:30)": "2024-01-02 13:30Z",
+    "13.01.2024 10:00 PM +0530": "2024-01-13 16:30Z",
+    "2024-01-02 10:00:00+02": "2024-01-02 08:00Z",
+    "2024-01-02 10:00:00 +0100 CET": "2024-01-02 09:00Z",
+    "2024-01-02T10:00+01:00[Europe/Oslo]": "2024-01-02 09:00Z",
+    "Tue Jan 02 2024 10:00:00 GMT+0200 (Eastern European Standard Time)": "2024-01-02 08:00Z",
+    "Tue Jan  2 10:00:00 UTC 2024": "2024-01-02 10:00Z",
+}
+
+
+@pytest.mark.parametrize("zoned", [False, True])
+def test_dates_are_read_as_meant(read, zoned):
+    for text, meant in DATES.items():
+        if meant.endswith("Z") == zoned:
+            (found,) = column(read, [text])
+            assert found.isoformat() == pd.Timestamp(meant).isoformat(), text
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["01-Jan-70", "01-Jan-68"], "row 3 has a year that could be in the 1900s or the 2000s"),
+        (["12/31/50"], "four digits"),
+        (["2024-01-02 10:00 EST"], "row 2 has a zone that is not read"),
+        (["2 Jan 2024 10:00 PM CET"], "zone that is not read"),
+        (["2024-01-02 10:00 AEST"], "zone that is not read"),
+        (["2024-01-02 10:00 Etc/GMT+2"], "zone that is not read"),
+        (["2024-01-02 10:00 EST+2"], "zone that is not read"),
+        (["2024-01-02 14:00-15:00"], "zone that is not read"),
+        (["2024-01-02 10:00", "2024-01-02 11:00Z"], "row 2 has no time zone, while .* row 3"),
+        (["2024-01-02 13:00 AM"], "no valid time"),
+        (["2024-01-02 24:01"], "no valid time"),
+        (["2024-01-02 10:60"], "no valid time"),
+        (["2024-01-02 10.50"], "no valid time"),
+        (["29-Feb-23"], "is not one"),
+        (["02 Jan 10:15:00"], "is not one"),
+        (["01-Okt-24"], "is not one"),
+        (["before 2 Jan 2024"], "is not one"),
+    ],
+)
+def test_a_doubtful_date_is_refused(read, cells, message):
+    with pytest.raises(DataError, match=message):
+        column(read, cells)
+
+
+def test_short_years(read):
+    with pytest.warns(MetaBayesWarning, match="read as the year 2045"):
+        assert column(read, ["08-May-45"]) == [pd.Timestamp("2045-05-08")]
+    for text in ("70-Jan-02", "70/01/02"):
+        assert column(read, [text], date_order="ymd") == [pd.Timestamp("1970-01-02")]
+    assert pd.isna(column(read, ["", "NA"], "date")).all()
+
+
+@pytest.fixture
+def typed(tmp_path):
+    """Read a column `v` from a workbook, or from Parquet if it is an Arrow array."""
+
+    def typed(cells, kind, levels=(), xml=None):
+        if isinstance(cells, pa.Array):
+            path = tmp_path / "t.parquet"
+            pq.write_table(pa.table({"v": cells}), path)
+        else:
+            book, path = openpyxl.Workbook(), tmp_path / "t.xlsx"
+            for row in (["v", "note", "unused"], *([cell, "a", "#REF!"] for cell in cells)):
+                book.active.append(row)
+            book.active.append([None, "=A1", "#DIV/0!"])
+            book.save(path)
+            with zipfile.ZipFile(path) as archive:
+                parts = {name: archive.read(name).decode() for name in archive.namelist()}
+            with zipfile.ZipFile(path, "w") as archive:
+                for name, text in parts.items():
+                    archive.writestr(name, text.replace(*xml) if xml else text)
+        return read_table(path, {"v": Role(kind, levels)}, Dialect())["v"]
+
+    return typed
+
+
+@pytest.mark.parametrize("kind", ["task", "category", "number", "date", "any", "outcome"])
+def test_a_failed_formula_is_named(read, typed, kind):
+    with pytest.raises(DataError, match=r"the error #DIV/0! in row 3 .* 2 other rows"):
+        typed([1, "#DIV/0!", "#REF!", "#DIV/0!"], kind)
+    with pytest.raises(DataError, match="'v' has a formula with no stored value in row 3"):
+        typed([1, "=1+1"], kind)
+    with pytest.raises(DataError, match=r"the error #NAME\? in row 3"):
+        column(read, ["a", "#NAME?"], kind)
+    assert typed([20240101, "#N/A", None], kind).isna().tolist() == [False, True, True]
+    assert pd.isna(column(read, ["20240101", "#N/A"], kind)).tolist() == [False, True]
+
+
+def test_a_formulas_stored_value_is_read(typed):
+    def stored(cell):
+        return typed([1, 777], "number", xml=('t="n"><v>777</v>', cell)).tolist()
+
+    assert stored("><f>1+1</f><v>2</v>") == [1, 2]
+    assert np.isnan(stored('t="str"><f>""</f><v></v>')[1])
+    with pytest.raises(DataError, match="the error #NEW! in row 3"):
+        stored('t="e"><f>A1</f><v>#NEW!</v>')
+    for placeholder in ('t="str"><f>1+1</f>', "><f>1+1</f><v>0</v>"):
+        with pytest.raises(DataError, match="no stored value in row 3"):
+            stored(placeholder)
+
+
+def test_different_ids_stay_apart(read, typed):
+    long = [2**53, 2**53 + 1, 2**63 + 1]
+    text = [str(number) for number in long]
+    assert column(read, text, "task") == typed(text, "task").tolist() == text
+    assert typed(pa.array([*long, None], pa.uint64()), "task").tolist()[:3] == text
+    assert typed(pa.array(long, pa.decimal128(30)), "task").tolist() == text
+    halves = [f"{2**60}.4", f"{2**60}.5"]
+    assert typed(pa.array(map(decimal.Decimal, halves)), "task").tolist() == halves
+    assert typed(pa.array([2.0**53 - 1, 7.0]), "task").tolist() == [str(2**53 - 1), "7"]
+    assert typed([1, True, 10**15 - 1], "task").tolist() == ["1", "True", "9" * 15]
+    known = [*long[:2], 0.5]
+    assert typed([*text[:2], 0.5], "task", known).tolist() == known
+    assert column(read, ["2310009E13", "1.5"], "task") == ["2310009E13", "1.5"]
+
+
+def test_ids_that_may_have_merged_are_refused(read, typed):
+    for cells in (pa.array([1, 2.0**53]), pa.array([1, 2.0**24], pa.float32()), [1, 10**15 + 10]):
+        with pytest.raises(DataError, match="may have lost its last digits"):
+            typed(cells, "task")
+    for text in ("1.23457E+11", "1,23457E+17", "1.2345678901234568e+16", "9007199254740992.0"):
+        with pytest.raises(DataError, match="row 3, a number that may have lost"):
+            column(read, ["1", text], "task")
+    with pytest.raises(DataError, match="the text '3' in row 4 and the value 3 in row 2"):
+        typed([3, 4, "3"], "task")
+    with pytest.warns(MetaBayesWarning, match="the text '3'"):
+        assert typed([3, "3"], "category").tolist() == ["3", "3"]
+
+
+def test_unused_parquet_columns_never_matter(tmp_path):
+    lists = pd.array([[1], None, []], pd.ArrowDtype(pa.list_(pa.int64())))
+    frame = pd.DataFrame(
+        {"v": [1.5, None, 2], "tags": lists, "raw": b"\xff", "map": [{"a": 1}] * 3}
+    )
+    frame.set_axis(pd.RangeIndex(5, 8, name="id")).to_parquet(path := tmp_path / "t.parquet")
+    found = read_table(path, {"id": Role("task"), "v": Role("number")}, Dialect())
+    assert found.fillna({"v": 0}).to_dict("list") == {"id": ["5", "6", "7"], "v": [1.5, 0, 2]}
+
+
+def test_columns_with_types(typed):
+    for cells in ([None, [1, 2]], [{"a": 1}], [b"\xff"]):
+        for kind in ("task", "any"):
+            with pytest.raises(DataError, match=r"Column 'v' holds (list|struct|binary)"):
+                typed(pa.array(cells), kind)
+    assert typed(pa.array([b"a", b"b"]), "task").tolist() == ["a", "b"]
+    assert typed(pa.array([None, None]), "number").isna().all()
+    months = pa.array(pd.period_range("2024-01", periods=1, freq="M").array)
+    assert typed(months, "any").tolist() == [pd.Timestamp("2024-01-01")]
+    noon = pd.Series(pd.to_datetime(["2024-01-02 12:00"]))
+    assert typed(pa.array(noon), "any").iloc[0].isoformat() == "2024-01-02T12:00:00"
+    found = typed(pa.array(noon.dt.tz_localize("Europe/Oslo")), "any")
+    assert found.iloc[0].isoformat() == "2024-01-02T11:00:00+00:00"
+    assert typed([datetime.timedelta(hours=30)], "any").tolist() == [pd.Timedelta(hours=30)]
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)

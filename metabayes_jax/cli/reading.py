@@ -1,6 +1,7 @@
 """Reading a user's table: each column as what it is meant to be, or a message saying why not."""
 
-from collections.abc import Collection, Iterable, Mapping
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import date
 from decimal import Decimal
 from pathlib import Path
@@ -12,10 +13,17 @@ import pandas as pd
 from ..errors import DataError, count, listing, warn
 from . import dates, numerals
 from .options import Dialect
-from .sheets import NO_NUMBER, Wanted, key, read_sheet
+from .sheets import NO_NUMBER, SPREADSHEET_DIGITS, Failed, Wanted, key, read_sheet
 
 _MISSING = [marker.casefold() for marker in (*NO_NUMBER, "--", "\u2013", "\u2014")]
 _TOTALS = ("total", "totals", "grandtotal", "sum")
+# A spreadsheet's errors, as it writes them to a text file. #N/A is a missing value.
+_ERROR = (
+    r"#(?:NULL|DIV/0|VALUE|REF|NUM|SPILL|CALC|FIELD|BLOCKED|CONNECT|BUSY|UNKNOWN|ERROR)!"
+    r"|#NAME\?|#GETTING_DATA|Err:5\d\d"
+)
+# How programs print a float of 12 digits or more, and one of 16 or more without an exponent.
+_LONG_FLOAT = r"-?(?:\d(?:[.,]\d+)?[eE]\+(?:1[1-9]|[2-9]\d)|[1-9]\d{15,}\.0)"
 
 
 class Role(NamedTuple):
@@ -40,9 +48,11 @@ class _Distinct(NamedTuple):
 
     @classmethod
     def of(cls, column: pd.Series) -> "_Distinct":
-        codes, values = pd.factorize(column)
+        mixed = column.dtype == object and pd.api.types.infer_dtype(column).startswith("mixed")
+        # Python takes True and 1 to be equal.
+        codes, _ = pd.factorize(column.map(repr, na_action="ignore") if mixed else column)
         first = np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
-        return cls(pd.Series(values, column.index[first]), codes, column.index)
+        return cls(column.iloc[first], codes, column.index)
 
     def spread(self, values: pd.Series) -> pd.Series:
         """The whole column, given the value of some of the cells; the others are missing."""
@@ -78,13 +88,17 @@ def _typed(
     for name, column in cells.items():
         kind, levels = roles[name]
         if kind in ("task", "category"):
-            columns[name] = _labels(name, _Distinct.of(column), roles[name])
+            columns[name] = _labels(name, _checked(name, column), roles[name])
+        elif isinstance(column.dtype, pd.DatetimeTZDtype):
+            columns[name] = column.dt.tz_convert("UTC")
+        elif pd.api.types.infer_dtype(column) == "timedelta":
+            columns[name] = pd.to_timedelta(column)
         elif column.dtype.kind in "Mm" or (column.dtype.kind == "b" and kind != "date"):
             columns[name] = column
         elif column.dtype.kind in "iuf" and kind != "date" and not _compact_dates(column, kind):
             columns[name] = _whole(column.astype(float))
         else:
-            distinct = _Distinct.of(column)
+            distinct = _checked(name, column)
             text = _text(distinct.cells, dialect.decimal or ".").str.strip()
             text = text[~text.str.lower().isin(_MISSING)]
             tidy = numerals.tidy(text)
@@ -108,6 +122,26 @@ def _typed(
         values = numerals.parse_numbers(name, tidy, valid, dialect.decimal, shown)
         columns[name] = _whole(distinct.spread(values))
     return pd.DataFrame({name: columns[name] for name in cells}, cells.index, copy=False)
+
+
+def _checked(name: Any, column: pd.Series) -> _Distinct:
+    """The column's different cells, unless a formula among them failed."""
+    distinct = _Distinct.of(column)
+    cells = distinct.cells
+    failed = _text(cells).str.strip().str.fullmatch(f"(?:{_ERROR})").to_numpy(bool)
+    if cells.dtype == object:
+        failed = failed | np.array([isinstance(cell, Failed) for cell in cells], bool)
+    if not failed.any():
+        return distinct
+    row, rows = cells.index[failed][0], np.isin(distinct.codes, np.flatnonzero(failed)).sum()
+    cell = cells[row] if isinstance(cells[row], Failed) else Failed(cells[row].strip())
+    more = f" (and no value in {count(rows - 1, 'other row')})" if rows > 1 else ""
+    advice = (
+        "Correct the formula, or leave the cell empty if the value is missing."
+        if cell.error
+        else "Open the file in a spreadsheet program, recalculate it and save it."
+    )
+    raise DataError(f"Column {name!r} has {cell} in row {row}{more}. {advice}")
 
 
 def _compact_dates(column: pd.Series, kind: str) -> bool:
@@ -137,7 +171,7 @@ def _text(cells: pd.Series, decimal: str | None = None) -> pd.Series:
 
     def spell(cell: Any) -> str:
         if isinstance(cell, float | np.floating | Decimal):
-            if float(cell).is_integer():
+            if math.isfinite(cell) and cell == int(cell):
                 return str(int(cell))
             return f"{float(cell):.17e}".replace(".", decimal) if decimal else str(cell)
         return str(cell).removesuffix(" 00:00:00") if isinstance(cell, date) else str(cell)
@@ -150,8 +184,12 @@ def _labels(name: Any, distinct: _Distinct, role: Role) -> pd.Series:
     """Text, without the spaces around it. `NA` is a label like any other, except as a target."""
     spelled = _text(distinct.cells)
     text = spelled.str.strip()
-    absent = ["", "na", "n/a", "#n/a", "nan"] if role.kind == "outcome" else [""]
+    absent = ["", "#n/a", *(["na", "n/a", "nan"] if role.kind == "outcome" else [])]
     text = text[~text.str.lower().isin(absent)]
+    for doubt in _merges(name, distinct.cells.loc[text.index], text):
+        if role.kind == "task":
+            raise DataError(doubt)
+        warn(doubt)
     if text.str.contains("[^ -~]").any():
         text = text.str.normalize("NFC")
     if (merged := text.duplicated(keep=False) & (text != spelled[text.index])).any():
@@ -162,10 +200,45 @@ def _labels(name: Any, distinct: _Distinct, role: Role) -> pd.Series:
     warn_of_lookalikes(name, text)
     if role.kind == "task" and role.levels:
         known = {str(level): level for level in role.levels}
-        text = text.astype(object).map(lambda label: known.get(label, label))
+        # Unlike `map`, this does not turn long integers into floats when one id is a float.
+        text = pd.Series([known.get(label, label) for label in text], text.index, dtype=object)
     codes, labels = pd.factorize(text)
     codes = distinct.spread(pd.Series(codes, text.index)).fillna(-1).astype(int)
     return pd.Series(pd.Categorical.from_codes(codes, labels.astype(object)), distinct.rows)
+
+
+def _merges(name: Any, cells: pd.Series, text: pd.Series) -> Iterator[str]:
+    """The ways in which labels that were meant to differ may have become equal."""
+    if (rounded := _rounded(cells, text)).any():
+        row = text.index[rounded][0]
+        yield (
+            f"Column {name!r} has {text[row]} in row {row}, a number that may have lost its last "
+            "digits, so that different values look the same. Export the column again, as text."
+        )
+    if cells.dtype == object:
+        written = np.array([isinstance(cell, str) for cell in cells], bool)
+        if len(both := text[written][text[written].isin(text[~written])]):
+            label, row = both.iloc[0], both.index[0]
+            other = (text[~written] == label).idxmax()
+            yield (
+                f"Column {name!r} has the text {label!r} in row {row} and the value {label} in "
+                f"row {other}, which cannot be told apart. Store them alike if they are the same, "
+                "or rename one."
+            )
+
+
+def _rounded(cells: pd.Series, text: pd.Series) -> np.ndarray:
+    """Which cells were stored as floats too large for every whole number to have its own."""
+    if cells.dtype.kind == "f":
+        return np.abs(values := cells.to_numpy()) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)
+    rounded = text.str.fullmatch(_LONG_FLOAT).to_numpy(bool, copy=True)
+    for position in np.flatnonzero(rounded):
+        number = Decimal(text.iloc[position].replace(",", "."))
+        rounded[position] = int(number.as_tuple().exponent) > 0 or abs(number) >= 2**53
+    if cells.dtype == object:  # only a workbook has numbers in such a column
+        limit = 10**SPREADSHEET_DIGITS
+        rounded |= np.array([isinstance(c, int | float) and abs(c) >= limit for c in cells], bool)
+    return rounded
 
 
 def _known(text: pd.Series, levels: Collection[Any]) -> pd.Series:

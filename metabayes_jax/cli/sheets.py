@@ -10,21 +10,48 @@ import re
 import unicodedata
 import warnings
 import zipfile
-from collections.abc import Collection, Iterable, Sequence
-from itertools import zip_longest
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
+import numpy as np
+import openpyxl
 import pandas as pd
+import pandas.core.arrays.arrow.extension_types  # or Arrow would read periods as integers
+import pyarrow as pa
+import pyarrow.parquet as pq
+from openpyxl.utils import coordinate_to_tuple
+from openpyxl.xml.constants import SHEET_MAIN_NS
 
 from ..errors import DataError, count, listing, suggestion
 from .options import Dialect
 
 NO_NUMBER = ("", "NA", "N/A", "#N/A", "NaN", "NULL", "None", "<NA>", "NaT", "-", "?", ".")
+SPREADSHEET_DIGITS = 15
 _SEPARATORS = (",", ";", "\t", "|")
 _HEAD_ROWS = 100
 _HEAD_CHARACTERS = 2**20
 _OTHER_FORMATS = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".gz", ".zip", ".safetensors")
+# By default an integer column with a gap becomes floats, which would merge long ids.
+_NULLABLE = {
+    **dict.fromkeys([pa.int8(), pa.int16(), pa.int32(), pa.int64()], pd.Int64Dtype()),
+    **dict.fromkeys([pa.uint8(), pa.uint16(), pa.uint32(), pa.uint64()], pd.UInt64Dtype()),
+    pa.bool_(): pd.BooleanDtype(),
+}
+
+
+@dataclass(frozen=True)
+class Failed:
+    """A spreadsheet's cell whose formula gave an `error`, or else was never calculated."""
+
+    error: str | None = None
+
+    def __str__(self) -> str:
+        return f"the error {self.error}" if self.error else "a formula with no stored value"
 
 
 class Wanted(NamedTuple):
@@ -59,40 +86,122 @@ def read_sheet(path: Path, wanted: Wanted, dialect: Dialect) -> Sheet:
 
 
 def _parquet(path: Path, wanted: Wanted) -> Sheet:
+    """Only the wanted columns are decoded, so the others may be of any type."""
+    source = pa.BufferReader(path.read_bytes())
     try:
-        frame = pd.read_parquet(io.BytesIO(path.read_bytes()), dtype_backend="numpy_nullable")
-    except ValueError as error:
+        file = pq.ParquetFile(source)
+        stored = file.schema_arrow.names
+        # pandas saves an index of evenly spaced integers in the metadata, and not as a column.
+        ranges = {
+            index["name"]: np.arange(index["start"], index["stop"], index["step"])
+            for index in (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+            if isinstance(index, dict) and index["name"] not in (None, *stored)
+        }
+        header, columns = [*stored, *ranges], {}
+        for name, position in _positions(header, wanted, "").items():
+            found = header[position]
+            values = pa.array(ranges[found]) if found in ranges else file.read([found])[found]
+            columns[name] = _single_values(name, values)
+    except (pa.ArrowException, OSError) as error:
         raise DataError(f"This is not a Parquet file that can be read: {error}") from None
-    if any(name is not None and name not in frame for name in frame.index.names):
-        frame = frame.reset_index(allow_duplicates=True)
-    frame.index = pd.RangeIndex(1, len(frame) + 1)
-    return Sheet(_select(frame, _positions(list(frame), wanted, "")))
+    if not file.metadata.num_rows:
+        raise DataError("There are no rows under the header.")
+    frame = pd.DataFrame(columns, pd.RangeIndex(file.metadata.num_rows))
+    return Sheet(frame.set_axis(frame.index + 1))
+
+
+def _single_values(name: Any, values: Any) -> pd.Series:
+    advice = "Each row needs one number, date or label."
+    try:
+        column = pa.table({"v": values}).to_pandas(types_mapper=_NULLABLE.get)["v"]
+        first = next(iter(column.dropna()), None)
+        if isinstance(first, bytes):  # some programs store text without marking it as text
+            column = values.cast(pa.large_string()).to_pandas()
+    except (pa.ArrowException, ValueError, OverflowError) as error:
+        raise DataError(f"Column {name!r} holds {values.type} values: {error}. {advice}") from None
+    if isinstance(first, np.ndarray | list | dict):
+        raise DataError(f"Column {name!r} holds {values.type} values. {advice}")
+    return column
 
 
 def _workbook(path: Path, wanted: Wanted, dialect: Dialect) -> Sheet:
+    source = io.BytesIO(path.read_bytes())
     try:
-        with pd.ExcelFile(path, engine="openpyxl") as book:
-            names = book.sheet_names
-            if dialect.sheet is not None and dialect.sheet not in names:
-                raise DataError(
-                    f"There is no sheet {dialect.sheet!r}. {suggestion(dialect.sheet, names)}"
-                )
-            options = {"header": None, "dtype": object, "keep_default_na": False}
-            if dialect.sheet is None and len(names) > 1:
-                heads = pd.read_excel(book, None, nrows=dialect.skip_rows + _HEAD_ROWS, **options)
-                found = {k: _header(v.to_numpy().tolist(), wanted)[0][0] for k, v in heads.items()}
-                names = [name for name in names if found[name] == max(found.values())]
-                if len(names) > 1 and found[names[0]]:
-                    raise DataError(f"Several sheets fit: {listing(names)}. Pick one with --sheet.")
-            frame = pd.read_excel(book, dialect.sheet or names[0], **options)
-    except (zipfile.BadZipFile, KeyError, SyntaxError) as error:
+        with (
+            # openpyxl warns of styles and features that it drops, which do not affect the values.
+            warnings.catch_warnings(action="ignore", category=UserWarning),
+            closing(openpyxl.load_workbook(source, read_only=True, data_only=True)) as book,
+        ):
+            sheet = book[_sheet_name(book, wanted, dialect)]
+            rows = list(_rows(sheet))
+            for row, column in _uncalculated(sheet, zipfile.ZipFile(source)):
+                rows[row - 1][column - 1] = Failed()
+    except (zipfile.BadZipFile, KeyError, SyntaxError, OSError) as error:
         raise DataError(f"This is not an xlsx workbook that can be read: {error}.") from None
-    frame = frame.set_axis(frame.index + 1).iloc[dialect.skip_rows :]
-    head = frame.iloc[:_HEAD_ROWS].to_numpy().tolist()
+    index = range(1, len(rows) + 1)
+    frame = pd.DataFrame(dict(enumerate(zip_longest(*rows))), index, dtype=object)
+    head = rows[dialect.skip_rows :][:_HEAD_ROWS]
     _, row = _header(head, wanted)
     advice = " If the header is elsewhere, give --sheet or --skip-rows."
     positions = _positions(head[row] if head else [], wanted, advice)
-    return Sheet(_select(frame.iloc[row + 1 :], positions))
+    # Formulas that were filled down past the data do not make rows of it.
+    for position in set(frame) - set(positions.values()):
+        frame[position] = frame[position].mask([isinstance(c, Failed) for c in frame[position]])
+    return Sheet(_select(frame.iloc[dialect.skip_rows + row + 1 :], positions))
+
+
+def _sheet_name(book: Any, wanted: Wanted, dialect: Dialect) -> str:
+    names = [sheet.title for sheet in book.worksheets]
+    if dialect.sheet is not None:
+        if dialect.sheet in names:
+            return dialect.sheet
+        raise DataError(f"There is no sheet {dialect.sheet!r}. {suggestion(dialect.sheet, names)}")
+    heads = {k: list(islice(_rows(book[k]), dialect.skip_rows + _HEAD_ROWS)) for k in names}
+    found = {name: _header(head, wanted)[0][0] for name, head in heads.items()}
+    names = [name for name in names if found[name] == max(found.values())]
+    if len(names) > 1 and found[names[0]]:
+        raise DataError(f"Several sheets fit: {listing(names)}. Pick one with --sheet.")
+    return names[0]
+
+
+def _rows(sheet: Any) -> Iterator[list[Any]]:
+    def content(cell: Any) -> Any:
+        if cell.data_type == "e":
+            return None if cell.value in (None, "#N/A") else Failed(cell.value)
+        return cell.value
+
+    sheet.reset_dimensions()  # some programs record the wrong size
+    return ([content(cell) for cell in row] for row in sheet.iter_rows())
+
+
+def _uncalculated(sheet: Any, archive: zipfile.ZipFile) -> list[tuple[int, int]]:
+    """The row and column of each formula that has no stored value.
+
+    This reads the XML, since openpyxl gives None both for these and for formulas that give "".
+    """
+    tags = {name: f"{{{SHEET_MAIN_NS}}}{name}" for name in ("row", "f", "v", "is")}
+    absent, zeros, calculated, row = [], [], False, 0
+    with sheet._get_source() as source:
+        for _, element in ElementTree.iterparse(source):
+            if element.tag != tags["row"]:
+                continue
+            row, column = int(float(element.get("r", row + 1))), 0
+            for cell in element:
+                column = coordinate_to_tuple(place)[1] if (place := cell.get("r")) else column + 1
+                if cell.find(tags["f"]) is None or cell.find(tags["is"]) is not None:
+                    continue
+                value = cell.findtext(tags["v"])
+                if value is None or (value == "" and cell.get("t") != "str"):
+                    absent.append((row, column))
+                elif value == "0":
+                    zeros.append((row, column))
+                else:
+                    calculated = True
+            element.clear()
+    # Some programs store 0 for every formula, and ask the spreadsheet to calculate on opening.
+    if zeros and not calculated and b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml"):
+        return absent + zeros
+    return absent
 
 
 def _delimited(path: Path, wanted: Wanted, dialect: Dialect) -> Sheet:
@@ -152,6 +261,7 @@ def _records(lines: list[str], sep: str) -> tuple[list[list[str]], list[int]]:
 def _header(rows: list[list[Any]], wanted: Wanted) -> tuple[tuple[int, int], int]:
     """The first row with the most wanted names, or else the most cells, and those counts."""
     keys = {key(name) for name in wanted.names}
+    rows = [[cell for cell in row if cell is not None] for row in rows]
     found = [len(keys & set(map(key, row))) for row in rows]
     filled = [sum(bool(key(cell)) for cell in row) for row in rows]
     if not any(filled):
@@ -161,7 +271,7 @@ def _header(rows: list[list[Any]], wanted: Wanted) -> tuple[tuple[int, int], int
 
 
 def _positions(header: list[Any], wanted: Wanted, advice: str) -> dict[Any, int]:
-    names = [str(name).strip() for name in header]
+    names = ["" if name is None else str(name).strip() for name in header]
     if not any(names):
         raise DataError("There is no table in it.")
     positions = {}
