@@ -1,5 +1,6 @@
 """Results as files and as standard output. Users' text stays text in a spreadsheet."""
 
+import csv
 import io
 import json
 import math
@@ -7,20 +8,28 @@ import os
 import re
 import sys
 from collections.abc import Iterable
+from datetime import UTC, date, datetime, timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import openpyxl
 import pandas as pd
+import pyarrow as pa
+from openpyxl.styles import Font
 
 from ..errors import DataError
 from ..files import write_atomically
 from . import messages
+from .sheets import SPREADSHEET_DIGITS
 
 TABLES = (".csv", ".tsv", ".xlsx", ".parquet", ".json")
 _XLSX_ROWS = 2**20 - 1
 _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)(\s*[=+\-@]|[\t\r])")
-_UNPRINTABLE = r"[\x00-\x08\x0b\x0c\x0e-\x1f]"
+_XLSX_CHARACTERS = 2**15 - 1
+# XML forbids these characters or reads them as others, and a spreadsheet reads _x0041_ as A.
+_NOT_IN_XLSX = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_x[0-9A-Fa-f]{4}_")
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
@@ -38,6 +47,8 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None])
             raise DataError(f"{path} cannot be written: there is no folder {path.parent}.")
         if not os.access(place.parent, os.W_OK):
             raise DataError(f"{path} cannot be written: its folder is read-only.")
+        if place.exists() and not os.access(place, os.W_OK):
+            raise DataError(f"{path} is read-only. Allow writing to it, or name another file.")
         seen.add(place)
 
 
@@ -51,8 +62,9 @@ def check_table_path(path: Path | None, rows: int = 0) -> None:
 def write_table(frame: pd.DataFrame, path: Path) -> None:
     match path.suffix.lower():
         case ".parquet":
-            content = frame.rename(columns=str).to_parquet(index=False)
+            content = _parquet(frame)
         case ".xlsx":
+            check_table_path(path, len(frame))
             content = _workbook(frame)
         case ".json":
             content = _json(frame).encode()
@@ -67,7 +79,9 @@ def as_csv(frame: pd.DataFrame, sep: str = ",") -> str:
     def inert(cell: Any) -> Any:
         return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
-    return _map_text(frame, inert).to_csv(index=False, sep=sep, lineterminator="\n")
+    write = partial(_map_text(frame, inert).to_csv, index=False, sep=sep, lineterminator="\n")
+    # Some versions of Python do not quote a carriage return, which would then end the row.
+    return text if "\r" not in (text := write()) else write(quoting=csv.QUOTE_NONNUMERIC)
 
 
 def _map_text(frame: pd.DataFrame, change: Any) -> pd.DataFrame:
@@ -78,20 +92,58 @@ def _map_text(frame: pd.DataFrame, change: Any) -> pd.DataFrame:
     return frame.rename(columns=change)
 
 
-def _workbook(frame: pd.DataFrame) -> bytes:
-    def printable(cell: Any) -> Any:
-        return re.sub(_UNPRINTABLE, "\ufffd", cell) if isinstance(cell, str) else cell
+def _parquet(frame: pd.DataFrame) -> bytes:
+    frame = frame.rename(columns=str)
+    for name in frame:
+        try:
+            pa.array(frame[name])
+        except (pa.ArrowException, OverflowError):  # ids of mixed types, or beyond 64 bits
+            frame[name] = frame[name].astype(object).map(str, na_action="ignore")
+    return frame.to_parquet(index=False)
 
-    frame = _map_text(frame, printable)
-    for name in frame.select_dtypes("datetimetz"):
-        frame[name] = frame[name].dt.tz_convert(None)
-    with pd.ExcelWriter(content := io.BytesIO(), engine="openpyxl") as book:
-        frame.to_excel(book, sheet_name="results", index=False, freeze_panes=(1, 0))
-        for row in book.sheets["results"].iter_rows():
-            for cell in row:
-                if cell.data_type in ("f", "e"):
-                    cell.data_type = "s"
+
+def _workbook(frame: pd.DataFrame) -> bytes:
+    book = openpyxl.Workbook()
+    sheet = book.create_sheet("results")
+    book.remove(book.worksheets[0])
+    sheet.freeze_panes = "A2"
+    for column, (name, values) in enumerate(frame.items(), 1):
+        _fill(sheet.cell(1, column), name, name).font = Font(bold=True)
+        for row, value in enumerate(values, 2):
+            if not pd.isna(value):
+                _fill(sheet.cell(row, column), value, name)
+    book.save(content := io.BytesIO())
     return content.getvalue()
+
+
+def _fill(cell: Any, value: Any, name: Any) -> Any:
+    """Store the value in its own type if a spreadsheet can hold that, and else as text."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, datetime) and value.tzinfo and value.astimezone(UTC).year >= 1900:
+        cell.value = value.astimezone(UTC).replace(tzinfo=None)
+        cell.number_format = 'yyyy-mm-dd hh:mm:ss "UTC"'  # a cell has no zone of its own
+    elif (
+        isinstance(value, timedelta)
+        or (isinstance(value, date) and value.year >= 1900 and not getattr(value, "tzinfo", None))
+        or (isinstance(value, float) and math.isfinite(value))
+        or (isinstance(value, int) and abs(value) < 10**SPREADSHEET_DIGITS)
+    ):
+        cell.value = value
+    else:
+        cell.value = _storable(str(value), f"Row {cell.row} of column {str(name)[:60]!r}")
+        cell.data_type = "s"  # even if it looks like a formula or an error
+    return cell
+
+
+def _storable(text: str, place: str) -> str:
+    advice = "Write csv, parquet or json instead."
+    if found := _NOT_IN_XLSX.search(text):
+        raise DataError(f"{place} has {found[0]!r}, which xlsx cannot hold as it is. {advice}")
+    if len(text.encode("utf-16-le")) > 2 * _XLSX_CHARACTERS:
+        raise DataError(
+            f"{place} is longer than the {_XLSX_CHARACTERS:,} characters of an xlsx cell. {advice}"
+        )
+    return text
 
 
 def print_json(result: dict[str, Any]) -> None:
