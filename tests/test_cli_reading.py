@@ -177,6 +177,8 @@ def test_labels_missing_values_and_booleans(read):
 def test_ids_that_look_alike_are_warned_of(read):
     with pytest.warns(MetaBayesWarning, match="'Oslo' and 'oslo' differ only in case"):
         assert column(read, ["Oslo", "oslo"], "task") == ["Oslo", "oslo"]
+    with pytest.warns(MetaBayesWarning, match="the form of a character"):
+        assert column(read, ["A1", "\uff211"]) == ["A1", "\uff211"]
     with pytest.warns(MetaBayesWarning, match="'Oslo '"):
         assert column(read, ["Oslo", "Oslo "], "task") == ["Oslo", "Oslo"]
     with pytest.warns(MetaBayesWarning, match="row 5, 'Total'"):
@@ -276,7 +278,8 @@ def test_dates_are_read_as_meant(read, zoned):
         (["2024-01-02 10.50"], "no valid time"),
         (["29-Feb-23"], "is not one"),
         (["02 Jan 10:15:00"], "is not one"),
-        (["01-Okt-24"], "is not one"),
+        (["01-Sep-24", "01-Okt-24", "01-Nov-24"], "row 3 is not one"),
+        (["2024-01-02 10:30 - 11:00"], "zone that is not read"),
         (["before 2 Jan 2024"], "is not one"),
     ],
 )

@@ -53,21 +53,21 @@ _UNREADABLE = (
     rf"{_MONTH}[-/ ]'?\d\d?{_TIME}",
     rf"\d\d?[-/ ]{_MONTH}{_TIME}",
     rf"(?:\pL{{2,9}}\.?,? )?\d\d?\.?[- ](?:de )?\S{{3,10}}[- ](?:de )?\d{{4}}{_TIME}",
-    rf"\d\d?-\pL{{3,4}}\.?-\d\d{_TIME}",
     rf"\pL{{2,9}}\.?,? {_MONTH}[-/ ]{_DAY},?[-/ ]\d{{4}}{_TIME}",
     r"\d{4} ?[年년].*",
 )
-_SECONDS = r"(?P<seconds>\d\d(?:[.,]\d+)?)"
-_HALF = r" ?(?:(?P<half>[ap])(?:\.? ?m\.?)?)?"
+_FRACTION = r"(?:[.,]\d*)?"
+_HALF = r" ?(?:(?P<half>[ap])(?:\.? ?m)?\b\.?)?"
 _ZONE = r"(?P<zone> \D.*|[^\d:.,t ].*)?"
 _CLOCKS = (
-    rf"(?:{_BEFORE_TIME}(?P<hours>\d\d?)(?:[:h](?P<minutes>\d\d)(?::{_SECONDS})?)?{_HALF})?{_ZONE}",
-    rf"{_BEFORE_TIME}(?P<hours>\d\d)(?P<minutes>\d\d){_SECONDS}?{_ZONE}",
+    rf"(?:{_BEFORE_TIME}(?P<hours>\d\d?)"
+    rf"(?:[:h](?P<minutes>\d\d?)(?::(?P<seconds>\d\d?{_FRACTION}))?)?{_HALF})?{_ZONE}",
+    rf"{_BEFORE_TIME}(?P<hours>\d\d)(?P<minutes>\d\d)(?P<seconds>\d\d{_FRACTION})?{_HALF}{_ZONE}",
 )
 # A name may follow an offset, as in "+0200 CEST" or "+02:00[Europe/Oslo]", and adds nothing to it.
 _ZONES = (
     r" ?\(?(?:z|utc?|gmt)\)?",
-    r" ?\(?(?:utc?|gmt)? ?(?P<sign>[+-]) ?(?P<hours>\d\d?)(?::?(?P<minutes>\d\d))?\)?"
+    r" ?\(?(?:utc?|gmt)? ?(?P<sign>[+-])(?P<hours>\d\d?)(?::?(?P<minutes>\d\d))?\)?"
     r"(?: (?:[a-z]{3,5}|\(.*\))|\[.*\])?",
 )
 _FIELDS = ("year", "month", "day", "first", "second", "lead", "time")

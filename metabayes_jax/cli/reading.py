@@ -146,7 +146,7 @@ def _checked(name: Any, column: pd.Series) -> _Distinct:
 
 def _compact_dates(column: pd.Series, kind: str) -> bool:
     """Whether the numbers might be dates like 20240131."""
-    return kind == "any" and bool(column.dropna().between(19000101, 20991231).all())
+    return kind == "any" and bool(column.dropna().astype(float).between(19000101, 20991231).all())
 
 
 def _not_a_number(name: Any, words: pd.Series, kind: str) -> DataError:
@@ -250,11 +250,13 @@ def _known(text: pd.Series, levels: Collection[Any]) -> pd.Series:
 
 def warn_of_lookalikes(name: Any, labels: Iterable[Any]) -> None:
     text = pd.Series(labels).drop_duplicates().astype("string[pyarrow]").reset_index(drop=True)
-    keys = text.str.lower().str.replace("[\\s\u00a0]", "", regex=True)
+    keys = text.str.normalize("NFKC") if text.str.contains("[^ -~]").any() else text
+    keys = keys.str.lower().str.replace("[\\s\u200b\ufeff]", "", regex=True)
     if (repeated := keys.duplicated()).any():
         pair = text[keys == keys[repeated.idxmax()]]
         more = f" (and {repeated.sum() - 1:,} more like them)" if repeated.sum() > 1 else ""
         warn(
-            f"In column {name!r}, {pair.iloc[0]!r} and {pair.iloc[1]!r} differ only in case or "
-            f"spaces{more}. They are kept apart; if they are the same, spell them alike."
+            f"In column {name!r}, {pair.iloc[0]!r} and {pair.iloc[1]!r} differ only in case, "
+            f"spaces or the form of a character{more}. They are kept apart; if they are the same, "
+            "spell them alike."
         )
