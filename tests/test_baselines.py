@@ -12,6 +12,7 @@ import optax
 import pandas as pd
 import pytest
 from numpyro.contrib.module import flax_module
+from scipy import stats
 
 import metabayes_jax as mb
 from metabayes_jax import baselines
@@ -198,7 +199,9 @@ def test_adam_in_the_inner_loop_has_a_finite_derivative_at_a_zero_gradient():
         return moved.sum()
 
     value, gradient = jax.jit(jax.value_and_grad(end))(jnp.array([1.0, 0.0]))
-    assert value == pytest.approx(0.805, abs=1e-3)
+    # The gradients are 2 and 1.8, and each is divided by the corrected root of their mean square.
+    second = 1.8 / np.sqrt((0.999 * 2**2 + 1.8**2) / 1.999)
+    assert value == pytest.approx(1 - 0.1 - 0.1 * second, abs=1e-4)
     assert np.isfinite(gradient).all()
 
 
@@ -289,6 +292,82 @@ def test_defaults_suit_a_model_in_raw_units():
     # In these units the noise variance is 0.25, and one line for all tasks scores 4.3.
     assert error(prior, lines(seed=1, centre=900, unit=100)) / 100**2 < 0.55
     assert 45 < prior.params["noise"] < 80
+
+
+def latent_network(widths, activation, mean=0.0):
+    def model(x, y=None):
+        h = x[:, None]
+        for i, shape in enumerate(zip((1, *widths), (*widths, 1))):
+            weights = numpyro.sample(f"w{i}", dist.Normal(mean, 0.5).expand(shape))
+            bias = numpyro.sample(f"b{i}", dist.Normal(0.0, 0.5).expand(shape[1:]))
+            h = (activation(h) if i else h) @ weights + bias
+        numpyro.sample("y", dist.Normal(h[:, 0], 1.0), obs=y)
+
+    return model
+
+
+def formula(mean, law=dist.Normal):
+    def model(x, y=None):
+        a, b, c = (numpyro.sample(name, law(0.0, 1.0)) for name in "abc")
+        numpyro.sample("y", dist.Normal(mean(x, a, b, c), 1.0), obs=y)
+
+    return model
+
+
+def softmax_line(x, y=None):
+    a, b = (numpyro.sample(name, dist.Normal(0.0, 1.0).expand([5])) for name in "ab")
+    numpyro.sample("y", dist.Categorical(logits=a + b * x[:, None]), obs=y)
+
+
+TWO_CLASSES = lines().assign(y=lambda frame: (frame["y"] > 2) * 1)
+
+
+def first_weights(model, seed=0, method=None):
+    method = method or baselines.MAML(rate=RATE)
+    state = mb.fit(model, TWO_CLASSES, method=method, steps=0, seed=seed)._learned.state
+    return state.get("weights", state)["start"]
+
+
+@pytest.mark.parametrize(
+    ("widths", "activation", "mean", "method"),
+    [
+        ((30, 30), jax.nn.relu, 0.0, baselines.Recurrent(width=4)),
+        ((100,), jax.nn.sigmoid, 0.2, baselines.MAML(rate=RATE)),
+    ],
+)
+def test_a_network_of_latents_starts_from_a_seeded_draw(widths, activation, mean, method):
+    model = latent_network(widths, activation, mean)
+    start, again, other = (first_weights(model, seed, method) for seed in (0, 0, 1))
+    assert start.pop(f"b{len(widths)}") == 0  # the output's bias has a gradient of its own
+    gaps = np.concatenate([np.ravel(v) - mean * (k[0] == "w") for k, v in start.items()])
+    assert stats.kstest(gaps, stats.norm(0, 0.5).cdf).pvalue > 0.001
+    np.testing.assert_array_equal(start["w0"], again["w0"])
+    assert np.all(start["w0"] != other["w0"])
+
+
+@pytest.mark.parametrize(
+    ("model", "drawn"),
+    [
+        (formula(lambda x, a, b, c: a * b * x + c, dist.Laplace), "ab"),
+        (formula(lambda x, a, b, c: a * jnp.exp(b * x) + 0 * c), ""),
+        (formula(lambda x, a, b, c: a + b + c * x), ""),
+        (softmax_line, ""),
+    ],
+    ids=["product", "curve", "repeated", "absent classes"],
+)
+def test_only_the_latents_of_a_saddle_are_drawn(model, drawn):
+    one, other = first_weights(model, 0), first_weights(model, 1)
+    assert "".join(name for name in sorted(one) if np.any(one[name] != other[name])) == drawn
+
+
+def test_maml_learns_a_small_network_of_latents():
+    random = np.random.default_rng(0)
+    x, height = random.normal(size=(60, 8)), random.normal(2, 1, (60, 1))
+    task = np.arange(60).repeat(8)
+    frame = pd.DataFrame({"task": task, "x": x.ravel(), "y": np.ravel(height * np.tanh(2 * x))})
+    prior = mb.fit(latent_network((4,), jnp.tanh), frame, method=baselines.MAML(), steps=600)
+    one_curve = np.mean(((height - height.mean()) * np.tanh(2 * x)) ** 2)
+    assert error(prior, frame) < one_curve / 3
 
 
 def test_a_flax_head_adapts_alone_and_survives_saving(tmp_path):

@@ -23,7 +23,8 @@ from ..protocol.episodes import Episode, pooled_rows
 from ..protocol.episodic import Episodic
 from ..protocol.method import Adapted, Atoms, Belief, State, Training
 from . import tuning
-from .points import Point, mean_loss, select, to_values, to_vector, written_point
+from .points import Point, mean_loss, select, to_values, to_vector
+from .saddle import first_point
 
 Layer = dict[str, Any]
 _SHORT = 0.25  # the share of episodes that lose some support rows
@@ -61,11 +62,11 @@ class Encoder(Episodic):
         require_count("width", self.width)
 
     def fit(self, program: Program, training: Training) -> tuple[State, dict[str, Any]]:
-        start = written_point(program, training.params)
+        start, drawn = first_point(program, training)
         units = {name: np.ones(()) for name in start}
         rows = pooled_rows(training)
         if self._standardises(program):
-            start, units = tuning.standardise(program, start, rows, pool=training.steps != 0)
+            start, units = tuning.standardise(program, start, drawn, rows, training.steps != 0)
         inputs, features = jax.device_get(_read(self, program, _in_units(start, units), rows))
         # Learned features move in training, so only the columns are standardised.
         column = np.arange(inputs.shape[1]) >= (0 if features is None else features[0].size)

@@ -29,7 +29,8 @@ from ..protocol.episodes import (
 from ..protocol.method import Adapted, Atoms, Belief, Method, State, Training
 from . import tuning
 from .inner import DIRECTIONS, descend
-from .points import Point, layout, mean_loss, select, to_values, to_vector, written_point
+from .points import Point, layout, mean_loss, select, to_values, to_vector
+from .saddle import first_point
 
 if TYPE_CHECKING:
     from ..prior import Prior
@@ -45,7 +46,8 @@ class MAML(Method):
     """Learn a start from which a few gradient steps fit a task.
 
     The loss is the mean negative log-likelihood of a row; written priors only give the first
-    start. The result is a point, so its intervals reflect noise alone.
+    start: their centre, or a draw where that is a saddle. The result is a point, so its intervals
+    reflect noise alone.
 
     Args:
         adapt: The sites that the inner loop moves: names, or patterns such as `"*Dense_2*"` for
@@ -91,12 +93,12 @@ class MAML(Method):
 
     def fit(self, program: Program, training: Training) -> tuple[State, dict[str, Any]]:
         steps = _STEPS if training.steps is None else training.steps
-        start, rate = written_point(program, training.params), self.rate
+        (start, drawn), rate = first_point(program, training), self.rate
         units: Point = {}
         if rate is None:
             rows = pooled_rows(training)
             if tuning.is_small(program):
-                start, units = tuning.standardise(program, start, rows, pool=steps > 0)
+                start, units = tuning.standardise(program, start, drawn, rows, pool=steps > 0)
             rate = 0.01
             if self.inner == "sgd":
                 rate = tuning.stable_rate(program, start, units, self._sites(program), rows)

@@ -24,18 +24,26 @@ def is_small(program: Program) -> bool:
     return program.size + program.param_size <= SMALL
 
 
-def standardise(program: Program, point: Point, rows: Rows, pool: bool) -> tuple[Point, Point]:
+def standardise(
+    program: Program, point: Point, drawn: np.ndarray, rows: Rows, pool: bool
+) -> tuple[Point, Point]:
     """A start, and for each number a unit in which one row has unit Fisher information.
 
-    With `pool` the start is the best fit to all rows, and otherwise `point`.
+    With `pool` the start is the best fit to all rows, and otherwise `point`. The latents that
+    were `drawn` keep their written prior, centred on the draw: the rows do not identify them, and
+    an unpenalised fit gives a network huge weights that cancel.
     """
     z, phi = (to_vector(program, point, sites) for sites in (program.latents, program.params))
     vector, spread = np.concatenate([z, phi]), np.ones(len(z) + len(phi))
     if program.latents:
         spread[: len(z)] = written_gaussian(program, phi.astype(_dtype()), diagonal=True).root
+    drawn, first = np.pad(drawn, (0, len(phi))), vector
+    penalty = drawn / (len(rows.real) * spread**2)
 
     def objective(vector: np.ndarray) -> tuple[float, np.ndarray]:
         loss, gradient, _ = jax.device_get(_scores(program, vector, rows))
+        pull = penalty * (vector - first)
+        loss, gradient = loss + pull @ (vector - first) / 2, gradient + pull
         finite = np.isfinite(loss) and np.isfinite(gradient).all()
         return (float(loss), gradient.astype(float)) if finite else (1e30, np.zeros_like(vector))
 
@@ -43,8 +51,10 @@ def standardise(program: Program, point: Point, rows: Rows, pool: bool) -> tuple
         if pool:
             vector = scipy.optimize.minimize(objective, vector, jac=True, method="BFGS").x
         information = np.nan_to_num(np.asarray(_scores(program, vector, rows)[2]))
-    # The bound holds for a number that the rows say nothing about.
-    unit = np.maximum(information, (10 * (np.abs(vector) + spread)) ** -2.0) ** -0.5
+    # The bound holds for a number that the rows say nothing about. A saturated hidden unit
+    # matters again once it has moved, so its bound is tighter.
+    largest = np.where(drawn, 1, 10) * (np.abs(vector) + spread)
+    unit = np.maximum(information, largest**-2.0) ** -0.5
     start, units = (
         to_point(program, *np.split(v.astype(_dtype()), [len(z)])) for v in (vector / unit, unit)
     )
