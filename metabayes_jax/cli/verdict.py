@@ -12,17 +12,25 @@ from ..evaluation import Evaluation
 from ..evaluation.contenders import MIXED, NO_POOLING, POOLING, WRITTEN
 from .writing import figure
 
-_ALTERNATIVES = {
+# Whether learning across tasks helps is judged against methods that learn no prior.
+_WITHOUT_LEARNING = {
     NO_POOLING: "fitting each task alone",
     POOLING: "one model for all tasks",
     WRITTEN: "the written prior",
 }
+_ALTERNATIVES = _WITHOUT_LEARNING | {MIXED: "a classical mixed model"}
 _SLIGHT = 0.01  # nats per row: a difference that nobody would notice
 _TOLERANCE = 0.03  # of coverage, or of a probability
 _HEADLINES = {
     "yes": "Learning across tasks helps here.",
     "no": "Learning across tasks does not help here.",
     "unclear": "Learning across tasks is not clearly better than a simpler model here.",
+}
+# For when the mixed model is clearly better than we are, and no other alternative beats it.
+_MIXED_HEADLINES = {
+    "yes": "Learning across tasks helps here, but a classical mixed model does better.",
+    "no": "This prior does not help here, and a classical mixed model does better.",
+    "unclear": "This prior does not clearly help here, and a classical mixed model does better.",
 }
 
 
@@ -50,35 +58,35 @@ def judge(result: Evaluation) -> Verdict:
     ours = rows.iloc[0]
     # Two-sided 95% limits, in standard errors.
     reach = float(stdtrit(max(ours["tasks"] - 1, 1), 0.975))
-    helps, gain = _gain(rows, shots, reach)
+    helps, headline, gain = _gain(rows, shots, reach)
     if "accuracy" in rows:
         intervals, trust_headline, trust = _probabilities(ours, reach)
     else:
         scores = result.scores
         scores = scores[(scores["method"] == ours.name) & (scores["shots"] == shots)]
         intervals, trust_headline, trust = _intervals(ours, scores, result.level, reach)
-    return Verdict(shots, helps, intervals, _HEADLINES[helps], gain, trust_headline, trust)
+    return Verdict(shots, helps, intervals, headline, gain, trust_headline, trust)
 
 
-def _gain(rows: pd.DataFrame, shots: int, reach: float) -> tuple[str, str]:
-    ours = rows.iloc[0]
-    losses = rows["log_loss"][rows.index.isin(_ALTERNATIVES)]
-    if not np.isfinite(losses).any() or not np.isfinite(ours["log_loss"]):
-        return "unclear", "The log-loss is not finite, or no alternative could be fitted."
-    rival = rows.loc[losses.idxmin()]
-    gain, error = rival["log_loss_diff"], rival["log_loss_diff_se"]
-    clear = abs(gain) > max(reach * error, _SLIGHT)
-    helps = "unclear" if not clear or np.isnan(error) else "yes" if gain > 0 else "no"
+def _gain(rows: pd.DataFrame, shots: int, reach: float) -> tuple[str, str, str]:
+    ours, others = rows.iloc[0], rows.iloc[1:]
+    others = others[others.index.isin(_ALTERNATIVES)]
+    losses = others["log_loss"][np.isfinite(others["log_loss"])]
+    unlearned = losses[losses.index.isin(_WITHOUT_LEARNING)]
+    if unlearned.empty or not np.isfinite(ours["log_loss"]):
+        text = "The log-loss is not finite, or no alternative could be fitted."
+        return "unclear", _HEADLINES["unclear"], text
+    rival, reference = rows.loc[losses.idxmin()], rows.loc[unlearned.idxmin()]
     # Each measure is held against the alternative that does best by it.
-    others = rows.loc[losses.index]
     if "accuracy" in rows:
         best = others.sort_values("accuracy", ascending=False).iloc[0]
         measure = f"accuracy is {ours['accuracy']:.1%}, against the {best['accuracy']:.1%}"
     else:
         best = others.sort_values("rmse").iloc[0]
         change = ours["rmse"] / best["rmse"] - 1
+        size = f"{abs(change):.{1 if abs(change) < 0.01 else 0}%}"
         measure = (
-            f"the typical error (RMSE) is {figure(ours['rmse'], 3)}, which is {abs(change):.0%} "
+            f"the typical error (RMSE) is {figure(ours['rmse'], 3)}, which is {size} "
             f"{'less' if change < 0 else 'more'} than the {figure(best['rmse'], 3)}"
         )
     other = f" than its best alternative, {_ALTERNATIVES[rival.name]}" * (rival.name != best.name)
@@ -87,10 +95,26 @@ def _gain(rows: pd.DataFrame, shots: int, reach: float) -> tuple[str, str]:
         f"{_ALTERNATIVES[best.name]}. Log-loss, which also judges the uncertainty, is "
         f"{_margin(rival)}{other}."
     )
-    if MIXED in rows.index and np.isfinite(rows.loc[MIXED, "log_loss"]):
+    if rival.name == MIXED:
+        text += (
+            " The mixed model also learns a prior across tasks. Against the best that learns none, "
+            f"{_ALTERNATIVES[reference.name]}, log-loss is {_margin(reference)}."
+        )
+    elif MIXED in losses:
         mixed = _margin(rows.loc[MIXED])
         text += f" Against a classical mixed model, which also learns across tasks, it is {mixed}."
-    return helps, text
+    helps = _is_better(reference, reach)
+    if rival.name == MIXED and _is_better(rival, reach) == "no":
+        return helps, _MIXED_HEADLINES[helps], text
+    return helps, _HEADLINES[helps], text
+
+
+def _is_better(other: Any, reach: float) -> str:
+    """Whether our log-loss is lower than the other's: yes, no or unclear."""
+    gain, error = other["log_loss_diff"], other["log_loss_diff_se"]
+    if not abs(gain) > np.maximum(reach * error, _SLIGHT):
+        return "unclear"
+    return "yes" if gain > 0 else "no"
 
 
 def _margin(other: Any) -> str:
