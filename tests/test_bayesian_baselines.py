@@ -158,13 +158,18 @@ def test_the_platipus_objective_is_its_closed_form_and_bounds_the_predictive():
     assert objective < multivariate_normal(np.full(3, centre), np.eye(3) + spread**2).logpdf(query)
 
 
-def test_signs_are_fair_and_independent_and_a_gaussian_is_no_distance_from_itself():
+def test_signs_are_fair_and_independent():
     like = {"a": np.zeros((5, 7)), "b": np.zeros(())}
     signs = jax.jit(signs_like, static_argnums=2)(jax.random.key(0), like, 4000)
     flat = np.c_[np.reshape(signs["a"], (4000, -1)), signs["b"]]
     np.testing.assert_allclose(flat.T @ flat / 4000, np.eye(36), atol=0.08)
     assert np.abs(flat.mean(axis=0)).max() < 0.08
-    assert divergence(np.zeros(3), np.zeros(3)) == 0
+
+
+def test_divergence_is_that_of_two_gaussians():
+    gap, ratio = np.array([0.0, 1.5, -0.4]), np.array([1.0, 0.5, 3.0])
+    expected = dist.kl_divergence(dist.Normal(gap, ratio), dist.Normal(0.0, 1.0)).sum()
+    assert divergence(gap, np.log(ratio)) == pytest.approx(float(expected), rel=1e-5)
 
 
 @pytest.mark.parametrize(

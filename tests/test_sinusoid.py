@@ -2,7 +2,10 @@
 
 import numpy as np
 import pandas as pd
+import pytest
 
+import metabayes_jax as mb
+from experiments.sinusoid import runs
 from experiments.sinusoid.__main__ import main
 from experiments.sinusoid.contenders import CONTENDERS
 from experiments.sinusoid.protocols import PROTOCOLS
@@ -21,9 +24,29 @@ def test_sinusoids_have_the_published_amplitudes_and_phases():
         np.testing.assert_allclose([values.min(), values.max()], ends, atol=0.05)
 
 
-def test_every_contender_trains_on_every_protocol_for_some_steps():
-    for build in CONTENDERS.values():
-        assert all(min(build(protocol).steps) > 0 for protocol in PROTOCOLS.values())
+@pytest.mark.parametrize(("name", "rate"), [("MAML", 0.01), ("pooled", 0.0)])
+def test_scored_predictions_follow_one_step_on_the_squared_error_of_the_support_rows(name, rate):
+    protocol = PROTOCOLS["metasgd"]
+    contender, tasks = CONTENDERS[name](protocol), protocol.arrays(0, 2, 24)
+    prior = mb.fit(contender.model, mb.Tasks.from_arrays(**tasks), method=contender.method, steps=0)
+    names = [f"{layer}_{k}" for layer in ("first", "second", "head") for k in ("weights", "bias")]
+
+    def forward(x, w1, b1, w2, b2, w3, b3):
+        first = np.maximum(x[:, None] @ w1 + b1, 0)
+        second = np.maximum(first @ w2 + b2, 0)
+        return first, second, second @ w3 + b3
+
+    weights, expected = [prior.params[name] for name in names], []
+    for x, y in zip(tasks["x"], tasks["y"]):
+        first, second, output = forward(x[:5], *weights)
+        d3 = 2 * (output - y[:5, None]) / 5
+        d2 = d3 @ weights[4].T * (second > 0)
+        d1 = d2 @ weights[2].T * (first > 0)
+        slopes = [x[None, :5] @ d1, d1.sum(0), first.T @ d2, d2.sum(0), second.T @ d3, d3.sum(0)]
+        expected.append(forward(x[20:], *(w - rate * s for w, s in zip(weights, slopes)))[2])
+    found = runs._predict(prior, tasks, 5, None)
+    np.testing.assert_allclose(found["mean"], np.ravel(expected), atol=1e-5)
+    np.testing.assert_array_equal(found["y"], tasks["y"][:, 20:].ravel())
 
 
 def test_quick_run_writes_scores_and_figures(tmp_path):

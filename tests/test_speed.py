@@ -1,5 +1,7 @@
 from functools import partial
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -38,6 +40,26 @@ def test_the_long_task_is_compared_with_an_even_table_of_its_size():
     assert len(even) == len(ragged) and ragged["g"].value_counts().max() == 100
 
 
-def test_our_maml_reaches_the_error_that_torch_func_and_higher_reach(tmp_path):
+def test_the_timed_maml_takes_the_steps_of_second_order_maml_with_adam(tmp_path):
+    def error(weights, rows):
+        w1, b1, w2, b2, w3, b3 = weights
+        hidden = jnp.maximum(jnp.maximum(maml._FIXED_X[rows, None] @ w1 + b1, 0) @ w2 + b2, 0)
+        return jnp.mean(((hidden @ w3 + b3)[:, 0] - maml._FIXED_Y[rows]) ** 2)
+
+    @jax.jit
+    @jax.value_and_grad
+    def adapted_error(weights):
+        slopes = jax.grad(error)(weights, slice(5))
+        return error([w - 0.01 * slope for w, slope in zip(weights, slopes)], slice(5, 15))
+
+    weights = maml._start()
+    first, second = [0.0] * 6, [0.0] * 6
+    for step in range(1, maml.CHECKED_STEPS + 1):
+        expected, gradients = jax.device_get(adapted_error(weights))
+        for i, gradient in enumerate(gradients):
+            first[i] = 0.9 * first[i] + 0.1 * gradient
+            second[i] = 0.999 * second[i] + 0.001 * gradient**2
+            size = np.sqrt(second[i] / (1 - 0.999**step)) + 1e-8
+            weights[i] = weights[i] - 1e-3 * first[i] / (1 - 0.9**step) / size
     trial = maml.workloads(100)[0].contenders[0].prepare(tmp_path)
-    assert trial.answer(None) == pytest.approx(1.8451, abs=2e-4)
+    assert trial.answer(None) == pytest.approx(expected, abs=1e-4)
