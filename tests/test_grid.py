@@ -243,6 +243,19 @@ def test_calibration_widens_a_prior_from_few_tasks_and_fades(population, learned
     assert 1 < widening(population, learned) < 1.15
 
 
+@pytest.mark.parametrize(("rule", "steps"), [("mirror", None), ("mirror", 10), ("em", None)])
+def test_the_calibrated_prior_does_not_depend_on_how_far_the_axis_reaches(rule, steps):
+    """`mirror` leaves part of its start in place, which says nothing about the tasks."""
+    rows = levels([-0.5, 0.5], rows=16)
+    prior = mb.fit(level, rows, method=mb.Grid({"mean": 5 * AXIS}, rule=rule), steps=steps)
+    # Two tasks: the spread gains as much again, and 0.71 of a task's own variance; a third of the
+    # weight then has three times the SD.
+    means = rows.columns["y"].reshape(2, 16).mean(axis=1)
+    sd = np.sqrt((2 * means.var() + 0.71 / 16) * (2 / 3 + 9 / 3))
+    assert prior.summary()["mean"][0] == pytest.approx(means.mean(), abs=0.2)
+    assert prior.summary()["sd"][0] == pytest.approx(sd, rel=0.3)
+
+
 def test_an_unusual_task_overrules_the_prior_and_is_reported(learned):
     rows = levels([1.0, 12.0])
     with pytest.warns(mb.MetaBayesWarning, match="task 1, the rows conflict"):

@@ -123,7 +123,10 @@ class Grid(Method):
             problems.append(f"The weights did not converge in {info['steps']:,} steps.")
         for problem in problems:
             warn(problem)
-        sizes = calibration.Sizes.of(table, log_weights, vague)
+        # A rule that stops short of the maximum evidence leaves some of its starting weight where
+        # no task lies, which would dominate the covariance. The posteriors have none there.
+        log_supported = table.mean_posterior(log_weights)
+        sizes = calibration.Sizes.of(table, log_supported, vague)
         if sizes.spread.size and not table.lattice.groups.any():
             n_tasks, n_rows = total(np.array([len(table.tasks), table.tasks.sizes.sum()]))
             ratio = np.trace(np.linalg.solve(sizes.noise, sizes.spread)) * n_tasks / n_rows
@@ -131,7 +134,7 @@ class Grid(Method):
         if self.calibrate:
             refit = partial(self._refit, table, start, training)
             log_weights, state["log_wide"], facts = calibration.calibrate(
-                table, log_weights, sizes, refit, training.seed
+                table, log_supported, sizes, refit, training.seed
             )
             # Spiky weights absorb some of the noise, so the params need another look.
             info, table = info | facts, settle_params(table, log_weights)

@@ -89,6 +89,12 @@ class Table:
         outer = means[:, :, None] * means[:, None]
         return Moments(evidence, means, second.reshape(outer.shape) - outer, total(mass))
 
+    def mean_posterior(self, log_prior: np.ndarray) -> np.ndarray:
+        """The log of the mean of all processes' posteriors, which is one EM step."""
+        mass = total(sum(weights.sum(axis=0) for weights, _ in self.posteriors(log_prior)))
+        with np.errstate(divide="ignore"):
+            return np.log(mass / mass.sum())
+
     def evidence(self, log_prior: np.ndarray) -> np.ndarray:
         return np.concatenate([evidence for _, evidence in self.posteriors(log_prior)])
 
