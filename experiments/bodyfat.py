@@ -6,6 +6,7 @@ package. They are free for non-commercial use.
 
 import time
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,18 +41,22 @@ def flat(abdom: Any, siri: Any = None) -> None:
 
 
 def setups(everything: bool) -> dict[str, tuple[Any, Any]]:
-    """Each row of the table: a model, and a method. The paper's rules start from a flat prior."""
-    rules = {
-        rule: mb.Grid(AXES, rule=rule, calibrate=False) for rule in ("mirror", "em", "printed")
-    }
+    """Each row of the table: a model, and a method. "Plain" is without the default calibration."""
     written = mb.Grid(AXES, steps=0)
     found: dict[str, tuple[Any, Any]] = {STANDARD: (standard, written), "flat": (flat, written)}
-    found |= {rule: (flat, method) for rule, method in rules.items()}
-    found["em, calibrated"] = (flat, mb.Grid(AXES))
+    for rule in ("mirror", "em"):
+        found[rule] = (flat, mb.Grid(AXES, rule=rule))
+        found[f"{rule}, plain"] = (flat, mb.Grid(AXES, rule=rule, calibrate=False))
+    found["printed"] = (flat, mb.Grid(AXES, rule="printed", calibrate=False))  # the equation alone
     if everything:
-        scaled = mb.Regression("siri", ["abdom"], noise="shared")
-        found["Variational"] = (scaled, mb.Variational())
-        found["MAML"] = (scaled, mb.baselines.MAML(shots=SHOTS))  # type: ignore[abstract, unused-ignore]
+        line = mb.Regression("siri", ["abdom"])
+        one_noise = mb.Regression("siri", ["abdom"], noise="shared")
+        found["mirror, placed axes"] = (standard, mb.Grid(rule="mirror"))
+        found["mirror, Regression"] = (line, mb.Grid(rule="mirror"))
+        found["Conjugate"] = (line, mb.Conjugate())
+        found["Variational"] = (one_noise, mb.Variational())
+        found["mixed model"] = (one_noise, mb.Conjugate(calibrate=False))
+        found["MAML"] = (one_noise, mb.baselines.MAML(shots=SHOTS))  # type: ignore[abstract, unused-ignore]
     return found
 
 
@@ -97,10 +102,15 @@ def run(split: Split, rows: dict[str, tuple[Any, Any]], seed: int) -> tuple[pd.D
     return pd.DataFrame(errors), priors
 
 
-def tabulate(errors: list[pd.DataFrame]) -> pd.DataFrame:
-    levels = pd.DataFrame([by_task.quantile(0.8) for by_task in errors])
-    ratios = levels.div(levels[STANDARD], axis=0)
-    table = pd.DataFrame({"MSE": levels.median(), "ratio": ratios.median()})
+def levels(errors: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """The paper's measure for each split: the 80th percentile of its tasks' errors."""
+    return pd.DataFrame([by_task.quantile(0.8) for by_task in errors])
+
+
+def tabulate(errors: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    by_split = levels(errors)
+    ratios = by_split.div(by_split[STANDARD], axis=0)
+    table = pd.DataFrame({"MSE": by_split.median(), "ratio": ratios.median()})
     table["least ratio"], table["most ratio"] = ratios.min(), ratios.max()
     table["paper MSE"] = pd.Series(PAPER)
     table["paper ratio"] = table["paper MSE"] / PAPER[STANDARD]
@@ -139,8 +149,8 @@ def cdf_figure(errors: pd.DataFrame) -> Figure:
 
 def priors_figure(split: Split, priors: dict[str, Any]) -> Figure:
     """Draws of each prior, binned on the grid, with each training task's least-squares line."""
-    figure = Figure((10.4, 3.0), layout="constrained")
-    labels = (STANDARD, "mirror", "em", "em, calibrated", "printed")
+    figure = Figure((11.4, 2.9), layout="constrained")
+    labels = (STANDARD, "mirror, plain", "mirror", "em, plain", "em", "printed")
     edges = [np.append(v, 2 * v[-1] - v[-2]) - (v[1] - v[0]) / 2 for v in AXES.values()]
     lines = [np.polyfit(t["abdom"], t["siri"], 1)[::-1] for _, t in split.train.groupby("task")]
     panels = figure.subplots(1, len(labels), sharex=True, sharey=True)
@@ -160,23 +170,27 @@ def priors_figure(split: Split, priors: dict[str, Any]) -> Figure:
 
 def main(argv: list[str] | None = None) -> pd.DataFrame:
     arguments = parser("bodyfat", __doc__)
-    arguments.add_argument("--all", action="store_true", help="add Variational and MAML")
+    arguments.add_argument("--all", action="store_true", help="add other grids and methods")
+    arguments.add_argument("--seeds", type=int, default=SEEDS, help="the number of splits")
+    arguments.add_argument("--first-seed", type=int, default=0)
     options = arguments.parse_args(argv)
     started, men, rows = time.process_time(), fat.load()[["abdom", "siri"]], setups(options.all)
-    splits = [Split.draw(men, seed) for seed in range(2 if options.quick else SEEDS)]
+    seeds = range(options.first_seed, options.first_seed + (2 if options.quick else options.seeds))
+    splits = [Split.draw(men, seed) for seed in seeds]
     out: Path = options.out
     with warnings.catch_warnings():
         # N(0, I) conflicts with the data, and `printed` flees to an edge: that is the point.
         warnings.simplefilter("ignore", mb.MetaBayesWarning)
-        errors, priors = zip(*(run(split, rows, seed) for seed, split in enumerate(splits)))
+        errors, priors = zip(*(run(split, rows, seed) for seed, split in zip(seeds, splits)))
         figures = {
             "arrivals": arrivals_figure(splits[0], priors[0]),
             "cdf": cdf_figure(errors[0]),
             "priors": priors_figure(splits[0], priors[0]),
         }
-    table = tabulate(list(errors))
+    table = tabulate(errors)
     title = f"Body fat: 80th percentile of task MSE, median of {len(splits)} seeds"
     publish(table, title, out / "bodyfat.csv", digits=2)
+    levels(errors).set_axis(seeds).rename_axis("seed").to_csv(out / "seeds.csv")
     for name, figure in figures.items():
         figure.savefig(out / f"{name}.png", dpi=100)
     print(f"\nThe figures are in {out}. {time.process_time() - started:.0f} CPU seconds.")

@@ -22,6 +22,7 @@ from .data import NORMAL, OTHER, TRAINING, Table, score, split_rows, split_tasks
 HEADLINE = (3, "random")
 PROTOCOLS = list(itertools.product((1, 3, 5), ("random", "first")))
 KEYS = ["training", "table"]
+NOISE_ONLY, CALIBRATION_ONLY = "noise by task alone", "calibration alone"
 
 
 def measure(
@@ -73,6 +74,10 @@ def _contender(table: Table, method: str) -> tuple[Any, Any]:
         return table.model, mb.baselines.MAML(shots=3)
     if method == "learned features":
         return replace(table.model, hidden=(40, 40)), mb.Conjugate(shots=3)
+    if method == NOISE_ONLY:
+        return table.model, mb.Conjugate(calibrate=False)
+    if method == CALIBRATION_ONLY:
+        return replace(table.model, noise="shared"), mb.Conjugate()
     return table.model, None if method == OURS else method
 
 
@@ -107,6 +112,24 @@ def normal(out: Path, tables: dict[str, Table], seeds: int) -> None:
     publish(summary, "Nats per row gained on the mixed model, 3 random shots", out / "normal.csv")
     others = paired.pivot_table("gain", ["training", "support"], "shots")
     publish(others, "The mean gain under each protocol", out / "protocols.csv")
+
+
+def ablation(out: Path, tables: dict[str, Table], seeds: int) -> None:
+    """The two ways in which the default differs from the mixed model, each alone and together.
+
+    Both kinds of pooling are scored too, to show whether the mixed model is the best baseline.
+    """
+    methods = [NOISE_ONLY, CALIBRATION_ONLY, OURS, NO_POOLING, POOLING]
+    scores = measure(tables, [*methods, MIXED], seeds, [HEADLINE])
+    scores.to_csv(out / "ablation-scores.csv", index=False)
+    losses = scores.pivot(index=[*KEYS, "seed"], columns="method", values="log_loss")
+    gains = losses[methods].rsub(losses[MIXED], axis=0).reset_index()
+    means = gains.groupby(["training", "seed"], as_index=False)[methods].mean()
+    summary = pd.concat([gains, means.assign(table="mean")]).groupby(KEYS)[methods]
+    title = "Nats per row gained on the mixed model, 3 random shots"
+    publish(summary.agg(["mean", "sem"]), title, out / "ablation.csv")
+    coverage = scores.pivot_table("coverage", "training", "method", sort=False)
+    publish(coverage, "Coverage of 90% intervals, over all tables", out / "ablation-coverage.csv")
 
 
 def other(out: Path, tables: dict[str, Table], seeds: int) -> None:
@@ -174,6 +197,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     positive["ChickWeight, log-normal line"] = OTHER["ChickWeight, curve"]._replace(model=log_line)
     parts: dict[str, Any] = {
         "normal": (normal, NORMAL, 20),
+        "ablation": (ablation, NORMAL, 20),
         "other": (other, OTHER, 5),
         "means": (means, positive, 10),
         "nuts": (gold, {name: NORMAL[name] for name in ("sleepstudy", "ChickWeight", "Milk")}, 3),

@@ -21,7 +21,7 @@ from .points import Point, to_point, to_values, to_vector, written_point
 
 _STEPS = 8  # enough for a latent whose gradient is zero only until others have moved
 _STEP_SIZE = 0.03  # in SDs of the narrowest prior
-_PERTURBATION = 0.003  # in SDs, to see whether a zero or equal gradient is so everywhere
+_PERTURBATION = 0.003  # in SDs: too small to revive a dead ReLU
 _MEDIAN_ERROR = 0.25  # in SDs: a bound for a centre that is estimated from draws
 _TOLERANCE = 1e-4  # relative, for rounding in float32
 _SCALES = np.append(0.0, 4.0 ** np.arange(-6, 4))  # of a draw, at which convexity is checked
@@ -59,9 +59,10 @@ def first_point(program: Program, training: Training) -> tuple[Point, np.ndarray
     if not drawn.any():
         return point, none
     shift = drawn * sd * random.normal(size=n)
-    # An unused column or a dead unit has such gradients nearby too. At a saddle, most of some
-    # site's entries do not.
-    freed = drawn & ~np.logical_or(*degenerate(centre + _PERTURBATION * shift))
+    # An unused or repeated column, or a dead unit, has such gradients away from the centre too.
+    # At a saddle, most of some site's entries do not.
+    freed = zero & ~degenerate(centre + _PERTURBATION * shift)[0]
+    freed |= equal & ~degenerate(centre + shift)[1]
     site = np.repeat(np.arange(len(program.latents)), [s.size for s in program.latents.values()])
     if not np.any(np.bincount(site, freed) > np.bincount(site, drawn) / 2):
         return point, none
