@@ -106,6 +106,11 @@ def fit(
             identity = _identity(program, method, training)
             training = replace(training, checkpoint=Path(checkpoint), identity=identity)
         state, info = method.fit(program, training)
+        if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(jax.device_get(state))):
+            raise ModelError(
+                f"{type(method).__name__} failed: the prior that it found is undefined (NaN). "
+                "Check the model against the data, or try a simpler model or another method."
+            )
         n_tasks, n_rows = total(np.array([len(tasks), tasks.sizes.sum()])).tolist()
         info = {"method": type(method).__name__, "tasks": n_tasks, "rows": n_rows} | info
         if "log_evidence" in info:

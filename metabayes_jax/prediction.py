@@ -55,7 +55,9 @@ def predict(
     found = _by_tiles(compiled, query, rows, learned.breadth + DRAWS * sampled)
     (shift, scale), seen = learned.schema.units(), rows.seen[argument]
     log_prob, columns = found.pop("log_prob"), {}
-    sparse = np.flatnonzero(seen & (found["atoms"] < _FEW_ATOMS))
+    # Random draws from a written prior are less even than a posterior's points.
+    uneven = query.beliefs["written"][query.which] if "written" in query.beliefs else False
+    sparse = np.flatnonzero(seen & ((found["atoms"] < _FEW_ATOMS) | uneven))
     if len(sparse) and learned.method.samples_posterior(learned.program):
         ratios = _evidence_ratios(learned, query, _only(rows, argument), sparse)
         better = np.isfinite(ratios) & ~(np.abs(ratios - log_prob[sparse]) < _NOTICEABLE)
@@ -151,9 +153,10 @@ def _rows(learned: Learned, table: Table) -> tuple[Rows, np.ndarray]:
         cause = schema.cause(table, [name for k in features for name in schema.sources[k]])
         if not complete.any() and schema.unseen(table):
             raise DataError(f"No row can be predicted: every row has {cause}.")
+        kind = "a missing or unknown" if schema.unseen(table) else "a missing"
         warn(
-            f"Predictions are NaN for {count((~complete).sum(), 'row')} with {cause}, first "
-            f"{table.where(np.argmin(complete))}."
+            f"Predictions are NaN for {count((~complete).sum(), 'row')} with {kind} feature, "
+            f"first {table.where(np.argmin(complete))}. The rows have {cause}."
         )
     learned.require_independent(rows)
     warn_of_extrapolation(schema, table, learned.ranges)

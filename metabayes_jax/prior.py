@@ -88,13 +88,16 @@ class Prior:
     def summary(self, *, level: float = 0.9) -> pd.DataFrame:
         """A row for each site: its mean, SD and central interval over tasks.
 
-        `scope` is `task` for a latent and `shared` for a param. The diagnosis in words is in
-        the frame's `attrs["notes"]`, and in `info["notes"]`.
+        `scope` is `task` for a latent and `shared` for a param. A calibrated prior has very
+        long tails, so its mean and SD are winsorised. The diagnosis in words is in the frame's
+        `attrs["notes"]`, and in `info["notes"]`.
         """
         require_level(level)
         learned = self._learned
         with learned.computing():
-            sites, (values,) = summaries.statistics(learned, learned.blank, level)
+            sites, (values,) = summaries.statistics(
+                learned, learned.blank, level, winsorise=summaries.is_calibrated(learned)
+            )
         frame = pd.DataFrame(values, columns=summaries.STATISTICS)
         frame.insert(0, "site", sites)
         frame["scope"] = ["shared" if summaries.is_shared(learned, s) else "task" for s in sites]

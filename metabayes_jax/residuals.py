@@ -23,6 +23,7 @@ from .devices import gather_plain
 from .distributions import corrected, moments
 from .inputs.program import Program
 from .inputs.schema import Schema
+from .inputs.smoothness import roughness
 from .inputs.tasks import Ragged
 from .protocol.method import Method, State
 
@@ -49,7 +50,7 @@ def check_residuals(
 ) -> list[Finding]:
     """What the first process's tasks show. It is empty for a method or model with no check."""
     prior, findings = method.moments(program, state), list[Finding]()
-    if prior is None or program.weighted_sites:
+    if prior is None or program.weighted_sites or roughness(program):
         return findings
     sample = _sample(tasks)
     targets = {k: schema.sources[k][0] for k in program.targets if not program.arguments[k].shape}
@@ -138,7 +139,7 @@ def _linearise(
         if found is None:
             return None
         found = np.asarray(found, float)[: len(rows)]
-        sound = np.isfinite(_sums(found, owner)).all(axis=1)
+        sound = (_sums(np.abs(found), owner) < 1e50).all(axis=1)  # and their squares are finite
         pearson, slopes = np.hsplit(np.where(sound[owner, None], found, 0), [1])
         slopes = slopes @ root
         gram = _sums(slopes[:, :, None] * slopes[:, None], owner)

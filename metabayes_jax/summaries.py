@@ -34,28 +34,50 @@ def is_shared(learned: Learned, label: str) -> bool:
     return label in names or label.rpartition("[")[0] in names
 
 
-def statistics(learned: Learned, beliefs: Belief, level: float) -> tuple[list[str], np.ndarray]:
+def statistics(
+    learned: Learned, beliefs: Belief, level: float, *, winsorise: bool = False
+) -> tuple[list[str], np.ndarray]:
     """The label of each scalar in the sites, and a (task, scalar, statistic) array."""
     labels: list[str] = []
     compiled, params = learned.bind(_atoms), _params(learned)
 
     def describe(part: Belief, _: Any) -> np.ndarray:
         labels[:], weights, values = _scalars(learned, params, jax.device_get(compiled(part)))
+        bounds = _interval(weights, values, level)
+        values = _winsorised(weights, values) if winsorise else values
         heaviest = np.take_along_axis(values, weights.argmax(axis=2, keepdims=True), axis=2)
         gaps = np.where(weights > 0, values - heaviest, 0.0)  # a constant has an SD of exactly 0
         mean = (weights * gaps).sum(axis=2, keepdims=True)
         sd = np.sqrt((weights * (gaps - mean) ** 2).sum(axis=2, keepdims=True))
-        order = np.argsort(gaps, axis=2)
-        mass = np.take_along_axis(weights, order, axis=2).cumsum(axis=2)
-        ranks = np.stack(
-            [(mass < tail).sum(axis=2) for tail in (0.5 - level / 2, 0.5 + level / 2)], 2
-        )
-        bounds = np.take_along_axis(
-            values, np.take_along_axis(order, ranks.clip(max=order.shape[2] - 1), 2), 2
-        )
         return np.concatenate([heaviest + mean, sd, bounds], axis=2)
 
     return labels, learned.map_beliefs(describe, beliefs, _ATOMS * (learned.program.size + 1))
+
+
+def is_calibrated(learned: Learned) -> bool:
+    """If so, the prior's far tails would dominate its moments, which need not even exist."""
+    return getattr(learned.method, "calibrate", False) and learned.info["steps"] > 0
+
+
+def _interval(weights: np.ndarray, values: np.ndarray, level: float) -> np.ndarray:
+    order = np.argsort(values, axis=2)
+    mass = np.take_along_axis(weights, order, axis=2).cumsum(axis=2)
+    ranks = np.stack([(mass < tail).sum(axis=2) for tail in (0.5 - level / 2, 0.5 + level / 2)], 2)
+    ends = np.take_along_axis(order, ranks.clip(max=order.shape[2] - 1), axis=2)
+    return np.take_along_axis(values, ends, axis=2)
+
+
+def _winsorised(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Clipped one width beyond the 90% interval, on the log scale if all values are positive.
+
+    That is 4.9 SDs for a normal or log-normal, whose moments it leaves as they are.
+    """
+    low, high = np.split(_interval(weights, values, 0.9), 2, axis=2)
+    positive = (values > 0).all(axis=2, keepdims=True)
+    with np.errstate(all="ignore"):
+        least = np.where(positive, low**2 / high, 2 * low - high)
+        most = np.where(positive, high**2 / low, 2 * high - low)
+    return np.where(high > low, values.clip(least, most), values)
 
 
 def correlation(learned: Learned) -> pd.DataFrame:
@@ -64,6 +86,7 @@ def correlation(learned: Learned) -> pd.DataFrame:
         lambda part, _: compiled(part), learned.blank, _ATOMS * (learned.program.size + 1)
     )
     labels, weights, values = _scalars(learned, _params(learned), atoms)
+    values = _winsorised(weights, values) if is_calibrated(learned) else values
     kept = [i for i, label in enumerate(labels) if not is_shared(learned, label)]
     covariance = np.atleast_2d(np.cov(values[0, kept], aweights=weights[0, 0], ddof=0))
     sd = np.sqrt(np.maximum(np.diag(covariance), 1e-150))

@@ -260,6 +260,7 @@ def test_longer_training_reuses_the_same_compiled_block(fitted):
     assert len(longer.info["objective"]) == 1234
 
 
+@pytest.mark.filterwarnings("ignore:.*outside its training range")
 def test_diverging_steps_warn_and_leave_the_start(fitted):
     wild = pd.DataFrame({"task": 0, "x": [1e3, -2e3], "y": [1.0, 2.0]})
     with pytest.warns(mb.MetaBayesWarning, match="diverged"):

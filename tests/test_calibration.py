@@ -146,3 +146,18 @@ def test_the_tables_study_runs(tmp_path):
     tables(["--quick", "--out", str(tmp_path)])
     summary = pd.read_csv(tmp_path / "normal.csv").set_index(["training", "table"])
     assert summary.loc[("4 tasks", "sleepstudy"), "gain"] > 0
+
+
+def test_a_correlation_near_one_is_reached():
+    """Lines that fan out from x = 0, seen far from there with little noise."""
+    random, task = np.random.default_rng(0), np.repeat(np.arange(256), 6)
+    x = random.normal(50, 1, len(task))
+    y = random.normal(1, 0.5, 256)[task] * x + random.normal(0, 0.002, len(task))
+    rows = pd.DataFrame({"task": task, "x": x, "y": y})
+    assert mb.fit(mb.Regression("y", ["x"], noise="shared"), rows).info["converged"]
+
+
+def test_a_component_that_no_task_needs_stays_in_bounds(lines):
+    rows = lines(30).assign(y=lambda d: np.random.default_rng(0).normal(d.x * d.task / 20, 0.02))
+    prior = mb.fit(mb.Regression("y", ["x"]), rows, method=mb.Conjugate(components=2))
+    assert np.abs(prior.sample(1000)["x"]).mean() < 2

@@ -14,8 +14,6 @@ from numpyro.distributions import transforms
 from scipy import stats
 
 import metabayes_jax as mb
-from metabayes_jax import prediction
-from metabayes_jax.inputs import independence
 from metabayes_jax.distributions import cdf, corrected, draw, log_density
 from metabayes_jax.protocol.method import Adapted, Atoms, Method
 
@@ -238,13 +236,6 @@ def own_samples(name):
         return jax.device_get(both(jax.random.split(jax.random.key(1))))
 
 
-@pytest.fixture
-def uncompiled(monkeypatch):
-    """Step by step, the distributions share their compiled operations, which saves minutes."""
-    for module, name in [(prediction, "_predict"), (prediction, "_sample"), (independence, "_together_and_alone")]:
-        monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)
-
-
 def test_the_sweep_has_every_distribution():
     classes = inspect.getmembers(dist, inspect.isclass)
     names = {name for name, kind in classes if issubclass(kind, dist.Distribution)}
@@ -252,7 +243,7 @@ def test_the_sweep_has_every_distribution():
 
 
 @pytest.mark.parametrize("name", LAWS)
-def test_predictions_draws_and_densities_match_its_own_samples(name, uncompiled):
+def test_predictions_draws_and_densities_match_its_own_samples(name):
     if name[0].isupper() and not hasattr(dist, name):
         pytest.skip("not in this NumPyro")
     samples, kept, y, log_prob = own_samples(name)

@@ -327,7 +327,8 @@ def test_an_unsuitable_grid_warns_in_fit_and_adapt(axis, wording, population):
 
 def test_a_bound_of_the_latent_is_no_edge():
     rows = tasks(y=np.zeros((20, 4), int))
-    prior = mb.fit(counts, rows, method=mb.Grid({"rate": np.linspace(0, 1, 401)}))
+    with pytest.warns(mb.MetaBayesWarning, match="0 in every row"):
+        prior = mb.fit(counts, rows, method=mb.Grid({"rate": np.linspace(0, 1, 401)}))
     assert prior.adapt(rows).summary()["upper"].max() < 0.2
 
 

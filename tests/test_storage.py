@@ -52,7 +52,7 @@ def test_a_prior_holds_no_rows(lines, saved, tmp_path):
         ["007", "NA"],
         [2**70, -1],
         [(1, "a"), (1, "b")],
-        [1.5, "1.5"],
+        [1.5, "2.5"],
         list(pd.date_range("2020", periods=2, tz="Europe/Oslo")),
         [datetime.date(2020, 1, 1), datetime.date(2020, 1, 2)],
         [uuid.UUID(int=1), uuid.UUID(int=2)],

@@ -10,12 +10,14 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import logsumexp
 
+from ..distributions import each
 from ..errors import require_count
 from ..inputs.program import Program, Values
+from ..inputs.rules import require_unweighted
 from ..inputs.tasks import Rows
 from ..protocol import classes
 from ..protocol.episodes import Episode
-from ..protocol.method import Atoms, Belief, State
+from ..protocol.method import Atoms, Belief, State, Training
 from .encoders import Encoder, block, emit, perceptron, shortened
 from .noise import normal_like
 from .points import Point, to_values
@@ -49,6 +51,11 @@ class VERSA(Encoder):
         require_count("draws", self.draws)
         require_count("test_draws", self.test_draws)
 
+    def fit(self, program: Program, training: Training) -> tuple[State, dict[str, Any]]:
+        if _classes(program):
+            require_unweighted(program, "VERSA")
+        return super().fit(program, training)
+
     def atoms(self, program: Program, state: State, belief: Belief, key: Array) -> Atoms:
         n = self.test_draws
         return Atoms(jnp.full(n, -np.log(n)), self.draw(program, state, belief, key, n))
@@ -68,7 +75,7 @@ class VERSA(Encoder):
     ) -> tuple[Array, Any]:
         log_weights, fns = super().predictive(program, state, belief, columns, target, key)
         if _classes(program):
-            fns = jax.vmap(lambda fn: _among_present(state, belief, fn))(fns)
+            fns = each(lambda fn: _among_present(state, belief, fn), fns)
         return log_weights, fns
 
     def _loss(self, program: Program, state: State, episode: Episode, key: Array) -> Array:

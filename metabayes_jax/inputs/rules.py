@@ -29,6 +29,12 @@ def require_fittable(program: Program, learns_prior: bool) -> None:
             )
 
 
+def require_unweighted(program: Program, method: str) -> None:
+    """For a method that counts each row of a class once."""
+    for name in program.weighted_sites:
+        raise ModelError(f"{method} cannot use the factor, scale or mask at site {name!r}.")
+
+
 def require_predictable(program: Program) -> None:
     for name in program.analysis.factors:
         raise ModelError(

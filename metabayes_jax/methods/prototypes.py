@@ -12,6 +12,7 @@ from jax import Array
 
 from ..errors import ModelError
 from ..inputs.program import Program, Values
+from ..inputs.rules import require_unweighted
 from ..inputs.tasks import Rows
 from ..inputs.written import written_gaussian
 from ..protocol import classes
@@ -143,8 +144,7 @@ def _require_form(program: Program, training: Training) -> None:
     counts, sites = classes.class_counts(program), list(program.latents.values())
     if len(counts) != 1 or len(program.targets) != 1 or len(sites) != 1 or sites[0].constrained:
         raise ModelError(f"Prototypes cannot use this model's latents or targets. {_FORM}")
-    for name in program.weighted_sites:
-        raise ModelError(f"Prototypes cannot use the factor, scale or mask at site {name!r}.")
+    require_unweighted(program, "Prototypes")
     columns = training.tasks.rows.at(slice(4)).columns
     features = jax.eval_shape(partial(_features, program), training.params, columns)
     if features.ndim != 2 or sites[0].shape != (*counts.values(), features.shape[1]):

@@ -14,6 +14,7 @@ _TRIES = 30
 _NEAR = 0.1  # a climb that sticks with less than this to gain has converged
 _STALE = 8  # steps before the curvature is measured anew
 _LEAPS = 8
+_LARGE = 10.0  # beyond it a coordinate's steps grow with it, as for a correlation near 1
 
 Smooth = Callable[[np.ndarray], tuple[float, np.ndarray]]  # a value and its gradient
 
@@ -72,9 +73,10 @@ class Ascent:
         carry = carry | leaping if self.leaper else self._measured(carry)
         result = run(self._advance, carry, steps, control)
         left = result.carry["gradient"] @ result.carry["inverse"] @ result.carry["gradient"] / 2
-        return result._replace(
-            converged=result.converged and bool(left < max(_NEAR, self.tolerance))
-        )
+        # The tolerance is far finer than matters, and a maximum at infinity may never meet it.
+        level = len(result.objective) > 4 * _STALE and np.ptp(result.objective[-4 * _STALE :]) < _NEAR / 10
+        near = left < max(_NEAR, self.tolerance)
+        return result._replace(converged=bool((result.converged or level) and near))
 
     def _advance(self, carry: dict[str, Any], done: int, left: int) -> Advance:
         if carry["age"] < 0:
@@ -120,7 +122,8 @@ class Ascent:
 
     def _search(self, carry: dict[str, Any], direction: np.ndarray) -> Any:
         """A better point along `direction`, with its value and gradient, or None."""
-        longest = 1 / max(np.max(np.abs(direction) / self.reach), 1e-12)
+        reach = self.reach * np.maximum(np.abs(carry["position"]) / _LARGE, 1)
+        longest = 1 / max(np.max(np.abs(direction) / reach), 1e-12)
         length, slope, best = min(1.0, longest), carry["gradient"] @ direction, None
         growing = True
         for _ in range(_TRIES):

@@ -75,7 +75,7 @@ class Layout(NamedTuple):
         diagonal = np.diagonal(factors, axis1=1, axis2=2)
         if self.calibrate:
             sd = np.linalg.norm(factors, axis=2)
-            means = means / np.sqrt(sd**2 + 1 / frame.rows)
+            means = means / _mean_unit(sd**2, frame)
             factors, diagonal = factors / diagonal[..., None], np.log(sd)
         blocks = np.hstack([means, diagonal, factors[:, *self.below]])
         return np.concatenate([np.zeros(self.components - 1), blocks.ravel(), phi])
@@ -92,7 +92,7 @@ class Layout(NamedTuple):
         if self.calibrate:
             sd, factors = xp.exp(diagonal), factors + identity
             factors *= (sd / xp.sqrt((factors**2).sum(axis=2)))[..., None]
-            means = means * xp.sqrt(sd**2 + 1 / frame.rows)
+            means = means * _mean_unit(sd**2, frame)
         else:
             factors += identity * diagonal[..., None]
         log_weights = logits - xp.log(xp.exp(logits).sum()) if first else logits
@@ -116,7 +116,7 @@ class Layout(NamedTuple):
         variance = (factors**2).sum(axis=2)
         on_sd = jnp.log(variance) / 2 - jnp.log1p(variance / SD_SCALE**2)
         on_sd -= variance / frame.ceiling**2 / 2
-        on_mean = jnp.log(variance + 1 / frame.rows) / 2 - jnp.log1p((means / MEAN_SCALE) ** 2)
+        on_mean = jnp.log(_mean_unit(variance, frame)) - jnp.log1p((means / MEAN_SCALE) ** 2)
         alone = jnp.diagonal(factors, axis1=1, axis2=2) ** 2 / variance
         on_correlation = (self.size + 2 * LKJ - 1) * jnp.log(alone) / 2
         on_params = -jnp.log1p(((phi - frame.param_centre) / frame.param_scale) ** 2)
@@ -124,6 +124,14 @@ class Layout(NamedTuple):
         on_links += log_f((phi - frame.params) * frame.param_link, jnp)
         by_latent = on_sd + on_mean + on_correlation
         return by_latent.sum() + 2 * log_weights.sum() + on_params.sum() + on_links
+
+
+def _mean_unit(variance: Any, frame: Frame) -> Any:
+    """The SD of one task's estimate, levelling off at the scale of the mean's own prior.
+
+    Otherwise the density of a component with no tasks would not fall as its SD grows.
+    """
+    return ((variance + 1 / frame.rows) ** -4 + MEAN_SCALE**-8) ** -0.125
 
 
 def triangular_unit(covariance: np.ndarray) -> np.ndarray:

@@ -6,16 +6,19 @@ import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.special import logsumexp
+from scipy.special import logsumexp, softmax
 
 from ...devices import span, total
 from ...errors import DataError, ModelError, count, listing, require_choice, require_count, warn
-from ...inputs.program import Program
+from ...inputs.linearity import linear_structure
+from ...inputs.program import Program, Values
+from ...inputs.regression import Predictor
 from ...inputs.tasks import Rows
 from ...kernels.grid import grid_posterior
 from ...protocol.loop import Run
@@ -28,6 +31,7 @@ from .tables import Table, log_likelihoods
 
 _STEPS = {"em": 2000, "exact": 200, "mirror": 100, "printed": 100}
 _EDGE_MASS = 0.1
+_DRAWS = 1024  # for the prior's moments
 _COARSE_SD = 0.3  # of a posterior, in cells
 _CONFLICT = 1000.0  # how much likelier a conflicting task is under the wide component alone
 _FLAT_SHARE = 0.1  # of a calibrated start, so that the data can overrule the written prior
@@ -61,6 +65,7 @@ class Grid(Method):
     tolerance: float | None = None
     batch_size: int = 1
     step_size: float | None = None
+    learns_prior: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -213,6 +218,23 @@ class Grid(Method):
 
     def sample_prior(self, program: Program, state: State) -> Callable[[], Any]:
         return partial(sample_latents, Layout(program, self.axes), state)
+
+    def moments(self, program: Program, state: State) -> tuple[np.ndarray, np.ndarray] | None:
+        """Only for a generalised linear model: another may have modes that the check misses."""
+        linear = isinstance(program.model, Predictor)
+        if program.discrete or (not linear and isinstance(linear_structure(program), str)):
+            return None
+        weights = softmax(np.asarray(state["log_weights"], float))
+        chosen = np.random.default_rng(0).choice(len(weights), _DRAWS, p=weights)
+        points = {name: values[chosen] for name, values in state["points"].items()}
+        z = np.asarray(_unconstrained(program, points, state["params"]), float)
+        z = z[np.isfinite(z).all(axis=1)]
+        return z.mean(axis=0), np.linalg.qr((z - z.mean(axis=0)) / np.sqrt(len(z)), mode="r").T
+
+
+@partial(jax.jit, static_argnums=0)
+def _unconstrained(program: Program, points: Values, phi: Array) -> Array:
+    return jax.vmap(lambda point: program.unconstrain(program.shared(phi) | point))(points)
 
 
 def _axis(name: str, values: Any) -> tuple[Any, ...]:
