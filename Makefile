@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-oldest lint bench
+.PHONY: demo test test-slow test-oldest lint bench
 
 demo: $(VENV)/.studies
 	$(BIN)/metabayes demo --out results/demo
@@ -10,6 +10,10 @@ demo: $(VENV)/.studies
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# Long checks that `test` leaves out, such as every distribution from fit to prediction.
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 -m slow
 
 # The tests with each dependency at its lower bound. TESTS, if given, names some of them.
 test-oldest:

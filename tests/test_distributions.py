@@ -14,7 +14,8 @@ from numpyro.distributions import transforms
 from scipy import stats
 
 import metabayes_jax as mb
-from metabayes_jax.distributions import cdf, corrected, draw, log_density
+from metabayes_jax.distributions import cdf, corrected, draw, log_density, moments, plain
+from metabayes_jax.mixture import CLASSES
 from metabayes_jax.protocol.method import Adapted, Atoms, Method
 
 N = 4000
@@ -96,7 +97,6 @@ LAWS = {
     "Gamma": lambda a: d.Gamma(a, 2.0),
     "GammaPoisson": lambda a: d.GammaPoisson(a, 0.002),
     "GaussianCopula": lambda a: d.GaussianCopula(d.Exponential(pair(a)), CORRELATION),
-    "GaussianCopulaBeta": lambda a: d.GaussianCopulaBeta(pair(a), 2.0, CORRELATION),
     "GaussianRandomWalk": lambda a: d.GaussianRandomWalk(a, 3),
     "GaussianStateSpace": lambda a: d.GaussianStateSpace(
         3, np.eye(2) / 2, a[:, None, None] * COVARIANCE
@@ -160,7 +160,7 @@ LAWS = {
     "TransformedDistribution": lambda a: d.TransformedDistribution(
         d.Exponential(a), transforms.AffineTransform(9.0, -2.0)
     ),
-    "TruncatedPolyaGamma": lambda a: d.TruncatedPolyaGamma(a.shape),
+    "TruncatedPolyaGamma": lambda a: d.TruncatedPolyaGamma().expand(a.shape),
     "TwoSidedTruncatedDistribution": lambda a: d.TruncatedCauchy(a, 1.0, low=0.0, high=5.0),
     "TwoSidedTruncatedGamma": lambda a: d.TruncatedGamma(2 * a, 1.0, low=1.0, high=3.0),
     "Uniform": lambda a: d.Uniform(-a, 2 * a),
@@ -171,7 +171,7 @@ LAWS = {
     "ZeroInflatedLogits": lambda a: d.ZeroInflatedLogits(d.NegativeBinomial2(5 * a, 2.0), -a),
     "ZeroInflatedPoisson": lambda a: d.ZeroInflatedPoisson(0.3, 5000 * a),
     "ZeroInflatedProbs": lambda a: d.ZeroInflatedProbs(d.Binomial(9, a / 3), 0.3),
-    "ZeroSumNormal": lambda a: d.ZeroSumNormal(a[:, None], (3,)),
+    "ZeroSumNormal": lambda a: d.ZeroSumNormal(1.5, (3,)).expand(a.shape),
     "truncated Student-t": lambda a: d.TruncatedDistribution(d.StudentT(9 * a, a), low=0.0),
     "only a density": lambda a: OnlyDensity(2 * a),
     "only probabilities": lambda a: OnlyProbabilities(3 * a),
@@ -186,13 +186,18 @@ PARENTS = {
     "an overridden density": lambda a: d.Laplace(a, 2.0),
     **{f"{k}TruncatedGamma": lambda a: d.Gamma(2 * a) for k in ("Left", "Right", "TwoSided")},
 }
+# Each with the shape of a row. The first has a sampler only with TensorFlow Probability.
 REFUSED = {
-    "ImproperUniform": lambda a: d.ImproperUniform(d.constraints.real, a.shape, ()),
-    "IntervalCensoredDistribution": lambda a: d.IntervalCensoredDistribution(
-        d.Normal(a), False, False
+    "GaussianCopulaBeta": (lambda a: d.GaussianCopulaBeta(pair(a), 2.0, CORRELATION), (2,)),
+    "ImproperUniform": (lambda a: d.ImproperUniform(d.constraints.real, a.shape, ()), ()),
+    "IntervalCensoredDistribution": (
+        lambda a: d.IntervalCensoredDistribution(d.Normal(a), False, False),
+        (2,),
     ),
-    "Unit": d.Unit,
+    "Unit": (d.Unit, ()),
 }
+# From fit to prediction, each takes seconds to compile. These take different paths through it.
+QUICK = {"BinomialLogits", "FoldedDistribution", "MultivariateNormal", "OrderedLogistic", "Pareto"}
 ATOMS, X = np.array([0.9, 1.2]), np.array([0.0, 0.3])
 
 
@@ -242,10 +247,46 @@ def test_the_sweep_has_every_distribution():
     assert names - {"Distribution"} <= LAWS.keys() | REFUSED.keys()
 
 
-@pytest.mark.parametrize("name", LAWS)
-def test_predictions_draws_and_densities_match_its_own_samples(name):
+def skip_if_absent(name):
     if name[0].isupper() and not hasattr(dist, name):
         pytest.skip("not in this NumPyro")
+
+
+@pytest.mark.parametrize("name", LAWS)
+def test_each_distribution_agrees_with_its_own_samples(name):
+    """All that a prediction asks of a distribution: its density, draws, moments and CDF."""
+    skip_if_absent(name)
+    with jax.enable_x64(True):
+        law, (first, second) = LAWS[name](jnp.asarray(1 + X)), jax.random.split(jax.random.key(1))
+        own = PARENTS.get(name, LAWS[name])(jnp.asarray(1 + X)).sample(first, (N,))
+        kept = np.broadcast_to(law.support.check(own) if name in PARENTS else True, own.shape)
+        fn = corrected(plain(law))
+        y = np.take_along_axis(np.asarray(own), kept.argmax(axis=0)[None], axis=0)[0]
+        densities = log_density(fn, jnp.asarray(y)), law.log_prob(y)
+        found = draw(fn, second, own.shape), moments(fn), cdf(fn, jnp.asarray(y, float))
+        own, densities, (drawn, known, mass) = jax.device_get((own, densities, found))
+    np.testing.assert_allclose(*(np.sum(v) for v in densities), atol=1e-6)
+    for at in np.ndindex(y.shape):
+        values = own[:, *at][kept[:, *at]].astype(float)
+        assert distance(values, drawn[:, *at]) < 0.05
+        if mass is not None:
+            assert mass[at] == pytest.approx(np.mean(values <= y[at]), abs=0.035)
+        if known is not None and name not in NO_MOMENTS and not isinstance(fn, CLASSES):
+            mean, variance = (np.broadcast_to(v, y.shape)[at] for v in known)
+            assert mean == pytest.approx(values.mean(), abs=0.08 * values.std() + 1e-9)
+            assert variance**0.5 == pytest.approx(values.std(), rel=0.1, abs=1e-9)
+
+
+def distance(first, second):
+    """Kolmogorov and Smirnov's."""
+    return stats.ks_2samp(first.round(9), second.round(9), method="asymp").statistic
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(k, marks=[] if k in QUICK else pytest.mark.slow) for k in LAWS]
+)
+def test_predictions_draws_and_densities_match_its_own_samples(name):
+    skip_if_absent(name)
     samples, kept, y, log_prob = own_samples(name)
     posterior, rows = fitted(LAWS[name], y)
     if name == "Cauchy":
@@ -260,7 +301,7 @@ def test_predictions_draws_and_densities_match_its_own_samples(name):
         got = {
             k.partition("[")[0]: v for k, v in found.iloc[row].items() if k.endswith(str(at or ""))
         }
-        assert stats.ks_2samp(own.round(9), draws[:, row, *at].round(9)).statistic < 0.045
+        assert distance(own, draws[:, row, *at]) < 0.045
         if "mean" not in got:
             np.testing.assert_allclose(got["p_1"], np.mean(own == 1), atol=0.03)
             continue
@@ -274,9 +315,11 @@ def test_predictions_draws_and_densities_match_its_own_samples(name):
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_what_is_no_distribution_of_the_target_is_refused(name):
+def test_what_cannot_be_predicted_is_refused(name):
+    skip_if_absent(name)
+    law, shape = REFUSED[name]
     with pytest.raises(mb.ModelError, match="'y'"):
-        posterior, rows = fitted(REFUSED[name], np.ones(2))
+        posterior, rows = fitted(law, np.full((2, *shape), 0.5))
         posterior.predict(rows)
 
 
@@ -303,7 +346,7 @@ COUNTS = {
     "negative binomial": (dist.NegativeBinomial2, lambda m, s: stats.nbinom(s, s / (s + m))),
     "binomial": (
         lambda m, s: dist.Binomial(jnp.ceil(m + s), logits=jnp.log(m / s)),
-        lambda m, s: stats.binom(np.ceil(m + s), m / (m + s)),
+        lambda m, s: stats.binom(np.ceil(m + s).astype(int), m / (m + s)),
     ),
 }
 

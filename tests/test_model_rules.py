@@ -154,7 +154,9 @@ def truncated(low):
     return lambda y=None: numpyro.sample("y", dist.TruncatedNormal(latent(), low=-low), obs=y)
 
 
-@pytest.mark.parametrize("make", [bounded, own_density, own_mean, own_gradient, weighted, truncated])
+@pytest.mark.parametrize(
+    "make", [bounded, own_density, own_mean, own_gradient, weighted, truncated]
+)
 def test_models_share_compiled_code_only_if_they_compute_the_same(make):
     first, again, other = (Program(make(value), {"y": ()}) for value in (2.0, 2.0, 3.0))
     assert first == again and first != other
@@ -174,7 +176,11 @@ def test_a_global_that_changed_after_the_fit_is_noticed():
 
 @pytest.mark.parametrize(
     ("link", "smooth"),
-    [(jax.scipy.stats.norm.cdf, True), (jax.nn.sigmoid, True), (lambda t: 0.1 + (t > 0) / 2, False)],
+    [
+        (jax.scipy.stats.norm.cdf, True),
+        (jax.nn.sigmoid, True),
+        (lambda t: 0.1 + (t > 0) / 2, False),
+    ],
 )
 def test_special_functions_are_not_taken_for_steps(link, smooth):
     def model(x, y=None):

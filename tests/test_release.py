@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-
 from samples import record
 
 FOLDER = Path(record.__file__).parent / "v1"

@@ -12,8 +12,11 @@ from numpyro.distributions import constraints
 
 from . import inversion
 
-# NumPyro's means and variances of angles are circular ones, which do not average over a mixture.
-_OTHER_MOMENTS = (dist.VonMises, dist.SineSkewed, dist.SineBivariateVonMises, dist.ProjectedNormal)
+# NumPyro's moments of angles are circular, and those of the last are only approximate.
+_OTHER_MOMENTS = (
+    *(dist.VonMises, dist.SineSkewed, dist.SineBivariateVonMises, dist.ProjectedNormal),
+    dist.InverseWishartCholesky,
+)
 
 
 def plain(fn: Any, keep_mask: bool = False) -> Any:
@@ -75,6 +78,8 @@ def cdf(fn: Any, x: Array) -> Array | None:
 
 def draw(fn: Any, key: Array, shape: tuple[int, ...]) -> Array:
     """An independent draw for every row, even where the parameters are the same for all."""
+    if isinstance(fn, dist.ImproperUniform):
+        raise NotImplementedError("it is improper")
     drawn = _attempt(fn, ("sample",), lambda: _sample(fn, key, shape))
     if drawn is not None:
         return drawn

@@ -74,7 +74,10 @@ class Ascent:
         result = run(self._advance, carry, steps, control)
         left = result.carry["gradient"] @ result.carry["inverse"] @ result.carry["gradient"] / 2
         # The tolerance is far finer than matters, and a maximum at infinity may never meet it.
-        level = len(result.objective) > 4 * _STALE and np.ptp(result.objective[-4 * _STALE :]) < _NEAR / 10
+        level = (
+            len(result.objective) > 4 * _STALE
+            and np.ptp(result.objective[-4 * _STALE :]) < _NEAR / 10
+        )
         near = left < max(_NEAR, self.tolerance)
         return result._replace(converged=bool((result.converged or level) and near))
 
