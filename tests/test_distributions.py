@@ -345,8 +345,8 @@ COUNTS = {
     "Poisson": (lambda m, s: dist.Poisson(m), lambda m, s: stats.poisson(m)),
     "negative binomial": (dist.NegativeBinomial2, lambda m, s: stats.nbinom(s, s / (s + m))),
     "binomial": (
-        lambda m, s: dist.Binomial(jnp.ceil(m + s), logits=jnp.log(m / s)),
-        lambda m, s: stats.binom(np.ceil(m + s).astype(int), m / (m + s)),
+        lambda m, s: dist.Binomial(jnp.ceil(m) + jnp.ceil(s), logits=jnp.log(m / s)),
+        lambda m, s: stats.binom(np.ceil([m, s]).sum(axis=0).astype(int), m / (m + s)),
     ),
 }
 
@@ -373,6 +373,36 @@ def test_counts_from_zero_to_a_billion(name, x64, tolerance):
     np.testing.assert_allclose(mass, exact.cdf(k), atol=tolerance / 2)
     uniform = exact.cdf(drawn) - random.random(N) * exact.pmf(drawn)
     assert stats.kstest(uniform, "uniform").statistic < 0.03
+
+
+LIMITS = {
+    "BetaBinomial": (lambda c: d.BetaBinomial(c, 3 * c, 10), lambda: d.Binomial(10, 0.25), 4),
+    "BetaNegativeBinomial": (
+        lambda c: d.BetaNegativeBinomial(c, 3 * c, 2.5),
+        lambda: d.NegativeBinomialProbs(2.5, 0.25),
+        4,
+    ),
+    "DirichletMultinomial": (
+        lambda c: d.DirichletMultinomial(c * np.array([2, 3, 5]), 10),
+        lambda: d.Multinomial(10, np.array([0.2, 0.3, 0.5])),
+        [0, 4, 6],
+    ),
+    "NegativeBinomial2": (lambda c: d.NegativeBinomial2(3.0, c), lambda: d.Poisson(3.0), 4),
+    "StudentT": (lambda c: d.StudentT(c, 1.0, 2.0), lambda: d.Normal(1.0, 2.0), 4.0),
+}
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_a_density_holds_on_the_way_to_its_limit(name):
+    """Rows with no extra variance send a fit there, and it would climb any rounding error."""
+    law, limit, y = LIMITS[name]
+    with jax.enable_x64(True):
+        y, c = jnp.array(y), np.array([0.5, 99, 101, 1e9, 1e13, 1e17])
+        ours = jax.value_and_grad(lambda log_c: log_density(corrected(law(jnp.exp(log_c))), y))
+        found, slopes = jax.device_get(jax.jit(jax.vmap(ours))(np.log(c)))
+        usual = jax.jit(jax.vmap(lambda c: law(c).log_prob(y)))(c[:3])
+        np.testing.assert_allclose(found, [*usual, *[limit().log_prob(y)] * 3], atol=2e-6)
+    np.testing.assert_allclose(slopes[3:], 0, atol=1e-6)
 
 
 def test_counts_of_a_billion_from_fit_to_prediction():

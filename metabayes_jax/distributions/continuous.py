@@ -7,16 +7,26 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from jax.scipy.special import log_ndtr
+from jax.scipy.special import gammaln, log_ndtr
 from numpyro.distributions import constraints
 
 from . import inversion
 from .operations import cdf
 
 _DEPTH = 10
+_LARGE_DF = 100.0
 
 
 class StudentT(dist.StudentT):
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        """The constant's log-gammas cancel at a large `df`, so Stirling's series takes over."""
+        df, t = self.df, (value - self.loc) / self.scale
+        half, large = jnp.minimum(df, _LARGE_DF) / 2, jnp.maximum(df, _LARGE_DF) * 1.0
+        direct = gammaln(half + 0.5) - gammaln(half) - jnp.log(half) / 2
+        constant = jnp.where(df < _LARGE_DF, direct, (large**-2 / 24 - 1 / 4) / large)
+        kernel = -(df + 1) / 2 * jnp.log1p(t**2 / df)
+        return constant + kernel - jnp.log(self.scale) - np.log(2 * np.pi) / 2
+
     def cdf(self, value: Any) -> Array:
         """The incomplete beta function's continued fraction, on the side where it converges.
 

@@ -42,8 +42,8 @@ class NegativeBinomial(dist.GammaPoisson):
         return _floats(1 / (1 + 1 / self.rate), 1 / (1 + self.rate))
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Array:
-        size, k = _floats(self.concentration, value)
-        return counts.binomial_log_pmf(size, k, *self._chances()) - jnp.log1p(k / size)
+        k, size = _floats(value, self.concentration)
+        return counts.negative_binomial_log_pmf(k, size, *self._chances())
 
     def cdf(self, value: Any) -> Array:
         return counts.incomplete_beta(*_floats(self.concentration, value + 1), *self._chances())
@@ -92,7 +92,24 @@ class BinomialLogits(dist.BinomialLogits):
         return counts.binomial_log_pmf(k, n - k, *self._chances()) + slope * beyond
 
 
+def _beta_binomial_log_pmf(fn: Any, k: Any, rest: Any) -> Array:
+    both = jnp.broadcast_arrays(*_floats(k, rest, fn.concentration1, fn.concentration0))
+    return counts.dirichlet_multinomial_log_pmf(jnp.stack(both[:2], -1), jnp.stack(both[2:], -1))
+
+
+class BetaNegativeBinomial(dist.BetaNegativeBinomial):
+    takes_floats = True
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        return _beta_binomial_log_pmf(self, value, self.n) - jnp.log1p(value / self.n)
+
+
 class BetaBinomial(dist.BetaBinomial):
+    takes_floats = True
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        return _beta_binomial_log_pmf(self, value, self.total_count - value)
+
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         first, second = jax.random.split(key)
         probs = self._beta.sample(first, sample_shape)
@@ -121,6 +138,9 @@ class MultinomialLogits(dist.MultinomialLogits):
 
 
 class DirichletMultinomial(dist.DirichletMultinomial):
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        return counts.dirichlet_multinomial_log_pmf(*_floats(value, self.concentration))
+
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         first, second = jax.random.split(key)
         probs = self._dirichlet.sample(first, sample_shape)

@@ -16,6 +16,7 @@ _SUBCLASSES = {
     dist.BinomialProbs: counts.BinomialProbs,
     dist.BinomialLogits: counts.BinomialLogits,
     dist.BetaBinomial: counts.BetaBinomial,
+    dist.BetaNegativeBinomial: counts.BetaNegativeBinomial,
     dist.discrete.ZeroInflatedProbs: counts.ZeroInflated,
     dist.discrete.ZeroInflatedLogits: counts.ZeroInflatedLogits,
     dist.MultinomialProbs: counts.Multinomial,

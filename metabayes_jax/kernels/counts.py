@@ -26,6 +26,19 @@ def binomial_log_pmf(k: Array, rest: Array, p: Array, q: Array) -> Array:
     return poisson_log_pmf(k, n * p) + poisson_log_pmf(rest, n * q) - _saturated(n)
 
 
+def negative_binomial_log_pmf(k: Array, size: Array, p: Array, q: Array) -> Array:
+    """Of `k` failures before `size` successes, each of chance `p`."""
+    return binomial_log_pmf(size, k, p, q) - jnp.log1p(k / size)
+
+
+def dirichlet_multinomial_log_pmf(k: Array, concentration: Array) -> Array:
+    """Over the last axis: independent negative binomial counts, given their sum."""
+    k, size = (jnp.append(x, x.sum(axis=-1, keepdims=True), axis=-1) for x in (k, concentration))
+    p, q = (x[..., -1:] / (k + size)[..., -1:] for x in (size, k))
+    terms = negative_binomial_log_pmf(k, size, p, q)
+    return terms[..., :-1].sum(axis=-1) - terms[..., -1]
+
+
 def _saturated(k: Array) -> Array:
     """The Poisson log-probability of `k` at a mean of `k`."""
     small, large = jnp.where(k > 0, jnp.minimum(k, _LARGE), 1), jnp.maximum(k, _LARGE)
