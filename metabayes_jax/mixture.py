@@ -72,7 +72,7 @@ class Mixture(NamedTuple):
         if invertible:
 
             def evaluate(x: Array) -> Array:
-                return self.expect(lambda fn: jnp.stack([cdf(fn, x), jnp.exp(log_density(fn, x))]))
+                return self.expect(lambda fn: jnp.array([cdf(fn, x), jnp.exp(log_density(fn, x))]))
 
             return _invert(evaluate, by_level, mean, sd, discrete, found)
         method = "nearest" if discrete else "linear"

@@ -139,7 +139,7 @@ def _linearise(
         if found is None:
             return None
         found = np.asarray(found, float)[: len(rows)]
-        sound = (_sums(np.abs(found), owner) < 1e50).all(axis=1)  # and their squares are finite
+        sound = _sums(np.abs(found), owner).max(axis=1) < 1e50  # and their squares are finite
         pearson, slopes = np.hsplit(np.where(sound[owner, None], found, 0), [1])
         slopes = slopes @ root
         gram = _sums(slopes[:, :, None] * slopes[:, None], owner)

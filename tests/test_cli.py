@@ -190,6 +190,7 @@ def test_the_verdict_is_against_the_best_alternative(gain, coverage, error, expe
     assert "75% less than the 4.00 of the best alternative, fitting each" in judge(result).gain
 
 
+@pytest.mark.slow  # .ci/wheel runs the same commands
 def test_demo_and_the_commands_that_it_suggests(command):
     said = command("demo", "--out", "shown")
     assert (

@@ -163,7 +163,7 @@ class Transformed(dist.TransformedDistribution):
 
 class MixtureGeneral(dist.MixtureGeneral):
     def cdf(self, value: Any) -> Array:
-        each = [cdf(part, value) for part in self.component_distributions]
+        each: list[Any] = [cdf(part, value) for part in self.component_distributions]
         stacked = jnp.stack(jnp.broadcast_arrays(*each), axis=-1)
         return jnp.sum(self.mixing_distribution.probs * stacked, axis=-1)
 

@@ -89,7 +89,8 @@ def _compute(
 ) -> dict[tuple[str, str], Any]:
     """Everything that any method may ask of the model. `facts` receives what is not an array."""
     trace = program.trace(lambda site: values.get(site["name"]), columns, keys["key"])
-    arguments, found = {name: argument for argument, name in program.targets.items()}, {}
+    arguments = {name: argument for argument, name in program.targets.items()}
+    found: dict[tuple[str, str], Any] = {}
     samples = {name: site for name, site in trace.items() if site["type"] == "sample"}
     for name, site in samples.items():
         value = at[arguments[name]] if name in arguments else site["value"]
@@ -121,7 +122,7 @@ def _compute(
 
 
 def _parts_of_site(site: Any, value: Any, target: str | None, key: Any) -> dict[Any, Any]:
-    name, fn, found = site["name"], site["fn"], {}
+    name, fn, found = site["name"], site["fn"], dict[Any, Any]()
     if site["is_observed"]:
         fn = corrected(plain(fn, keep_mask=True))
         found["likelihood", name] = (log_density(fn, value), site["scale"])

@@ -15,9 +15,9 @@ def require_fittable(program: Program, learns_prior: bool) -> None:
             )
         # A bound that depends on another latent is kept, since the latent is mapped into it.
         parents = analysis.sources("prior", name, "site") - analysis.sources("bounds", name, "site")
-        if learns_prior and (parents := sorted(parents & program.latents.keys() - {name})):
+        if learns_prior and (parents := parents & program.latents.keys() - {name}):
             raise ModelError(
-                f"The prior of {name!r} depends on the latent {parents[0]!r}, which a learned "
+                f"The prior of {name!r} depends on the latent {min(parents)!r}, which a learned "
                 "prior would lose. Write it non-centred: for b ~ Normal(mu, tau), sample raw ~ "
                 "Normal(0, 1) and set b = mu + tau * raw. steps=0 keeps the prior as written."
             )

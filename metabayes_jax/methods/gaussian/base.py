@@ -55,7 +55,7 @@ class Gaussians(NamedTuple):
         return component, jnp.asarray(standard, self.mean.dtype), jax.nn.log_softmax(log_weights)
 
 
-def scale(root: Array, standard: Array) -> Array:
+def scale(root: Any, standard: Array) -> Array:
     return root * standard if root.ndim == 1 else root @ standard
 
 
@@ -115,7 +115,12 @@ class GaussianMethod(Method):
         if "component_params" not in state:
             return _sampler(mixture_of(state), state["wide"])
         joint = _sampler(_with_params(state), state["wide"])
-        return lambda: program.values(*jnp.split(joint(), [program.size]))
+
+        def sample() -> Values:
+            z, phi = jnp.split(joint(), [program.size])
+            return program.values(z, phi)
+
+        return sample
 
     def moments(self, program: Program, state: State) -> tuple[np.ndarray, np.ndarray] | None:
         if state["root"].ndim == 2 or program.size > FULL_RANK:
@@ -147,9 +152,9 @@ def _with_params(state: State) -> Gaussians:
     weighted = np.sqrt(weights)[:, None] * gaps
     gaps = gaps[:, -size:] @ np.linalg.lstsq(weighted[:, -size:], weighted)[0]
     bandwidth = (4 / ((size + 2) * n)) ** (1 / (size + 4))  # Silverman's rule
-    kernel = bandwidth * np.linalg.qr(np.sqrt(weights)[:, None] * gaps, mode="r").T
+    kernel = bandwidth * np.linalg.qr(np.sqrt(weights)[:, None] * gaps).R.T
     own = np.pad(state["root"], [(0, 0), (0, size), (0, 0)])
-    root = np.concatenate([own, np.broadcast_to(kernel, (n, *kernel.shape))], axis=2)
+    root: Any = np.concatenate([own, np.broadcast_to(kernel, (n, *kernel.shape))], axis=2)
     return Gaussians(state["log_weights"], points - (1 - np.sqrt(1 - bandwidth**2)) * gaps, root)
 
 

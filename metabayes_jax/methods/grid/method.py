@@ -229,7 +229,7 @@ class Grid(Method):
         points = {name: values[chosen] for name, values in state["points"].items()}
         z = np.asarray(_unconstrained(program, points, state["params"]), float)
         z = z[np.isfinite(z).all(axis=1)]
-        return z.mean(axis=0), np.linalg.qr((z - z.mean(axis=0)) / np.sqrt(len(z)), mode="r").T
+        return z.mean(axis=0), np.linalg.qr((z - z.mean(axis=0)) / np.sqrt(len(z))).R.T
 
 
 @partial(jax.jit, static_argnums=0)
