@@ -10,9 +10,10 @@ from .inputs.tasks import Ragged
 from .learned import Learned
 from .protocol.method import Adapted
 
+_OR_LAPLACE = " or, if no latent is discrete, use mb.Laplace"
 _WARNINGS = {
-    "edge": "posterior mass piles on the edge of the grid. Widen the axes, or use mb.Laplace",
-    "coarse": "the grid is too coarse for the posterior. Add points, or use mb.Laplace",
+    "edge": "posterior mass piles on the edge of the grid. Widen the axes" + _OR_LAPLACE,
+    "coarse": "the grid is too coarse for the posterior. Add points" + _OR_LAPLACE,
     "unconverged": "the posterior did not converge, so its intervals may be off",
     "diverged": "adaptation diverged. Check the scale of the data, or lower the learning rate",
     "conflict": "the rows conflict with the prior. Check them, and their units",

@@ -22,7 +22,7 @@ from .diagnosis import diagnose
 from .errors import DataError, ModelError, require_count, warn
 from .inputs.design import Design
 from .inputs.identity import ADDRESS, Sampler
-from .inputs.independence import require_independent_rows
+from .inputs.independence import reference_values, require_independent_rows
 from .inputs.program import Program
 from .inputs.regression import Regression
 from .inputs.rules import require_fittable
@@ -121,12 +121,15 @@ def fit(
                 problems.append(finding.message)
                 if finding.serious:
                     warn(finding.message)
+        own = isinstance(schema, Mapped)
+        reference = reference_values(program, state["params"]) if own else None
         if training.checkpoint is not None:
             gather(0)  # no process may still be reading it
             training.checkpoint.unlink(missing_ok=True)
     info = diagnose(info)
     info |= {"notes": reasons + info["notes"] + problems, "seconds": time.perf_counter() - started}
-    return Prior(Learned(schema, program, method, jax.device_get(state), task, info, ranges))
+    state = jax.device_get(state)
+    return Prior(Learned(schema, program, method, state, task, info, ranges, reference))
 
 
 def _sample_tasks(sampler: Callable[[Any], Any], seed: int) -> Tasks:

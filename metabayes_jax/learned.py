@@ -35,6 +35,7 @@ class Learned:
     task: Task | None
     info: dict[str, Any]
     ranges: Ranges
+    reference: np.ndarray | None  # the `reference_values` of a user's function
 
     @contextmanager
     def computing(self) -> Iterator[None]:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import logsumexp, ndtri
 from numpyro.distributions import constraints
@@ -17,8 +16,6 @@ from .protocol.method import choose
 DRAWS = 4096  # for a family that has no CDF or no moments
 _SEARCH_STEPS = 200
 _COUNTED = (256, 4096)  # the most counts to add up, with a CDF to turn to and without
-_TRIALS = (dist.discrete.BinomialProbs, dist.discrete.BinomialLogits)
-CLASSES = (dist.discrete.CategoricalProbs, dist.discrete.CategoricalLogits)
 
 
 class Mixture(NamedTuple):
@@ -97,9 +94,7 @@ class Mixture(NamedTuple):
         def following(k: Array, fn: Any, now: Array) -> Array:
             if by_ratio:
                 return now * fn.ratio(k)
-            if isinstance(fn, _TRIALS):
-                return now + jnp.log(jnp.maximum(fn.total_count - k, 0) / (k + 1)) + fn.logits
-            return exact(fn, k + 1)
+            return now + fn.log_ratio(k) if hasattr(fn, "log_ratio") else exact(fn, k + 1)
 
         def step(_: Array, carry: Any) -> Any:
             k, mass, below, now = carry

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from .distributions import COMMON, draw, each, first
+from .distributions import CLASSES, COMMON, draw, each, first
 from .errors import DataError, ModelError, count, listing, require_choice, require_level, warn
 from .inputs.program import Program
 from .inputs.rules import require_predictable
@@ -23,7 +23,7 @@ from .inputs.sites import headline
 from .inputs.table import Table
 from .inputs.tasks import Ragged, Rows
 from .learned import Learned, take
-from .mixture import CLASSES, DRAWS, Mixture, average_density
+from .mixture import DRAWS, Mixture, average_density
 from .protocol.chunks import Chunk, blocks, chunk_length, map_tasks
 from .protocol.method import Belief, Method, State
 

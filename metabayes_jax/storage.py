@@ -19,9 +19,10 @@ import pandas as pd
 import safetensors.numpy
 
 from .devices import precision
-from .errors import DataError, ModelError, listing
+from .errors import DataError, ModelError, listing, warn
 from .files import write_atomically
 from .inputs.design import Design, Encoding
+from .inputs.independence import reference_values
 from .inputs.regression import Regression
 from .inputs.schema import Mapped, Schema
 from .learned import Learned
@@ -58,6 +59,7 @@ def write(path: str | os.PathLike[str], learned: Learned, posterior: Any = None)
         "task": learned.task,
         "info": learned.info,
         "ranges": learned.ranges,
+        "reference": learned.reference,
         "posterior": posterior,
     }
     try:
@@ -89,7 +91,16 @@ def read(path: str | os.PathLike[str], model: Any, method: Method | None) -> tup
     if list(saved) != list(found):
         raise ModelError(f"{path} belongs to another model, with sites in the order {list(saved)}.")
     state, task, info = contents["state"], contents["task"], contents["info"]
-    learned = Learned(schema, program, method, state, task, info, contents.get("ranges", {}))
+    if (reference := contents.get("reference")) is not None:
+        with precision(method.precision):
+            now = reference_values(program, state["params"])
+        if not np.allclose(now, reference, rtol=1e-3, atol=1e-3, equal_nan=True):
+            warn(
+                f"The model no longer computes what it did when {path} was fitted, so results "
+                "will be wrong. Restore the function, or fit again."
+            )
+    ranges = contents.get("ranges", {})
+    learned = Learned(schema, program, method, state, task, info, ranges, reference)
     return learned, contents["posterior"]
 
 

@@ -14,8 +14,7 @@ from numpyro.distributions import transforms
 from scipy import stats
 
 import metabayes_jax as mb
-from metabayes_jax.distributions import cdf, corrected, draw, log_density, moments, plain
-from metabayes_jax.mixture import CLASSES
+from metabayes_jax.distributions import CLASSES, cdf, corrected, draw, log_density, moments, plain
 from metabayes_jax.protocol.method import Adapted, Atoms, Method
 
 N = 4000
@@ -197,7 +196,7 @@ REFUSED = {
     "Unit": (d.Unit, ()),
 }
 # From fit to prediction, each takes seconds to compile. These take different paths through it.
-QUICK = {"BinomialLogits", "FoldedDistribution", "MultivariateNormal", "OrderedLogistic", "Pareto"}
+QUICK = {"BetaBinomial", "FoldedDistribution", "MultivariateNormal", "OrderedLogistic", "Pareto"}
 ATOMS, X = np.array([0.9, 1.2]), np.array([0.0, 0.3])
 
 

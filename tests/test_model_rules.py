@@ -66,6 +66,14 @@ def test_a_guide_that_is_a_point_is_refused(guide):
         mb.fit(plain, ROWS, method=mb.Variational(guide=guide), steps=0)
 
 
+def test_an_angle_as_a_latent_is_warned_of():
+    def model(y=None):
+        numpyro.sample("y", dist.VonMises(numpyro.sample("a", dist.VonMises(0.0, 0.1)), 9), obs=y)
+
+    with pytest.warns(mb.MetaBayesWarning, match="'a' is an angle"):
+        mb.fit(model, ROWS, steps=0)
+
+
 def scaled(x, y=None):
     a = latent()
     with handlers.scale(scale=3.0):
@@ -139,6 +147,16 @@ def own_gradient(slope):
     same = jax.custom_jvp(lambda a: a)
     same.defjvps(lambda tangent, *_: slope * tangent)
     return lambda y=None: numpyro.sample("y", dist.Normal(same(latent())), obs=y)
+
+
+def calls_numpy(factor):
+    return lambda y=None: numpyro.sample(
+        "y", dist.Normal(latent() + jax.pure_callback(lambda: factor, jnp.zeros(()))), obs=y
+    )
+
+
+def test_models_that_differ_only_in_a_callback_are_told_apart():
+    assert Program(calls_numpy(1.0), {"y": ()}) != Program(calls_numpy(2.0), {"y": ()})
 
 
 def weighted(weight):

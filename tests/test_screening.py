@@ -1,8 +1,11 @@
 """Tables that would mislead in silence get a message that names the column, row or task."""
 
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 
 import metabayes_jax as mb
 
@@ -109,17 +112,34 @@ def events():
     return rows.assign(flag=1.0 * (rows.index % 64 == 0))
 
 
-def test_four_rows_with_no_event_do_not_rule_one_out(events):
+@pytest.mark.parametrize("method", [None, mb.Grid()], ids=["default", "Grid"])
+def test_four_rows_with_no_event_do_not_rule_one_out(events, method):
     """Jeffreys's prior would give 0.1 from those rows alone; the others' rate is 0.2."""
     with warns("'flag' separates 'y'"):
-        prior = mb.fit(FLAGGED, events.assign(y=events.y * (1 - events.flag)))
+        prior = mb.fit(FLAGGED, events.assign(y=events.y * (1 - events.flag)), method=method)
     assert 0.03 < prior.predict(events[:1], level=None)["mean"].iloc[0] < 0.2
 
 
-def test_no_events_at_all_give_a_rate_that_the_rows_support(events):
+@pytest.mark.parametrize("method", [None, mb.Grid()], ids=["default", "Grid"])
+def test_no_events_at_all_give_a_rate_that_the_rows_support(events, method):
     with warns("'y' is 0 in every row"):
-        prior = mb.fit(FLAGGED, events.assign(y=0))
+        prior = mb.fit(FLAGGED, events.assign(y=0), method=method)
     assert 0.1 < 256 * prior.predict(events[1:2], level=None)["mean"].iloc[0] < 3
+
+
+def test_the_weak_prior_does_not_depend_on_where_zero_lies(events):
+    """Nor on the units: a slope per year must not be held at 0 because years are near 2000."""
+
+    def model(x, y=None):
+        logits = numpyro.sample("a", dist.Normal(0.0, 1e3)) + numpyro.param("b", 0.0) * x
+        numpyro.sample("y", dist.Bernoulli(logits=logits), obs=y)
+
+    years = np.arange(256) % 8 - 3.5
+    rows = events.assign(y=1 * (np.random.default_rng(0).logistic(size=256) < 0.4 * years))
+    pooled = sm.Logit(rows.y, sm.add_constant(years)).fit(disp=0).params.iloc[1]
+    for x, unit in ((years, 1), (years + 2000, 1), (365 * years, 365)):
+        slope = mb.fit(model, rows.assign(x=x), check=False).params["b"]
+        assert slope * unit == pytest.approx(pooled, rel=0.1)
 
 
 def test_the_last_level_of_an_ordered_target_is_the_event(events):

@@ -7,6 +7,7 @@ import sys
 import uuid
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pandas as pd
@@ -115,6 +116,14 @@ def test_loading_needs_the_same_model_and_a_custom_optimiser(lines, tmp_path):
     with pytest.raises(mb.ModelError, match="another model, which takes 'x', 'y'"):
         mb.load(path, model=counts, method=method)
     assert mb.load(path, model=line, method=method).method is method
+
+
+@pytest.mark.parametrize("change", [lambda x: 12 * x, lambda x: jnp.minimum(x, 40)])
+def test_a_function_edited_since_the_fit_is_noticed(lines, tmp_path, change):
+    mb.fit(line, lines(), steps=0).save(path := tmp_path / "own")
+    mb.load(path, model=lambda x, y=None: line(x + 0, y))
+    with pytest.warns(mb.MetaBayesWarning, match="no longer computes"):
+        mb.load(path, model=lambda x, y=None: line(change(x), y))
 
 
 def test_files_of_version_1_keep_opening():

@@ -1,10 +1,21 @@
 """The density, CDF, moments and draws of any NumPyro distribution."""
 
-from .operations import cdf, draw, is_builtin, least_value, log_density, moments, parts, plain
+from .operations import (
+    CLASSES,
+    cdf,
+    draw,
+    is_builtin,
+    least_value,
+    log_density,
+    moments,
+    parts,
+    plain,
+)
 from .replacements import corrected
 from .stacks import COMMON, each, first, stack
 
 __all__ = [
+    "CLASSES",
     "COMMON",
     "cdf",
     "corrected",

@@ -70,6 +70,10 @@ class BinomialProbs(dist.BinomialProbs):
         (n, k), (p, q) = _floats(self.total_count, value), self._chances()
         return jnp.where(k < n, counts.incomplete_beta(jnp.maximum(n - k, 1), k + 1, q, p), 1)
 
+    def log_ratio(self, k: Array) -> Array:
+        """Of the probability of `k + 1` to that of `k`."""
+        return jnp.log(jnp.maximum(self.total_count - k, 0) / (k + 1)) + self.logits
+
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         arguments = (*_floats(self.total_count), *self._chances())
         shape = self.shape(sample_shape)
@@ -78,7 +82,7 @@ class BinomialProbs(dist.BinomialProbs):
 
 class BinomialLogits(dist.BinomialLogits):
     takes_floats = True
-    cdf, sample = BinomialProbs.cdf, BinomialProbs.sample
+    cdf, log_ratio, sample = BinomialProbs.cdf, BinomialProbs.log_ratio, BinomialProbs.sample
 
     def _limited(self) -> Array:
         return jnp.clip(self.logits, -_LOGIT_LIMIT, _LOGIT_LIMIT)
@@ -109,6 +113,11 @@ class BetaBinomial(dist.BetaBinomial):
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Array:
         return _beta_binomial_log_pmf(self, value, self.total_count - value)
+
+    def log_ratio(self, k: Array) -> Array:
+        rest = jnp.maximum(self.total_count - k, 0)
+        odds = (k + self.concentration1) / (jnp.maximum(rest - 1, 0) + self.concentration0)
+        return jnp.log(odds * rest / (k + 1))
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         first, second = jax.random.split(key)

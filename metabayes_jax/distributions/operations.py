@@ -12,6 +12,7 @@ from numpyro.distributions import constraints
 
 from . import inversion
 
+CLASSES = (dist.CategoricalProbs, dist.CategoricalLogits)
 # NumPyro's moments of angles are circular, and those of the last are only approximate.
 _OTHER_MOMENTS = (
     *(dist.VonMises, dist.SineSkewed, dist.SineBivariateVonMises, dist.ProjectedNormal),

@@ -20,10 +20,10 @@ ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 class Fingerprint(NamedTuple):
-    """`digest` is the same in every process. `objects` tells callbacks apart within one."""
+    """`digest` is the same in every process. `callbacks` are opaque, so compare by identity."""
 
     digest: bytes
-    objects: tuple[str, ...]
+    callbacks: tuple[Any, ...]
 
 
 def fingerprint(jaxprs: Sequence[Any], context: Any) -> Fingerprint:
@@ -33,8 +33,15 @@ def fingerprint(jaxprs: Sequence[Any], context: Any) -> Fingerprint:
     for constant in (constant for jaxpr in jaxprs for constant in _constants(jaxpr)):
         is_key = jnp.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
         digest.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
-    callbacks = (line for line in text.splitlines() if "callback" in line)
-    return Fingerprint(digest.digest(), tuple(ADDRESS.findall("".join(callbacks))))
+    return Fingerprint(digest.digest(), tuple(c for jaxpr in jaxprs for c in _callbacks(jaxpr)))
+
+
+def _callbacks(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        if "callback" in equation.params:
+            yield equation.params["callback"]
+        for inner in inner_jaxprs(equation):
+            yield from _callbacks(inner)
 
 
 def _constants(jaxpr: Any) -> Iterator[Any]:

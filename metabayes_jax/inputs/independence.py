@@ -3,6 +3,7 @@
 Methods pad, split and reorder rows, which would silently change a model that couples them.
 """
 
+from collections.abc import Iterator
 from functools import partial
 
 import jax
@@ -17,6 +18,7 @@ from .tasks import Rows
 
 _BLOCK_NUMBERS = 2**14
 _BLOCKS = (16, 1024)  # the least and most rows in one call
+_MADE_UP = 8
 
 
 def require_independent_rows(program: Program, rows: Rows, phi: np.ndarray) -> None:
@@ -24,8 +26,7 @@ def require_independent_rows(program: Program, rows: Rows, phi: np.ndarray) -> N
     random = np.random.default_rng(0)
     z = random.normal(0.3, 0.3, program.size)
     phi = phi + random.normal(0, 0.1, len(phi))
-    row_size = sum(column[:1].size for column in rows.columns.values())
-    for block in rows.blocks(int(np.clip(_BLOCK_NUMBERS // row_size, *_BLOCKS))):
+    for block in _blocks(rows):
         *together, alone = jax.device_get(_together_and_alone(program, z, phi, block))
         tolerance = np.finfo(alone.dtype).eps ** 0.4
         if not np.allclose(together, alone, rtol=tolerance, atol=tolerance, equal_nan=True):
@@ -33,6 +34,26 @@ def require_independent_rows(program: Program, rows: Rows, phi: np.ndarray) -> N
                 "The likelihood of a row depends on the task's other rows (as with x - x.mean(), "
                 "a cumulative sum or len(x)). Compute such features beforehand, as columns."
             )
+
+
+def reference_values(program: Program, phi: np.ndarray) -> np.ndarray:
+    """Log-likelihoods of made-up rows, by which a saved file recognises its model's function.
+
+    The features span several orders of magnitude. The code is that compiled for the check above.
+    """
+    sizes, columns = np.geomspace(0.1, 3000, _MADE_UP), {}
+    for i, (name, column) in enumerate(jax.device_get(program.example(_MADE_UP)).items()):
+        whole = program.arguments[name].whole
+        columns[name] = (column.T * (sizes * (1 + i / 7) + whole)).T.astype(column.dtype)
+    rows = Rows(columns, {target: np.zeros(_MADE_UP, bool) for target in program.targets})
+    z, block = 0.3 + 0.2 * np.cos(np.arange(program.size)), next(_blocks(rows))
+    alone = np.asarray(_together_and_alone(program, z, np.asarray(phi), block), float)[-1]
+    return alone.reshape(-1, len(block.real))[:, :_MADE_UP]
+
+
+def _blocks(rows: Rows) -> Iterator[Rows]:
+    row_size = sum(column[:1].size for column in rows.columns.values())
+    return rows.blocks(int(np.clip(_BLOCK_NUMBERS // row_size, *_BLOCKS)))
 
 
 @partial(jax.jit, static_argnums=0)

@@ -1,6 +1,6 @@
 """Refusing the parts of a model that a fit or a prediction would otherwise ignore."""
 
-from ..errors import ModelError
+from ..errors import ModelError, warn
 from .program import Program
 
 
@@ -12,6 +12,11 @@ def require_fittable(program: Program, learns_prior: bool) -> None:
             raise ModelError(
                 f"Latent {name!r} is under handlers.scale, so its prior is not a distribution. "
                 "Write the prior that you mean, and scale only the observed sites."
+            )
+        if program.latents[name].describe().startswith("Circular"):
+            warn(
+                f"Latent {name!r} is an angle, but is treated as a number from -pi to pi. Results "
+                "will be wrong for tasks near those ends: rotate the data away from them."
             )
         # A bound that depends on another latent is kept, since the latent is mapped into it.
         parents = analysis.sources("prior", name, "site") - analysis.sources("bounds", name, "site")

@@ -27,4 +27,4 @@ def choose_method(program: Program, steps: int | None) -> tuple[Method, str]:
         return Variational(), "the model is large"
     if rough := roughness(program):
         return Grid() if program.size <= _GRID_LATENTS else Variational(), rough
-    return Laplace(), f"the model is smooth, but {linear}"
+    return Laplace(), f"the likelihood has no step in a latent, but {linear}"

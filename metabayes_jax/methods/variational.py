@@ -94,7 +94,9 @@ class Variational(GaussianMethod):
         start = alternation.first_state(program, training, frame, self.components)
         expect, n = partial(self._expect, program), span(len(training.tasks))[1]
         batch = min(self.tasks_per_step or (16 if large else 256), n)
-        link = frame.param_link if frame is not None and self.calibrate else 0.0
+        link, on_means, size = None, None, program.size
+        if self.calibrate and frame is not None and frame.link is not None:
+            link, on_means = frame.link[size:, size:], frame.link[:size, :size]
         schedule = alternation.Schedule(batch, self.shared_optimizer, self.calibrate, link)
         state, info = alternation.alternate(expect, program, start, training, schedule)
         if not self.calibrate:
@@ -109,7 +111,7 @@ class Variational(GaussianMethod):
         sites = expect(alternation.loosened(state, frame.unit), training.tasks, 0)
         flat = alternation.site_statistics(sites, training.tasks.sizes, frame.origin)
         none = np.zeros(0)
-        bare = frame._replace(params=none, param_centre=none, param_scale=none, param_link=none)
+        bare = frame._replace(params=none, param_centre=none, param_scale=none, link=on_means)
         hierarchy = Hierarchy(SiteEvidence(), even_parts([flat], 1), bare, none, False)
         aside = replace(training, steps=None, checkpoint=None)
         drawn, _ = hierarchy.fit(aside, self.components, True, _DRAWS)

@@ -18,10 +18,10 @@ from ...inputs.tasks import Ragged
 from ...inputs.written import written_gaussian
 from ...protocol.loop import Advance, run
 from ...protocol.method import State, Training
+from ..separation import log_f, log_f_slopes
 from .ascent import definite_inverse
 from .frame import Frame
 from .hierarchy import collapsed_noise
-from .separation import log_f, log_f_slopes
 
 NEWTON_PARAMS = 64
 _EXACT_STEPS, _NOISY_STEPS = 500, 100
@@ -44,12 +44,12 @@ class Expected(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """`rough` is for a fit that calibration will refine. `link` scales the params' log-F prior."""
+    """`rough` is for a fit that calibration will refine. `link` is for the params' log-F prior."""
 
     batch: int
     optimizer: Any
     rough: bool
-    link: Any = 0.0
+    link: Any = None
 
 
 def first_state(
@@ -102,10 +102,10 @@ def alternate(
         sums = total(_sums(state, jax.tree.map(lambda x: x[: len(mine)], found), batch))
         shift, share = state["params"] - start["params"], schedule.batch / n
         objective, damping = sums["elbo"] / share, carry["damping"]
-        if np.any(schedule.link):
-            objective += log_f(shift * schedule.link)
-            for name, term in zip(("gradient", "curvature"), log_f_slopes(shift, schedule.link)):
-                sums |= {name: sums[name] + share * term} if name in sums else {}
+        if schedule.link is not None and "curvature" in sums:  # Adam's few steps cannot run away
+            objective += log_f(schedule.link @ shift)
+            for name, term in zip(("gradient", "curvature"), log_f_slopes(schedule.link, shift)):
+                sums[name] = sums[name] + share * term
         if exact and "curvature" in sums and objective < carry["best"] - 0.1 and damping < 1e3:
             # The Newton step on the params overshot: go back, and take a shorter one.
             retreat = {"state": carry["before"], "damping": 30 * damping, "idle": 0}

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..separation import log_f
 from .base import FULL_RANK
-from .separation import log_f
 
 SD_SCALE = 0.5  # of the half-Cauchy prior on each SD between tasks
 MEAN_SCALE = 5.0  # of the Cauchy prior on each mean
@@ -29,7 +29,7 @@ class Frame(NamedTuple):
         param_centre, param_scale: Of each param's Cauchy prior; flat if the scale is infinite.
         rows: The mean number of rows in a task.
         centre: The coefficients about which a linear model's statistics are taken.
-        link, param_link: The scale of each mean's and each param's log-F prior; 0 for none.
+        link: The `link_contrasts` of the means and params, which have a log-F prior.
     """
 
     origin: Any
@@ -40,8 +40,7 @@ class Frame(NamedTuple):
     param_scale: Any
     rows: Any
     centre: Any = None
-    link: Any = 0.0
-    param_link: Any = 0.0
+    link: Any = None
 
 
 class Layout(NamedTuple):
@@ -120,8 +119,11 @@ class Layout(NamedTuple):
         alone = jnp.diagonal(factors, axis1=1, axis2=2) ** 2 / variance
         on_correlation = (self.size + 2 * LKJ - 1) * jnp.log(alone) / 2
         on_params = -jnp.log1p(((phi - frame.param_centre) / frame.param_scale) ** 2)
-        on_links = log_f(means @ frame.unit.T * frame.link, jnp)
-        on_links += log_f((phi - frame.params) * frame.param_link, jnp)
+        on_links = 0.0
+        if frame.link is not None:
+            shared = jnp.tile(phi - frame.params, (self.components, 1))
+            effects = jnp.hstack([means @ frame.unit.T, shared]) @ frame.link.T
+            on_links = log_f(effects[:, : self.size], jnp) + log_f(effects[0, self.size :], jnp)
         by_latent = on_sd + on_mean + on_correlation
         return by_latent.sum() + 2 * log_weights.sum() + on_params.sum() + on_links
 

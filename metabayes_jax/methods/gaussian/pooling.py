@@ -15,9 +15,9 @@ from ...inputs.sites import constrained
 from ...inputs.tasks import Rows
 from ...inputs.written import written_gaussian
 from ...protocol.method import Control, Training
+from ..separation import link_contrasts, log_f, log_f_slopes
 from .ascent import Ascent, definite_inverse
 from .frame import PARAM_SCALE, Frame, triangular_unit
-from .separation import link_scales, log_f, log_f_slopes
 
 _ROWS = 1024
 _STARTS = 32
@@ -37,22 +37,22 @@ def pooled_frame(program: Program, training: Training) -> Frame:
     _, n_rows = span(int(training.tasks.sizes.sum()))
     measure = partial(_measure, program, jax.device_put(rows), training.params[moved:])
 
-    def ascent(weight: float, link: Any = 0.0) -> Ascent:
+    def ascent(weight: float, link: np.ndarray) -> Ascent:
         """The written prior enters with heavy tails, so that data in other units can win."""
 
         def evaluate(x: np.ndarray) -> tuple[float, np.ndarray]:
             (value, gradient, *_), u = jax.device_get(measure(x)), (x - centre) / width
-            value = value + log_f((x - centre) * link) - weight * np.log1p(u**2).sum()
+            value = value + log_f(link @ (x - centre)) - weight * np.log1p(u**2).sum()
             pull = 2 * u / (1 + u**2) / width
-            return value, gradient + log_f_slopes(x - centre, link)[0] - weight * pull
+            return value, gradient + log_f_slopes(link, x - centre)[0] - weight * pull
 
         def curvature(x: np.ndarray) -> np.ndarray:
             prior = weight * np.diag(2 / (width**2 + (x - centre) ** 2))
-            return measure(x)[2] + prior + log_f_slopes(x - centre, link)[1]
+            return measure(x)[2] + prior + log_f_slopes(link, x - centre)[1]
 
         return Ascent(evaluate, curvature, np.where(logarithmic, 2.0, np.inf), 1e-4)
 
-    free, held = ascent(0.0), ascent(1.0)
+    free, held = (ascent(weight, np.zeros((0, len(centre)))) for weight in (0.0, 1.0))
     moves = np.random.default_rng(0).normal(size=(_STARTS, len(centre))) * width
     moves[0], moves[:, size:] = 1e-4 * moves[0], 0
     with np.errstate(all="ignore"):
@@ -68,9 +68,10 @@ def pooled_frame(program: Program, training: Training) -> Frame:
         ends = [held.climb(start, 100, Control()).carry for start in starts]
         best = max(ends, key=lambda end: round(float(end["value"]), 2))["position"]
         params = np.concatenate([best[size:], training.params[moved:]])
-        links = link_scales(program, training.tasks.rows, best[:size], params)
-        if links.any():
-            best = ascent(1.0, links[: len(best)]).climb(best, 100, Control()).carry["position"]
+        link = link_contrasts(program, training.tasks.rows, best[:size], params)
+        if link is not None:
+            bounded = ascent(1.0, link[: len(best), : len(best)])
+            best = bounded.climb(best, 100, Control()).carry["position"]
     _, _, information, scatter = (np.asarray(part, float) for part in measure(best))
     information, scatter = information[:size, :size], scatter[:size, :size]
     used, covariance = rows.real.sum(), definite_inverse(information)
@@ -86,7 +87,7 @@ def pooled_frame(program: Program, training: Training) -> Frame:
     frame = Frame(
         best[:size], unit, ceiling, params, training.params, param_scale, n_rows / n_tasks
     )
-    return frame._replace(link=links[:size], param_link=links[size:])
+    return frame._replace(link=link)
 
 
 def sample_rows(training: Training, n: int) -> Rows:

@@ -20,14 +20,16 @@ from ...inputs.linearity import linear_structure
 from ...inputs.program import Program, Values
 from ...inputs.regression import Predictor
 from ...inputs.tasks import Rows
+from ...inputs.written import written_gaussian
 from ...kernels.grid import grid_posterior
 from ...protocol.loop import Run
 from ...protocol.method import Adapted, Atoms, Belief, Method, State, Training
+from ..separation import link_contrasts
 from . import calibration, placement, rules
 from .density import sample_latents
 from .lattice import MAX_POINTS, NO_FRAME, Lattice, Layout
 from .params import settle_params
-from .tables import Table, log_likelihoods
+from .tables import ParamPrior, Table, log_likelihoods
 
 _STEPS = {"em": 2000, "exact": 200, "mirror": 100, "printed": 100}
 _EDGE_MASS = 0.1
@@ -96,13 +98,14 @@ class Grid(Method):
         side = self.points or placement.choose_side(layout, tabled)
         layout.require_size(side, tabled)
         frame, view, phi = NO_FRAME, None, training.params
+        prior = self._param_prior(program, training)
         if layout.dimensions:
-            frame, view = placement.place(layout, training, side)
+            frame, view = placement.place(layout, training, side, prior)
             phi = view.phi
         lattice = layout.lattice(frame, phi)
         edge = layout.edge(lattice, phi)
         if learns:
-            table = Table(program, training.tasks, lattice, phi)
+            table = Table(program, training.tasks, lattice, phi, prior)
             state, info = self._prior(table, view, edge, training)
         else:
             state = {"params": phi, "log_weights": lattice.log_written}
@@ -113,6 +116,14 @@ class Grid(Method):
         state["cells"] = lattice.cells.astype(np.int32)
         state["wide_weight"] = np.array(info.get("wide_weight", 0.0))
         return state, info | {"rule": self.rule, "points": len(edge)}
+
+    def _param_prior(self, program: Program, training: Training) -> ParamPrior:
+        phi, size = training.params, program.size
+        if self.calibrate and training.steps != 0 and phi.size and program.analysis.discrete:
+            z = written_gaussian(program, phi).mean
+            if (link := link_contrasts(program, training.tasks.rows, z, phi)) is not None:
+                return ParamPrior(phi, link[size:, size:])
+        return ParamPrior(phi, np.zeros((0, len(phi))))
 
     def _prior(
         self, table: Table, view: placement.View | None, edge: np.ndarray, training: Training
@@ -268,8 +279,8 @@ def _problems(table: Table, edge: np.ndarray, log_weights: Any, log_vague: Any) 
     """How the grid does not suit the training tasks."""
     if (share := np.exp(log_weights) @ edge) > _EDGE_MASS:
         return [
-            f"{share:.0%} of the prior's mass piles on the edge of the grid. Give wider axes, or "
-            "use mb.Laplace."
+            f"{share:.0%} of the prior's mass piles on the edge of the grid. Give wider axes or, "
+            "if no latent is discrete, use mb.Laplace."
         ]
     covariances = table.moments(log_vague, table.lattice.cells * 1.0).covariances
     narrow = np.any(np.diagonal(covariances, axis1=1, axis2=2) < _COARSE_SD**2, axis=1)
@@ -277,6 +288,7 @@ def _problems(table: Table, edge: np.ndarray, log_weights: Any, log_vague: Any) 
     if coarse > n / 2:
         return [
             f"The grid is too coarse for {coarse:,} of {count(n, 'training task')}: a posterior "
-            "is narrower than a cell. Add points, or use mb.Laplace."
+            "is narrower than a cell, so intervals may be far off. Add points or, if no latent "
+            "is discrete, use mb.Laplace."
         ]
     return []

@@ -61,7 +61,10 @@ def _climb(table: Table, draws: Any, root: np.ndarray, *, expected: bool) -> tup
         return sum_chunks(lambda part: _gain(table.program, expected, x, root, *part), parts)
 
     def loss(step: np.ndarray, scale: np.ndarray) -> tuple[float, np.ndarray]:
-        gain, gradient, _ = measure(start + scale * step)
+        gain, gradient, _ = measure(x := start + scale * step)
+        log_prior, pull = table.param_prior(x[: len(table.phi)])
+        gain += log_prior - table.param_prior(table.phi)[0]
+        gradient = gradient + np.pad(pull, (0, len(root)))
         finite = np.isfinite(gain) and np.isfinite(gradient).all()
         return (-gain, -scale * gradient) if finite else (np.inf, np.zeros_like(step))
 
@@ -88,8 +91,8 @@ def settle_params(table: Table, log_prior: np.ndarray) -> Table:
         phi, gain = better_params(table, log_prior)
         if gain < 0.01:
             break
-        moved = Table(table.program, table.tasks, table.lattice, phi)
-        if total(np.sum(moved.evidence(log_prior) - table.evidence(log_prior))) <= 0:
+        moved = table.at(phi)
+        if moved.objective(log_prior) <= table.objective(log_prior):
             break
         table = moved
     return table

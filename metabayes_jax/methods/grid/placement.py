@@ -20,7 +20,7 @@ from ...protocol.method import Training
 from .calibration import unseen_directions
 from .lattice import MAX_CELLS, Frame, Lattice, Layout
 from .params import expanded_step
-from .tables import Table
+from .tables import ParamPrior, Table
 
 _SIDES = (401, 101, 33, 15)  # points along each placed axis, by their number
 _SCOUT_SIDES = (65, 25, 15, 11, 7, 5)
@@ -68,9 +68,9 @@ def choose_side(layout: Layout, tasks: int) -> int:
     return int(np.clip(room ** (1 / d), _LEAST_SIDE, _SIDES[d - 1])) if d else 1
 
 
-def place(layout: Layout, training: Training, side: int) -> tuple[Frame, View]:
+def place(layout: Layout, training: Training, side: int, prior: ParamPrior) -> tuple[Frame, View]:
     """The final frame, and the view that the search ended on."""
-    scout = _Scout(layout, replace(training, checkpoint=None), side)
+    scout = _Scout(layout, replace(training, checkpoint=None), side, prior)
     view, d = scout.search(), layout.dimensions
     reach = np.full(d, max(7.0, 1.5 * side**0.5))
     if training.steps == 0:
@@ -100,7 +100,8 @@ def log_start(lattice: Lattice, view: View, scale: float = 1.0) -> np.ndarray:
 
 
 class _Scout:
-    def __init__(self, layout: Layout, training: Training, side: int) -> None:
+    def __init__(self, layout: Layout, training: Training, side: int, prior: ParamPrior) -> None:
+        self.param_prior = prior
         self.layout, self.training, self.learns = layout, training, training.steps != 0
         program, d = layout.program, layout.dimensions
         side = min(side, _SCOUT_SIDES[min(d, len(_SCOUT_SIDES)) - 1])
@@ -152,7 +153,7 @@ class _Scout:
 
     def look(self, view: View, *, temper: bool = True) -> Sight:
         lattice = self.layout.lattice(Frame(view.mean, view.root, self.ticks), view.phi)
-        table = Table(self.layout.program, self.training.tasks, lattice, view.phi)
+        table = Table(self.layout.program, self.training.tasks, lattice, view.phi, self.param_prior)
         log_prior = log_start(lattice, view) if self.learns else lattice.log_written
         # A posterior narrower than a cell lands on whichever point is lucky, however far out.
         d = len(view.mean)

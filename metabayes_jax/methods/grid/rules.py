@@ -52,7 +52,7 @@ def maximise(
     def at(phi: np.ndarray) -> Table:
         nonlocal table
         if not np.array_equal(phi, table.phi):
-            table = Table(table.program, table.tasks, table.lattice, phi)
+            table = table.at(phi)
         return table
 
     def advance(carry: Carry, done: int, left: int) -> Advance:
@@ -62,8 +62,9 @@ def maximise(
             phi, gain = better_params(table, carry["log_weights"])
             # The gain is an estimate, so the step stands only if the evidence bears it out.
             if gain > max(tolerance * n, 1e-6):
+                before = trace[-1] + table.param_prior(table.phi)[0]
                 evidence = total(at(phi).evidence(carry["log_weights"]).sum())
-                if evidence > trace[-1]:
+                if evidence + table.param_prior(phi)[0] > before:
                     carry, trace = carry | {"params": phi}, np.append(trace[:-1], evidence)
                     converged = False
         return Advance(carry, trace, converged)

@@ -18,6 +18,7 @@ from ...inputs.program import Program, Values
 from ...inputs.tasks import Ragged, Rows
 from ...kernels.grid import grid_table
 from ...protocol.chunks import chunks, map_tasks
+from ..separation import log_f, log_f_slopes
 from .lattice import Lattice
 
 _BLOCK_CELLS = 2**20
@@ -33,15 +34,37 @@ class Moments(NamedTuple):
     mass: np.ndarray
 
 
+class ParamPrior(NamedTuple):
+    """A log-F prior on `contrasts @ (phi - centre)`. With no contrasts it is flat."""
+
+    centre: np.ndarray
+    contrasts: np.ndarray
+
+    def __call__(self, phi: np.ndarray) -> tuple[float, np.ndarray]:
+        """The log-density and its gradient."""
+        shift = phi - self.centre
+        return log_f(self.contrasts @ shift), log_f_slopes(self.contrasts, shift)[0]
+
+
 class Table:
     """The log-likelihood of this process's tasks at each point, for one value of the params."""
 
-    def __init__(self, program: Program, tasks: Ragged, lattice: Lattice, phi: np.ndarray) -> None:
+    def __init__(
+        self, program: Program, tasks: Ragged, lattice: Lattice, phi: np.ndarray, prior: ParamPrior
+    ) -> None:
         self.program, self.tasks, self.lattice, self.phi = program, tasks, lattice, phi
+        self.param_prior = prior
         valid = lattice.log_written > -np.inf
         fixed = jax.device_put((lattice.points, valid, phi))
         parts = chunks(tasks, per_task=len(valid))
         self.values = map_tasks(lambda part: _table(program, *fixed, part.rows), parts, len(tasks))
+
+    def at(self, phi: np.ndarray) -> Table:
+        return Table(self.program, self.tasks, self.lattice, phi, self.param_prior)
+
+    def objective(self, log_prior: np.ndarray) -> float:
+        """What the params maximise: all tasks' log-evidence, and their own log-prior."""
+        return float(total(self.evidence(log_prior).sum())) + self.param_prior(self.phi)[0]
 
     @cached_property
     def sharded(self) -> Array:
