@@ -63,7 +63,7 @@ def _climb(table: Table, draws: Any, root: np.ndarray, *, expected: bool) -> tup
     def loss(step: np.ndarray, scale: np.ndarray) -> tuple[float, np.ndarray]:
         gain, gradient, _ = measure(x := start + scale * step)
         log_prior, pull = table.param_prior(x[: len(table.phi)])
-        gain += log_prior - table.param_prior(table.phi)[0]
+        gain = gain + log_prior - table.param_prior(table.phi)[0]
         gradient = gradient + np.pad(pull, (0, len(root)))
         finite = np.isfinite(gain) and np.isfinite(gradient).all()
         return (-gain, -scale * gradient) if finite else (np.inf, np.zeros_like(step))
