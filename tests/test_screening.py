@@ -136,10 +136,11 @@ def test_the_weak_prior_does_not_depend_on_where_zero_lies(events):
 
     years = np.arange(256) % 8 - 3.5
     rows = events.assign(y=1 * (np.random.default_rng(0).logistic(size=256) < 0.4 * years))
-    pooled = sm.Logit(rows.y, sm.add_constant(years)).fit(disp=0).params.iloc[1]
+    pooled = sm.Logit(rows.y, sm.add_constant(years)).fit(disp=0)
     for x, unit in ((years, 1), (years + 2000, 1), (365 * years, 365)):
-        slope = mb.fit(model, rows.assign(x=x), check=False).params["b"]
-        assert slope * unit == pytest.approx(pooled, rel=0.1)
+        slope = mb.fit(model, rows.assign(x=x), check=False).summary().iloc[1]
+        assert slope["mean"] * unit == pytest.approx(pooled.params.iloc[1], rel=0.1)
+        assert slope["sd"] * unit == pytest.approx(pooled.bse.iloc[1], rel=0.25)
 
 
 def test_the_last_level_of_an_ordered_target_is_the_event(events):

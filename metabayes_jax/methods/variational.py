@@ -111,7 +111,9 @@ class Variational(GaussianMethod):
         sites = expect(alternation.loosened(state, frame.unit), training.tasks, 0)
         flat = alternation.site_statistics(sites, training.tasks.sizes, frame.origin)
         none = np.zeros(0)
-        bare = frame._replace(params=none, param_centre=none, param_scale=none, link=on_means)
+        bare = frame._replace(
+            params=none, param_centre=none, param_scale=none, link=on_means, coupling=None
+        )
         hierarchy = Hierarchy(SiteEvidence(), even_parts([flat], 1), bare, none, False)
         aside = replace(training, steps=None, checkpoint=None)
         drawn, _ = hierarchy.fit(aside, self.components, True, _DRAWS)

@@ -30,6 +30,8 @@ class Frame(NamedTuple):
         rows: The mean number of rows in a task.
         centre: The coefficients about which a linear model's statistics are taken.
         link: The `link_contrasts` of the means and params, which have a log-F prior.
+        coupling: How the best origin moves with the params, as an intercept does with the slope
+            of an uncentred feature. Means are measured from the origin so moved.
     """
 
     origin: Any
@@ -41,6 +43,12 @@ class Frame(NamedTuple):
     rows: Any
     centre: Any = None
     link: Any = None
+    coupling: Any = None
+
+    def shifts(self, means: Any, phi: Any) -> Any:
+        """From the origin, in the latents' own units."""
+        moved = 0.0 if self.coupling is None else self.coupling @ (phi - self.params)
+        return means @ self.unit.T + moved
 
 
 class Layout(NamedTuple):
@@ -107,7 +115,7 @@ class Layout(NamedTuple):
     def prior(self, frame: Frame, theta: Any, xp: Any = np) -> tuple[Any, Any, Any, Any]:
         """The same in the latents' own units."""
         log_weights, means, factors, phi = self.unpack(frame, theta, xp)
-        return log_weights, frame.origin + means @ frame.unit.T, frame.unit @ factors, phi
+        return log_weights, frame.origin + frame.shifts(means, phi), frame.unit @ factors, phi
 
     def log_hyperprior(self, frame: Frame, theta: Array) -> Array:
         """The log-density of `theta` when calibrating, up to a constant."""
@@ -122,7 +130,7 @@ class Layout(NamedTuple):
         on_links = 0.0
         if frame.link is not None:
             shared = jnp.tile(phi - frame.params, (self.components, 1))
-            effects = jnp.hstack([means @ frame.unit.T, shared]) @ frame.link.T
+            effects = jnp.hstack([frame.shifts(means, phi), shared]) @ frame.link.T
             on_links = log_f(effects[:, : self.size], jnp) + log_f(effects[0, self.size :], jnp)
         by_latent = on_sd + on_mean + on_correlation
         return by_latent.sum() + 2 * log_weights.sum() + on_params.sum() + on_links

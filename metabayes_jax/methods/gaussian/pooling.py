@@ -73,6 +73,7 @@ def pooled_frame(program: Program, training: Training) -> Frame:
             bounded = ascent(1.0, link[: len(best), : len(best)])
             best = bounded.climb(best, 100, Control()).carry["position"]
     _, _, information, scatter = (np.asarray(part, float) for part in measure(best))
+    cross = np.pad(information[:size, size:], [(0, 0), (0, program.param_size - moved)])
     information, scatter = information[:size, :size], scatter[:size, :size]
     used, covariance = rows.real.sum(), definite_inverse(information)
     # Counts vary more than a Poisson allows once their tasks are pooled.
@@ -87,7 +88,8 @@ def pooled_frame(program: Program, training: Training) -> Frame:
     frame = Frame(
         best[:size], unit, ceiling, params, training.params, param_scale, n_rows / n_tasks
     )
-    return frame._replace(link=link)
+    coupling = -unit @ unit.T @ cross / used / dispersion * ~constrained(program.params)
+    return frame._replace(link=link, coupling=coupling)
 
 
 def sample_rows(training: Training, n: int) -> Rows:
