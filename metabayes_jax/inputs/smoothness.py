@@ -1,5 +1,6 @@
 """Recognising likelihoods with jumps or kinks, on which Newton's method is no guide."""
 
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from .program import Program
 _KINKED = ("Laplace", "AsymmetricLaplace", "AsymmetricLaplaceQuantile")
 
 
+@lru_cache(maxsize=64)
 def roughness(program: Program) -> str | None:
     """Why the likelihood is not smooth in the latents, if it is not."""
     for site in program.targets.values():
