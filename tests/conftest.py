@@ -15,6 +15,7 @@ if version("jaxlib").startswith("0.10."):  # later releases refuse the flag
     FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join(FLAGS)
 os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # each worker has one core
 gc.set_threshold(100_000)
 
 

@@ -58,6 +58,7 @@ def test_a_negative_number_of_steps_is_refused():
         mb.baselines.reverse_hg(loss(0), loss(1), {}, {}, steps=-1, rate=0.1)
 
 
+@pytest.mark.slow
 def test_the_quick_study_beats_its_baselines(tmp_path):
     tables = bilevel.main(["--quick", "--out", str(tmp_path)])
     errors = tables["representation"]["test MSE"]

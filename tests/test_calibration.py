@@ -142,6 +142,7 @@ def test_a_mixture_finds_two_kinds_of_task(kind):
     assert draws[draws > 0].std() == pytest.approx(0.3, abs=0.07)
 
 
+@pytest.mark.slow
 def test_the_tables_study_runs(tmp_path):
     tables(["--quick", "--out", str(tmp_path)])
     summary = pd.read_csv(tmp_path / "normal.csv").set_index(["training", "table"])

@@ -179,6 +179,7 @@ def test_the_official_folders_are_split_by_alphabet(tmp_path):
         data.read(folder / "0.png")
 
 
+@pytest.mark.slow
 def test_the_quick_study_learns_generated_characters(tmp_path):
     images = np.concatenate(list(data.scribbles(16).values()))
     np.savez(tmp_path / "small.npz", images=images, vinyals_split=np.repeat(data.SPLITS, 16))

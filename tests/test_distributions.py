@@ -251,6 +251,7 @@ def skip_if_absent(name):
         pytest.skip("not in this NumPyro")
 
 
+@pytest.mark.filterwarnings("ignore:Out-of-support")  # of one component of a mixture
 @pytest.mark.parametrize("name", LAWS)
 def test_each_distribution_agrees_with_its_own_samples(name):
     """All that a prediction asks of a distribution: its density, draws, moments and CDF."""

@@ -77,6 +77,7 @@ def test_calibration_leaves_the_mean_of_a_count_in_bounds():
     assert 1 < ours["mean"].item() / plug_in["mean"].item() < 2
 
 
+@pytest.mark.slow
 def test_a_bayesian_network_of_thousands_of_weights_learns_the_family():
     def waves(key):
         amplitude, x = jax.random.uniform(key, (), minval=0.5, maxval=1.5), jnp.linspace(-2, 2, 16)
@@ -97,6 +98,7 @@ def scaled_network(x, y=None):
     numpyro.sample("y", dist.Normal(size * net(x[:, None])[:, 0], 0.1), obs=y)
 
 
+@pytest.mark.slow
 def test_a_mean_field_guide_learns_a_shared_flax_module():
     random = np.random.default_rng(0)
     x = random.uniform(-2, 2, (12, 8))

@@ -1,8 +1,11 @@
 """Small runs of the body fat and coverage studies."""
 
+import pytest
+
 from experiments import bodyfat, coverage
 
 
+@pytest.mark.slow
 def test_body_fat(tmp_path):
     ratio = bodyfat.main(["--quick", "--out", str(tmp_path)])["ratio"]
     assert ratio["em"] <= 0.8 and ratio["mirror"] <= 0.8

@@ -48,6 +48,7 @@ def test_the_meta_gradient_includes_how_the_trajectories_depend_on_the_policy():
         assert abs(slope(0.0, replace(settings, memory=0.0), 0.0)) < 0.8 * abs(expected)
 
 
+@pytest.mark.slow
 def test_the_quick_study_learns_to_adapt(tmp_path):
     table = study.main(["--quick", "--out", str(tmp_path)])
     assert table.loc["MAML", "1 updates"] > 0.6 * table.loc["MAML", "0 updates"]

@@ -86,6 +86,7 @@ def assert_one_device_answer(name, results):
 
 
 @pytest.mark.parametrize("name", worker.SPREAD)
+@pytest.mark.slow
 def test_four_devices_give_the_one_device_answer(name, four_devices):
     assert four_devices["devices"] == 4
     assert_one_device_answer(name, four_devices)

@@ -49,6 +49,7 @@ def test_scored_predictions_follow_one_step_on_the_squared_error_of_the_support_
     np.testing.assert_array_equal(found["y"], tasks["y"][:, 20:].ravel())
 
 
+@pytest.mark.slow
 def test_quick_run_writes_scores_and_figures(tmp_path):
     main(["--quick", "--out", str(tmp_path)])
     table = pd.read_csv(tmp_path / "quick" / "metasgd.csv", index_col="method")

@@ -14,6 +14,7 @@ def claiming(answer, seconds, folder):
     return Trial(lambda: Timed(answer, seconds, seconds))
 
 
+@pytest.mark.slow
 def test_the_harness_scales_times_checks_answers_and_reports_absent_peers():
     contenders = [
         Contender("ours", partial(claiming, 1.0, 2.0)),
@@ -27,6 +28,7 @@ def test_the_harness_scales_times_checks_answers_and_reports_absent_peers():
     assert "| absent |  |  |  |  |  |  | not run |" in study.markdown("Made up", table)
 
 
+@pytest.mark.slow
 def test_the_quick_study_agrees_with_its_peers(tmp_path):
     only = ["--only=table", "--only=mixed-8", "--without=lme4"]
     tables = study.main(["--quick", "--out", str(tmp_path), *only])
