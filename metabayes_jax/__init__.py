@@ -6,17 +6,18 @@ from typing import TYPE_CHECKING, Any
 from .errors import DataError, MetaBayesWarning, ModelError
 
 if TYPE_CHECKING:
-    from . import baselines, kernels, plots
-    from .evaluation import evaluate
-    from .fitting import fit
-    from .inputs.regression import Regression
-    from .inputs.tasks import Tasks
+    from . import baselines, kernels
+    from .api.fitting import fit
+    from .api.prior import Posterior, Prior, load
+    from .data.tasks import Tasks
+    from .evaluation import evaluate, plots
+    from .methods.base import Method
     from .methods.conjugate import Conjugate
     from .methods.grid import Grid
     from .methods.laplace import Laplace
     from .methods.prototypes import Prototypes
     from .methods.variational import Variational
-    from .prior import Posterior, Prior, load
+    from .tabular.regression import Regression
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Grid",
     "Laplace",
     "MetaBayesWarning",
+    "Method",
     "ModelError",
     "Posterior",
     "Prior",
@@ -45,15 +47,16 @@ _HOMES = {
     "Conjugate": "methods.conjugate",
     "Grid": "methods.grid",
     "Laplace": "methods.laplace",
-    "Posterior": "prior",
-    "Prior": "prior",
+    "Method": "methods.base",
+    "Posterior": "api.prior",
+    "Prior": "api.prior",
     "Prototypes": "methods.prototypes",
-    "Regression": "inputs.regression",
-    "Tasks": "inputs.tasks",
+    "Regression": "tabular.regression",
+    "Tasks": "data.tasks",
     "Variational": "methods.variational",
     "evaluate": "evaluation",
-    "fit": "fitting",
-    "load": "prior",
+    "fit": "api.fitting",
+    "load": "api.prior",
 }
 
 

@@ -19,7 +19,7 @@ import numpyro.distributions as dist
 import pandas as pd
 
 import metabayes_jax as mb
-from metabayes_jax.protocol import loop
+from metabayes_jax.runtime import loop
 
 TASKS, FIRST_PROCESS = 23, 9  # neither count divides by 2 or 4
 

@@ -19,10 +19,10 @@ from metabayes_jax import baselines
 from metabayes_jax.baselines.inner import descend
 from metabayes_jax.baselines.points import select, written_point
 from metabayes_jax.baselines.rates import hypergradient
-from metabayes_jax.inputs.program import Program
-from metabayes_jax.inputs.tasks import Ragged, Rows
-from metabayes_jax.protocol import episodes
-from metabayes_jax.protocol.episodes import Episode, Episodes
+from metabayes_jax.data.tasks import Ragged, Rows
+from metabayes_jax.learning import episodes
+from metabayes_jax.learning.episodes import Episode, Episodes
+from metabayes_jax.model.program import Program
 
 RATE = 0.1
 SHAPES = {"x": (), "y": ()}

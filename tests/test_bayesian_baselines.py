@@ -12,9 +12,9 @@ from scipy.stats import multivariate_normal
 import metabayes_jax as mb
 from metabayes_jax.baselines import PLATIPUS, VERSA, Amortised, Attentive, Recurrent
 from metabayes_jax.baselines.noise import divergence, signs_like
-from metabayes_jax.inputs.program import Program
-from metabayes_jax.inputs.tasks import Rows
-from metabayes_jax.protocol.episodes import Episode
+from metabayes_jax.data.tasks import Rows
+from metabayes_jax.learning.episodes import Episode
+from metabayes_jax.model.program import Program
 
 MEAN, SD, SHOTS = 3.0, 2.0, 2
 OPTIONS = {"shots": SHOTS, "queries": 4, "tasks_per_step": 64, "steps": 1000}

@@ -11,7 +11,7 @@ from scipy.special import logsumexp
 import metabayes_jax as mb
 from experiments.tables.__main__ import main as tables
 from metabayes_jax.kernels.linear import Statistics
-from metabayes_jax.methods.gaussian.statistics import score
+from metabayes_jax.learning.statistics import score
 
 MODEL = mb.Regression("y", ["x"])
 SHARED = mb.Regression("y", ["x"], noise="shared")

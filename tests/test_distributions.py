@@ -15,7 +15,7 @@ from scipy import stats
 
 import metabayes_jax as mb
 from metabayes_jax.distributions import CLASSES, cdf, corrected, draw, log_density, moments, plain
-from metabayes_jax.protocol.method import Adapted, Atoms, Method
+from metabayes_jax.methods.base import Adapted, Atoms, Method
 
 N = 4000
 COVARIANCE = np.array([[1.0, 0.4], [0.4, 2.0]])

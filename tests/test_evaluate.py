@@ -10,7 +10,7 @@ from scipy import stats
 
 import metabayes_jax as mb
 from metabayes_jax.evaluation import scores, splits
-from metabayes_jax.evaluation.contenders import STANDARD
+from metabayes_jax.evaluation.candidates import STANDARD
 from metabayes_jax.evaluation.summary import summarise
 
 MODEL = mb.Regression("y", ["x"])

@@ -12,11 +12,11 @@ from scipy.special import logsumexp, softmax
 from scipy.stats import multivariate_normal, norm
 
 import metabayes_jax as mb
-from metabayes_jax.inputs.linearity import linear_structure
-from metabayes_jax.inputs.program import Program
-from metabayes_jax.inputs.tasks import Rows
-from metabayes_jax.methods import features
-from metabayes_jax.protocol.episodes import Episode
+from metabayes_jax.data.tasks import Rows
+from metabayes_jax.learning import features
+from metabayes_jax.learning.episodes import Episode
+from metabayes_jax.model.linearity import linear_structure
+from metabayes_jax.model.program import Program
 
 
 def waves(seed, n, rows, noise=0.2):

@@ -14,7 +14,7 @@ from metabayes_jax import DataError
 from metabayes_jax.cli.options import Dialect
 from metabayes_jax.cli.reading import Role, read_table
 from metabayes_jax.cli.writing import check_outputs, write_table
-from metabayes_jax.files import write_atomically
+from metabayes_jax.runtime.files import write_atomically
 
 # Stops with its draft written, until it is given a line.
 WRITER = """

@@ -15,8 +15,8 @@ from scipy import stats
 from scipy.special import logsumexp, softmax
 
 import metabayes_jax as mb
-from metabayes_jax.methods.grid.density import Interpolated
-from metabayes_jax.protocol import loop
+from metabayes_jax.priors.grid import Interpolated
+from metabayes_jax.runtime import loop
 
 tasks = mb.Tasks.from_arrays
 AXIS = np.linspace(-8, 8, 401)

@@ -13,7 +13,7 @@ from scipy import stats
 from metabayes_jax import kernels
 from metabayes_jax.kernels.newton import find_mode
 from metabayes_jax.kernels.sweep import integrate
-from metabayes_jax.mixture import Mixture
+from metabayes_jax.predictive.mixture import Mixture
 
 seeded = settings(max_examples=15, deadline=None, derandomize=True, database=None)
 linear_posterior = jax.jit(kernels.linear_posterior)

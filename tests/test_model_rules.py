@@ -15,8 +15,8 @@ from numpyro.infer import autoguide
 from scipy import stats
 
 import metabayes_jax as mb
-from metabayes_jax.inputs.program import Program
-from metabayes_jax.inputs.smoothness import roughness
+from metabayes_jax.model.program import Program
+from metabayes_jax.model.smoothness import roughness
 
 ROWS = pd.DataFrame({"task": [0, 0, 1], "x": [1.0, -1.0, 1.0], "y": [0.5, 2.0, 1.5]})
 GRID = mb.Grid({"a": np.linspace(-8, 8, 321)}, steps=0)

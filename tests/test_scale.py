@@ -15,7 +15,7 @@ import pytest
 import scale_worker as worker
 
 import metabayes_jax as mb
-from metabayes_jax.protocol import episodes
+from metabayes_jax.learning import episodes
 
 # Sums are taken in another order. Adam magnifies that rounding, and MAML works in float32.
 TOLERANCE = {"Grid": 1e-9, "Conjugate": 1e-6, "Variational": 1e-3, "MAML": 1e-4}

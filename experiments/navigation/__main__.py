@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from metabayes_jax.protocol.method import Control
+from metabayes_jax.runtime.loop import Control
 
 from .. import common
 from .learning import Settings, train, update

@@ -14,8 +14,8 @@ import optax
 from jax import Array
 from jaxtyping import Float
 
-from metabayes_jax.protocol import loop
-from metabayes_jax.protocol.method import Control
+from metabayes_jax.runtime import loop
+from metabayes_jax.runtime.loop import Control
 
 from .world import Paths, Policy, draw_goals, log_prob, new_policy, roll_out
 

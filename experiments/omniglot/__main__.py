@@ -18,7 +18,7 @@ import pandas as pd
 
 import metabayes_jax as mb
 from metabayes_jax import baselines
-from metabayes_jax.files import write_atomically
+from metabayes_jax.runtime.files import write_atomically
 
 from .. import common
 from . import data

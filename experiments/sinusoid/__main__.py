@@ -11,7 +11,7 @@ from itertools import product
 
 import pandas as pd
 
-from metabayes_jax.files import write_atomically
+from metabayes_jax.runtime.files import write_atomically
 
 from .. import common
 from . import figures

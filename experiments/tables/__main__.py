@@ -13,8 +13,8 @@ import pandas as pd
 
 import metabayes_jax as mb
 from experiments.common import parser, publish
-from metabayes_jax.evaluation.contenders import MIXED, NO_POOLING, OURS, POOLING, Fitter
-from metabayes_jax.inputs.table import Table as View
+from metabayes_jax.data.table import Table as View
+from metabayes_jax.evaluation.candidates import MIXED, NO_POOLING, OURS, POOLING, Fitter
 
 from . import nuts
 from .data import NORMAL, OTHER, TRAINING, Table, score, split_rows, split_tasks

@@ -18,10 +18,10 @@ from jax.scipy.special import logsumexp
 from numpyro.infer import MCMC, NUTS, init_to_value
 
 import metabayes_jax as mb
-from metabayes_jax.inputs.linearity import linear_structure
-from metabayes_jax.methods.gaussian.frame import Frame, Layout
-from metabayes_jax.methods.gaussian.least_squares import pool
-from metabayes_jax.protocol.method import Training
+from metabayes_jax.learning.hyperprior import Frame, Layout
+from metabayes_jax.learning.linear import pool
+from metabayes_jax.methods.base import Training
+from metabayes_jax.model.linearity import linear_structure
 
 _LAYOUT = Layout(size=3, components=1, calibrate=True)  # intercept, slope and log noise
 

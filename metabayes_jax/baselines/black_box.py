@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..data.tasks import Rows
 from ..errors import ModelError, require_count
-from ..inputs.program import Program
-from ..inputs.tasks import Rows
-from ..protocol.method import Belief, State
+from ..methods.base import Belief, State
+from ..model.program import Program
 from .encoders import Encoder, block, dense, layer, perceptron
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..errors import require_count
-from ..inputs.program import Program
+from ..model.program import Program
 from .maml import MAML, Weights, as_names
 from .points import Point, names, select
 

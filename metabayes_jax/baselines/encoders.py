@@ -15,13 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..data.tasks import Rows
 from ..errors import require_count
-from ..inputs.program import Program, Values
-from ..inputs.tasks import Rows
-from ..protocol import classes
-from ..protocol.episodes import Episode, pooled_rows
-from ..protocol.episodic import Episodic
-from ..protocol.method import Adapted, Atoms, Belief, State, Training
+from ..learning.episodes import Episode, pooled_rows
+from ..methods.base import Adapted, Atoms, Belief, State, Training
+from ..methods.episodic import Episodic
+from ..model import classes
+from ..model.program import Program, Values
 from . import tuning
 from .points import Point, mean_loss, select, to_values, to_vector
 from .saddle import first_point

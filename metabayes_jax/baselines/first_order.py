@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from ..inputs.program import Program
-from ..protocol.episodes import Episode
+from ..learning.episodes import Episode
+from ..model.program import Program
 from .maml import MAML, Weights
 from .points import Point
 

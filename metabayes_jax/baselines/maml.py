@@ -13,10 +13,9 @@ import optax
 from jax import Array
 from jax.tree_util import Partial
 
+from ..data.tasks import Rows
 from ..errors import ModelError, require_choice, require_count
-from ..inputs.program import Program
-from ..inputs.tasks import Rows
-from ..protocol.episodes import (
+from ..learning.episodes import (
     Episode,
     Episodes,
     Loss,
@@ -26,14 +25,15 @@ from ..protocol.episodes import (
     require_positive,
     train,
 )
-from ..protocol.method import Adapted, Atoms, Belief, Method, State, Training
+from ..methods.base import Adapted, Atoms, Belief, Method, State, Training
+from ..model.program import Program
 from . import tuning
 from .inner import DIRECTIONS, descend
 from .points import Point, layout, mean_loss, select, to_values, to_vector
 from .saddle import first_point
 
 if TYPE_CHECKING:
-    from ..prior import Prior
+    from ..api.prior import Prior
 
 Weights = dict[str, Any]  # what the outer loop learns: "start", and whatever a variant adds
 _STEPS = 2000

@@ -14,10 +14,10 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import biject_to
 
+from ..data.tasks import Rows
 from ..errors import ModelError, listing, suggestion
-from ..inputs.program import Program, Values
-from ..inputs.tasks import Rows
-from ..inputs.written import written_gaussian
+from ..model.program import Program, Values
+from ..model.written import written_gaussian
 
 Point = dict[str, Any]
 

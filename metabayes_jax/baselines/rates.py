@@ -10,8 +10,8 @@ import optax
 from jax import Array
 
 from ..errors import ModelError, require_count
-from ..inputs.program import Program
-from ..protocol.episodes import Episode, adam, require_positive
+from ..learning.episodes import Episode, adam, require_positive
+from ..model.program import Program
 from .maml import MAML, Weights, as_names
 from .points import Point, select
 

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..inputs.program import Program
-from ..inputs.tasks import Rows
-from ..inputs.written import written_gaussian
-from ..protocol.episodes import pooled_rows
-from ..protocol.method import Training
+from ..data.tasks import Rows
+from ..learning.episodes import pooled_rows
+from ..methods.base import Training
+from ..model.program import Program
+from ..model.written import written_gaussian
 from .points import Point, to_point, to_values, to_vector, written_point
 
 _STEPS = 8  # enough for a latent whose gradient is zero only until others have moved

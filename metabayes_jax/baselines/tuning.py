@@ -10,10 +10,10 @@ import optax
 import scipy.optimize
 from jax import Array
 
-from ..devices import precision
-from ..inputs.program import Program
-from ..inputs.tasks import Rows
-from ..inputs.written import written_gaussian
+from ..data.tasks import Rows
+from ..model.program import Program
+from ..model.written import written_gaussian
+from ..runtime.devices import precision
 from .points import Point, mean_loss, to_point, to_values, to_vector
 
 SMALL = 64  # the most numbers in a model that is not treated as a network

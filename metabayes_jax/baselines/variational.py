@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..data.tasks import Rows
 from ..errors import require_count
-from ..inputs.program import Program, Values
-from ..inputs.tasks import Rows
-from ..protocol.episodes import Episode, require_positive
-from ..protocol.method import Adapted, Atoms, Belief, State, Training
+from ..learning.episodes import Episode, require_positive
+from ..methods.base import Adapted, Atoms, Belief, State, Training
+from ..model.program import Program, Values
 from .inner import descend
 from .maml import MAML, Weights
 from .noise import divergence, normal_like, signs_like

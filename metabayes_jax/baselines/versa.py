@@ -10,14 +10,14 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import logsumexp
 
+from ..data.tasks import Rows
 from ..distributions import each
 from ..errors import require_count
-from ..inputs.program import Program, Values
-from ..inputs.rules import require_unweighted
-from ..inputs.tasks import Rows
-from ..protocol import classes
-from ..protocol.episodes import Episode
-from ..protocol.method import Atoms, Belief, State, Training
+from ..learning.episodes import Episode
+from ..methods.base import Atoms, Belief, State, Training
+from ..model import classes
+from ..model.program import Program, Values
+from ..model.rules import require_unweighted
 from .encoders import Encoder, block, emit, perceptron, shortened
 from .noise import normal_like
 from .points import Point, to_values

@@ -9,7 +9,7 @@ import pandas as pd
 import metabayes_jax as mb
 
 from ..errors import DataError, count, require_level, warn
-from ..evaluation.contenders import OURS, STANDARD
+from ..evaluation.candidates import OURS, STANDARD
 from . import messages, writing
 from .models import Problem, blaming, load_model, model_file, pose, roles_of
 from .options import Dialect, Request

@@ -10,8 +10,8 @@ import pandas as pd
 
 import metabayes_jax as mb
 
-from .. import plots
-from ..files import write_atomically
+from ..evaluation import plots
+from ..runtime.files import write_atomically
 from . import messages, writing
 from .commands import beside
 from .models import pose

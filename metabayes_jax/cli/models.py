@@ -14,8 +14,8 @@ import pandas as pd
 import metabayes_jax as mb
 
 from ..errors import DataError, ModelError, listing, require_choice, suggestion
-from ..inputs.design import Design
-from ..learned import Learned
+from ..predictive.learned import Learned
+from ..tabular.design import Design
 from .options import METHODS, Dialect, Request, names
 from .reading import Role, read_table
 from .sheets import key

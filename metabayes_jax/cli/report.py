@@ -15,11 +15,10 @@ import pandas as pd
 
 import metabayes_jax as mb
 
-from .. import plots
+from ..data.table import Table
 from ..errors import DataError, ModelError, count
-from ..evaluation import Evaluation, splits
-from ..files import write_atomically
-from ..inputs.table import Table
+from ..evaluation import Evaluation, plots, splits
+from ..runtime.files import write_atomically
 from . import messages
 from .models import Problem, roles_of
 from .verdict import Verdict, score_table

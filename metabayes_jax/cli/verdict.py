@@ -9,7 +9,7 @@ from scipy.special import stdtrit
 
 from ..errors import count
 from ..evaluation import Evaluation
-from ..evaluation.contenders import MIXED, NO_POOLING, POOLING, WRITTEN
+from ..evaluation.candidates import MIXED, NO_POOLING, POOLING, WRITTEN
 from .writing import figure
 
 # Whether learning across tasks helps is judged against methods that learn no prior.

@@ -20,7 +20,7 @@ import pyarrow as pa
 from openpyxl.styles import Font
 
 from ..errors import DataError
-from ..files import write_atomically
+from ..runtime.files import write_atomically
 from . import messages
 from .sheets import SPREADSHEET_DIGITS
 

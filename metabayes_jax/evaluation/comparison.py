@@ -13,6 +13,7 @@ import pandas as pd
 from rich.console import Console
 from rich.progress import track
 
+from ..data.table import Table, Task, task_columns
 from ..errors import (
     DataError,
     MetaBayesWarning,
@@ -24,9 +25,8 @@ from ..errors import (
     require_level,
     warn,
 )
-from ..inputs.table import Table, Task, task_columns
 from . import splits
-from .contenders import Fitter, contenders
+from .candidates import Fitter, contenders
 from .scores import Scored, Scorer
 from .summary import Evaluation, summarise
 

@@ -13,12 +13,12 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
-from .. import prediction
+from ..api.prior import Posterior, Prior
+from ..data.tasks import Rows
 from ..distributions import draw, each
-from ..inputs.program import Program
-from ..inputs.tasks import Rows
-from ..prior import Posterior, Prior
-from ..protocol.method import Belief, Method, State
+from ..methods.base import Belief, Method, State
+from ..model.program import Program
+from ..predictive import prediction
 
 DRAWS = 400
 _NOISE = "noise of the draws"  # rides among the columns, under a name no argument can have

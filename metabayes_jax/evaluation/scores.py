@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from .. import prediction
-from ..inputs.table import Table
-from ..prior import Prior
-from .contenders import timed
+from ..api.prior import Prior
+from ..data.table import Table
+from ..predictive import prediction
+from .candidates import timed
 from .draws import draw_rows
 from .splits import Split, subset
 

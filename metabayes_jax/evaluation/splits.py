@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from ..data.table import Table, by_row
+from ..data.tasks import Tasks
 from ..errors import DataError, count, listing, warn
-from ..inputs.design import Design
-from ..inputs.regression import Regression
-from ..inputs.schema import Mapped
-from ..inputs.table import Table, by_row
-from ..inputs.tasks import Tasks
+from ..model.schema import Mapped
+from ..tabular.design import Design
+from ..tabular.regression import Regression
 
 
 class Split(NamedTuple):

@@ -1,1 +1,1 @@
-"""The ways to learn a prior and adapt it."""
+"""The methods: each a set of options that composes a prior, its inference and its learning."""

@@ -1,12 +1,12 @@
 """Picking a method from a model's structure."""
 
-from ..inputs.linearity import linear_structure
-from ..inputs.program import Program
-from ..inputs.smoothness import roughness
-from ..inputs.written import written_gaussian
-from ..protocol.method import Method
+from ..model.linearity import linear_structure
+from ..model.program import Program
+from ..model.smoothness import roughness
+from ..model.written import written_gaussian
 from . import conjugate
-from .gaussian.base import FULL_RANK
+from .base import Method
+from .gaussian import FULL_RANK
 from .grid import Grid
 from .laplace import Laplace
 from .variational import Variational

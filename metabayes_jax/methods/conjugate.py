@@ -12,19 +12,19 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import logsumexp
 
+from ..data.tasks import Rows
 from ..errors import ModelError, require_count
-from ..inputs.linearity import Linear, linear_structure, linearise
-from ..inputs.program import Program, Values
-from ..inputs.regression import Predictor
-from ..inputs.tasks import Rows
 from ..kernels.linear import nodes
 from ..kernels.sweep import condition
-from ..protocol.method import Adapted, Atoms, Belief, State, Training
-from .features import fit_features
-from .gaussian import base
-from .gaussian.base import GaussianMethod, Gaussians
-from .gaussian.least_squares import fit_linear, task_statistics
-from .gaussian.widening import restrain
+from ..learning.features import fit_features
+from ..learning.linear import fit_linear, task_statistics
+from ..learning.tails import restrain
+from ..model.linearity import Linear, linear_structure, linearise
+from ..model.program import Program, Values
+from ..tabular.regression import Predictor
+from . import gaussian as base
+from .base import Adapted, Atoms, Belief, State, Training
+from .gaussian import GaussianMethod, Gaussians
 
 MAX_LATENTS = 256
 NETWORK = 64  # a model with more shared numbers than this is trained on episodes

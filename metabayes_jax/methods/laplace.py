@@ -12,18 +12,18 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.scipy.special import logsumexp
 
-from ..devices import span
-from ..inputs.program import Program
-from ..inputs.sites import constrained
-from ..inputs.tasks import Rows
+from ..data.tasks import Rows
 from ..kernels.newton import find_mode, laplace_evidence
-from ..protocol.method import Adapted, Atoms, Belief, State, Training
-from .gaussian import base
-from .gaussian.base import GaussianMethod, Gaussians, whitened_density
-from .gaussian.frame import Frame
-from .gaussian.hierarchy import Hierarchy, Scored, row_parts
-from .gaussian.pooling import pooled_frame
-from .gaussian.widening import restrain, widen
+from ..learning.hyperprior import Frame
+from ..learning.marginal import Hierarchy, Scored, row_parts
+from ..learning.pooling import pooled_frame
+from ..learning.tails import restrain, widen
+from ..model.program import Program
+from ..model.sites import constrained
+from ..runtime.devices import span
+from . import gaussian as base
+from .base import Adapted, Atoms, Belief, State, Training
+from .gaussian import GaussianMethod, Gaussians, whitened_density
 
 MAX_LATENTS = 128
 _DRAWS = 32

@@ -10,15 +10,15 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
+from ..data.tasks import Rows
 from ..errors import ModelError
-from ..inputs.program import Program, Values
-from ..inputs.rules import require_unweighted
-from ..inputs.tasks import Rows
-from ..inputs.written import written_gaussian
-from ..protocol import classes
-from ..protocol.episodes import Episode
-from ..protocol.episodic import Episodic
-from ..protocol.method import Adapted, Atoms, Belief, State, Training
+from ..learning.episodes import Episode
+from ..model import classes
+from ..model.program import Program, Values
+from ..model.rules import require_unweighted
+from ..model.written import written_gaussian
+from .base import Adapted, Atoms, Belief, State, Training
+from .episodic import Episodic
 
 _ATOMS = 256
 _FLOOR = 1e-6  # of the prior's variance

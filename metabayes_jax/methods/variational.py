@@ -13,20 +13,21 @@ import optax
 from jax import Array
 from jax.scipy.special import logsumexp
 
-from ..devices import span
+from ..data.chunks import chunks, map_tasks
+from ..data.tasks import Ragged, Rows
 from ..errors import ModelError, require_count
-from ..inputs.program import Program, Values
-from ..inputs.tasks import Ragged, Rows
-from ..protocol.chunks import chunks, map_tasks
-from ..protocol.method import Adapted, Atoms, Belief, State, Training
-from .gaussian import alternation, base
-from .gaussian.alternation import Expected
-from .gaussian.base import FULL_RANK, GaussianMethod, Gaussians, scale, whitened_density
-from .gaussian.guides import Inference, is_guide, require_spread
-from .gaussian.hierarchy import Hierarchy
-from .gaussian.pooling import pooled_frame
-from .gaussian.statistics import SiteEvidence, even_parts
-from .gaussian.widening import restrain, widen
+from ..inference.variational import Inference, is_guide, require_spread
+from ..learning import variational_em as alternation
+from ..learning.marginal import Hierarchy
+from ..learning.pooling import pooled_frame
+from ..learning.statistics import SiteEvidence, even_parts
+from ..learning.tails import restrain, widen
+from ..learning.variational_em import Expected
+from ..model.program import Program, Values
+from ..runtime.devices import span
+from . import gaussian as base
+from .base import Adapted, Atoms, Belief, State, Training
+from .gaussian import FULL_RANK, GaussianMethod, Gaussians, scale, whitened_density
 
 _DRAWS = 16
 _POINTS = (1024, 128)  # for few latents and for many, as below

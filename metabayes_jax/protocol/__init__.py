@@ -1,1 +1,1 @@
-"""What a method provides, and the loop and batching that all methods share."""
+"""Released import paths for subclasses of `Method`."""

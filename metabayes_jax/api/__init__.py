@@ -1,0 +1,1 @@
+"""`fit`, `Prior`, `Posterior` and `load`, and the checks that they report."""

@@ -1,0 +1,171 @@
+"""`fit`: from a model and tasks to a `Prior`."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+
+from ..data.screening import screen_columns
+from ..data.table import DEFAULT_TASK, Table, Task, task_columns
+from ..data.tasks import Ragged, Rows, Tasks
+from ..errors import DataError, ModelError, require_count, warn
+from ..methods.base import Method, Training
+from ..methods.choice import choose_method
+from ..model.identity import ADDRESS, Sampler
+from ..model.independence import reference_values, require_independent_rows
+from ..model.program import Program
+from ..model.rules import require_fittable
+from ..model.schema import Mapped, Schema
+from ..predictive.learned import Learned
+from ..runtime.devices import gather, is_joint, jointly, precision, total
+from ..tabular.design import Design
+from ..tabular.regression import Regression
+from .diagnosis import diagnose
+from .prior import Prior
+from .residuals import check_residuals
+
+_SAMPLED_TASKS = (32, 1024)  # the least and most that stand in for a sampler
+_SAMPLED_NUMBERS = 2**22
+
+
+def fit(
+    model: Any,
+    data: pd.DataFrame | Tasks | Callable[[Any], Mapping[str, Any]],
+    *,
+    task: Task | None = None,
+    columns: Mapping[str, Any] | None = None,
+    method: Method | None = None,
+    steps: int | None = None,
+    seed: int = 0,
+    progress: bool | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    check: bool = True,
+) -> Prior:
+    """Learn a prior from many tasks.
+
+    Args:
+        model: A `Regression`, or a NumPyro function for one task.
+        data: A frame, `Tasks`, or a traceable `sampler(key)` that returns one task's arrays.
+        task: The frame's column that says which task a row belongs to, or a list of columns.
+        columns: The column, or list of columns, for each argument not named after its own.
+        method: By default `Conjugate` for a linear-Gaussian model, else the best that applies.
+        steps: Overrides the method's own. 0 keeps the written prior, uncalibrated.
+        progress: Whether a long fit shows a bar; by default it does in a terminal.
+        checkpoint: A file that a long fit keeps its progress in, resumes from, and removes.
+        check: Whether to test the residuals, and warn if the model is wrong for the data.
+    """
+    started, task = time.perf_counter(), task_columns(task)
+    if method is not None and not isinstance(method, Method):
+        raise ModelError(f"method must be an instance such as mb.Laplace(), not {method!r}.")
+    steps = method.steps if steps is None and method is not None else steps
+    if steps is not None:
+        require_count("steps", steps, 0)
+    require_count("seed", seed, 0)
+    sampler = data if callable(data) else None
+    if sampler is not None and steps is None:
+        raise ModelError("A task sampler never runs out, so give steps=.")
+    if isinstance(data, pd.DataFrame) and task is None and DEFAULT_TASK not in data and steps != 0:
+        raise DataError("Say which column tells the tasks apart, with task=.")
+    with precision("float64" if method is None else method.precision), jointly():
+        table = Table.of(data if sampler is None else _sample_tasks(sampler, seed), task)
+        schema = (Design if isinstance(model, Regression) else Mapped).learn(model, table, columns)
+        program = schema.program()
+        tasks, params = schema.tasks(program, table), program.initial_params(seed)
+        if not tasks.sizes.all():
+            tasks = tasks.take(np.flatnonzero(tasks.sizes))
+        if isinstance(schema, Mapped):
+            require_independent_rows(program, tasks.rows, params)
+        targets = [name for target in program.targets for name in schema.sources[target]]
+        reasons, (ranges, problems) = [], screen_columns(schema, table, targets)
+        if steps == 0 or sampler is not None:  # the rows do not limit what is known
+            ranges, problems = {}, []
+        else:
+            problems += schema.problems(tasks.rows)
+        for problem in problems:
+            warn(problem)
+        if method is None:
+            method, reason = choose_method(program, steps)
+            reasons.append(f"{type(method).__name__} was chosen, as {reason}.")
+        require_fittable(program, method.learns_prior and steps != 0)
+        draw = None if sampler is None else _encoded(sampler, schema, program)
+        shown = sys.stderr.isatty() if progress is None else progress
+        training = Training(tasks, draw, params, steps, seed, progress=shown)
+        if checkpoint is not None:
+            identity = _identity(program, method, training)
+            training = replace(training, checkpoint=Path(checkpoint), identity=identity)
+        state, info = method.fit(program, training)
+        if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(jax.device_get(state))):
+            raise ModelError(
+                f"{type(method).__name__} failed: the prior that it found is undefined (NaN). "
+                "Check the model against the data, or try a simpler model or another method."
+            )
+        n_tasks, n_rows = total(np.array([len(tasks), tasks.sizes.sum()])).tolist()
+        info = {"method": type(method).__name__, "tasks": n_tasks, "rows": n_rows} | info
+        if "log_evidence" in info:
+            jacobian = n_rows * np.log(schema.units()[1])
+            info |= {name: info[name] - jacobian for name in ("log_evidence", "objective")}
+        if check and steps != 0:
+            for finding in check_residuals(schema, program, method, state, tasks):
+                problems.append(finding.message)
+                if finding.serious:
+                    warn(finding.message)
+        own = isinstance(schema, Mapped)
+        reference = reference_values(program, state["params"]) if own else None
+        if training.checkpoint is not None:
+            gather(0)  # no process may still be reading it
+            training.checkpoint.unlink(missing_ok=True)
+    info = diagnose(info)
+    info |= {"notes": reasons + info["notes"] + problems, "seconds": time.perf_counter() - started}
+    state = jax.device_get(state)
+    return Prior(Learned(schema, program, method, state, task, info, ranges, reference))
+
+
+def _sample_tasks(sampler: Callable[[Any], Any], seed: int) -> Tasks:
+    """Tasks that fix the scalings, and that methods without episodes are fitted on."""
+    key = jax.random.fold_in(jax.random.key(seed), 2**31 - 1)
+    try:
+        traced = Sampler.of(sampler)
+    except jax.errors.JAXTypeError as error:
+        raise DataError("The sampler must be traceable: use jax.random and jax.numpy.") from error
+    if not isinstance(traced.shapes, Mapping):
+        raise DataError("The sampler must return a dict of one task's arrays, by column name.")
+    size = sum(leaf.size for leaf in jax.tree.leaves(traced.shapes))
+    keys = jax.random.split(key, int(np.clip(_SAMPLED_NUMBERS // max(size, 1), *_SAMPLED_TASKS)))
+    if is_joint():
+        keys = keys[jax.process_index() :: jax.process_count()]
+    return Tasks.from_arrays(**_sample(traced, keys))
+
+
+@partial(jax.jit, static_argnums=0)
+def _sample(sampler: Sampler, keys: Any) -> Any:
+    return jax.vmap(sampler)(keys)
+
+
+def _encoded(sampler: Any, schema: Schema, program: Program) -> Sampler:
+    def draw(key: Any) -> Rows:
+        columns = schema.encode({name: jnp.asarray(v) for name, v in sampler(key).items()})
+        return Rows(columns, {name: jnp.ones(len(columns[name]), bool) for name in program.targets})
+
+    return Sampler.of(draw)
+
+
+def _identity(program: Program, method: Method, training: Training) -> str:
+    """A digest of all that a fit depends on, the same in every process and run."""
+    options = ADDRESS.sub("", f"{method}{training.steps}{training.seed}")
+    digest = hashlib.sha256(program.analysis.fingerprint.digest + options.encode())
+    tasks: Ragged = training.tasks
+    for array in (*jax.tree.leaves(tasks.rows), tasks.sizes, training.params):
+        digest.update(np.ascontiguousarray(array).data)
+    return hashlib.sha256(gather(np.frombuffer(digest.digest(), np.uint8)).tobytes()).hexdigest()

@@ -1,0 +1,262 @@
+"""Testing a fit's residuals for overdispersion, curvature and serial correlation.
+
+The model is linearised at each task's posterior mode, and the task's own coefficients are
+projected out of its Pearson residuals. What is left has a known distribution if the model is
+right, whatever the prior. A finding must be both significant and large enough to matter.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from scipy.special import chdtrc
+
+from ..data.tasks import Ragged
+from ..distributions import corrected, moments
+from ..methods.base import Method, State
+from ..model.program import Program
+from ..model.schema import Schema
+from ..model.smoothness import roughness
+from ..runtime.devices import gather_plain
+
+_ROWS = 4096  # in the sample that is checked
+_TASK_ROWS, _RUN = 512, 64  # a longer task gives this many rows, in runs of neighbours
+_MOST_FEATURES = 64
+_STEPS, _LONGEST_STEP = 40, 3.0  # of Gauss-Newton, in prior SDs
+_Z, _P = 3.7, 1e-4  # the same level of significance
+_COSINES = 4
+# The sizes at which a finding is noted, and at which it is also a warning.
+_DISPERSION = (1.25, 1.5)
+_CURVED_SHARE = (0.05, 0.1)
+_BINARY_SHARE = 0.3  # times those, as a yes or no is mostly noise
+_CORRELATION = (0.3, 0.65)
+
+
+class Finding(NamedTuple):
+    message: str
+    serious: bool
+
+
+def check_residuals(
+    schema: Schema, program: Program, method: Method, state: State, tasks: Ragged
+) -> list[Finding]:
+    """What the first process's tasks show. It is empty for a method or model with no check."""
+    prior, findings = method.moments(program, state), list[Finding]()
+    if prior is None or program.weighted_sites or roughness(program):
+        return findings
+    sample = _sample(tasks)
+    targets = {k: schema.sources[k][0] for k in program.targets if not program.arguments[k].shape}
+    features = schema.numeric_features([n for k in program.targets for n in schema.sources[k]])
+    for target, label in targets.items():
+        with np.errstate(all="ignore"):
+            fit = _linearise(program, target, *prior, state["params"], sample)
+            if fit is None:
+                continue
+            if fit.discrete and not fit.binary:
+                findings += _overdispersion(fit, label)
+            for name in features[:_MOST_FEATURES]:
+                x = schema.encoded_column(sample.rows.columns, name)
+                if x is not None and len(np.unique(x := x[fit.rows])) > 2:
+                    findings += _along(fit, x.astype(float), label, name)
+    return [Finding(*finding) for finding in gather_plain(findings)[0]]
+
+
+def _sample(tasks: Ragged) -> Ragged:
+    """Random tasks of at least two rows, as many as fill `_ROWS`."""
+    order = np.random.default_rng(0).choice(len(tasks), min(len(tasks), 4 * _ROWS), replace=False)
+    sizes = np.minimum(tasks.sizes[order], _TASK_ROWS) * (tasks.sizes[order] > 1)
+    kept = (sizes > 0) & (np.cumsum(sizes) <= _ROWS)
+    order, sizes = order[kept], sizes[kept]
+    owner = np.repeat(np.arange(len(order)), sizes)
+    place = np.arange(len(owner)) - (np.cumsum(sizes) - sizes)[owner]
+    skipped = (tasks.sizes[order] - sizes)[owner] * (place // _RUN) // (_TASK_ROWS // _RUN - 1)
+    return Ragged(
+        tasks.rows.at(tasks.starts[order][owner] + place + skipped), sizes, tasks.ids[order]
+    )
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """Arrays led by rows, task after task. Residuals have a last axis for several sets of them.
+
+    Attributes:
+        rows: Each row's position in the sample.
+        basis: Orthonormal columns that span what the task's coefficients can fit.
+        pearson: The residuals over the model's SD, before the projection.
+    """
+
+    rows: np.ndarray
+    owner: np.ndarray
+    basis: np.ndarray
+    pearson: np.ndarray
+    discrete: bool
+    binary: bool
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        return _sums(values, self.owner)
+
+    def project(self, values: np.ndarray) -> np.ndarray:
+        fitted = self.sums(self.basis[:, :, None] * values[:, None])[self.owner]
+        return values - np.einsum("rk,rkj->rj", self.basis, fitted)
+
+    @property
+    def freedom(self) -> np.ndarray:
+        return np.rint(self.sums(1 - (self.basis**2).sum(axis=1, keepdims=True)))
+
+    def studentised(self, values: np.ndarray) -> np.ndarray:
+        """Over each task's own SD. The floor keeps a task that is fitted exactly from counting."""
+        variance = self.sums(values**2) / np.maximum(self.freedom, 1)
+        return values / np.sqrt(np.maximum(variance, 1 if self.discrete else 1e-6))[self.owner]
+
+
+def _sums(values: np.ndarray, owner: np.ndarray) -> np.ndarray:
+    return np.add.reduceat(values, np.flatnonzero(np.diff(owner, prepend=-1)))
+
+
+def _linearise(
+    program: Program, target: str, mean: Any, root: Any, phi: Any, sample: Ragged
+) -> _Fit | None:
+    """By Gauss-Newton steps on all tasks at once. One that does not settle is left out."""
+    if not len(rows := np.flatnonzero(sample.rows.seen[target])):
+        return None
+    owner, padded = np.unique(sample.owner[rows], return_inverse=True)[1], np.resize(rows, _ROWS)
+    columns, u = (
+        jax.device_put(sample.rows.at(padded).columns),
+        np.zeros((owner[-1] + 1, len(mean))),
+    )
+    for _ in range(_STEPS):
+        found = _pearson(
+            program, target, (mean + u @ root.T)[np.resize(owner, _ROWS)], phi, columns
+        )
+        if found is None:
+            return None
+        found = np.asarray(found, float)[: len(rows)]
+        sound = _sums(np.abs(found), owner).max(axis=1) < 1e50  # and their squares are finite
+        pearson, slopes = np.hsplit(np.where(sound[owner, None], found, 0), [1])
+        slopes = slopes @ root
+        gram = _sums(slopes[:, :, None] * slopes[:, None], owner)
+        values, vectors = np.linalg.eigh(gram)
+        score = np.einsum("tij,ti->tj", vectors, _sums(slopes * pearson, owner) - u)
+        step = np.einsum("tij,tj->ti", vectors, score / (1 + np.abs(values)))
+        settled = sound & ((score**2 / (1 + np.abs(values))).sum(axis=1) < 0.01)
+        if settled[sound].all():
+            break
+        u += step / np.maximum(np.linalg.norm(step, axis=1, keepdims=True) / _LONGEST_STEP, 1)
+    if not (kept := settled[owner]).any():
+        return None
+    spanned = values > np.finfo(jnp.result_type(float)).eps ** 0.75 * values[:, -1:]
+    whiten = vectors * np.where(spanned, values, np.inf)[:, None] ** -0.5
+    basis = np.einsum("rk,rkj->rj", slopes, whiten[owner])
+    discrete = target in program.analysis.discrete
+    binary = discrete and sample.rows.columns[target][rows].max() <= 1
+    owner = np.unique(owner[kept], return_inverse=True)[1]
+    return _Fit(rows[kept], owner, basis[kept], pearson[kept], discrete, binary)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _pearson(program: Program, target: str, z: Array, phi: Array, columns: Any) -> Array | None:
+    """Each row's residual, then its mean's slopes in the row's `z`, all over its SD."""
+
+    def one(z: Array, row: dict[str, Array]) -> Array | None:
+        def predicted(z: Array) -> Any:
+            fn, y = program.distributions(program.values(z, phi), row)[target], row[target]
+            if type(fn) is dist.LogNormal:
+                fn, y = fn.base_dist, jnp.log(y)
+            if (known := moments(corrected(fn))) is None:
+                return None, None
+            return jnp.ravel(known[0]), (y - known[0], known[1])
+
+        slopes, rest = jax.jacfwd(predicted, has_aux=True)(z)
+        return None if rest is None else jnp.append(rest[0], slopes) / jnp.sqrt(rest[1]).ravel()
+
+    return jax.vmap(one)(z, jax.tree.map(lambda column: column[:, None], columns))
+
+
+def _overdispersion(fit: _Fit, target: Hashable) -> Iterator[Finding]:
+    """Each task's Pearson statistic as a normal score (Wilson and Hilferty), summed."""
+    squares, freedom = fit.sums(fit.project(fit.pearson) ** 2), fit.freedom
+    squares, freedom = squares[freedom > 0], freedom[freedom > 0]
+    scores = (np.cbrt(squares / freedom) - 1 + 2 / (9 * freedom)) / np.sqrt(2 / (9 * freedom))
+    dispersion = squares.sum() / freedom.sum()
+    if np.minimum(scores, 6).sum() > _Z * np.sqrt(len(scores)) and dispersion > _DISPERSION[0]:
+        yield Finding(
+            f"{target!r} is overdispersed: within a task it has {dispersion:,.1f} times the "
+            "variance that the likelihood allows, so intervals will be too narrow. For counts use "
+            "family='negative_binomial'; for a number out of so many trials, a BetaBinomial.",
+            bool(dispersion > _DISPERSION[1]),
+        )
+
+
+def _along(fit: _Fit, x: np.ndarray, target: Hashable, name: Hashable) -> Iterator[Finding]:
+    """Curvature that all tasks share, then serial correlation in what that curve leaves."""
+    residuals = fit.studentised(fit.project(fit.pearson))
+    _, level, counts = np.unique(x, return_inverse=True, return_counts=True)
+    rank = ((np.cumsum(counts) - counts / 2) / len(x))[level]
+    cosines = np.cos(np.pi * rank[:, None] * np.arange(1, _COSINES + 1))
+    terms = fit.project(np.column_stack([(x - x.mean()) / x.std(), cosines]))
+    (line, line_rank), (curve, curve_rank) = (_regress(t, residuals) for t in (terms[:, :1], terms))
+    explained, added = np.sum(curve**2) - np.sum(line**2), curve_rank - line_rank
+    share = (explained - added) / np.sum(residuals**2)
+    noted, warned = np.array(_CURVED_SHARE) * (_BINARY_SHARE if fit.binary else 1)
+    if added and chdtrc(added, explained) < _P and share > noted:
+        yield Finding(
+            f"{target!r} curves along {name!r} in a way that the model does not: a curve that all "
+            f"tasks share explains {share:.0%} of the residual variance. Predictions will be "
+            "biased, most of all beyond the rows given. Add a column such as its square, or "
+            "transform it or the target.",
+            bool(share > warned),
+        )
+        residuals = fit.studentised(residuals - curve)
+    if (correlation := _serial_correlation(fit, x, residuals)) > _CORRELATION[0]:
+        yield Finding(
+            f"The residuals of {target!r} are serially correlated along {name!r} (about "
+            f"{min(correlation, 0.9):.1f}{' or more' * bool(correlation > 0.95)} between "
+            "neighbouring rows of a task), but the model takes rows as independent. Intervals "
+            "will be too narrow beyond the rows given, as in a forecast. To measure that, "
+            "evaluate with the split 'first'.",
+            bool(correlation > _CORRELATION[1]),
+        )
+
+
+def _regress(terms: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, int]:
+    """The fitted values and the rank. Terms are of order 1, unless they are only rounding."""
+    sizes, vectors = np.linalg.eigh(terms.T @ terms)
+    basis = terms @ vectors[:, sizes > 1e-3] / np.sqrt(sizes[sizes > 1e-3])
+    return basis @ (basis.T @ values), basis.shape[1]
+
+
+def _serial_correlation(fit: _Fit, x: np.ndarray, residuals: np.ndarray) -> float:
+    """The AR(1) coefficient if Durbin and Watson's test, summed over tasks, finds one; else 0."""
+    order = np.lexsort((x, fit.owner))
+    after = np.append(order[1:], order[-1])
+    paired = ((fit.owner[order] == fit.owner[after]) & (x[order] != x[after]))[:, None]
+    paired &= (fit.freedom > 1)[fit.owner]
+    expected = -fit.sums(paired * (fit.basis[order] * fit.basis[after]).sum(axis=1, keepdims=True))
+
+    def excess(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each task's lag-one products beyond those that the projection makes, and their scale."""
+        variance = fit.sums(values**2) / np.maximum(fit.freedom, 1)
+        products = fit.sums(paired * values[order] * values[after])
+        return products - variance * expected, variance * fit.sums(paired * 1.0)
+
+    found, scale = excess(residuals)
+    null_variance = np.sum(scale * fit.freedom / fit.sums(np.ones_like(residuals)))
+    if not found.sum() > _Z * np.sqrt(max(null_variance, len(found) * found.var())):
+        return 0.0
+    # The projection hides much of a short task's correlation, so match it to simulated series.
+    coefficients, copies = np.array([0, 0.3, 0.5, 0.7, 0.85, 0.99]), -(-_ROWS // len(x))
+    noise = np.random.default_rng(0).normal(size=len(x) * copies + _TASK_ROWS - 1)
+    series = [np.convolve(noise, rho ** np.arange(_TASK_ROWS), "valid") for rho in coefficients]
+    simulated = np.reshape(series, (-1, len(x))).T[np.argsort(order)]
+    parts = excess(fit.studentised(fit.project(simulated)))
+    top, bottom = (part.reshape(-1, len(coefficients), copies).sum(axis=(0, 2)) for part in parts)
+    curve = np.maximum.accumulate(top / bottom)
+    return float(np.interp(found.sum() / scale.sum(), curve, coefficients))

@@ -1,0 +1,1 @@
+"""Tables, ragged tasks and their chunks."""

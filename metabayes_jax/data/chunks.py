@@ -1,0 +1,109 @@
+"""Ragged tasks as a few rectangular chunks.
+
+Tasks of similar size share a chunk, so a long task pads no short one. Chunk shapes come from
+a short list, so new data rarely compile anew, and a chunk's size bounds the memory in use.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ..runtime.devices import shard, total
+from .tasks import Ragged
+
+_NARROWEST = 8
+_CHEAP_PADDING = 2**13  # rows of padding that cost less than another compilation
+_RESIDENT_BYTES = 2**30
+
+
+class Chunk(NamedTuple):
+    """Arrays led by tasks, usually padded `Rows`. `places` locates each task, or is -1."""
+
+    places: np.ndarray
+    rows: Any
+
+
+def budget() -> int:
+    """How many numbers one chunk may work on: cache-sized on a CPU, larger elsewhere."""
+    return (2**20 if jax.default_backend() == "cpu" else 2**26) * jax.local_device_count()
+
+
+def chunk_length(n: int, cost: int) -> int:
+    """Tasks per chunk, for `n` tasks that each take `cost` numbers: a power of four."""
+    most = max(min(max(2 * n, 4), budget() // max(cost, 1)), 1)
+    length, devices = 4 ** (most.bit_length() - 1 >> 1), jax.local_device_count()
+    return -(-length // devices) * devices if n > 1 else length
+
+
+def blocks(members: np.ndarray, length: int) -> np.ndarray:
+    """`members` in rows of `length`, filled up with -1."""
+    return np.pad(members, (0, -len(members) % length), constant_values=-1).reshape(-1, length)
+
+
+def _groups(sizes: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
+    octaves = np.ceil(np.log2(np.maximum(sizes, _NARROWEST))).astype(int)
+    counts = np.bincount(octaves)
+    present = list(np.flatnonzero(counts))
+    while present:
+        top = low = present.pop()
+        while present and counts[present[-1]] * 2**top <= _CHEAP_PADDING:
+            low = present.pop()
+        members = np.flatnonzero((octaves >= low) & (octaves <= top))
+        width = int(2**top)
+        if len(members) * width > _CHEAP_PADDING:
+            width = max(-(-int(sizes[members].max()) * 8 // width), 1) * width // 8
+        yield members, width
+
+
+def chunks(tasks: Ragged, per_row: int = 1, per_task: int = 0) -> Iterator[Chunk]:
+    """Every task once. The costs say how many numbers the work on a row and a task takes."""
+    row_size = sum(column[:1].size for column in tasks.rows.columns.values())
+    for members, width in _groups(tasks.sizes):
+        length = chunk_length(len(members), width * max(per_row, row_size) + per_task)
+        for index in blocks(members, length):
+            rows = tasks.padded(np.where(index < 0, index[0], index), width)
+            yield Chunk(index, rows.masked(index[:, None] >= 0))
+
+
+def map_tasks(fn: Callable[[Chunk], Any], parts: Iterable[Chunk], n: int) -> Any:
+    """Run `fn` on each chunk and collect its task-led results on the host, in task order."""
+    collected = None
+    for index, result in one_ahead((c.places, fn(shard(c))) for c in parts):
+        result = jax.device_get(result)
+        if collected is None:
+            collected = jax.tree.map(lambda x: np.empty((n, *x.shape[1:]), x.dtype), result)
+        real = np.count_nonzero(index >= 0)
+        for whole, part in zip(jax.tree.leaves(collected), jax.tree.leaves(result)):
+            whole[index[:real]] = part[:real]
+    return collected
+
+
+def one_ahead(items: Iterable[Any]) -> Iterator[Any]:
+    """Yield each item after the next has been started, so that host and device overlap."""
+    waiting = []
+    for item in items:
+        waiting.append(item)
+        if len(waiting) > 1:
+            yield waiting.pop(0)
+    yield from waiting
+
+
+def resident(parts: Iterable[Any], axis: int = 0) -> list[Any]:
+    """Chunks for repeated passes: on the devices while they fit, else streamed from the host."""
+    kept, used = [], 0
+    for part in parts:
+        used += sum(leaf.nbytes for leaf in jax.tree.leaves(part))
+        fits = used <= _RESIDENT_BYTES * jax.local_device_count()
+        kept.append(shard(part, axis) if fits else part)
+    return kept
+
+
+def sum_chunks(fn: Callable[[Any], Any], parts: Iterable[Any]) -> Any:
+    """The sum of `fn` over all chunks of all processes, on the host in float64."""
+    summed = None
+    for result in one_ahead(map(fn, parts)):
+        result = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), result)
+        summed = result if summed is None else jax.tree.map(np.add, summed, result)
+    return total(summed)

@@ -1,0 +1,153 @@
+"""One view of a data frame or `Tasks`, with errors that point at the offending cell."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+import pandas as pd
+
+from ..errors import DataError, count, suggestion
+from ..runtime.devices import require_untraced
+from .labels import require_exact, warn_of_mixed_types
+from .screening import gross_outliers
+from .tasks import Tasks
+
+DEFAULT_TASK = "task"
+Task: TypeAlias = Hashable | list[Hashable]  # the column, or the columns, that name a task
+_HUGE, _FILL = 1e15, 1e9  # a fill value is this large, and this many times beyond all the others
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Raw columns in the user's row order.
+
+    Attributes:
+        owner: Each row's position in `ids`, or -1 where the task is missing.
+    """
+
+    source: Any
+    owner: np.ndarray
+    ids: pd.Index
+    index: pd.Index
+
+    @classmethod
+    def of(cls, data: Any, task: Task | None) -> Table:
+        """View `data`. A frame with no `task` to split it by is a single task."""
+        if isinstance(data, Tasks):
+            owner = np.repeat(np.arange(len(data)), data.sizes)
+            table = cls(data.columns, owner, data.ids, pd.RangeIndex(len(owner)))
+        elif isinstance(data, pd.DataFrame):
+            table = cls(data, np.zeros(len(data), int), pd.RangeIndex(1), data.index)
+            if task is None and DEFAULT_TASK in data:
+                task = DEFAULT_TASK
+            if task is not None:
+                table = cls(data, *table._tasks(task), data.index)
+        else:
+            require_untraced(jax.tree.leaves(data))
+            raise DataError(f"Expected a pandas DataFrame or Tasks, not {type(data).__name__}.")
+        if not len(table):
+            raise DataError("The data have no rows.")
+        return table
+
+    def _tasks(self, task: Task) -> tuple[np.ndarray, pd.Index]:
+        """`owner` and `ids`. The id of a task named by several columns is a tuple."""
+        if isinstance(task, list):
+            codes, levels = zip(*map(self._tasks, task))
+            named = np.min(codes, axis=0) >= 0
+            owner = np.full(len(self), -1)
+            owner[named], ids = pd.MultiIndex(levels, codes)[named].factorize()
+            return owner, ids.to_flat_index()
+        indexed = task not in self and task in self.index.names
+        labels = self.index.get_level_values(task) if indexed else self.column(task)
+        try:
+            owner, ids = pd.factorize(labels)
+        except TypeError as error:
+            raise DataError(f"Column {task!r} cannot name tasks: {error}.") from None
+        if isinstance(ids, pd.CategoricalIndex):
+            ids = ids.astype(ids.categories.dtype)
+        require_exact(task, ids)
+        warn_of_mixed_types(task, ids)
+        return owner, ids
+
+    def __len__(self) -> int:
+        return len(self.owner)
+
+    def __contains__(self, name: Hashable) -> bool:
+        return name in self.source
+
+    def column(self, name: Hashable) -> Any:
+        """A Series, or an array where each row holds an array."""
+        if name not in self:
+            raise DataError(f"The data have no column {name!r}. {suggestion(name, self.source)}")
+        values = self.source[name]
+        if isinstance(values, pd.DataFrame):
+            raise DataError(f"The data have {values.shape[1]} columns named {name!r}; keep one.")
+        return pd.Series(values, copy=False) if values.ndim == 1 else values
+
+    def where(self, row: Any) -> str:
+        """Name a row, given its position, as the user knows it."""
+        task = f" (task {self.ids[self.owner[row]]})" if self.owner[row] >= 0 else ""
+        return f"row {self.index[row]}{task}"
+
+    def numbers(self, name: Hashable) -> np.ndarray:
+        """A column as finite numbers, with NaN where a value is missing."""
+        values = self.column(name)
+        if isinstance(values, pd.Series) and not (
+            isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf"
+        ):
+            values = self._parsed(name, values)
+        array = np.asarray(values)
+        if array.dtype.kind not in "biuf":
+            raise DataError(f"Column {name!r} must hold real numbers, not {array.dtype}.")
+        flat = array.reshape(-1)
+        if array.dtype.kind != "b" and (
+            np.fmax.reduce(flat, initial=0) >= _HUGE or np.fmin.reduce(flat, initial=0) <= -_HUGE
+        ):
+            self._refuse_huge(name, array)
+        return array
+
+    def _refuse_huge(self, name: Hashable, array: np.ndarray) -> None:
+        if np.isinf(array).any():
+            row = np.argmax(by_row(np.isinf(array)))
+            raise DataError(f"Column {name!r} is infinite in {self.where(row)}. Fix or remove it.")
+        if (far := gross_outliers(array.reshape(-1), _FILL)) is not None:
+            row = np.argmax(by_row(far.reshape(array.shape)))
+            raise DataError(
+                f"Column {name!r} is {array.flat[np.argmax(far)]:.6g} in {self.where(row)}, which "
+                f"looks like a fill value ({count(far.sum(), 'value')} in all). Make missing "
+                "values empty or NaN."
+            )
+
+    def _parsed(self, name: Hashable, values: pd.Series) -> np.ndarray:
+        if values.dtype.kind in "Mmc":
+            raise DataError(
+                f"Column {name!r} holds {values.dtype} values where real numbers are needed. "
+                "Convert it first (dates to elapsed days, say)."
+            )
+        parsed = pd.to_numeric(values.astype(object), errors="coerce")
+        if (text := np.asarray(parsed.isna() & values.notna())).any():
+            row = np.argmax(text)
+            raise DataError(
+                f"Column {name!r} must hold numbers, but {self.where(row)} has the text "
+                f"{values.iloc[row]!r}. Correct it, or leave the cell empty."
+            )
+        return parsed.to_numpy(None if parsed.dtype.kind in "biu" else float)
+
+
+def task_columns(task: Any) -> Task | None:
+    """The `task` argument as one name, or as a list of two or more."""
+    if isinstance(task, Hashable):
+        return task
+    names = list(task)
+    if not names or len(set(names)) < len(names):
+        raise DataError(f"task must name a column, or several different ones, not {task!r}.")
+    return names if len(names) > 1 else names[0]
+
+
+def by_row(flags: np.ndarray) -> np.ndarray:
+    """Whether any flag is set in each row."""
+    return flags if flags.ndim == 1 else np.any(flags.reshape(len(flags), -1), axis=1)

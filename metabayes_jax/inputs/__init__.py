@@ -1,1 +1,0 @@
-"""Frames, tasks and NumPyro models, turned into arrays and pure functions."""

@@ -1,0 +1,1 @@
+"""Fitting a prior to many tasks, and calibrating it."""

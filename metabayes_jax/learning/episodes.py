@@ -1,0 +1,255 @@
+"""Training on episodes: a task's rows split into a support set and a query set."""
+
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.tree_util import Partial
+
+from ..data.tasks import Ragged, Rows
+from ..errors import DataError, ModelError
+from ..methods.base import Training
+from ..runtime.devices import gather, is_joint, mesh_devices, span, task_sharding, total
+from ..runtime.loop import Advance, Run, run
+
+_BLOCK = 100  # steps in one compiled call
+_BLOCK_NUMBERS = 2**23  # fewer, if their episodes would hold more numbers than this
+_POOLED_ROWS = 2048
+_POOLED_NUMBERS = 2**16  # fewer rows, if they are as large as images
+_CLIP = 10.0
+_LAST_RATE = 0.01  # as a share of the first
+
+
+class Episode(NamedTuple):
+    support: Rows
+    query: Rows
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """How episodes are cut.
+
+    A fixed task gives random rows, keeping at least one to query. A sampled task gives its
+    first `shots` rows as support and the next `queries` as query.
+    """
+
+    shots: int
+    queries: int
+    tasks_per_step: int
+
+    def from_sampler(self, sampler: Callable[[Array], Rows], key: Array) -> Episode:
+        rows = sampler(key)
+        if len(rows.real) <= self.shots:
+            raise DataError(
+                f"The sampler gives {len(rows.real)} rows, which leaves none to query after "
+                f"{self.shots} shots. Return more rows, or lower shots."
+            )
+        stop = self.shots + self.queries
+        return Episode(rows.at(slice(self.shots)), rows.at(slice(self.shots, stop)))
+
+    def from_tasks(self, tasks: Ragged, shape: tuple[int, ...], seed: Any) -> Episode:
+        """Episodes led by `shape`, the same however the tasks are split among processes."""
+        random, (first, n) = np.random.default_rng(seed), span(len(tasks))
+        chosen = random.integers(n, size=shape) - first
+        mine = (chosen >= 0) & (chosen < len(tasks))
+        chosen = np.where(mine, chosen, 0)
+        sizes, width = tasks.sizes[chosen][..., None], self.shots + self.queries
+        # One random row from each of `width` equal stretches of the task, then shuffled: rows
+        # never repeat, and the cost does not grow with the task.
+        used, slot = np.minimum(sizes, width), np.arange(width)
+        low, high = slot * sizes // used, (slot + 1) * sizes // used
+        picks = low + (random.random(low.shape) * (high - low)).astype(int)
+        order = np.argsort(np.where(slot < used, random.random(low.shape), 2), axis=-1)
+        picks = np.take_along_axis(picks, order, axis=-1)
+        shots = np.minimum(self.shots, used - 1)
+
+        def part(position: np.ndarray, real: np.ndarray) -> Rows:
+            offsets = np.take_along_axis(picks, np.where(real, position, 0), axis=-1)
+            return tasks.rows.at(tasks.starts[chosen][..., None] + offsets).masked(real)
+
+        support, query = np.arange(self.shots), shots + np.arange(self.queries)
+        episode = Episode(part(support, support < shots), part(query, query < used))
+        if not is_joint():
+            return episode
+        return total(jax.tree.map(lambda x: (x.T * mine.T).T.astype(x.dtype), episode))
+
+
+def pooled_rows(training: Training) -> Rows:
+    """Rows of random tasks as one task, the same on every process."""
+    tasks = training.tasks
+    row_size = sum(column[:1].size for column in tasks.rows.columns.values())
+    n = int(np.clip(_POOLED_NUMBERS // row_size, 16, _POOLED_ROWS))
+    rows = Episodes(0, 1, n).from_tasks(tasks, (n,), training.seed).query
+    return rows.at((slice(None), 0))
+
+
+class Loss:
+    """`partial(function, *fixed)` that compares by value, so that equal fits share compiled code.
+
+    Bind arrays on top of it with `jax.tree_util.Partial`.
+    """
+
+    def __init__(self, function: Callable[..., Array], *fixed: Any) -> None:
+        self.parts = (function, fixed)
+
+    def __call__(self, *arguments: Any) -> Array:
+        return self.parts[0](*self.parts[1], *arguments)
+
+    def __hash__(self) -> int:
+        return hash(self.parts)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Loss) and self.parts == other.parts
+
+
+# On one flat vector, it compiles to a few kernels however many arrays there are.
+_DIRECTION = optax.flatten(optax.chain(optax.clip_by_global_norm(_CLIP), optax.scale_by_adam()))
+
+
+@lru_cache(maxsize=64)
+def adam(rate: float, steps: int | None = None) -> optax.GradientTransformation:
+    """The default optimiser: clipped Adam, whose rate decays along a cosine over any `steps`.
+
+    Both numbers travel in its state, so that one compiled loop serves them all.
+    """
+
+    def init(weights: Any) -> Any:
+        schedule = jnp.array([rate, np.pi / steps if steps else 0.0])
+        return _DIRECTION.init(weights), schedule, jnp.zeros((), int)
+
+    return optax.GradientTransformation(init, _adam_update)
+
+
+def _adam_update(gradient: Any, memory: Any, weights: Any = None) -> Any:
+    moments, schedule, step = memory
+    direction, moments = _DIRECTION.update(gradient, moments)
+    decay = _LAST_RATE + (1 - _LAST_RATE) * (1 + jnp.cos(schedule[1] * step)) / 2
+    return optax.tree.scale(-schedule[0] * decay, direction), (moments, schedule, step + 1)
+
+
+def require_positive(option: str, value: Any) -> None:
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < np.inf:
+        raise ModelError(f"{option} must be a positive number, not {value!r}.")
+
+
+def require_optimizer(value: Any) -> None:
+    if value is not None and not isinstance(value, optax.GradientTransformation):
+        raise ModelError(f"optimizer must be like optax.adam(1e-3), not {value!r}.")
+
+
+def train(
+    loss: Callable[[Any, Episode, Array, Array], Array],
+    weights: Any,
+    optimizer: optax.GradientTransformation,
+    episodes: Episodes,
+    steps: int,
+    training: Training,
+    validate: Callable[[Any], float] | None = None,
+    patience: int = 10,
+    block: int = _BLOCK,
+) -> Run:
+    """Minimise the mean of `loss(weights, episode, step, key)` over each step's episodes.
+
+    The result's carry is the weights. With `validate`, a loss on held-out tasks that is taken
+    after each block, it is the best weights, the objective ends where they were reached, and
+    training stops after `patience` worse blocks.
+    """
+    sampler, tasks, n = training.sampler, training.tasks, episodes.tasks_per_step
+    if sampler is None and gather(tasks.sizes.max()).max() < 2:
+        raise DataError("Training on episodes needs tasks of at least two rows.")
+    row_size = sum(column[:1].size for column in tasks.rows.columns.values())
+    per_step = n * (episodes.shots + episodes.queries) * row_size
+    block = int(np.clip(_BLOCK_NUMBERS // per_step, 1, block))
+    bound = loss if isinstance(loss, Partial) else Partial(loss)
+
+    def advance(carry: Any, done: int, left: int) -> Advance:
+        if sampler is None:
+            batches = episodes.from_tasks(tasks, (block, n), (training.seed, done))
+        else:
+            batches = _draw(sampler, episodes, block, training.seed, done)
+        length, batches = min(block, left), jax.device_get(batches) if is_joint() else batches
+        moving, losses = _steps(
+            optimizer.update,
+            is_joint(),
+            bound,
+            carry["moving"],
+            batches,
+            training.seed,
+            done,
+            length,
+        )
+        carry = carry | {"moving": moving}
+        if validate is not None:
+            score = float(validate(moving[0]))
+            if score < carry["score"]:
+                carry |= {"best": moving[0], "at": done + length, "score": score, "stale": 0}
+            else:
+                carry["stale"] = carry["stale"] + 1
+        return Advance(carry, -np.asarray(losses)[:length], carry["stale"] >= patience)
+
+    moving = jax.device_get((weights, _memory(optimizer, weights)))
+    start = {"moving": moving, "best": moving[0], "at": 0, "score": np.inf, "stale": 0}
+    result = run(advance, start, steps, training)
+    if validate is None:
+        return result._replace(carry=result.carry["moving"][0])
+    return Run(result.carry["best"], result.objective[: result.carry["at"]], result.converged)
+
+
+def _keys(seed: Array, first: Array, n: int, stream: int) -> Array:
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), first), stream)
+    return jax.random.split(key, n)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _draw(
+    sampler: Callable[[Array], Rows], episodes: Episodes, block: int, seed: Array, first: Array
+) -> Episode:
+    """A whole block at once: random numbers cost several times more inside the loop."""
+    n = episodes.tasks_per_step
+    drawn = jax.vmap(partial(episodes.from_sampler, sampler))(_keys(seed, first, block * n, 0))
+    return jax.tree.map(lambda x: x.reshape(block, n, *x.shape[1:]), drawn)
+
+
+@partial(jax.jit, static_argnums=0)
+def _memory(optimizer: optax.GradientTransformation, weights: Any) -> Any:
+    return optimizer.init(weights)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _steps(
+    update: optax.TransformUpdateFn,
+    joint: bool,
+    loss: Partial,
+    moving: Any,
+    batches: Episode,
+    seed: Array,
+    first: Array,
+    length: Array,
+) -> tuple[Any, Array]:
+    block, n = batches.query.real.shape[:2]
+    keys = _keys(seed, first, block * n, 1).reshape(block, n)
+    devices = len(mesh_devices(everywhere=joint))
+    slots = np.arange(-(-n // devices) * devices)  # fillers of no weight even out the devices
+
+    def mean_loss(weights: Any, i: Array) -> Array:
+        work = jax.tree.map(lambda x: x[i], (batches, keys))
+        if devices > 1:
+            work = jax.tree.map(lambda x: x[slots % n], work)
+            work = jax.lax.with_sharding_constraint(work, task_sharding(everywhere=joint))
+        losses = jax.vmap(lambda episode, key: loss(weights, episode, first + i, key))(*work)
+        return jnp.where(slots < n, losses, 0.0).sum() / n
+
+    def step(i: Array, carry: Any) -> Any:
+        (weights, memory), losses = carry
+        value, gradient = jax.value_and_grad(mean_loss)(weights, i)
+        updates, memory = update(gradient, memory, weights)
+        return (optax.apply_updates(weights, updates), memory), losses.at[i].set(value)
+
+    return jax.lax.fori_loop(0, length, step, (moving, jnp.zeros(block)))

@@ -1,0 +1,1 @@
+"""Fitting a prior that is a weight on each point of a grid."""

@@ -1,0 +1,153 @@
+"""A model's likelihood table on a lattice, and what is read from it on the host."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.special import logsumexp
+
+from ...data.chunks import chunks, map_tasks
+from ...data.tasks import Ragged, Rows
+from ...kernels.grid import grid_table
+from ...model.program import Program, Values
+from ...priors.lattice import Lattice
+from ...runtime.devices import gather, shard_everywhere, span, total
+from ..separation import log_f, log_f_slopes
+
+_BLOCK_CELLS = 2**20
+_log_sum = partial(logsumexp, axis=0)
+
+
+class Moments(NamedTuple):
+    """Each task's log-evidence and its posterior's moments; and the sum of the posteriors."""
+
+    evidence: np.ndarray
+    means: np.ndarray
+    covariances: np.ndarray
+    mass: np.ndarray
+
+
+class ParamPrior(NamedTuple):
+    """A log-F prior on `contrasts @ (phi - centre)`. With no contrasts it is flat."""
+
+    centre: np.ndarray
+    contrasts: np.ndarray
+
+    def __call__(self, phi: np.ndarray) -> tuple[float, np.ndarray]:
+        """The log-density and its gradient."""
+        shift = phi - self.centre
+        return log_f(self.contrasts @ shift), log_f_slopes(self.contrasts, shift)[0]
+
+
+class Table:
+    """The log-likelihood of this process's tasks at each point, for one value of the params."""
+
+    def __init__(
+        self, program: Program, tasks: Ragged, lattice: Lattice, phi: np.ndarray, prior: ParamPrior
+    ) -> None:
+        self.program, self.tasks, self.lattice, self.phi = program, tasks, lattice, phi
+        self.param_prior = prior
+        valid = lattice.log_written > -np.inf
+        fixed = jax.device_put((lattice.points, valid, phi))
+        parts = chunks(tasks, per_task=len(valid))
+        self.values = map_tasks(lambda part: _table(program, *fixed, part.rows), parts, len(tasks))
+
+    def at(self, phi: np.ndarray) -> Table:
+        return Table(self.program, self.tasks, self.lattice, phi, self.param_prior)
+
+    def objective(self, log_prior: np.ndarray) -> float:
+        """What the params maximise: all tasks' log-evidence, and their own log-prior."""
+        return float(total(self.evidence(log_prior).sum())) + self.param_prior(self.phi)[0]
+
+    @cached_property
+    def sharded(self) -> Array:
+        """The table of all processes' tasks, on the devices."""
+        return self.spread(self.values)
+
+    def spread(self, array: np.ndarray) -> Array:
+        """Shard a task-led array, with zeros up to one of a few lengths to spare compilations."""
+        n = len(array)
+        octave = max(1 << (n - 1).bit_length(), 16)
+        fillers = -n % (octave if octave <= 256 else octave // 16)
+        return shard_everywhere(np.pad(array, [(0, fillers)] + [(0, 0)] * (array.ndim - 1)))
+
+    def counts(self, used: Any = True) -> Array:
+        return self.spread(np.broadcast_to(used, len(self.tasks)).astype(self.values.dtype))
+
+    def tempered(self, log_prior: np.ndarray, points: int, nats: float) -> Table:
+        """Likelihoods flattened until each task's best `points` lie within `nats` of its best."""
+        best = -np.partition(-self.values - log_prior, points - 1, axis=1)[:, :points]
+        finite = best > -np.inf
+        gap = best.max(axis=1) - best.min(axis=1, where=finite, initial=np.inf)
+        table = copy.copy(self)
+        table.values = self.values / np.maximum(gap / nats, 1.0)[:, None]
+        return table
+
+    def posteriors(self, log_prior: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Blocks of posteriors with their log-evidence. An impossible task has no mass."""
+        length = max(_BLOCK_CELLS // len(log_prior), 1)
+        for start in range(0, len(self.values), length):
+            joint = self.values[start : start + length] + log_prior
+            top = joint.max(axis=1)
+            joint -= np.where(top > -np.inf, top, 0.0)[:, None]
+            # Subnormal numbers would slow every product that follows.
+            weights = np.exp(joint, where=joint > -100, out=np.zeros_like(joint))
+            sums = np.maximum(weights.sum(axis=1), 1.0)
+            yield weights / sums[:, None], top + np.log(sums)
+
+    def moments(self, log_prior: np.ndarray, places: np.ndarray) -> Moments:
+        products = (places[:, :, None] * places[:, None]).reshape(len(places), -1)
+        blocks, mass = [], np.zeros(len(places))
+        for weights, evidence in self.posteriors(log_prior):
+            blocks.append((evidence, weights @ places, weights @ products))
+            mass += weights.sum(axis=0)
+        evidence, means, second = map(np.concatenate, zip(*blocks))
+        outer = means[:, :, None] * means[:, None]
+        return Moments(evidence, means, second.reshape(outer.shape) - outer, total(mass))
+
+    def mean_posterior(self, log_prior: np.ndarray) -> np.ndarray:
+        """The log of the mean of all processes' posteriors, which is one EM step."""
+        mass = total(sum(weights.sum(axis=0) for weights, _ in self.posteriors(log_prior)))
+        with np.errstate(divide="ignore"):
+            return np.log(mass / mass.sum())
+
+    def evidence(self, log_prior: np.ndarray) -> np.ndarray:
+        return np.concatenate([evidence for _, evidence in self.posteriors(log_prior)])
+
+    def shortfall(self, log_prior: np.ndarray) -> float:
+        """A bound on how many more nats of evidence any prior on these points could have."""
+        evidence, n = self.evidence(log_prior), span(len(self.values))[1]
+        blocks = np.array_split(np.arange(len(evidence)), 1 + self.values.size // _BLOCK_CELLS)
+        sums = [_log_sum(self.values[at] - evidence[at, None]) for at in blocks if len(at)]
+        slope = _log_sum(gather(_log_sum(sums))).max()
+        return float(n * max(slope - np.log(n), 0.0))
+
+
+def systematic(weights: np.ndarray, n: int) -> np.ndarray:
+    """`n` evenly spaced quantiles of each row of weights, as positions."""
+    row = np.arange(len(weights))[:, None]
+    running = (weights.cumsum(axis=1) + row).ravel()
+    found = np.searchsorted(running, row + (np.arange(n) + 0.5) / n) - row * weights.shape[1]
+    return np.minimum(found, weights.shape[1] - 1)
+
+
+def log_likelihoods(program: Program, points: Values, phi: Array, rows: Rows) -> Array:
+    """The (task, point) table of (task, row) arrays."""
+    shared = program.shared(phi)
+
+    def of_row(point: Values, row: Rows) -> Array:
+        return program.log_likelihood(shared | point, row.at(None))[0]
+
+    return grid_table(of_row, points, rows)
+
+
+@partial(jax.jit, static_argnums=0)
+def _table(program: Program, points: Values, valid: Array, phi: Array, rows: Rows) -> Array:
+    return jnp.where(valid, log_likelihoods(program, points, phi, rows), -jnp.inf)

@@ -1,0 +1,71 @@
+"""A weak prior that keeps effects finite where a discrete likelihood has no maximum.
+
+It is the log-F(1, 1) prior of Greenland and Mansournia (2015) on each effect's log-odds or
+log-rate. That is Jeffreys's prior for a proportion, and weighs as much as one observation.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.linalg import solve_triangular
+
+from ..data.tasks import Rows
+from ..distributions import CLASSES, corrected, log_density
+from ..model.program import Program
+from ..runtime.devices import total
+
+_BLOCK = 1024
+_MOST_SLOPES = 2**24  # rows times parameters; a larger table is sampled
+_MOST_PARAMS = 4096
+_RIDGE = 1e-10  # so that a redundant parameter has an effect of zero
+
+
+def log_f(effects: Any, xp: Any = np) -> Any:
+    """The log-density, up to a constant."""
+    return -xp.logaddexp(effects / 2, -effects / 2).sum()
+
+
+def log_f_slopes(contrasts: np.ndarray, shift: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The gradient of `log_f(contrasts @ shift)` in `shift`, and minus its Hessian."""
+    tanh = np.tanh(contrasts @ shift / 2)
+    return -tanh @ contrasts / 2, contrasts.T * (1 - tanh**2) / 4 @ contrasts
+
+
+def link_contrasts(program: Program, rows: Rows, z: Any, phi: Any) -> np.ndarray | None:
+    """An upper-triangular matrix from changes in `z` and `phi` to effects on the link scale.
+
+    Each parameter's slopes over the rows are made orthogonal to those before it, so the prior
+    does not depend on where a feature's zero lies. Rows are then weighted by their squared
+    slope, so that a rare indicator is measured where it is 1. None if no target is discrete.
+    """
+    x, n = np.concatenate([z, phi]), len(rows.real)
+    if not program.analysis.discrete or len(phi) > _MOST_PARAMS:
+        return None
+    chosen = np.arange(0, n, -(-n * len(x) // _MOST_SLOPES))
+    blocks = [_slopes(program, x, block.columns) for block in rows.at(chosen).blocks(_BLOCK)]
+    slopes = np.concatenate(blocks, dtype=float)[: len(chosen)].reshape(-1, len(x))
+    gram = total(slopes.T @ slopes)
+    ridge = np.diag(np.where(np.diag(gram) > 0, _RIDGE * np.diag(gram), 1))
+    factor = np.linalg.cholesky(gram + ridge)
+    orthonormal = solve_triangular(factor, slopes.T, lower=True)
+    return np.sqrt(total((orthonormal**4).sum(axis=1)))[:, None] * factor.T
+
+
+@partial(jax.jit, static_argnums=0)
+def _slopes(program: Program, x: Array, columns: dict[str, Any]) -> Array:
+    def natural(x: Array) -> Array:
+        """`log P(k + 1) - log P(k)`: a binomial's log-odds and a Poisson's log-rate at k = 0."""
+        fns = program.distributions(program.values(x[: program.size], x[program.size :]), columns)
+        found = []
+        for target in program.analysis.discrete:
+            fn, zeros = corrected(fns[target]), jnp.zeros(columns[target].shape)
+            values = jnp.arange(fn.probs.shape[-1] if isinstance(fn, CLASSES) else 2)
+            logs = jax.vmap(partial(log_density, fn), -1, -1)(zeros[..., None] + values)
+            found.append(jnp.diff(logs).reshape(_BLOCK, -1))
+        return jnp.hstack(found)
+
+    return jnp.nan_to_num(jax.jacfwd(natural)(x), posinf=0, neginf=0)

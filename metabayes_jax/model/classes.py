@@ -1,0 +1,71 @@
+"""What few-shot classifiers share: a model's classes and features, and classes with no rows."""
+
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+
+from ..data.tasks import Rows
+from .program import Program, Values
+
+FEATURES = "features"  # the name of a model's deterministic site
+_CATEGORICAL = (dist.discrete.CategoricalProbs, dist.discrete.CategoricalLogits)
+_NOVELTY, _PACE = 0.01, 10.0  # the first concentration; its log learns this much faster
+
+
+@lru_cache(maxsize=16)
+def class_counts(program: Program) -> dict[str, int]:
+    """The number of classes of each target that has one categorical label in a row."""
+    found = {}
+
+    def look() -> None:
+        for target, fn in program.distributions(program.placeholder(), program.example()).items():
+            if isinstance(fn, _CATEGORICAL) and not program.arguments[target].shape:
+                found[target] = fn.probs.shape[-1]
+
+    jax.eval_shape(look)
+    return found
+
+
+def features(program: Program, shared: Values, columns: dict[str, Any]) -> Array | None:
+    """The model's `features` site as (row, feature), if it has one."""
+    values = program.placeholder() | shared
+    site = program.trace(lambda site: values.get(site["name"]), columns).get(FEATURES)
+    return site["value"] if site is not None and site["type"] == "deterministic" else None
+
+
+def class_sums(values: Array, rows: Rows, target: str, classes: int) -> tuple[Array, Array]:
+    """The number of rows in each class, and the sum of their `values`."""
+    member = (rows.columns[target] == jnp.arange(classes)[:, None]) & rows.seen[target]
+    member = member.astype(values.dtype)
+    return member.sum(axis=1), member @ values
+
+
+def first_novelty() -> np.ndarray:
+    """The learned argument of `class_log_probs`, before any training."""
+    return np.zeros((), jnp.result_type(float))
+
+
+def class_log_probs(logits: Array, counts: Array, novelty: Array) -> Array:
+    """Normalise `logits` over the classes that have rows, and leave a share for the others.
+
+    After `n` rows that share is `a / (a + n)`, as in the Chinese restaurant process, and
+    `novelty` sets `a`. So a model of many classes also serves a task of few.
+    """
+    present = counts > 0
+    n, absent = counts.sum(), jnp.sum(~present)
+    log_odds = np.log(_NOVELTY) + _PACE * novelty - jnp.log(jnp.maximum(n, 1))
+    known = jax.nn.log_softmax(jnp.where(present, logits, -1e30))
+    known += jnp.where(absent > 0, jax.nn.log_sigmoid(-log_odds), 0.0)
+    new = jnp.where(n > 0, jax.nn.log_sigmoid(log_odds), 0.0) - jnp.log(jnp.maximum(absent, 1))
+    return jnp.where(present, known, new)
+
+
+def label_log_probs(log_probs: Array, rows: Rows, target: str) -> Array:
+    """Each row's entry of (..., row, class) log-probabilities; 0 where masked."""
+    chosen = rows.columns[target][:, None] == jnp.arange(log_probs.shape[-1])
+    return jnp.where(chosen & rows.seen[target][:, None], log_probs, 0.0).sum(axis=-1)

@@ -1,0 +1,1 @@
+"""From beliefs to moments, quantiles, densities and draws."""

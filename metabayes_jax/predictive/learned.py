@@ -1,0 +1,118 @@
+"""What a fit leaves behind, and the compiled calls that map its method over tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from ..data.chunks import Chunk, blocks, chunk_length, chunks, map_tasks
+from ..data.screening import Ranges
+from ..data.table import DEFAULT_TASK, Table, Task
+from ..data.tasks import Ragged, Rows
+from ..errors import listing, warn
+from ..methods.base import Adapted, Belief, Method, State
+from ..model.independence import require_independent_rows
+from ..model.program import Program
+from ..model.schema import Schema
+from ..runtime.devices import precision
+
+
+@dataclass(frozen=True, eq=False)
+class Learned:
+    """The contents of a `Prior`. Call its methods inside `with learned.computing():`."""
+
+    schema: Schema
+    program: Program
+    method: Method
+    state: State
+    task: Task | None
+    info: dict[str, Any]
+    ranges: Ranges
+    reference: np.ndarray | None  # the `reference_values` of a user's function
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        with precision(self.method.precision), self.program.watched():
+            yield
+
+    @property
+    def task_names(self) -> list[Hashable]:
+        if isinstance(self.task, list):
+            return self.task
+        return [DEFAULT_TASK if self.task is None else self.task]
+
+    def labelled(self, ids: pd.Index) -> pd.Index:
+        """Task ids under their column's name, with a level for each of several columns."""
+        names = self.task_names
+        if len(names) == 1:
+            return ids.rename(names[0])
+        if all(isinstance(label, tuple) and len(label) == len(names) for label in ids):
+            return pd.MultiIndex.from_tuples(ids, names=names)
+        return ids.rename(DEFAULT_TASK)  # they came from Tasks, which has no such columns
+
+    @property
+    def breadth(self) -> int:
+        return self.method.breadth(self.state)
+
+    def tasks(self, data: Any) -> Ragged:
+        tasks = self.schema.tasks(self.program, Table.of(data, self.task))
+        self.require_independent(tasks.rows)
+        return tasks
+
+    def require_independent(self, rows: Rows) -> None:
+        """New rows may show a dependence between rows that the training rows did not."""
+        if self.program.analysis.may_couple:
+            require_independent_rows(self.program, rows, self.state["params"])
+
+    def bind(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """Give `fn` its first three arguments: the method, the program and the state."""
+        return partial(fn, self.method, self.program, jax.device_put(self.state))
+
+    def adapt(self, tasks: Ragged) -> Adapted:
+        """Every task's posterior, as host arrays led by the task axis."""
+        compiled = self.bind(_adapt)
+        parts = chunks(tasks, per_row=self.breadth)
+        return map_tasks(lambda chunk: compiled(chunk.rows), parts, len(tasks))
+
+    @cached_property
+    def blank(self) -> Belief:
+        """The prior itself: the belief of one task that has no rows."""
+        if "written" in self.state and (improper := self.program.analysis.improper):
+            warn(
+                f"The written prior of {listing(improper)} is improper, so results for a task "
+                "with no rows have no meaning. Learn a prior, or write a proper one."
+            )
+        columns = jax.device_get(self.program.example())
+        rows = Rows(columns, {target: np.zeros(1, bool) for target in self.program.targets})
+        return self.adapt(Ragged(rows, np.ones(1, int), pd.RangeIndex(1))).belief
+
+    def map_beliefs(self, fn: Callable[[Belief, Any], Any], beliefs: Belief, cost: int) -> Any:
+        """Collect `fn(beliefs, their positions)` over chunks of tasks."""
+        n = len(jax.tree.leaves(beliefs)[0]) if jax.tree.leaves(beliefs) else 1
+
+        def parts() -> Iterator[Chunk]:
+            for index in blocks(np.arange(n), chunk_length(n, cost + self.breadth)):
+                yield Chunk(index, take(beliefs, index))
+
+        return map_tasks(lambda chunk: fn(chunk.rows, chunk.places), parts(), n)
+
+
+def take(tree: Any, index: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def stack(*trees: Any) -> Any:
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *trees)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _adapt(method: Method, program: Program, state: State, rows: Rows) -> Adapted:
+    # One key for all, so that a task's posterior does not depend on its neighbours.
+    return jax.vmap(lambda one: method.infer(program, state, one, jax.random.key(0)))(rows)

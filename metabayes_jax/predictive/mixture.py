@@ -1,0 +1,167 @@
+"""Moments, quantiles, densities and draws of a mixture of NumPyro distributions."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import logsumexp, ndtri
+from numpyro.distributions import constraints
+
+from ..distributions import cdf, draw, each, first, least_value, log_density, moments
+from ..methods.base import choose
+
+DRAWS = 4096  # for a family that has no CDF or no moments
+_SEARCH_STEPS = 200
+_COUNTED = (256, 4096)  # the most counts to add up, with a CDF to turn to and without
+
+
+class Mixture(NamedTuple):
+    """`components` is a stack with an entry for each atom; `shape` is the target's, led by rows."""
+
+    log_weights: Array
+    components: Any
+    shape: tuple[int, ...]
+
+    def expect(self, fn: Callable[[Any], Array]) -> Array:
+        """The weighted mean of `fn(component)`, ignoring whatever weightless atoms give."""
+
+        def term(component: Any, log_weight: Array) -> Array:
+            weight, value = jnp.exp(log_weight), fn(component)
+            return jnp.where(weight > 0, weight * value, 0.0)
+
+        return each(term, self.components, self.log_weights).sum(axis=0)
+
+    def moments(self, key: Array) -> tuple[Array, Array]:
+        """The mean and SD."""
+        if moments(first(self.components)) is None:
+            draws = self.sample(key, DRAWS) * 1.0
+            return draws.mean(axis=0), draws.std(axis=0)
+        mean = self.expect(lambda fn: jnp.broadcast_to(fn.mean, self.shape))
+        variance = self.expect(lambda fn: fn.variance + (fn.mean - mean) ** 2)
+        return mean, jnp.where(jnp.isinf(mean), jnp.inf, jnp.sqrt(variance))
+
+    def log_densities(self, value: Array, seen: Array) -> Array:
+        """Each atom's log-density of each row."""
+
+        def by_row(fn: Any) -> Array:
+            return log_density(fn, value, seen).reshape(len(seen), -1).sum(axis=1)
+
+        return each(by_row, self.components)
+
+    def sample(self, key: Array, n: int) -> Array:
+        keys = jax.random.split(key, n + 1)
+        chosen = choose(keys[0], self.log_weights, n)
+        picked = jax.tree.map(lambda leaf: leaf[chosen], self.components)
+        return each(partial(draw, shape=self.shape), picked, keys[1:])
+
+    def quantiles(self, levels: Array, mean: Array, sd: Array, key: Array) -> Array:
+        """The least values at which the CDF reaches `levels`, which lead the result."""
+        one, by_level = first(self.components), levels.reshape(-1, *[1] * len(self.shape))
+        discrete, invertible = one.support.is_discrete, cdf(one, mean) is not None
+        found = jnp.full((len(levels), *self.shape), jnp.nan, mean.dtype)
+        if discrete and not one.event_dim and least_value(one) is not None:
+            found = self._count_up(by_level, mean, _COUNTED[not invertible])
+        if one.support is constraints.boolean:
+            return found
+        if invertible:
+
+            def evaluate(x: Array) -> Array:
+                return self.expect(lambda fn: jnp.array([cdf(fn, x), jnp.exp(log_density(fn, x))]))
+
+            return _invert(evaluate, by_level, mean, sd, discrete, found)
+        method = "nearest" if discrete else "linear"
+        sampled = jnp.quantile(self.sample(key, DRAWS) * 1.0, levels, axis=0, method=method)
+        return jnp.where(jnp.isnan(found), sampled, found)
+
+    def _count_up(self, levels: Array, mean: Array, most: int) -> Array:
+        """Quantiles by adding up probabilities, which beats a CDF for all but large counts.
+
+        Those more than `most` past the least value are NaN.
+        """
+        one, zeros = first(self.components), jnp.zeros(self.shape, levels.dtype)
+        least = each(lambda fn: zeros + least_value(fn), self.components).min(axis=0)
+        levels -= 64 * jnp.finfo(levels.dtype).eps
+        weights = jnp.exp(self.log_weights).reshape(-1, *[1] * zeros.ndim)
+        # These rise slowly enough that a product which underflows is restarted in time.
+        by_ratio = hasattr(one, "ratio")
+
+        def exact(fn: Any, k: Array) -> Array:
+            return log_density(fn, least + k).astype(zeros.dtype)
+
+        def following(k: Array, fn: Any, now: Array) -> Array:
+            if by_ratio:
+                return now * fn.ratio(k)
+            return now + fn.log_ratio(k) if hasattr(fn, "log_ratio") else exact(fn, k + 1)
+
+        def step(_: Array, carry: Any) -> Any:
+            k, mass, below, now = carry
+            mass += jnp.where(weights > 0, weights * (now if by_ratio else jnp.exp(now)), 0).sum(0)
+            now = each(partial(following, k), self.components, now)
+            return k + 1, mass, below + (mass < levels), now
+
+        def block(carry: Any) -> Any:
+            log_pmf = each(partial(exact, k=carry[0]), self.components)
+            start = jnp.exp(log_pmf) if by_ratio else log_pmf
+            return jax.lax.fori_loop(0, 32 if by_ratio else 16, step, (*carry, start))[:3]
+
+        def unfinished(carry: Any) -> Array:
+            return (carry[0] < most) & ((carry[1] < levels) & ~(mean - least > 4 * most)).any()
+
+        start = (zeros.ravel()[0], zeros, zeros * levels)
+        _, mass, below = jax.lax.while_loop(unfinished, block, start)
+        return jnp.where(mass >= levels, least + below, jnp.nan)
+
+
+def average_density(log_weights: Array, log_densities: Array) -> tuple[Array, Array]:
+    """The log of each row's mean density over atoms, and the effective number of atoms in it."""
+    terms = jnp.where(
+        log_weights[:, None] > -jnp.inf, log_weights[:, None] + log_densities, -jnp.inf
+    )
+    total = logsumexp(terms, axis=0)
+    return total, jnp.where(jnp.isfinite(total), 1 / jnp.exp(2 * (terms - total)).sum(axis=0), 0)
+
+
+def _invert(
+    evaluate: Any, levels: Array, mean: Array, sd: Array, discrete: bool, found: Array
+) -> Array:
+    """Fill the NaNs in `found` by Newton's method on the CDF's probit, in a shrinking bracket.
+
+    A quantile too large to square is given as infinite.
+    """
+    limits = jnp.finfo(mean.dtype)
+    goal, eps, largest = ndtri(levels), limits.eps, limits.max**0.45
+    usable = jnp.abs(mean) < largest
+    mean, sd = jnp.where(usable, mean, 0.0), jnp.where(usable & (sd < largest) & (sd > 0), sd, 1.0)
+    start = jnp.round(mean + sd * goal) if discrete else mean + sd * goal
+
+    def step(carry: Any) -> Any:
+        i, x, low, high, done = carry
+        mass, density = evaluate(x)
+        above = mass >= levels - 64 * eps
+        low, high = jnp.where(above, low, x), jnp.where(above, x, high)
+        probit = ndtri(jnp.clip(mass, 0, 1))
+        newton = x + (goal - probit) * jax.scipy.stats.norm.pdf(probit) / density
+        # Halving on a logarithmic scale crosses orders of magnitude in a few steps.
+        unit = 1.0 if discrete else 1e-3 * sd
+        middle = unit * jnp.sinh((jnp.arcsinh(low / unit) + jnp.arcsinh(high / unit)) / 2)
+        stride = (sd + 1.0 * discrete) * 4.0 ** (i + jnp.maximum(i - 8, 0) ** 2)
+        fallback = jnp.where(jnp.isfinite(high - low), middle, x + jnp.where(above, -1, 1) * stride)
+        trusted = (newton >= low) & (newton <= high) & ((i < 8) | (i % 2 == 0))
+        moved = jnp.clip(jnp.where(trusted, newton, fallback), -largest, largest)
+        if discrete:
+            closed = high - low <= jnp.maximum(1, 256 * eps * jnp.abs(x))
+            settled = closed | (above & (mass - density < levels))
+            moved = jnp.where(settled, high, jnp.clip(jnp.ceil(moved), low + 1, high - 1))
+        else:
+            settled = (jnp.abs(mass - levels) < eps**0.4) | (high - low <= 8 * eps * jnp.abs(x))
+            moved = jnp.where(settled & ~trusted, x, moved)
+        beyond = (low >= largest) | (high <= -largest)
+        moved = jnp.where(jnp.isnan(mass), jnp.nan, jnp.where(beyond, x * jnp.inf, moved))
+        return i + 1, jnp.where(done, x, moved), low, high, done | settled | ~jnp.isfinite(moved)
+
+    infinite = jnp.full_like(start, jnp.inf)
+    carry = (0, jnp.where(jnp.isnan(found), start, found), -infinite, infinite, ~jnp.isnan(found))
+    return jax.lax.while_loop(lambda c: (c[0] < _SEARCH_STEPS) & ~c[4].all(), step, carry)[1]

@@ -1,0 +1,256 @@
+"""Predicting query rows from beliefs. Rows go through compiled code in small tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array
+
+from ..data.chunks import Chunk, blocks, chunk_length, map_tasks
+from ..data.screening import warn_of_extrapolation
+from ..data.table import Table
+from ..data.tasks import Ragged, Rows
+from ..distributions import CLASSES, COMMON, draw, each, first
+from ..errors import DataError, ModelError, count, listing, require_choice, require_level, warn
+from ..methods.base import Belief, Method, State
+from ..model.program import Program
+from ..model.rules import require_predictable
+from ..model.sites import headline
+from .learned import Learned, take
+from .mixture import DRAWS, Mixture, average_density
+
+MAX_DRAWN = 2**30  # numbers in one array of draws
+_FEW_ATOMS = 64  # a density that rests on fewer may be off by more than `_NOTICEABLE` nats
+_NOTICEABLE = 0.03
+
+
+class Query(NamedTuple):
+    """Rows to predict, and for each the position of its task's belief and `given` rows."""
+
+    table: Table
+    beliefs: Belief
+    which: np.ndarray
+    given: Ragged | None = None
+
+
+def predict(
+    learned: Learned, query: Query, level: float | None, target: Any, seed: int
+) -> dict[str, np.ndarray]:
+    """The columns of `predict`, in the user's units."""
+    if level is not None:
+        require_level(level)
+    levels = None if level is None else np.array([0.5, (1 - level) / 2, (1 + level) / 2])
+    argument = _target(learned, target)
+    rows, complete = _rows(learned, query.table)
+    compiled = partial(learned.bind(_predict), argument, levels, seed)
+    sampled = learned.program.analysis.families[argument] not in COMMON
+    found = _by_tiles(compiled, query, rows, learned.breadth + DRAWS * sampled)
+    (shift, scale), seen = learned.schema.units(), rows.seen[argument]
+    log_prob, columns = found.pop("log_prob"), {}
+    # Random draws from a written prior are less even than a posterior's points.
+    uneven = query.beliefs["written"][query.which] if "written" in query.beliefs else False
+    sparse = np.flatnonzero(seen & ((found["atoms"] < _FEW_ATOMS) | uneven))
+    if len(sparse) and learned.method.samples_posterior(learned.program):
+        ratios = _evidence_ratios(learned, query, _only(rows, argument), sparse)
+        better = np.isfinite(ratios) & ~(np.abs(ratios - log_prob[sparse]) < _NOTICEABLE)
+        log_prob[sparse[better]] = ratios[better]
+    for name in ("mean", "median", "sd", "lower", "upper"):
+        if name in found:
+            values = found[name].astype(float) * scale + shift * (name != "sd")
+            for at in np.ndindex(values.shape[1:]):
+                columns[f"{name}{list(at) if at else ''}"] = values[:, *at]
+    if classes := learned.schema.classes():
+        found["p"] = np.stack([1 - found["mean"], found["mean"]], axis=1)
+    if "p" in found:
+        labels = classes or range(found["p"].shape[1])
+        columns |= {f"p_{label}": p for label, p in zip(labels, found["p"].T.astype(float))}
+    if (undefined := complete & np.isnan(np.column_stack([*columns.values()])).any(axis=1)).any():
+        warn(
+            f"The prediction is undefined (NaN) for {count(undefined.sum(), 'row')}, first "
+            f"{query.table.where(np.argmax(undefined))}: the model fails there, or its "
+            "distribution has no mean."
+        )
+    if learned.schema.sources[argument][0] in query.table:
+        columns["log_prob"] = np.where(seen, log_prob - np.log(scale), np.nan)
+    return {name: np.where(complete, values, np.nan) for name, values in columns.items()}
+
+
+def _evidence_ratios(learned: Learned, query: Query, rows: Rows, chosen: np.ndarray) -> np.ndarray:
+    """`log p(given, row) - log p(given)`, whose first term places its atoms at the row."""
+    given = query.given or Ragged(rows.at(slice(0)), np.zeros(0, int), pd.RangeIndex(0))
+    given = Ragged(given.rows, np.append(given.sizes, 0), pd.RangeIndex(len(given) + 1))
+    which = query.which[chosen] % len(given)
+    # A few at a time go through the code that is already compiled for the fewest tasks.
+    step = 4 if len(chosen) < 256 else 1024
+
+    def evidence(tasks: Callable[[np.ndarray], Ragged], n: int) -> np.ndarray:
+        batches = np.split(np.arange(n), range(step, n, step))
+        return np.concatenate([learned.adapt(tasks(batch)).log_evidence for batch in batches])
+
+    def joined(batch: np.ndarray) -> Ragged:
+        ids = pd.RangeIndex(len(batch))
+        added = Ragged(rows.at(chosen[batch]), np.ones(len(batch), int), ids)
+        return replace(given.take(which[batch]), ids=ids).join(added)
+
+    before, informed = np.zeros(len(given)), np.unique(which[given.sizes[which] > 0])
+    if len(informed):
+        before[informed] = evidence(lambda batch: given.take(informed[batch]), len(informed))
+    return evidence(joined, len(chosen)) - before[which]
+
+
+def _only(rows: Rows, target: str) -> Rows:
+    return Rows(rows.columns, {name: seen & (name == target) for name, seen in rows.seen.items()})
+
+
+def sample_predictive(learned: Learned, query: Query, n: int, target: Any, seed: int) -> np.ndarray:
+    """Draws led by (draw, row). The rows of a task share each draw of its latents."""
+    require_drawable(n * len(query.table))
+    argument = _target(learned, target)
+    rows, complete = _rows(learned, query.table)
+    compiled = partial(learned.bind(_sample), argument, n, seed)
+    draws = _by_tiles(compiled, query, rows, learned.breadth + n)
+    if (units := learned.schema.units()) != (0.0, 1.0):
+        draws = draws.astype(float) * units[1] + units[0]
+    if not complete.all():
+        draws = np.where(complete, draws.T, np.nan).T
+    return np.moveaxis(draws, 1, 0)
+
+
+def require_drawable(numbers: int) -> None:
+    if numbers > MAX_DRAWN:
+        raise ModelError(
+            f"That is {numbers:,} drawn numbers; the limit is {MAX_DRAWN:,}. Ask for fewer draws."
+        )
+
+
+def _target(learned: Learned, target: Any) -> str:
+    """The model's argument for a target named by its column, argument or site."""
+    targets = learned.program.targets
+    if target is None:
+        if len(targets) > 1:
+            raise ModelError(f"The model observes {listing(targets)}. Name one with target=.")
+        return next(iter(targets))
+    names = {site: argument for argument, site in targets.items()} | {k: k for k in targets}
+    names |= {learned.schema.sources[argument][0]: argument for argument in targets}
+    require_choice("target", target, names)
+    return names[target]
+
+
+def _rows(learned: Learned, table: Table) -> tuple[Rows, np.ndarray]:
+    schema, program = learned.schema, learned.program
+    require_predictable(program)
+    rows, complete = schema.rows(program, table)
+    if not complete.all():
+        features = (k for k in schema.sources if k not in program.targets)
+        cause = schema.cause(table, [name for k in features for name in schema.sources[k]])
+        if not complete.any() and schema.unseen(table):
+            raise DataError(f"No row can be predicted: every row has {cause}.")
+        kind = "a missing or unknown" if schema.unseen(table) else "a missing"
+        warn(
+            f"Predictions are NaN for {count((~complete).sum(), 'row')} with {kind} feature, "
+            f"first {table.where(np.argmin(complete))}. The rows have {cause}."
+        )
+    learned.require_independent(rows)
+    warn_of_extrapolation(schema, table, learned.ranges)
+    return rows, complete
+
+
+def _by_tiles(compiled: Callable[..., Any], query: Query, rows: Rows, per_row: int) -> Any:
+    """Run `compiled(beliefs, rows, task, tile)` on tiles of one task's rows each."""
+    owner = query.table.owner + 1  # rows with no task form one more
+    order, sizes = np.argsort(owner, kind="stable"), np.bincount(owner)
+    typical, many = len(owner) / np.count_nonzero(sizes), len(owner) > 2**12
+    width = 1 if many and typical < 3 else 32 if many and typical > 48 else 8
+    tiles = -(-sizes // width)
+    task = np.repeat(np.arange(len(sizes)), tiles)
+    within = (np.arange(len(task)) - (np.cumsum(tiles) - tiles)[task])[:, None] * width
+    within = within + np.arange(width)
+    real = within < sizes[task, None]
+    source = order[(np.cumsum(sizes) - sizes)[task, None] + np.where(real, within, 0)]
+    per_row = max(per_row, sum(column[:1].size for column in rows.columns.values()))
+
+    def parts() -> Iterator[Chunk]:
+        for index in blocks(np.arange(len(task)), chunk_length(len(task), width * per_row)):
+            beliefs = take(query.beliefs, query.which[source[index, 0]])
+            yield Chunk(index, (beliefs, rows.at(source[index]), task[index]))
+
+    found = map_tasks(lambda chunk: compiled(*chunk.rows, chunk.places), parts(), len(task))
+    back = np.argsort(order)
+    return jax.tree.map(lambda leaf: leaf[real][back], found)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 3))
+def _predict(
+    method: Method,
+    program: Program,
+    state: State,
+    target: str,
+    levels: Array | None,
+    seed: int,
+    *tiles: Any,
+) -> dict[str, Array]:
+    key = jax.random.key(seed)
+
+    def one(belief: Belief, rows: Rows, *_: Array) -> dict[str, Array]:
+        observed = rows.columns[target]
+        parts = method.predictive(program, state, belief, rows.columns, target, key)
+        mixture = Mixture(*parts, observed.shape)
+        if program.targets[target] in program.weighted_sites:
+            values = method.atoms(program, state, belief, key).values
+            shared, own = program.shared(state["params"]), _only(rows, target)
+            densities = jax.vmap(lambda v: program.log_likelihood(shared | v, own))(values)
+        else:
+            densities = mixture.log_densities(observed, rows.seen[target])
+        found = dict(zip(("log_prob", "atoms"), average_density(mixture.log_weights, densities)))
+        if isinstance(first(mixture.components), CLASSES):
+            if observed.ndim > 1:
+                raise DataError("predict needs one class in each row of a categorical target.")
+            probs = mixture.expect(lambda fn: fn.probs)
+            return found | {"p": jnp.broadcast_to(probs, (len(observed), probs.shape[-1]))}
+        mean, sd = mixture.moments(key)
+        found |= {"mean": mean, "sd": sd}
+        if levels is not None:
+            quantiles = mixture.quantiles(levels.astype(mean.dtype), mean, sd, key)
+            found |= dict(zip(("median", "lower", "upper"), quantiles))
+        return found
+
+    with _naming_site(program, target):
+        return jax.vmap(one)(*tiles)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 3, 4))
+def _sample(
+    method: Method, program: Program, state: State, target: str, n: int, seed: int, *tiles: Any
+) -> Array:
+    by_task, by_tile = jax.random.split(jax.random.key(seed))
+
+    def one(belief: Belief, rows: Rows, task: Array, tile: Array) -> Array:
+        key = jax.random.fold_in(by_task, task)
+        fns = method.joint_predictive(program, state, belief, rows.columns, target, key, n)
+        keys = jax.random.split(jax.random.fold_in(by_tile, tile), n)
+        return each(partial(draw, shape=rows.columns[target].shape), fns, keys, out_axes=1)
+
+    with _naming_site(program, target):
+        return jax.vmap(one)(*tiles)
+
+
+@contextmanager
+def _naming_site(program: Program, target: str) -> Iterator[None]:
+    """A distribution may lack what a prediction needs in more ways than can be listed."""
+    try:
+        yield
+    except (DataError, ModelError):
+        raise
+    except Exception as error:
+        raise ModelError(
+            f"The {program.analysis.families[target].__name__} distribution at site "
+            f"{program.targets[target]!r} cannot be predicted: {headline(error)}"
+        ) from error

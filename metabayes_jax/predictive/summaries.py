@@ -1,0 +1,158 @@
+"""Beliefs as tables and draws of the model's sites, under the user's names and units."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+from jax import Array
+
+from ..errors import require_count
+from ..methods.base import Atoms, Belief, Method, State
+from ..model.program import Program, Values
+from .learned import Learned
+from .prediction import require_drawable
+
+STATISTICS = ["mean", "sd", "lower", "upper"]
+_LISTED = 64  # a larger shared param, such as a network, is left to `Prior.params`
+_ATOMS = 2048  # about the most that a belief has
+
+
+def shared_values(learned: Learned) -> dict[str, Any]:
+    reported = learned.schema.report(_params(learned))
+    names = learned.schema.shared_names(learned.program.params)
+    return jax.tree.map(lambda leaf: np.array(leaf)[()], {name: reported[name] for name in names})
+
+
+def is_shared(learned: Learned, label: str) -> bool:
+    """Whether a row of `statistics` belongs to a param."""
+    names = learned.schema.shared_names(learned.program.params)
+    return label in names or label.rpartition("[")[0] in names
+
+
+def statistics(
+    learned: Learned, beliefs: Belief, level: float, *, winsorise: bool = False
+) -> tuple[list[str], np.ndarray]:
+    """The label of each scalar in the sites, and a (task, scalar, statistic) array."""
+    labels: list[str] = []
+    compiled, params = learned.bind(_atoms), _params(learned)
+
+    def describe(part: Belief, _: Any) -> np.ndarray:
+        labels[:], weights, values = _scalars(learned, params, jax.device_get(compiled(part)))
+        bounds = _interval(weights, values, level)
+        values = _winsorised(weights, values) if winsorise else values
+        heaviest = np.take_along_axis(values, weights.argmax(axis=2, keepdims=True), axis=2)
+        gaps = np.where(weights > 0, values - heaviest, 0.0)  # a constant has an SD of exactly 0
+        mean = (weights * gaps).sum(axis=2, keepdims=True)
+        sd = np.sqrt((weights * (gaps - mean) ** 2).sum(axis=2, keepdims=True))
+        return np.concatenate([heaviest + mean, sd, bounds], axis=2)
+
+    return labels, learned.map_beliefs(describe, beliefs, _ATOMS * (learned.program.size + 1))
+
+
+def is_calibrated(learned: Learned) -> bool:
+    """If so, the prior's far tails would dominate its moments, which need not even exist."""
+    return getattr(learned.method, "calibrate", False) and learned.info["steps"] > 0
+
+
+def _interval(weights: np.ndarray, values: np.ndarray, level: float) -> np.ndarray:
+    order = np.argsort(values, axis=2)
+    mass = np.take_along_axis(weights, order, axis=2).cumsum(axis=2)
+    ranks = np.stack([(mass < tail).sum(axis=2) for tail in (0.5 - level / 2, 0.5 + level / 2)], 2)
+    ends = np.take_along_axis(order, ranks.clip(max=order.shape[2] - 1), axis=2)
+    return np.take_along_axis(values, ends, axis=2)
+
+
+def _winsorised(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Clipped one width beyond the 90% interval, on the log scale if all values are positive.
+
+    That is 4.9 SDs for a normal or log-normal, whose moments it leaves as they are.
+    """
+    low, high = np.split(_interval(weights, values, 0.9), 2, axis=2)
+    positive = (values > 0).all(axis=2, keepdims=True)
+    with np.errstate(all="ignore"):
+        least = np.where(positive, low**2 / high, 2 * low - high)
+        most = np.where(positive, high**2 / low, 2 * high - low)
+    return np.where(high > low, values.clip(least, most), values)
+
+
+def correlation(learned: Learned) -> pd.DataFrame:
+    compiled = learned.bind(_atoms)
+    atoms = learned.map_beliefs(
+        lambda part, _: compiled(part), learned.blank, _ATOMS * (learned.program.size + 1)
+    )
+    labels, weights, values = _scalars(learned, _params(learned), atoms)
+    values = _winsorised(weights, values) if is_calibrated(learned) else values
+    kept = [i for i, label in enumerate(labels) if not is_shared(learned, label)]
+    covariance = np.atleast_2d(np.cov(values[0, kept], aweights=weights[0, 0], ddof=0))
+    sd = np.sqrt(np.maximum(np.diag(covariance), 1e-150))
+    matrix, names = covariance / sd / sd[:, None], [labels[i] for i in kept]
+    np.fill_diagonal(matrix, 1.0)
+    return pd.DataFrame(matrix, names, names)
+
+
+def sample(learned: Learned, beliefs: Belief, n: int, seed: int) -> dict[str, Any]:
+    """Draws of the latents, and of any params that are uncertain, led by (draw, task)."""
+    require_count("n", n)
+    uncertain = learned.program.param_size * ("component_params" in learned.state)
+    size = n * (learned.program.size + uncertain + 1)
+    require_drawable(size * len(jax.tree.leaves(beliefs)[0]))
+    drawn = learned.map_beliefs(partial(learned.bind(_sample), n, seed), beliefs, size)
+    reported = _report(learned, _params(learned), jax.tree.map(lambda x: x.swapaxes(0, 1), drawn))
+    fixed = learned.schema.shared_names(
+        name for name in learned.program.params if name not in drawn
+    )
+    return {name: value for name, value in reported.items() if name not in fixed}
+
+
+def _params(learned: Learned) -> Values:
+    return jax.device_get(_constrained(learned.program, learned.state["params"]))
+
+
+def _report(learned: Learned, params: Values, values: Values) -> Values:
+    """In the model's own order, which `jit` loses."""
+    both, sites = params | values, learned.program.latents | learned.program.params
+    return learned.schema.report({name: both[name] for name in sites})
+
+
+def _scalars(learned: Learned, params: Values, atoms: Atoms) -> tuple[list[str], Any, Any]:
+    """Labels, and the weights and values of a chunk's atoms as (task, scalar, atom) arrays."""
+    lead = atoms.log_weights.shape
+    params = jax.tree.map(lambda leaf: np.broadcast_to(leaf, lead + leaf.shape), params)
+
+    def columns() -> Iterator[tuple[str, np.ndarray]]:
+        for name, value in _report(learned, params, atoms.values).items():
+            listed = isinstance(value, np.ndarray)
+            if listed and not (is_shared(learned, name) and value[0, 0].size > _LISTED):
+                for at in np.ndindex(value.shape[2:]):
+                    yield f"{name}{list(at) if at else ''}", value[:, :, *at]
+
+    found = dict(columns())
+    values = np.array([*found.values()], float).reshape(-1, *lead).swapaxes(0, 1)
+    weights = np.exp(atoms.log_weights, dtype=float)[:, None]
+    return list(found), weights / weights.sum(axis=2, keepdims=True), values
+
+
+@partial(jax.jit, static_argnums=0)
+def _constrained(program: Program, phi: Array) -> Values:
+    return program.shared(phi)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _atoms(method: Method, program: Program, state: State, beliefs: Belief) -> Atoms:
+    return jax.vmap(lambda one: method.atoms(program, state, one, jax.random.key(0)))(beliefs)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 3))
+def _sample(
+    method: Method, program: Program, state: State, n: int, seed: int, beliefs: Belief, tasks: Array
+) -> Values:
+    def one(belief: Belief, task: Array) -> Values:
+        key = jax.random.fold_in(jax.random.key(seed), task)
+        return method.draw(program, state, belief, key, n)
+
+    return jax.vmap(one)(beliefs, tasks)

@@ -1,0 +1,1 @@
+"""Learned priors, each a pytree with named axes."""

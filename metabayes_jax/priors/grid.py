@@ -1,0 +1,73 @@
+"""A grid prior as a NumPyro program with a continuous density, which NUTS and SVI can follow."""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from jax.scipy.special import logsumexp
+from numpyro.distributions import constraints
+
+from ..methods.base import State, choose
+from ..model.program import Values
+from .lattice import Frame, Layout, complete
+
+_FLOOR = -1e6  # a log-weight of -inf would give NaN gradients
+
+
+class Interpolated(dist.Distribution):
+    """A position among a lattice's points, whose density is linear between their weights."""
+
+    pytree_data_fields = ("log_weights",)
+
+    def __init__(self, log_weights: Array) -> None:
+        self.log_weights = log_weights
+        super().__init__(event_shape=(log_weights.ndim,))
+
+    @property
+    def _last(self) -> np.ndarray:
+        return np.array(self.log_weights.shape) - 1
+
+    @constraints.dependent_property(is_discrete=False, event_dim=1)
+    def support(self) -> Any:
+        return constraints.independent(constraints.interval(0.0, self._last * 1.0), 1)
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+        first, second = jax.random.split(key)
+        chosen = choose(first, self.log_weights.ravel(), int(np.prod(sample_shape)))
+        point = jnp.stack(jnp.unravel_index(chosen, self.log_weights.shape), axis=-1)
+        moved = point + jax.random.triangular(second, -1.0, 0.0, 1.0, point.shape)
+        folded = self._last - jnp.abs(self._last - jnp.abs(moved))
+        return folded.reshape(*sample_shape, -1)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        sides = np.array(list(itertools.product((0, 1), repeat=len(self._last))))
+        corners = jnp.clip(jnp.floor(value), 0, self._last - 1).astype(int)[..., None, :] + sides
+        nearness = jnp.maximum(1 - jnp.abs(value[..., None, :] - corners), 1e-12)
+        folded = jnp.where((corners == 0) | (corners == self._last), 2.0, 1.0)
+        weights = self.log_weights[tuple(jnp.moveaxis(corners, -1, 0))]
+        return logsumexp(weights + jnp.log(nearness * folded).sum(axis=-1), axis=-1)
+
+
+def sample_latents(layout: Layout, state: State) -> Values:
+    """Sample the levels as `z_level` and the position on the other axes as `z`."""
+    frame = Frame(**state["frame"])
+    levels = [axis.values for axis in layout.axes if axis.levels]
+    ticks = [axis.values for axis in layout.axes if not axis.levels] + list(frame.ticks)
+    floored = np.maximum(state["log_weights"], _FLOOR).reshape(-1, *map(len, ticks))
+    log_weights = jnp.asarray(floored, float)
+    masses, group = logsumexp(log_weights.reshape(len(floored), -1), axis=1), jnp.array(0)
+    if len(masses) > 1:
+        group = numpyro.sample("z_level", dist.Categorical(logits=masses))
+    index = jnp.unravel_index(group, [len(values) for values in levels])
+    found = [jnp.asarray(values)[i] for values, i in zip(levels, index)]
+    if ticks:
+        position = numpyro.sample("z", Interpolated(log_weights[group] - masses[group]))
+        found += [jnp.interp(position[j], np.arange(len(t)), t) for j, t in enumerate(ticks)]
+    z = frame.mean + frame.root @ jnp.array(found[len(layout.axes) :], float)
+    phi = jnp.asarray(state["params"], float)
+    return complete(layout.program, layout.gather(found, jnp), z, phi)[0]

@@ -1,0 +1,1 @@
+"""Devices, precision, the fitting loop and writing files."""

@@ -1,0 +1,116 @@
+"""Spreading tasks over devices and processes.
+
+Each process holds its own tasks and shards them over its own devices. Processes meet only to
+add up small results, or in a compiled loop over arrays that span them all.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ..errors import ModelError
+
+_JOINT: ContextVar[bool] = ContextVar("joint", default=False)
+
+
+@contextmanager
+def jointly() -> Iterator[None]:
+    """Mark work that all processes do together. Adapting and predicting stay local."""
+    token = _JOINT.set(jax.process_count() > 1)
+    try:
+        yield
+    finally:
+        _JOINT.reset(token)
+
+
+def is_joint() -> bool:
+    return _JOINT.get()
+
+
+def gather(tree: Any) -> Any:
+    """Each process's host arrays, stacked on a new first axis."""
+    if not is_joint():
+        return jax.tree.map(lambda leaf: np.asarray(leaf)[None], tree)
+    with jax.enable_x64(True):
+        return multihost_utils.process_allgather(jax.tree.map(np.asarray, tree))
+
+
+def gather_plain(value: Any) -> list[Any]:
+    """Each process's value, made of what JSON can hold and of any length."""
+    if not is_joint():
+        return [value]
+    text = json.dumps(value).encode()
+    padded = text.ljust(gather(np.array(len(text))).max())
+    return [json.loads(row.tobytes()) for row in gather(np.frombuffer(padded, np.uint8))]
+
+
+def total(tree: Any) -> Any:
+    """The sum over processes of host arrays."""
+    if not is_joint():
+        return tree
+    return jax.tree.map(lambda leaf: leaf.sum(axis=0).astype(leaf.dtype), gather(tree))
+
+
+def span(n: int) -> tuple[int, int]:
+    """Where this process's `n` tasks start among all tasks, and how many there are in all."""
+    counts = gather(np.array(n))
+    return int(counts[: jax.process_index() if is_joint() else 0].sum()), int(counts.sum())
+
+
+def mesh_devices(everywhere: bool = False) -> list[Any]:
+    return jax.devices() if everywhere and is_joint() else jax.local_devices()
+
+
+def task_sharding(axis: int = 0, everywhere: bool = False) -> NamedSharding:
+    """Split `axis` over this process's devices, or over all."""
+    mesh = Mesh(np.array(mesh_devices(everywhere)), ("task",))
+    return NamedSharding(mesh, PartitionSpec(*[None] * axis, "task"))
+
+
+def shard(tree: Any, axis: int = 0) -> Any:
+    """Put host arrays on this process's devices, split along their task axis if it divides."""
+    n = jax.local_device_count()
+    if n == 1 or any(leaf.shape[axis] % n for leaf in jax.tree.leaves(tree)):
+        return jax.device_put(tree)
+    return jax.tree.map(lambda leaf: jax.device_put(leaf, task_sharding(axis % leaf.ndim)), tree)
+
+
+def shard_everywhere(array: np.ndarray) -> jax.Array:
+    """One array of all processes' tasks, each process's part padded with zeros to fit."""
+    n = jax.local_device_count()
+    length = -(-int(gather(np.array(len(array))).max()) // n) * n
+    if length > len(array):
+        array = np.pad(array, [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1))
+    if not is_joint():
+        return shard(array)
+    return jax.make_array_from_process_local_data(task_sharding(everywhere=True), array)
+
+
+def require_untraced(values: Any) -> None:
+    """Tables live on the host, so no JAX transformation can pass through them."""
+    leaves = values[:1] if isinstance(values, list | tuple) else [values]
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        raise ModelError(
+            "fit, adapt and predict work on tables and compile themselves, so they cannot run "
+            "under jax.jit, vmap, grad or scan. Call them outside. Inside, use the functions in "
+            "mb.kernels, or the model that prior.numpyro_model() returns."
+        )
+
+
+@contextmanager
+def precision(name: str) -> Iterator[None]:
+    """Compute in `float32` or `float64` without changing JAX's global settings.
+
+    A TPU has no float64. Accelerators would round float32 products to fewer bits by default.
+    """
+    require_untraced(jax.device_put(0))
+    double = name == "float64" and jax.default_backend() != "tpu"
+    with jax.enable_x64(double), jax.default_matmul_precision("highest"):
+        yield

@@ -1,0 +1,121 @@
+"""The one fitting loop. It owns stopping, failure, progress and checkpoints for all methods."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import safetensors.numpy
+from rich.console import Console
+from rich.progress import Progress
+
+from ..errors import DataError, ModelError
+from .devices import gather, is_joint
+from .files import write_atomically
+
+CHECKPOINT_SECONDS = 30.0
+_QUIET_SECONDS = 1.0  # a shorter fit shows no progress bar
+
+
+@dataclass(frozen=True, kw_only=True)
+class Control:
+    """How a run shows and keeps its progress. `identity` tells its checkpoint from another's."""
+
+    progress: bool = False
+    checkpoint: Path | None = None
+    identity: str = ""
+
+
+class Advance(NamedTuple):
+    """The result of one or more steps, usually a compiled block of them."""
+
+    carry: Any
+    objective: Any  # one value for each step taken; higher is better
+    converged: Any = False
+
+
+class Run(NamedTuple):
+    carry: Any
+    objective: np.ndarray
+    converged: bool
+
+    def info(self) -> dict[str, Any]:
+        """The entries that every method's `info` has."""
+        steps = len(self.objective)
+        return {"objective": self.objective, "steps": steps, "converged": self.converged}
+
+
+def run(
+    advance: Callable[[Any, int, int], Advance], carry: Any, steps: int, control: Control
+) -> Run:
+    """Call `advance(carry, steps done, steps left)` until it converges or the steps run out.
+
+    `advance` must depend on its arguments alone, so that a resumed fit repeats an unbroken one.
+    """
+    traces, converged = [np.zeros(0)], False
+    if control.checkpoint is not None and _can_resume(control.checkpoint):
+        carry, traces[0], converged = _restore(control, carry)
+    done = len(traces[0])
+    started = saved = time.monotonic()
+    bar = Progress(console=Console(stderr=True), transient=True)
+    line = bar.add_task("Fitting", total=steps)
+    try:
+        while done < steps and not converged:
+            carry, objective, converged = advance(carry, done, steps - done)
+            traces.append(np.atleast_1d(np.asarray(objective, float)))
+            if not np.isfinite(traces[-1]).all():
+                step = done + np.argmin(np.isfinite(traces[-1])) + 1
+                raise ModelError(
+                    f"The objective is not finite at step {step}. Check the model's initial "
+                    "values and the scale of the data, or lower the learning rate."
+                )
+            done, converged, now = done + len(traces[-1]), bool(converged), time.monotonic()
+            if control.progress and now - started > _QUIET_SECONDS:
+                bar.update(line, completed=done)
+                bar.start()
+            if control.checkpoint and gather(now - saved >= CHECKPOINT_SECONDS)[0]:
+                _save(control, Run(carry, np.concatenate(traces), converged))
+                saved = now
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+    return Run(jax.device_get(carry), np.concatenate(traces), converged)
+
+
+def _can_resume(path: Path) -> bool:
+    """Whether there is a checkpoint. A path that cannot hold one is refused before any work."""
+    usable, found = gather(np.array([path.parent.is_dir() and not path.is_dir(), path.exists()])).T
+    if not usable.all():
+        raise DataError(f"The checkpoint {path} must be a file in a folder that exists.")
+    if found.any() != found.all():
+        raise DataError(f"Only some processes see {path}. Put it on a file system they all share.")
+    return bool(found.all())
+
+
+def _save(control: Control, progress: Run) -> None:
+    assert control.checkpoint is not None
+    if is_joint() and jax.process_index():
+        return
+    leaves = jax.device_get(jax.tree.leaves(progress))
+    arrays = {str(i): np.array(leaf, order="C") for i, leaf in enumerate(leaves)}
+    content = safetensors.numpy.save(arrays, {"checkpoint": control.identity})
+    write_atomically(control.checkpoint, content)
+
+
+def _restore(control: Control, carry: Any) -> Run:
+    try:
+        with safetensors.safe_open(str(control.checkpoint), "numpy") as file:
+            if (file.metadata() or {}).get("checkpoint") == control.identity:
+                leaves = [file.get_tensor(str(i)) for i in range(len(file.keys()))]
+                return jax.tree.unflatten(
+                    jax.tree.structure(Run(carry, np.zeros(0), False)), leaves
+                )
+    except safetensors.SafetensorError:
+        pass
+    raise DataError(
+        f"{control.checkpoint} is not a checkpoint of this fit: the model, data, method, steps "
+        "and seed must all be the same. Delete it, or choose another path."
+    )

@@ -1,0 +1,1 @@
+"""Ready models for tables: their families and the encoding of their columns."""
