@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import math
 import numbers
 import warnings
 from collections.abc import Iterable
@@ -62,3 +63,8 @@ def require_count(option: str, value: Any, least: int = 1) -> None:
 def require_level(level: Any) -> None:
     if not (isinstance(level, numbers.Real) and 0 < float(level) < 1):
         raise ModelError(f"level must lie between 0 and 1, such as 0.9, not {level!r}.")
+
+
+def require_positive(option: str, value: Any) -> None:
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise ModelError(f"{option} must be a positive number, not {value!r}.")

@@ -3,31 +3,49 @@
 import json
 import subprocess
 import sys
+from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
+import optax
 import pandas as pd
 import pytest
 from samples import record
 
-FOLDER = Path(record.__file__).parent / "v1"
-PREDICTIONS = json.loads((FOLDER / "predictions.json").read_text())
-INTERFACE = json.loads((FOLDER / "interface.json").read_text())
+import metabayes_jax as mb
+from metabayes_jax.storage.files import VERSION
+
+VERSIONS = sorted(Path(record.__file__).parent.glob("v*"))
+PREDICTIONS = {folder.name: record.recorded(folder) for folder in VERSIONS}
+INTERFACE = json.loads((VERSIONS[0] / "interface.json").read_text())
 
 
 @pytest.fixture(scope="module")
 def replayed():
     """From a process that has fitted nothing."""
-    command = [sys.executable, record.__file__, "replay", FOLDER, *PREDICTIONS]
+    command = [sys.executable, record.__file__, "replay", *VERSIONS]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
-@pytest.mark.parametrize("name", PREDICTIONS)
-def test_a_saved_file_gives_its_predictions_again(replayed, name):
+@pytest.mark.parametrize(("version", "name"), [(v, k) for v in PREDICTIONS for k in PREDICTIONS[v]])
+def test_a_saved_file_gives_its_predictions_again(replayed, version, name):
     single = getattr(record.CASES[name][1], "precision", None) == "float32"
-    for kind, expected in PREDICTIONS[name].items():
-        found = pd.DataFrame(replayed[name][kind])[list(expected)]
+    for kind, expected in PREDICTIONS[version][name].items():
+        found = pd.DataFrame(replayed[version][name][kind])[list(expected)]
         tolerance = 1e-4 if single else 1e-6
         pd.testing.assert_frame_equal(found, pd.DataFrame(expected), rtol=tolerance, atol=tolerance)
+
+
+def test_every_format_version_has_saved_files():
+    assert list(PREDICTIONS) == [f"v{n}" for n in range(1, VERSION + 1)]
+
+
+def test_a_method_written_for_the_first_release_fits_the_same():
+    (model, method), (history, given, query) = record.CASES["own_method"], record.split()
+    found = mb.fit(model, history, task="shop", method=method).adapt(given).predict(query)
+    expected = PREDICTIONS["v1"]["own_method"]["posterior"]
+    pd.testing.assert_frame_equal(found.reset_index(drop=True), pd.DataFrame(expected), rtol=1e-6)
+    assert isinstance(method, mb.Method)
 
 
 def test_every_method_and_family_has_a_saved_file():
@@ -47,3 +65,37 @@ def test_released_calls_keep_their_meaning():
         assert [p for p in today[name] if p not in released and p[2] is None] == [], name
         old, new = ([p for p in ps if "POSITIONAL" in p[1]] for ps in (released, today[name]))
         assert new[: len(old)] == old, name
+
+
+def test_a_variant_of_maml_written_for_the_first_release_is_first_order_maml():
+    @dataclass(frozen=True, kw_only=True)
+    class Variant(mb.baselines.MAML):
+        def _rates(self, weights, moving, i):
+            return dict.fromkeys(moving, 2 * self.rate)
+
+        def _loss(self, program, units, weights, episode, step, key):
+            moved, _ = self._descend(program, units, weights, episode.support, 1, False)
+            return self._error(program, units, weights, moved, 1, episode.query)
+
+        def _optimizer(self, rate, steps):
+            return optax.sgd(0.05)
+
+    history, given, query = record.split()
+    known = mb.baselines.FOMAML(rate=0.1, optimizer=optax.sgd(0.05), **record.SMALL)
+    priors = (
+        mb.fit(record.LINE, history, task="shop", method=method)
+        for method in (Variant(rate=0.05, **record.SMALL), known)
+    )
+    pd.testing.assert_frame_equal(*(p.adapt(given).predict(query, level=None) for p in priors))
+
+
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        ("method", "Adapted Atoms Belief Control Method Program Rows State Training Values choose"),
+        ("loop", "Advance Run run"),
+        ("episodes", "Episode Episodes Loss adam pooled_rows train"),
+    ],
+)
+def test_the_modules_that_the_first_manual_named_keep_their_contents(module, names):
+    assert set(names.split()) <= set(vars(import_module(f"metabayes_jax.protocol.{module}")))

@@ -1,8 +1,12 @@
 """Time each workload beside its peers, and check that they reach the same answer."""
 
+import io
 import os
 import platform
+import shutil
+import subprocess
 import sys
+import zipfile
 from collections.abc import Sequence
 from importlib.metadata import version
 
@@ -10,7 +14,7 @@ import pandas as pd
 
 from .. import common
 from . import grids, maml, mixed
-from .harness import measure
+from .harness import beside, measure
 
 _FORMATS = {"ratio": "{:.1f}", "peak MB": "{:,.0f}", "answer": "{:,.4f}", "check": "{}"}
 
@@ -30,9 +34,19 @@ def main(argv: Sequence[str] | None = None) -> dict[str, pd.DataFrame]:
     parser = common.parser("speed", __doc__)
     parser.add_argument("--only", action="append", choices=list(workloads(1)), help="repeatable")
     parser.add_argument("--without", action="append", default=[], help="a peer to leave out")
+    parser.add_argument("--beside", metavar="COMMIT", help="also time the library at this commit")
+    parser.add_argument("--repeats", type=int, default=3, help="calls after the first")
     arguments = parser.parse_args(argv)
-    shrink, repeats = (100, 1) if arguments.quick else (1, 3)
+    shrink, repeats = (100, 1) if arguments.quick else (1, arguments.repeats)
     available, tables = workloads(shrink), {}
+    if commit := arguments.beside:
+        package = (arguments.out / "beside").resolve()
+        archive = subprocess.check_output(
+            ["git", "archive", "--format=zip", commit, "metabayes_jax"]
+        )
+        shutil.rmtree(package, ignore_errors=True)
+        zipfile.ZipFile(io.BytesIO(archive)).extractall(package)
+        available = {name: beside(w, str(package), commit) for name, w in available.items()}
     sections = [
         f"{os.cpu_count()} CPUs ({platform.machine()}), Python {platform.python_version()}, "
         f"JAX {version('jax')}\n"

@@ -12,9 +12,10 @@ import time
 from collections.abc import Callable, Collection
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -45,6 +46,7 @@ class Contender:
         once: Too slow to repeat, and with nothing to compile.
         share: The part of the workload that one run does. Its times are scaled up to the whole.
         checked: Whether it must reach the answer of the workload's first contender.
+        package: A folder with another version of the library, for it to import instead.
     """
 
     name: str
@@ -53,6 +55,7 @@ class Contender:
     once: bool = False
     share: float = 1.0
     checked: bool = True
+    package: str | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,15 @@ class Workload:
     above: float = 0.01
     below: float = 0.01
     one_core: bool = False
+
+
+def beside(workload: Workload, package: str, label: str) -> Workload:
+    """With each contender that needs no peer followed by its twin under another version."""
+    contenders = []
+    for one in workload.contenders:
+        twin = replace(one, name=f"{one.name}, at {label}", package=package)
+        contenders += [one] if one.needs else [one, twin]
+    return replace(workload, contenders=contenders)
 
 
 def is_installed(needs: str | None) -> bool:
@@ -97,9 +109,11 @@ def measure(workload: Workload, repeats: int, without: Collection[str] = ()) -> 
         for contender in present:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             workers[contender.name] = stack.enter_context(ProcessPoolExecutor(1, spawn))
-            workers[contender.name].submit(
-                _prepare, contender.prepare, folder, workload.one_core
-            ).result()
+            # A spawned process starts with its parent's path.
+            with mock.patch.object(sys, "path", [*filter(None, [contender.package]), *sys.path]):
+                workers[contender.name].submit(
+                    _prepare, contender, folder, workload.one_core
+                ).result()
         for turn in range(1 + repeats):
             for contender in present:
                 if not (turn and contender.once):
@@ -137,13 +151,15 @@ def _verdict(workload: Workload, contender: Contender, gap: float) -> str:
 _state: dict[str, Any] = {}
 
 
-def _prepare(prepare: Callable[[Path], Trial], folder: Path, one_core: bool) -> None:
+def _prepare(contender: Contender, folder: Path, one_core: bool) -> None:
     if one_core and sys.platform == "linux":
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     # An empty cache, so that the first call compiles and only a command's later runs do not.
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder / "cache")
     os.environ.pop("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", None)
-    _state["trial"] = prepare(folder)
+    if contender.package:
+        os.environ["PYTHONPATH"] = contender.package
+    _state["trial"] = contender.prepare(folder)
 
 
 def _usage() -> list[Any]:

@@ -1,4 +1,4 @@
-"""The gold standard: the whole hierarchical model under NUTS, with the library's hyperpriors.
+"""The reference: the whole hierarchical model under NUTS, with the library's hyperpriors.
 
 It shares the hyperprior's definition with the library, and none of its inference.
 """
@@ -18,12 +18,13 @@ from jax.scipy.special import logsumexp
 from numpyro.infer import MCMC, NUTS, init_to_value
 
 import metabayes_jax as mb
-from metabayes_jax.learning.hyperprior import Frame, Layout
-from metabayes_jax.learning.linear import pool
-from metabayes_jax.methods.base import Training
-from metabayes_jax.model.linearity import linear_structure
+from metabayes_jax.api.prior import learned_of
+from metabayes_jax.learning.hyperprior import Parameterisation, Scaling
+from metabayes_jax.learning.linear import least_squares
+from metabayes_jax.learning.training import Training
+from metabayes_jax.model.structure import linear_structure
 
-_LAYOUT = Layout(size=3, components=1, calibrate=True)  # intercept, slope and log noise
+_FORM = Parameterisation(size=3, components=1, calibrate=True)  # intercept, slope and log noise
 
 
 class Data(NamedTuple):
@@ -35,11 +36,11 @@ class Data(NamedTuple):
     real: Any
 
 
-def hierarchical(frame: Frame, data: Data, tasks: int) -> None:
-    flat = dist.ImproperUniform(dist.constraints.real, (), (_LAYOUT.length,))
+def hierarchical(scaling: Scaling, data: Data, tasks: int) -> None:
+    flat = dist.ImproperUniform(dist.constraints.real, (), (_FORM.length,))
     theta = numpyro.sample("theta", flat)
-    numpyro.factor("hyperprior", _LAYOUT.log_hyperprior(frame, theta))
-    _, (mean,), (root,), _ = _LAYOUT.prior(frame, theta, jnp)
+    numpyro.factor("hyperprior", _FORM.log_hyperprior(scaling, theta))
+    (_, (mean,), (root,)), _ = _FORM.gaussians(scaling, theta, jnp)
     standard = numpyro.sample("standard", dist.Normal().expand([tasks, 3]).to_event(2))
     terms = _log_likelihood((mean + standard @ root.T)[data.owner], data.x, data.y)
     numpyro.factor("rows", jnp.where(data.real, terms, 0.0).sum())
@@ -50,20 +51,22 @@ def _log_likelihood(z: Array, x: Array, y: Array) -> Array:
 
 
 @partial(jax.jit, static_argnums=(2, 3))
-def _sample(frame: Frame, data: Data, tasks: int, draws: int) -> tuple[Array, Array]:
+def _sample(scaling: Scaling, data: Data, tasks: int, draws: int) -> tuple[Array, Array]:
     start = init_to_value(
-        values={"theta": jnp.zeros(_LAYOUT.length), "standard": jnp.zeros((tasks, 3))}
+        values={"theta": jnp.zeros(_FORM.length), "standard": jnp.zeros((tasks, 3))}
     )
     kernel = NUTS(hierarchical, target_accept_prob=0.9, init_strategy=start)
     chain = MCMC(kernel, num_warmup=draws // 2, num_samples=draws, progress_bar=False)
-    chain.run(jax.random.key(0), frame, data, tasks)
+    chain.run(jax.random.key(0), scaling, data, tasks)
     return chain.get_samples()["theta"], chain.get_extra_fields()["diverging"].mean()
 
 
 @jax.jit
-def _new_task(frame: Frame, thetas: Array, key: Array, x: Array, y: Array, given: Array) -> Array:
-    """Each row's log-density, by weighing a million draws of the task against its given rows."""
-    _, means, roots, _ = jax.vmap(partial(_LAYOUT.prior, frame, xp=jnp))(thetas)
+def _new_task(
+    scaling: Scaling, thetas: Array, key: Array, x: Array, y: Array, given: Array
+) -> Array:
+    """Each row's log-density, by weighting a million draws of the task against its given rows."""
+    (_, means, roots), _ = jax.vmap(partial(_FORM.gaussians, scaling, xp=jnp))(thetas)
 
     def block(key: Array) -> tuple[Array, Array]:
         standard = jax.random.normal(key, (len(thetas), 50, 3))
@@ -79,19 +82,19 @@ def compare(
     prior: mb.Prior, train: pd.DataFrame, support: Any, query: Any, draws: int
 ) -> dict[str, float]:
     """Both log-losses on the query rows, and the CPU seconds each takes for one new task."""
-    learned, task = prior._learned, prior.task
+    learned, task = learned_of(prior), prior.task
     ids = query[task].unique()
     with learned.computing():
         tasks = learned.tasks(train)
         training = Training(tasks, None, np.zeros(0), None)
-        frame = pool(learned.program, linear_structure(learned.program), training)[1]  # type: ignore[arg-type]
-        thetas, divergent = _sample(frame, *_padded(tasks), draws)
+        scaling = least_squares(learned.program, linear_structure(learned.program), training)[1]  # type: ignore[arg-type]
+        thetas, divergent = _sample(scaling, *_padded(tasks), draws)
         log_probs = []
         for i, name in enumerate(ids):
             given, asked = support[support[task] == name], query[query[task] == name]
             data, _ = _padded(learned.tasks(pd.concat([given, asked])), 16)
             found = _new_task(
-                frame,
+                scaling,
                 thetas,
                 jax.random.key(i),
                 data.x,
@@ -101,8 +104,8 @@ def compare(
             log_probs.append(found[len(given) : len(given) + len(asked)])
         joined = _padded(learned.tasks(pd.concat([train, given])))
         if joined[0].x.shape != _padded(tasks)[0].x.shape or joined[1] != _padded(tasks)[1]:
-            jax.block_until_ready(_sample(frame, *joined, draws))
-        refit = _seconds(lambda: jax.block_until_ready(_sample(frame, *joined, draws)), 1)
+            jax.block_until_ready(_sample(scaling, *joined, draws))
+        refit = _seconds(lambda: jax.block_until_ready(_sample(scaling, *joined, draws)), 1)
     prior.adapt(given).predict(asked)
     return {
         "MetaBayes": -prior.adapt(support).predict(query, level=None)["log_prob"].mean(),

@@ -1,7 +1,5 @@
 """`fit`: from a model and tasks to a `Prior`."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import sys
@@ -19,19 +17,19 @@ import pandas as pd
 
 from ..data.screening import screen_columns
 from ..data.table import DEFAULT_TASK, Table, Task, task_columns
-from ..data.tasks import Ragged, Rows, Tasks
+from ..data.tasks import Rows, Tasks
 from ..errors import DataError, ModelError, require_count, warn
-from ..methods.base import Method, Training
+from ..learning.training import Training
+from ..methods.base import Method, shared_params
 from ..methods.choice import choose_method
+from ..model.function import as_model
 from ..model.identity import ADDRESS, Sampler
-from ..model.independence import reference_values, require_independent_rows
 from ..model.program import Program
+from ..model.protocol import Schema
 from ..model.rules import require_fittable
-from ..model.schema import Mapped, Schema
 from ..predictive.learned import Learned
 from ..runtime.devices import gather, is_joint, jointly, precision, total
-from ..tabular.design import Design
-from ..tabular.regression import Regression
+from ..storage.files import VERSION
 from .diagnosis import diagnose
 from .prior import Prior
 from .residuals import check_residuals
@@ -80,19 +78,19 @@ def fit(
         raise DataError("Say which column tells the tasks apart, with task=.")
     with precision("float64" if method is None else method.precision), jointly():
         table = Table.of(data if sampler is None else _sample_tasks(sampler, seed), task)
-        schema = (Design if isinstance(model, Regression) else Mapped).learn(model, table, columns)
+        schema = as_model(model).bind(table, columns)
         program = schema.program()
         tasks, params = schema.tasks(program, table), program.initial_params(seed)
         if not tasks.sizes.all():
             tasks = tasks.take(np.flatnonzero(tasks.sizes))
-        if isinstance(schema, Mapped):
-            require_independent_rows(program, tasks.rows, params)
+        schema.verify(program, tasks.rows, params)
         targets = [name for target in program.targets for name in schema.sources[target]]
-        reasons, (ranges, problems) = [], screen_columns(schema, table, targets)
+        features, reasons = schema.numeric_features(targets), []
+        ranges, problems = screen_columns(schema.read, table, features, targets)
         if steps == 0 or sampler is not None:  # the rows do not limit what is known
             ranges, problems = {}, []
         else:
-            problems += schema.problems(tasks.rows)
+            problems += schema.problems(program, tasks.rows)
         for problem in problems:
             warn(problem)
         if method is None:
@@ -121,8 +119,7 @@ def fit(
                 problems.append(finding.message)
                 if finding.serious:
                     warn(finding.message)
-        own = isinstance(schema, Mapped)
-        reference = reference_values(program, state["params"]) if own else None
+        reference = schema.reference(program, shared_params(state))
         if training.checkpoint is not None:
             gather(0)  # no process may still be reading it
             training.checkpoint.unlink(missing_ok=True)
@@ -163,9 +160,9 @@ def _encoded(sampler: Any, schema: Schema, program: Program) -> Sampler:
 
 def _identity(program: Program, method: Method, training: Training) -> str:
     """A digest of all that a fit depends on, the same in every process and run."""
-    options = ADDRESS.sub("", f"{method}{training.steps}{training.seed}")
+    options = ADDRESS.sub("", f"{VERSION}{method}{training.steps}{training.seed}")
     digest = hashlib.sha256(program.analysis.fingerprint.digest + options.encode())
-    tasks: Ragged = training.tasks
+    tasks = training.tasks
     for array in (*jax.tree.leaves(tasks.rows), tasks.sizes, training.params):
         digest.update(np.ascontiguousarray(array).data)
     return hashlib.sha256(gather(np.frombuffer(digest.digest(), np.uint8)).tobytes()).hexdigest()

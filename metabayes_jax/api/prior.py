@@ -5,9 +5,10 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
@@ -16,13 +17,16 @@ from ..data.screening import warn_of_repeated_rows
 from ..data.table import Table, Task
 from ..data.tasks import Ragged, Rows, Tasks
 from ..errors import ModelError, count, listing, require_count, require_level, warn
-from ..methods.base import Belief, Method
-from ..predictive import export as reuse
+from ..inference.results import Belief
+from ..kernels.axes import concatenate, take
+from ..methods.base import Method
+from ..model.program import Values
 from ..predictive import prediction, summaries
-from ..predictive.learned import Learned, stack, take
+from ..predictive.draws import draw_rows
+from ..predictive.learned import Learned
 from ..predictive.prediction import Query
-from ..storage import file as storage
-from . import adaptation
+from ..storage import files
+from .diagnosis import adapt_and_warn
 
 Data: TypeAlias = pd.DataFrame | Tasks
 
@@ -35,7 +39,7 @@ class Prior:
 
     @property
     def model(self) -> Any:
-        return self._learned.schema.model  # type: ignore[attr-defined]
+        return self._learned.schema.model
 
     @property
     def method(self) -> Method:
@@ -75,14 +79,14 @@ class Prior:
         learned = self._learned
         columns = {*data, *data.index.names} if isinstance(data, pd.DataFrame) else set()
         table = Table.of(data, learned.task if columns >= {*learned.task_names} else None)
-        return Query(table, learned.blank, np.zeros(len(table), int))
+        return Query(table, learned.prior_belief, np.zeros(len(table), int))
 
     def log_evidence(self, data: Data) -> pd.Series:
         """The log marginal likelihood of each task's rows."""
         learned = self._learned
         with learned.computing():
             tasks = learned.tasks(data)
-            evidence = adaptation.adapt(learned, tasks, conflicts=False).log_evidence
+            evidence = adapt_and_warn(learned, tasks, conflicts=False).log_evidence
         if evidence is None:
             raise ModelError(f"{type(self.method).__name__} has no evidence. Use predict instead.")
         values = np.asarray(evidence, float) - tasks.sizes * np.log(learned.schema.units()[1])
@@ -99,7 +103,7 @@ class Prior:
         learned = self._learned
         with learned.computing():
             sites, (values,) = summaries.statistics(
-                learned, learned.blank, level, winsorise=summaries.is_calibrated(learned)
+                learned, learned.prior_belief, level, winsorise=self.method.has_tails(learned.state)
             )
         frame = pd.DataFrame(values, columns=summaries.STATISTICS)
         frame.insert(0, "site", sites)
@@ -113,17 +117,32 @@ class Prior:
             return summaries.correlation(self._learned)
 
     def sample(self, n: int, seed: int = 0) -> dict[str, Any]:
-        """The latents of `n` imagined tasks by site, with the params if those are uncertain."""
+        """The latents of `n` simulated tasks by site, with the params if those are uncertain."""
         with self._learned.computing():
-            draws = summaries.sample(self._learned, self._learned.blank, n, seed)
+            draws = summaries.sample(self._learned, self._learned.prior_belief, n, seed)
         return {name: take(values, np.s_[:, 0]) for name, values in draws.items()}
 
     def numpyro_model(self) -> Callable[..., Any]:
         """The model with this prior in place of the written one, for NUTS, SVI and Predictive."""
-        return reuse.numpyro_model(self._learned)
+        learned, program = self._learned, self._learned.program
+        if (sample_prior := self.method.sample_prior(program, learned.state)) is None:
+            raise ModelError(f"{type(self.method).__name__} learns no prior to put in a model.")
+
+        def sample() -> Values:
+            drawn, phi = sample_prior(), jnp.asarray(learned.params, float)
+            by_site = isinstance(drawn, dict)
+            return program.shared(phi) | drawn if by_site else program.values(drawn, phi)
+
+        return learned.schema.numpyro_model(program, sample)
+
+    def with_method(self, method: Method) -> Prior:
+        """The same fit, adapting under other options of its method, as `load(method=)` gives."""
+        if type(method) is not type(self.method):
+            raise ModelError(f"The prior was fitted with {type(self.method).__name__}: {method!r}.")
+        return Prior(replace(self._learned, method=method))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        storage.write(path, self._learned)
+        files.write(path, self._learned)
 
     def __repr__(self) -> str:
         info = self._learned.info
@@ -151,7 +170,7 @@ class Posterior:
 
     @property
     def conflicts(self) -> pd.Index:
-        """The tasks whose rows are at odds with the prior."""
+        """The tasks whose rows conflict with the prior."""
         return self.tasks[self._conflict]
 
     def update(self, data: Data) -> Posterior:
@@ -167,7 +186,7 @@ class Posterior:
             fresh = _adapt(learned, tasks.take(touched))
         source = np.arange(len(tasks))
         source[touched] = known + np.arange(len(touched))
-        merged = take(stack((self._beliefs, self._conflict), fresh), source)
+        merged = take(concatenate((self._beliefs, self._conflict), fresh), source)
         return Posterior(self.prior, tasks, *merged)
 
     def predict(
@@ -221,7 +240,7 @@ class Posterior:
         """Write the prior and these tasks' rows."""
         tasks = self._tasks
         saved = {"rows": tuple(tasks.rows), "sizes": tasks.sizes, "ids": tasks.ids}
-        storage.write(path, self.prior._learned, saved)
+        files.write(path, self.prior._learned, saved)
 
     def _query(self, data: Data) -> Query:
         learned, beliefs = self.prior._learned, self._beliefs
@@ -235,7 +254,7 @@ class Posterior:
                 f"The posterior has no rows for {count(len(unseen), 'task')} ({listing(unseen)}), "
                 f"so the prior alone predicts there.{hint}"
             )
-            beliefs = stack(beliefs, learned.blank)
+            beliefs = concatenate(beliefs, learned.prior_belief)
         return Query(table, beliefs, which, self._tasks)
 
     def __repr__(self) -> str:
@@ -253,7 +272,7 @@ def load(
         model: The NumPyro function it was fitted on. `Regression` needs none.
         method: Needed only if it was fitted with a custom guide or optimiser.
     """
-    learned, saved = storage.read(path, model, method)
+    learned, saved = files.read(path, model, method)
     if saved is None:
         return Prior(learned)
     tasks = Ragged(Rows(*saved["rows"]), saved["sizes"], saved["ids"])
@@ -261,8 +280,19 @@ def load(
         return Posterior(Prior(learned), tasks, *_adapt(learned, tasks, quiet=True))
 
 
+def learned_of(fitted: Prior | Posterior) -> Learned:
+    """For the layers above this one."""
+    return (fitted.prior if isinstance(fitted, Posterior) else fitted)._learned
+
+
+def independent_draws(fitted: Prior | Posterior, data: Data, *options: Any) -> np.ndarray:
+    """`draw_rows` for the rows of `data`."""
+    with (learned := learned_of(fitted)).computing():
+        return draw_rows(learned, fitted._query(data), *options)
+
+
 def _adapt(learned: Learned, tasks: Ragged, *, quiet: bool = False) -> tuple[Belief, np.ndarray]:
-    adapted = learned.adapt(tasks) if quiet else adaptation.adapt(learned, tasks)
+    adapted = learned.adapt(tasks) if quiet else adapt_and_warn(learned, tasks)
     conflict = (adapted.flags or {}).get("conflict", np.zeros(len(tasks), bool))
     return adapted.belief, np.asarray(conflict)
 

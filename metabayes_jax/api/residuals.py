@@ -5,11 +5,9 @@ projected out of its Pearson residuals. What is left has a known distribution if
 right, whatever the prior. A finding must be both significant and large enough to matter.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,18 +15,19 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from scipy.sparse import csr_array
 from scipy.special import chdtrc
 
 from ..data.tasks import Ragged
 from ..distributions import corrected, moments
-from ..methods.base import Method, State
+from ..methods.base import Method, State, shared_params
 from ..model.program import Program
-from ..model.schema import Schema
-from ..model.smoothness import roughness
-from ..runtime.devices import gather_plain
+from ..model.protocol import Schema
+from ..model.structure import roughness
+from ..runtime.devices import epsilon, gather_plain
 
 _ROWS = 4096  # in the sample that is checked
-_TASK_ROWS, _RUN = 512, 64  # a longer task gives this many rows, in runs of neighbours
+_TASK_ROWS, _RUN = 512, 64  # a longer task gives this many rows, in runs of consecutive rows
 _MOST_FEATURES = 64
 _STEPS, _LONGEST_STEP = 40, 3.0  # of Gauss-Newton, in prior SDs
 _Z, _P = 3.7, 1e-4  # the same level of significance
@@ -49,7 +48,7 @@ def check_residuals(
     schema: Schema, program: Program, method: Method, state: State, tasks: Ragged
 ) -> list[Finding]:
     """What the first process's tasks show. It is empty for a method or model with no check."""
-    prior, findings = method.moments(program, state), list[Finding]()
+    prior, findings = method.prior_moments(program, state), list[Finding]()
     if prior is None or program.weighted_sites or roughness(program):
         return findings
     sample = _sample(tasks)
@@ -57,15 +56,14 @@ def check_residuals(
     features = schema.numeric_features([n for k in program.targets for n in schema.sources[k]])
     for target, label in targets.items():
         with np.errstate(all="ignore"):
-            fit = _linearise(program, target, *prior, state["params"], sample)
+            fit = _linearise(program, target, *prior, shared_params(state), sample)
             if fit is None:
                 continue
             if fit.discrete and not fit.binary:
                 findings += _overdispersion(fit, label)
             for name in features[:_MOST_FEATURES]:
                 x = schema.encoded_column(sample.rows.columns, name)
-                if x is not None and len(np.unique(x := x[fit.rows])) > 2:
-                    findings += _along(fit, x.astype(float), label, name)
+                findings += [] if x is None else _along(fit, x[fit.rows].astype(float), label, name)
     return [Finding(*finding) for finding in gather_plain(findings)[0]]
 
 
@@ -101,15 +99,26 @@ class _Fit:
     binary: bool
 
     def sums(self, values: np.ndarray) -> np.ndarray:
-        return _sums(values, self.owner)
+        return np.add.reduceat(values, self._starts)
 
     def project(self, values: np.ndarray) -> np.ndarray:
-        fitted = self.sums(self.basis[:, :, None] * values[:, None])[self.owner]
-        return values - np.einsum("rk,rkj->rj", self.basis, fitted)
+        return values - self._blocks @ (self._blocks.T @ values)
 
-    @property
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        return np.flatnonzero(np.diff(self.owner, prepend=-1))
+
+    @cached_property
+    def _blocks(self) -> csr_array:
+        return _block_diagonal(self.basis, self.owner)
+
+    @cached_property
     def freedom(self) -> np.ndarray:
         return np.rint(self.sums(1 - (self.basis**2).sum(axis=1, keepdims=True)))
+
+    @cached_property
+    def residuals(self) -> np.ndarray:
+        return self.studentised(self.project(self.pearson))
 
     def studentised(self, values: np.ndarray) -> np.ndarray:
         """Over each task's own SD. The floor keeps a task that is fitted exactly from counting."""
@@ -117,42 +126,44 @@ class _Fit:
         return values / np.sqrt(np.maximum(variance, 1 if self.discrete else 1e-6))[self.owner]
 
 
-def _sums(values: np.ndarray, owner: np.ndarray) -> np.ndarray:
-    return np.add.reduceat(values, np.flatnonzero(np.diff(owner, prepend=-1)))
+def _block_diagonal(matrix: np.ndarray, owner: np.ndarray) -> csr_array:
+    """A (row, k) matrix with each task's rows in `k` columns of their own."""
+    n, k = matrix.shape
+    columns = owner[:, None] * k + np.arange(k)
+    return csr_array((matrix.ravel(), columns.ravel(), k * np.arange(n + 1)))
 
 
 def _linearise(
     program: Program, target: str, mean: Any, root: Any, phi: Any, sample: Ragged
 ) -> _Fit | None:
-    """By Gauss-Newton steps on all tasks at once. One that does not settle is left out."""
+    """By Gauss-Newton steps on all tasks at once. One that does not converge is left out."""
     if not len(rows := np.flatnonzero(sample.rows.seen[target])):
         return None
     owner, padded = np.unique(sample.owner[rows], return_inverse=True)[1], np.resize(rows, _ROWS)
-    columns, u = (
-        jax.device_put(sample.rows.at(padded).columns),
-        np.zeros((owner[-1] + 1, len(mean))),
-    )
+    columns, k = jax.device_put(sample.rows.at(padded).columns), len(mean)
+    u, previous = np.zeros((owner[-1] + 1, k)), np.zeros(0)
     for _ in range(_STEPS):
-        found = _pearson(
-            program, target, (mean + u @ root.T)[np.resize(owner, _ROWS)], phi, columns
-        )
-        if found is None:
+        z = (mean + u @ root.T)[np.resize(owner, _ROWS)]
+        if (found := _pearson(program, target, z, phi, columns)) is None:
             return None
         found = np.asarray(found, float)[: len(rows)]
-        sound = _sums(np.abs(found), owner).max(axis=1) < 1e50  # and their squares are finite
-        pearson, slopes = np.hsplit(np.where(sound[owner, None], found, 0), [1])
+        finite = np.bincount(owner, np.abs(found).sum(axis=1)) < 1e50  # and so are their squares
+        pearson, slopes = np.hsplit(np.where(finite[owner, None], found, 0), [1])
         slopes = slopes @ root
-        gram = _sums(slopes[:, :, None] * slopes[:, None], owner)
-        values, vectors = np.linalg.eigh(gram)
-        score = np.einsum("tij,ti->tj", vectors, _sums(slopes * pearson, owner) - u)
+        sums = (_block_diagonal(slopes, owner).T @ np.hstack([pearson, slopes])).reshape(
+            -1, k, k + 1
+        )
+        if not np.array_equal(slopes, previous):  # a linear model's never change
+            (values, vectors), previous = np.linalg.eigh(sums[..., 1:]), slopes
+        score = np.einsum("tij,ti->tj", vectors, sums[..., 0] - u)
         step = np.einsum("tij,tj->ti", vectors, score / (1 + np.abs(values)))
-        settled = sound & ((score**2 / (1 + np.abs(values))).sum(axis=1) < 0.01)
-        if settled[sound].all():
+        converged = finite & ((score**2 / (1 + np.abs(values))).sum(axis=1) < 0.01)
+        if converged[finite].all():
             break
         u += step / np.maximum(np.linalg.norm(step, axis=1, keepdims=True) / _LONGEST_STEP, 1)
-    if not (kept := settled[owner]).any():
+    if not (kept := converged[owner]).any():
         return None
-    spanned = values > np.finfo(jnp.result_type(float)).eps ** 0.75 * values[:, -1:]
+    spanned = values > epsilon() ** 0.75 * values[:, -1:]
     whiten = vectors * np.where(spanned, values, np.inf)[:, None] ** -0.5
     basis = np.einsum("rk,rkj->rj", slopes, whiten[owner])
     discrete = target in program.analysis.discrete
@@ -197,10 +208,12 @@ def _overdispersion(fit: _Fit, target: Hashable) -> Iterator[Finding]:
 
 def _along(fit: _Fit, x: np.ndarray, target: Hashable, name: Hashable) -> Iterator[Finding]:
     """Curvature that all tasks share, then serial correlation in what that curve leaves."""
-    residuals = fit.studentised(fit.project(fit.pearson))
     _, level, counts = np.unique(x, return_inverse=True, return_counts=True)
+    if len(counts) <= 2:
+        return
+    residuals = fit.residuals
     rank = ((np.cumsum(counts) - counts / 2) / len(x))[level]
-    cosines = np.cos(np.pi * rank[:, None] * np.arange(1, _COSINES + 1))
+    cosines = np.polynomial.chebyshev.chebvander(np.cos(np.pi * rank), _COSINES)[:, 1:]
     terms = fit.project(np.column_stack([(x - x.mean()) / x.std(), cosines]))
     (line, line_rank), (curve, curve_rank) = (_regress(t, residuals) for t in (terms[:, :1], terms))
     explained, added = np.sum(curve**2) - np.sum(line**2), curve_rank - line_rank
@@ -215,7 +228,7 @@ def _along(fit: _Fit, x: np.ndarray, target: Hashable, name: Hashable) -> Iterat
             bool(share > warned),
         )
         residuals = fit.studentised(residuals - curve)
-    if (correlation := _serial_correlation(fit, x, residuals)) > _CORRELATION[0]:
+    if (correlation := _serial_correlation(fit, level, residuals)) > _CORRELATION[0]:
         yield Finding(
             f"The residuals of {target!r} are serially correlated along {name!r} (about "
             f"{min(correlation, 0.9):.1f}{' or more' * bool(correlation > 0.95)} between "
@@ -233,13 +246,15 @@ def _regress(terms: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, int]:
     return basis @ (basis.T @ values), basis.shape[1]
 
 
-def _serial_correlation(fit: _Fit, x: np.ndarray, residuals: np.ndarray) -> float:
+def _serial_correlation(fit: _Fit, level: np.ndarray, residuals: np.ndarray) -> float:
     """The AR(1) coefficient if Durbin and Watson's test, summed over tasks, finds one; else 0."""
-    order = np.lexsort((x, fit.owner))
+    order = np.argsort(fit.owner * len(level) + level, kind="stable")
     after = np.append(order[1:], order[-1])
-    paired = ((fit.owner[order] == fit.owner[after]) & (x[order] != x[after]))[:, None]
+    paired = ((fit.owner[order] == fit.owner[after]) & (level[order] != level[after]))[:, None]
     paired &= (fit.freedom > 1)[fit.owner]
-    expected = -fit.sums(paired * (fit.basis[order] * fit.basis[after]).sum(axis=1, keepdims=True))
+    expected = -fit.sums(
+        paired * np.einsum("rk,rk->r", fit.basis[order], fit.basis[after])[:, None]
+    )
 
     def excess(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each task's lag-one products beyond those that the projection makes, and their scale."""
@@ -252,10 +267,10 @@ def _serial_correlation(fit: _Fit, x: np.ndarray, residuals: np.ndarray) -> floa
     if not found.sum() > _Z * np.sqrt(max(null_variance, len(found) * found.var())):
         return 0.0
     # The projection hides much of a short task's correlation, so match it to simulated series.
-    coefficients, copies = np.array([0, 0.3, 0.5, 0.7, 0.85, 0.99]), -(-_ROWS // len(x))
-    noise = np.random.default_rng(0).normal(size=len(x) * copies + _TASK_ROWS - 1)
+    coefficients, copies = np.array([0, 0.3, 0.5, 0.7, 0.85, 0.99]), -(-_ROWS // len(level))
+    noise = np.random.default_rng(0).normal(size=len(level) * copies + _TASK_ROWS - 1)
     series = [np.convolve(noise, rho ** np.arange(_TASK_ROWS), "valid") for rho in coefficients]
-    simulated = np.reshape(series, (-1, len(x))).T[np.argsort(order)]
+    simulated = np.reshape(series, (-1, len(level))).T[np.argsort(order)]
     parts = excess(fit.studentised(fit.project(simulated)))
     top, bottom = (part.reshape(-1, len(coefficients), copies).sum(axis=(0, 2)) for part in parts)
     curve = np.maximum.accumulate(top / bottom)

@@ -10,9 +10,8 @@ from jax import Array
 
 from ..data.tasks import Rows
 from ..errors import ModelError, require_count
-from ..methods.base import Belief, State
 from ..model.program import Program
-from .encoders import Encoder, block, dense, layer, perceptron
+from .encoders import Code, Encoder, Layers, block, dense, layer, perceptron
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +21,7 @@ class Recurrent(Encoder):
     The same rows in another order give a slightly different result.
     """
 
-    def _network(self, random: np.random.Generator, inputs: int) -> State:
+    def _network(self, random: np.random.Generator, inputs: int) -> Layers:
         return {
             "embed": block(random, inputs, self.width),
             "row": layer(random, self.width, 3 * self.width),
@@ -30,7 +29,7 @@ class Recurrent(Encoder):
             "read": block(random, self.width, self.width),
         }
 
-    def _encode(self, program: Program, network: State, inputs: Array, rows: Rows) -> Belief:
+    def _encode(self, program: Program, network: Layers, inputs: Array, rows: Rows) -> Code:
         def step(memory: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
             new, real = row
             old = dense(network["memory"], memory).reshape(3, -1)
@@ -41,7 +40,7 @@ class Recurrent(Encoder):
         embedded = dense(network["row"], perceptron(network["embed"], inputs))
         sequence = (embedded.reshape(len(inputs), 3, -1), rows.real)
         memory, _ = jax.lax.scan(step, jnp.zeros(self.width), sequence)
-        return {"code": perceptron(network["read"], memory)}
+        return Code(perceptron(network["read"], memory))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,8 +65,8 @@ class Attentive(Encoder):
         if self.width % self.heads:
             raise ModelError(f"heads must divide width, but they are {self.heads}, {self.width}.")
 
-    def _network(self, random: np.random.Generator, inputs: int) -> State:
-        def one_round() -> State:
+    def _network(self, random: np.random.Generator, inputs: int) -> Layers:
+        def one_round() -> Layers:
             return {
                 "query": layer(random, self.width, self.width),
                 "rows": layer(random, self.width, 2 * self.width),
@@ -78,16 +77,16 @@ class Attentive(Encoder):
         first = random.normal(size=self.width)
         return {"embed": block(random, inputs, self.width), "first": first, "rounds": rounds}
 
-    def _encode(self, program: Program, network: State, inputs: Array, rows: Rows) -> Belief:
+    def _encode(self, program: Program, network: Layers, inputs: Array, rows: Rows) -> Code:
         embedded, code = perceptron(network["embed"], inputs), network["first"]
         for i in range(self.rounds):
             weights = network["rounds"][str(i)]
             query = dense(weights["query"], code).reshape(self.heads, -1)
             both = dense(weights["rows"], embedded).reshape(len(inputs), 2, self.heads, -1)
             scores = jnp.sum(both[:, 0] * query, axis=-1) / math.sqrt(query.shape[1])
-            # A blank row of score 0 takes what attention is left, so few rows read as few.
+            # An extra row of score 0 and value 0 makes the result depend on the number of rows.
             scores = jnp.pad(jnp.where(rows.real[:, None], scores, -jnp.inf), ((0, 1), (0, 0)))
             found = jnp.sum(jax.nn.softmax(scores, axis=0)[:-1, :, None] * both[:, 1], axis=0)
             update = perceptron(weights["update"], jnp.concatenate([code, found.ravel()]))
             code = update + code if i else update
-        return {"code": code}
+        return Code(code)

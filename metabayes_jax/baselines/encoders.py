@@ -8,42 +8,62 @@ import math
 from abc import abstractmethod
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Float
 
 from ..data.tasks import Rows
 from ..errors import require_count
+from ..inference.results import Adapted, Atoms
+from ..kernels.axes import take
 from ..learning.episodes import Episode, pooled_rows
-from ..methods.base import Adapted, Atoms, Belief, State, Training
+from ..learning.training import Training
 from ..methods.episodic import Episodic
 from ..model import classes
 from ..model.program import Program, Values
 from . import tuning
-from .points import Point, mean_loss, select, to_values, to_vector
-from .saddle import first_point
+from .points import Point, in_units, mean_loss, select, to_values, to_vector
+from .tuning import first_point
 
-Layer = dict[str, Any]
+Layers = dict[str, Any]
 _SHORT = 0.25  # the share of episodes that lose some support rows
 
 
-def layer(random: np.random.Generator, inputs: int, outputs: int, gain: float = 1.0) -> Layer:
+class EncoderState(NamedTuple):
+    """`weights` is all that is trained; `centre` and `spread` standardise the network's inputs."""
+
+    params: Float[Any, " param"]
+    weights: dict[str, Any]
+    units: Point
+    centre: Float[Any, " input"]
+    spread: Float[Any, " input"]
+
+
+class Code(NamedTuple):
+    """A task's rows as one vector or, with `counts`, as one for each class."""
+
+    code: Float[Array, "*class width"]
+    counts: Float[Any, "*class"] = None
+
+
+def layer(random: np.random.Generator, inputs: int, outputs: int, gain: float = 1.0) -> Layers:
     weights = random.normal(0, gain / math.sqrt(inputs), (inputs, outputs))
     return {"weights": weights, "bias": np.zeros(outputs)}
 
 
-def dense(layer: Layer, x: Array) -> Array:
+def dense(layer: Layers, x: Array) -> Array:
     return x @ layer["weights"] + layer["bias"]
 
 
-def block(random: np.random.Generator, inputs: int, width: int) -> dict[str, Layer]:
+def block(random: np.random.Generator, inputs: int, width: int) -> Layers:
     return {"first": layer(random, inputs, width, 1.4), "second": layer(random, width, width, 1.4)}
 
 
-def perceptron(block: dict[str, Layer], x: Array) -> Array:
+def perceptron(block: Layers, x: Array) -> Array:
     return jax.nn.silu(dense(block["second"], jax.nn.silu(dense(block["first"], x))))
 
 
@@ -61,44 +81,44 @@ class Encoder(Episodic):
         super().__post_init__()
         require_count("width", self.width)
 
-    def fit(self, program: Program, training: Training) -> tuple[State, dict[str, Any]]:
+    def fit(self, program: Program, training: Training) -> tuple[EncoderState, dict[str, Any]]:
         start, drawn = first_point(program, training)
         units = {name: np.ones(()) for name in start}
         rows = pooled_rows(training)
         if self._standardises(program):
             start, units = tuning.standardise(program, start, drawn, rows, training.steps != 0)
-        inputs, features = jax.device_get(_read(self, program, _in_units(start, units), rows))
+        inputs, features = jax.device_get(_read(self, program, in_units(start, units), rows))
         # Learned features move in training, so only the columns are standardised.
         column = np.arange(inputs.shape[1]) >= (0 if features is None else features[0].size)
-        fixed = {"units": units, "centre": inputs.mean(axis=0) * column}
-        fixed["spread"] = np.where(column & (np.ptp(inputs, axis=0) > 0), inputs.std(axis=0), 1.0)
+        spread = np.where(column & (np.ptp(inputs, axis=0) > 0), inputs.std(axis=0), 1.0)
         random = np.random.default_rng(training.seed)
-        learned = {"start": start, "network": self._network(random, inputs.shape[1])}
-        learned |= self._outputs(program, {name: start[name] for name in select(program, None)})
-        fixed, learned = jax.tree.map(lambda x: x.astype(inputs.dtype), (fixed, learned))
-        result = self._train(program, fixed, learned, training)
-        params = to_vector(program, _in_units(result.carry["start"], units), program.params)
-        return {"params": params} | fixed | result.carry, result.info() | {"notes": self._notes()}
+        weights = {"start": start, "network": self._network(random, inputs.shape[1])}
+        weights |= self._outputs(program, {name: start[name] for name in select(program, None)})
+        state = EncoderState(None, weights, units, inputs.mean(axis=0) * column, spread)
+        state = jax.tree.map(lambda x: x.astype(inputs.dtype), state)
+        state, info = self.train(program, state, training)
+        params = to_vector(program, in_units(state.weights["start"], units), program.params)
+        return state._replace(params=params), info | {"notes": self._notes()}
 
-    def infer(self, program: Program, state: State, rows: Rows, key: Array) -> Adapted:
-        inputs = self._inputs(program, _in_units(state["start"], state["units"]), rows)
-        inputs = (inputs - state["centre"]) / state["spread"]
-        return Adapted(self._encode(program, state["network"], inputs, rows))
+    def infer(self, program: Program, state: EncoderState, rows: Rows, key: Array) -> Adapted:
+        inputs = self._inputs(program, in_units(state.weights["start"], state.units), rows)
+        inputs = (inputs - state.centre) / state.spread
+        return Adapted(self._encode(program, state.weights["network"], inputs, rows))
 
-    def atoms(self, program: Program, state: State, belief: Belief, key: Array) -> Atoms:
-        values = self._values(program, state, emit(state["mean"], belief["code"]))
-        return Atoms(jnp.zeros(1), jax.tree.map(lambda leaf: leaf[None], values))
+    def atoms(self, program: Program, state: EncoderState, belief: Code, key: Array) -> Atoms:
+        values = self._values(program, state, emit(state.weights["mean"], belief.code))
+        return Atoms(jnp.zeros(1), take(values, None))
 
-    def breadth(self, state: State) -> int:
-        return max(state["params"].size // 8, 4 * self.width)
+    def row_cost(self, state: EncoderState) -> int:
+        return max(state.params.size // 8, 4 * self.width)
 
     @abstractmethod
-    def _network(self, random: np.random.Generator, inputs: int) -> State:
+    def _network(self, random: np.random.Generator, inputs: int) -> Layers:
         """The first weights of `_encode`."""
 
     @abstractmethod
-    def _encode(self, program: Program, network: State, inputs: Array, rows: Rows) -> Belief:
-        """A belief that holds a "code", from standardised inputs led by rows."""
+    def _encode(self, program: Program, network: Layers, inputs: Array, rows: Rows) -> Code:
+        """The belief, from standardised inputs led by rows."""
 
     def _standardises(self, program: Program) -> bool:
         return tuning.is_small(program)
@@ -122,21 +142,21 @@ class Encoder(Episodic):
         columns = [rows.columns[k] for k in sorted(rows.columns) if k not in program.targets]
         return [x.reshape(len(x), -1) for x in (columns if features is None else [features])]
 
-    def _outputs(self, program: Program, emitted: Point) -> State:
+    def _outputs(self, program: Program, emitted: Point) -> Layers:
         """The first weights of `emit`."""
         return {"mean": {k: np.zeros((self.width, *v.shape)) for k, v in emitted.items()}}
 
-    def _point(self, state: State, shifts: Point) -> Point:
-        moved = {name: state["start"][name] + shift for name, shift in shifts.items()}
-        return _in_units(state["start"] | moved, state["units"])
+    def _point(self, state: EncoderState, shifts: Point) -> Point:
+        moved = {name: state.weights["start"][name] + shift for name, shift in shifts.items()}
+        return in_units(state.weights["start"] | moved, state.units)
 
-    def _values(self, program: Program, state: State, shifts: Point) -> Values:
+    def _values(self, program: Program, state: EncoderState, shifts: Point) -> Values:
         values = to_values(program, self._point(state, shifts))
         return {name: values[name] for name in program.latents or program.params}
 
-    def _loss(self, program: Program, state: State, episode: Episode, key: Array) -> Array:
+    def loss(self, program: Program, state: Any, episode: Episode, step: Array, key: Array) -> Any:
         belief = self.infer(program, state, shortened(episode.support, key), key).belief
-        point = self._point(state, emit(state["mean"], belief["code"]))
+        point = self._point(state, emit(state.weights["mean"], belief.code))
         return mean_loss(program, point, episode.query)
 
 
@@ -150,10 +170,6 @@ def shortened(rows: Rows, key: Array) -> Rows:
     """Now and then only the first few rows, or none, so that those are not new at test time."""
     n = len(rows.real)
     return rows.masked(jnp.arange(n) + 1 <= jax.random.uniform(key) * n / _SHORT)
-
-
-def _in_units(point: Point, units: Point) -> Point:
-    return {name: value * units[name] for name, value in point.items()}
 
 
 @partial(jax.jit, static_argnums=(0, 1))

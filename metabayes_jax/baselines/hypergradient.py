@@ -9,7 +9,7 @@ from jax import Array
 
 from ..errors import require_count
 
-Loss = Callable[[Any, Any], Array]
+BilevelLoss = Callable[[Any, Any], Array]
 
 
 class Hypergradient(NamedTuple):
@@ -21,7 +21,13 @@ class Hypergradient(NamedTuple):
 
 
 def reverse_hg(
-    inner: Loss, outer: Loss, hyper: Any, start: Any, *, steps: int, rate: float | Array
+    inner: BilevelLoss,
+    outer: BilevelLoss,
+    hyper: Any,
+    start: Any,
+    *,
+    steps: int,
+    rate: float | Array,
 ) -> Hypergradient:
     """Descend `inner` from `start`, and differentiate `outer` at the end with respect to `hyper`.
 

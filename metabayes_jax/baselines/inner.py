@@ -41,11 +41,11 @@ def descend(
     rule = DIRECTIONS[direction]
 
     def step(carry: Any, i: Array) -> tuple[Any, Any]:
-        point, memory = carry
+        point, state = carry
         gradient = _through(jax.grad(loss)(point, i), second_order)
-        gradient, memory = rule.update(gradient, memory)
+        gradient, state = rule.update(gradient, state)
         point = jax.tree.map(lambda p, rate, g: p - rate * g, point, rates(i), gradient)
-        return (point, memory), watch(point, i + 1) if watch else None
+        return (point, state), watch(point, i + 1) if watch else None
 
     body = jax.checkpoint(step, prevent_cse=False) if remat else step
     start = point, rule.init(point)

@@ -4,45 +4,46 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from jax.tree_util import Partial
+from jaxtyping import Float
 
 from ..data.tasks import Rows
-from ..errors import ModelError, require_choice, require_count
-from ..learning.episodes import (
-    Episode,
-    Episodes,
-    Loss,
-    adam,
-    pooled_rows,
-    require_optimizer,
-    require_positive,
-    train,
-)
-from ..methods.base import Adapted, Atoms, Belief, Method, State, Training
-from ..model.program import Program
+from ..errors import ModelError, require_choice, require_count, require_positive
+from ..inference.results import Adapted, Atoms
+from ..kernels.axes import take
+from ..learning.episodes import Episode, pooled_rows
+from ..learning.training import Training
+from ..methods.episodic import Episodic
+from ..model.program import Program, Values
 from . import tuning
 from .inner import DIRECTIONS, descend
-from .points import Point, layout, mean_loss, select, to_values, to_vector
-from .saddle import first_point
+from .points import Point, in_units, layout, mean_loss, select, to_values, to_vector
+from .tuning import first_point
 
 if TYPE_CHECKING:
     from ..api.prior import Prior
 
 Weights = dict[str, Any]  # what the outer loop learns: "start", and whatever a variant adds
-_STEPS = 2000
-_PACE = 4.0  # a learned rate moves this much faster than a weight, to keep up with the curvature
-_BLOW_UP = 30.0  # a loss this many times larger than at the start means that the steps diverged
+_LOG_RATE = 4.0  # times the weights' learning rate, for the log of a learned inner rate
+_DIVERGED = 30.0  # a loss this many times larger than at the start means that the steps diverged
+
+
+class Initialisation(NamedTuple):
+    """What the MAML family learns. `units` scales the arrays of a small model, or is empty."""
+
+    params: Float[Any, " param"]
+    weights: Weights
+    units: Point
 
 
 @dataclass(frozen=True, kw_only=True)
-class MAML(Method):
+class MAML(Episodic):
     """Learn a start from which a few gradient steps fit a task.
 
     The loss is the mean negative log-likelihood of a row; written priors only give the first
@@ -58,9 +59,8 @@ class MAML(Method):
         test_steps: Inner steps when adapting, if different. See `with_test_steps`.
         inner: The inner loop's direction, `sgd` or `adam`.
         remat: Recompute inner steps in the backward pass, so that long loops fit in memory.
-        shots: Support rows in an episode.
-        queries: The most query rows in an episode.
-        tasks_per_step: Episodes in an outer step.
+        shots, queries, tasks_per_step: The support rows and most query rows of an episode, and
+            the episodes in an outer step.
         learning_rate: The first outer rate of the default optimiser, clipped Adam with cosine
             decay. By default 0.001, or 0.03 in standardised units.
         optimizer: An Optax optimiser to use instead.
@@ -72,79 +72,61 @@ class MAML(Method):
     test_steps: int | None = None
     inner: str = "sgd"
     remat: bool = False
-    shots: int = 5
-    queries: int = 10
-    tasks_per_step: int = 25
     learning_rate: float | None = None
-    optimizer: optax.GradientTransformation | None = None
-    precision: str = "float32"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "adapt", as_names(self.adapt))
-        for option in ("inner_steps", "shots", "queries", "tasks_per_step"):
-            require_count(option, getattr(self, option))
+        require_count("inner_steps", self.inner_steps)
         require_count("test_steps", self.test_steps or 0, 0)
         require_choice("inner", self.inner, DIRECTIONS)
-        for option in ("rate", "learning_rate"):
-            if getattr(self, option) is not None:
-                require_positive(option, getattr(self, option))
-        require_optimizer(self.optimizer)
+        if self.rate is not None:
+            require_positive("rate", self.rate)
 
-    def fit(self, program: Program, training: Training) -> tuple[State, dict[str, Any]]:
-        steps = _STEPS if training.steps is None else training.steps
+    def fit(self, program: Program, training: Training) -> tuple[Initialisation, dict[str, Any]]:
         (start, drawn), rate = first_point(program, training), self.rate
         units: Point = {}
         if rate is None:
             rows = pooled_rows(training)
             if tuning.is_small(program):
-                start, units = tuning.standardise(program, start, drawn, rows, pool=steps > 0)
+                start, units = tuning.standardise(program, start, drawn, rows, training.steps != 0)
             rate = 0.01
             if self.inner == "sgd":
                 rate = tuning.stable_rate(program, start, units, self._sites(program), rows)
                 rate /= self.inner_steps
         weights = self._weights(program, start, rate, np.random.default_rng(training.seed))
-        result = train(
-            Partial(Loss(type(self)._loss, self, program), units),
-            weights,
-            self._optimizer(self.learning_rate or (0.03 if units else 1e-3), steps),
-            Episodes(self.shots, self.queries, self.tasks_per_step),
-            steps,
-            training,
-        )
-        point = _in_units(result.carry["start"], units)
-        state = {"params": to_vector(program, point, program.params), "weights": result.carry}
+        state = Initialisation(None, weights, units)
+        state, info = self.train(program, state, training, rate=0.03 if units else 1e-3)
+        params = to_vector(program, in_units(state.weights["start"], units), program.params)
         notes = ["It adapts to a point, so its intervals reflect noise only."]
-        return state | ({"units": units} if units else {}), result.info() | {"notes": notes}
+        return state._replace(params=params), info | {"notes": notes}
 
-    def infer(self, program: Program, state: State, rows: Rows, key: Array) -> Adapted:
-        weights, units = state["weights"], state.get("units", {})
-        steps = self.inner_steps if self.test_steps is None else self.test_steps
-        first = self._moving(program, weights)
-
-        def error(moved: Point, i: Any) -> Array:
-            return self._error(program, units, weights, moved, i, rows)
-
-        # Every step is watched: a network can blow up, and then look calm once its units die.
+    def infer(self, program: Program, state: Initialisation, rows: Rows, key: Array) -> Adapted:
+        weights, units = state.weights, state.units
+        steps, first = self._adapting_steps(), self._moving(program, weights)
+        error = partial(self._error, program, units, weights, rows=rows)
+        # Every step is checked: a network can diverge, and end at a finite loss with dead units.
         last, path = self._descend(program, units, weights, rows, steps, True, error)
-        diverged = ~jnp.all(path <= _BLOW_UP * (1 + jnp.abs(error(first, 0))))
+        diverged = ~jnp.all(path <= _DIVERGED * (1 + jnp.abs(error(first, 0))))
         before, after = (
             self._point(program, units, weights, moved, steps) for moved in (first, last)
         )
         belief = {k: jnp.where(diverged, before[k], after[k]) for k in self._changed(program)}
         return Adapted(belief, flags={"diverged": diverged})
 
-    def atoms(self, program: Program, state: State, belief: Belief, key: Array) -> Atoms:
-        point = _in_units(state["weights"]["start"], state.get("units", {})) | belief
-        values = {
+    def atoms(self, program: Program, state: Initialisation, belief: Point, key: Array) -> Atoms:
+        return Atoms.equal(take(self._values(program, state, belief), None), 1)
+
+    def _values(self, program: Program, state: Initialisation, belief: Point) -> Values:
+        point = in_units(state.weights["start"], state.units) | belief
+        return {
             site: value
             for site, value in to_values(program, point).items()
             if site in program.latents or belief.keys() & layout(program)[site]
         }
-        return Atoms(jnp.zeros(1), jax.tree.map(lambda leaf: leaf[None], values))
 
-    def breadth(self, state: State) -> int:
-        return max(state["params"].size // 8, 16)
+    def row_cost(self, state: Initialisation) -> int:
+        return max(state.params.size // 8, 16)
 
     def _descend(
         self,
@@ -157,16 +139,10 @@ class MAML(Method):
         watch: Callable[[Point, Array], Any] | None = None,
     ) -> tuple[Point, Any]:
         moving = self._moving(program, weights)
-        return descend(
-            lambda moved, i: self._error(program, units, weights, moved, i, rows),
-            moving,
-            lambda i: self._rates(weights, moving, i),
-            steps,
-            second_order=second_order,
-            direction=self.inner,
-            remat=self.remat,
-            watch=watch,
-        )
+        loss = partial(self._error, program, units, weights, rows=rows)
+        options: Any = {"second_order": second_order, "direction": self.inner, "watch": watch}
+        rates = partial(self._rates, weights, moving)
+        return descend(loss, moving, rates, steps, remat=self.remat, **options)
 
     def _error(
         self, program: Program, units: Point, weights: Weights, moved: Point, i: Any, rows: Rows
@@ -176,9 +152,18 @@ class MAML(Method):
     def _point(
         self, program: Program, units: Point, weights: Weights, moved: Point, i: Any
     ) -> Point:
-        return _in_units(self._combine(program, weights, moved, i), units)
+        return in_units(self._combine(program, weights, moved, i), units)
 
-    # The parts that variants override.
+    def _adapting_steps(self) -> int:
+        return self.inner_steps if self.test_steps is None else self.test_steps
+
+    def loss(self, program: Program, state: Any, episode: Episode, step: Array, key: Array) -> Any:
+        return self._loss(program, state.units, state.weights, episode, step, key)
+
+    def make_optimizer(self, rate: float, steps: int) -> optax.GradientTransformation:
+        return self._optimizer(rate, steps)
+
+    # The parts that variants override. Users' variants do too, so the signatures are fixed.
 
     def _sites(self, program: Program) -> list[str]:
         """The model's arrays that the inner loop moves."""
@@ -192,7 +177,7 @@ class MAML(Method):
         self, program: Program, start: Point, rate: float, random: np.random.Generator
     ) -> Weights:
         """What the outer loop learns, at its first values."""
-        learned = {"log_rate": np.log(rate, dtype=jnp.result_type(float)) / _PACE}
+        learned = {"log_rate": np.log(rate, dtype=jnp.result_type(float)) / _LOG_RATE}
         return {"start": start} | (learned if self._learns_rate() else {})
 
     def _moving(self, program: Program, weights: Weights) -> Point:
@@ -201,7 +186,7 @@ class MAML(Method):
 
     def _rates(self, weights: Weights, moving: Point, i: Array) -> Point:
         """The rates of inner step `i`."""
-        rate = jnp.exp(_PACE * weights["log_rate"]) if self._learns_rate() else self.rate
+        rate = jnp.exp(_LOG_RATE * weights["log_rate"]) if self._learns_rate() else self.rate
         return dict.fromkeys(moving, rate)
 
     def _combine(self, program: Program, weights: Weights, moved: Point, i: Any) -> Point:
@@ -229,15 +214,14 @@ class MAML(Method):
         return self._error(program, units, weights, moved, k, episode.query)
 
     def _optimizer(self, rate: float, steps: int) -> optax.GradientTransformation:
-        return self.optimizer or adam(rate, steps)
+        return super().make_optimizer(rate, steps)
 
 
 def with_test_steps(prior: Prior, steps: int) -> Prior:
     """The same fitted prior, adapting with another number of inner steps."""
     if not hasattr(prior.method, "test_steps"):
         raise ModelError(f"{type(prior.method).__name__} does not adapt by gradient steps.")
-    method = replace(prior.method, test_steps=steps)  # type: ignore[call-arg]
-    return replace(prior, _learned=replace(prior._learned, method=method))
+    return prior.with_method(replace(prior.method, test_steps=steps))  # type: ignore[call-arg]
 
 
 def as_names(names: Any) -> tuple[str, ...] | None:
@@ -245,7 +229,3 @@ def as_names(names: Any) -> tuple[str, ...] | None:
     if names is None:
         return None
     return (names,) if np.isscalar(names) else tuple(map(str, names))  # type: ignore[return-value]
-
-
-def _in_units(point: Point, units: Point) -> Point:
-    return {name: value * units[name] for name, value in point.items()} if units else point

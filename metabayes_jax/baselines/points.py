@@ -4,6 +4,7 @@ It is a dict keyed by the site's name or, for a neural module, by a path such as
 `net$params.Dense_0.bias`. Separate arrays train faster than one flat vector.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -112,3 +113,36 @@ def mean_loss(program: Program, point: Point, rows: Rows) -> Array:
     """The negative log-likelihood per real row; 0 if there are none."""
     total = program.log_likelihood(to_values(program, point), rows).sum()
     return -total / jnp.maximum(rows.real.sum(), 1)
+
+
+def in_units(point: Point, units: Point) -> Point:
+    return {name: value * units[name] for name, value in point.items()} if units else point
+
+
+def normal_like(key: Array, point: Point, n: int) -> Point:
+    """`n` standard normal draws of each array. One call makes them all, which compiles faster."""
+    return _cut(jax.random.normal(key, (n, _size(point))), point)
+
+
+def signs_like(key: Array, point: Point, n: int) -> Point:
+    """The same for signs, which share a normal's first three moments and cost one random bit."""
+    words = jax.random.bits(key, (n, -(-_size(point) // 32), 1), jnp.uint32)
+    bits = (words >> jnp.arange(32, dtype=jnp.uint32)) & 1
+    return _cut(2 * bits.reshape(n, -1).astype(float) - 1, point)
+
+
+def divergence(gap: Array, log_ratio: Array) -> Array:
+    """KL(q || p), from the gap in means over p's SD and the log of q's SD over p's."""
+    return jnp.sum((gap**2 + jnp.expm1(2 * log_ratio)) / 2 - log_ratio)
+
+
+def _size(point: Point) -> int:
+    return sum(math.prod(array.shape) for array in point.values())
+
+
+def _cut(flat: Array, point: Point) -> Point:
+    pieces, start = {}, 0
+    for name, array in sorted(point.items()):
+        stop = start + math.prod(array.shape)
+        pieces[name], start = flat[:, start:stop].reshape(len(flat), *array.shape), stop
+    return pieces

@@ -1,7 +1,7 @@
 """The variants that learn their learning rates."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,8 +9,8 @@ import numpy as np
 import optax
 from jax import Array
 
-from ..errors import ModelError, require_count
-from ..learning.episodes import Episode, adam, require_positive
+from ..errors import ModelError, require_count, require_positive
+from ..learning.episodes import Episode, adam
 from ..model.program import Program
 from .maml import MAML, Weights, as_names
 from .points import Point, select
@@ -134,9 +134,7 @@ class MAMLPlusPlus(MAML):
         step: Array,
         key: Array,
     ) -> Array:
-        def query(moved: Point, i: Array) -> Array:
-            return self._error(program, units, weights, moved, i, episode.query)
-
+        query = partial(self._error, program, units, weights, rows=episode.query)
         second_order = step >= self.first_order if self.first_order else True
         _, losses = self._descend(
             program, units, weights, episode.support, self.inner_steps, second_order, query

@@ -1,7 +1,7 @@
 """The two MAML relatives that keep a distribution over the adapted parameters."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,31 +9,38 @@ import numpy as np
 from jax import Array
 
 from ..data.tasks import Rows
-from ..errors import require_count
-from ..learning.episodes import Episode, require_positive
-from ..methods.base import Adapted, Atoms, Belief, State, Training
+from ..errors import require_count, require_positive
+from ..inference.results import Adapted, Atoms, Belief
+from ..learning.episodes import Episode
+from ..learning.training import Training
 from ..model.program import Program, Values
 from .inner import descend
-from .maml import MAML, Weights
-from .noise import divergence, normal_like, signs_like
-from .points import Point
+from .maml import MAML, Initialisation, Weights
+from .points import Point, divergence, normal_like, signs_like
 
 _FLOOR = 1e-5  # of an SD
-_PACE = 10.0  # logs of scales and rates learn this much faster than the weights
-_BLOW_UP = 1e3
+_LOG_RATE = 10.0  # times the weights' learning rate, for the logs of scales and rates
+_DIVERGED = 1e3
 
 
-def _grown(log: Any) -> Any:
-    return jax.tree.map(lambda leaf: jnp.exp(_PACE * leaf), log)
+def _exp(log: Any) -> Any:
+    return jax.tree.map(lambda leaf: jnp.exp(_LOG_RATE * leaf), log)
 
 
 def _sd(log: Point) -> Point:
-    return {name: value + _FLOOR for name, value in _grown(log).items()}
+    return {name: value + _FLOOR for name, value in _exp(log).items()}
 
 
-def _filled(like: Point, value: float) -> Point:
-    """The logs that `_grown` turns into `value`."""
-    return {name: np.full_like(array, np.log(value) / _PACE) for name, array in like.items()}
+def _log_like(like: Point, value: float) -> Point:
+    """The logs that `_exp` turns into `value`."""
+    return {name: np.full_like(array, np.log(value) / _LOG_RATE) for name, array in like.items()}
+
+
+class MeanField(NamedTuple):
+    """A diagonal Gaussian: its mean in the prior's SDs, and the log of its SD over the prior's."""
+
+    gap: Point
+    log_ratio: Point
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,32 +53,26 @@ class _Stochastic(MAML):
         require_count("test_draws", self.test_draws)
         require_positive("kl_weight", self.kl_weight)
 
-    def fit(self, program: Program, training: Training) -> tuple[State, dict[str, Any]]:
+    def fit(self, program: Program, training: Training) -> tuple[Initialisation, dict[str, Any]]:
         state, info = super().fit(program, training)
         return state, info | {"notes": []}
 
-    def breadth(self, state: State) -> int:
-        return super().breadth(state) * self.test_draws
+    def row_cost(self, state: Initialisation) -> int:
+        return super().row_cost(state) * self.test_draws
 
-    def _as_values(self, program: Program, state: State, moved: Point) -> Values:
+    def _as_values(self, program: Program, state: Initialisation, moved: Point) -> Values:
         """Points led by a draw axis, as the model's sites."""
 
         def one(moved: Point) -> Values:
-            point = self._point(program, state.get("units", {}), state["weights"], moved, 0)
-            atoms = MAML.atoms(
-                self, program, state, {k: point[k] for k in moved}, jax.random.key(0)
-            )
-            return jax.tree.map(lambda leaf: leaf[0], atoms.values)
+            point = self._point(program, state.units, state.weights, moved, 0)
+            return self._values(program, state, {k: point[k] for k in moved})
 
         return jax.vmap(one)(moved)
 
-    def _steps(self) -> int:
-        return self.inner_steps if self.test_steps is None else self.test_steps
-
-    def _diverged(self, program: Program, state: State, moved: Point, rows: Rows) -> Array:
-        weights, units = state["weights"], state.get("units", {})
+    def _diverged(self, program: Program, state: Initialisation, moved: Point, rows: Rows) -> Array:
+        weights, units = state.weights, state.units
         before, after = (self._error(program, units, weights, m, 0, rows) for m in ({}, moved))
-        return ~(after <= _BLOW_UP * (1 + jnp.abs(before)))
+        return ~(after <= _DIVERGED * (1 + jnp.abs(before)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,66 +95,71 @@ class Amortised(_Stochastic):
     inner_steps: int = 3
     test_draws: int = 64
 
-    def infer(self, program: Program, state: State, rows: Rows, key: Array) -> Adapted:
-        weights, units = state["weights"], state.get("units", {})
-        q = self._infer(program, units, weights, rows, self._steps(), key)
-        spread = jax.tree.map(jnp.ones_like, q["gap"])
+    def infer(self, program: Program, state: Initialisation, rows: Rows, key: Array) -> Adapted:
+        weights, units = state.weights, state.units
+        q = self._infer(program, units, weights, rows, self._adapting_steps(), key)
+        spread = jax.tree.map(jnp.ones_like, q.gap)
         diverged = self._diverged(program, state, self._at(weights, q, spread), rows)
         q = jax.tree.map(lambda leaf: jnp.where(diverged, 0.0, leaf), q)
         return Adapted(q, flags={"diverged": diverged})
 
-    def atoms(self, program: Program, state: State, belief: Belief, key: Array) -> Atoms:
-        n = self.test_draws
-        return Atoms(jnp.full(n, -np.log(n)), self.draw(program, state, belief, key, n))
+    def atoms(self, program: Program, state: Initialisation, belief: Belief, key: Array) -> Atoms:
+        return Atoms.equal(self.draw(program, state, belief, key, self.test_draws), self.test_draws)
 
-    def draw(self, program: Program, state: State, belief: Belief, key: Array, n: int) -> Values:
-        moved = self._at(state["weights"], belief, normal_like(key, belief["gap"], n))
+    def draw(
+        self, program: Program, state: Initialisation, belief: Belief, key: Array, n: int
+    ) -> Values:
+        moved = self._at(state.weights, belief, normal_like(key, belief.gap, n))
         return self._as_values(program, state, moved)
 
     def _weights(
         self, program: Program, start: Point, rate: float, random: np.random.Generator
     ) -> Weights:
-        sd = _filled({name: start[name] for name in self._sites(program)}, rate**0.5)
+        sd = _log_like({name: start[name] for name in self._sites(program)}, rate**0.5)
         return {"start": start, "log_sd": sd, "log_speed": np.zeros((), jnp.result_type(float))}
 
-    def _at(self, weights: Weights, q: Belief, noise: Point) -> Point:
-        """`q` is its gap from the prior's mean, in prior SDs, and the log of their SDs' ratio."""
+    def _at(self, weights: Weights, q: MeanField, noise: Point) -> Point:
         return {
-            k: weights["start"][k] + sd * (q["gap"][k] + jnp.exp(q["log_ratio"][k]) * noise[k])
+            k: weights["start"][k] + sd * (q.gap[k] + jnp.exp(q.log_ratio[k]) * noise[k])
             for k, sd in _sd(weights["log_sd"]).items()
         }
 
     def _bound(
-        self, program: Program, units: Point, weights: Weights, q: Belief, rows: Rows, noise: Point
+        self,
+        program: Program,
+        units: Point,
+        weights: Weights,
+        q: MeanField,
+        rows: Rows,
+        noise: Point,
     ) -> Array:
-        """Minus the lower bound, estimated at `noise` and its mirror image."""
+        """Minus the lower bound, estimated at `noise` and its antithetic."""
 
         def error(sign: Array) -> Array:
             moved = self._at(weights, q, {name: sign * value for name, value in noise.items()})
             return self._error(program, units, weights, moved, 0, rows)
 
-        kl = sum(map(divergence, *(jax.tree.leaves(q[part]) for part in ("gap", "log_ratio"))))
+        kl = sum(map(divergence, *map(jax.tree.leaves, q)))
         return (
             rows.real.sum() * jax.vmap(error)(jnp.array([1.0, -1.0])).mean() + self.kl_weight * kl
         )
 
     def _infer(
         self, program: Program, units: Point, weights: Weights, rows: Rows, steps: int, key: Array
-    ) -> Belief:
+    ) -> MeanField:
         zeros = jax.tree.map(jnp.zeros_like, weights["log_sd"])
         signs = signs_like(key, zeros, max(steps, 1))
 
-        def bound(q: Belief, i: Array) -> Array:
+        def bound(q: MeanField, i: Array) -> Array:
             return self._bound(
                 program, units, weights, q, rows, {k: v[i] for k, v in signs.items()}
             )
 
         # One over the curvature: at most 2 from the KL term, and a learned amount for each row.
-        rate = 1 / (2 * self.kl_weight + rows.real.sum() / _grown(weights["log_speed"]))
-        q = {"gap": zeros, "log_ratio": zeros}
+        rate = 1 / (2 * self.kl_weight + rows.real.sum() / _exp(weights["log_speed"]))
+        q = MeanField(zeros, zeros)
         # A light KL term allows long steps, which would overflow the exponential of `log_ratio`.
-        rates = {"gap": dict.fromkeys(zeros, rate)}
-        rates["log_ratio"] = dict.fromkeys(zeros, jnp.minimum(rate, 0.5))
+        rates = MeanField(*(dict.fromkeys(zeros, r) for r in (rate, jnp.minimum(rate, 0.5))))
         return descend(bound, q, lambda _: rates, steps, direction=self.inner, remat=self.remat)[0]
 
     def _loss(
@@ -167,7 +173,7 @@ class Amortised(_Stochastic):
     ) -> Array:
         inner, outer = jax.random.split(key)
         q = self._infer(program, units, weights, episode.support, self.inner_steps, inner)
-        noise = {name: value[0] for name, value in normal_like(outer, q["gap"], 1).items()}
+        noise = {name: value[0] for name, value in normal_like(outer, q.gap, 1).items()}
         return self._bound(program, units, weights, q, episode.query, noise) / self.queries
 
 
@@ -188,35 +194,37 @@ class PLATIPUS(_Stochastic):
         kl_weight: The weight of the KL term. At 1 the objective is a lower bound.
     """
 
-    def infer(self, program: Program, state: State, rows: Rows, key: Array) -> Adapted:
-        weights, units = state["weights"], state.get("units", {})
+    def infer(self, program: Program, state: Initialisation, rows: Rows, key: Array) -> Adapted:
+        weights, units = state.weights, state.units
         mean, sd = self._gaussian(program, units, weights, "p", rows)
 
         def particle(noise: Point) -> tuple[Point, Array]:
             first = {name: mean[name] + sd[name] * noise[name] for name in mean}
-            last = self._from(program, units, weights, first, rows, self._steps())
+            last = self._from(program, units, weights, first, rows, self._adapting_steps())
             return last, self._diverged(program, state, last, rows)
 
         moved, diverged = jax.vmap(particle)(normal_like(key, mean, self.test_draws))
         belief = {k: jnp.where(diverged.any(), weights["start"][k], v) for k, v in moved.items()}
         return Adapted(belief, flags={"diverged": diverged.any()})
 
-    def atoms(self, program: Program, state: State, belief: Belief, key: Array) -> Atoms:
-        n = self.test_draws
-        return Atoms(jnp.full(n, -np.log(n)), self._as_values(program, state, belief))
+    def atoms(self, program: Program, state: Initialisation, belief: Belief, key: Array) -> Atoms:
+        return Atoms.equal(self._as_values(program, state, belief), self.test_draws)
 
     def _weights(
         self, program: Program, start: Point, rate: float, random: np.random.Generator
     ) -> Weights:
         like = {name: start[name] for name in self._sites(program)}
-        gaussian = {"log_gamma": _filled(like, rate / 10), "log_sd": _filled(like, rate**0.5 / 3)}
+        gaussian = {
+            "log_gamma": _log_like(like, rate / 10),
+            "log_sd": _log_like(like, rate**0.5 / 3),
+        }
         return super()._weights(program, start, rate, random) | {"p": gaussian, "q": gaussian}
 
     def _gaussian(
         self, program: Program, units: Point, weights: Weights, which: str, rows: Rows
     ) -> tuple[Point, Point]:
         """The mean and SD of `p` or `q`."""
-        mean, gamma = self._moving(program, weights), _grown(weights[which]["log_gamma"])
+        mean, gamma = self._moving(program, weights), _exp(weights[which]["log_gamma"])
         gradient = jax.grad(lambda at: self._error(program, units, weights, at, 0, rows))(mean)
         return {k: mean[k] - gamma[k] * gradient[k] for k in mean}, _sd(weights[which]["log_sd"])
 

@@ -13,17 +13,17 @@ from jax.scipy.special import logsumexp
 from ..data.tasks import Rows
 from ..distributions import each
 from ..errors import require_count
+from ..inference.results import Atoms
 from ..learning.episodes import Episode
-from ..methods.base import Atoms, Belief, State, Training
+from ..learning.training import Training
 from ..model import classes
 from ..model.program import Program, Values
 from ..model.rules import require_unweighted
-from .encoders import Encoder, block, emit, perceptron, shortened
-from .noise import normal_like
-from .points import Point, to_values
+from .encoders import Code, Encoder, EncoderState, Layers, block, emit, perceptron, shortened
+from .points import Point, normal_like, to_values
 
 _FLOOR = 1e-4  # of an SD
-# Before softplus. An SD that starts small is slow to grow, but a network cannot bear large ones.
+# Before softplus. An SD that starts small is slow to grow, but large ones make a network diverge.
 _FIRST_SD, _FIRST_STANDARDISED_SD = -3.0, 2.0
 
 
@@ -51,24 +51,25 @@ class VERSA(Encoder):
         require_count("draws", self.draws)
         require_count("test_draws", self.test_draws)
 
-    def fit(self, program: Program, training: Training) -> tuple[State, dict[str, Any]]:
+    def fit(self, program: Program, training: Training) -> tuple[EncoderState, dict[str, Any]]:
         if _classes(program):
             require_unweighted(program, "VERSA")
         return super().fit(program, training)
 
-    def atoms(self, program: Program, state: State, belief: Belief, key: Array) -> Atoms:
-        n = self.test_draws
-        return Atoms(jnp.full(n, -np.log(n)), self.draw(program, state, belief, key, n))
+    def atoms(self, program: Program, state: EncoderState, belief: Code, key: Array) -> Atoms:
+        return Atoms.equal(self.draw(program, state, belief, key, self.test_draws), self.test_draws)
 
-    def draw(self, program: Program, state: State, belief: Belief, key: Array, n: int) -> Values:
+    def draw(
+        self, program: Program, state: EncoderState, belief: Code, key: Array, n: int
+    ) -> Values:
         shifts = self._shifts(program, state, belief, key, n)
         return jax.vmap(lambda shift: self._values(program, state, shift))(shifts)
 
     def predictive(
         self,
         program: Program,
-        state: State,
-        belief: Belief,
+        state: EncoderState,
+        belief: Code,
         columns: dict[str, Any],
         target: str,
         key: Array,
@@ -78,7 +79,7 @@ class VERSA(Encoder):
             fns = each(lambda fn: _among_present(state, belief, fn), fns)
         return log_weights, fns
 
-    def _loss(self, program: Program, state: State, episode: Episode, key: Array) -> Array:
+    def loss(self, program: Program, state: Any, episode: Episode, step: Array, key: Array) -> Any:
         (support, query), (cut, noise) = episode, jax.random.split(key)
         support = support if _classes(program) else shortened(support, cut)
         belief = self.infer(program, state, support, key).belief
@@ -94,35 +95,43 @@ class VERSA(Encoder):
         predictive = logsumexp(terms, axis=0) - np.log(self.draws)
         return -predictive.sum() / jnp.maximum(query.real.sum(), 1)
 
-    def _shifts(self, program: Program, state: State, belief: Belief, key: Array, n: int) -> Point:
+    def _shifts(
+        self, program: Program, state: EncoderState, belief: Code, key: Array, n: int
+    ) -> Point:
         """`n` draws from the Gaussian, as shifts from the start."""
-        mean, log_sd = emit(state["mean"], belief["code"]), emit(state["log_sd"], belief["code"])
+        mean, log_sd = (
+            emit(state.weights["mean"], belief.code),
+            emit(state.weights["log_sd"], belief.code),
+        )
         if _classes(program):  # labels are arbitrary, so classes share one start
             mean = {
-                k: v + state["start"][k].mean(axis=0) - state["start"][k] for k, v in mean.items()
+                k: v + state.weights["start"][k].mean(axis=0) - state.weights["start"][k]
+                for k, v in mean.items()
             }
-        sd = {k: jax.nn.softplus(v + state["base"][k]) + _FLOOR for k, v in log_sd.items()}
+        sd = {k: jax.nn.softplus(v + state.weights["base"][k]) + _FLOOR for k, v in log_sd.items()}
         return jax.tree.map(lambda m, s, e: m + s * e, mean, sd, normal_like(key, mean, n))
 
-    def _network(self, random: np.random.Generator, inputs: int) -> State:
+    def _network(self, random: np.random.Generator, inputs: int) -> Layers:
         width = self.width
         return {"embed": block(random, inputs, width), "read": block(random, width + 1, width)}
 
-    def _outputs(self, program: Program, emitted: Point) -> State:
+    def _outputs(self, program: Program, emitted: Point) -> Layers:
         if _classes(program):
             emitted = {name: array[0] for name, array in emitted.items()}
         zeros = super()._outputs(program, emitted)["mean"]
         first = _FIRST_STANDARDISED_SD if self._standardises(program) else _FIRST_SD
         base = {name: np.full(np.shape(array), first) for name, array in emitted.items()}
-        novelty = {"novelty": classes.first_novelty()} if _classes(program) else {}
-        return {"mean": zeros, "log_sd": zeros, "base": base} | novelty
+        concentration = (
+            {"concentration": classes.initial_concentration()} if _classes(program) else {}
+        )
+        return {"mean": zeros, "log_sd": zeros, "base": base} | concentration
 
     def _inputs(self, program: Program, point: Point, rows: Rows) -> Array:
         if not _classes(program):
             return super()._inputs(program, point, rows)
         return jnp.concatenate(self._features(program, point, rows), axis=1, dtype=float)
 
-    def _encode(self, program: Program, network: State, inputs: Array, rows: Rows) -> Belief:
+    def _encode(self, program: Program, network: Layers, inputs: Array, rows: Rows) -> Code:
         embedded = perceptron(network["embed"], inputs)
         if n := _classes(program):
             (target,) = program.targets
@@ -134,7 +143,7 @@ class VERSA(Encoder):
         pooled = jnp.concatenate(
             [sums / jnp.maximum(counts, 1)[..., None], scarcity[..., None]], -1
         )
-        return {"code": perceptron(network["read"], pooled), "counts": counts}
+        return Code(perceptron(network["read"], pooled), counts)
 
     def _standardises(self, program: Program) -> bool:
         # Units of their own would tell the classes apart.
@@ -153,6 +162,6 @@ def _classes(program: Program) -> int:
     return counts[0] * all(s.shape[:1] == (counts[0],) and not s.constrained for s in sites)
 
 
-def _among_present(state: State, belief: Belief, fn: Any) -> Any:
-    log_probs = classes.class_log_probs(fn.logits, belief["counts"], state["novelty"])
+def _among_present(state: EncoderState, belief: Code, fn: Any) -> Any:
+    log_probs = classes.class_log_probs(fn.logits, belief.counts, state.weights["concentration"])
     return dist.Categorical(logits=log_probs)

@@ -47,59 +47,37 @@ def demo(
 
 
 @app.command()
+@o.grouped
 def fit(
     table: o.TableFile,
-    task: o.Task,
+    request: o.Request,
     out: Annotated[Path, o.option("PRIOR", "The file to write, such as prior.safetensors.")],
-    target: o.Target = None,
-    features: o.Features = None,
-    shared: o.Shared = None,
-    categorical: o.Categorical = None,
-    family: o.Family = None,
-    noise: o.Noise = None,
-    trials: o.Trials = None,
-    offset: o.Offset = None,
-    model: o.Model = None,
-    column: o.Column = None,
-    method: o.Method = "auto",
-    steps: o.Steps = None,
-    seed: o.Seed = 0,
-    sep: o.Sep = None,
-    decimal: o.Decimal = None,
-    encoding: o.Encoding = "utf-8",
-    skip_rows: o.SkipRows = 0,
-    date_order: o.DateOrder = None,
-    sheet: o.SheetName = None,
+    *,
+    dialect: o.Dialect,
     as_json: o.Json = False,
 ) -> None:
     """Learn a prior from a table of many tasks."""
-    request = o.Request(**_among(locals(), o.Request))
-    dialect = o.Dialect(sep, decimal, encoding, skip_rows, date_order, sheet)
     from . import commands
 
     commands.fit(table, request, dialect, out, as_json)
 
 
 @app.command()
+@o.grouped
 def predict(
     prior: o.PriorFile,
     query: Annotated[Path, o.argument("QUERY", "A table of the rows to predict.")],
     given: Annotated[Path | None, o.option("ROWS", "A table of those tasks' known rows.")] = None,
     level: o.Level = 0.9,
     out: Annotated[Path | None, o.option("FILE", "A csv, tsv, xlsx, parquet or json file.")] = None,
-    model: o.Model = None,
+    model: o.ModelFile = None,
     target: Annotated[o.Text, o.option("COL", "Which target, if --model has several.")] = None,
     seed: o.Seed = 0,
-    sep: o.Sep = None,
-    decimal: o.Decimal = None,
-    encoding: o.Encoding = "utf-8",
-    skip_rows: o.SkipRows = 0,
-    date_order: o.DateOrder = None,
-    sheet: o.SheetName = None,
+    *,
+    dialect: o.Dialect,
     as_json: o.Json = False,
 ) -> None:
     """Predict rows, with intervals. Prints CSV unless --out is given."""
-    dialect = o.Dialect(sep, decimal, encoding, skip_rows, date_order, sheet)
     from . import commands
 
     settings: dict[str, Any] = {"level": level, "target": target, "seed": seed}
@@ -107,22 +85,10 @@ def predict(
 
 
 @app.command()
+@o.grouped
 def evaluate(
     table: o.TableFile,
-    task: o.Task,
-    target: o.Target = None,
-    features: o.Features = None,
-    shared: o.Shared = None,
-    categorical: o.Categorical = None,
-    family: o.Family = None,
-    noise: o.Noise = None,
-    trials: o.Trials = None,
-    offset: o.Offset = None,
-    model: o.Model = None,
-    column: o.Column = None,
-    method: o.Method = "auto",
-    steps: o.Steps = None,
-    seed: o.Seed = 0,
+    request: o.Request,
     shots: Annotated[str, o.option("1,3,5", "How many rows a new task adapts on.")] = "1,3,5",
     split: Annotated[str, o.option("S", "Adapt on random rows, or on the first.")] = "random",
     folds: Annotated[int, o.option("N", "Folds of cross-validation over tasks.", min=2)] = 5,
@@ -131,17 +97,11 @@ def evaluate(
     level: o.Level = 0.9,
     report: Annotated[Path | None, o.option("FILE.html", "Write a page with plots.")] = None,
     out: Annotated[Path | None, o.option("FILE", "Write the table of scores.")] = None,
-    sep: o.Sep = None,
-    decimal: o.Decimal = None,
-    encoding: o.Encoding = "utf-8",
-    skip_rows: o.SkipRows = 0,
-    date_order: o.DateOrder = None,
-    sheet: o.SheetName = None,
+    *,
+    dialect: o.Dialect,
     as_json: o.Json = False,
 ) -> None:
     """Does learning across tasks help on this table, and do the intervals hold?"""
-    request = o.Request(**_among(locals(), o.Request))
-    dialect = o.Dialect(sep, decimal, encoding, skip_rows, date_order, sheet)
     settings: dict[str, Any] = {"shots": o.counts(shots), "split": split, "folds": folds}
     settings |= {"queries": queries, "level": level}
     from . import commands
@@ -151,13 +111,9 @@ def evaluate(
 
 @app.command()
 def show(
-    prior: o.PriorFile, model: o.Model = None, level: o.Level = 0.9, as_json: o.Json = False
+    prior: o.PriorFile, model: o.ModelFile = None, level: o.Level = 0.9, as_json: o.Json = False
 ) -> None:
     """Describe a saved prior in plain words."""
     from . import commands
 
     commands.show(prior, model, level, as_json)
-
-
-def _among(arguments: dict[str, Any], record: type[o.Request]) -> dict[str, Any]:
-    return {name: arguments[name] for name in record._fields}

@@ -8,10 +8,11 @@ import pandas as pd
 
 import metabayes_jax as mb
 
+from ..api.prior import learned_of
 from ..errors import DataError, count, require_level, warn
 from ..evaluation.candidates import OURS, STANDARD
 from . import messages, writing
-from .models import Problem, blaming, load_model, model_file, pose, roles_of
+from .models import Problem, load_model, locating_errors, model_file, read_problem, roles_of
 from .options import Dialect, Request
 from .reading import Role, read_table, warn_of_lookalikes
 from .sheets import key
@@ -20,8 +21,8 @@ from .verdict import judge, score_table
 
 def fit(table: Path, request: Request, dialect: Dialect, out: Path, as_json: bool) -> None:
     writing.check_outputs([out], [table, model_file(request.model)])
-    with blaming(request.model):
-        problem = _pose(table, request, dialect)
+    with locating_errors(request.model):
+        problem = _read_problem(table, request, dialect)
         prior = mb.fit(problem.model, problem.data, method=problem.method, **problem.options)
         prior.save(out)
         messages.say(f"Wrote {out}.")
@@ -29,7 +30,7 @@ def fit(table: Path, request: Request, dialect: Dialect, out: Path, as_json: boo
 
 
 def show(file: Path, model: str | None, level: float, as_json: bool) -> None:
-    with blaming(model):
+    with locating_errors(model):
         _describe(mb.load(file, model=model and load_model(model)), level, as_json)
 
 
@@ -46,10 +47,10 @@ def predict(
     require_level(settings["level"])
     writing.check_outputs([out], [file, query, given, model_file(model)])
     writing.check_table_path(out)
-    with blaming(model):
+    with locating_errors(model):
         belief = mb.load(file, model=model and load_model(model))
         adapted = isinstance(belief, mb.Posterior)
-        learned = (belief.prior if isinstance(belief, mb.Posterior) else belief)._learned
+        learned = learned_of(belief)
         (roles, targets), names = roles_of(learned), learned.task_names
         ids = belief.tasks.to_frame() if isinstance(belief, mb.Posterior) else {}
         roles = {name: Role("task", list(ids.get(name, ()))) for name in names} | roles
@@ -113,8 +114,8 @@ def evaluate(
 ) -> None:
     writing.check_outputs([report, out], [table, test, model_file(request.model)])
     writing.check_table_path(out)
-    with blaming(request.model):
-        problem = _pose(table, request, dialect)
+    with locating_errors(request.model):
+        problem = _read_problem(table, request, dialect)
         held_out = None if test is None else read_table(test, problem.roles, dialect)
         named = [name for name in problem.roles if key(name) == key(request.target)]
         settings |= {"test": held_out, "target": named[0] if request.target else None}
@@ -139,8 +140,8 @@ def evaluate(
         print(verdict, writing.as_text(score_table(result)), *result.notes, sep="\n\n")
 
 
-def _pose(table: Path, request: Request, dialect: Dialect) -> Problem:
-    problem = pose(table, request, dialect)
+def _read_problem(table: Path, request: Request, dialect: Dialect) -> Problem:
+    problem = read_problem(table, request, dialect)
     data, kinds = problem.data, []
     for name in list(data)[1:]:
         if isinstance(data[name].dtype, pd.CategoricalDtype):
@@ -157,7 +158,7 @@ def _describe(belief: Any, level: float, as_json: bool) -> None:
     adapted = isinstance(belief, mb.Posterior)
     prior = belief.prior if adapted else belief
     info, summary = prior.info, prior.summary(level=level)
-    roles, targets = roles_of(prior._learned)
+    roles, targets = roles_of(learned_of(prior))
     inputs = [name for name in roles if name not in targets]
     if as_json:
         facts = {name: info.get(name) for name in ("method", "tasks", "rows", "converged")}
@@ -166,7 +167,7 @@ def _describe(belief: Any, level: float, as_json: bool) -> None:
         adaptation = {"posterior": belief.summary(level=level)} if adapted else {}
         writing.print_json(facts | columns | found | adaptation)
         return
-    by = " and ".join(map(str, prior._learned.task_names))
+    by = " and ".join(map(str, learned_of(prior).task_names))
     source = f" from {', '.join(map(str, inputs))}" * bool(inputs)
     print(
         f"A prior for {', '.join(map(str, targets))}{source}, by {by}: "

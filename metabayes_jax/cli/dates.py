@@ -73,7 +73,7 @@ _ZONES = (
 _FIELDS = ("year", "month", "day", "first", "second", "lead", "time")
 # Two-digit years below these are in the 2000s, and those above in the 1900s, both in POSIX and in
 # the standard for e-mail. The two disagree on these.
-_IN_DOUBT = range(50, 69)
+_AMBIGUOUS = range(50, 69)
 _ADVICE = "Write it like 2024-01-31. If the values are labels, list the column in --categorical."
 _NO_SUCH_TIME = "has no valid time of day. Write it like 2024-01-31 14:30."
 
@@ -158,7 +158,7 @@ def _days(column: _Column, parts: pd.DataFrame, order: str | None) -> np.ndarray
     names = month.unique()
     months = np.array([_MONTHS.get(name, 0) for name in names])[pd.Index(names).get_indexer(month)]
     years, short = _number(year).astype(int), np.asarray(year.str.len() <= 2, bool)
-    years[short] += np.where(years[short] < _IN_DOUBT.start, 2000, 1900)
+    years[short] += np.where(years[short] < _AMBIGUOUS.start, 2000, 1900)
     first = (12 * (years - 1970) + months - 1).astype("M8[M]")
     days = first + (_number(day, 1) - 1).astype("m8[D]")
     real = (years > 0) & (months > 0) & (days.astype("M8[M]") == first)
@@ -186,7 +186,7 @@ def _proven_order(column: _Column, parts: pd.DataFrame) -> str:
 
 def _check_centuries(column: _Column, years: np.ndarray, short: np.ndarray) -> None:
     column.require(
-        ~(short & np.isin(years % 100, _IN_DOUBT)),
+        ~(short & np.isin(years % 100, _AMBIGUOUS)),
         "has a year that could be in the 1900s or the 2000s. Write years with four digits.",
     )
     if (late := short & (years >= 2030)).any():

@@ -14,7 +14,7 @@ from ..evaluation import plots
 from ..runtime.files import write_atomically
 from . import messages, writing
 from .commands import beside
-from .models import pose
+from .models import read_problem
 from .options import Dialect, Request
 from .report import Examples, write_report
 from .verdict import judge
@@ -33,7 +33,7 @@ def run_demo(out: Path, as_json: bool) -> None:
     paths = {name: out / name for name in (*_FILES, "prior.safetensors", "band.png", "report.html")}
     writing.check_outputs(paths.values(), [])
     with as_file(files(__package__).joinpath("gapminder.csv")) as table:
-        problem = pose(table, Request("country", "lifeExp", ["year"]), Dialect())
+        problem = read_problem(table, Request("country", "lifeExp", ["year"]), Dialect())
     data = problem.data
     new, seen = data["country"].isin(_NEW), data["year"].isin(_YEARS_SEEN)
     history, given, query = data[~new], data[new & seen], data[new & ~seen]
@@ -63,11 +63,11 @@ def run_demo(out: Path, as_json: bool) -> None:
         found = {"verdict": verdict._asdict(), "predictions": predictions, "files": paths}
         writing.print_json(found | {"credit": CREDIT})
     else:
-        print(_story(predictions, paths), verdict, CREDIT, sep="\n\n")
+        print(_walkthrough(predictions, paths), verdict, CREDIT, sep="\n\n")
         print(f"\nOpen {paths['report.html']} for the plots.")
 
 
-def _story(predictions: pd.DataFrame, paths: dict[str, Path]) -> str:
+def _walkthrough(predictions: pd.DataFrame, paths: dict[str, Path]) -> str:
     last = predictions[predictions["year"] == predictions["year"].max()]
     last = last[["country", "year", "mean", "lower", "upper", "lifeExp"]]
     history, given, query, _, prior, *_ = (shlex.quote(str(path)) for path in paths.values())

@@ -14,8 +14,9 @@ import pandas as pd
 import metabayes_jax as mb
 
 from ..errors import DataError, ModelError, listing, require_choice, suggestion
+from ..model.function import as_model
 from ..predictive.learned import Learned
-from ..tabular.design import Design
+from ..tabular.families import FAMILIES
 from .options import METHODS, Dialect, Request, names
 from .reading import Role, read_table
 from .sheets import key
@@ -33,7 +34,7 @@ class Problem(NamedTuple):
     options: dict[str, Any]
 
 
-def pose(table: Path, request: Request, dialect: Dialect) -> Problem:
+def read_problem(table: Path, request: Request, dialect: Dialect) -> Problem:
     require_choice("--method", request.method.lower(), METHODS)
     model, roles, optional, columns = (_own if request.model else _regression)(request)
     if key(request.task) in map(key, roles):
@@ -71,7 +72,7 @@ def _regression(request: Request) -> tuple[Any, dict[Any, Role], list[str], None
         trials=request.trials,
         offset=request.offset,
     )
-    roles = {model.target: Role("outcome" if model.family == "bernoulli" else "number")}
+    roles = {model.target: Role("outcome" if FAMILIES[model.family].binary else "number")}
     roles |= dict.fromkeys([*features, *shared], Role("any"))
     roles |= dict.fromkeys(categorical, Role("category"))
     roles |= dict.fromkeys(filter(None, (model.trials, model.offset)), Role("number"))
@@ -137,7 +138,7 @@ def load_model(reference: Any) -> Callable[..., Any]:
     finally:
         sys.path.remove(str(file.resolve().parent))
     functions = [k for k, value in defined.items() if inspect.isfunction(value)]
-    if isinstance(defined.get(name), mb.Regression):
+    if callable(defined.get(name)) and not as_model(defined[name]).maps_columns:
         raise ModelError("Describe a Regression with --target and --features, not with --model.")
     if not callable(defined.get(name)):
         hint = suggestion(name, functions) if functions else ""
@@ -146,7 +147,7 @@ def load_model(reference: Any) -> Callable[..., Any]:
 
 
 @contextmanager
-def blaming(reference: str | None) -> Iterator[None]:
+def locating_errors(reference: str | None) -> Iterator[None]:
     """Turn a failure in the user's own code into a message that gives the line."""
     file = model_file(reference)
     try:
@@ -166,10 +167,7 @@ def blaming(reference: str | None) -> Iterator[None]:
 def roles_of(learned: Learned) -> tuple[dict[Any, Role], list[Any]]:
     """The columns that a prior reads, other than the task, and those of them that are targets."""
     schema = learned.schema
-    roles = {name: Role("number") for sources in schema.sources.values() for name in sources}
-    if isinstance(schema, Design):
-        for encoding in (*schema.features, *schema.shared, schema.target):
-            roles[encoding.name] = Role(encoding.kind, encoding.levels or ())
+    roles = {name: Role(*schema.kind(name)) for names in schema.sources.values() for name in names}
     return roles, [
         name for argument in learned.program.targets for name in schema.sources[argument]
     ]

@@ -51,7 +51,7 @@ def parse_numbers(
         given: The user's decimal mark.
         shown: The mark that other columns prove; failing that, a separator other than a comma.
     """
-    mark = given or proven_mark(valid) or _settle(name, cells, valid, shown)
+    mark = given or proven_mark(valid) or _choose_mark(name, cells, valid, shown)
     if not valid[mark].all():
         row = valid[mark].idxmin()
         raise DataError(
@@ -62,7 +62,7 @@ def parse_numbers(
     return plain.astype(float)
 
 
-def _settle(name: str, cells: pd.Series, valid: pd.DataFrame, shown: str | None) -> str:
+def _choose_mark(name: str, cells: pd.Series, valid: pd.DataFrame, shown: str | None) -> str:
     if not valid["."].all():
         comma, point = valid["."].idxmin(), valid[","].idxmin()
         raise DataError(

@@ -1,5 +1,8 @@
 """The options that several commands share. Nothing here is slow to import."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -9,19 +12,38 @@ import typer
 from ..errors import DataError, ModelError, require_choice
 
 METHODS = ("auto", "conjugate", "laplace", "variational", "grid")
+_FAMILIES = "normal (default), student_t, bernoulli, binomial, poisson or negative_binomial."
 _SEPARATORS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
+
+
+def option(metavar: str | None, text: str, **more: Any) -> Any:
+    return typer.Option(metavar=metavar, help=text, **more)
+
+
+def argument(metavar: str, text: str) -> Any:
+    return typer.Argument(metavar=metavar, help=text)
+
+
+Text = str | None
+Texts = list[str] | None
+TableFile = Annotated[Path, argument("TABLE", "A CSV, TSV, Parquet or xlsx file.")]
+PriorFile = Annotated[Path, argument("PRIOR", "A file written by fit.")]
+ModelFile = Annotated[Text, option("FILE.py:NAME", "Your own NumPyro model. The file is run.")]
+Seed = Annotated[int, option("N", "The random seed.", min=0, max=2**31 - 1)]
+Level = Annotated[float, option("P", "The probability that an interval holds.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 
 @dataclass(frozen=True)
 class Dialect:
     """How a table file is written, where the file itself does not show it."""
 
-    sep: str | None = None
-    decimal: str | None = None
-    encoding: str = "utf-8"
-    skip_rows: int = 0
-    date_order: str | None = None
-    sheet: str | None = None
+    sep: Annotated[Text, option("CHAR", "The separator, if not a comma, ;, tab or bar.")] = None
+    decimal: Annotated[Text, option("CHAR", "The decimal mark, . or , if it is ambiguous.")] = None
+    encoding: Annotated[str, option("NAME", "A text file's encoding, such as cp1252.")] = "utf-8"
+    skip_rows: Annotated[int, option("N", "Rows to skip before the header.", min=0)] = 0
+    date_order: Annotated[Text, option("ORDER", "dmy, mdy or ymd, for dates like 01/02/24.")] = None
+    sheet: Annotated[Text, option("NAME", "The sheet of an xlsx workbook.")] = None
 
     def __post_init__(self) -> None:
         if self.sep is not None:
@@ -38,20 +60,39 @@ class Dialect:
 class Request(NamedTuple):
     """The model and method, as the options describe them."""
 
-    task: str
-    target: str | None
-    features: list[str] | None = None
-    shared: list[str] | None = None
-    categorical: list[str] | None = None
-    family: str | None = None
-    noise: str | None = None
-    trials: str | None = None
-    offset: str | None = None
-    model: str | None = None
-    column: list[str] | None = None
-    method: str = "auto"
-    steps: int | None = None
-    seed: int = 0
+    task: Annotated[str, option("COL", "The column that says which task a row belongs to.")]
+    target: Annotated[Text, option("COL", "The column to predict.")] = None
+    features: Annotated[Texts, option("A,B", "Columns whose effects differ by task.")] = None
+    shared: Annotated[Texts, option("A,B", "Columns with one effect for all tasks.")] = None
+    categorical: Annotated[Texts, option("A,B", "Those of these whose values are labels.")] = None
+    family: Annotated[Text, option("F", _FAMILIES)] = None
+    noise: Annotated[Text, option("N", "task (default): each task has its own; or shared.")] = None
+    trials: Annotated[Text, option("COL", "The number of trials, for the binomial family.")] = None
+    offset: Annotated[Text, option("COL", "Added to the predictor, such as log exposure.")] = None
+    model: ModelFile = None
+    column: Annotated[Texts, option("ARG=COL", "Maps an argument of --model; repeatable.")] = None
+    method: Annotated[str, option("M", f"One of {', '.join(METHODS)}.")] = "auto"
+    steps: Annotated[int | None, option("N", "The most steps of fitting.", min=0)] = None
+    seed: Seed = 0
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command an option for each field of its `Request` and `Dialect` arguments."""
+    own = inspect.signature(command).parameters
+    groups = {k: p.annotation for k, p in own.items() if p.annotation in (Request, Dialect)}
+    fields = {name: inspect.signature(kind).parameters for name, kind in groups.items()}
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        built = {k: kind(**{f: given.pop(f) for f in fields[k]}) for k, kind in groups.items()}
+        command(**built, **given)
+
+    flat = [
+        p.replace(kind=p.KEYWORD_ONLY) for k in own for p in fields.get(k, {k: own[k]}).values()
+    ]
+    run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    run.__annotations__ = {p.name: p.annotation for p in flat}
+    return run
 
 
 def names(values: list[str] | None) -> list[str]:
@@ -64,42 +105,3 @@ def counts(text: str) -> list[int]:
     if not all(part.isdecimal() for part in names([text])) or not names([text]):
         raise ModelError(f"--shots must be whole numbers such as 1,3,5, not {text!r}.")
     return [int(part) for part in names([text])]
-
-
-def option(metavar: str | None, text: str, **more: Any) -> Any:
-    return typer.Option(metavar=metavar, help=text, **more)
-
-
-def argument(metavar: str, text: str) -> Any:
-    return typer.Argument(metavar=metavar, help=text)
-
-
-Text = str | None
-Texts = list[str] | None
-TableFile = Annotated[Path, argument("TABLE", "A CSV, TSV, Parquet or xlsx file.")]
-PriorFile = Annotated[Path, argument("PRIOR", "A file written by fit.")]
-Task = Annotated[str, option("COL", "The column that says which task a row belongs to.")]
-Target = Annotated[Text, option("COL", "The column to predict.")]
-Features = Annotated[Texts, option("A,B", "Columns whose effects differ from task to task.")]
-Shared = Annotated[Texts, option("A,B", "Columns with one effect for all tasks.")]
-Categorical = Annotated[Texts, option("A,B", "Those of these columns whose values are labels.")]
-Family = Annotated[
-    Text,
-    option("F", "normal (default), student_t, bernoulli, binomial, poisson or negative_binomial."),
-]
-Noise = Annotated[Text, option("N", "task (default): each task has its own noise; or shared.")]
-Trials = Annotated[Text, option("COL", "The number of trials, for the binomial family.")]
-Offset = Annotated[Text, option("COL", "Added to the linear predictor, such as log exposure.")]
-Model = Annotated[Text, option("FILE.py:NAME", "Your own NumPyro model. The file is run.")]
-Column = Annotated[Texts, option("ARG=COL", "The column for an argument of --model; repeatable.")]
-Method = Annotated[str, option("M", f"One of {', '.join(METHODS)}.")]
-Steps = Annotated[int | None, option("N", "The most steps of fitting.", min=0)]
-Seed = Annotated[int, option("N", "The random seed.", min=0, max=2**31 - 1)]
-Level = Annotated[float, option("P", "The probability that an interval holds.")]
-Sep = Annotated[Text, option("CHAR", "The separator, if not a comma, semicolon, tab or bar.")]
-Decimal = Annotated[Text, option("CHAR", "The decimal mark, . or , if the numbers leave doubt.")]
-Encoding = Annotated[str, option("NAME", "The encoding of a text file, such as cp1252.")]
-SkipRows = Annotated[int, option("N", "Rows to skip before looking for the header.", min=0)]
-DateOrder = Annotated[Text, option("ORDER", "dmy, mdy or ymd, for dates like 01/02/2024.")]
-SheetName = Annotated[Text, option("NAME", "The sheet of an xlsx workbook.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]

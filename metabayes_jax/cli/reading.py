@@ -54,7 +54,7 @@ class _Distinct(NamedTuple):
         first = np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
         return cls(column.iloc[first], codes, column.index)
 
-    def spread(self, values: pd.Series) -> pd.Series:
+    def expand(self, values: pd.Series) -> pd.Series:
         """The whole column, given the value of some of the cells; the others are missing."""
         taken = values.reindex(self.cells.index).array.take(self.codes, allow_fill=True)
         return pd.Series(taken, self.rows)
@@ -105,11 +105,11 @@ def _typed(
             valid = numerals.readings(tidy)
             number = valid.any(axis=1)
             if kind == "date" or (kind == "any" and dates.look_like_dates(text)):
-                columns[name] = distinct.spread(dates.parse_dates(name, text, dialect.date_order))
+                columns[name] = distinct.expand(dates.parse_dates(name, text, dialect.date_order))
             elif number.all():
                 numeric[name] = (distinct, tidy, valid)
             elif text.str.lower().isin(["true", "false"]).all():
-                columns[name] = distinct.spread((text.str.lower() == "true").astype("boolean"))
+                columns[name] = distinct.expand((text.str.lower() == "true").astype("boolean"))
             elif kind == "number" or number.any() or numerals.in_units(tidy):
                 raise _not_a_number(name, text[~number], kind)
             else:
@@ -120,7 +120,7 @@ def _typed(
     shown = proven.pop() if len(proven) == 1 else None if separator == "," else separator
     for name, (distinct, tidy, valid) in numeric.items():
         values = numerals.parse_numbers(name, tidy, valid, dialect.decimal, shown)
-        columns[name] = _whole(distinct.spread(values))
+        columns[name] = _whole(distinct.expand(values))
     return pd.DataFrame({name: columns[name] for name in cells}, cells.index, copy=False)
 
 
@@ -186,10 +186,10 @@ def _labels(name: Any, distinct: _Distinct, role: Role) -> pd.Series:
     text = spelled.str.strip()
     absent = ["", "#n/a", *(["na", "n/a", "nan"] if role.kind == "outcome" else [])]
     text = text[~text.str.lower().isin(absent)]
-    for doubt in _merges(name, distinct.cells.loc[text.index], text):
+    for message in _merges(name, distinct.cells.loc[text.index], text):
         if role.kind == "task":
-            raise DataError(doubt)
-        warn(doubt)
+            raise DataError(message)
+        warn(message)
     if text.str.contains("[^ -~]").any():
         text = text.str.normalize("NFC")
     if (merged := text.duplicated(keep=False) & (text != spelled[text.index])).any():
@@ -203,7 +203,7 @@ def _labels(name: Any, distinct: _Distinct, role: Role) -> pd.Series:
         # Unlike `map`, this does not turn long integers into floats when one id is a float.
         text = pd.Series([known.get(label, label) for label in text], text.index, dtype=object)
     codes, labels = pd.factorize(text)
-    codes = distinct.spread(pd.Series(codes, text.index)).fillna(-1).astype(int)
+    codes = distinct.expand(pd.Series(codes, text.index)).fillna(-1).astype(int)
     return pd.Series(pd.Categorical.from_codes(codes, labels.astype(object)), distinct.rows)
 
 

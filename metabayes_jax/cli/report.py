@@ -15,6 +15,7 @@ import pandas as pd
 
 import metabayes_jax as mb
 
+from ..api.prior import learned_of
 from ..data.table import Table
 from ..errors import DataError, ModelError, count
 from ..evaluation import Evaluation, plots, splits
@@ -67,7 +68,7 @@ def write_report(
     credit: str = "",
 ) -> None:
     prior, task, data = shown.posterior.prior, problem.options["task"], problem.data
-    roles, targets = roles_of(prior._learned)
+    roles, targets = roles_of(learned_of(prior))
     inputs = ", ".join(str(name) for name in roles if name not in targets)
     target = settings.get("target") or targets[0]
     scheme = "The test table's tasks were" if settings.get("test") is not None else "Each task was"

@@ -57,18 +57,18 @@ def judge(result: Evaluation) -> Verdict:
     rows = result[result["shots"] == shots].set_index("method")
     ours = rows.iloc[0]
     # Two-sided 95% limits, in standard errors.
-    reach = float(stdtrit(max(ours["tasks"] - 1, 1), 0.975))
-    helps, headline, gain = _gain(rows, shots, reach)
+    critical = float(stdtrit(max(ours["tasks"] - 1, 1), 0.975))
+    helps, headline, gain = _gain(rows, shots, critical)
     if "accuracy" in rows:
-        intervals, trust_headline, trust = _probabilities(ours, reach)
+        intervals, trust_headline, trust = _probabilities(ours, critical)
     else:
         scores = result.scores
         scores = scores[(scores["method"] == ours.name) & (scores["shots"] == shots)]
-        intervals, trust_headline, trust = _intervals(ours, scores, result.level, reach)
+        intervals, trust_headline, trust = _intervals(ours, scores, result.level, critical)
     return Verdict(shots, helps, intervals, headline, gain, trust_headline, trust)
 
 
-def _gain(rows: pd.DataFrame, shots: int, reach: float) -> tuple[str, str, str]:
+def _gain(rows: pd.DataFrame, shots: int, critical: float) -> tuple[str, str, str]:
     ours, others = rows.iloc[0], rows.iloc[1:]
     others = others[others.index.isin(_ALTERNATIVES)]
     losses = others["log_loss"][np.isfinite(others["log_loss"])]
@@ -76,7 +76,7 @@ def _gain(rows: pd.DataFrame, shots: int, reach: float) -> tuple[str, str, str]:
     if unlearned.empty or not np.isfinite(ours["log_loss"]):
         text = "The log-loss is not finite, or no alternative could be fitted."
         return "unclear", _HEADLINES["unclear"], text
-    rival, reference = rows.loc[losses.idxmin()], rows.loc[unlearned.idxmin()]
+    closest, reference = rows.loc[losses.idxmin()], rows.loc[unlearned.idxmin()]
     # Each measure is held against the alternative that does best by it.
     if "accuracy" in rows:
         best = others.sort_values("accuracy", ascending=False).iloc[0]
@@ -89,13 +89,15 @@ def _gain(rows: pd.DataFrame, shots: int, reach: float) -> tuple[str, str, str]:
             f"the typical error (RMSE) is {figure(ours['rmse'], 3)}, which is {size} "
             f"{'less' if change < 0 else 'more'} than the {figure(best['rmse'], 3)}"
         )
-    other = f" than its best alternative, {_ALTERNATIVES[rival.name]}" * (rival.name != best.name)
+    other = f" than its best alternative, {_ALTERNATIVES[closest.name]}" * (
+        closest.name != best.name
+    )
     text = (
         f"After {count(shots, 'row')} of a new task, {measure} of the best alternative, "
         f"{_ALTERNATIVES[best.name]}. Log-loss, which also judges the uncertainty, is "
-        f"{_margin(rival)}{other}."
+        f"{_margin(closest)}{other}."
     )
-    if rival.name == MIXED:
+    if closest.name == MIXED:
         text += (
             " The mixed model also learns a prior across tasks. Against the best that learns none, "
             f"{_ALTERNATIVES[reference.name]}, log-loss is {_margin(reference)}."
@@ -103,16 +105,16 @@ def _gain(rows: pd.DataFrame, shots: int, reach: float) -> tuple[str, str, str]:
     elif MIXED in losses:
         mixed = _margin(rows.loc[MIXED])
         text += f" Against a classical mixed model, which also learns across tasks, it is {mixed}."
-    helps = _is_better(reference, reach)
-    if rival.name == MIXED and _is_better(rival, reach) == "no":
+    helps = _is_better(reference, critical)
+    if closest.name == MIXED and _is_better(closest, critical) == "no":
         return helps, _MIXED_HEADLINES[helps], text
     return helps, _HEADLINES[helps], text
 
 
-def _is_better(other: Any, reach: float) -> str:
+def _is_better(other: Any, critical: float) -> str:
     """Whether our log-loss is lower than the other's: yes, no or unclear."""
     gain, error = other["log_loss_diff"], other["log_loss_diff_se"]
-    if not abs(gain) > np.maximum(reach * error, _SLIGHT):
+    if not abs(gain) > np.maximum(critical * error, _SLIGHT):
         return "unclear"
     return "yes" if gain > 0 else "no"
 
@@ -124,31 +126,33 @@ def _margin(other: Any) -> str:
     return f"{abs(gain):.{digits}f} nats per row {'better' if gain > 0 else 'worse'}{spread}"
 
 
-def _intervals(ours: Any, scores: pd.DataFrame, level: float, reach: float) -> tuple[str, str, str]:
+def _intervals(
+    ours: Any, scores: pd.DataFrame, level: float, critical: float
+) -> tuple[str, str, str]:
     text = (
         f"The {100 * level:g}% intervals held {ours['coverage']:.1%} of "
         f"{count(int(ours['rows']), 'held-out row')} in {count(int(ours['tasks']), 'task')}, "
         f"and were {figure(ours['width'], 3)} wide on average."
     )
-    gap, doubt = ours["coverage"] - level, reach * ours["coverage_se"]
+    gap, margin = ours["coverage"] - level, critical * ours["coverage_se"]
     if gap > _TOLERANCE and "upper" in scores and not np.any(scores[["lower", "upper"]] % 1):
         # Whole-number bounds must round outwards; random quantiles show the coverage without that.
         inside = (np.abs(2 * scores["quantile"] - 1) <= level).groupby(scores["task"]).mean()
-        gap, doubt = max(inside.mean() - level, 0), reach * inside.sem()
+        gap, margin = max(inside.mean() - level, 0), critical * inside.sem()
         text += " An interval of whole numbers holds somewhat more than its level."
     # The spread over a few tasks can be zero by chance.
-    doubt = np.maximum(doubt, reach * np.sqrt(level * (1 - level) / ours["rows"]))
+    margin = np.maximum(margin, critical * np.sqrt(level * (1 - level) / ours["rows"]))
     tolerance = min(_TOLERANCE, (1 - level) / 2)
-    if abs(gap) > max(doubt, tolerance) and ours["tasks"] > 1:
+    if abs(gap) > max(margin, tolerance) and ours["tasks"] > 1:
         if gap < 0:
             return "narrow", "The intervals are too narrow.", text
         return "wide", "The intervals hold, but are wider than they need be.", text
-    if abs(gap) <= tolerance and doubt < 0.1:
+    if abs(gap) <= tolerance and margin < 0.1:
         return "hold", "The intervals hold.", text
     return "unclear", "The intervals may hold, but there are too few tasks to be sure.", text
 
 
-def _probabilities(ours: Any, reach: float) -> tuple[str, str, str]:
+def _probabilities(ours: Any, critical: float) -> tuple[str, str, str]:
     error = ours["calibration_error"]
     text = (
         f"Over {count(int(ours['rows']), 'held-out row')}, the probability given to the likeliest "
@@ -159,7 +163,7 @@ def _probabilities(ours: Any, reach: float) -> tuple[str, str, str]:
     # Chance alone leaves about this gap, with five or so bins in use.
     if (
         error > _TOLERANCE + np.sqrt(1 / ours["rows"])
-        and error > reach * ours["calibration_error_se"]
+        and error > critical * ours["calibration_error_se"]
     ):
         return "off", "The probabilities are off.", text
     return "unclear", "The probabilities may hold, but there are too few rows to be sure.", text

@@ -14,8 +14,8 @@ from ..runtime.devices import shard, total
 from .tasks import Ragged
 
 _NARROWEST = 8
-_CHEAP_PADDING = 2**13  # rows of padding that cost less than another compilation
-_RESIDENT_BYTES = 2**30
+_FREE_PADDING = 2**13  # rows of padding that cost less than another compilation
+_PRELOADED_BYTES = 2**30
 
 
 class Chunk(NamedTuple):
@@ -23,6 +23,10 @@ class Chunk(NamedTuple):
 
     places: np.ndarray
     rows: Any
+
+    @property
+    def size(self) -> int:
+        return int(np.count_nonzero(self.places >= 0))
 
 
 def budget() -> int:
@@ -42,26 +46,25 @@ def blocks(members: np.ndarray, length: int) -> np.ndarray:
     return np.pad(members, (0, -len(members) % length), constant_values=-1).reshape(-1, length)
 
 
-def _groups(sizes: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
-    octaves = np.ceil(np.log2(np.maximum(sizes, _NARROWEST))).astype(int)
-    counts = np.bincount(octaves)
+def _buckets(sizes: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
+    exponents = np.ceil(np.log2(np.maximum(sizes, _NARROWEST))).astype(int)
+    counts = np.bincount(exponents)
     present = list(np.flatnonzero(counts))
     while present:
         top = low = present.pop()
-        while present and counts[present[-1]] * 2**top <= _CHEAP_PADDING:
+        while present and counts[present[-1]] * 2**top <= _FREE_PADDING:
             low = present.pop()
-        members = np.flatnonzero((octaves >= low) & (octaves <= top))
+        members = np.flatnonzero((exponents >= low) & (exponents <= top))
         width = int(2**top)
-        if len(members) * width > _CHEAP_PADDING:
+        if len(members) * width > _FREE_PADDING:
             width = max(-(-int(sizes[members].max()) * 8 // width), 1) * width // 8
         yield members, width
 
 
 def chunks(tasks: Ragged, per_row: int = 1, per_task: int = 0) -> Iterator[Chunk]:
     """Every task once. The costs say how many numbers the work on a row and a task takes."""
-    row_size = sum(column[:1].size for column in tasks.rows.columns.values())
-    for members, width in _groups(tasks.sizes):
-        length = chunk_length(len(members), width * max(per_row, row_size) + per_task)
+    for members, width in _buckets(tasks.sizes):
+        length = chunk_length(len(members), width * max(per_row, tasks.rows.row_size) + per_task)
         for index in blocks(members, length):
             rows = tasks.padded(np.where(index < 0, index[0], index), width)
             yield Chunk(index, rows.masked(index[:, None] >= 0))
@@ -70,7 +73,7 @@ def chunks(tasks: Ragged, per_row: int = 1, per_task: int = 0) -> Iterator[Chunk
 def map_tasks(fn: Callable[[Chunk], Any], parts: Iterable[Chunk], n: int) -> Any:
     """Run `fn` on each chunk and collect its task-led results on the host, in task order."""
     collected = None
-    for index, result in one_ahead((c.places, fn(shard(c))) for c in parts):
+    for index, result in prefetch((c.places, fn(shard(c))) for c in parts):
         result = jax.device_get(result)
         if collected is None:
             collected = jax.tree.map(lambda x: np.empty((n, *x.shape[1:]), x.dtype), result)
@@ -80,7 +83,7 @@ def map_tasks(fn: Callable[[Chunk], Any], parts: Iterable[Chunk], n: int) -> Any
     return collected
 
 
-def one_ahead(items: Iterable[Any]) -> Iterator[Any]:
+def prefetch(items: Iterable[Any]) -> Iterator[Any]:
     """Yield each item after the next has been started, so that host and device overlap."""
     waiting = []
     for item in items:
@@ -90,20 +93,20 @@ def one_ahead(items: Iterable[Any]) -> Iterator[Any]:
     yield from waiting
 
 
-def resident(parts: Iterable[Any], axis: int = 0) -> list[Any]:
+def preload(parts: Iterable[Chunk], axis: int = 0) -> list[Chunk]:
     """Chunks for repeated passes: on the devices while they fit, else streamed from the host."""
     kept, used = [], 0
     for part in parts:
-        used += sum(leaf.nbytes for leaf in jax.tree.leaves(part))
-        fits = used <= _RESIDENT_BYTES * jax.local_device_count()
-        kept.append(shard(part, axis) if fits else part)
+        used += sum(leaf.nbytes for leaf in jax.tree.leaves(part.rows))
+        fits = used <= _PRELOADED_BYTES * jax.local_device_count()
+        kept.append(Chunk(part.places, jax.device_put(shard(part.rows, axis))) if fits else part)
     return kept
 
 
-def sum_chunks(fn: Callable[[Any], Any], parts: Iterable[Any]) -> Any:
-    """The sum of `fn` over all chunks of all processes, on the host in float64."""
+def sum_chunks(fn: Callable[[Any], Any], parts: Iterable[Chunk]) -> Any:
+    """The sum of `fn(chunk.rows)` over all chunks of all processes, on the host in float64."""
     summed = None
-    for result in one_ahead(map(fn, parts)):
+    for result in prefetch(fn(chunk.rows) for chunk in parts):
         result = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), result)
         summed = result if summed is None else jax.tree.map(np.add, summed, result)
     return total(summed)

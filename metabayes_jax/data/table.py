@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import jax
@@ -13,11 +13,11 @@ import pandas as pd
 from ..errors import DataError, count, suggestion
 from ..runtime.devices import require_untraced
 from .labels import require_exact, warn_of_mixed_types
-from .screening import gross_outliers
 from .tasks import Tasks
 
 DEFAULT_TASK = "task"
 Task: TypeAlias = Hashable | list[Hashable]  # the column, or the columns, that name a task
+_SAMPLE = 1000
 _HUGE, _FILL = 1e15, 1e9  # a fill value is this large, and this many times beyond all the others
 
 
@@ -33,6 +33,7 @@ class Table:
     owner: np.ndarray
     ids: pd.Index
     index: pd.Index
+    _numbers: dict[Hashable, np.ndarray] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(cls, data: Any, task: Task | None) -> Table:
@@ -95,6 +96,8 @@ class Table:
 
     def numbers(self, name: Hashable) -> np.ndarray:
         """A column as finite numbers, with NaN where a value is missing."""
+        if name in self._numbers:
+            return self._numbers[name]
         values = self.column(name)
         if isinstance(values, pd.Series) and not (
             isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf"
@@ -108,7 +111,7 @@ class Table:
             np.fmax.reduce(flat, initial=0) >= _HUGE or np.fmin.reduce(flat, initial=0) <= -_HUGE
         ):
             self._refuse_huge(name, array)
-        return array
+        return self._numbers.setdefault(name, array)
 
     def _refuse_huge(self, name: Hashable, array: np.ndarray) -> None:
         if np.isinf(array).any():
@@ -151,3 +154,20 @@ def task_columns(task: Any) -> Task | None:
 def by_row(flags: np.ndarray) -> np.ndarray:
     """Whether any flag is set in each row."""
     return flags if flags.ndim == 1 else np.any(flags.reshape(len(flags), -1), axis=1)
+
+
+def gross_outliers(values: np.ndarray, factor: float) -> np.ndarray | None:
+    """Which values lie `factor` times further from the median than all the rest, if any do."""
+    low, high = np.fmin.reduce(values), np.fmax.reduce(values)
+    sample = values[:: max(len(values) // _SAMPLE, 1)].astype(float)
+    if not len(sample := sample[~np.isnan(sample)]):
+        return None
+    centre = np.median(sample)
+    furthest = max(high - centre, centre - low)
+    if furthest <= factor * np.median(np.abs(sample - centre)):
+        return None
+    distance = np.abs(values - centre)
+    far = distance > furthest / factor
+    rest = distance[distance <= furthest / factor]
+    apart = 2 * far.sum() < len(values) and 0 < factor * rest.max() < distance[far].min()
+    return far if apart else None

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from ..errors import DataError
+from ..kernels.axes import concatenate, take
 from ..runtime.devices import require_untraced
 from .labels import require_exact, warn_of_mixed_types
 
@@ -79,7 +82,7 @@ class Rows(NamedTuple):
     """Rows as the model takes them. All arrays share their leading axes.
 
     Attributes:
-        columns: The model's arguments by name. Padding and missing targets hold harmless values.
+        columns: The model's arguments by name. Padding and missing targets hold valid values.
         seen: For each target argument, which rows really observe it.
     """
 
@@ -87,7 +90,7 @@ class Rows(NamedTuple):
     seen: dict[str, Any]
 
     def at(self, index: Any) -> Rows:
-        return jax.tree.map(lambda column: column[index], self)
+        return take(self, index)
 
     def blocks(self, size: int) -> Iterator[Rows]:
         """Host rows, `size` at a time. The last row is repeated to fill the last block."""
@@ -99,6 +102,11 @@ class Rows(NamedTuple):
         return Rows(self.columns, {name: seen & keep for name, seen in self.seen.items()})
 
     @property
+    def row_size(self) -> int:
+        """How many numbers one row holds, for arrays led by a single row axis."""
+        return sum(math.prod(column.shape[1:]) for column in self.columns.values())
+
+    @property
     def real(self) -> Any:
         """Which rows observe any target."""
         return sum(self.seen.values()) > 0
@@ -106,11 +114,12 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
-    """Encoded rows on the host, grouped by task."""
+    """Encoded rows on the host, grouped by task, and any attributes that set a task's prior."""
 
     rows: Rows
     sizes: np.ndarray
     ids: pd.Index
+    attributes: Float[np.ndarray, "task attribute"] | None = None
 
     @classmethod
     def group(cls, rows: Rows, owner: np.ndarray, ids: pd.Index) -> Ragged:
@@ -134,14 +143,15 @@ class Ragged:
         sizes = self.sizes[index]
         shift = self.starts[index] - (np.cumsum(sizes) - sizes)
         rows = self.rows.at(np.repeat(shift, sizes) + np.arange(sizes.sum()))
-        return Ragged(rows, sizes, self.ids[index])
+        return Ragged(rows, sizes, self.ids[index], take(self.attributes, index))
 
     def join(self, other: Ragged) -> Ragged:
         """Append the other's rows to the tasks of the same id, and its new tasks to the end."""
-        ids = self.ids.append(other.ids[self.ids.get_indexer(other.ids) < 0])
+        new = self.ids.get_indexer(other.ids) < 0
+        ids = self.ids.append(other.ids[new])
         owner = np.concatenate([self.owner, ids.get_indexer(other.ids)[other.owner]])
-        rows = jax.tree.map(lambda *parts: np.concatenate(parts), self.rows, other.rows)
-        return Ragged.group(rows, owner, ids)
+        joined = Ragged.group(concatenate(self.rows, other.rows), owner, ids)
+        return replace(joined, attributes=concatenate(self.attributes, take(other.attributes, new)))
 
     def padded(self, index: np.ndarray, width: int) -> Rows:
         """The tasks at `index` as (task, row) arrays.

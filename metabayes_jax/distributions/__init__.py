@@ -13,20 +13,3 @@ from .operations import (
 )
 from .replacements import corrected
 from .stacks import COMMON, each, first, stack
-
-__all__ = [
-    "CLASSES",
-    "COMMON",
-    "cdf",
-    "corrected",
-    "draw",
-    "each",
-    "first",
-    "is_builtin",
-    "least_value",
-    "log_density",
-    "moments",
-    "parts",
-    "plain",
-    "stack",
-]

@@ -6,15 +6,17 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..api.fitting import fit
-from ..api.prior import Prior
+from ..api.prior import Prior, learned_of
 from ..data.table import Table
 from ..errors import ModelError, require_choice
 from ..methods.base import Method
+from ..methods.conjugate import Conjugate
+from ..methods.grid import Grid
+from ..methods.laplace import Laplace
 from ..methods.pooled import Pooled
-from ..model.linearity import linear_structure
-from ..model.schema import Mapped
+from ..model.function import as_model
+from ..model.structure import linear_structure
 from ..runtime.devices import precision
-from ..tabular.regression import Regression
 
 OURS, NO_POOLING, POOLING, WRITTEN, MIXED = STANDARD = (
     "MetaBayes",
@@ -25,14 +27,14 @@ OURS, NO_POOLING, POOLING, WRITTEN, MIXED = STANDARD = (
 )
 
 
-class Contender(NamedTuple):
+class Candidate(NamedTuple):
     """`method` is a `Method`, None for the automatic choice, or the name of a standard one."""
 
     model: Any
     method: Any
 
 
-def contenders(model: Any, methods: Any) -> dict[Hashable, Contender]:
+def candidates(model: Any, methods: Any) -> dict[Hashable, Candidate]:
     if methods is None:
         methods = STANDARD
     if isinstance(methods, Sequence) and all(isinstance(name, str) for name in methods):
@@ -49,15 +51,15 @@ def contenders(model: Any, methods: Any) -> dict[Hashable, Contender]:
                 f"methods[{label!r}] must be a method such as mb.Laplace(), None, or a "
                 f"(model, method) pair, not {entry!r}."
             )
-        found[label] = Contender(own, None if method == OURS else method)
+        found[label] = Candidate(own, None if method == OURS else method)
     return found
 
 
 class Fitter:
-    """Fits contenders to one fold's training data, doing the work that they share only once.
+    """Fits candidates to one fold's training data, doing the work that they share only once.
 
     Args:
-        table: Any rows with the data's columns, from which to trace the model.
+        table: Any rows with the data's columns, from which to trace a sampler's model.
         options: Passed to `fit`.
     """
 
@@ -76,37 +78,35 @@ class Fitter:
     def _standard(self, model: Any, name: str) -> tuple[Prior, float]:
         if name == WRITTEN:
             return self._fit(model, None, 0)
-        classical = replace(model, noise="shared") if isinstance(model, Regression) else model
+        classical = as_model(model).classical()
         if name == POOLING:
             return self._fit(classical, Pooled(), self.steps)
         if name == MIXED:
             return self._fit(classical, self._plug_in(classical), self.steps)
         # No pooling: a task's latents owe nothing to other tasks, but shared params are learned.
         mixed, seconds = self(model, MIXED)
-        method = mixed.method if isinstance(model, Regression) else None
-        written = self._fit(classical, method, 0)[0]._learned
-        state = written.state | {"params": mixed._learned.state["params"]}
+        learned = learned_of(mixed)
+        method = mixed.method if learned.program.traits.generalised_linear else None
+        written = learned_of(self._fit(classical, method, 0)[0])
+        state = written.state._replace(params=learned.params)
         return Prior(replace(written, state=state)), seconds
 
     def _fit(
         self, model: Any, method: Any, steps: int | None, check: bool = False
     ) -> tuple[Prior, float]:
-        options: Any = self.options | {"check": check}
-        options |= {"columns": None} if isinstance(model, Regression) else {}
+        options: Any = self.options | {"check": check, "columns": self._columns(model)}
         return timed(lambda: fit(model, self.data, method=method, steps=steps, **options))
 
-    def _plug_in(self, model: Any) -> Method:
-        import metabayes_jax as mb
+    def _columns(self, model: Any) -> Any:
+        return self.options["columns"] if as_model(model).maps_columns else None
 
-        if isinstance(model, Regression):
-            linear = model.family == "normal"
-        else:
-            with precision("float64"):
-                program = Mapped.learn(model, self.table, self.options["columns"]).program()
-                linear = not isinstance(linear_structure(program), str)
-            if program.discrete:
-                return mb.Grid(calibrate=False)
-        return mb.Conjugate(calibrate=False) if linear else mb.Laplace(calibrate=False)
+    def _plug_in(self, model: Any) -> Method:
+        """The method of maximum likelihood that a mixed-model library would use."""
+        table = self.table if callable(self.data) else Table.of(self.data, self.options["task"])
+        with precision("float64"):
+            program = as_model(model).bind(table, self._columns(model)).program()
+            linear = not isinstance(linear_structure(program), str)
+        return (Grid if program.discrete else Conjugate if linear else Laplace)(calibrate=False)
 
 
 def timed(work: Callable[[], Any]) -> tuple[Any, float]:

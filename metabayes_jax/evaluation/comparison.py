@@ -25,8 +25,9 @@ from ..errors import (
     require_level,
     warn,
 )
+from ..model.function import as_model
 from . import splits
-from .candidates import Fitter, contenders
+from .candidates import Fitter, candidates
 from .scores import Scored, Scorer
 from .summary import Evaluation, summarise
 
@@ -82,10 +83,10 @@ def evaluate(
     require_level(level)
     if callable(data) and test is None:
         raise DataError("A sampler cannot be cross-validated. Give the held-out tasks as test.")
-    field = contenders(model, methods)
-    models = list({id(c.model): c.model for c in field.values()}.values())
+    compared = candidates(model, methods)
+    models = list({id(c.model): c.model for c in compared.values()}.values())
     table = Table.of(data if test is None else test, task)
-    needed = [name for m in models for name in splits.needed_columns(m, table, columns, target)]
+    needed = [name for m in models for name in as_model(m).required_columns(table, columns, target)]
     rows = splits.complete_rows(table, needed)
     random = np.random.default_rng(seed)
     order = random.random(len(table)) if split == "random" else np.arange(len(table))
@@ -112,18 +113,22 @@ def evaluate(
     _check_sizes([cut for _, cut in cuts], table, shots, held_out)
 
     scorer = Scorer(table, shots, queries, level, target, seed)
-    results: dict[Hashable, list[Scored]] = {label: [] for label in field}
+    results: dict[Hashable, list[Scored]] = {label: [] for label in compared}
     options = {"task": task, "columns": columns, "seed": seed, "progress": False}
     fitters = (Fitter(training(kept), table, steps, **options) for kept, _ in cuts)
     work = ((f, cut, label) for f, (_, cut) in zip(fitters, cuts) for label in list(results))
     quiet = not (sys.stderr.isatty() if progress is None else progress)
-    bar: Any = {"total": len(cuts) * len(field), "console": Console(stderr=True), "disable": quiet}
+    bar: Any = {
+        "total": len(cuts) * len(compared),
+        "console": Console(stderr=True),
+        "disable": quiet,
+    }
     for fitter, cut, label in track(work, "Evaluating", transient=True, **bar):
         try:
             with _noting(notes, label):
-                results[label] += scorer(*fitter(*field[label]), cut)
+                results[label] += scorer(*fitter(*compared[label]), cut)
         except (DataError, ModelError) as error:
-            if label == next(iter(field)) or not isinstance(field[label].method, str):
+            if label == next(iter(compared)) or not isinstance(compared[label].method, str):
                 raise
             del results[label]
             warn(f"The baseline {label!r} is left out, since it failed: {error}")
@@ -142,9 +147,9 @@ def _checked_shots(shots: Any) -> list[int]:
 def _known_categories(
     parts: list[Any], models: list[Any], training: Any, table: Table, task: Any
 ) -> tuple[list[Any], list[Hashable]]:
-    """The folds without held-out rows that no prior could read, and the columns to blame."""
+    """The folds without held-out rows that no prior could read, and the columns at fault."""
     known = []
-    blamed: dict[Hashable, None] = {}
+    columns: dict[Hashable, None] = {}
     for kept, held in parts:
         if not callable(data := training(kept)):
             views = Table.of(data, task), Table.of(splits.subset(table, held), task)
@@ -152,10 +157,10 @@ def _known_categories(
             for model in models:
                 for name, unseen in splits.unseen_categories(model, *views).items():
                     keep &= ~unseen
-                    blamed |= {name: None} if unseen.any() else {}
+                    columns |= {name: None} if unseen.any() else {}
             held = held[keep]
         known.append((kept, held))
-    return known, list(blamed)
+    return known, list(columns)
 
 
 def _check_sizes(cuts: list[splits.Split], table: Table, shots: list[int], held_out: int) -> None:

@@ -4,8 +4,6 @@ Each function returns a Matplotlib `Figure` that pyplot does not know of: keep i
 or leave it as a notebook cell's last value.
 """
 
-from __future__ import annotations
-
 import io
 import math
 from collections.abc import Hashable, Sequence
@@ -19,10 +17,10 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import LogFormatter, MaxNLocator, PercentFormatter
 
-from ..api.prior import Posterior
+from ..api.prior import Posterior, learned_of
 from ..data.table import Table
 from ..errors import DataError, ModelError, require_choice, suggestion
-from ..predictive.prediction import _target
+from ..predictive.prediction import target_argument
 from .summary import confidence_bins
 
 # Okabe and Ito's colours, which stay distinct to colour-blind readers.
@@ -71,7 +69,7 @@ def error(evaluation: pd.DataFrame, *, measures: str | Sequence[str] | None = No
             values = part[name].where(np.isfinite(part[name]))
             spread = part[f"{name}_se"].where(values.notna())
             handles.append(axes.errorbar(part["shots"], values, spread, capsize=2, **_line(i)))
-        # One wild baseline would flatten all the others.
+        # On a linear axis, one very large error would hide the other differences.
         if 0 < 20 * evaluation[name].min() < evaluation[name].max() and name != "accuracy":
             axes.set_yscale("log")
             axes.yaxis.set_major_formatter("{x:g}")
@@ -146,16 +144,16 @@ def band(
         tasks: An id or a list of ids; by default the first six in `data`.
         target: Which one to draw, if the model observes several.
     """
-    learned = posterior.prior._learned
+    learned = learned_of(posterior)
     schema, program, name = learned.schema, learned.program, _ID
-    argument = _target(learned, target)
+    argument = target_argument(learned, target)
     y = schema.sources[argument][0]
     features = [c for k, cs in schema.sources.items() if k not in program.targets for c in cs]
     x = next(iter(features), None) if x is None else x
     later = _frame(data, learned, [*features, x], y)
     seen = later.iloc[:0] if given is None else _frame(given, learned, [*features, x], y)
     ids = _chosen(tasks, pd.Index(later[name].dropna().unique(), tupleize_cols=False), 6)
-    family = program.signature[program.targets[argument]]
+    family = program.analysis.families[argument].__name__
     if "Categorical" in family or program.arguments[argument].shape:
         raise ModelError("band draws a target that is one number in each row.")
     figure, panels = _panels(len(ids), (3.5, 2.8) if len(ids) > 1 else (6.4, 4), share_y=True)
@@ -166,7 +164,8 @@ def band(
         at = pd.Series(rows.index + 1) if x is None else rows[x]
         at = at if at.dtype.kind in "iufM" else at.astype(str)
         query, where = rows.drop(columns=y, errors="ignore"), at
-        smooth = features == [x] and _continuous(schema, at, x)
+        smooth = features == [x] and at.dtype.kind in "iufM" and at.nunique() > 1
+        smooth = smooth and schema.is_continuous(x, at)
         if smooth:
             where = _between(at.min(), at.max())
             query = query.iloc[[0] * len(where)].copy()
@@ -269,16 +268,6 @@ def _chosen(tasks: Any, known: pd.Index, default: int) -> list[Any]:
         if task not in known:
             raise DataError(f"There is no task {task!r} to draw. {suggestion(task, known)}")
     return ids
-
-
-def _continuous(schema: Any, values: pd.Series, name: Hashable) -> bool:
-    """Whether the model can be asked about values between those of the rows."""
-    if values.dtype.kind not in "iufM" or values.nunique() < 2:
-        return False
-    if hasattr(schema, "features"):
-        return name not in schema.model.categorical and name != schema.model.trials
-    # A whole-number argument may be an index, unless it has gaps or many values.
-    return values.dtype.kind == "f" or values.max() - values.min() >= max(values.nunique(), 8)
 
 
 def _between(low: Any, high: Any) -> Any:

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..api.prior import Prior
+from ..api.prior import Prior, independent_draws, learned_of
 from ..data.table import Table
-from ..predictive import prediction
+from ..predictive.prediction import target_argument
 from .candidates import timed
-from .draws import draw_rows
 from .splits import Split, subset
 
 _DRAWN_ROWS = 2**13  # rows whose draws are held at once
@@ -37,11 +36,11 @@ class Scorer:
     seed: int
 
     def __call__(self, prior: Prior, fit_seconds: float, split: Split) -> list[Scored]:
-        usable = [shots for shots in self.shots if np.any(split.reach >= shots)]
+        usable = [shots for shots in self.shots if np.any(split.max_shots >= shots)]
         return [self._score(prior, fit_seconds, split, shots) for shots in usable]
 
     def _score(self, prior: Prior, fit_seconds: float, split: Split, shots: int) -> Scored:
-        table, rows, learned = self.table, split.query(shots, self.queries), prior._learned
+        table, rows, learned = self.table, split.query(shots, self.queries), learned_of(prior)
         query, support = subset(table, rows), subset(table, split.support(shots))
         options = {"level": self.level, "target": self.target, "seed": self.seed}
         belief, adapting = timed(lambda: prior.adapt(support) if shots else prior)
@@ -50,7 +49,7 @@ class Scorer:
         log_prob = predicted["log_prob"].to_numpy(float)
         found = {"task": table.ids[table.owner[rows]], "row": table.index[rows].to_flat_index()}
         found["log_loss"] = -log_prob
-        argument = prediction._target(learned, self.target)
+        argument = target_argument(learned, self.target)
         if not predicted.columns.str.startswith("mean").any():
             found |= class_scores(predicted.filter(regex="^p_").to_numpy(float), log_prob)
         else:
@@ -59,8 +58,10 @@ class Scorer:
             observed = np.stack(parts, axis=-1).astype(float)
             found |= interval_scores(predicted, observed)
             found |= self._by_draws(belief, argument, rows, observed)
-            family = learned.program.signature[learned.program.targets[argument]]
-            if "Bernoulli" in family and "mean" in found:
+            if (
+                "Bernoulli" in learned.program.analysis.families[argument].__name__
+                and "mean" in found
+            ):
                 found |= class_scores(np.stack([1 - found["mean"], found["mean"]], 1), log_prob)
         return Scored(shots, pd.DataFrame(found), fit_seconds, fit_seconds + adapting + predicting)
 
@@ -72,7 +73,9 @@ class Scorer:
         step = max(_DRAWN_ROWS // observed[0].size, 1)
         for start in range(0, len(rows), step):
             block = slice(start, start + step)
-            draws = draw_rows(belief, subset(self.table, rows[block]), argument, self.seed, random)
+            draws = independent_draws(
+                belief, subset(self.table, rows[block]), argument, self.seed, random
+            )
             parts.append(draw_scores(draws, observed[block], random))
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 

@@ -9,9 +9,7 @@ import pandas as pd
 from ..data.table import Table, by_row
 from ..data.tasks import Tasks
 from ..errors import DataError, count, listing, warn
-from ..model.schema import Mapped
-from ..tabular.design import Design
-from ..tabular.regression import Regression
+from ..model.function import as_model
 
 
 class Split(NamedTuple):
@@ -19,20 +17,20 @@ class Split(NamedTuple):
 
     Attributes:
         rank: A row's place in its task's order; the first `shots` of them adapt.
-        reach: The most shots that the row's task has rows for, or -1. Later rows are scored.
+        max_shots: The most shots that the row's task has rows for, or -1. Later rows are scored.
     """
 
     rows: np.ndarray
     rank: np.ndarray
-    reach: np.ndarray
+    max_shots: np.ndarray
 
     def support(self, shots: int) -> np.ndarray:
-        return self.rows[(self.rank < shots) & (self.reach >= shots)]
+        return self.rows[(self.rank < shots) & (self.max_shots >= shots)]
 
     def query(self, shots: int, most: int | None) -> np.ndarray:
         """The same rows at every number of shots, for each task that has enough."""
-        place = self.rank - self.reach
-        return self.rows[(self.reach >= shots) & (place >= 0) & (place < (most or np.inf))]
+        place = self.rank - self.max_shots
+        return self.rows[(self.max_shots >= shots) & (place >= 0) & (place < (most or np.inf))]
 
 
 def split_rows(
@@ -44,8 +42,8 @@ def split_rows(
     rank = np.empty(len(rows), int)
     starts = np.repeat(np.cumsum(sizes) - sizes, sizes)
     rank[np.lexsort((order[rows], owner))] = np.arange(len(rows)) - starts
-    reach = np.array([-1, *shots])[np.searchsorted(shots, sizes)]
-    return Split(rows, rank, reach[owner])
+    max_shots = np.array([-1, *shots])[np.searchsorted(shots, sizes)]
+    return Split(rows, rank, max_shots[owner])
 
 
 def assign_folds(owner: np.ndarray, folds: int, random: np.random.Generator) -> np.ndarray:
@@ -68,28 +66,15 @@ def subset(table: Table, rows: np.ndarray) -> Any:
     return Tasks({k: v[rows] for k, v in table.source.items()}, sizes, table.ids[present])
 
 
-def needed_columns(model: Any, table: Table, columns: Any, target: str | None) -> list[Hashable]:
-    """The columns without which a row cannot be scored."""
-    if isinstance(model, Regression):
-        optional = [name for name in (model.trials, model.offset) if name is not None]
-        return [model.target, *model.features, *model.shared, *optional]
-    schema = Mapped.learn(model, table, columns)
-    targets = schema.program().targets
-    return [
-        name
-        for argument, names in schema.sources.items()
-        if argument not in targets or target in (None, argument, targets[argument], *names)
-        for name in names
-    ]
-
-
 def complete_rows(table: Table, names: Iterable[Hashable]) -> np.ndarray:
     """The rows that every method can use. The rest are counted in a warning."""
     gaps = {name: by_row(np.asarray(pd.isna(table.column(name)))) for name in names}
     missing = np.any([table.owner < 0, *gaps.values()], axis=0)
     if missing.any():
-        gappy = [name for name in gaps if gaps[name].any()]
-        places = [listing(gappy)] * bool(gappy) + ["the task column"] * bool(table.owner.min() < 0)
+        incomplete = [name for name in gaps if gaps[name].any()]
+        places = [listing(incomplete)] * bool(incomplete) + ["the task column"] * bool(
+            table.owner.min() < 0
+        )
         cause = f"missing values in {' and '.join(places)}"
         if missing.all():
             raise DataError(f"No rows are left: every row has {cause}.")
@@ -100,11 +85,7 @@ def complete_rows(table: Table, names: Iterable[Hashable]) -> np.ndarray:
 
 def unseen_categories(model: Any, training: Table, held_out: Table) -> dict[Hashable, np.ndarray]:
     """For each category column, the held-out rows whose level no training row has."""
-    if not isinstance(model, Regression):
-        return {}
-    design = Design.learn(model, training, None)
     return {
-        e.name: ~held_out.column(e.name).isin(training.column(e.name).unique()).to_numpy()
-        for e in (*design.features, *design.shared)
-        if e.levels is not None
+        name: ~held_out.column(name).isin(training.column(name).unique()).to_numpy()
+        for name in as_model(model).category_columns(training)
     }

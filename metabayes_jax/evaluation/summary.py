@@ -60,7 +60,7 @@ def _terms(scores: pd.DataFrame, owner: np.ndarray) -> Iterator[tuple[str, np.nd
     sizes = np.bincount(owner)
 
     def by_task(values: Any) -> np.ndarray:
-        # Not a pandas mean, which would skip a NaN and so flatter a method that failed.
+        # Not a pandas mean, which would skip a NaN and so favour a method that failed.
         return np.bincount(owner, np.asarray(values, float)) / sizes
 
     if "squared_error" in scores:

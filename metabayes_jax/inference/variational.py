@@ -1,11 +1,10 @@
-"""SVI for one task with a NumPyro autoguide, in coordinates where one learning rate suits all."""
-
-from __future__ import annotations
+"""One task's variational posterior, by SVI with a NumPyro autoguide in whitened coordinates."""
 
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,23 +13,32 @@ import numpyro
 import numpyro.distributions as dist
 import optax
 from jax import Array
+from jax.scipy.special import logsumexp
 from numpyro import handlers
 from numpyro.infer import ELBO, SVI, autoguide, init_to_value
 from numpyro.infer.util import log_density
 
+from ..data.tasks import Rows
 from ..distributions import plain
 from ..errors import ModelError
 from ..kernels.newton import find_mode
-from ..methods.gaussian import scale
+from ..model.likelihood import task_log_likelihood
+from ..model.program import Program
 from ..model.sites import tracing
+from ..priors.gaussian import GaussianPrior, Gaussians, scale
+from .gaussian import GaussianBelief, conflict, needs_written, whitened_density
+from .results import Adapted
 
 _RATE = 0.1
-_CALM = 0.3  # Adam would blow up gradients smaller than this, and so shake a settled guide
+_ADAM_EPS = 0.3  # large, or Adam would amplify the gradient noise of a converged guide
 _MOMENT_DRAWS = 1024
 _MEAN_FIELD = (autoguide.AutoNormal, autoguide.AutoDiagonalNormal, autoguide.AutoDelta)
 _POINTS = (autoguide.AutoDelta, autoguide.AutoLaplaceApproximation)
 _GAUSSIANS = (dist.Normal, dist.MultivariateNormal, dist.LowRankMultivariateNormal)
 _SITE = "x"
+NEWTON_PARAMS = 64  # the most params whose curvature is computed
+_QUADRATURE = (128, 8)  # points for a full-rank guide, and for a diagonal one
+_POOR_FIT = 0.05
 
 
 def is_guide(guide: Any) -> bool:
@@ -49,11 +57,12 @@ def require_spread(guide: Any) -> None:
 
 
 @dataclass(frozen=True)
-class Inference:
+class GuideFit:
+    """The options of SVI. None takes the default guide or optimiser."""
+
     guide: Any
     optimizer: Any
     steps: int
-    particles: int
 
     def run(self, density: Callable[[Array], Array], prior_root: Array, key: Array) -> Any:
         """The mean and root of the guide fitted to `density`, whose prior is standard normal."""
@@ -75,16 +84,16 @@ class Inference:
             options["init_scale"] = 1.0
         # Built here, under vmap: a guide remembers its first trace, and cannot be shared.
         guide = kind(model, **options)
-        loss = _FreeEnergy(lambda x: density(start + scale(unit, x)), self.particles)
+        loss = _FreeEnergy(lambda x: density(start + scale(unit, x)), 1 if diagonal else 4)
         optimizer = self.optimizer or optax.adam(
-            optax.cosine_decay_schedule(_RATE, self.steps), b2=0.95, eps=_CALM
+            optax.cosine_decay_schedule(_RATE, self.steps), b2=0.95, eps=_ADAM_EPS
         )
         svi = SVI(model, guide, optimizer, loss)
         with tracing():
             fitted, _ = jax.lax.scan(
                 lambda s, _: svi.stable_update(s), svi.init(key), length=self.steps
             )
-            mean, root = _moments(guide, svi.get_params(fitted), key, diagonal)
+            mean, root = _guide_moments(guide, svi.get_params(fitted), key, diagonal)
         return start + scale(unit, mean), scale(unit, root)
 
 
@@ -125,7 +134,7 @@ def _gaussian_site(trace: Any) -> Any:
     return sites[0] if len(sites) == 1 and isinstance(plain(sites[0]["fn"]), _GAUSSIANS) else None
 
 
-def _moments(guide: Any, params: Any, key: Array, diagonal: bool) -> tuple[Array, Array]:
+def _guide_moments(guide: Any, params: Any, key: Array, diagonal: bool) -> tuple[Array, Array]:
     def trace(key: Array) -> Any:
         return handlers.trace(handlers.substitute(handlers.seed(guide, key), params)).get_trace()
 
@@ -140,3 +149,98 @@ def _moments(guide: Any, params: Any, key: Array, diagonal: bool) -> tuple[Array
         return draws.mean(axis=0), jnp.sqrt(draws.var(axis=0) + floor)
     covariance = jnp.atleast_2d(jnp.cov(draws.T)) + floor * jnp.eye(draws.shape[1])
     return draws.mean(axis=0), jnp.linalg.cholesky(covariance)
+
+
+class FittedGuide(NamedTuple):
+    """A task's guide under one Gaussian of the prior, in that Gaussian's whitened coordinates.
+
+    Attributes:
+        log_evidence: By importance sampling from the guide; the ELBO for a diagonal one.
+        ratio_sd: Of the log importance ratios, which is 0 for an exact guide.
+    """
+
+    mean: Array
+    root: Array
+    elbo: Array
+    log_evidence: Array
+    ratio_sd: Array
+
+
+class Expectations(NamedTuple):
+    """The result of the E step, led by (task, component).
+
+    Attributes:
+        gradient, curvature: Of the expected log-likelihood in `phi`.
+        site: Its gradient and curvature in the latents, where the guide is standard normal.
+    """
+
+    elbo: Any
+    mean: Any
+    root: Any
+    gradient: Any
+    curvature: Any
+    site: Any
+
+
+def posterior(
+    svi: GuideFit, program: Program, prior: GaussianPrior, rows: Rows, key: Array
+) -> Adapted:
+    flat = prior.flat()
+    guides = prior.map(partial(_fit_guide, svi, program, rows, key, written=prior.written))
+    finite = jnp.isfinite(guides.elbo)
+    joint = jnp.where(finite, flat.log_weights + guides.elbo, -jnp.inf)
+    evidence = jnp.where(finite, flat.log_weights + guides.log_evidence, -jnp.inf)
+    mean, root = jnp.nan_to_num(guides.mean), jnp.nan_to_num(guides.root)
+    moved = flat.mean + jax.vmap(scale)(flat.root, mean)
+    found = Gaussians(joint - logsumexp(joint), moved, jax.vmap(scale)(flat.root, root))
+    if not prior.written:  # with no rows the answer is known, whatever the guide
+        found = jax.tree.map(partial(jnp.where, rows.real.any()), found, flat)
+    from_written = needs_written(program, prior, rows, ~(guides.ratio_sd[0] < _POOR_FIT))
+    flags = {
+        "impossible": ~finite.any(),
+        "conflict": conflict(prior, found.log_weights, (mean**2).sum(axis=1)),
+    }
+    belief = GaussianBelief(*prior.split(found), from_written=from_written)
+    return Adapted(belief, logsumexp(evidence), flags)
+
+
+def expectations(
+    svi: GuideFit, program: Program, rows: Rows, key: Array, mean: Array, root: Array, phi: Array
+) -> Expectations:
+    guide = _fit_guide(svi, program, rows, key, mean, root, phi)
+    centre, factor = mean + scale(root, guide.mean), scale(root, guide.root)
+    z, standard, weights = _quadrature(centre, factor, key)
+
+    def expected(z: Array, phi: Array) -> Array:
+        each = jax.vmap(lambda z: task_log_likelihood(program, program.values(z, phi), rows))
+        return weights @ each(z)
+
+    scores, gradient = jax.grad(expected, (0, 1))(z, phi)
+    curvature = -jax.hessian(expected, 1)(z, phi) if 0 < len(phi) <= NEWTON_PARAMS else None
+    # By Stein's lemma, gradients alone give the mean curvature, even across a kink.
+    site = None if root.ndim == 1 else (scores.sum(0) @ factor, -standard.T @ scores @ factor)
+    return Expectations(guide.elbo, centre, factor, gradient, curvature, site)
+
+
+def _fit_guide(
+    svi: GuideFit, program: Program, rows: Rows, key: Array, *gaussian: Array, written: bool = False
+) -> FittedGuide:
+    density = whitened_density(program, rows, *gaussian, written=written)
+    mean, root = svi.run(density, gaussian[1], key)
+    (u, standard, weights), diagonal = _quadrature(mean, root, key), root.ndim == 1
+    log_det = jnp.log(root).sum() if diagonal else jnp.linalg.slogdet(root)[1]
+    densities = jax.vmap(density)(u) + log_det
+    elbo, ratios = weights @ densities + program.size / 2, densities + (standard**2).sum(1) / 2
+    ratio_sd = jnp.sqrt(weights @ (ratios - weights @ ratios) ** 2)
+    return FittedGuide(
+        mean, root, elbo, elbo if diagonal else logsumexp(ratios, b=weights), ratio_sd
+    )
+
+
+def _quadrature(mean: Array, root: Array, key: Array) -> tuple[Array, Array, Array]:
+    """Points of a Gaussian, their standard positions and their weights."""
+    gaussian = Gaussians(jnp.zeros(1), mean[None], root[None])
+    which, standard, log_weights = gaussian.points(_QUADRATURE[root.ndim == 1])
+    if root.ndim == 1:  # so few points must at least change from step to step
+        standard *= jax.random.rademacher(key, mean.shape, mean.dtype)
+    return gaussian.at(which, standard), standard, jnp.exp(log_weights)

@@ -1,7 +1,7 @@
 """Posteriors and prior updates on a finite set of points, in log space.
 
 A table holds each task's log-likelihood at each point. Where a function takes `counts`, they
-say how many times each task counts, and 0 marks a filler.
+say how many times each task counts, and 0 marks padding.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from jax import Array
 from jax.scipy.special import logsumexp
 from jaxtyping import Float
 
-Table = Float[Array, "task point"]
+LogLikelihoods = Float[Array, "task point"]
 Weights = Float[Array, " point"]
 Counts = Float[Array, " task"]
 
@@ -21,7 +21,9 @@ MAX_MOVE = 3.0  # the most that one mirror step changes a log-weight
 _HEADROOM = 20.0  # how far a weight may rise, in nats, before EM rescales its table
 
 
-def grid_table(log_likelihood: Callable[[Any, Any], Array], points: Any, rows: Any) -> Table:
+def grid_table(
+    log_likelihood: Callable[[Any, Any], Array], points: Any, rows: Any
+) -> LogLikelihoods:
     """Sum `log_likelihood(point, row)` over each task's rows, at every point.
 
     `points` is a pytree of arrays led by a point axis, and `rows` one led by (task, row) axes.
@@ -36,20 +38,20 @@ def grid_table(log_likelihood: Callable[[Any, Any], Array], points: Any, rows: A
     return jnp.where(table < jnp.inf, table, -jnp.inf)
 
 
-def grid_posterior(log_prior: Weights, table: Table) -> tuple[Table, Counts]:
+def grid_posterior(log_prior: Weights, table: LogLikelihoods) -> tuple[LogLikelihoods, Counts]:
     """Each task's log-posterior over the points, and its log-evidence."""
     joint = log_prior + table
     evidence = logsumexp(joint, axis=-1)
     return joint - evidence[..., None], evidence
 
 
-def grid_em_step(log_prior: Weights, table: Table) -> Weights:
+def grid_em_step(log_prior: Weights, table: LogLikelihoods) -> Weights:
     """The log of the mean of the tasks' posteriors. It never lowers the evidence."""
     return logsumexp(grid_posterior(log_prior, table)[0], axis=0) - jnp.log(len(table))
 
 
 def em_steps(
-    log_prior: Weights, table: Table, counts: Counts, steps: Array, gain: Array, most: int
+    log_prior: Weights, table: LogLikelihoods, counts: Counts, steps: Array, gain: Array, most: int
 ) -> tuple[Weights, Array, Array]:
     """Up to `steps` of `grid_em_step`, each at the cost of two matrix-vector products.
 
@@ -92,8 +94,8 @@ def em_steps(
 
 def grid_gradient(
     log_prior: Weights,
-    table: Table,
-    batch: Table,
+    table: LogLikelihoods,
+    batch: LogLikelihoods,
     *,
     printed: bool = False,
     counts: Counts | None = None,

@@ -2,7 +2,8 @@
 
 With `f = L @ w` for M tasks and `g = L.T @ (1 / f) / M`, no prior beats `w` by more than
 `M * log(max(g))` nats. Few weights are positive at the optimum, so each step solves a small
-non-negative quadratic programme over those points and the peaks of `g`.
+non-negative quadratic programme over those points and the peaks of `g`. SciPy's L-BFGS-B takes
+about 80 times as long, and stops short (`python -m experiments.optimisers`).
 """
 
 from functools import partial
@@ -13,22 +14,25 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import cho_solve
 
-from .grid import Counts, Table, Weights
+from .grid import Counts, LogLikelihoods, Weights
 
 _FIRST_SIZE, _LAST_SIZE = 32, 2048  # of the working set, which grows fourfold when it fills
 
 
-class Iterate(NamedTuple):
-    """`weights` has one more entry than there are points: the share of the uniform prior."""
+class Solution(NamedTuple):
+    """`weights` has one more entry than there are points: the share of the uniform prior.
+
+    `gap` is the duality gap, a bound on the nats still to be gained.
+    """
 
     weights: Array
     fitted: Array
-    slope: Array
-    shortfall: Array
+    gradient: Array
+    gap: Array
 
 
 def grid_optimum(
-    table: Table, *, tolerance: float = 1e-3, steps: int = 200
+    table: LogLikelihoods, *, tolerance: float = 1e-3, steps: int = 200
 ) -> tuple[Weights, Array]:
     """The weights that maximise the evidence, and a bound on how many nats they fall short.
 
@@ -41,10 +45,10 @@ def grid_optimum(
     for size in working_sizes(table.shape[1]):
         iterate, used = refine(iterate, columns, counts, tolerance, left, size)
         left -= used
-    return spread(iterate.weights), iterate.shortfall
+    return without_uniform(iterate.weights), iterate.gap
 
 
-def likelihoods(table: Table) -> tuple[Array, Counts]:
+def likelihoods(table: LogLikelihoods) -> tuple[Array, Counts]:
     """Likelihoods by (point, task) with their mean as a last point, and each task's log-scale."""
     scale = table.max(axis=1)
     columns = jnp.exp(table - scale[:, None])
@@ -55,8 +59,8 @@ def uniform(points: int) -> Array:
     return jnp.zeros(points + 1).at[-1].set(1.0)
 
 
-def spread(weights: Any) -> Any:
-    """Share out the uniform prior's weight."""
+def without_uniform(weights: Any) -> Any:
+    """The weights with the uniform prior's share divided among the points."""
     return weights[:-1] + weights[-1] / (len(weights) - 1)
 
 
@@ -72,10 +76,12 @@ def has_room(weights: Any, size: int) -> Any:
     return (size >= min(len(weights), _LAST_SIZE)) | ((weights > 0).sum() < size - size // 8)
 
 
-def evaluate(weights: Array, columns: Array, counts: Counts, fitted: Any = None) -> Iterate:
+def evaluate(weights: Array, columns: Array, counts: Counts, fitted: Any = None) -> Solution:
     fitted = weights @ columns if fitted is None else fitted
-    slope = columns @ (counts / fitted) / counts.sum()
-    return Iterate(weights, fitted, slope, counts.sum() * jnp.log(jnp.maximum(slope.max(), 1.0)))
+    gradient = columns @ (counts / fitted) / counts.sum()
+    return Solution(
+        weights, fitted, gradient, counts.sum() * jnp.log(jnp.maximum(gradient.max(), 1.0))
+    )
 
 
 def attainable(tolerance: Any, counts: Counts) -> Array:
@@ -84,29 +90,29 @@ def attainable(tolerance: Any, counts: Counts) -> Array:
 
 
 def refine(
-    iterate: Iterate, columns: Array, counts: Counts, tolerance: Any, steps: Any, size: int
-) -> tuple[Iterate, Array]:
+    iterate: Solution, columns: Array, counts: Counts, tolerance: Any, steps: Any, size: int
+) -> tuple[Solution, Array]:
     """Take Newton steps until the bound is met or the working set fills; count them."""
 
-    def unfinished(carry: tuple[Iterate, Array]) -> Array:
-        short = carry[0].shortfall > attainable(tolerance, counts)
+    def unfinished(carry: tuple[Solution, Array]) -> Array:
+        short = carry[0].gap > attainable(tolerance, counts)
         return short & (carry[1] < steps) & has_room(carry[0].weights, size)
 
     step = partial(newton_step, columns=columns, counts=counts, size=size)
     return jax.lax.while_loop(unfinished, lambda c: (step(c[0]), c[1] + 1), (iterate, jnp.array(0)))
 
 
-def newton_step(iterate: Iterate, columns: Array, counts: Counts, size: int) -> Iterate:
+def newton_step(iterate: Solution, columns: Array, counts: Counts, size: int) -> Solution:
     chosen, shares = _working_set(iterate, size), counts / counts.sum()
-    weights, slope = iterate.weights[chosen], iterate.slope[chosen]
+    weights, gradient = iterate.weights[chosen], iterate.gradient[chosen]
     ratios = columns[chosen] * (jnp.sqrt(shares) / iterate.fitted)
-    move = _quadratic_step(ratios @ ratios.T, slope - 1, weights)
+    move = _quadratic_step(ratios @ ratios.T, gradient - 1, weights)
     unit = jnp.where(counts > 0, jax.lax.rsqrt(shares), 0.0)
     change = (move @ ratios) * unit
 
     def too_long(length: Array) -> Array:
         gain = shares @ jnp.log1p(length * change) - length * move.sum()
-        return ~(gain >= 0.01 * length * (move @ (slope - 1))) & (length > 1e-6)
+        return ~(gain >= 0.01 * length * (move @ (gradient - 1))) & (length > 1e-6)
 
     # The quadratic model undervalues a task that few points fit, and may drop them all.
     longest = jnp.where(change.min() < -0.999, -0.9 / change.min(), 1.0)
@@ -121,16 +127,16 @@ def newton_step(iterate: Iterate, columns: Array, counts: Counts, size: int) -> 
     )
 
 
-def _working_set(iterate: Iterate, size: int) -> Array:
-    """The points in use, then the peaks of the slope, then its other high points."""
-    slope, n = iterate.slope, len(iterate.slope)
-    # One peak from each stretch of points, or all would come from the highest hill.
-    stretches = jnp.pad(slope, (0, -n % size)).reshape(size, -1)
-    best = (stretches == stretches.max(axis=1, keepdims=True)).ravel()[:n]
-    padded = jnp.pad(slope[:-1], (1, 2))
-    peak = best & (slope >= padded[:-2]) & (slope >= padded[2:]) & (slope > 1)
-    rank = jnp.where(iterate.weights > 0, 2, peak.at[jnp.argmax(slope)].set(True))
-    return jnp.lexsort((-slope, -rank))[:size]
+def _working_set(iterate: Solution, size: int) -> Array:
+    """The points in use, then the peaks of the gradient, then its other high points."""
+    gradient, n = iterate.gradient, len(iterate.gradient)
+    # One peak from each segment of points, or all would lie near the highest.
+    segments = jnp.pad(gradient, (0, -n % size)).reshape(size, -1)
+    best = (segments == segments.max(axis=1, keepdims=True)).ravel()[:n]
+    padded = jnp.pad(gradient[:-1], (1, 2))
+    peak = best & (gradient >= padded[:-2]) & (gradient >= padded[2:]) & (gradient > 1)
+    rank = jnp.where(iterate.weights > 0, 2, peak.at[jnp.argmax(gradient)].set(True))
+    return jnp.lexsort((-gradient, -rank))[:size]
 
 
 def _quadratic_step(hessian: Array, gradient: Array, weights: Array) -> Array:
@@ -144,11 +150,11 @@ def _quadratic_step(hessian: Array, gradient: Array, weights: Array) -> Array:
         i, move, free, _ = carry
         root = jnp.linalg.cholesky(jnp.where(free & free[:, None], hessian, jnp.eye(n)))
         direction = cho_solve((root, True), jnp.where(free, gradient - hessian @ move, 0.0))
-        reach = jnp.where(direction < 0, (floor - move) / direction, jnp.inf)
-        blocked = (reach == reach.min()) & (reach < 1)
-        move = jnp.where(blocked, floor, move + jnp.minimum(reach.min(), 1.0) * direction)
-        pull = jnp.where(free | blocked.any(), 0.0, gradient - hessian @ move)
-        released = (jnp.arange(n) == jnp.argmax(pull)) & (pull > 8 * eps)
+        to_bound = jnp.where(direction < 0, (floor - move) / direction, jnp.inf)
+        blocked = (to_bound == to_bound.min()) & (to_bound < 1)
+        move = jnp.where(blocked, floor, move + jnp.minimum(to_bound.min(), 1.0) * direction)
+        multiplier = jnp.where(free | blocked.any(), 0.0, gradient - hessian @ move)
+        released = (jnp.arange(n) == jnp.argmax(multiplier)) & (multiplier > 8 * eps)
         return i + 1, move, (free & ~blocked) | released, blocked.any() | released.any()
 
     start = (0, jnp.zeros(n), weights > 0, True)

@@ -1,7 +1,7 @@
-"""Linear-Gaussian tasks from their sufficient statistics. The task axis is last.
+"""Linear-Gaussian tasks in closed form, from sufficient statistics whose task axis is last.
 
 Coefficients are `mean + root @ v` with standard normal `v`, so no covariance is ever inverted
-and a singular prior is as good as any other.
+and a singular prior needs no special care.
 """
 
 from typing import NamedTuple
@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
-from .sweep import sweep
+from .sweep import condition, sweep
 
 # A task that a line fits exactly (all zeros, say) is taken to be rounded: its noise is at least
 # this share of the usual. Otherwise its evidence would have no bound.
-_QUIETEST = 0.05
+_LEAST_NOISE = 0.05
 
 
 class Statistics(NamedTuple):
@@ -36,6 +36,21 @@ class Statistics(NamedTuple):
     freedom: Float[Array, " task"] | None = None
     scale: Float[Array, ""] | None = None
 
+    def flatten(self) -> Float[Array, "number task"]:
+        """One array, which is cheap to move and to slice."""
+        gram, *rest = (leaf for leaf in self if leaf is not None)
+        return jnp.concatenate([gram.reshape(-1, gram.shape[-1]), jnp.stack(rest)])
+
+    @classmethod
+    def unflatten(cls, flat: Array, k: int) -> "Statistics":
+        return cls(flat[: (k + 1) ** 2].reshape(k + 1, k + 1, -1), *flat[(k + 1) ** 2 :])
+
+    def rescaled(self, times: Array) -> "Statistics":
+        """With the noise multiplied by `times`."""
+        residual = None if self.residual is None else self.residual / times**2
+        constant = self.constant - self.observed * jnp.log(times)
+        return self._replace(scale=times, constant=constant, residual=residual)
+
     def with_residuals(self) -> "Statistics":
         gram, k = jax.lax.stop_gradient(self.gram), len(self.gram) - 1
         limits = jnp.finfo(gram.dtype)
@@ -54,7 +69,7 @@ class Nodes(NamedTuple):
         log_weights: What to add to each node's integral.
         position: The noise latent in prior SDs; it moves the latents by `shift` each.
         root: Takes `v` to the coefficients.
-        spread: The prior's variance in the fitted values over the noise's, summed over rows.
+        variance_ratio: The prior's variance in the fitted values over the noise's, summed by task.
     """
 
     quadratic: Float[Array, "k1 k1 node task"]
@@ -62,7 +77,7 @@ class Nodes(NamedTuple):
     position: Float[Array, "node task"]
     shift: Float[Array, " latent"]
     root: Float[Array, "k k"]
-    spread: Float[Array, " task"]
+    variance_ratio: Float[Array, " task"]
 
 
 def nodes(
@@ -71,26 +86,26 @@ def nodes(
     root: Array,
     noise: int | None,
     order: int,
-    follow: bool = False,
+    exact_gradient: bool = False,
 ) -> Nodes:
-    """Set tasks against a Gaussian prior. `noise` locates the log-noise among the latents.
+    """Adaptive Gauss-Hermite quadrature over each task's noise, under a Gaussian prior.
 
-    With `follow`, derivatives include the nodes' own movement. That doubles the cost, and
-    matters only for a task so far out that the nodes miss its peak.
+    `noise` locates the log-noise among the latents. With `exact_gradient`, derivatives include the
+    movement of the nodes. That doubles the cost, and matters only for an outlying task.
     """
     if noise is None:
         form = _transform(statistics, root, mean)
-        constant, spread = statistics.constant[None], jnp.trace(form[:-1, :-1])
-        return Nodes(form[:, :, None], constant, 0 * constant, 0 * mean, root, spread)
-    k, (shift, rest) = len(mean) - 1, _isolate(root, noise)
+        constant, variance_ratio = statistics.constant[None], jnp.trace(form[:-1, :-1])
+        return Nodes(form[:, :, None], constant, 0 * constant, 0 * mean, root, variance_ratio)
+    k, (shift, rest) = len(mean) - 1, _reflect(root, noise)
     others = np.delete(np.arange(k + 1), noise)
     columns = jnp.column_stack([rest[others], shift[others]])
     form = _transform(statistics, columns, mean[others]) * jnp.exp(-2 * mean[noise])
     assert statistics.residual is not None and statistics.freedom is not None
-    exact = jnp.where(statistics.residual > 0, 0.0, statistics.freedom * _QUIETEST**2)
+    exact = jnp.where(statistics.residual > 0, 0.0, statistics.freedom * _LEAST_NOISE**2)
     residual = statistics.residual * jnp.exp(-2 * mean[noise]) + exact
     given = (form, residual, statistics.freedom, shift[noise])
-    centre, width = _place(*(given if follow else jax.lax.stop_gradient(given)))
+    centre, width = _noise_mode(*(given if exact_gradient else jax.lax.stop_gradient(given)))
     points, weights = np.polynomial.hermite_e.hermegauss(order)
     u = centre + width * points[:, None].astype(width.dtype)
     edge = form[:k, k + 1, None] + u * form[:k, k, None]
@@ -98,7 +113,7 @@ def nodes(
     top = jnp.concatenate([jnp.repeat(form[:k, :k, None], order, axis=2), edge[:, None]], axis=1)
     quadratic = jnp.concatenate([top, jnp.concatenate([edge, corner[None]])[None]])
     rule = (np.log(weights / weights.sum()) + points**2 / 2).astype(u.dtype)[:, None]
-    relative = _audible(shift[noise] * u)
+    relative = _floor_noise(shift[noise] * u)
     log_weights = rule + jnp.log(width) - u**2 / 2 + statistics.constant
     return Nodes(
         quadratic * jnp.exp(-2 * relative),
@@ -110,8 +125,8 @@ def nodes(
     )
 
 
-def _audible(log_noise: Array) -> Array:
-    """Much quieter than this, rounding in the sweep would pass for a perfect fit."""
+def _floor_noise(log_noise: Array) -> Array:
+    """With much less noise than this, rounding in the sweep would look like a perfect fit."""
     return jnp.maximum(log_noise, float(np.log(jnp.finfo(log_noise.dtype).eps)) / 3)
 
 
@@ -129,8 +144,8 @@ def _transform(statistics: Statistics, columns: Array, mean: Array) -> Array:
     return (basis.T @ half.swapaxes(0, 1).reshape(len(gram), -1)).reshape(n, n, tasks)
 
 
-def _isolate(root: Array, noise: int) -> tuple[Array, Array]:
-    """Reflect a square root so that its first column alone moves the noise, and upwards."""
+def _reflect(root: Array, noise: int) -> tuple[Array, Array]:
+    """A Householder reflection of a root, after which only its first column moves the noise."""
     row = root[noise].at[0].add(jnp.finfo(root.dtype).eps)
     sign = jnp.where(row[0] < 0, -1.0, 1.0)
     normal = row.at[0].add(sign * jnp.linalg.norm(row))
@@ -139,18 +154,59 @@ def _isolate(root: Array, noise: int) -> tuple[Array, Array]:
     return -sign * reflected[:, 0], reflected[:, 1:]
 
 
-def _place(form: Array, residual: Array, freedom: Array, sd: Array) -> tuple[Array, Array]:
+def _noise_mode(form: Array, residual: Array, freedom: Array, sd: Array) -> tuple[Array, Array]:
     """The centre and width of the noise latent's posterior, in prior SDs."""
-    # From the residual alone, the mode solves w + log w = x.
+    # From the residual alone, the mode solves w + log w = x (the Wright omega function).
     sd = jnp.maximum(sd, 1e-4)
     x = jnp.log(2 * sd**2 * residual + 1e-20) + 2 * freedom * sd**2
     w = jax.nn.softplus(x)
     w = w * (1 - jnp.log1p(w) / (2 + w))
     w = w * (1 + x - jnp.log(w)) / (1 + w)
     mode = w / (2 * sd) - freedom * sd
-    # The coefficients tell of the noise as well, so far as the prior correlates them with it.
+    # The coefficients also inform the noise, where the prior correlates them with it.
     k = len(form) - 2
     prior = jnp.diag(jnp.arange(k + 2) < k)[..., None]
-    swept, _ = sweep(form * jnp.exp(-2 * _audible(sd * mode)) + prior, k)
+    swept, _ = sweep(form * jnp.exp(-2 * _floor_noise(sd * mode)) + prior, k)
     precision = 1 + w + jnp.maximum(swept[k, k], 0)
     return ((1 + w) * mode - swept[k, k + 1]) / precision, jax.lax.rsqrt(precision)
+
+
+def linear_posterior(
+    x: Float[Array, "task row k"],
+    y: Float[Array, "task row"],
+    mean: Float[Array, " k"],
+    root: Float[Array, "k k"],
+    noise: Float[Array, ""] | float,
+    mask: Bool[Array, "task row"] | None = None,
+) -> tuple[Float[Array, "task k"], Float[Array, "task k k"], Float[Array, " task"]]:
+    """Each task's posterior mean, covariance and log-evidence in `y = x @ b + noise * e`.
+
+    The prior on `b` has covariance `root @ root.T`, which may be singular. Rows where `mask`
+    is false are ignored, whatever they hold.
+    """
+    mask = jnp.ones(y.shape, bool) if mask is None else mask
+    x, y = jnp.where(mask[..., None], x, 0.0), jnp.where(mask, y, 0.0)
+    design = jnp.concatenate([x, (x @ mean - y)[..., None]], axis=-1) / noise
+    count = mask.sum(axis=1)
+    constant = -count * jnp.log(noise * (2 * jnp.pi) ** 0.5)
+    statistics = Statistics(jnp.einsum("tri,trj->ijt", design, design), count, constant)
+    form = nodes(statistics, 0 * mean, root, None, 1).quadratic[:, :, 0]
+    value, v, covariance = condition(form)
+    covariance = jnp.einsum("ia,abt,jb->tij", root, covariance, root)
+    return mean + (root @ v).T, covariance, value + constant
+
+
+def gaussian_prior(
+    means: Float[Array, "task k"],
+    covariances: Float[Array, "task k k"] | Float[Array, "task k"],
+    weights: Float[Array, " task"] | None = None,
+) -> tuple[Float[Array, " k"], Array]:
+    """The Gaussian closest to the mean of the posteriors: the closed-form prior step.
+
+    Its covariance is the mean of theirs plus the covariance of their means. Given variances
+    alone, it returns variances.
+    """
+    mean = jnp.average(means, axis=0, weights=weights)
+    gaps = means - mean
+    between = gaps**2 if covariances.ndim == 2 else gaps[:, :, None] * gaps[:, None]
+    return mean, jnp.average(covariances + between, axis=0, weights=weights)

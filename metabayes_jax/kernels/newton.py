@@ -1,4 +1,8 @@
-"""The mode of one task's posterior, and the Laplace approximation around it."""
+"""The mode of one task's posterior, and the Laplace approximation around it.
+
+Under `vmap`, Optax's L-BFGS takes about 8 times as long (`python -m experiments.optimisers`), and
+does not give the Hessian.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,8 +14,8 @@ from jax import Array
 from .sweep import log_determinant, sweep
 
 _STEPS = 100
-# In whitened coordinates the prior alone has curvature 1. Far less means a fold in the density,
-# where the approximation would claim unbounded evidence.
+# In whitened coordinates the prior alone has curvature 1. With far less the density is nearly
+# flat, and the approximation's evidence would be unbounded.
 _LEAST_CURVATURE = 0.2
 
 
@@ -40,7 +44,7 @@ def invert(curvature: Array) -> tuple[Array, Array]:
 
 
 def find_mode(log_density: Callable[[Array], Array], start: Array) -> Mode:
-    """Newton's method. A step that loses is shortened, so the density never falls."""
+    """Newton's method. A step that lowers the density is shortened (backtracking)."""
     eps = jnp.finfo(start.dtype).eps
     # At a logit of exactly 0, the derivatives of NumPyro's Bernoulli are wrong.
     start += 1e-4 * jnp.cos(jnp.arange(len(start), dtype=start.dtype))

@@ -1,7 +1,7 @@
-"""Many small symmetric solves at once.
+"""The sweep operator: many small symmetric solves at once.
 
 The matrix axes come first and the batch last, so that each step is one vectorised pass over
-the batch. That beats a Cholesky call for each matrix several times over.
+the batch. That is several times faster than a Cholesky call for each matrix.
 """
 
 from typing import Any
@@ -58,7 +58,7 @@ def condition(quadratic: Float[Array, "n n *batch"]) -> tuple[Array, Array, Arra
     k = len(quadratic) - 1
     prior = jnp.diag(jnp.arange(k + 1) < k).reshape(k + 1, k + 1, *[1] * (quadratic.ndim - 2))
     swept, pivots = sweep(quadratic + prior, k)
-    # Rounding can make a sum of squares negative, and an optimiser would seek that out.
+    # Rounding can make a sum of squares negative, and an optimiser would exploit that.
     return -(log_determinant(pivots) + jnp.abs(swept[k, k])) / 2, -swept[:k, k], -swept[:k, :k]
 
 

@@ -1,8 +1,12 @@
-"""Maximising a smooth function of a few dozen numbers on the host, by quasi-Newton steps."""
+"""Maximising a smooth function of a few dozen numbers on the host, by BFGS.
+
+From the same Hessian, SciPy's BFGS and L-BFGS-B take 1.3 to 3.4 times as long on the default model
+(`python -m experiments.optimisers`), whose gradient is from quadrature and so slightly inexact.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,18 +14,117 @@ from ..errors import ModelError
 from ..runtime.loop import Advance, Control, Run, run
 
 _TRIES = 30
-_NEAR = 0.1  # a climb that sticks with less than this to gain has converged
-_STALE = 8  # steps before the curvature is measured anew
-_LEAPS = 8
-_LARGE = 10.0  # beyond it a coordinate's steps grow with it, as for a correlation near 1
+_NEAR = 0.1  # nats: a run that stalls with less than this to gain has converged
+_REFRESH = 8  # steps before the Hessian is computed again
+_LARGE = 10.0  # beyond it a coordinate's longest step grows with it, as for a correlation near 1
 
-Smooth = Callable[[np.ndarray], tuple[float, np.ndarray]]  # a value and its gradient
+Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]  # a value and its gradient
+
+
+class Iterate(NamedTuple):
+    """`inverse` approximates minus the inverse Hessian, and has had `age` updates."""
+
+    position: np.ndarray
+    value: float
+    gradient: np.ndarray
+    inverse: np.ndarray
+    age: int
+
+    @property
+    def gain(self) -> float:
+        """What a Newton step is expected to gain."""
+        return self.gradient @ self.inverse @ self.gradient / 2
+
+
+@dataclass(frozen=True)
+class BFGS:
+    """The function, and how to step.
+
+    Attributes:
+        curvature: Minus the Hessian, which may be approximate.
+        max_step: The most that each coordinate moves in one step.
+        tolerance: The expected gain at which to stop.
+        value_error: How inexact the value is. Within that, the gradient alone accepts a step.
+        reuse_hessian: Whether to compute the Hessian only when a step fails, as it is costly.
+    """
+
+    objective: Objective
+    curvature: Callable[[np.ndarray], np.ndarray]
+    max_step: np.ndarray
+    tolerance: float
+    value_error: float = 0.0
+    reuse_hessian: bool = False
+
+    def maximise(self, start: np.ndarray, steps: int, control: Control | None = None) -> Run:
+        """The run's carry is an `Iterate`."""
+        first = self.restart(self.start(start))
+        return self.finish(run(self.step, first, steps, control or Control()))
+
+    def start(self, position: np.ndarray) -> Iterate:
+        """An iterate with no Hessian yet, which an age of -1 marks."""
+        value, gradient = self.objective(position)
+        if not np.isfinite(value) or not np.isfinite(gradient).all():
+            raise ModelError(
+                "The likelihood is zero or undefined where the fit starts. Check that the "
+                "written priors and the params' initial values suit the data."
+            )
+        return Iterate(position, value, gradient, np.zeros((len(position),) * 2), -1)
+
+    def restart(self, at: Iterate) -> Iterate:
+        return at._replace(inverse=definite_inverse(self.curvature(at.position)), age=0)
+
+    def step(self, at: Iterate, *_: int) -> Advance:
+        small = at.gain < self.tolerance
+        found = None if small else self._line_search(at)
+        # If a true Newton step gains nothing, this is as close as rounding or a kink allows.
+        if (found is None and at.age == 0) or (small and self.reuse_hessian):
+            return Advance(at, at.value, True)
+        if found is None:
+            return Advance(self.restart(at), at.value)
+        s, y = found.position - at.position, at.gradient - found.gradient
+        if s @ y <= 0 or (at.age >= _REFRESH and not self.reuse_hessian):
+            return Advance(self.restart(found), found.value)
+        hy = at.inverse @ y
+        inverse = at.inverse + np.outer(s, s) * (s @ y + y @ hy) / (s @ y) ** 2
+        inverse -= (np.outer(hy, s) + np.outer(s, hy)) / (s @ y)
+        return Advance(found._replace(inverse=inverse, age=at.age + 1), found.value)
+
+    def finish(self, result: Run) -> Run:
+        """A maximum at infinity may never meet the tolerance, so a flat objective counts too."""
+        recent = result.objective[-4 * _REFRESH :]
+        flat = len(result.objective) > len(recent) and np.ptp(recent) < _NEAR / 10
+        near = result.carry.gain < max(_NEAR, self.tolerance)
+        return result._replace(converged=bool((result.converged or flat) and near))
+
+    def _line_search(self, at: Iterate) -> Iterate | None:
+        """Expand the step while the slope stays high, or backtrack by quadratic interpolation."""
+        direction = at.inverse @ at.gradient
+        limit = self.max_step * np.maximum(np.abs(at.position) / _LARGE, 1)
+        longest = 1 / max(np.max(np.abs(direction) / limit), 1e-12)
+        length, slope, best = min(1.0, longest), at.gradient @ direction, None
+        wolfe = 0.8 if self.reuse_hessian else 0.3  # the constant of the curvature condition
+        for _ in range(_TRIES):
+            position = at.position + length * direction
+            value, gradient = self.objective(position)
+            gain, new_slope = value - (best or at).value, gradient @ direction
+            within_error = not best and gain > -self.value_error and abs(new_slope) < 0.8 * slope
+            if np.isfinite(new_slope) and (gain > 0 or within_error):
+                best = at._replace(position=position, value=value, gradient=gradient)
+                if new_slope < wolfe * slope or length >= longest:
+                    break
+                length = min(3 * length, longest)
+            elif best or length * slope < self.tolerance:
+                break
+            else:
+                vertex = slope * length / (2 * (slope * length - gain))
+                length = longest = length * np.clip(np.nan_to_num(vertex), 0.1, 0.5)
+        return best
 
 
 def definite_inverse(curvature: np.ndarray, damping: float = 0.0) -> np.ndarray:
     """The inverse with every eigenvalue made positive, whatever the units of the axes.
 
-    A direction with no curvature at all gets that of a typical one, so nothing runs off there.
+    A direction with no curvature at all gets that of a typical one, to keep steps finite.
     """
     curvature = np.nan_to_num((curvature + curvature.T) / 2, posinf=0, neginf=0)
     unit = np.sqrt(np.abs(np.diag(curvature)))
@@ -31,128 +134,7 @@ def definite_inverse(curvature: np.ndarray, damping: float = 0.0) -> np.ndarray:
     return (vectors / values) @ vectors.T / unit / unit[:, None]
 
 
-class Leaper(Protocol):
-    def leap(self, position: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, float]:
-        """A better position, and the gain to expect there."""
-
-    def retreat(self, position: np.ndarray) -> np.ndarray:
-        """A place nearby from which steps can go on."""
-
-
-@dataclass(frozen=True)
-class Ascent:
-    """A function to climb.
-
-    Attributes:
-        curvature: Minus the Hessian, which may be rough.
-        reach: The most that each coordinate moves in one step.
-        tolerance: The gain still to be had at which to stop.
-        slack: How far the value may be off, so that the gradient has the last word.
-        thrifty: Whether curvature costs so much that it is measured only when steps fail.
-        leaper: Takes the place of steps for as long as it keeps its word.
-    """
-
-    evaluate: Smooth
-    curvature: Callable[[np.ndarray], np.ndarray]
-    reach: np.ndarray
-    tolerance: float
-    slack: float = 0.0
-    thrifty: bool = False
-    leaper: Leaper | None = None
-
-    def climb(self, start: np.ndarray, steps: int, control: Control) -> Run:
-        """The run's carry has the `position`, its `value`, and the `inverse` curvature."""
-        carry = self._at(start)
-        if not np.isfinite(carry["value"]) or not np.isfinite(carry["gradient"]).all():
-            raise ModelError(
-                "The likelihood is zero or undefined where the fit starts. Check that the "
-                "written priors and the params' initial values suit the data."
-            )
-        leaping = {"inverse": np.zeros((len(start), len(start))), "age": -1}
-        carry = carry | leaping if self.leaper else self._measured(carry)
-        result = run(self._advance, carry, steps, control)
-        left = result.carry["gradient"] @ result.carry["inverse"] @ result.carry["gradient"] / 2
-        # The tolerance is far finer than matters, and a maximum at infinity may never meet it.
-        level = (
-            len(result.objective) > 4 * _STALE
-            and np.ptp(result.objective[-4 * _STALE :]) < _NEAR / 10
-        )
-        near = left < max(_NEAR, self.tolerance)
-        return result._replace(converged=bool((result.converged or level) and near))
-
-    def _advance(self, carry: dict[str, Any], done: int, left: int) -> Advance:
-        if carry["age"] < 0:
-            return self._try_leap(carry, done)
-        position, gradient, inverse = carry["position"], carry["gradient"], carry["inverse"]
-        direction, fresh = inverse @ gradient, carry["age"] == 0
-        gain = gradient @ direction / 2
-        if gain < self.tolerance and (fresh or self.thrifty):
-            return Advance(carry, carry["value"], True)
-        found = None if gain < self.tolerance else self._search(carry, direction)
-        if found is None and fresh:
-            # Nothing higher along a true Newton step: as close as rounding or a kink allows.
-            return Advance(carry, carry["value"], True)
-        if found is not None:
-            step, change = found[0] - position, gradient - found[2]
-            carry = carry | dict(zip(("position", "value", "gradient"), found))
-            bend = step @ change
-            if bend > 0 and (self.thrifty or carry["age"] < _STALE):
-                turned = inverse @ change
-                inverse = inverse + np.outer(step, step) * (bend + change @ turned) / bend**2
-                inverse -= (np.outer(turned, step) + np.outer(step, turned)) / bend
-                return Advance(carry | {"inverse": inverse, "age": carry["age"] + 1}, found[1])
-        return Advance(self._measured(carry), carry["value"])
-
-    def _measured(self, carry: dict[str, Any]) -> dict[str, Any]:
-        return carry | {"inverse": definite_inverse(self.curvature(carry["position"])), "age": 0}
-
-    def _try_leap(self, carry: dict[str, Any], done: int) -> Advance:
-        assert self.leaper is not None
-        position, expected = self.leaper.leap(carry["position"], carry["gradient"])
-        if expected < self.tolerance:
-            return Advance(carry, carry["value"], True)
-        landed = self._at(position)
-        gain = landed["value"] - carry["value"] if np.isfinite(landed["gradient"]).all() else -1
-        if gain > expected / 4 and done < _LEAPS:
-            return Advance(carry | landed, landed["value"])
-        carry = self._at(self.leaper.retreat(position if gain > 0 else carry["position"]))
-        return Advance(self._measured(carry), carry["value"])
-
-    def _at(self, position: np.ndarray) -> dict[str, Any]:
-        value, gradient = self.evaluate(position)
-        return {"position": position, "value": value, "gradient": gradient}
-
-    def _search(self, carry: dict[str, Any], direction: np.ndarray) -> Any:
-        """A better point along `direction`, with its value and gradient, or None."""
-        reach = self.reach * np.maximum(np.abs(carry["position"]) / _LARGE, 1)
-        longest = 1 / max(np.max(np.abs(direction) / reach), 1e-12)
-        length, slope, best = min(1.0, longest), carry["gradient"] @ direction, None
-        growing = True
-        for _ in range(_TRIES):
-            position = carry["position"] + length * direction
-            value, gradient = self.evaluate(position)
-            gain, ahead = value - (best[1] if best else carry["value"]), gradient @ direction
-            unsure = best is None and gain > -self.slack and abs(ahead) < 0.8 * slope
-            if np.isfinite(ahead) and (gain > 0 or unsure):
-                best = (position, value, gradient)
-                # Still steep, as on an exponential wall: stride on.
-                if (
-                    not growing
-                    or ahead < (0.8 if self.thrifty else 0.3) * slope
-                    or length >= longest
-                ):
-                    break
-                length = min(3 * length, longest)
-            elif best is not None or length * slope < self.tolerance:
-                break
-            else:
-                vertex = slope * length / (2 * (slope * length - gain))
-                length *= np.clip(np.nan_to_num(vertex), 0.1, 0.5)
-                growing = False
-        return best
-
-
-def differences(
+def finite_differences(
     gradient: Callable[[np.ndarray], np.ndarray],
     position: np.ndarray,
     eps: float,

@@ -1,6 +1,5 @@
 """Training on episodes: a task's rows split into a support set and a query set."""
 
-import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -15,14 +14,14 @@ from jax.tree_util import Partial
 
 from ..data.tasks import Ragged, Rows
 from ..errors import DataError, ModelError
-from ..methods.base import Training
 from ..runtime.devices import gather, is_joint, mesh_devices, span, task_sharding, total
 from ..runtime.loop import Advance, Run, run
+from .training import Training
 
-_BLOCK = 100  # steps in one compiled call
-_BLOCK_NUMBERS = 2**23  # fewer, if their episodes would hold more numbers than this
 _POOLED_ROWS = 2048
 _POOLED_NUMBERS = 2**16  # fewer rows, if they are as large as images
+_BLOCK = 100  # steps in one compiled call
+_BLOCK_NUMBERS = 2**23  # fewer, if their episodes would hold more numbers than this
 _CLIP = 10.0
 _LAST_RATE = 0.01  # as a share of the first
 
@@ -61,7 +60,7 @@ class Episodes:
         mine = (chosen >= 0) & (chosen < len(tasks))
         chosen = np.where(mine, chosen, 0)
         sizes, width = tasks.sizes[chosen][..., None], self.shots + self.queries
-        # One random row from each of `width` equal stretches of the task, then shuffled: rows
+        # Stratified sampling: one row from each of `width` equal parts of the task, shuffled. Rows
         # never repeat, and the cost does not grow with the task.
         used, slot = np.minimum(sizes, width), np.arange(width)
         low, high = slot * sizes // used, (slot + 1) * sizes // used
@@ -84,8 +83,7 @@ class Episodes:
 def pooled_rows(training: Training) -> Rows:
     """Rows of random tasks as one task, the same on every process."""
     tasks = training.tasks
-    row_size = sum(column[:1].size for column in tasks.rows.columns.values())
-    n = int(np.clip(_POOLED_NUMBERS // row_size, 16, _POOLED_ROWS))
+    n = int(np.clip(_POOLED_NUMBERS // tasks.rows.row_size, 16, _POOLED_ROWS))
     rows = Episodes(0, 1, n).from_tasks(tasks, (n,), training.seed).query
     return rows.at((slice(None), 0))
 
@@ -117,7 +115,7 @@ _DIRECTION = optax.flatten(optax.chain(optax.clip_by_global_norm(_CLIP), optax.s
 def adam(rate: float, steps: int | None = None) -> optax.GradientTransformation:
     """The default optimiser: clipped Adam, whose rate decays along a cosine over any `steps`.
 
-    Both numbers travel in its state, so that one compiled loop serves them all.
+    Both numbers are held in its state, so that one compiled loop serves them all.
     """
 
     def init(weights: Any) -> Any:
@@ -127,21 +125,26 @@ def adam(rate: float, steps: int | None = None) -> optax.GradientTransformation:
     return optax.GradientTransformation(init, _adam_update)
 
 
-def _adam_update(gradient: Any, memory: Any, weights: Any = None) -> Any:
-    moments, schedule, step = memory
+def _adam_update(gradient: Any, state: Any, weights: Any = None) -> Any:
+    moments, schedule, step = state
     direction, moments = _DIRECTION.update(gradient, moments)
     decay = _LAST_RATE + (1 - _LAST_RATE) * (1 + jnp.cos(schedule[1] * step)) / 2
     return optax.tree.scale(-schedule[0] * decay, direction), (moments, schedule, step + 1)
 
 
-def require_positive(option: str, value: Any) -> None:
-    if not isinstance(value, numbers.Real) or not 0 < float(value) < np.inf:
-        raise ModelError(f"{option} must be a positive number, not {value!r}.")
-
-
-def require_optimizer(value: Any) -> None:
+def require_optimizer(value: Any, option: str = "optimizer") -> None:
     if value is not None and not isinstance(value, optax.GradientTransformation):
-        raise ModelError(f"optimizer must be like optax.adam(1e-3), not {value!r}.")
+        raise ModelError(
+            f"{option} must be an Optax optimiser such as optax.adam(1e-3): {value!r}."
+        )
+
+
+class _Progress(NamedTuple):
+    current: tuple[Any, Any]  # the weights and the optimiser's state
+    best: Any
+    best_step: int = 0
+    best_loss: float = np.inf
+    stalled: int = 0
 
 
 def train(
@@ -164,42 +167,30 @@ def train(
     sampler, tasks, n = training.sampler, training.tasks, episodes.tasks_per_step
     if sampler is None and gather(tasks.sizes.max()).max() < 2:
         raise DataError("Training on episodes needs tasks of at least two rows.")
-    row_size = sum(column[:1].size for column in tasks.rows.columns.values())
-    per_step = n * (episodes.shots + episodes.queries) * row_size
+    per_step = n * (episodes.shots + episodes.queries) * tasks.rows.row_size
     block = int(np.clip(_BLOCK_NUMBERS // per_step, 1, block))
     bound = loss if isinstance(loss, Partial) else Partial(loss)
 
-    def advance(carry: Any, done: int, left: int) -> Advance:
+    def advance(at: _Progress, done: int, left: int) -> Advance:
         if sampler is None:
             batches = episodes.from_tasks(tasks, (block, n), (training.seed, done))
         else:
             batches = _draw(sampler, episodes, block, training.seed, done)
         length, batches = min(block, left), jax.device_get(batches) if is_joint() else batches
-        moving, losses = _steps(
-            optimizer.update,
-            is_joint(),
-            bound,
-            carry["moving"],
-            batches,
-            training.seed,
-            done,
-            length,
-        )
-        carry = carry | {"moving": moving}
-        if validate is not None:
-            score = float(validate(moving[0]))
-            if score < carry["score"]:
-                carry |= {"best": moving[0], "at": done + length, "score": score, "stale": 0}
-            else:
-                carry["stale"] = carry["stale"] + 1
-        return Advance(carry, -np.asarray(losses)[:length], carry["stale"] >= patience)
+        given = (bound, at.current, batches, training.seed, done, length)
+        current, losses = _steps(optimizer.update, is_joint(), *given)
+        at = at._replace(current=current)
+        if validate is not None and (score := float(validate(current[0]))) < at.best_loss:
+            at = _Progress(current, current[0], done + length, score)
+        elif validate is not None:
+            at = at._replace(stalled=at.stalled + 1)
+        return Advance(at, -np.asarray(losses)[:length], at.stalled >= patience)
 
-    moving = jax.device_get((weights, _memory(optimizer, weights)))
-    start = {"moving": moving, "best": moving[0], "at": 0, "score": np.inf, "stale": 0}
-    result = run(advance, start, steps, training)
+    current = jax.device_get((weights, _initial_state(optimizer, weights)))
+    end, objective, converged = run(advance, _Progress(current, current[0]), steps, training)
     if validate is None:
-        return result._replace(carry=result.carry["moving"][0])
-    return Run(result.carry["best"], result.objective[: result.carry["at"]], result.converged)
+        return Run(end.current[0], objective, converged)
+    return Run(end.best, objective[: end.best_step], converged)
 
 
 def _keys(seed: Array, first: Array, n: int, stream: int) -> Array:
@@ -218,7 +209,7 @@ def _draw(
 
 
 @partial(jax.jit, static_argnums=0)
-def _memory(optimizer: optax.GradientTransformation, weights: Any) -> Any:
+def _initial_state(optimizer: optax.GradientTransformation, weights: Any) -> Any:
     return optimizer.init(weights)
 
 
@@ -227,7 +218,7 @@ def _steps(
     update: optax.TransformUpdateFn,
     joint: bool,
     loss: Partial,
-    moving: Any,
+    current: Any,
     batches: Episode,
     seed: Array,
     first: Array,
@@ -236,7 +227,7 @@ def _steps(
     block, n = batches.query.real.shape[:2]
     keys = _keys(seed, first, block * n, 1).reshape(block, n)
     devices = len(mesh_devices(everywhere=joint))
-    slots = np.arange(-(-n // devices) * devices)  # fillers of no weight even out the devices
+    slots = np.arange(-(-n // devices) * devices)  # padded to divide among the devices
 
     def mean_loss(weights: Any, i: Array) -> Array:
         work = jax.tree.map(lambda x: x[i], (batches, keys))
@@ -247,9 +238,9 @@ def _steps(
         return jnp.where(slots < n, losses, 0.0).sum() / n
 
     def step(i: Array, carry: Any) -> Any:
-        (weights, memory), losses = carry
+        (weights, state), losses = carry
         value, gradient = jax.value_and_grad(mean_loss)(weights, i)
-        updates, memory = update(gradient, memory, weights)
-        return (optax.apply_updates(weights, updates), memory), losses.at[i].set(value)
+        updates, state = update(gradient, state, weights)
+        return (optax.apply_updates(weights, updates), state), losses.at[i].set(value)
 
-    return jax.lax.fori_loop(0, length, step, (moving, jnp.zeros(block)))
+    return jax.lax.fori_loop(0, length, step, (current, jnp.zeros(block)))

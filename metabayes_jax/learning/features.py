@@ -4,8 +4,6 @@ The head is integrated out exactly, so the loss is the predictive log-density of
 query rows given its support rows. There is no inner loop.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,19 +18,23 @@ from scipy.special import log_softmax
 
 from ..data.tasks import Rows
 from ..errors import count
-from ..methods.base import State, Training
-from ..model.linearity import Linear, standardised_design
+from ..kernels.axes import concatenate
+from ..model.likelihood import standardised_design
 from ..model.program import Program
+from ..model.structure import Linear
 from ..model.written import written_gaussian
+from ..priors.gaussian import GaussianPrior, Gaussians
 from ..runtime.devices import gather, total
 from ..runtime.loop import Run
+from .empirical_bayes import Estimate
 from .episodes import Episode, Episodes, Loss, adam, pooled_rows, train
+from .training import Training
 
 Weights = dict[str, Any]
 
 _STEPS = 2000
 _RATE = 0.01
-_PACE = 3.0  # log-scales move this much faster than weights, as they may have far to go
+_LOG_RATE = 3.0  # log-scales have this times the weights' learning rate, as they may have far to go
 _QUERIES = 4  # more would favour predictions from many rows over those from `shots`
 _ROWS = 16  # in an episode without `shots`, where each row is predicted from those before it
 _NOISE_NODES = 9
@@ -40,17 +42,14 @@ _NOISE_FLOOR = 1e-3  # relative to how far a task's rows lie from the prior's me
 _SUPPORT_SHARE = 0.1  # when calibrating, so that predictions from fewer rows hold too
 _HELD_OUT = 5  # one task in this many decides when to stop
 _HELD_EPISODES = 256
-_BLOCK = 50  # steps between looks at the held-out tasks
-# For each added component: times the learned spread; times the opening; the rise in log noise;
-# and how many tasks it weighs as much as.
-_LADDER = ((1.0, 0.5, 0.4, 3.0), (2.0, 4.0, 1.0, 0.5))
-_MANY_TASKS = 200  # beyond this the weights stop fading
+_BLOCK = 50  # steps between validations
+_NOISE_UNIT = 0.5  # of the log of the noise, for the tails
 
 
-def fit_features(
+def estimate_features(
     method: Any, program: Program, linear: Linear, training: Training
-) -> tuple[State, dict[str, Any]]:
-    """The state of `Conjugate`, whose options `method` holds, and the facts of the fit."""
+) -> Estimate:
+    """`method` holds the options of `Conjugate`."""
     steps = _STEPS if training.steps is None else training.steps
     weights, base = _first_weights(
         program, linear, method.components, training.params, training.seed
@@ -63,36 +62,40 @@ def fit_features(
     share = _SUPPORT_SHARE if method.calibrate else 0.0
     loss = Partial(Loss(_loss, program, linear, share), base)
 
-    def descend(steps: int, training: Training, **stopping: Any) -> Run:
+    def optimise(steps: int, training: Training, **stopping: Any) -> Run:
         optimizer = method.optimizer or adam(_RATE, steps)
         return train(loss, weights, optimizer, episodes, steps, training, block=_BLOCK, **stopping)
 
-    n_tasks = int(total(np.array(len(training.tasks)))) if training.sampler is None else np.inf
     notes, stopped = [], False
     if training.sampler is None and gather(len(training.tasks)).min() > 1:
-        trial, held = _trial(descend, loss, episodes, steps, training)
+        trial, held = _early_stopping(optimise, loss, episodes, steps, training)
         steps, stopped = len(trial.objective), trial.converged
         notes.append(
             f"The shared params were trained for {count(steps, 'step')}, which predicted best "
             f"on {count(held, 'held-out task')}."
         )
         training = replace(training, checkpoint=None)  # it holds the trial's progress
-    result = descend(steps, training)
-    state = _state(result.carry, base, linear)
+    result = optimise(steps, training)
+    prior, unit = _prior(result.carry, base, linear), np.eye(program.size) * _NOISE_UNIT
     if method.calibrate:
-        state = _calibrated(state, program, linear, base, pooled_rows(training), n_tasks)
-    return state, result.info() | {"converged": stopped, "notes": notes}
+        # Training removes the variance of directions in which its tasks did not differ. The written
+        # prior, scaled to the pooled residuals, restores some.
+        head, centre = linear.coefficients(program.size), prior.flat().moments()[0]
+        given = (centre[head], base["root"], prior.params, pooled_rows(training))
+        unit[np.ix_(head, head)] = float(_residual_scale(program, linear, *given)) * base["root"]
+    info = result.info() | {"converged": stopped, "notes": notes}
+    return Estimate(prior, info, unit, low_rank=True, tasks=np.inf if training.sampler else None)
 
 
-def _trial(
-    descend: Any, loss: Partial, episodes: Episodes, steps: int, training: Training
+def _early_stopping(
+    optimise: Any, loss: Partial, episodes: Episodes, steps: int, training: Training
 ) -> tuple[Run, int]:
     """Train without some tasks, up to the step that predicts them best."""
     tasks = training.tasks
     order = np.random.default_rng(training.seed).permutation(len(tasks))
     held, kept = np.split(order, [-(-len(tasks) // _HELD_OUT)])
     batch = episodes.from_tasks(tasks.take(held), (_HELD_EPISODES,), training.seed)
-    run = descend(
+    run = optimise(
         steps,
         replace(training, tasks=tasks.take(kept)),
         validate=lambda weights: _mean_loss(loss, weights, batch),
@@ -114,14 +117,14 @@ def _first_weights(
     head = linear.coefficients(len(mean))
     base = {"mean": mean[head], "root": root[np.ix_(head, head)]}
     random, size = np.random.default_rng(seed), len(head)
-    # Equal components would stay equal.
-    nudge = random.normal(size=(components, size, size + 1)) * (components > 1) / size**0.5
+    # Equal components would stay equal, so they start apart.
+    jitter = random.normal(size=(components, size, size + 1)) * (components > 1) / size**0.5
     weights = {
         "params": phi,
         "logits": np.zeros(components),
         "log_scale": np.zeros(size),
-        "mean": nudge[..., 0],
-        "root": np.eye(size) + nudge[..., 1:],
+        "mean": jitter[..., 0],
+        "root": np.eye(size) + jitter[..., 1:],
     }
     if linear.noise is not None:
         base["noise"] = np.array([mean[linear.noise], np.log(root[linear.noise, linear.noise])])
@@ -132,13 +135,13 @@ def _first_weights(
 
 def _head(weights: Weights, base: Weights, xp: Any = jnp) -> tuple[Any, Any]:
     """Each component's mean and root, for the coefficients."""
-    unit = base["root"] * xp.exp(_PACE * weights["log_scale"])
+    unit = base["root"] * xp.exp(_LOG_RATE * weights["log_scale"])
     return base["mean"] + weights["mean"] @ unit.T, unit @ weights["root"]
 
 
 def _noise(weights: Weights, base: Weights, xp: Any = jnp) -> tuple[Any, Any]:
     """Each component's mean and SD, for the log of a task's noise."""
-    mean, log_sd = (base["noise"] + _PACE * weights["noise"]).T
+    mean, log_sd = (base["noise"] + _LOG_RATE * weights["noise"]).T
     return mean, xp.exp(log_sd)
 
 
@@ -162,7 +165,7 @@ def _loss(
         log_noise = centre[:, None] + spread[:, None] * nodes
         log_weights += np.log(mass / mass.sum())
 
-    rows = jax.tree.map(lambda *parts: jnp.concatenate(parts), *episode)
+    rows = concatenate(*episode)
 
     def log_evidence(keep: Any) -> Array:
         design, n, constant = standardised_design(
@@ -202,66 +205,28 @@ def _log_fit(slopes: Array, residual: Array, variances: Array) -> Array:
     else:
         best = (residual @ rotated * shrink) @ basis.T
     best = stop_gradient(best)
-    # A little misfit that no head explains keeps the noise from collapsing on exact data.
-    misfit = jnp.sum((residual - best @ slopes) ** 2, 1) + _NOISE_FLOOR**2 * residual @ residual
-    volume = jnp.log1p(spectrum / variances[:, None]).sum(1)
-    return -(misfit / variances + jnp.sum(best**2, 1) + volume) / 2
+    # A small residual that no head explains keeps the noise from collapsing on exact data.
+    squares = jnp.sum((residual - best @ slopes) ** 2, 1) + _NOISE_FLOOR**2 * residual @ residual
+    log_det = jnp.log1p(spectrum / variances[:, None]).sum(1)
+    return -(squares / variances + jnp.sum(best**2, 1) + log_det) / 2
 
 
-def _state(weights: Weights, base: Weights, linear: Linear) -> State:
+def _prior(weights: Weights, base: Weights, linear: Linear) -> GaussianPrior:
     mean, root = _head(weights, base, np)
     if (at := linear.noise) is not None:
         centre, spread = _noise(weights, base, np)
         mean = np.insert(mean, at, centre, axis=1)
         root = np.insert(np.insert(root, at, 0.0, axis=1), at, 0.0, axis=2)
         root[:, at, at] = spread
-    return {
-        "params": weights["params"],
-        "log_weights": log_softmax(weights["logits"]),
-        "mean": mean,
-        "root": root,
-        "wide": np.zeros(len(mean), bool),
-    }
+    return GaussianPrior.of(
+        weights["params"], Gaussians(log_softmax(weights["logits"]), mean, root)
+    )
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _reach(
+def _residual_scale(
     program: Program, linear: Linear, centre: Array, unit: Array, phi: Array, rows: Rows
 ) -> Array:
     """The multiple of `unit` that spreads predictions as far as `rows` lie from the mean."""
     design, *_ = standardised_design(program, linear, centre, phi, rows)
-    return jnp.linalg.norm(design[-1]) / (jnp.linalg.norm(unit.T @ design[:-1]) + 1e-30)
-
-
-def _calibrated(
-    state: State, program: Program, linear: Linear, base: Weights, rows: Rows, n_tasks: float
-) -> State:
-    """Add components for tasks unlike those seen, whose weight fades as more are seen.
-
-    Training closes the directions in which its tasks did not vary, and the written prior's
-    shape opens them again. Where noise is per task, these components also expect more of it.
-    """
-    mass, mean = np.exp(state["log_weights"]), state["mean"]
-    centre, head = mass @ mean, linear.coefficients(mean.shape[1])
-    # Side by side, these columns are a root of the whole mixture's covariance.
-    columns = np.concatenate([state["root"], (mean - centre)[..., None]], axis=2)
-    whole = np.hstack([*np.sqrt(mass)[:, None, None] * columns])
-    reach = _reach(program, linear, centre[head], base["root"], state["params"], rows)
-    opening = float(reach) * base["root"]
-    means, roots, shares = [*mean], [*state["root"] * np.sqrt(1 + 1 / n_tasks)], []
-    for spread, opened, noisier, tasks in _LADDER:
-        columns = np.hstack([spread * whole[head], opened * opening])
-        centred, root = centre.copy(), np.zeros_like(roots[0])
-        root[np.ix_(head, head)] = np.transpose(np.linalg.qr(columns.T, mode="r"))
-        if (at := linear.noise) is not None:
-            centred[at] += noisier
-            root[at, at] = np.hypot(np.linalg.norm(whole[at]), noisier)
-        means.append(centred)
-        roots.append(root)
-        shares.append(tasks / min(n_tasks, _MANY_TASKS))
-    return state | {
-        "log_weights": log_softmax(np.append(state["log_weights"], np.log(shares))),
-        "mean": np.array(means),
-        "root": np.array(roots),
-        "wide": np.arange(len(means)) == len(means) - 1,
-    }
+    return 1e-9 + jnp.linalg.norm(design[-1]) / (jnp.linalg.norm(unit.T @ design[:-1]) + 1e-30)

@@ -1,8 +1,9 @@
-"""Fisher scoring of one Gaussian prior, for tables so large that a pass over them is dear.
+"""Fisher scoring of one Gaussian prior, for tables so large that a pass over them is costly.
 
 The evidence of many tasks is nearly quadratic in the prior's *moments*: its mean, the entries
 of its covariance, and `phi`. That holds up to a singular covariance, where it is far from
-quadratic in `theta`. So each leap goes to the top of that quadratic times the hyperprior.
+quadratic in `theta`. So each step maximises that quadratic times the hyperprior.
+SciPy's BFGS and L-BFGS-B take 1.5 to 1.9 times as long (`python -m experiments.optimisers`).
 """
 
 from dataclasses import dataclass
@@ -10,106 +11,132 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import lstsq
 
-from ..runtime.loop import Control
-from .bfgs import Ascent, Smooth, differences
-from .hyperprior import Frame, Layout
+from ..runtime.devices import epsilon
+from ..runtime.loop import Advance, Control, Run, run
+from .bfgs import BFGS, Iterate, finite_differences
+from .marginal import MarginalLikelihood
 
-_STEP = 1e-4
-_STEPS = 50
-
-
-@dataclass(frozen=True)
-class Scoring:
-    """A `Leaper` for the evidence times the hyperprior.
-
-    Attributes:
-        start: The `theta` at which `measured` was taken.
-        measured: The rows of the evidence's curvature for the mean and for `phi`. Those for the
-            covariance, which are most, follow from them.
-        least_sd: Far enough from zero, which is a saddle, for steps to go either way.
-    """
-
-    layout: Layout
-    frame: Frame
-    hyperprior: Smooth
-    tasks: float
-    start: np.ndarray
-    measured: np.ndarray
-    least_sd: float
-    tolerance: float
-
-    def leap(self, position: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, float]:
-        here, information = self._moments(position), self._information(position)
-        base, pull = self.hyperprior(position)
-        score = np.linalg.pinv(here.slopes) @ (gradient - pull)
-
-        def evaluate(theta: np.ndarray) -> tuple[float, np.ndarray]:
-            there, (extra, pull) = self._moments(theta), self.hyperprior(theta)
-            move = there.values - here.values
-            value = move @ (score - information @ move / 2) + extra - base
-            return value, there.slopes @ (score - information @ move) + pull
-
-        def curvature(theta: np.ndarray) -> np.ndarray:
-            values, slopes, bends = self._moments(theta)
-            # All the curvature that is left where the data press a variance against zero.
-            pressed = np.maximum(bends @ (information @ (values - here.values) - score), 0)
-            prior = differences(lambda at: self.hyperprior(at)[1], theta, 1e-8)
-            return slopes @ information @ slopes.T + np.diag(pressed) + prior
-
-        reach = np.where(np.arange(len(position)) < self.layout.length, 2.0, np.inf)
-        ascent = Ascent(evaluate, curvature, reach, self.tolerance / 3, thrifty=True)
-        top = ascent.climb(self.retreat(position), _STEPS, Control()).carry
-        return top["position"], float(top["value"])
-
-    def retreat(self, position: np.ndarray) -> np.ndarray:
-        return self.layout.at_least(position, self.least_sd)
-
-    @cached_property
-    def _at_start(self) -> tuple[np.ndarray, np.ndarray]:
-        """`measured` with a column for each moment, and one task's precision."""
-        n, slopes = self.layout.size, self._moments(self.start).slopes
-        rows = self.measured @ np.linalg.pinv(slopes).T
-        return rows, rows[:n, :n] / np.diag(slopes)[:n, None] / self.tasks
-
-    def _information(self, theta: np.ndarray) -> np.ndarray:
-        """About the moments, as if every task measured its latents equally well."""
-        n, length, (i, j) = self.layout.size, self.layout.length, self._entries()
-        rows, first = self._at_start
-        wider = self._covariance(theta) - self._covariance(self.start)
-        p = np.linalg.pinv(np.eye(n) + first @ wider) @ first  # one task's precision, at `theta`
-        half, matrix = np.where(i == j, 0.5, 1.0), np.zeros((len(theta), len(theta)))
-        pairs = p[np.ix_(i, i)] * p[np.ix_(j, j)] + p[np.ix_(i, j)] * p[np.ix_(j, i)]
-        matrix[:n, :n] = self.tasks * p
-        matrix[n:length, n:length] = self.tasks * pairs * np.outer(half, half)
-        matrix[length:], matrix[:, length:] = rows[n:], rows[n:].T
-        return (matrix + matrix.T) / 2
-
-    def _entries(self) -> tuple[np.ndarray, np.ndarray]:
-        """The covariance's entries that are free, in the order of `theta`."""
-        diagonal, (rows, columns) = np.arange(self.layout.size), self.layout.below
-        return np.append(diagonal, rows), np.append(diagonal, columns)
-
-    def _covariance(self, theta: np.ndarray) -> np.ndarray:
-        (factor,) = self.layout.unpack(self.frame, theta)[2]
-        return factor @ factor.T
-
-    def _moments(self, theta: np.ndarray) -> "_Moments":
-        n, slopes = self.layout.length, np.eye(len(theta))
-        blocks = theta[:n] + _STEP * np.vstack([np.eye(n), -np.eye(n), np.zeros(n)])
-        # Unpacked all at once, as the components of a mixture.
-        mixture = self.layout._replace(components=len(blocks))
-        _, means, factors, _ = mixture.unpack(self.frame, np.append(np.zeros(2 * n), blocks))
-        moments = np.hstack([means, (factors @ factors.mT)[:, *self._entries()]])
-        ahead, behind, centre, bends = moments[:n], moments[n:-1], moments[-1], 0 * slopes
-        slopes[:n, :n] = (ahead - behind) / (2 * _STEP)
-        bends[:n, :n] = (ahead + behind - 2 * centre) / _STEP**2
-        return _Moments(np.append(centre, theta[n:]), slopes, bends)
+_DIFFERENCE = 1e-4
+_STEPS, _INNER_STEPS = 8, 50
 
 
 class _Moments(NamedTuple):
     """With a row of first and of second derivatives for each entry of `theta`."""
 
     values: np.ndarray
-    slopes: np.ndarray
-    bends: np.ndarray
+    jacobian: np.ndarray
+    second: np.ndarray
+
+
+@dataclass(frozen=True)
+class FisherScoring:
+    """BFGS takes over once a step gains under a quarter of what was expected.
+
+    Attributes:
+        subsample: Gives the Hessian's rows for the mean and `phi`, at `start`. Those for the
+            covariance, which are most, follow from them.
+        least_sd: Far enough from zero, which is a saddle, for steps to go either way.
+    """
+
+    likelihood: MarginalLikelihood
+    subsample: MarginalLikelihood
+    start: np.ndarray
+    least_sd: float
+
+    def maximise(self, steps: int, control: Control | None) -> Run:
+        bfgs, form = self.likelihood.optimiser(reuse_hessian=True), self.likelihood.form
+
+        def advance(at: Iterate, done: int, left: int) -> Advance:
+            if at.age >= 0:
+                return bfgs.step(at)
+            proposal = self._propose(at, bfgs.tolerance / 3)
+            if proposal.value < bfgs.tolerance:
+                return Advance(at, at.value, True)
+            value, gradient = bfgs.objective(proposal.position)
+            gain = value - at.value if np.isfinite(gradient).all() else -1
+            moved = at._replace(position=proposal.position, value=value, gradient=gradient)
+            if not (gain > proposal.value / 4 and done < _STEPS):
+                better = form.at_least((moved if gain > 0 else at).position, self.least_sd)
+                moved = bfgs.restart(bfgs.start(better))
+            return Advance(moved, moved.value)
+
+        return bfgs.finish(run(advance, bfgs.start(self.start), steps, control or Control()))
+
+    def _propose(self, at: Iterate, tolerance: float) -> Iterate:
+        """The maximum of the quadratic approximation, whose value is the gain to expect."""
+        here, information = self._moments(at.position), self._information(at.position)
+        hyperprior, form = self.likelihood.log_hyperprior, self.likelihood.form
+        before, prior_gradient = hyperprior(at.position)
+        score = _solve(here.jacobian, at.gradient - prior_gradient)
+
+        def objective(theta: np.ndarray) -> tuple[float, np.ndarray]:
+            there, (after, prior_gradient) = self._moments(theta), hyperprior(theta)
+            move = there.values - here.values
+            value = move @ (score - information @ move / 2) + after - before
+            return value, there.jacobian @ (score - information @ move) + prior_gradient
+
+        def curvature(theta: np.ndarray) -> np.ndarray:
+            values, jacobian, second = self._moments(theta)
+            # The Gauss-Newton term vanishes where a variance is zero, so keep the other too.
+            rest = np.maximum(second @ (information @ (values - here.values) - score), 0)
+            prior = finite_differences(lambda at: hyperprior(at)[1], theta, 1e-8)
+            return jacobian @ information @ jacobian.T + np.diag(rest) + prior
+
+        max_step = np.where(np.arange(len(at.position)) < form.length, 2.0, np.inf)
+        bfgs = BFGS(objective, curvature, max_step, tolerance, reuse_hessian=True)
+        return bfgs.maximise(form.at_least(at.position, self.least_sd), _INNER_STEPS).carry
+
+    @cached_property
+    def _at_start(self) -> tuple[np.ndarray, np.ndarray]:
+        """Those rows of the Hessian with a column for each moment, and one task's precision."""
+        n, jacobian = self.likelihood.form.size, self._moments(self.start).jacobian
+        axes, totals = (
+            np.r_[:n, self.likelihood.form.length : len(self.start)],
+            self.subsample.totals,
+        )
+        rows = finite_differences(lambda at: totals(at).gradient, self.start, epsilon(), axes)
+        rows = _solve(jacobian, rows.T).T
+        return rows, rows[:n, :n] / np.diag(jacobian)[:n, None] / self.likelihood.tasks
+
+    def _information(self, theta: np.ndarray) -> np.ndarray:
+        """About the moments, as if every task measured its latents equally well."""
+        n, length, (i, j) = self.likelihood.form.size, self.likelihood.form.length, self._entries()
+        rows, first = self._at_start
+        wider = self._covariance(theta) - self._covariance(self.start)
+        p = _solve(np.eye(n) + first @ wider, first)  # one task's precision, at `theta`
+        half, matrix = np.where(i == j, 0.5, 1.0), np.zeros((len(theta), len(theta)))
+        pairs = p[np.ix_(i, i)] * p[np.ix_(j, j)] + p[np.ix_(i, j)] * p[np.ix_(j, i)]
+        matrix[:n, :n] = self.likelihood.tasks * p
+        matrix[n:length, n:length] = self.likelihood.tasks * pairs * np.outer(half, half)
+        matrix[length:], matrix[:, length:] = rows[n:], rows[n:].T
+        return (matrix + matrix.T) / 2
+
+    def _entries(self) -> tuple[np.ndarray, np.ndarray]:
+        """The covariance's entries that are free, in the order of `theta`."""
+        diagonal, (rows, columns) = np.arange(self.likelihood.form.size), self.likelihood.form.below
+        return np.append(diagonal, rows), np.append(diagonal, columns)
+
+    def _covariance(self, theta: np.ndarray) -> np.ndarray:
+        (factor,) = self.likelihood.form.unpack(self.likelihood.scaling, theta)[2]
+        return factor @ factor.T
+
+    def _moments(self, theta: np.ndarray) -> _Moments:
+        n, jacobian = self.likelihood.form.length, np.eye(len(theta))
+        blocks = theta[:n] + _DIFFERENCE * np.vstack([np.eye(n), -np.eye(n), np.zeros(n)])
+        # Unpacked all at once, as the components of a mixture.
+        mixture = self.likelihood.form._replace(components=len(blocks))
+        _, means, factors, _ = mixture.unpack(
+            self.likelihood.scaling, np.append(np.zeros(2 * n), blocks)
+        )
+        moments = np.hstack([means, (factors @ factors.mT)[:, *self._entries()]])
+        ahead, behind, centre, second = moments[:n], moments[n:-1], moments[-1], 0 * jacobian
+        jacobian[:n, :n] = (ahead - behind) / (2 * _DIFFERENCE)
+        second[:n, :n] = (ahead + behind - 2 * centre) / _DIFFERENCE**2
+        return _Moments(np.append(centre, theta[n:]), jacobian, second)
+
+
+def _solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """By least squares, since the Jacobian is singular where a variance is zero."""
+    return lstsq(matrix, right, cond=1e-13, check_finite=False, lapack_driver="gelsy")[0]

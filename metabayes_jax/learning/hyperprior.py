@@ -1,7 +1,7 @@
-"""The prior's own parameters as one vector, in units that the data set, and a prior on them.
+"""The prior's own parameters as one vector `theta`, and the hyperprior on them.
 
-All tasks pooled give an origin, and a unit: how far the latents must move to change one row's
-prediction by the pooled model's error. In those units, one hyperprior suits every table.
+They are standardised by the pooled fit: its estimate is the origin, and the unit is how far the
+latents must move to change one row's prediction by its error. One hyperprior then suits any table.
 """
 
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..methods.gaussian import FULL_RANK
+from ..priors.gaussian import FULL_RANK, Gaussians
 from .separation import log_f
 
 SD_SCALE = 0.5  # of the half-Cauchy prior on each SD between tasks
@@ -19,15 +19,16 @@ LKJ = 2.0
 PARAM_SCALE = 2.5
 
 
-class Frame(NamedTuple):
-    """Where and on what scale the fit works.
+class Scaling(NamedTuple):
+    """The standardisation of the latents, and the scales of the hyperprior.
 
     Attributes:
-        unit: A square root of the covariance that is worth one row.
-        ceiling: For each latent on a log or logit scale, an SD that is still plausible, in
+        unit: A root of the inverse Fisher information of one row (the unit information prior).
+        max_sd: For each latent on a log or logit scale, an SD that is still plausible, in
             units. It is infinite for a linear coefficient.
         param_centre, param_scale: Of each param's Cauchy prior; flat if the scale is infinite.
-        rows: The mean number of rows in a task.
+        log_params: Which params are on a log or logit scale.
+        task_size: The mean number of rows in a task.
         centre: The coefficients about which a linear model's statistics are taken.
         link: The `link_contrasts` of the means and params, which have a log-F prior.
         coupling: How the best origin moves with the params, as an intercept does with the slope
@@ -36,11 +37,12 @@ class Frame(NamedTuple):
 
     origin: Any
     unit: Any
-    ceiling: Any
+    max_sd: Any
     params: Any
     param_centre: Any
     param_scale: Any
-    rows: Any
+    log_params: Any
+    task_size: Any
     centre: Any = None
     link: Any = None
     coupling: Any = None
@@ -51,13 +53,13 @@ class Frame(NamedTuple):
         return means @ self.unit.T + moved
 
 
-class Layout(NamedTuple):
+class Parameterisation(NamedTuple):
     """The vector `theta`: logits of the weights, a block for each component, then `phi`.
 
     A block is the mean, the diagonal and the entries below it. For maximum likelihood those
     are a plain triangular factor, which can reach a singular covariance. When calibrating they
-    are log SDs and a correlation's factor, and the mean is scaled by the SDs, so that the
-    posterior has no funnel.
+    are log SDs and a correlation's factor, and the mean is scaled by the SDs, a non-centred
+    parameterisation.
     """
 
     size: int
@@ -65,30 +67,32 @@ class Layout(NamedTuple):
     calibrate: bool
 
     @property
-    def below(self) -> tuple[Any, Any]:
-        return np.tril_indices(self.size if self.size <= FULL_RANK else 0, -1)
+    def below(self) -> tuple[Any, ...]:
+        return np.nonzero(np.tri(self.size if self.size <= FULL_RANK else 0, k=-1, dtype=bool))
 
     @property
     def block(self) -> int:
-        return 2 * self.size + len(self.below[0])
+        return 2 * self.size + self.size * (self.size - 1) // 2 * (self.size <= FULL_RANK)
 
     @property
     def length(self) -> int:
         """Of `theta` without `phi`."""
         return self.components * (self.block + 1) - 1
 
-    def pack(self, frame: Frame, means: np.ndarray, factors: np.ndarray, phi: Any) -> np.ndarray:
-        """`theta` for equal weights, and for means and Cholesky factors in the frame's units."""
+    def pack(
+        self, scaling: Scaling, means: np.ndarray, factors: np.ndarray, phi: Any
+    ) -> np.ndarray:
+        """`theta` for equal weights, and for means and Cholesky factors in standard units."""
         diagonal = np.diagonal(factors, axis1=1, axis2=2)
         if self.calibrate:
             sd = np.linalg.norm(factors, axis=2)
-            means = means / _mean_unit(sd**2, frame)
+            means = means / _mean_unit(sd**2, scaling)
             factors, diagonal = factors / diagonal[..., None], np.log(sd)
         blocks = np.hstack([means, diagonal, factors[:, *self.below]])
         return np.concatenate([np.zeros(self.components - 1), blocks.ravel(), phi])
 
-    def unpack(self, frame: Frame, theta: Any, xp: Any = np) -> tuple[Any, Any, Any, Any]:
-        """Log-weights, means and triangular factors in the frame's units, and `phi`."""
+    def unpack(self, scaling: Scaling, theta: Any, xp: Any = np) -> tuple[Any, Any, Any, Any]:
+        """Log-weights, means and triangular factors in standard units, and `phi`."""
         n, first, last = self.size, self.components - 1, self.length
         logits = xp.concatenate([xp.zeros(1, theta.dtype), theta[:first]])
         blocks = theta[first:last].reshape(self.components, -1)
@@ -99,7 +103,7 @@ class Layout(NamedTuple):
         if self.calibrate:
             sd, factors = xp.exp(diagonal), factors + identity
             factors *= (sd / xp.sqrt((factors**2).sum(axis=2)))[..., None]
-            means = means * _mean_unit(sd**2, frame)
+            means = means * _mean_unit(sd**2, scaling)
         else:
             factors += identity * diagonal[..., None]
         log_weights = logits - xp.log(xp.exp(logits).sum()) if first else logits
@@ -112,36 +116,37 @@ class Layout(NamedTuple):
         diagonal &= place % self.block // self.size == 1
         return np.where(diagonal & (abs(theta) < sd) & (not self.calibrate), sd, theta)
 
-    def prior(self, frame: Frame, theta: Any, xp: Any = np) -> tuple[Any, Any, Any, Any]:
-        """The same in the latents' own units."""
-        log_weights, means, factors, phi = self.unpack(frame, theta, xp)
-        return log_weights, frame.origin + frame.shifts(means, phi), frame.unit @ factors, phi
+    def gaussians(self, scaling: Scaling, theta: Any, xp: Any = np) -> tuple[Gaussians, Any]:
+        """The prior that `theta` stands for, in the latents' own units; and `phi`."""
+        log_weights, means, factors, phi = self.unpack(scaling, theta, xp)
+        mean = scaling.origin + scaling.shifts(means, phi)
+        return Gaussians(log_weights, mean, scaling.unit @ factors), phi
 
-    def log_hyperprior(self, frame: Frame, theta: Array) -> Array:
+    def log_hyperprior(self, scaling: Scaling, theta: Array) -> Array:
         """The log-density of `theta` when calibrating, up to a constant."""
-        log_weights, means, factors, phi = self.unpack(frame, theta, jnp)
+        log_weights, means, factors, phi = self.unpack(scaling, theta, jnp)
         variance = (factors**2).sum(axis=2)
         on_sd = jnp.log(variance) / 2 - jnp.log1p(variance / SD_SCALE**2)
-        on_sd -= variance / frame.ceiling**2 / 2
-        on_mean = jnp.log(_mean_unit(variance, frame)) - jnp.log1p((means / MEAN_SCALE) ** 2)
-        alone = jnp.diagonal(factors, axis1=1, axis2=2) ** 2 / variance
-        on_correlation = (self.size + 2 * LKJ - 1) * jnp.log(alone) / 2
-        on_params = -jnp.log1p(((phi - frame.param_centre) / frame.param_scale) ** 2)
+        on_sd -= variance / scaling.max_sd**2 / 2
+        on_mean = jnp.log(_mean_unit(variance, scaling)) - jnp.log1p((means / MEAN_SCALE) ** 2)
+        partial_variance = jnp.diagonal(factors, axis1=1, axis2=2) ** 2 / variance
+        on_correlation = (self.size + 2 * LKJ - 1) * jnp.log(partial_variance) / 2
+        on_params = -jnp.log1p(((phi - scaling.param_centre) / scaling.param_scale) ** 2)
         on_links = 0.0
-        if frame.link is not None:
-            shared = jnp.tile(phi - frame.params, (self.components, 1))
-            effects = jnp.hstack([frame.shifts(means, phi), shared]) @ frame.link.T
+        if scaling.link is not None:
+            shared = jnp.tile(phi - scaling.params, (self.components, 1))
+            effects = jnp.hstack([scaling.shifts(means, phi), shared]) @ scaling.link.T
             on_links = log_f(effects[:, : self.size], jnp) + log_f(effects[0, self.size :], jnp)
         by_latent = on_sd + on_mean + on_correlation
         return by_latent.sum() + 2 * log_weights.sum() + on_params.sum() + on_links
 
 
-def _mean_unit(variance: Any, frame: Frame) -> Any:
+def _mean_unit(variance: Any, scaling: Scaling) -> Any:
     """The SD of one task's estimate, levelling off at the scale of the mean's own prior.
 
     Otherwise the density of a component with no tasks would not fall as its SD grows.
     """
-    return ((variance + 1 / frame.rows) ** -4 + MEAN_SCALE**-8) ** -0.125
+    return ((variance + 1 / scaling.task_size) ** -4 + MEAN_SCALE**-8) ** -0.125
 
 
 def triangular_unit(covariance: np.ndarray) -> np.ndarray:

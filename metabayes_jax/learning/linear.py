@@ -1,8 +1,7 @@
-"""Fitting the prior of a linear-Gaussian model, from pooled least squares onwards."""
+"""The pooled fit and the evidence of a linear-Gaussian model, from sufficient statistics."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,133 +9,148 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.scipy.special import logsumexp
 
-from ..data.chunks import chunks, one_ahead
+from ..data.chunks import Chunk, chunk_length, chunks, prefetch, preload
 from ..data.tasks import Rows
 from ..errors import warn
-from ..kernels.linear import Statistics
-from ..methods.base import State, Training
-from ..model.linearity import Linear, linearise, standardised_design
+from ..kernels.linear import Statistics, nodes
+from ..kernels.sweep import integrate
+from ..model.likelihood import task_statistics
 from ..model.program import Program
 from ..model.sites import constrained
-from ..runtime.devices import gather, shard, span, total
+from ..model.structure import Linear, linearise
+from ..runtime.devices import epsilon, gather, shard, span, total
 from .bfgs import definite_inverse
-from .hyperprior import PARAM_SCALE, Frame, triangular_unit
-from .marginal import Hierarchy, Scored, collapsed_noise, row_parts
-from .statistics import FITTING_NODES, even_parts, flatten, score, unflatten
-from .tails import widen
+from .empirical_bayes import Estimate, collapsed_noise, estimate_prior
+from .hyperprior import PARAM_SCALE, Parameterisation, Scaling, triangular_unit
+from .marginal import MarginalLikelihood, TaskEvidence
+from .training import Training
 
-_DRAWS = 64
-_NOISE_UNIT = 0.5**0.5  # what one row says about the log of a Normal's SD
-_NOISE_CEILING = 1.5
-
-
-def task_statistics(
-    program: Program, linear: Linear, centre: Array, phi: Array, rows: Rows
-) -> Statistics:
-    """From (task, row) arrays, about the coefficients `centre`."""
-
-    def one(rows: Rows) -> tuple[Array, Array, Array]:
-        design, count, constant = standardised_design(program, linear, centre, phi, rows)
-        return design @ design.T, count, constant
-
-    statistics = Statistics(*jax.vmap(one, out_axes=-1)(rows))
-    return statistics if linear.noise is None else statistics.with_residuals()
+_NOISE_UNIT = 0.5**0.5  # the standard error of the log of a Normal's SD, from one row
+_NOISE_MAX_SD = 1.5
+FITTING_NODES = 5  # of the quadrature over a noise latent
 
 
-@dataclass(frozen=True)
-class LinearEvidence:
-    """Scores cached statistics if `phi` only rescales them, and else rows."""
-
-    program: Program
-    linear: Linear
-    follow: bool = False
-
-    def __call__(self, part: Any, frame: Frame, mean: Array, root: Array, phi: Array) -> Scored:
-        program, linear = self.program, self.linear
-        head = linear.coefficients(len(mean))
-        if linear.fixed:
-            statistics = unflatten(part, len(head))
-            if program.params:
-                statistics = _rescaled(statistics, self._scale(phi) / self._scale(frame.params))
-        else:
-            statistics = task_statistics(program, linear, frame.centre, phi, part)
-        return score(statistics, mean.at[head].add(-frame.centre), root, linear.noise, self.follow)
-
-    def _scale(self, phi: Array) -> Array:
-        centre = jnp.zeros(self.program.size - (self.linear.noise is not None))
-        (found,) = linearise(
-            self.program, self.linear, centre, phi, self.program.example()
-        ).values()
-        return found[2].ravel()[0]
-
-
-def fit_linear(
-    program: Program, linear: Linear, training: Training, components: int, calibrate: bool
-) -> tuple[State, dict[str, Any]]:
-    tasks, k = training.tasks, program.size - (linear.noise is not None)
-    widths = sum(int(np.prod(program.arguments[name].shape)) for name in program.targets)
+def estimate_linear(
+    program: Program, linear: Linear, training: Training, form: Parameterisation
+) -> Estimate:
+    tasks, k = training.tasks, program.size - (by_task := linear.noise is not None)
+    widths = sum(math.prod(program.arguments[name].shape) for name in program.targets)
     if linear.learns_noise and gather(tasks.sizes.max()).max() * widths <= k:
         warn(
             f"No task has more rows than its {k} coefficients, so noise and the spread between "
             "tasks are hard to separate. Treat both estimates with care."
         )
-    pieces, frame = pool(program, linear, training)
+    flat, scaling = least_squares(program, linear, training)
     if linear.fixed:
-        parts = even_parts(pieces, 1 if linear.noise is None else FITTING_NODES)
+        parts = statistics_chunks(flat, FITTING_NODES if by_task else 1)
     else:
-        parts = row_parts(tasks, (k + 1) * 4, (k + 1) ** 2 * FITTING_NODES)
-    logarithmic, rough = constrained(program.params), linear.noise is not None
-    careful = LinearEvidence(program, linear, follow=True) if rough else None
-    hierarchy = Hierarchy(
-        LinearEvidence(program, linear), parts, frame, logarithmic, rough, careful
-    )
-    state, info = hierarchy.fit(training, components, calibrate, _DRAWS if k <= 16 else 8)
-    if calibrate:
-        state = widen(program, state, frame.unit, span(len(tasks))[1])
-    return state, info | {"spread": (info["spread"], k)}
+        parts = preload(chunks(tasks, (k + 1) * 4, (k + 1) ** 2 * FITTING_NODES))
+    evidence = LinearEvidence(program, linear)
+    likelihood = MarginalLikelihood(evidence, parts, scaling, form, approximate=by_task)
+    fallback = replace(evidence, exact_gradient=True) if by_task else None
+    estimate = estimate_prior(likelihood, training, fallback)
+    return estimate._replace(info=estimate.info | {"coefficients": k})
 
 
-def pool(program: Program, linear: Linear, training: Training) -> tuple[list[np.ndarray], Frame]:
-    """Every task's flat statistics, and the frame from their sum."""
+def least_squares(
+    program: Program, linear: Linear, training: Training
+) -> tuple[np.ndarray, Scaling]:
+    """Every task's flat statistics, and the scaling from their sum."""
     tasks, phi, head = training.tasks, training.params, linear.coefficients(program.size)
-    k, centre, eps = len(head), np.zeros(len(head)), float(jnp.finfo(jnp.result_type(float)).eps)
-    for again in (False, True):
+    k, centre = len(head), np.zeros(len(head))
+    for refined in (False, True):
         reduce = partial(_flat_statistics, program, linear, centre, phi)
-        results = ((c.places, reduce(shard(c.rows))) for c in chunks(tasks, per_row=4 * (k + 1)))
-        pieces = [np.asarray(flat)[:, : np.count_nonzero(i >= 0)] for i, flat in one_ahead(results)]
-        summed = unflatten(total(sum(piece.sum(axis=1, dtype=float) for piece in pieces)), k)
+        results = ((c.size, reduce(shard(c.rows))) for c in chunks(tasks, per_row=4 * (k + 1)))
+        flat = np.hstack([np.asarray(part)[:, :size] for size, part in prefetch(results)])
+        summed = Statistics.unflatten(total(flat.sum(axis=1, dtype=float)), k)
         gram, count = np.asarray(summed.gram[..., 0]), summed.observed
         covariance = definite_inverse(gram[:k, :k])
         step = -covariance @ gram[:k, k]
         residual = gram[k, k] + gram[k, :k] @ step
-        # Far from the centre, the residual is lost in rounding: measure again from the fit.
-        if again or residual > eps**0.25 * gram[k, k]:
+        # Iterative refinement: far from the centre, the residual is lost in rounding.
+        if refined or residual > epsilon() ** 0.25 * gram[k, k]:
             break
         centre, first = centre + step, gram[k, k]
-    if linear.learns_noise and count > k and again and residual <= (1e3 * eps) ** 2 * first:
+    if linear.learns_noise and count > k and refined and residual <= (1e3 * epsilon()) ** 2 * first:
         raise collapsed_noise()
     dispersion = residual / (count - k) if count > k else 1.0
     dispersion = dispersion if linear.learns_noise else max(dispersion, 1.0)
     origin, unit = np.zeros(program.size), np.eye(program.size) * _NOISE_UNIT
     origin[:], origin[head] = np.log(dispersion) / 2, centre + step
     unit[np.ix_(head, head)] = triangular_unit(covariance * count * dispersion)
-    ceiling = np.where(constrained(program.latents), _NOISE_CEILING / _NOISE_UNIT, np.inf)
-    param_scale = np.where(constrained(program.params), PARAM_SCALE, np.inf)
-    rows = count / span(len(tasks))[1]
-    return pieces, Frame(origin, unit, ceiling, phi, phi, param_scale, rows, centre)
+    max_sd = np.where(constrained(program.latents), _NOISE_MAX_SD / _NOISE_UNIT, np.inf)
+    log_params, task_size = constrained(program.params), count / training.n_tasks
+    param_scale = np.where(log_params, PARAM_SCALE, np.inf)
+    return flat, Scaling(origin, unit, max_sd, phi, phi, param_scale, log_params, task_size, centre)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _flat_statistics(
     program: Program, linear: Linear, centre: Array, phi: Array, rows: Rows
 ) -> Array:
-    return flatten(task_statistics(program, linear, centre, phi, rows))
+    return task_statistics(program, linear, centre, phi, rows).flatten()
 
 
-def _rescaled(statistics: Statistics, times: Array) -> Statistics:
-    return statistics._replace(
-        scale=times,
-        constant=statistics.constant - statistics.observed * jnp.log(times),
-        residual=None if statistics.residual is None else statistics.residual / times**2,
+@dataclass(frozen=True)
+class LinearEvidence:
+    """From stored statistics if `phi` only rescales them, and else from rows."""
+
+    program: Program
+    linear: Linear
+    exact_gradient: bool = False
+
+    def __call__(
+        self, chunk: Any, scaling: Scaling, mean: Array, root: Array, phi: Array
+    ) -> TaskEvidence:
+        program, linear = self.program, self.linear
+        head = linear.coefficients(len(mean))
+        if not linear.fixed:
+            statistics = task_statistics(program, linear, scaling.centre, phi, chunk)
+        elif program.params:
+            times = self._noise(phi) / self._noise(scaling.params)
+            statistics = Statistics.unflatten(chunk, len(head)).rescaled(times)
+        else:
+            statistics = Statistics.unflatten(chunk, len(head))
+        centred = mean.at[head].add(-scaling.centre)
+        return linear_evidence(statistics, centred, root, linear.noise, self.exact_gradient)
+
+    def _noise(self, phi: Array) -> Array:
+        program, centre = self.program, jnp.zeros(len(self.linear.coefficients(self.program.size)))
+        (found,) = linearise(program, self.linear, centre, phi, program.example()).values()
+        return found[2].ravel()[0]
+
+
+def site_evidence(
+    chunk: Array, scaling: Scaling, mean: Array, root: Array, phi: Array
+) -> TaskEvidence:
+    """For likelihoods that are Gaussian in `z`, as statistics about the scaling's origin."""
+    return linear_evidence(
+        Statistics.unflatten(chunk, len(mean)), mean - scaling.origin, root, None
     )
+
+
+def linear_evidence(
+    statistics: Statistics,
+    mean: Array,
+    root: Array,
+    noise: int | None,
+    exact_gradient: bool = False,
+) -> TaskEvidence:
+    found = nodes(statistics, mean, root, noise, FITTING_NODES, exact_gradient)
+    terms = found.log_weights + integrate(found.quadratic)
+    log_evidence = terms[0] if noise is None else logsumexp(terms, axis=0)
+    return TaskEvidence(log_evidence, found.variance_ratio, statistics.observed)
+
+
+def statistics_chunks(flat: np.ndarray, order: int) -> list[Chunk]:
+    """Flat statistics in chunks of one length, interleaved so that each is a systematic sample."""
+    numbers, n = flat.shape
+    length = chunk_length(max(span(n)[1] // jax.process_count(), 32), 4 * numbers * order)
+    count = -(-n // length)
+    padded = np.zeros((count, numbers, length), flat.dtype)
+    places = [np.arange(i, n, count) for i in range(count)]
+    for i, index in enumerate(places):
+        padded[i, :, : len(index)] = flat[:, i::count]
+    return preload(map(Chunk, places, padded), axis=1)

@@ -1,123 +1,210 @@
-"""The frame of any smooth model, from one fit to a sample of all tasks' rows together."""
+"""The pooled fit: one value of the latents and params for the rows of all tasks together.
 
+It standardises the hyperprior, starts small gradient-based models, and is the baseline of complete
+pooling. A linear-Gaussian model has it in closed form, as least squares (`linear.py`).
+"""
+
+import itertools
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.optimize import minimize
 
-from ..data.tasks import Rows
-from ..errors import DataError
-from ..methods.base import Training
-from ..model.program import Program
+from ..data.tasks import Ragged, Rows
+from ..errors import DataError, ModelError
+from ..model.program import Program, Values
 from ..model.sites import constrained
 from ..model.written import written_gaussian
 from ..runtime.devices import span, total
-from ..runtime.loop import Control
-from .bfgs import Ascent, definite_inverse
-from .hyperprior import PARAM_SCALE, Frame, triangular_unit
-from .separation import link_contrasts, log_f, log_f_slopes
+from .bfgs import BFGS, Objective, definite_inverse
+from .hyperprior import PARAM_SCALE, Scaling, triangular_unit
+from .separation import link_contrasts, log_f, log_f_curvature, log_f_gradient
+from .training import Training
 
 _ROWS = 1024
 _STARTS = 32
-_MOVED_PARAMS = 64  # more than this stay as written
+_MOVED_PARAMS = 64
+_MOST_LEVELS = 4096
 
 
-def pooled_frame(program: Program, training: Training) -> Frame:
-    written, size = written_gaussian(program, training.params), program.size
-    moved = program.param_size if program.param_size <= _MOVED_PARAMS else 0
-    sd = np.linalg.norm(written.root, axis=1)
-    centre = np.concatenate([written.mean, training.params[:moved]])
-    width = np.concatenate([sd, PARAM_SCALE * np.maximum(np.abs(centre[size:]), 1)])
-    logarithmic = np.concatenate(
-        [constrained(program.latents), constrained(program.params)[:moved]]
-    )
-    rows, (_, n_tasks) = sample_rows(training, _ROWS), span(len(training.tasks))
-    _, n_rows = span(int(training.tasks.sizes.sum()))
-    measure = partial(_measure, program, jax.device_put(rows), training.params[moved:])
+class PooledFit(NamedTuple):
+    """`log_weights` is the posterior over `joint_levels`, and `link` the `link_contrasts`."""
 
-    def ascent(weight: float, link: np.ndarray) -> Ascent:
-        """The written prior enters with heavy tails, so that data in other units can win."""
+    z: np.ndarray
+    params: np.ndarray
+    log_weights: np.ndarray
+    link: np.ndarray | None
+    info: dict[str, Any]
 
-        def evaluate(x: np.ndarray) -> tuple[float, np.ndarray]:
-            (value, gradient, *_), u = jax.device_get(measure(x)), (x - centre) / width
-            value = value + log_f(link @ (x - centre)) - weight * np.log1p(u**2).sum()
-            pull = 2 * u / (1 + u**2) / width
-            return value, gradient + log_f_slopes(link, x - centre)[0] - weight * pull
 
+class _Mode(NamedTuple):
+    value: float
+    x: np.ndarray
+    steps: int
+    converged: bool
+
+
+def fit_pooled(
+    program: Program, rows: Rows, z: Any, phi: Any, *, written: bool = False, link_rows: Any = None
+) -> PooledFit:
+    """The posterior mode, from the best of several starts about `z` and `phi`.
+
+    The prior is a Cauchy centred there, so that data in other units can overrule it; a discrete
+    target adds the log-F prior, with contrasts from `link_rows`. Many params stay fixed. With
+    `written`, the prior is the model's own, discrete latents are summed out, and all params move.
+    """
+    size, moved = program.size, len(phi) if written else _moved(phi)
+    centre, sd = np.append(z, phi[:moved]), written_gaussian(program, phi, diagonal=True).root
+    width = np.append(sd, PARAM_SCALE * np.maximum(np.abs(centre[size:]), 1))
+    log_scale = np.append(constrained(program.latents), constrained(program.params)[:moved])
+    given, no_link = (program, jax.device_put(rows), phi[moved:]), np.zeros((0, len(centre)))
+    terms = partial(_log_joint if written else pooled_derivatives, *given)
+
+    def objective(x: np.ndarray, weight: float = not written, link: Any = no_link) -> Any:
+        (value, gradient, *_), u = jax.device_get(terms(x)), (x - centre) / width
+        value = value + log_f(link @ (x - centre)) - weight * np.log1p(u**2).sum()
+        cauchy = 2 * u / (1 + u**2) / width
+        return value, gradient + log_f_gradient(link, x - centre) - weight * cauchy
+
+    def maximise(start: np.ndarray, weight: float = 1.0, link: Any = no_link) -> _Mode:
         def curvature(x: np.ndarray) -> np.ndarray:
             prior = weight * np.diag(2 / (width**2 + (x - centre) ** 2))
-            return measure(x)[2] + prior + log_f_slopes(link, x - centre)[1]
+            return terms(x)[2] + prior + log_f_curvature(link, x - centre)
 
-        return Ascent(evaluate, curvature, np.where(logarithmic, 2.0, np.inf), 1e-4)
+        if written:  # a network may have too many params for a Hessian
+            return _lbfgs(objective, start, width)
+        bound = partial(objective, weight=weight, link=link)
+        bfgs = BFGS(bound, curvature, np.where(log_scale, 2.0, np.inf), 1e-4)
+        end, trace, converged = bfgs.maximise(start, 100)
+        return _Mode(end.value, end.position, len(trace), converged)
 
-    free, held = (ascent(weight, np.zeros((0, len(centre)))) for weight in (0.0, 1.0))
     moves = np.random.default_rng(0).normal(size=(_STARTS, len(centre))) * width
     moves[0], moves[:, size:] = 1e-4 * moves[0], 0
     with np.errstate(all="ignore"):
-        scores = np.array([v + 0 * g.sum() for v, g in map(held.evaluate, centre + moves)])
-        if not np.isfinite(scores).any():
+        values = np.array([v + 0 * g.sum() for v, g in map(objective, centre + moves)])
+        if not (possible := np.isfinite(values).sum()):
             raise DataError(
                 "The rows are impossible under every value drawn from the written prior. Check "
                 "the target's range, or widen the priors in the model."
             )
-        order = np.argsort(-np.nan_to_num(scores, nan=-np.inf))[: min(2, np.isfinite(scores).sum())]
-        starts = [*(centre + moves[order])]
-        starts.append(free.climb(starts[0], 100, Control()).carry["position"])
-        ends = [held.climb(start, 100, Control()).carry for start in starts]
-        best = max(ends, key=lambda end: round(float(end["value"]), 2))["position"]
-        params = np.concatenate([best[size:], training.params[moved:]])
-        link = link_contrasts(program, training.tasks.rows, best[:size], params)
+        order = np.argsort(-np.nan_to_num(values, nan=-np.inf))[: min(2, possible)]
+        starts = [*(centre + moves[order]), maximise(centre + moves[order[0]], weight=0.0).x]
+        best = max(map(maximise, starts), key=lambda mode: round(float(mode.value), 2))
+        at = np.split(np.append(best.x, phi[moved:]), [size])
+        link = None if written else link_contrasts(program, link_rows or rows, *at)
         if link is not None:
-            bounded = ascent(1.0, link[: len(best), : len(best)])
-            best = bounded.climb(best, 100, Control()).carry["position"]
-    _, _, information, scatter = (np.asarray(part, float) for part in measure(best))
-    cross = np.pad(information[:size, size:], [(0, 0), (0, program.param_size - moved)])
-    information, scatter = information[:size, :size], scatter[:size, :size]
-    used, covariance = rows.real.sum(), definite_inverse(information)
-    # Counts vary more than a Poisson allows once their tasks are pooled.
-    dispersion = max(np.vdot(covariance, scatter) / size, 1.0)
+            best = maximise(best.x, link=link[: len(centre), : len(centre)])
+    log_weights = np.asarray(terms(best.x)[2]) if written else np.zeros(1)
+    info = {"steps": int(best.steps), "converged": bool(best.converged)}
+    return PooledFit(best.x[:size], np.append(best.x[size:], phi[moved:]), log_weights, link, info)
+
+
+def _moved(phi: np.ndarray) -> int:
+    return len(phi) if len(phi) <= _MOVED_PARAMS else 0
+
+
+def _lbfgs(objective: Objective, start: np.ndarray, unit: np.ndarray) -> _Mode:
+    def loss(u: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = objective(start + unit * u)
+        return (-value, -unit * gradient) if np.isfinite(value + gradient.sum()) else (1e100, 0 * u)
+
+    options = {"maxiter": 500, "ftol": 1e-12}
+    end = minimize(loss, 0 * start, jac=True, method="L-BFGS-B", options=options)
+    return _Mode(-end.fun, start + unit * end.x, end.nit, end.success)
+
+
+def pooled_scaling(program: Program, training: Training) -> Scaling:
+    """The scaling of any smooth model, from the pooled fit to a sample of the rows."""
+    phi, size, rows = training.params, program.size, sample_rows(training.tasks, _ROWS)
+    written = written_gaussian(program, phi, diagonal=True)
+    moved = _moved(phi)
+    fit = fit_pooled(program, rows, written.mean, phi, link_rows=training.tasks.rows)
+    found = pooled_derivatives(program, rows, phi[moved:], np.append(fit.z, fit.params[:moved]))
+    information, scatter = (np.asarray(part, float)[:size] for part in found[2:])
+    # The quasi-likelihood dispersion: pooled counts vary more than a Poisson allows.
+    dispersion = np.vdot(definite_inverse(information[:, :size]), scatter[:, :size]) / size
+    information = information / rows.real.sum() / max(dispersion, 1.0)
     # A written prior that the data overruled says nothing about scale.
-    plausible = np.maximum(sd, np.abs(best[:size] - written.mean))
-    precision = information / used / dispersion + np.diag(plausible**-2)
-    unit = triangular_unit(definite_inverse(precision))
-    params = np.concatenate([best[size:], training.params[moved:]])
-    param_scale = PARAM_SCALE * np.maximum(np.abs(params - training.params), 1)
-    ceiling = 2 * plausible / np.abs(np.diag(unit))
-    frame = Frame(
-        best[:size], unit, ceiling, params, training.params, param_scale, n_rows / n_tasks
+    plausible = np.maximum(written.root, np.abs(fit.z - written.mean))
+    unit = triangular_unit(definite_inverse(information[:, :size] + np.diag(plausible**-2)))
+    cross = np.pad(information[:, size:], [(0, 0), (0, len(phi) - moved)])
+    return Scaling(
+        origin=fit.z,
+        unit=unit,
+        max_sd=2 * plausible / np.abs(np.diag(unit)),
+        params=fit.params,
+        param_centre=phi,
+        param_scale=PARAM_SCALE * np.maximum(np.abs(fit.params - phi), 1),
+        log_params=constrained(program.params),
+        task_size=span(int(training.tasks.sizes.sum()))[1] / training.n_tasks,
+        link=fit.link,
+        coupling=-unit @ unit.T @ cross * ~constrained(program.params),
     )
-    coupling = -unit @ unit.T @ cross / used / dispersion * ~constrained(program.params)
-    return frame._replace(link=link, coupling=coupling)
 
 
-def sample_rows(training: Training, n: int) -> Rows:
+def sample_rows(tasks: Ragged, n: int) -> Rows:
     """`n` rows spread over all processes' tasks. Repeats are masked."""
-    held = int(training.tasks.sizes.sum())
+    held = int(tasks.sizes.sum())
     first, n_rows = span(held)
     slot = np.arange(n)
-    # An irrational stride cannot fall in step with tasks of equal size.
+    # The golden ratio's multiples, which cannot share a period with tasks of equal size.
     picks = slot % n_rows if n_rows <= n else (slot * 0.6180339887 % 1 * n_rows).astype(int)
     mine = (picks >= first) & (picks < first + held)
-    rows = training.tasks.rows.at(np.where(mine, picks - first, 0))
+    rows = tasks.rows.at(np.where(mine, picks - first, 0))
     rows = total(jax.tree.map(lambda x: (x.T * mine).T.astype(x.dtype), rows))
     return rows.masked(slot < n_rows)
 
 
+def joint_levels(program: Program) -> Values:
+    """Every joint value of the discrete latents, along the first axis."""
+    choices = [
+        np.reshape(list(itertools.islice(_site_values(site), _MOST_LEVELS + 1)), (-1, *site.shape))
+        for site in program.discrete.values()
+    ]
+    if np.prod([float(len(choice)) for choice in choices]) > _MOST_LEVELS:
+        raise ModelError(f"The discrete latents have more than {_MOST_LEVELS:,} joint values.")
+    picks = np.indices([len(choice) for choice in choices])
+    return {name: c[pick.ravel()] for name, c, pick in zip(program.discrete, choices, picks)}
+
+
+def _site_values(site: Any) -> Any:
+    return itertools.product(site.levels, repeat=int(np.prod(site.shape)))
+
+
 @partial(jax.jit, static_argnums=0)
-def _measure(program: Program, rows: Rows, held: Array, x: Array) -> tuple[Array, ...]:
-    """The log-likelihood, its gradient, minus its Hessian, and the scatter of rows' gradients."""
+def pooled_derivatives(program: Program, rows: Rows, held: Array, x: Array) -> tuple[Array, ...]:
+    """The log-likelihood, its gradient, minus its Hessian, and the rows' squared scores."""
 
     def by_row(x: Array) -> Array:
         phi = jnp.concatenate([x[program.size :], held])
         return program.log_likelihood(program.values(x[: program.size], phi), rows)
 
     def first_order(x: Array) -> Any:
-        terms, pull = jax.vjp(by_row, x)
-        (gradient,) = pull(jnp.ones_like(terms))
+        terms, pullback = jax.vjp(by_row, x)
+        (gradient,) = pullback(jnp.ones_like(terms))
         return (terms, gradient), (terms.sum(), gradient)
 
-    (slopes, hessian), (value, gradient) = jax.jacfwd(first_order, has_aux=True)(x)
-    return value, gradient, -hessian, slopes.T @ slopes
+    (scores, hessian), (value, gradient) = jax.jacfwd(first_order, has_aux=True)(x)
+    return value, gradient, -hessian, scores.T @ scores
+
+
+@partial(jax.jit, static_argnums=0)
+def _log_joint(program: Program, rows: Rows, held: Array, x: Array) -> tuple[Array, ...]:
+    """The log-likelihood plus the written log-prior, its gradient, and the discrete posterior."""
+
+    def summed(x: Array) -> tuple[Array, Array]:
+        z, phi = x[: program.size], jnp.concatenate([x[program.size :], held])
+
+        def at(level: Values) -> Array:
+            likelihood = program.log_likelihood(program.values(z, phi, level), rows).sum()
+            return program.log_prior(z, phi, level) + likelihood
+
+        joint = jax.vmap(at)(levels) if (levels := joint_levels(program)) else at({})[None]
+        return jax.nn.logsumexp(joint), jax.nn.log_softmax(joint)
+
+    (value, log_weights), gradient = jax.value_and_grad(summed, has_aux=True)(x)
+    return value, gradient, log_weights

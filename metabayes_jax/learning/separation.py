@@ -29,10 +29,14 @@ def log_f(effects: Any, xp: Any = np) -> Any:
     return -xp.logaddexp(effects / 2, -effects / 2).sum()
 
 
-def log_f_slopes(contrasts: np.ndarray, shift: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The gradient of `log_f(contrasts @ shift)` in `shift`, and minus its Hessian."""
-    tanh = np.tanh(contrasts @ shift / 2)
-    return -tanh @ contrasts / 2, contrasts.T * (1 - tanh**2) / 4 @ contrasts
+def log_f_gradient(contrasts: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    """Of `log_f(contrasts @ shift)`, in `shift`."""
+    return -np.tanh(contrasts @ shift / 2) @ contrasts / 2
+
+
+def log_f_curvature(contrasts: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    """Minus its Hessian."""
+    return contrasts.T * (1 - np.tanh(contrasts @ shift / 2) ** 2) / 4 @ contrasts
 
 
 def link_contrasts(program: Program, rows: Rows, z: Any, phi: Any) -> np.ndarray | None:

@@ -1,120 +1,195 @@
-"""Wide components, through which an unusual task can overrule the prior."""
+"""The tails of a calibrated prior: wide components, by which an unusual task can overrule it.
+
+This is a robust mixture prior. A tail weighs as much as a fixed number of tasks, so its share
+falls as the training tasks grow in number.
+"""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array
 from scipy.special import logsumexp
 
-from ..data.tasks import Rows
+from ..data.tasks import Ragged, Rows
 from ..distributions import corrected, moments
-from ..methods.base import State, Training
-from ..methods.gaussian import Gaussians, component_params
-from ..model.program import Program
+from ..inference import exact
+from ..kernels.axes import concatenate, merge_axes, take
+from ..model.program import Program, Values
 from ..model.sites import constrained
-from ..runtime.devices import span
+from ..priors.gaussian import GaussianPrior, Gaussians
+from ..priors.lattice import Lattice
+from ..runtime.devices import gather, span
+from .grid.table import LikelihoodTable
 from .pooling import sample_rows
 
-# Times the prior's SD; the weight, over one more than the number of tasks; and the most variance
-# added to a latent on a log scale, where a product would be astronomical.
-LADDER = ((3.0, 0.25, 1.0), (30.0, 1e-4, 2.0))
-ROW_SHARE = 0.1  # of the frame's unit covariance, so that a narrow prior is widened too
+
+class Tail(NamedTuple):
+    """A Gaussian of covariance `scale^2 (prior's + unit_share * unit's)`.
+
+    Attributes:
+        tasks: Its weight, as a number of tasks.
+        log_variance: The most that `scale` adds to the variance of a latent on a log scale.
+        log_shift: Added to the mean of such a latent.
+    """
+
+    scale: float
+    unit_share: float
+    tasks: float
+    log_variance: float = 0.0
+    log_shift: float = 0.0
+
+
+_TAILS = (Tail(3.0, 0.1, 0.25, log_variance=1.0), Tail(30.0, 0.1, 1e-4, log_variance=2.0))
+# For a prior of low rank. The first joins the body, since such tasks are no cause for a warning.
+_LOW_RANK = (Tail(1.0, 0.25, 3.0, log_shift=0.4), Tail(2.0, 4.0, 0.5, log_shift=1.0))
+_LOW_RANK_TASKS = 200  # beyond this their weights stop falling
+_GRID_SCALES = (3.0, 2.0, 1.5, 1.2)
 _POINTS = 256
 _ROWS = 64
-_LEEWAY = 8.0  # over the number of tasks: how far a draw's log-mean may exceed the median's
+_LOG_MEAN_EXCESS = 8.0  # over the number of tasks: how far a draw's may exceed the median draw's
 _WORST_ROW = 4.0  # times that, in any one row
 
 
-def widen(program: Program, state: State, unit: np.ndarray, tasks: int) -> State:
-    """Add the ladder of wide components. Their weight fades as tasks grow."""
-    weights, mean, root = np.exp(state["log_weights"]), state["mean"], state["root"]
-    centre = weights @ mean
-    gaps = mean - centre
-    if root.ndim == 2:
-        base = np.sqrt(weights @ (root**2 + gaps**2) + ROW_SHARE * unit**2)
-        variance = base**2
+def add_tails(
+    program: Program, prior: GaussianPrior, unit: np.ndarray, n: float, low_rank: bool
+) -> GaussianPrior:
+    body = merge_axes(prior.body)
+    # A diagonal prior is large, and each further Gaussian costs a run of SVI.
+    chosen = _LOW_RANK if low_rank else _TAILS[:1] if body.diagonal else _TAILS
+    scale, unit_share, tasks, log_variance, log_shift = np.array(chosen).T[..., None]
+    weights, log_scale = np.exp(body.log_weights), constrained(program.latents)
+    gaps = body.mean - (centre := weights @ body.mean)
+    if body.diagonal:
+        variance = weights @ (body.root**2 + gaps**2) + unit_share * unit**2
+        root = np.sqrt(variance)
     else:
-        # Medians, since with few tasks the draws' mean covariance is ruled by the widest.
-        white = np.linalg.solve(unit, np.concatenate([root, gaps[..., None]], axis=2))
-        each = white @ white.swapaxes(1, 2)
-        sizes = np.trace(each, axis1=1, axis2=2)
-        typical = weights * np.minimum(1, 3 * np.median(sizes) / np.maximum(sizes, 1e-300))
-        covariance = np.tensordot(typical, each, 1) + ROW_SHARE * np.eye(len(unit))
-        base = unit @ np.linalg.cholesky(covariance)
-        variance = (base**2).sum(axis=1)
-    ladder = LADDER[:1] if root.ndim == 2 else LADDER  # a large model pays dearly for each
-    times, shares, added = (np.array(column)[:, None] for column in zip(*ladder))
-    factors = np.where(
-        constrained(program.latents), np.minimum(times, np.sqrt(1 + added / variance)), times
-    )
-    shares = shares[:, 0] / (tasks + 1)
-    wide = {
-        "log_weights": np.log(shares / (1 - shares.sum())),
-        "mean": np.tile(centre, (len(ladder), 1)),
-        "root": factors * base if root.ndim == 2 else factors[..., None] * base,
-        "wide": np.ones(len(ladder), bool),
-        "component_params": np.tile(state["params"], (len(ladder), 1)),
-    }
-    state = state | {k: np.concatenate([state[k], v]) for k, v in wide.items() if k in state}
-    return _reweighed(state, state["log_weights"])
+        white = np.linalg.solve(unit, np.concatenate([body.root, gaps[..., None]], axis=2))
+        # Winsorised, since with few tasks the widest draws would dominate the mean covariance.
+        sizes = (white**2).sum(axis=(1, 2))
+        weights = weights * np.minimum(1, 3 * np.median(sizes) / np.maximum(sizes, 1e-300))
+        covariance = np.tensordot(weights, white @ white.mT, 1)
+        root = unit @ np.linalg.cholesky(covariance + unit_share[..., None] * np.eye(len(unit)))
+        variance = (root**2).sum(axis=2)
+    scale = np.where(log_scale, np.minimum(scale, np.sqrt(1 + log_variance / variance)), scale)
+    # The shares are tasks / (n + 1), or tasks / (n + their sum) if that is more than 1.
+    rest = (min(n, _LOW_RANK_TASKS) if low_rank else n) + max(1 - tasks.sum(), 0)
+    root = scale * root if body.diagonal else scale[..., None] * root
+    tails = Gaussians(np.log(tasks[:, 0] / rest), centre + log_shift * log_scale, root)
+    if low_rank:
+        prior = GaussianPrior.of(prior.params, concatenate(body, take(tails, slice(1))))
+        tails = take(tails, slice(1, None))
+    return _reweighted(prior._replace(tails=tails), prior.body.log_weights, tails.log_weights)
 
 
-def restrain(
-    program: Program, state: State, training: Training, components: int, exact: Any = None
-) -> State:
-    """Lower the weight of any component that would take over the predictive mean or SD.
+def limit_weights(
+    program: Program, prior: GaussianPrior, tasks: Ragged, closed_form: bool
+) -> GaussianPrior:
+    """Lower the weight of any Gaussian that would dominate the predictive mean or SD.
 
-    Under a log link, a component a few times wider has a mean thousands of times higher.
-    `exact(program, state, rows)` gives the logs of each component's mean and mean square at
-    each row; the first is NaN for a target that may be negative.
+    Under a log link, a Gaussian a few times wider has a mean thousands of times higher.
     """
-    found = (exact or _sampled_moments)(program, state, sample_rows(training, _ROWS))
+    if closed_form and dist.LogNormal not in program.analysis.families.values():
+        return prior
+    found = (_lognormal_moments if closed_form else _sampled_moments)(
+        program, prior, sample_rows(tasks, _ROWS)
+    )
     first, second = np.asarray(found, float)
     first = first[:, ~np.isnan(first).all(axis=0)]
     first, second = (np.clip(np.nan_to_num(x, nan=1e4), -1e4, 1e4) for x in (first, second))
-    wide, log_weights = state["wide"], state["log_weights"]
-    # A mixture's own components differ by design, and come round once in every draw.
-    kinds = np.where(wide, 0, np.arange(len(wide)) % components)
-
-    def excess(values: np.ndarray) -> np.ndarray:
-        usual = [np.median(values[~wide & (kinds == k)], axis=0) for k in range(kinds.max() + 1)]
-        return values - np.where(wide[:, None], np.max(usual, axis=0), np.array(usual)[kinds])
-
-    over = excess(first) - _LEEWAY / span(len(training.tasks))[1]
+    (first, _), (second, of_tails) = prior.split(first), prior.split(second)
+    # Each draw is compared with the median draw of the same component.
+    over = first - np.median(first, axis=0) - _LOG_MEAN_EXCESS / span(len(tasks))[1]
+    body = prior.body.log_weights
     if over.size:
-        typical, worst = np.median(over, axis=1), over.max(axis=1) - np.log(_WORST_ROW)
-        log_weights = log_weights - np.maximum(np.maximum(typical, worst), 0) * ~wide
-    cap = np.where(wide, np.log(0.5) - excess(second).max(axis=1), 0)
-    return _reweighed(state, np.minimum(log_weights, cap))
+        typical, worst = np.median(over, axis=2), over.max(axis=2) - np.log(_WORST_ROW)
+        body = body - np.maximum(np.maximum(typical, worst), 0)
+    excess = (of_tails - np.median(second, axis=0).max(axis=0)).max(axis=1)
+    return _reweighted(prior, body, np.minimum(prior.tails.log_weights, np.log(0.5) - excess))
 
 
-def _reweighed(state: State, log_weights: np.ndarray) -> State:
-    return state | {"log_weights": log_weights - logsumexp(log_weights)}
+def grid_tail(lattice: Lattice, weights: np.ndarray, scale: float = _GRID_SCALES[0]) -> np.ndarray:
+    """The log-weights of a wider Gaussian, with each group's mass as the model wrote it."""
+    mean = weights @ lattice.coordinates
+    gaps = lattice.coordinates - mean
+    covariance = scale**2 * (gaps.T * weights @ gaps + lattice.cell_covariance())
+    return lattice.log_gaussian(mean, covariance) + lattice.log_masses(lattice.log_written)
+
+
+def limited_grid_tail(table: LikelihoodTable, weights: np.ndarray, n: int) -> np.ndarray:
+    """The widest tail that raises no unbounded positive mean by over a third."""
+    columns = table.tasks.rows.columns
+    ends = gather({k: np.stack([v.min(axis=0), v.max(axis=0)]) for k, v in columns.items()})
+    extremes = {k: np.stack([v.min(axis=(0, 1)), v.max(axis=(0, 1))]) for k, v in ends.items()}
+    means = np.asarray(_unbounded_means(table.program, table.lattice.points, table.phi, extremes))
+    means = np.nan_to_num(means, posinf=np.finfo(means.dtype).max ** 0.5)
+    for scale in _GRID_SCALES:
+        log_tail = grid_tail(table.lattice, weights, scale)
+        if np.all(np.exp(log_tail) @ means <= (1 + (n + 1) / 3) * weights @ means):
+            break
+    return log_tail
+
+
+def _reweighted(prior: GaussianPrior, body: np.ndarray, tails: np.ndarray) -> GaussianPrior:
+    log_total = logsumexp(np.append(body, tails))
+    return prior._replace(
+        body=prior.body._replace(log_weights=body - log_total),
+        tails=prior.tails._replace(log_weights=tails - log_total),
+    )
+
+
+def _target_moments(program: Program, values: Values, columns: Any) -> Array:
+    """For each number observed: its mean, its variance, and whether it is positive and bounded."""
+    found = [jnp.array([1.0, 1.0, 0.0, 0.0])[:, None]]
+    for target, fn in program.distributions(values, columns).items():
+        if (known := moments(fn := corrected(fn))) is not None:
+            ones = jnp.ones(columns[target].shape)
+            excluded = [~fn.support.check(value * ones).any() for value in (-1, 1e30)]
+            parts = [jnp.broadcast_to(x, ones.shape) for x in (*known, *excluded)]
+            found.append(jnp.stack(parts).reshape(4, -1))
+    return jnp.hstack(found)
 
 
 @partial(jax.jit, static_argnums=0)
-def _sampled_moments(program: Program, state: State, rows: Rows) -> Array:
-    def by_row(z: Array, phi: Array) -> Array:
-        found = [jnp.ones((3, 1)).at[2].set(0)]
-        for target, fn in program.distributions(program.values(z, phi), rows.columns).items():
-            if (known := moments(fn := corrected(fn))) is not None:
-                shape = rows.columns[target].shape
-                positive = ~fn.support.check(-jnp.ones(shape)).any()
-                parts = [jnp.broadcast_to(x, shape) for x in (*known, positive)]
-                found.append(jnp.stack(parts).reshape(3, -1))
-        return jnp.hstack(found)
+def _unbounded_means(program: Program, points: Values, phi: Array, columns: Any) -> Array:
+    def at(point: Values) -> Array:
+        mean, _, positive, bounded = _target_moments(program, program.shared(phi) | point, columns)
+        return jnp.where(positive > bounded, mean, 0.0)
 
-    usual, _, positive = by_row(jnp.median(state["mean"], axis=0), state["params"])
+    return jax.vmap(at)(points)
+
+
+@partial(jax.jit, static_argnums=0)
+def _sampled_moments(program: Program, prior: GaussianPrior, rows: Rows) -> Array:
+    """The logs of each Gaussian's mean (NaN if it may be negative) and mean square, by row."""
+
+    def at(z: Array, phi: Array) -> Array:
+        return _target_moments(program, program.values(z, phi), rows.columns)
+
+    usual, _, positive, _ = at(jnp.median(prior.flat().mean, axis=0), prior.params)
 
     def one(mean: Array, root: Array, phi: Array) -> Array:
         gaussian = Gaussians(jnp.zeros(1), mean[None], root[None])
-        component, standard, log_weights = gaussian.points(_POINTS)
-        z, weights = gaussian.at(component, standard), jnp.exp(log_weights)
-        means, variances, _ = jax.vmap(by_row, (0, None), 1)(z, phi)
+        which, standard, log_weights = gaussian.points(_POINTS)
+        z, weights = gaussian.at(which, standard), jnp.exp(log_weights)
+        means, variances, *_ = jax.vmap(at, (0, None), 1)(z, phi)
         first = jnp.where(positive, weights @ means, jnp.nan)
         return jnp.log(jnp.stack([first, weights @ ((means - usual) ** 2 + variances)]))
 
-    return jax.vmap(one, out_axes=1)(state["mean"], state["root"], component_params(state))
+    return prior.map(one).swapaxes(0, 1)
+
+
+@partial(jax.jit, static_argnums=0)
+def _lognormal_moments(program: Program, prior: GaussianPrior, rows: Rows) -> Array:
+    """The same in closed form, which includes tails that no set of points reaches."""
+    belief, found = exact.posterior(program, prior, rows.masked(False)).belief, []
+    for target in (k for k, kind in program.analysis.families.items() if kind is dist.LogNormal):
+        log_weights, fns = exact.predictive(program, prior, belief, rows.columns, target)
+        loc, sd = (leaf.reshape(*log_weights.shape, -1) for leaf in (fns.loc, fns.scale))
+        log_weights = jax.nn.log_softmax(log_weights, axis=1)[..., None]
+        terms = jnp.stack([log_weights + k * loc + (k * sd) ** 2 / 2 for k in (1, 2)])
+        found.append(jax.nn.logsumexp(terms, axis=2))
+    return jnp.concatenate(found, axis=2)

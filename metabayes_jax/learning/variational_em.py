@@ -1,8 +1,7 @@
-"""Variational EM: the tasks' guides, then the closed-form prior step, in turn."""
+"""Variational EM: the E step fits each task's guide, and the M step is in closed form."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,145 +9,184 @@ import numpy as np
 import optax
 from scipy.special import logsumexp
 
-from ..data.tasks import Ragged
+from ..data.chunks import chunks, map_tasks
+from ..data.tasks import Ragged, Rows
 from ..errors import DataError, listing, warn
-from ..methods.base import State, Training
+from ..inference import variational
+from ..inference.variational import Expectations, GuideFit
+from ..kernels.axes import take
 from ..model.program import Program
 from ..model.sites import constrained
 from ..model.written import written_gaussian
+from ..priors.gaussian import GaussianPrior, Gaussians
 from ..runtime.devices import span, total
 from ..runtime.loop import Advance, run
 from .bfgs import definite_inverse
-from .hyperprior import Frame
-from .marginal import collapsed_noise
-from .separation import log_f, log_f_slopes
+from .empirical_bayes import UNCONVERGED, Estimate, collapsed_noise, estimate_prior
+from .hyperprior import Parameterisation, Scaling
+from .linear import site_evidence, statistics_chunks
+from .marginal import MarginalLikelihood
+from .separation import log_f, log_f_curvature, log_f_gradient
+from .training import Training
 
-NEWTON_PARAMS = 64
-_EXACT_STEPS, _NOISY_STEPS = 500, 100
+_EXACT_STEPS, _STOCHASTIC_STEPS = 500, 100
 
 
-class Expected(NamedTuple):
-    """The tasks' guides under each component, led by (task, component).
+class _Iterate(NamedTuple):
+    """`previous` is the prior before the last M step; `stalled` counts steps that gained little."""
 
-    Attributes:
-        gradient, curvature: Of the expected log-likelihood in `phi`.
-        site: Its gradient and curvature in the latents, where the guide is standard normal.
-    """
+    prior: GaussianPrior
+    previous: GaussianPrior
+    optimizer_state: Any
+    best: float = -np.inf
+    stalled: int = 0
+    damping: float = 0.05
+    variance_ratio: float = 0.0
 
+
+@dataclass(frozen=True)
+class VariationalEM:
+    """One fit. `scaling` is None for a diagonal prior; `optimizer` is for many params."""
+
+    svi: GuideFit
+    program: Program
+    training: Training
+    scaling: Scaling | None
+    calibrate: bool
+    batch_size: int
+    optimizer: Any
+
+    def estimate(self, components: int) -> Estimate:
+        """With all tasks in each step and few latents, steps are deterministic and converge.
+
+        Otherwise it is stochastic EM, and the second half of the run averages over its steps.
+        """
+        program, training, start = self.program, self.training, self._start(components)
+        newton = program.param_size <= variational.NEWTON_PARAMS
+        exact = self.batch_size == training.n_tasks and self.scaling is not None and newton
+        steps = training.steps or (_EXACT_STEPS if exact else _STOCHASTIC_STEPS)
+        optimizer = self.optimizer or optax.adam(optax.cosine_decay_schedule(0.02, steps))
+        first = _Iterate(start, start, () if newton else optimizer.init(start.params))
+        result = run(partial(self._step, exact, steps, optimizer), first, steps, training)
+        info = result.info() | {"log_evidence": float(result.objective[-1])}
+        if not exact:
+            early, late = np.array_split(result.objective[-max(steps // 2, 2) :], 2)
+            error = np.sqrt(early.var() / len(early) + late.var() / len(late)) if steps > 7 else 0
+            info["log_evidence"] = float(np.mean(late if len(late) else early))
+            info["converged"] = bool(steps > 7 and late.mean() - early.mean() < 3 * error)
+        elif not result.converged and training.steps is None:
+            warn(UNCONVERGED)
+        prior = result.carry.prior
+        if self.scaling is None:
+            return Estimate(prior, info, prior.body.root[0, 0])
+        info |= {"variance_ratio": max(float(result.carry.variance_ratio), 0)}
+        estimate = Estimate(prior, info | {"coefficients": program.size}, self.scaling.unit)
+        return self._with_likelihood(estimate, self.scaling) if self.calibrate else estimate
+
+    def _start(self, components: int) -> GaussianPrior:
+        size, phi, scaling = self.program.size, self.training.params, self.scaling
+        if scaling is None:
+            # A network's weights start at a draw, as equal ones would stay equal.
+            written = written_gaussian(self.program, phi, diagonal=True)
+            noise = np.random.default_rng(self.training.seed).normal(size=(components, size))
+            mean, root = written.mean + written.root * noise, 0.3 * written.root
+        else:
+            offsets = np.linspace(-1, 1, components) * (components > 1)
+            mean = scaling.origin + np.outer(offsets, scaling.unit.sum(axis=1) / np.sqrt(size))
+            root, phi = 0.7 * scaling.unit, scaling.params
+        equal = np.full(components, -np.log(components))
+        return GaussianPrior.of(phi, Gaussians(equal, mean, np.stack([root] * components)))
+
+    def _step(
+        self, exact: bool, steps: int, optimizer: Any, at: _Iterate, done: int, left: int
+    ) -> Advance:
+        tasks, seed, prior = self.training.tasks, self.training.seed, at.prior
+        (first, n), size = span(len(tasks)), self.program.size
+        chosen = np.sort(np.random.default_rng((seed, done)).choice(n, self.batch_size, False))
+        mine = chosen[(chosen >= first) & (chosen < first + len(tasks))] - first
+        batch = tasks.take(mine if len(mine) else np.zeros(1, int))
+        found = self._e_step(prior, batch, seed + done * (not exact))
+        sums = total(_sums(prior.flat(), take(found, slice(len(mine))), batch))
+        share, newton = self.batch_size / n, sums.curvature is not None
+        objective, gradient, curvature = sums.elbo / share, sums.gradient, sums.curvature
+        if newton and self.calibrate and self.scaling and self.scaling.link is not None:
+            link, shift = self.scaling.link[size:, size:], prior.params - self.scaling.params
+            objective += log_f(link @ shift)
+            gradient = gradient + share * log_f_gradient(link, shift)
+            curvature = curvature + share * log_f_curvature(link, shift)
+        if exact and newton and objective < at.best - 0.1 and at.damping < 1e3:
+            # Levenberg-Marquardt: the step on the params overshot, so undo it and damp it more.
+            return Advance(
+                at._replace(prior=at.previous, damping=30 * at.damping, stalled=0), at.best
+            )
+        rate = 1.0 if exact else max(done - steps // 2, 1) ** -0.7
+        step, state = np.zeros(0), at.optimizer_state
+        if newton:
+            step = rate * definite_inverse(curvature, at.damping) @ gradient
+            step /= max(np.abs(step * constrained(self.program.params)).max(), 1)
+        elif self.program.params:
+            step, state = optimizer.update(-gradient / self.batch_size, state, prior.params)
+        if (ratio := sums.variance_ratio / sums.rows) > 1e11:
+            raise collapsed_noise()
+        # Calibration refines the fit, so it need not be as close.
+        tolerance = (1e-2 if self.calibrate else 1e-4) * max(n / 50, 1)
+        stalled = (at.stalled + 1) * (objective - at.best < tolerance)
+        moved = GaussianPrior.of(prior.params + np.asarray(step), _m_step(prior.flat(), sums, rate))
+        damping = max(at.damping / 2, 1e-4) if exact else at.damping
+        following = _Iterate(moved, prior, state, max(objective, at.best), stalled, damping, ratio)
+        return Advance(following, objective, exact and stalled >= 3)
+
+    def _e_step(self, prior: GaussianPrior, tasks: Ragged, seed: int) -> Expectations:
+        compiled = partial(_expectations, self.svi, self.program, jax.device_put(prior), seed)
+        parts = chunks(tasks, 256, 4 * (prior.body.mean.size + self.program.param_size))
+        return map_tasks(lambda chunk: compiled(chunk.rows), parts, len(tasks))
+
+    def _with_likelihood(self, estimate: Estimate, scaling: Scaling) -> Estimate:
+        """Approximate each task's likelihood by a Gaussian site, as in expectation propagation.
+
+        The marginal likelihood is then as cheap as a linear model's. The params stay fixed.
+        """
+        tasks, size, body = self.training.tasks, self.program.size, estimate.prior.flat()
+        # The guides are fitted under one Gaussian that covers the mixture, and is not singular.
+        centre, root = body.moments()
+        white = np.linalg.solve(scaling.unit, root)
+        root = scaling.unit @ np.linalg.cholesky(white @ white.T + 0.05 * np.eye(size))
+        cover = body._replace(mean=0 * body.mean + centre, root=0 * body.root + root)
+        found = self._e_step(GaussianPrior.of(estimate.prior.params, cover), tasks, 0)
+        parts = statistics_chunks(_site_statistics(found, tasks.sizes, scaling.origin), 1)
+        none = dict.fromkeys(("params", "param_centre", "param_scale", "log_params"), np.zeros(0))
+        link = None if scaling.link is None else scaling.link[:size, :size]
+        scaling = scaling._replace(**none, link=link, coupling=None)
+        form = Parameterisation(size, len(body.mean), calibrate=True)
+        likelihood = MarginalLikelihood(site_evidence, parts, scaling, form)
+        mode = estimate_prior(likelihood, replace(self.training, steps=None, checkpoint=None))
+        prior = mode.prior._replace(params=estimate.prior.params)
+        return mode._replace(prior=prior, info=estimate.info)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _expectations(
+    svi: GuideFit, program: Program, prior: GaussianPrior, seed: int, chunk: Rows
+) -> Expectations:
+    one = partial(variational.expectations, svi, program)
+    return jax.vmap(lambda rows: prior.map(partial(one, rows, jax.random.key(seed))))(chunk)
+
+
+class _Sums(NamedTuple):
+    """Sums over tasks. The moments are by component, weighted by responsibility, about its mean."""
+
+    weight: Any
+    first: Any
+    second: Any
     elbo: Any
-    mean: Any
-    root: Any
+    rows: Any
     gradient: Any
     curvature: Any
-    site: Any
+    variance_ratio: Any
 
 
-class Schedule(NamedTuple):
-    """`rough` is for a fit that calibration will refine. `link` is for the params' log-F prior."""
-
-    batch: int
-    optimizer: Any
-    rough: bool
-    link: Any = None
-
-
-def first_state(
-    program: Program, training: Training, frame: Frame | None, components: int
-) -> State:
-    random = np.random.default_rng(training.seed)
-    if frame is None:
-        # A network's weights start at a draw, as equal ones would stay equal.
-        written = written_gaussian(program, training.params, diagonal=True)
-        mean = written.mean + written.root * random.normal(size=(components, program.size))
-        root, params = 0.3 * written.root, training.params
-    else:
-        offsets = np.linspace(-1, 1, components) * (components > 1)
-        mean = frame.origin + np.outer(offsets, frame.unit.sum(axis=1) / np.sqrt(program.size))
-        root, params = 0.7 * frame.unit, frame.params
-    return {
-        "log_weights": np.full(components, -np.log(components)),
-        "mean": mean,
-        "root": np.stack([root] * components),
-        "wide": np.zeros(components, bool),
-        "params": params,
-    }
-
-
-def alternate(
-    expect: Callable[[State, Ragged, int], Expected],
-    program: Program,
-    start: State,
-    training: Training,
-    schedule: Schedule,
-) -> tuple[State, dict[str, Any]]:
-    """With all tasks in each step and few latents, steps repeat exactly and stop by themselves.
-
-    Otherwise they are noisy, and the second half of the run averages over them.
-    """
-    tasks, (first, n) = training.tasks, span(len(training.tasks))
-    exact = schedule.batch == n and start["root"].ndim == 3 and program.param_size <= NEWTON_PARAMS
-    steps = training.steps or (_EXACT_STEPS if exact else _NOISY_STEPS)
-    optimizer = schedule.optimizer or optax.adam(optax.cosine_decay_schedule(0.02, steps))
-    reach = np.where(constrained(program.params), 1.0, np.inf)
-    tolerance = (1e-2 if schedule.rough else 1e-4) * max(n / 50, 1)
-
-    def advance(carry: dict[str, Any], done: int, left: int) -> Advance:
-        state, memory = carry["state"], carry["memory"]
-        random = np.random.default_rng((training.seed, done))
-        chosen = np.sort(random.choice(n, schedule.batch, replace=False)) - first
-        mine = chosen[(chosen >= 0) & (chosen < len(tasks))]
-        batch = tasks.take(mine if len(mine) else np.zeros(1, int))
-        found = expect(state, batch, training.seed + done * (not exact))
-        sums = total(_sums(state, jax.tree.map(lambda x: x[: len(mine)], found), batch))
-        shift, share = state["params"] - start["params"], schedule.batch / n
-        objective, damping = sums["elbo"] / share, carry["damping"]
-        if schedule.link is not None and "curvature" in sums:  # Adam's few steps cannot run away
-            objective += log_f(schedule.link @ shift)
-            for name, term in zip(("gradient", "curvature"), log_f_slopes(schedule.link, shift)):
-                sums[name] = sums[name] + share * term
-        if exact and "curvature" in sums and objective < carry["best"] - 0.1 and damping < 1e3:
-            # The Newton step on the params overshot: go back, and take a shorter one.
-            retreat = {"state": carry["before"], "damping": 30 * damping, "idle": 0}
-            return Advance(carry | retreat, carry["best"])
-        rate = 1.0 if exact else max(done - steps // 2, 1) ** -0.7
-        moved = _prior_step(state, sums, rate)
-        if "curvature" in sums:
-            step = rate * definite_inverse(sums["curvature"], damping) @ sums["gradient"]
-            moved["params"] = state["params"] + step / max(np.max(np.abs(step) / reach), 1)
-        elif program.params:
-            update, memory = optimizer.update(
-                -sums["gradient"] / schedule.batch, memory, state["params"]
-            )
-            moved["params"] = state["params"] + np.asarray(update)
-        spread = sums["spread"] / sums["rows"]
-        if spread > 1e11:
-            raise collapsed_noise()
-        idle = (carry["idle"] + 1) * (objective - carry["best"] < tolerance)
-        progress = {"best": max(objective, carry["best"]), "idle": idle, "spread": spread}
-        progress |= {"before": state, "damping": max(damping / 2, 1e-4) if exact else damping}
-        return Advance(
-            {"state": moved, "memory": memory} | progress, objective, exact and idle >= 3
-        )
-
-    memory = optimizer.init(start["params"]) if program.param_size > NEWTON_PARAMS else ()
-    carry = {"state": start, "memory": memory, "best": -np.inf, "idle": 0, "spread": 0.0}
-    result = run(advance, carry | {"before": start, "damping": 0.05}, steps, training)
-    info = result.info() | {"log_evidence": float(result.objective[-1])}
-    if not exact:
-        earlier, later = np.array_split(result.objective[-max(steps // 2, 2) :], 2)
-        noise = np.sqrt(earlier.var() / len(earlier) + later.var() / len(later)) if steps > 7 else 0
-        info["log_evidence"] = float(np.mean(later if len(later) else earlier))
-        info["converged"] = bool(steps > 7 and later.mean() - earlier.mean() < 3 * noise)
-    elif not result.converged and training.steps is None:
-        warn("The fit of the prior did not converge. Check the model, or give it more steps.")
-    if start["root"].ndim == 3:
-        info["spread"] = (max(float(result.carry["spread"]), 0), program.size)
-    return result.carry["state"], info
-
-
-def _sums(state: State, found: Expected, tasks: Ragged) -> dict[str, Any]:
-    """Sums over tasks, weighted by each component's share of them, about the prior's means."""
-    joint = np.nan_to_num(state["log_weights"] + found.elbo, nan=-np.inf, neginf=-np.inf)
+def _sums(prior: Gaussians, found: Expectations, tasks: Ragged) -> _Sums:
+    joint = np.nan_to_num(prior.log_weights + found.elbo, nan=-np.inf, neginf=-np.inf)
     if (failed := ~np.isfinite(joint).any(axis=1)).any():
         raise DataError(
             f"SVI failed on task {listing(tasks.ids[: len(failed)][failed])}: the likelihood is "
@@ -156,61 +194,44 @@ def _sums(state: State, found: Expected, tasks: Ragged) -> dict[str, Any]:
         )
     found = jax.tree.map(lambda leaf: np.nan_to_num(leaf.astype(float)), found)
     elbo = logsumexp(joint, axis=1)
-    shares, gaps, root = np.exp(joint - elbo[:, None]), found.mean - state["mean"], found.root
-    diagonal = root.ndim == 3
-    second = (
-        gaps**2 + root**2 if diagonal else gaps[..., None] * gaps[..., None, :] + root @ root.mT
+    shares, gaps, root = np.exp(joint - elbo[:, None]), found.mean - prior.mean, found.root
+    if prior.diagonal:
+        second, ratio = gaps**2 + root**2, np.zeros(())
+    else:
+        second = gaps[..., None] * gaps[..., None, :] + root @ root.mT
+        relative = np.linalg.solve(root, prior.root)
+        ratio = np.einsum("tc,tcia,tcij,tcja", shares, relative, found.site[1], relative)
+    moments = (np.einsum("tc,tc...->c...", shares, x) for x in (np.ones_like(shares), gaps, second))
+    in_params = jax.tree.map(
+        lambda x: np.tensordot(shares, x, 2), (found.gradient, found.curvature)
     )
-    each = {"weight": np.ones_like(shares), "first": gaps, "second": second}
-    sums = {name: np.einsum("tc,tc...->c...", shares, value) for name, value in each.items()}
-    sums |= {"elbo": elbo.sum(), "rows": tasks.sizes[: len(elbo)].sum(), "spread": np.zeros(())}
-    sums["gradient"] = np.tensordot(shares, found.gradient, 2)
-    if found.curvature is not None:
-        sums["curvature"] = np.tensordot(shares, found.curvature, 2)
-    if found.site is not None:
-        relative = np.linalg.solve(root, state["root"])
-        sums["spread"] = np.einsum("tc,tcia,tcij,tcja", shares, relative, found.site[1], relative)
-    return sums
+    return _Sums._make([*moments, elbo.sum(), tasks.sizes[: len(elbo)].sum(), *in_params, ratio])
 
 
-def _prior_step(state: State, sums: dict[str, Any], rate: float) -> State:
-    """The Gaussians closest to the mean of the posteriors, `rate` of the way there."""
-    old, root = np.exp(state["log_weights"]), state["root"]
-    per_task = rate / sums["weight"].sum()
-    kept = (1 - rate) * old + 1e-9  # a component that loses every task stays where it is
-    weights = kept + per_task * sums["weight"]
-    shift = per_task * sums["first"] / weights[:, None]
-    before = root**2 if root.ndim == 2 else root @ root.mT
-    second = ((kept * before.T + per_task * sums["second"].T) / weights).T
-    if root.ndim == 2:
+def _m_step(prior: Gaussians, sums: _Sums, rate: float) -> Gaussians:
+    """Match the moments of the mean of the posteriors, `rate` of the way."""
+    per_task = rate / sums.weight.sum()
+    kept = (1 - rate) * np.exp(prior.log_weights) + 1e-9  # a component with no tasks stays put
+    weights = kept + per_task * sums.weight
+    shift = per_task * sums.first / weights[:, None]
+    before = prior.root**2 if prior.diagonal else prior.root @ prior.root.mT
+    second = ((kept * before.T + per_task * sums.second.T) / weights).T
+    if prior.diagonal:
         root = np.sqrt(np.maximum(second - shift**2, 1e-4 * before))
     else:
         root = np.linalg.cholesky(second - shift[..., None] * shift[:, None] + 1e-9 * before)
-    moved = {"log_weights": np.log(weights / weights.sum()), "mean": state["mean"] + shift}
-    return state | moved | {"root": root}
+    return Gaussians(np.log(weights / weights.sum()), prior.mean + shift, root)
 
 
-def loosened(state: State, unit: np.ndarray) -> State:
-    """Every component as one Gaussian that covers the mixture, and is nowhere collapsed."""
-    weights, n = np.exp(state["log_weights"]), len(state["mean"])
-    gaps = state["mean"] - weights @ state["mean"]
-    white = np.linalg.solve(unit, np.concatenate([state["root"], gaps[..., None]], axis=2))
-    covariance = np.tensordot(weights, white @ white.mT, 1) + 0.05 * np.eye(len(unit))
-    root = np.stack([unit @ np.linalg.cholesky(covariance)] * n)
-    return state | {"mean": state["mean"] - gaps, "root": root}
-
-
-def site_statistics(found: Expected, sizes: np.ndarray, origin: np.ndarray) -> np.ndarray:
-    """The Gaussian stand-ins for the tasks' likelihoods, as flat statistics about `origin`."""
-    mean, root, (slope, bend) = jax.tree.map(
-        lambda x: x[:, 0], (found.mean, found.root, found.site)
-    )
-    values, vectors = np.linalg.eigh((bend + bend.mT) / 2)
+def _site_statistics(found: Expectations, sizes: np.ndarray, origin: np.ndarray) -> np.ndarray:
+    """The tasks' Gaussian sites, as flat statistics about `origin`."""
+    mean, root, (slope, curvature) = take((found.mean, found.root, found.site), np.s_[:, 0])
+    values, vectors = np.linalg.eigh((curvature + curvature.mT) / 2)
     slope = np.einsum("tij,ti->tj", vectors, slope)
-    # A slope with no curvature to stop it would promise unbounded evidence.
+    # A gradient with no curvature would make the evidence unbounded.
     values = np.sqrt(np.maximum(values, np.clip(slope**2 / 9, 1e-12, 0.1)))
     design = values[..., None] * vectors.mT @ np.linalg.inv(root)
-    misfit = np.einsum("tij,tj->ti", design, origin - mean) - slope / values
-    design = np.concatenate([design, misfit[..., None]], axis=2)
+    residual = np.einsum("tij,tj->ti", design, origin - mean) - slope / values
+    design = np.concatenate([design, residual[..., None]], axis=2)
     gram = (design.mT @ design).reshape(len(design), -1).T
     return np.vstack([gram, sizes, np.zeros(len(sizes))])

@@ -1,68 +1,28 @@
 """The one protocol behind `fit`, `adapt` and `predict`."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax
 from jax import Array
 
-from ..data.tasks import Ragged, Rows
+from ..data.tasks import Rows
 from ..distributions import stack
 from ..errors import require_choice, require_count
+from ..inference.results import Adapted, Atoms, Belief
+from ..kernels.axes import choose, take
+from ..learning.training import Training
 from ..model.program import Program, Values
-from ..runtime.loop import Control
 
-# Nested dicts of arrays, so that they can be saved. A state's "params" entry is `phi`.
-State = dict[str, Any]
-Belief = dict[str, Any]
+# What a method learns: one of the library's typed priors, or a dict of arrays. Either has `params`.
+State = Any
 
 
-@dataclass(frozen=True)
-class Training(Control):
-    """What a method learns from.
-
-    Attributes:
-        tasks: This process's tasks. With a sampler, a fixed set drawn from it.
-        sampler: Draws the rows of one fresh task from a key, under `jit`.
-        params: `phi` at the values written in the model.
-        steps: The user's choice, or None for the method's own.
-    """
-
-    tasks: Ragged
-    sampler: Callable[[Array], Rows] | None
-    params: Any
-    steps: int | None
-    seed: int = 0
-
-
-class Adapted(NamedTuple):
-    """One task's posterior.
-
-    Attributes:
-        belief: Arrays whose shapes do not depend on the number of rows.
-        log_evidence: None for a method that has none.
-        flags: Booleans that become warnings or errors; `adaptation.py` has their wording.
-    """
-
-    belief: Belief
-    log_evidence: Array | None = None
-    flags: dict[str, Array] | None = None
-
-
-class Atoms(NamedTuple):
-    """A posterior as weighted points. Params missing from `values` come from the state."""
-
-    log_weights: Array  # (atom,), normalised
-    values: Values  # led by the atom axis
-
-
-def choose(key: Array, log_weights: Array, n: int) -> Array:
-    """`n` positions drawn by weight, in memory that does not grow with `n` times the weights."""
-    return jax.random.choice(key, len(log_weights), (n,), p=jax.numpy.exp(log_weights))
+def shared_params(state: State) -> Any:
+    """`phi`."""
+    return state["params"] if isinstance(state, Mapping) else state.params
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +48,7 @@ class Method(ABC):
 
     @abstractmethod
     def fit(self, program: Program, training: Training) -> tuple[State, dict[str, Any]]:
-        """Return the state as NumPy arrays, and plain facts for `Prior.info`."""
+        """Return the state, of NumPy arrays, and plain facts for `Prior.info`."""
 
     @abstractmethod
     def infer(self, program: Program, state: State, rows: Rows, key: Array) -> Adapted:
@@ -108,7 +68,10 @@ class Method(ABC):
         key: Array,
     ) -> tuple[Array, Any]:
         """A mixture for the target at each row: log-weights, and a stack of distributions."""
-        atoms, shared = self.atoms(program, state, belief, key), program.shared(state["params"])
+        atoms, shared = (
+            self.atoms(program, state, belief, key),
+            program.shared(shared_params(state)),
+        )
 
         def distribution(values: Values) -> Any:
             return program.distributions(shared | values, columns)[target]
@@ -130,26 +93,38 @@ class Method(ABC):
         """`n` draws from that mixture. With the same key, other rows get the same draws."""
         log_weights, fns = self.predictive(program, state, belief, columns, target, key)
         chosen = choose(jax.random.fold_in(key, 1), log_weights, n)
-        return jax.tree.map(lambda leaf: leaf[chosen], fns)
+        return take(fns, chosen)
 
     def draw(self, program: Program, state: State, belief: Belief, key: Array, n: int) -> Values:
         """`n` independent draws of the sites that `atoms` covers."""
         atoms = self.atoms(program, state, belief, key)
         chosen = choose(jax.random.fold_in(key, 1), atoms.log_weights, n)
-        return jax.tree.map(lambda leaf: leaf[chosen], atoms.values)
+        return take(atoms.values, chosen)
 
-    def breadth(self, state: State) -> int:
+    def task_prior(self, state: State, attributes: Array | None) -> State:
+        """The state that `infer` gets for a task with these attributes."""
+        return state
+
+    def row_cost(self, state: State) -> int:
         """About how many numbers one row takes to adapt or predict; it sets chunk sizes."""
         return max(leaf.size for leaf in jax.tree.leaves(state))
 
-    def samples_posterior(self, program: Program) -> bool:
-        """Whether the atoms are a sample from a continuous posterior whose evidence is accurate.
+    def breadth(self, state: State) -> int:
+        """The released name of `row_cost`. A subclass may override either."""
+        return self.row_cost(state)
 
-        The density of a row that few atoms come near is then taken as a ratio of evidences.
+    def has_tails(self, state: State) -> bool:
+        """Whether the prior has tails so long that they would dominate its moments."""
+        return False
+
+    def sparse_atoms(self, program: Program, belief: Belief, sample_size: Any) -> Any:
+        """Which rows' densities to take as ratios of evidences, as too few atoms lie near them.
+
+        `sample_size` is the effective number of atoms in each row's density.
         """
         return False
 
-    def moments(self, program: Program, state: State) -> tuple[Any, Any] | None:
+    def prior_moments(self, program: Program, state: State) -> tuple[Any, Any] | None:
         """The prior's mean of `z` and a root of its covariance, for checking the residuals."""
         return None
 

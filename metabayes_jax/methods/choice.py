@@ -1,12 +1,11 @@
 """Picking a method from a model's structure."""
 
-from ..model.linearity import linear_structure
 from ..model.program import Program
-from ..model.smoothness import roughness
+from ..model.structure import linear_structure, roughness
 from ..model.written import written_gaussian
+from ..priors.gaussian import FULL_RANK
 from . import conjugate
 from .base import Method
-from .gaussian import FULL_RANK
 from .grid import Grid
 from .laplace import Laplace
 from .variational import Variational
@@ -23,7 +22,7 @@ def choose_method(program: Program, steps: int | None) -> tuple[Method, str]:
         if steps != 0 or written_gaussian(program, program.initial_params()).exact:
             return conjugate.Conjugate(), "the model is linear-Gaussian"
         linear = "the written prior is not Gaussian"
-    if program.size > FULL_RANK or conjugate.has_network(program):
+    if program.size > FULL_RANK or program.has_network:
         return Variational(), "the model is large"
     if rough := roughness(program):
         return Grid() if program.size <= _GRID_LATENTS else Variational(), rough

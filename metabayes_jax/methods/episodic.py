@@ -1,4 +1,4 @@
-"""The options and training of a method that has no inner loop."""
+"""The options and training of a method that learns from episodes."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -8,21 +8,13 @@ import optax
 from jax import Array
 from jax.tree_util import Partial
 
-from ..errors import require_count
-from ..learning.episodes import (
-    Episode,
-    Episodes,
-    Loss,
-    adam,
-    require_optimizer,
-    require_positive,
-    train,
-)
+from ..errors import require_count, require_positive
+from ..learning.episodes import Episode, Episodes, Loss, adam, require_optimizer, train
+from ..learning.training import Training
 from ..model.program import Program
-from ..runtime.loop import Run
-from .base import Method, State, Training
+from .base import Method, State
 
-_STEPS = 2000
+_STEPS, _RATE = 2000, 3e-3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +32,7 @@ class Episodic(Method):
     shots: int = 5
     queries: int = 10
     tasks_per_step: int = 25
-    learning_rate: float = 3e-3
+    learning_rate: float | None = _RATE
     optimizer: optax.GradientTransformation | None = None
     precision: str = "float32"
 
@@ -48,28 +40,34 @@ class Episodic(Method):
         super().__post_init__()
         for option in ("shots", "queries", "tasks_per_step"):
             require_count(option, getattr(self, option))
-        require_positive("learning_rate", self.learning_rate)
+        if self.learning_rate is not None:
+            require_positive("learning_rate", self.learning_rate)
         require_optimizer(self.optimizer)
 
-    def _train(self, program: Program, fixed: State, learned: State, training: Training) -> Run:
-        """Minimise `_loss` over the `learned` part of the state."""
+    def train(
+        self, program: Program, state: State, training: Training, rate: float | None = None
+    ) -> tuple[State, dict[str, Any]]:
+        """Minimise `loss` over the state's `weights`, or over all of it if it has no such field."""
         steps = _STEPS if training.steps is None else training.steps
-        return train(
-            Partial(Loss(_joined_loss, self, program), fixed),
-            learned,
-            self.optimizer or adam(self.learning_rate, steps),
+        part = "weights" in state._fields
+        result = train(
+            Partial(Loss(_loss, self, program), state._replace(weights=None) if part else None),
+            state.weights if part else state,
+            self.make_optimizer(self.learning_rate or rate or _RATE, steps),
             Episodes(self.shots, self.queries, self.tasks_per_step),
             steps,
             training,
         )
+        return state._replace(weights=result.carry) if part else result.carry, result.info()
+
+    def make_optimizer(self, rate: float, steps: int) -> optax.GradientTransformation:
+        return self.optimizer or adam(rate, steps)
 
     @abstractmethod
-    def _loss(self, program: Program, state: State, episode: Episode, key: Array) -> Array:
+    def loss(self, program: Program, state: Any, episode: Episode, step: Array, key: Array) -> Any:
         """The loss of one episode."""
 
 
-def _joined_loss(
-    method: Episodic, program: Program, fixed: State, learned: State, *episode_step_key: Any
-) -> Array:
-    episode, _, key = episode_step_key
-    return method._loss(program, fixed | learned, episode, key)
+def _loss(method: Episodic, program: Program, fixed: State, weights: Any, *episode: Any) -> Array:
+    state = weights if fixed is None else fixed._replace(weights=weights)
+    return method.loss(program, state, *episode)

@@ -2,22 +2,25 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from jaxtyping import Float
 
 from ..data.tasks import Rows
 from ..errors import ModelError
+from ..inference.results import Adapted, Atoms
+from ..kernels.axes import concatenate
 from ..learning.episodes import Episode
+from ..learning.training import Training
 from ..model import classes
 from ..model.program import Program, Values
 from ..model.rules import require_unweighted
 from ..model.written import written_gaussian
-from .base import Adapted, Atoms, Belief, State, Training
 from .episodic import Episodic
 
 _ATOMS = 256
@@ -27,6 +30,21 @@ _FORM = (
     "latent of shape (class, feature) for the centres, and one Categorical target whose logits "
     "are minus half the squared distance from the features to each centre."
 )
+
+
+class PrototypePrior(NamedTuple):
+    """The Gaussian prior of every centre. `concentration` sets the share of unseen classes."""
+
+    params: Float[Any, " param"]
+    mean: Float[Any, " feature"]
+    log_sd: Float[Any, " feature"]
+    concentration: Float[Any, ""]
+
+
+class PrototypeBelief(NamedTuple):
+    counts: Float[Array, " class"]
+    mean: Float[Array, "class feature"]
+    variance: Float[Array, "class feature"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,56 +66,54 @@ class Prototypes(Episodic):
     A task may use fewer classes than the model has.
     """
 
-    def fit(self, program: Program, training: Training) -> tuple[State, dict[str, Any]]:
+    def fit(self, program: Program, training: Training) -> tuple[PrototypePrior, dict[str, Any]]:
         _require_form(program, training)
         dtype, (site,) = jnp.result_type(float), program.latents.values()
         phi = np.asarray(training.params, dtype)
         mean, sd = (
             v.reshape(site.shape) for v in written_gaussian(program, phi, diagonal=True)[:2]
         )
-        prior = {"mean": mean.mean(axis=0), "log_sd": np.log(sd.mean(axis=0))}
-        learned = {
-            # Separate arrays, so that an optimiser can treat matrices as matrices.
-            "network": program.split(phi, program.params),
-            "prior": jax.tree.map(lambda leaf: leaf.astype(dtype), prior),
-            "novelty": classes.first_novelty(),
-        }
-        result = self._train(program, {}, learned, training)
-        state = dict(result.carry)
-        state["params"] = np.asarray(_flat(program, state.pop("network")))
-        return state, result.info()
+        # The params stay separate arrays in training, so that an optimiser can tell the matrices.
+        network, moments = program.split(phi, program.params), (mean.mean(0), np.log(sd.mean(0)))
+        mean, log_sd = (x.astype(dtype) for x in moments)
+        start = PrototypePrior(network, mean, log_sd, classes.initial_concentration())
+        prior, info = self.train(program, start, training)
+        return prior._replace(params=np.asarray(_flat(program, prior.params))), info
 
-    def infer(self, program: Program, state: State, rows: Rows, key: Array) -> Adapted:
-        features = _features(program, state["params"], rows.columns)
+    def infer(self, program: Program, state: PrototypePrior, rows: Rows, key: Array) -> Adapted:
+        features = _features(program, state.params, rows.columns)
         return Adapted(_posterior(program, state, features, rows))
 
-    def atoms(self, program: Program, state: State, belief: Belief, key: Array) -> Atoms:
-        draws = self.draw(program, state, belief, key, _ATOMS)
-        return Atoms(jnp.full(_ATOMS, -np.log(_ATOMS)), draws)
+    def atoms(
+        self, program: Program, state: PrototypePrior, belief: PrototypeBelief, key: Array
+    ) -> Atoms:
+        return Atoms.equal(self.draw(program, state, belief, key, _ATOMS), _ATOMS)
 
-    def draw(self, program: Program, state: State, belief: Belief, key: Array, n: int) -> Values:
-        noise = jax.random.normal(key, (n, *belief["mean"].shape))
-        return dict.fromkeys(program.latents, belief["mean"] + jnp.sqrt(belief["variance"]) * noise)
+    def draw(
+        self, program: Program, state: PrototypePrior, belief: PrototypeBelief, key: Array, n: int
+    ) -> Values:
+        noise = jax.random.normal(key, (n, *belief.mean.shape))
+        return dict.fromkeys(program.latents, belief.mean + jnp.sqrt(belief.variance) * noise)
 
     def predictive(
         self,
         program: Program,
-        state: State,
-        belief: Belief,
+        state: PrototypePrior,
+        belief: PrototypeBelief,
         columns: dict[str, Any],
         target: str,
         key: Array,
     ) -> tuple[Array, Any]:
-        log_probs = _log_probs(state, belief, _features(program, state["params"], columns))
+        log_probs = _log_probs(state, belief, _features(program, state.params, columns))
         return jnp.zeros(1), jax.vmap(dist.discrete.CategoricalLogits)(log_probs[None])
 
-    def breadth(self, state: State) -> int:
-        return max(state["params"].size // 16, 64)
+    def row_cost(self, state: PrototypePrior) -> int:
+        return max(state.params.size // 16, 64)
 
-    def _loss(self, program: Program, state: State, episode: Episode, key: Array) -> Array:
+    def loss(self, program: Program, state: Any, episode: Episode, step: Array, key: Array) -> Any:
         (target,), n = program.targets, len(episode.support.real)
-        rows = jax.tree.map(lambda *parts: jnp.concatenate(parts), *episode)
-        features = _features(program, _flat(program, state["network"]), rows.columns)
+        rows = concatenate(*episode)
+        features = _features(program, _flat(program, state.params), rows.columns)
         support, query = (features[:n], episode.support), (features[n:], episode.query)
         total = jnp.zeros(())
         # The features are nearly all of the cost, so each half also predicts the other.
@@ -107,24 +123,26 @@ class Prototypes(Episodic):
         return total / jnp.maximum(rows.real.sum(), 1)
 
 
-def _posterior(program: Program, state: State, features: Array, rows: Rows) -> Belief:
+def _posterior(
+    program: Program, state: PrototypePrior, features: Array, rows: Rows
+) -> PrototypeBelief:
     (target,), (site,) = program.targets, program.latents.values()
     counts, sums = classes.class_sums(features, rows, target, site.shape[0])
-    prior_variance = jnp.exp(2 * state["prior"]["log_sd"]) + _FLOOR
+    prior_variance = jnp.exp(2 * state.log_sd) + _FLOOR
     variance = 1 / (1 / prior_variance + counts[:, None])
-    mean = variance * (state["prior"]["mean"] / prior_variance + sums)
-    return {"counts": counts, "mean": mean, "variance": variance}
+    mean = variance * (state.mean / prior_variance + sums)
+    return PrototypeBelief(counts, mean, variance)
 
 
-def _log_probs(state: State, belief: Belief, features: Array) -> Array:
+def _log_probs(state: PrototypePrior, belief: PrototypeBelief, features: Array) -> Array:
     """Bayes' rule over the densities `Normal(mean, 1 + variance)`, as (row, class)."""
     # Centred first, since expanding the square cancels digits.
-    x, mean = features - state["prior"]["mean"], belief["mean"] - state["prior"]["mean"]
-    weight, counts = 1 / (1 + belief["variance"]), belief["counts"]
+    x, mean = features - state.mean, belief.mean - state.mean
+    weight, counts = 1 / (1 + belief.variance), belief.counts
     constant = jnp.sum(jnp.log(weight) - weight * mean**2, axis=1)
     log_density = x @ (weight * mean).T + (constant - x**2 @ weight.T) / 2
     logits = log_density + jnp.log(jnp.maximum(counts, 1))
-    return classes.class_log_probs(logits, counts, state["novelty"])
+    return classes.class_log_probs(logits, counts, state.concentration)
 
 
 def _flat(program: Program, network: dict[str, Any]) -> Array:

@@ -14,7 +14,7 @@ from .program import Program, Values
 
 FEATURES = "features"  # the name of a model's deterministic site
 _CATEGORICAL = (dist.discrete.CategoricalProbs, dist.discrete.CategoricalLogits)
-_NOVELTY, _PACE = 0.01, 10.0  # the first concentration; its log learns this much faster
+_CONCENTRATION, _LOG_RATE = 0.01, 10.0  # its initial value, and its log's relative learning rate
 
 
 @lru_cache(maxsize=16)
@@ -45,20 +45,20 @@ def class_sums(values: Array, rows: Rows, target: str, classes: int) -> tuple[Ar
     return member.sum(axis=1), member @ values
 
 
-def first_novelty() -> np.ndarray:
+def initial_concentration() -> np.ndarray:
     """The learned argument of `class_log_probs`, before any training."""
     return np.zeros((), jnp.result_type(float))
 
 
-def class_log_probs(logits: Array, counts: Array, novelty: Array) -> Array:
+def class_log_probs(logits: Array, counts: Array, concentration: Array) -> Array:
     """Normalise `logits` over the classes that have rows, and leave a share for the others.
 
     After `n` rows that share is `a / (a + n)`, as in the Chinese restaurant process, and
-    `novelty` sets `a`. So a model of many classes also serves a task of few.
+    `concentration` sets `a`. So a model of many classes also serves a task of few.
     """
     present = counts > 0
     n, absent = counts.sum(), jnp.sum(~present)
-    log_odds = np.log(_NOVELTY) + _PACE * novelty - jnp.log(jnp.maximum(n, 1))
+    log_odds = np.log(_CONCENTRATION) + _LOG_RATE * concentration - jnp.log(jnp.maximum(n, 1))
     known = jax.nn.log_softmax(jnp.where(present, logits, -1e30))
     known += jnp.where(absent > 0, jax.nn.log_sigmoid(-log_odds), 0.0)
     new = jnp.where(n > 0, jax.nn.log_sigmoid(log_odds), 0.0) - jnp.log(jnp.maximum(absent, 1))

@@ -31,12 +31,27 @@ from .sites import Site, is_factor, is_latent, observed_sites, survey, tracing
 
 Values = dict[str, Any]
 _BLOCK = 1024  # rows per call when checking supports, so that one compilation serves any table
+_NETWORK_PARAMS = 64  # more shared numbers than this are taken to be a network's
 _UNCHECKED: ContextVar[Program | None] = ContextVar("unchecked", default=None)
 
 
 class Argument(NamedTuple):
     shape: tuple[int, ...]  # of one row
     whole: bool
+
+
+class Traits(NamedTuple):
+    """What a model declares about itself, because tracing cannot show it.
+
+    Attributes:
+        network: Whether its params are a neural network's. None judges by their number.
+        generalised_linear: Whether the latents enter through one linear predictor.
+        standardised: Whether its latents are in other units than those that the user sees.
+    """
+
+    network: bool | None = None
+    generalised_linear: bool = False
+    standardised: bool = False
 
 
 class Program:
@@ -56,8 +71,9 @@ class Program:
         model: Callable[..., Any],
         shapes: Mapping[str, Sequence[int]],
         whole: Iterable[str] = (),
+        traits: Traits | None = None,
     ) -> None:
-        self.model = model
+        self.model, self.traits = model, traits or Traits()
         self.arguments = {k: Argument(tuple(shape), k in whole) for k, shape in shapes.items()}
         self.latents, params, self.targets = survey(model, self.example)
         self.written_sites = self.latents | params
@@ -98,6 +114,11 @@ class Program:
     def param_size(self) -> int:
         """The length of `phi`."""
         return sum(site.size for site in self.params.values())
+
+    @property
+    def has_network(self) -> bool:
+        declared = self.traits.network
+        return self.param_size > _NETWORK_PARAMS if declared is None else declared
 
     @property
     def weighted_sites(self) -> list[str]:

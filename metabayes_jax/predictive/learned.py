@@ -1,6 +1,4 @@
-"""What a fit leaves behind, and the compiled calls that map its method over tasks."""
-
-from __future__ import annotations
+"""The result of a fit, and the compiled calls that map its method over tasks."""
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -11,16 +9,19 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
+from jax import Array
 
 from ..data.chunks import Chunk, blocks, chunk_length, chunks, map_tasks
 from ..data.screening import Ranges
 from ..data.table import DEFAULT_TASK, Table, Task
 from ..data.tasks import Ragged, Rows
 from ..errors import listing, warn
-from ..methods.base import Adapted, Belief, Method, State
-from ..model.independence import require_independent_rows
+from ..inference.results import Adapted, Belief
+from ..kernels.axes import take
+from ..methods.base import Method, State, shared_params
 from ..model.program import Program
-from ..model.schema import Schema
+from ..model.protocol import Schema
+from ..priors.gaussian import WrittenPrior
 from ..runtime.devices import precision
 
 
@@ -35,7 +36,7 @@ class Learned:
     task: Task | None
     info: dict[str, Any]
     ranges: Ranges
-    reference: np.ndarray | None  # the `reference_values` of a user's function
+    reference: np.ndarray | None  # see `Schema.reference`
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -58,8 +59,12 @@ class Learned:
         return ids.rename(DEFAULT_TASK)  # they came from Tasks, which has no such columns
 
     @property
-    def breadth(self) -> int:
+    def row_cost(self) -> int:
         return self.method.breadth(self.state)
+
+    @property
+    def params(self) -> np.ndarray:
+        return shared_params(self.state)
 
     def tasks(self, data: Any) -> Ragged:
         tasks = self.schema.tasks(self.program, Table.of(data, self.task))
@@ -69,7 +74,7 @@ class Learned:
     def require_independent(self, rows: Rows) -> None:
         """New rows may show a dependence between rows that the training rows did not."""
         if self.program.analysis.may_couple:
-            require_independent_rows(self.program, rows, self.state["params"])
+            self.schema.verify(self.program, rows, self.params)
 
     def bind(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """Give `fn` its first three arguments: the method, the program and the state."""
@@ -78,13 +83,16 @@ class Learned:
     def adapt(self, tasks: Ragged) -> Adapted:
         """Every task's posterior, as host arrays led by the task axis."""
         compiled = self.bind(_adapt)
-        parts = chunks(tasks, per_row=self.breadth)
-        return map_tasks(lambda chunk: compiled(chunk.rows), parts, len(tasks))
+        parts = (
+            Chunk(places, (rows, take(tasks.attributes, places)))
+            for places, rows in chunks(tasks, per_row=self.row_cost)
+        )
+        return map_tasks(lambda chunk: compiled(*chunk.rows), parts, len(tasks))
 
     @cached_property
-    def blank(self) -> Belief:
+    def prior_belief(self) -> Belief:
         """The prior itself: the belief of one task that has no rows."""
-        if "written" in self.state and (improper := self.program.analysis.improper):
+        if isinstance(self.state, WrittenPrior) and (improper := self.program.analysis.improper):
             warn(
                 f"The written prior of {listing(improper)} is improper, so results for a task "
                 "with no rows have no meaning. Learn a prior, or write a proper one."
@@ -98,21 +106,16 @@ class Learned:
         n = len(jax.tree.leaves(beliefs)[0]) if jax.tree.leaves(beliefs) else 1
 
         def parts() -> Iterator[Chunk]:
-            for index in blocks(np.arange(n), chunk_length(n, cost + self.breadth)):
+            for index in blocks(np.arange(n), chunk_length(n, cost + self.row_cost)):
                 yield Chunk(index, take(beliefs, index))
 
         return map_tasks(lambda chunk: fn(chunk.rows, chunk.places), parts(), n)
 
 
-def take(tree: Any, index: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf[index], tree)
-
-
-def stack(*trees: Any) -> Any:
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *trees)
-
-
 @partial(jax.jit, static_argnums=(0, 1))
-def _adapt(method: Method, program: Program, state: State, rows: Rows) -> Adapted:
-    # One key for all, so that a task's posterior does not depend on its neighbours.
-    return jax.vmap(lambda one: method.infer(program, state, one, jax.random.key(0)))(rows)
+def _adapt(method: Method, program: Program, state: State, *tasks: Any) -> Adapted:
+    def one(rows: Rows, attributes: Array | None) -> Adapted:
+        # One key for all, so that a task's posterior does not depend on the other tasks.
+        return method.infer(program, method.task_prior(state, attributes), rows, jax.random.key(0))
+
+    return jax.vmap(one)(*tasks)

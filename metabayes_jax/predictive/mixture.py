@@ -11,7 +11,7 @@ from jax.scipy.special import logsumexp, ndtri
 from numpyro.distributions import constraints
 
 from ..distributions import cdf, draw, each, first, least_value, log_density, moments
-from ..methods.base import choose
+from ..kernels.axes import choose, take
 
 DRAWS = 4096  # for a family that has no CDF or no moments
 _SEARCH_STEPS = 200
@@ -26,7 +26,7 @@ class Mixture(NamedTuple):
     shape: tuple[int, ...]
 
     def expect(self, fn: Callable[[Any], Array]) -> Array:
-        """The weighted mean of `fn(component)`, ignoring whatever weightless atoms give."""
+        """The weighted mean of `fn(component)`, ignoring atoms of zero weight."""
 
         def term(component: Any, log_weight: Array) -> Array:
             weight, value = jnp.exp(log_weight), fn(component)
@@ -54,7 +54,7 @@ class Mixture(NamedTuple):
     def sample(self, key: Array, n: int) -> Array:
         keys = jax.random.split(key, n + 1)
         chosen = choose(keys[0], self.log_weights, n)
-        picked = jax.tree.map(lambda leaf: leaf[chosen], self.components)
+        picked = take(self.components, chosen)
         return each(partial(draw, shape=self.shape), picked, keys[1:])
 
     def quantiles(self, levels: Array, mean: Array, sd: Array, key: Array) -> Array:
@@ -77,7 +77,7 @@ class Mixture(NamedTuple):
         return jnp.where(jnp.isnan(found), sampled, found)
 
     def _count_up(self, levels: Array, mean: Array, most: int) -> Array:
-        """Quantiles by adding up probabilities, which beats a CDF for all but large counts.
+        """Quantiles by summing probabilities, which is faster than a CDF for all but large counts.
 
         Those more than `most` past the least value are NaN.
         """
@@ -144,23 +144,25 @@ def _invert(
         low, high = jnp.where(above, low, x), jnp.where(above, x, high)
         probit = ndtri(jnp.clip(mass, 0, 1))
         newton = x + (goal - probit) * jax.scipy.stats.norm.pdf(probit) / density
-        # Halving on a logarithmic scale crosses orders of magnitude in a few steps.
+        # Bisection on a logarithmic scale crosses orders of magnitude in a few steps.
         unit = 1.0 if discrete else 1e-3 * sd
         middle = unit * jnp.sinh((jnp.arcsinh(low / unit) + jnp.arcsinh(high / unit)) / 2)
-        stride = (sd + 1.0 * discrete) * 4.0 ** (i + jnp.maximum(i - 8, 0) ** 2)
-        fallback = jnp.where(jnp.isfinite(high - low), middle, x + jnp.where(above, -1, 1) * stride)
-        trusted = (newton >= low) & (newton <= high) & ((i < 8) | (i % 2 == 0))
-        moved = jnp.clip(jnp.where(trusted, newton, fallback), -largest, largest)
+        expansion = (sd + 1.0 * discrete) * 4.0 ** (i + jnp.maximum(i - 8, 0) ** 2)
+        fallback = jnp.where(
+            jnp.isfinite(high - low), middle, x + jnp.where(above, -1, 1) * expansion
+        )
+        accepted = (newton >= low) & (newton <= high) & ((i < 8) | (i % 2 == 0))
+        moved = jnp.clip(jnp.where(accepted, newton, fallback), -largest, largest)
         if discrete:
             closed = high - low <= jnp.maximum(1, 256 * eps * jnp.abs(x))
-            settled = closed | (above & (mass - density < levels))
-            moved = jnp.where(settled, high, jnp.clip(jnp.ceil(moved), low + 1, high - 1))
+            converged = closed | (above & (mass - density < levels))
+            moved = jnp.where(converged, high, jnp.clip(jnp.ceil(moved), low + 1, high - 1))
         else:
-            settled = (jnp.abs(mass - levels) < eps**0.4) | (high - low <= 8 * eps * jnp.abs(x))
-            moved = jnp.where(settled & ~trusted, x, moved)
+            converged = (jnp.abs(mass - levels) < eps**0.4) | (high - low <= 8 * eps * jnp.abs(x))
+            moved = jnp.where(converged & ~accepted, x, moved)
         beyond = (low >= largest) | (high <= -largest)
         moved = jnp.where(jnp.isnan(mass), jnp.nan, jnp.where(beyond, x * jnp.inf, moved))
-        return i + 1, jnp.where(done, x, moved), low, high, done | settled | ~jnp.isfinite(moved)
+        return i + 1, jnp.where(done, x, moved), low, high, done | converged | ~jnp.isfinite(moved)
 
     infinite = jnp.full_like(start, jnp.inf)
     carry = (0, jnp.where(jnp.isnan(found), start, found), -infinite, infinite, ~jnp.isnan(found))

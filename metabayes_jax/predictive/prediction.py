@@ -1,6 +1,4 @@
-"""Predicting query rows from beliefs. Rows go through compiled code in small tiles."""
-
-from __future__ import annotations
+"""Predicting query rows from beliefs. Rows go through compiled code in tiles of one task each."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,16 +18,17 @@ from ..data.table import Table
 from ..data.tasks import Ragged, Rows
 from ..distributions import CLASSES, COMMON, draw, each, first
 from ..errors import DataError, ModelError, count, listing, require_choice, require_level, warn
-from ..methods.base import Belief, Method, State
+from ..inference.results import Belief
+from ..kernels.axes import take
+from ..methods.base import Method, State, shared_params
 from ..model.program import Program
 from ..model.rules import require_predictable
 from ..model.sites import headline
-from .learned import Learned, take
+from .learned import Learned
 from .mixture import DRAWS, Mixture, average_density
 
 MAX_DRAWN = 2**30  # numbers in one array of draws
-_FEW_ATOMS = 64  # a density that rests on fewer may be off by more than `_NOTICEABLE` nats
-_NOTICEABLE = 0.03
+_NOTICEABLE = 0.03  # nats
 
 
 class Query(NamedTuple):
@@ -48,17 +47,14 @@ def predict(
     if level is not None:
         require_level(level)
     levels = None if level is None else np.array([0.5, (1 - level) / 2, (1 + level) / 2])
-    argument = _target(learned, target)
+    argument = target_argument(learned, target)
     rows, complete = _rows(learned, query.table)
     compiled = partial(learned.bind(_predict), argument, levels, seed)
     sampled = learned.program.analysis.families[argument] not in COMMON
-    found = _by_tiles(compiled, query, rows, learned.breadth + DRAWS * sampled)
+    found = map_tiles(compiled, query, rows, learned.row_cost + DRAWS * sampled)
     (shift, scale), seen = learned.schema.units(), rows.seen[argument]
     log_prob, columns = found.pop("log_prob"), {}
-    # Random draws from a written prior are less even than a posterior's points.
-    uneven = query.beliefs["written"][query.which] if "written" in query.beliefs else False
-    sparse = np.flatnonzero(seen & ((found["atoms"] < _FEW_ATOMS) | uneven))
-    if len(sparse) and learned.method.samples_posterior(learned.program):
+    if len(sparse := np.flatnonzero(seen & found["sparse"])):
         ratios = _evidence_ratios(learned, query, _only(rows, argument), sparse)
         better = np.isfinite(ratios) & ~(np.abs(ratios - log_prob[sparse]) < _NOTICEABLE)
         log_prob[sparse[better]] = ratios[better]
@@ -113,10 +109,10 @@ def _only(rows: Rows, target: str) -> Rows:
 def sample_predictive(learned: Learned, query: Query, n: int, target: Any, seed: int) -> np.ndarray:
     """Draws led by (draw, row). The rows of a task share each draw of its latents."""
     require_drawable(n * len(query.table))
-    argument = _target(learned, target)
+    argument = target_argument(learned, target)
     rows, complete = _rows(learned, query.table)
     compiled = partial(learned.bind(_sample), argument, n, seed)
-    draws = _by_tiles(compiled, query, rows, learned.breadth + n)
+    draws = map_tiles(compiled, query, rows, learned.row_cost + n)
     if (units := learned.schema.units()) != (0.0, 1.0):
         draws = draws.astype(float) * units[1] + units[0]
     if not complete.all():
@@ -131,7 +127,7 @@ def require_drawable(numbers: int) -> None:
         )
 
 
-def _target(learned: Learned, target: Any) -> str:
+def target_argument(learned: Learned, target: Any) -> str:
     """The model's argument for a target named by its column, argument or site."""
     targets = learned.program.targets
     if target is None:
@@ -159,11 +155,11 @@ def _rows(learned: Learned, table: Table) -> tuple[Rows, np.ndarray]:
             f"first {table.where(np.argmin(complete))}. The rows have {cause}."
         )
     learned.require_independent(rows)
-    warn_of_extrapolation(schema, table, learned.ranges)
+    warn_of_extrapolation(schema.read, table, learned.ranges)
     return rows, complete
 
 
-def _by_tiles(compiled: Callable[..., Any], query: Query, rows: Rows, per_row: int) -> Any:
+def map_tiles(compiled: Callable[..., Any], query: Query, rows: Rows, per_row: int) -> Any:
     """Run `compiled(beliefs, rows, task, tile)` on tiles of one task's rows each."""
     owner = query.table.owner + 1  # rows with no task form one more
     order, sizes = np.argsort(owner, kind="stable"), np.bincount(owner)
@@ -175,7 +171,7 @@ def _by_tiles(compiled: Callable[..., Any], query: Query, rows: Rows, per_row: i
     within = within + np.arange(width)
     real = within < sizes[task, None]
     source = order[(np.cumsum(sizes) - sizes)[task, None] + np.where(real, within, 0)]
-    per_row = max(per_row, sum(column[:1].size for column in rows.columns.values()))
+    per_row = max(per_row, rows.row_size)
 
     def parts() -> Iterator[Chunk]:
         for index in blocks(np.arange(len(task)), chunk_length(len(task), width * per_row)):
@@ -205,11 +201,13 @@ def _predict(
         mixture = Mixture(*parts, observed.shape)
         if program.targets[target] in program.weighted_sites:
             values = method.atoms(program, state, belief, key).values
-            shared, own = program.shared(state["params"]), _only(rows, target)
+            shared, own = program.shared(shared_params(state)), _only(rows, target)
             densities = jax.vmap(lambda v: program.log_likelihood(shared | v, own))(values)
         else:
             densities = mixture.log_densities(observed, rows.seen[target])
-        found = dict(zip(("log_prob", "atoms"), average_density(mixture.log_weights, densities)))
+        log_prob, sample_size = average_density(mixture.log_weights, densities)
+        sparse = jnp.broadcast_to(method.sparse_atoms(program, belief, sample_size), log_prob.shape)
+        found = {"log_prob": log_prob, "sparse": sparse}
         if isinstance(first(mixture.components), CLASSES):
             if observed.ndim > 1:
                 raise DataError("predict needs one class in each row of a categorical target.")

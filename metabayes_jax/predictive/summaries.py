@@ -1,7 +1,5 @@
 """Beliefs as tables and draws of the model's sites, under the user's names and units."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -12,7 +10,8 @@ import pandas as pd
 from jax import Array
 
 from ..errors import require_count
-from ..methods.base import Atoms, Belief, Method, State
+from ..inference.results import Atoms, Belief
+from ..methods.base import Method, State
 from ..model.program import Program, Values
 from .learned import Learned
 from .prediction import require_drawable
@@ -54,11 +53,6 @@ def statistics(
     return labels, learned.map_beliefs(describe, beliefs, _ATOMS * (learned.program.size + 1))
 
 
-def is_calibrated(learned: Learned) -> bool:
-    """If so, the prior's far tails would dominate its moments, which need not even exist."""
-    return getattr(learned.method, "calibrate", False) and learned.info["steps"] > 0
-
-
 def _interval(weights: np.ndarray, values: np.ndarray, level: float) -> np.ndarray:
     order = np.argsort(values, axis=2)
     mass = np.take_along_axis(weights, order, axis=2).cumsum(axis=2)
@@ -83,10 +77,10 @@ def _winsorised(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
 def correlation(learned: Learned) -> pd.DataFrame:
     compiled = learned.bind(_atoms)
     atoms = learned.map_beliefs(
-        lambda part, _: compiled(part), learned.blank, _ATOMS * (learned.program.size + 1)
+        lambda part, _: compiled(part), learned.prior_belief, _ATOMS * (learned.program.size + 1)
     )
     labels, weights, values = _scalars(learned, _params(learned), atoms)
-    values = _winsorised(weights, values) if is_calibrated(learned) else values
+    values = _winsorised(weights, values) if learned.method.has_tails(learned.state) else values
     kept = [i for i, label in enumerate(labels) if not is_shared(learned, label)]
     covariance = np.atleast_2d(np.cov(values[0, kept], aweights=weights[0, 0], ddof=0))
     sd = np.sqrt(np.maximum(np.diag(covariance), 1e-150))
@@ -98,8 +92,8 @@ def correlation(learned: Learned) -> pd.DataFrame:
 def sample(learned: Learned, beliefs: Belief, n: int, seed: int) -> dict[str, Any]:
     """Draws of the latents, and of any params that are uncertain, led by (draw, task)."""
     require_count("n", n)
-    uncertain = learned.program.param_size * ("component_params" in learned.state)
-    size = n * (learned.program.size + uncertain + 1)
+    program = learned.program
+    size = n * (program.size + program.param_size * (not program.has_network) + 1)
     require_drawable(size * len(jax.tree.leaves(beliefs)[0]))
     drawn = learned.map_beliefs(partial(learned.bind(_sample), n, seed), beliefs, size)
     reported = _report(learned, _params(learned), jax.tree.map(lambda x: x.swapaxes(0, 1), drawn))
@@ -110,7 +104,7 @@ def sample(learned: Learned, beliefs: Belief, n: int, seed: int) -> dict[str, An
 
 
 def _params(learned: Learned) -> Values:
-    return jax.device_get(_constrained(learned.program, learned.state["params"]))
+    return jax.device_get(_constrained(learned.program, learned.params))
 
 
 def _report(learned: Learned, params: Values, values: Values) -> Values:

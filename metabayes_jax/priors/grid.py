@@ -1,7 +1,7 @@
-"""A grid prior as a NumPyro program with a continuous density, which NUTS and SVI can follow."""
+"""A prior that is a weight on each point of a grid, and its continuous form for NUTS and SVI."""
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +10,33 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import logsumexp
+from jaxtyping import Bool, Float, Int
 from numpyro.distributions import constraints
 
-from ..methods.base import State, choose
+from ..kernels.axes import choose
 from ..model.program import Values
-from .lattice import Frame, Layout, complete
+from .lattice import GridLayout, PlacedAxes, latents_at
 
 _FLOOR = -1e6  # a log-weight of -inf would give NaN gradients
+
+
+class GridPrior(NamedTuple):
+    """A weight on each point of a `Lattice`.
+
+    Attributes:
+        log_weights: The whole prior, which includes `tail_weight` times the tail.
+        log_tail: A wide distribution, for a task unlike those seen.
+        edge: The points beyond which the written prior goes on, but the grid does not.
+    """
+
+    params: Float[Any, " param"]
+    log_weights: Float[Any, " point"]
+    log_tail: Float[Any, " point"]
+    tail_weight: Float[Any, ""]
+    points: Values
+    cells: Int[Any, "point axis"]
+    edge: Bool[Any, " point"]
+    placed_axes: PlacedAxes
 
 
 class Interpolated(dist.Distribution):
@@ -53,12 +73,12 @@ class Interpolated(dist.Distribution):
         return logsumexp(weights + jnp.log(nearness * folded).sum(axis=-1), axis=-1)
 
 
-def sample_latents(layout: Layout, state: State) -> Values:
+def sample_latents(layout: GridLayout, prior: GridPrior) -> Values:
     """Sample the levels as `z_level` and the position on the other axes as `z`."""
-    frame = Frame(**state["frame"])
+    placed_axes = prior.placed_axes
     levels = [axis.values for axis in layout.axes if axis.levels]
-    ticks = [axis.values for axis in layout.axes if not axis.levels] + list(frame.ticks)
-    floored = np.maximum(state["log_weights"], _FLOOR).reshape(-1, *map(len, ticks))
+    ticks = [axis.values for axis in layout.axes if not axis.levels] + list(placed_axes.ticks)
+    floored = np.maximum(prior.log_weights, _FLOOR).reshape(-1, *map(len, ticks))
     log_weights = jnp.asarray(floored, float)
     masses, group = logsumexp(log_weights.reshape(len(floored), -1), axis=1), jnp.array(0)
     if len(masses) > 1:
@@ -68,6 +88,6 @@ def sample_latents(layout: Layout, state: State) -> Values:
     if ticks:
         position = numpyro.sample("z", Interpolated(log_weights[group] - masses[group]))
         found += [jnp.interp(position[j], np.arange(len(t)), t) for j, t in enumerate(ticks)]
-    z = frame.mean + frame.root @ jnp.array(found[len(layout.axes) :], float)
-    phi = jnp.asarray(state["params"], float)
-    return complete(layout.program, layout.gather(found, jnp), z, phi)[0]
+    z = placed_axes.mean + placed_axes.root @ jnp.array(found[len(layout.axes) :], float)
+    phi = jnp.asarray(prior.params, float)
+    return latents_at(layout.program, layout.gather(found, jnp), z, phi)[0]

@@ -1,7 +1,5 @@
 """The points of a grid: listed axes, crossed with axes placed in the unconstrained space."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from functools import partial
@@ -16,14 +14,13 @@ from scipy.special import logsumexp
 
 from ..errors import ModelError, listing, suggestion
 from ..model.program import Program, Values
-from ..tabular.regression import Predictor
 
 MAX_POINTS = 2**22
 MAX_CELLS = 2**28  # tasks times points, on each device
 _EDGE = 0.025  # the share of an axis that counts as each end
 
 
-class Frame(NamedTuple):
+class PlacedAxes(NamedTuple):
     """The placed axes: their points are `mean + root @ t`, with `t[j]` taken from `ticks[j]`."""
 
     mean: np.ndarray
@@ -31,7 +28,7 @@ class Frame(NamedTuple):
     ticks: np.ndarray
 
 
-NO_FRAME = Frame(np.zeros(0), np.zeros((0, 0)), np.zeros((0, 0)))
+NO_AXES = PlacedAxes(np.zeros(0), np.zeros((0, 0)), np.zeros((0, 0)))
 
 
 class Axis(NamedTuple):
@@ -52,8 +49,8 @@ class Lattice(NamedTuple):
         z: The others, unconstrained.
         log_written: The written prior's mass, and -inf at a point outside its support.
         cells: The position along each axis that is not one of levels.
-        places: `cells` for a listed axis and `t` for a placed one. Smoothing works on these.
-        log_volumes: The size of each point's cell, in `places`.
+        coordinates: `cells` for a listed axis and `t` for a placed one. Smoothing uses these.
+        log_volumes: The size of each point's cell, in `coordinates`.
         groups: Which combination of levels each point has.
     """
 
@@ -62,32 +59,36 @@ class Lattice(NamedTuple):
     z: np.ndarray
     log_written: np.ndarray
     cells: np.ndarray
-    places: np.ndarray
+    coordinates: np.ndarray
     log_volumes: np.ndarray
     groups: np.ndarray
 
     def log_gaussian(self, mean: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-        """A Gaussian on the last `len(mean)` places, with a mass of 1 in each group."""
-        centred = self.places[:, self.places.shape[1] - len(mean) :] - mean
+        """A Gaussian on the last `len(mean)` coordinates, with a mass of 1 in each group."""
+        centred = self.coordinates[:, self.coordinates.shape[1] - len(mean) :] - mean
         squares = np.sum(centred @ np.linalg.inv(covariance) * centred, axis=1)
         logits = np.where(self.log_written > -np.inf, self.log_volumes - squares / 2, -np.inf)
         return logits - np.nan_to_num(self.log_masses(logits), neginf=0.0)
+
+    def cell_covariance(self) -> np.ndarray:
+        """Of a uniform point in the smallest cell (Sheppard's correction)."""
+        return np.diag([np.diff(np.unique(axis)).min() ** 2 / 12 for axis in self.coordinates.T])
 
     def log_masses(self, log_weights: np.ndarray) -> np.ndarray:
         """The mass of each point's group."""
         return logsumexp(log_weights.reshape(self.groups[-1] + 1, -1), axis=1)[self.groups]
 
 
-class Layout:
+class GridLayout:
     """Which latents lie on listed axes, and which are left to be placed."""
 
     def __init__(self, program: Program, axes: Mapping[str, Any] | None) -> None:
         self.program, axes = program, dict(axes or {})
         if not program.latents:
             raise ModelError("Grid needs a latent: a numpyro.sample site that is not observed.")
-        if axes and isinstance(program.model, Predictor):
+        if axes and program.traits.standardised:
             raise ModelError(
-                "Regression scales its columns, so its grid is placed from the data. Leave out "
+                "The model scales its columns, so its grid is placed from the data. Leave out "
                 "axes, or write the model as a NumPyro function."
             )
         for name in axes:
@@ -136,13 +137,13 @@ class Layout:
                 "mb.Laplace or mb.Variational."
             )
 
-    def lattice(self, frame: Frame, phi: np.ndarray) -> Lattice:
-        ticks = [axis.values for axis in self.axes] + list(frame.ticks)
+    def lattice(self, placed_axes: PlacedAxes, phi: np.ndarray) -> Lattice:
+        ticks = [axis.values for axis in self.axes] + list(placed_axes.ticks)
         index = np.indices([len(values) for values in ticks]).reshape(len(ticks), -1)
         n_levels, n_listed = sum(axis.levels for axis in self.axes), len(self.axes)
         listed = self.gather([values[i] for values, i in zip(ticks, index[:n_listed])], np)
-        t = np.take_along_axis(frame.ticks, index[n_listed:], axis=1).T
-        z = frame.mean + t @ frame.root.T
+        t = np.take_along_axis(placed_axes.ticks, index[n_listed:], axis=1).T
+        z = placed_axes.mean + t @ placed_axes.root.T
         points, density = jax.device_get(_evaluate(self.program, listed, z, phi))
         widths = np.zeros(index.shape)
         for j in range(n_levels, len(ticks)):
@@ -150,7 +151,7 @@ class Layout:
         valid = np.isfinite(density)
         self._require_support(index, valid)
         log_written = np.where(valid, density + widths.sum(axis=0), -np.inf)
-        # A point outside the support keeps its place, with no weight and a harmless value.
+        # A point outside the support keeps its place, with no weight and a valid value.
         source = np.where(valid, np.arange(len(valid)), np.argmax(valid))
         n_groups = math.prod(len(values) for values in ticks[:n_levels])
         points, listed, z = jax.tree.map(lambda leaf: leaf[source], (points, listed, z))
@@ -160,7 +161,7 @@ class Layout:
             z=z,
             log_written=log_written - logsumexp(log_written),
             cells=index[n_levels:].T,
-            places=np.hstack([index[n_levels:n_listed].T, t]),
+            coordinates=np.hstack([index[n_levels:n_listed].T, t]),
             log_volumes=widths[n_listed:].sum(axis=0),
             groups=np.arange(len(valid)) // (len(valid) // n_groups),
         )
@@ -208,7 +209,7 @@ class Layout:
             )
 
 
-def complete(program: Program, listed: Values, z: Array, phi: Array) -> tuple[Values, Array]:
+def latents_at(program: Program, listed: Values, z: Array, phi: Array) -> tuple[Values, Array]:
     """All latents at one point, and the written prior's log-density of `listed` and `z`."""
     placed = {name: site for name, site in program.continuous.items() if name not in listed}
     pieces, given = program.split(z, placed), program.shared(phi) | listed
@@ -228,4 +229,4 @@ def complete(program: Program, listed: Values, z: Array, phi: Array) -> tuple[Va
 
 @partial(jax.jit, static_argnums=0)
 def _evaluate(program: Program, listed: Values, z: Array, phi: Array) -> tuple[Values, Array]:
-    return jax.vmap(partial(complete, program, phi=phi))(listed, z)
+    return jax.vmap(partial(latents_at, program, phi=phi))(listed, z)

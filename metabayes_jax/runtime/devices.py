@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -75,10 +76,13 @@ def task_sharding(axis: int = 0, everywhere: bool = False) -> NamedSharding:
 
 
 def shard(tree: Any, axis: int = 0) -> Any:
-    """Put host arrays on this process's devices, split along their task axis if it divides."""
+    """Host arrays split over this process's devices along their task axis, if it divides.
+
+    Otherwise they stay on the host, as a compiled call moves them faster than `device_put` does.
+    """
     n = jax.local_device_count()
     if n == 1 or any(leaf.shape[axis] % n for leaf in jax.tree.leaves(tree)):
-        return jax.device_put(tree)
+        return tree
     return jax.tree.map(lambda leaf: jax.device_put(leaf, task_sharding(axis % leaf.ndim)), tree)
 
 
@@ -89,7 +93,7 @@ def shard_everywhere(array: np.ndarray) -> jax.Array:
     if length > len(array):
         array = np.pad(array, [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1))
     if not is_joint():
-        return shard(array)
+        return jax.device_put(shard(array))
     return jax.make_array_from_process_local_data(task_sharding(everywhere=True), array)
 
 
@@ -114,3 +118,8 @@ def precision(name: str) -> Iterator[None]:
     double = name == "float64" and jax.default_backend() != "tpu"
     with jax.enable_x64(double), jax.default_matmul_precision("highest"):
         yield
+
+
+def epsilon() -> float:
+    """The machine epsilon of the precision in force."""
+    return float(jnp.finfo(jnp.result_type(float)).eps)

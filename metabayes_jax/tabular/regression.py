@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
-from numpyro.distributions import constraints
 
+from ..data.table import Table
 from ..errors import ModelError, listing, require_choice, require_count
+from ..model.protocol import Model, Schema
+from .design import Design
+from .encoding import kind_of
+from .families import FAMILIES, Predictor
 
-CONTINUOUS = ("normal", "student_t")
-FAMILIES = (*CONTINUOUS, "bernoulli", "binomial", "poisson", "negative_binomial")
 _RESERVED = ("intercept", "noise", "df", "concentration")
 
 
 @dataclass(frozen=True)
-class Regression:
+class Regression(Model):
     """A generalised linear model whose coefficients differ from task to task.
 
     Columns are scaled internally and results come back in their own units. Text, Boolean and
@@ -71,7 +69,7 @@ class Regression:
             raise ModelError(f"categorical names {listing(stray)}; add it to features or shared.")
         if clash := [name for name in inputs if name in _RESERVED]:
             raise ModelError(f"{listing(clash)} names one of the model's own terms. Rename it.")
-        if (self.family == "binomial") != (self.trials is not None):
+        if FAMILIES[self.family].trials != (self.trials is not None):
             raise ModelError("family='binomial' and trials= go together: give both or neither.")
         if self.hidden and not self.features:
             raise ModelError("hidden= needs features to learn from.")
@@ -82,7 +80,7 @@ class Regression:
         def matrix(names: Sequence[Any]) -> Any:
             return jnp.stack([jnp.asarray(columns[k], float) for k in names], -1) if names else None
 
-        Predictor(self.family, self.noise, tuple(self.hidden), spread=100.0, site=self.target)(
+        Predictor(FAMILIES[self.family], self.noise, tuple(self.hidden), 100.0, self.target)(
             features=matrix(self.features),
             shared=matrix(self.shared),
             offset=columns.get(self.offset),
@@ -90,65 +88,28 @@ class Regression:
             y=columns.get(self.target),
         )
 
+    def bind(self, table: Table, columns: Mapping[str, Any] | None) -> Schema:
+        if columns:
+            raise ModelError("Regression names its own columns, so columns= does not apply.")
+        return Design.learn(self, table)
 
-@dataclass(frozen=True)
-class Predictor:
-    """The NumPyro model behind `Regression`, on standardised columns."""
+    def restore(self, saved: dict[str, Any]) -> Schema:
+        return Design(self, **saved)
 
-    family: str
-    noise: str
-    hidden: tuple[int, ...] = ()
-    spread: float = 1.0
-    site: str = "y"
+    def describe(self) -> dict[str, Any]:
+        return {"name": "Regression", "options": vars(self)}
 
-    def __call__(
-        self,
-        features: Any = None,
-        shared: Any = None,
-        offset: Any = None,
-        trials: Any = None,
-        y: Any = None,
-    ) -> None:
-        numpyro.sample(self.site, self.likelihood(features, shared, offset, trials), obs=y)
+    def required_columns(
+        self, table: Table, columns: Mapping[str, Any] | None, target: str | None
+    ) -> list[Hashable]:
+        optional = [name for name in (self.trials, self.offset) if name is not None]
+        return [self.target, *self.features, *self.shared, *optional]
 
-    def likelihood(self, features: Any, shared: Any, offset: Any, trials: Any) -> Any:
-        predictor = numpyro.sample("intercept", dist.Normal(0.0, 2.0 * self.spread))
-        if features is not None:
-            features = self._learned(features) if self.hidden else features
-            prior = dist.Normal(0.0, self.spread).expand([features.shape[-1]]).to_event(1)
-            predictor += features @ numpyro.sample("slopes", prior)
-        if shared is not None:
-            predictor += shared @ numpyro.param("shared", np.zeros(shared.shape[-1]))
-        if offset is not None:
-            predictor += offset
-        match self.family:
-            case "normal":
-                return dist.Normal(predictor, self._noise())
-            case "student_t":
-                df = numpyro.param("df", 6.0, constraint=constraints.greater_than(2.0))
-                # The floor keeps a task that lies exactly on a line from having infinite density.
-                return dist.StudentT(df, predictor, jnp.hypot(self._noise(), 1e-4))
-            case "bernoulli":
-                return dist.Bernoulli(logits=predictor)
-            case "binomial":
-                return dist.Binomial(trials, logits=predictor)
-            case "poisson":
-                return dist.Poisson(jnp.exp(predictor))
-        concentration = numpyro.param("concentration", 2.0, constraint=constraints.positive)
-        return dist.NegativeBinomial2(jnp.exp(predictor), concentration)
+    def category_columns(self, table: Table) -> list[Hashable]:
+        inputs = (*self.features, *self.shared)
+        return [
+            k for k in inputs if k in self.categorical or kind_of(table.column(k)) == "category"
+        ]
 
-    def _noise(self) -> Any:
-        if self.noise == "task":
-            return numpyro.sample("noise", dist.LogNormal(-0.7, 1.0 + np.log(self.spread)))
-        return numpyro.param("noise", 0.5, constraint=constraints.positive)
-
-    def _learned(self, x: Any) -> Any:
-        for layer, shape in enumerate(itertools.pairwise((x.shape[-1], *self.hidden))):
-            weights = numpyro.param(
-                f"weights_{layer}", lambda key, s=shape: jax.random.normal(key, s) / s[0] ** 0.5
-            )
-            bias = numpyro.param(
-                f"bias_{layer}", lambda key, s=shape: jax.random.normal(key, s[1:])
-            )
-            x = jnp.tanh(x @ weights + bias)
-        return x
+    def classical(self) -> Regression:
+        return replace(self, noise="shared")

@@ -1,17 +1,20 @@
 """Record what a release saves, predicts and exports, or replay the record with today's code.
 
-    python tests/samples/record.py write FOLDER           with the release on the path
-    python tests/samples/record.py replay FOLDER NAME...  prints today's results as JSON
+    python tests/samples/record.py write FOLDER NAME...   with the release on the path
+    python tests/samples/record.py replay FOLDER...       prints today's results as JSON
 
-A record is never written again: its files stand for those that users hold.
+A case is never written again: its files stand for those that users hold.
 """
 
 import inspect
 import json
 import sys
 import warnings
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -21,7 +24,10 @@ import typer
 
 import metabayes_jax as mb
 from metabayes_jax.cli.app import app
-from metabayes_jax.protocol.method import Method
+from metabayes_jax.protocol.loop import Advance, run
+from metabayes_jax.protocol.method import Adapted, Atoms, Method
+
+ROWS = Path(__file__).parent / "v1" / "rows.csv"
 
 
 def decay(x, size=None):
@@ -44,6 +50,47 @@ def clusters(x, event=None):
     numpyro.sample("event", dist.Categorical(logits=logits), obs=event)
 
 
+def logistic_level(y=None):
+    numpyro.sample("y", dist.Normal(numpyro.sample("level", dist.Logistic(0.0, 1.0)), 1.0), obs=y)
+
+
+def cosines(x, y=None):
+    weights = numpyro.sample("weights", dist.Normal(jnp.zeros(33), 0.3))
+    numpyro.sample("y", dist.Normal(jnp.cos(x[:, None] * jnp.arange(33)) @ weights, 0.5), obs=y)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Levels(Method):
+    """A user's method, as the first release's manual said to write one. It takes EM steps."""
+
+    def fit(self, program, training):
+        state = {"params": training.params, "mean": np.linspace(-4, 6, 41)[:, None]}
+        rows = training.tasks.padded(np.arange(len(training.tasks)), training.tasks.sizes.max())
+
+        def advance(log_weights, done, left):
+            infer = partial(self.infer, program, state | {"log_weights": log_weights}, key=None)
+            found = jax.jit(jax.vmap(infer))(rows)
+            mean = jax.nn.logsumexp(found.belief["log_weights"], axis=0)
+            return Advance(jax.nn.log_softmax(mean), found.log_evidence.sum())
+
+        result = run(advance, np.full(41, -np.log(41)), 2, training)
+        return state | {"log_weights": result.carry}, result.info()
+
+    def infer(self, program, state, rows, key):
+        def log_likelihood(z):
+            return program.log_likelihood(program.values(z, state["params"]), rows).sum()
+
+        joint = state["log_weights"] + jax.vmap(log_likelihood)(state["mean"])
+        return Adapted({"log_weights": jax.nn.log_softmax(joint)}, jax.nn.logsumexp(joint))
+
+    def atoms(self, program, state, belief, key):
+        values = jax.vmap(program.values, (0, None))(state["mean"], state["params"])
+        return Atoms(belief["log_weights"], values)
+
+    def breadth(self, state):
+        return super().breadth(state) + 1
+
+
 LINE = mb.Regression("y", ["x"], noise="shared")
 SMALL = {"steps": 20, "shots": 3, "queries": 3, "tasks_per_step": 4}
 DESCENTS = ["MAML", "FOMAML", "Reptile", "MetaSGD", "AlphaMAML", "MAMLPlusPlus", "CAVIA"]
@@ -56,6 +103,10 @@ CASES = {
     "poisson": (mb.Regression("count", ["x"], family="poisson", offset="exposure"), None),
     "negative_binomial": (mb.Regression("count", family="negative_binomial"), None),
     "mixture": (LINE, mb.Conjugate(components=2, calibrate=False)),
+    "calibrated_mixture": (LINE, mb.Conjugate(components=2)),
+    "written": (logistic_level, mb.Laplace(steps=0)),
+    "diagonal": (cosines, mb.Variational(inner_steps=5, steps=2)),
+    "own_method": (logistic_level, Levels()),
     "learned_features": (mb.Regression("y", ["x"], hidden=(4,)), mb.Conjugate(steps=50)),
     "dates_and_categories": (
         mb.Regression("y", ["day"], shared=["colour", "zoned"], noise="shared"),
@@ -103,20 +154,21 @@ def simulate():
     )
 
 
-def split(folder):
+def split():
     """The training rows, and the first and last rows of two other tasks."""
-    rows = pd.read_csv(folder / "rows.csv", parse_dates=["day", "zoned"])
+    rows = pd.read_csv(ROWS, parse_dates=["day", "zoned"])
     new = rows[96:].groupby("shop")
     return rows[:96], new.head(3), new.tail(2)
 
 
 def results(folder, name):
-    model = CASES[name][0]
-    own = None if isinstance(model, mb.Regression) else model
+    model, method = CASES[name]
+    own = {"model": None if isinstance(model, mb.Regression) else model}
+    own |= {"method": method} if isinstance(method, Levels) else {}
     found = {}
     for kind in ("prior", "posterior"):
-        loaded = mb.load(folder / f"{name}-{kind}.safetensors", model=own)
-        found[kind] = loaded.predict(split(folder)[2]).to_dict("list")
+        loaded = mb.load(folder / f"{name}-{kind}.safetensors", **own)
+        found[kind] = loaded.predict(split()[2]).to_dict("list")
     return found
 
 
@@ -158,23 +210,33 @@ def interface():
     return names
 
 
-def write(folder):
-    simulate().to_csv(folder / "rows.csv", index=False)
-    history, given, _ = split(folder)
-    for name, (model, method) in CASES.items():
-        prior = mb.fit(model, history, task="shop", method=method)
+def write(folder, names):
+    if not ROWS.exists():
+        simulate().to_csv(ROWS, index=False)
+    folder.mkdir(exist_ok=True)
+    history, given, _ = split()
+    for name in names:
+        prior = mb.fit(CASES[name][0], history, task="shop", method=CASES[name][1])
         prior.save(folder / f"{name}-prior.safetensors")
         prior.adapt(given).save(folder / f"{name}-posterior.safetensors")
-    predictions = {name: results(folder, name) for name in CASES}
+    predictions = recorded(folder) | {name: results(folder, name) for name in names}
     for file, record in (("predictions", predictions), ("interface", interface())):
         lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in record.items())
         (folder / f"{file}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
+def recorded(folder):
+    path = folder / "predictions.json"
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore", mb.MetaBayesWarning)
-    action, path, *chosen = sys.argv[1:]
+    action, *arguments = sys.argv[1:]
     if action == "write":
-        write(Path(path))
+        write(Path(arguments[0]), arguments[1:] or CASES)
     else:
-        print(json.dumps({name: results(Path(path), name) for name in chosen}))
+        folders = map(Path, arguments)
+        print(
+            json.dumps({f.name: {name: results(f, name) for name in recorded(f)} for f in folders})
+        )

@@ -1,7 +1,5 @@
 """Learning shared params on a grid, without a gradient through the whole table."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 
@@ -12,69 +10,73 @@ import scipy.optimize
 from jax import Array
 from jax.scipy.special import logsumexp
 
-from ...data.chunks import Chunk, chunks, resident, sum_chunks
+from ...data.chunks import Chunk, chunks, preload, sum_chunks
 from ...data.tasks import Rows
+from ...kernels.axes import systematic, take
 from ...model.program import Program, Values
-from ...priors.lattice import complete
+from ...priors.lattice import latents_at
 from ...runtime.devices import total
-from .table import Table, systematic
+from .table import LikelihoodTable
 
 _DRAWS = (32, 256)  # the least and most points that stand for a posterior
 _DRAWN_ROWS = 2**17  # draws times rows, where that leaves enough draws
-_SETTLING_STEPS = 3
+_REFIT_STEPS = 3
 
 
-def better_params(table: Table, log_prior: np.ndarray) -> tuple[np.ndarray, float]:
+def better_params(table: LikelihoodTable, log_prior: np.ndarray) -> tuple[np.ndarray, float]:
     """Params of higher evidence, and the gain in nats, estimated by importance sampling."""
     frozen = np.zeros((table.lattice.z.shape[1],) * 2)
-    x, gain = _climb(table, _draws(table, log_prior), frozen, expected=False)
+    x, gain = _maximise(table, _draws(table, log_prior), frozen, expected=False)
     return x[: len(table.phi)], gain
 
 
 def expanded_step(
-    table: Table, guide: Table, log_prior: np.ndarray, root: np.ndarray
+    table: LikelihoodTable, proposal: LikelihoodTable, log_prior: np.ndarray, root: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, float]:
-    """An EM step under the posteriors of `guide`, in which all points move by `root @ shift` too.
+    """Parameter-expanded EM under the posteriors of `proposal`: all points move by `root @ shift`.
 
-    That lets a shared slope trade off against the intercepts, as alternating does only slowly.
+    That lets a shared slope trade off against the intercepts, as plain EM does only slowly.
 
     Returns:
         The params, the shift, and the gain in the expected log-likelihood.
     """
-    x, gain = _climb(table, _draws(guide, log_prior), root, expected=True)
+    x, gain = _maximise(table, _draws(proposal, log_prior), root, expected=True)
     return x[: len(table.phi)], x[len(table.phi) :], gain
 
 
-def _climb(table: Table, draws: Any, root: np.ndarray, *, expected: bool) -> tuple[Any, float]:
+def _maximise(
+    table: LikelihoodTable, draws: Any, root: np.ndarray, *, expected: bool
+) -> tuple[Any, float]:
     lattice, (chosen, shares) = table.lattice, draws
     before = np.where(shares > 0, np.take_along_axis(table.values, chosen, axis=1), 0.0)
 
-    def prepared(part: Chunk) -> Any:
+    def prepared(part: Chunk) -> Chunk:
         at = np.where(part.places < 0, part.places[0], part.places)
-        drawn = jax.tree.map(lambda leaf: leaf[chosen[at]], (lattice.listed, lattice.z))
-        return *drawn, shares[at] * (part.places >= 0)[:, None], before[at], part.rows
+        drawn = take((lattice.listed, lattice.z), chosen[at])
+        weights = shares[at] * (part.places >= 0)[:, None]
+        return Chunk(part.places, (*drawn, weights, before[at], part.rows))
 
     cost = chosen.shape[1]
-    parts = resident(map(prepared, chunks(table.tasks, cost, per_task=cost * len(table.phi))))
+    parts = preload(map(prepared, chunks(table.tasks, cost, per_task=cost * len(table.phi))))
 
     def measure(x: np.ndarray) -> Any:
         return sum_chunks(lambda part: _gain(table.program, expected, x, root, *part), parts)
 
     def loss(step: np.ndarray, scale: np.ndarray) -> tuple[float, np.ndarray]:
         gain, gradient, _ = measure(x := start + scale * step)
-        log_prior, pull = table.param_prior(x[: len(table.phi)])
+        log_prior, prior_gradient = table.param_prior(x[: len(table.phi)])
         gain = gain + log_prior - table.param_prior(table.phi)[0]
-        gradient = gradient + np.pad(pull, (0, len(root)))
+        gradient = gradient + np.pad(prior_gradient, (0, len(root)))
         finite = np.isfinite(gain) and np.isfinite(gradient).all()
         return (-gain, -scale * gradient) if finite else (np.inf, np.zeros_like(step))
 
     start = np.concatenate([table.phi, np.zeros(len(root))])
-    # The draws' own gradients give each coordinate its unit, whatever the data's are.
+    # Scaling by the empirical Fisher information makes the steps independent of the units.
     squares = measure(start)[2]
     scale = np.where(squares > 0, squares, np.inf) ** -0.5
     if scale.any():
         scale *= max(0.3 / scale.max(), 1.0)
-        for _ in range(4):  # L-BFGS gives up at an infinite loss, so retry with shorter steps
+        for _ in range(4):  # L-BFGS stops at an infinite loss, so retry with shorter steps
             options = {"maxiter": 15, "ftol": 1e-7, "gtol": 1e-7}
             found = scipy.optimize.minimize(
                 loss, 0 * start, (scale,), "L-BFGS-B", jac=True, options=options
@@ -85,9 +87,9 @@ def _climb(table: Table, draws: Any, root: np.ndarray, *, expected: bool) -> tup
     return start, 0.0
 
 
-def settle_params(table: Table, log_prior: np.ndarray) -> Table:
+def refit_params(table: LikelihoodTable, log_prior: np.ndarray) -> LikelihoodTable:
     """The table at the params that suit a prior which no longer changes."""
-    for _ in range(_SETTLING_STEPS if table.phi.size else 0):
+    for _ in range(_REFIT_STEPS if table.phi.size else 0):
         phi, gain = better_params(table, log_prior)
         if gain < 0.01:
             break
@@ -98,7 +100,7 @@ def settle_params(table: Table, log_prior: np.ndarray) -> Table:
     return table
 
 
-def _draws(table: Table, log_prior: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _draws(table: LikelihoodTable, log_prior: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The points that stand for each task's posterior, and their shares of it."""
     n_rows = int(total(table.tasks.sizes.sum()))
     n = int(np.clip(1 << (_DRAWN_ROWS // n_rows).bit_length(), *_DRAWS))
@@ -122,15 +124,15 @@ def _gain(
 
     def of_draw(x: Array, listed: Values, z: Array, rows: Rows) -> Array:
         phi, shift = jnp.split(x, [program.param_size])
-        latents, _ = complete(program, listed, z + root @ shift, phi)
+        latents, _ = latents_at(program, listed, z + root @ shift, phi)
         return program.log_likelihood(program.shared(phi) | latents, rows).sum()
 
     listed, z, shares, before, rows = tasks
     of_task = jax.vmap(partial(jax.value_and_grad(of_draw), x), (0, 0, None))
     after, gradients = jax.vmap(of_task)(listed, z, rows)
-    rises, used = jnp.where(shares > 0, after - before, 0.0), shares.any(axis=1, keepdims=True)
-    ratio = jnp.where(used, logsumexp(jnp.log(shares) + rises, axis=1, keepdims=True), 0.0)
-    gain = jnp.where(expected, jnp.sum(shares * rises), ratio.sum())
-    shares = jnp.where(expected, shares, jnp.exp(jnp.log(shares) + rises - ratio))[..., None]
+    changes, used = jnp.where(shares > 0, after - before, 0.0), shares.any(axis=1, keepdims=True)
+    ratio = jnp.where(used, logsumexp(jnp.log(shares) + changes, axis=1, keepdims=True), 0.0)
+    gain = jnp.where(expected, jnp.sum(shares * changes), ratio.sum())
+    shares = jnp.where(expected, shares, jnp.exp(jnp.log(shares) + changes - ratio))[..., None]
     gradients = jnp.where(shares > 0, gradients, 0.0)
     return gain, jnp.sum(shares * gradients, (0, 1)), jnp.sum(shares * gradients**2, (0, 1))

@@ -1,10 +1,7 @@
 """Learning the weights of a grid, and the shared params, through the one fitting loop."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,40 +13,48 @@ from ...data.tasks import Rows
 from ...errors import ModelError
 from ...kernels import grid_newton as newton
 from ...kernels.grid import em_steps, grid_gradient, grid_mirror_step
-from ...methods.base import Training
-from ...model.program import Program, Values
+from ...model.likelihood import likelihood_table
+from ...model.program import Program
 from ...runtime.devices import is_joint, span, total
 from ...runtime.loop import Advance, Run, run
+from ..training import Training
 from .params import better_params
-from .table import Table, log_likelihoods
+from .table import LikelihoodTable
 
+RULE_STEPS = {"em": 2000, "exact": 200, "mirror": 100, "printed": 100}
+MAXIMISING = ("em", "exact")  # the paper's rules take a fixed number of steps instead
 MAX_DRAWN_ROWS = 2**21
-_BLOCK = 25  # steps between two looks at the params, the clock and the checkpoint
+_BLOCK = 25  # steps between updates of the params, the progress bar and the checkpoint
 _NEWTON_BLOCK = 8
 
-# A carry holds the "log_weights" and "params", and whatever else its rule keeps.
-Carry = dict[str, Any]
+
+class Carry(NamedTuple):
+    """`extra` is the Newton steps' weights with the uniform prior's, or the paper's sums z."""
+
+    log_weights: Any
+    params: Any
+    extra: Any = None
 
 
-def maximise(
-    table: Table,
-    log_start: np.ndarray,
-    training: Training,
-    *,
-    exact: bool,
-    steps: int,
-    tolerance: float,
-    used: Any = True,
-    moving: bool = False,
-) -> tuple[Run, Table]:
-    """Raise the evidence of the `used` tasks by EM or Newton steps.
+def maximise_weights(
+    method: Any, table: LikelihoodTable, log_start: np.ndarray, training: Training, used: Any = None
+) -> tuple[Run, LikelihoodTable]:
+    """Raise the evidence by EM or Newton steps, with the options of `method`.
 
-    With `moving`, the params take a step after each block, and the table returned is theirs.
+    The params take a step after each block, and the table returned is theirs. Given a mask of
+    `used` tasks, only those count, and the params stay fixed.
     """
+    exact, fit_params, used = method.rule == "exact", used is None, True if used is None else used
+    steps, tolerance = training.steps, 1e-8 if exact else 1e-4 if method.calibrate else 1e-6
+    if steps is None or method.rule not in MAXIMISING:
+        steps = RULE_STEPS["exact" if exact else "em"]
+    elif not exact and not method.calibrate:
+        tolerance = -np.inf  # exactly the steps that were asked for
+    tolerance = method.tolerance or tolerance
     counts = table.counts(used)
     n = int(total(np.sum(np.broadcast_to(used, len(table.tasks)))))
 
-    def at(phi: np.ndarray) -> Table:
+    def at(phi: np.ndarray) -> LikelihoodTable:
         nonlocal table
         if not np.array_equal(phi, table.phi):
             table = table.at(phi)
@@ -57,34 +62,36 @@ def maximise(
 
     def advance(carry: Carry, done: int, left: int) -> Advance:
         block = _newton_block if exact else _em_block
-        carry, trace, converged = block(carry, at(carry["params"]), counts, left, tolerance * n)
-        if moving and carry["params"].size:
-            phi, gain = better_params(table, carry["log_weights"])
-            # The gain is an estimate, so the step stands only if the evidence bears it out.
+        carry, trace, converged = block(carry, at(carry.params), counts, left, tolerance * n)
+        if fit_params and carry.params.size:
+            phi, gain = better_params(table, carry.log_weights)
+            # The gain is an estimate, so the step is accepted only if the evidence rises.
             if gain > max(tolerance * n, 1e-6):
                 before = trace[-1] + table.param_prior(table.phi)[0]
-                evidence = total(at(phi).evidence(carry["log_weights"]).sum())
+                evidence = total(at(phi).evidence(carry.log_weights).sum())
                 if evidence + table.param_prior(phi)[0] > before:
-                    carry, trace = carry | {"params": phi}, np.append(trace[:-1], evidence)
+                    carry, trace = carry._replace(params=phi), np.append(trace[:-1], evidence)
                     converged = False
         return Advance(carry, trace, converged)
 
-    start = {"log_weights": log_start, "params": table.phi}
-    if exact:
-        start["support"] = np.append(np.zeros(len(log_start)), 1.0)
+    start = Carry(log_start, table.phi, np.append(np.zeros(len(log_start)), 1.0) if exact else None)
     result = run(advance, start, steps, training)
-    return result, at(result.carry["params"])
+    return result, at(result.carry.params)
 
 
-def _em_block(carry: Carry, table: Table, counts: Array, left: int, gain: float) -> Advance:
-    found = _em_steps(carry["log_weights"], table.sharded, counts, min(left, _BLOCK), gain, _BLOCK)
+def _em_block(
+    carry: Carry, table: LikelihoodTable, counts: Array, left: int, gain: float
+) -> Advance:
+    found = _em_steps(carry.log_weights, table.sharded, counts, min(left, _BLOCK), gain, _BLOCK)
     log_weights, trace, converged = jax.device_get(found)
     taken = max(int(np.isfinite(trace).sum()) - 1, 1)
-    return Advance(carry | {"log_weights": log_weights}, trace[1 : taken + 1], converged)
+    return Advance(carry._replace(log_weights=log_weights), trace[1 : taken + 1], converged)
 
 
-def _newton_block(carry: Carry, table: Table, counts: Array, left: int, bound: float) -> Advance:
-    support, trace = carry["support"], []
+def _newton_block(
+    carry: Carry, table: LikelihoodTable, counts: Array, left: int, bound: float
+) -> Advance:
+    support, trace = carry.extra, []
     columns, offset, iterate, bound = _newton_start(table.sharded, counts, support, bound)
     for _ in range(min(left, _NEWTON_BLOCK)):
         sizes = newton.working_sizes(len(support) - 1)
@@ -92,11 +99,11 @@ def _newton_block(carry: Carry, table: Table, counts: Array, left: int, bound: f
         iterate, evidence = _newton_step(iterate, columns, counts, size)
         support = np.asarray(iterate.weights)
         trace.append(float(evidence) + float(offset))
-        if converged := float(iterate.shortfall) <= float(bound):
+        if converged := float(iterate.gap) <= float(bound):
             break
-    weights = np.where(table.lattice.log_written > -np.inf, newton.spread(support), 0.0)
+    weights = np.where(table.lattice.log_written > -np.inf, newton.without_uniform(support), 0.0)
     with np.errstate(divide="ignore"):
-        carry = carry | {"log_weights": np.log(weights / weights.sum()), "support": support}
+        carry = Carry(np.log(weights / weights.sum()), carry.params, support)
     return Advance(carry, np.array(trace), converged)
 
 
@@ -111,32 +118,21 @@ def _newton_start(table: Array, counts: Array, support: Array, bound: Array) -> 
 
 
 @partial(jax.jit, static_argnums=3)
-def _newton_step(iterate: newton.Iterate, columns: Array, counts: Array, size: int) -> Any:
+def _newton_step(iterate: newton.Solution, columns: Array, counts: Array, size: int) -> Any:
     iterate = newton.newton_step(iterate, columns, counts, size)
     return iterate, counts @ jnp.log(iterate.fitted)
 
 
-def ascend(
-    table: Table,
-    log_start: np.ndarray,
-    training: Training,
-    *,
-    printed: bool,
-    steps: int,
-    batch_size: int,
-    step_size: float | None,
-) -> Run:
+def mirror_ascent(method: Any, table: LikelihoodTable, start: Any, training: Training) -> Run:
     """The paper's algorithm: at each step, every task draws a mini-batch and the prior moves."""
-    tasks, (first, n) = table.tasks, span(len(table.tasks))
+    tasks, (first, n), batch_size = table.tasks, span(len(table.tasks)), method.batch_size
     if n * batch_size > MAX_DRAWN_ROWS:
         raise ModelError(
             f"Mini-batches of {batch_size:,} rows for {n:,} tasks pass the limit of "
             f"{MAX_DRAWN_ROWS:,} rows a step. Lower batch_size."
         )
-    rate = min(1.0, 2 / n) if step_size is None else step_size
-    compiled: Callable[..., Any] = partial(
-        _mirror_steps, table.program, printed, table.lattice.points, table.phi, table.counts(), rate
-    )
+    fixed = (table.lattice.points, table.phi, table.counts(), method.step_size or min(1.0, 2 / n))
+    compiled = partial(_mirror_steps, table.program, method.rule == "printed", fixed)
 
     def batch(step: int) -> np.ndarray:
         shares = np.random.default_rng((training.seed, step)).random((n, batch_size))
@@ -145,39 +141,31 @@ def ascend(
 
     def advance(carry: Carry, done: int, left: int) -> Advance:
         index = np.stack([batch(done + i) for i in range(_BLOCK)], axis=1)
-        rows, length = jax.tree.map(table.spread, tasks.rows.at(index)), min(left, _BLOCK)
-        log_weights, sums, trace = compiled(carry["log_weights"], carry["sums"], rows, length)
+        rows, length = jax.tree.map(table.shard, tasks.rows.at(index)), min(left, _BLOCK)
+        log_weights, sums, trace = compiled(carry, rows, length)
         if is_joint():  # a checkpoint needs the whole of it
             sums = multihost_utils.process_allgather(sums, tiled=True)
-        carry = {"log_weights": np.asarray(log_weights), "sums": sums}
+        carry = Carry(np.asarray(log_weights), carry.params, sums)
         return Advance(carry, np.asarray(trace)[:length])
 
-    sums = np.zeros((len(table.counts()), len(log_start)), table.values.dtype)
-    return run(advance, {"log_weights": log_start, "sums": sums}, steps, training)
+    sums = np.zeros((len(table.counts()), len(start)), table.values.dtype)
+    steps = training.steps or RULE_STEPS[method.rule]
+    return run(advance, Carry(start, table.phi, sums), steps, training)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _mirror_steps(
-    program: Program,
-    printed: bool,
-    points: Values,
-    phi: Array,
-    counts: Array,
-    rate: Array,
-    log_weights: Array,
-    sums: Array,
-    rows: Rows,
-    length: Array,
+    program: Program, printed: bool, fixed: Any, start: Carry, rows: Rows, length: Array
 ) -> tuple[Array, Array, Array]:
-    """`rows` is led by (task, step, row) axes, and `sums` is the paper's z."""
-    batch_size = rows.real.shape[2]
+    """`rows` is led by (task, step, row) axes."""
+    (points, phi, counts, rate), batch_size = fixed, rows.real.shape[2]
 
     def step(i: Array, carry: Any) -> Any:
         log_weights, sums, trace = carry
 
         def add(e: Array, summed: Array) -> Array:
             row = rows.at((slice(None), i, e, None))
-            return jnp.logaddexp(summed, log_likelihoods(program, points, phi, row))
+            return jnp.logaddexp(summed, likelihood_table(program, points, phi, row))
 
         batch = jax.lax.fori_loop(0, batch_size, add, jnp.full_like(sums, -jnp.inf))
         batch -= jnp.log(batch_size)
@@ -185,4 +173,4 @@ def _mirror_steps(
         gradient, value = grid_gradient(log_weights, sums, batch, printed=printed, counts=counts)
         return grid_mirror_step(log_weights, gradient, rate), sums, trace.at[i].set(value)
 
-    return jax.lax.fori_loop(0, length, step, (log_weights, sums, jnp.zeros(_BLOCK)))
+    return jax.lax.fori_loop(0, length, step, (start.log_weights, start.extra, jnp.zeros(_BLOCK)))

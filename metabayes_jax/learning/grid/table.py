@@ -15,17 +15,17 @@ from scipy.special import logsumexp
 
 from ...data.chunks import chunks, map_tasks
 from ...data.tasks import Ragged, Rows
-from ...kernels.grid import grid_table
+from ...model.likelihood import likelihood_table
 from ...model.program import Program, Values
 from ...priors.lattice import Lattice
 from ...runtime.devices import gather, shard_everywhere, span, total
-from ..separation import log_f, log_f_slopes
+from ..separation import log_f, log_f_gradient
 
 _BLOCK_CELLS = 2**20
 _log_sum = partial(logsumexp, axis=0)
 
 
-class Moments(NamedTuple):
+class PosteriorMoments(NamedTuple):
     """Each task's log-evidence and its posterior's moments; and the sum of the posteriors."""
 
     evidence: np.ndarray
@@ -43,10 +43,10 @@ class ParamPrior(NamedTuple):
     def __call__(self, phi: np.ndarray) -> tuple[float, np.ndarray]:
         """The log-density and its gradient."""
         shift = phi - self.centre
-        return log_f(self.contrasts @ shift), log_f_slopes(self.contrasts, shift)[0]
+        return log_f(self.contrasts @ shift), log_f_gradient(self.contrasts, shift)
 
 
-class Table:
+class LikelihoodTable:
     """The log-likelihood of this process's tasks at each point, for one value of the params."""
 
     def __init__(
@@ -59,8 +59,8 @@ class Table:
         parts = chunks(tasks, per_task=len(valid))
         self.values = map_tasks(lambda part: _table(program, *fixed, part.rows), parts, len(tasks))
 
-    def at(self, phi: np.ndarray) -> Table:
-        return Table(self.program, self.tasks, self.lattice, phi, self.param_prior)
+    def at(self, phi: np.ndarray) -> LikelihoodTable:
+        return LikelihoodTable(self.program, self.tasks, self.lattice, phi, self.param_prior)
 
     def objective(self, log_prior: np.ndarray) -> float:
         """What the params maximise: all tasks' log-evidence, and their own log-prior."""
@@ -69,20 +69,20 @@ class Table:
     @cached_property
     def sharded(self) -> Array:
         """The table of all processes' tasks, on the devices."""
-        return self.spread(self.values)
+        return self.shard(self.values)
 
-    def spread(self, array: np.ndarray) -> Array:
-        """Shard a task-led array, with zeros up to one of a few lengths to spare compilations."""
+    def shard(self, array: np.ndarray) -> Array:
+        """Shard a task-led array, padded with zeros to one of a few lengths, to compile less."""
         n = len(array)
-        octave = max(1 << (n - 1).bit_length(), 16)
-        fillers = -n % (octave if octave <= 256 else octave // 16)
-        return shard_everywhere(np.pad(array, [(0, fillers)] + [(0, 0)] * (array.ndim - 1)))
+        power = max(1 << (n - 1).bit_length(), 16)
+        padding = -n % (power if power <= 256 else power // 16)
+        return shard_everywhere(np.pad(array, [(0, padding)] + [(0, 0)] * (array.ndim - 1)))
 
     def counts(self, used: Any = True) -> Array:
-        return self.spread(np.broadcast_to(used, len(self.tasks)).astype(self.values.dtype))
+        return self.shard(np.broadcast_to(used, len(self.tasks)).astype(self.values.dtype))
 
-    def tempered(self, log_prior: np.ndarray, points: int, nats: float) -> Table:
-        """Likelihoods flattened until each task's best `points` lie within `nats` of its best."""
+    def tempered(self, log_prior: np.ndarray, points: int, nats: float) -> LikelihoodTable:
+        """Likelihoods tempered until each task's best `points` lie within `nats` of its best."""
         best = -np.partition(-self.values - log_prior, points - 1, axis=1)[:, :points]
         finite = best > -np.inf
         gap = best.max(axis=1) - best.min(axis=1, where=finite, initial=np.inf)
@@ -102,15 +102,15 @@ class Table:
             sums = np.maximum(weights.sum(axis=1), 1.0)
             yield weights / sums[:, None], top + np.log(sums)
 
-    def moments(self, log_prior: np.ndarray, places: np.ndarray) -> Moments:
-        products = (places[:, :, None] * places[:, None]).reshape(len(places), -1)
-        blocks, mass = [], np.zeros(len(places))
+    def moments(self, log_prior: np.ndarray, coordinates: np.ndarray) -> PosteriorMoments:
+        products = (coordinates[:, :, None] * coordinates[:, None]).reshape(len(coordinates), -1)
+        blocks, mass = [], np.zeros(len(coordinates))
         for weights, evidence in self.posteriors(log_prior):
-            blocks.append((evidence, weights @ places, weights @ products))
+            blocks.append((evidence, weights @ coordinates, weights @ products))
             mass += weights.sum(axis=0)
         evidence, means, second = map(np.concatenate, zip(*blocks))
         outer = means[:, :, None] * means[:, None]
-        return Moments(evidence, means, second.reshape(outer.shape) - outer, total(mass))
+        return PosteriorMoments(evidence, means, second.reshape(outer.shape) - outer, total(mass))
 
     def mean_posterior(self, log_prior: np.ndarray) -> np.ndarray:
         """The log of the mean of all processes' posteriors, which is one EM step."""
@@ -121,7 +121,7 @@ class Table:
     def evidence(self, log_prior: np.ndarray) -> np.ndarray:
         return np.concatenate([evidence for _, evidence in self.posteriors(log_prior)])
 
-    def shortfall(self, log_prior: np.ndarray) -> float:
+    def duality_gap(self, log_prior: np.ndarray) -> float:
         """A bound on how many more nats of evidence any prior on these points could have."""
         evidence, n = self.evidence(log_prior), span(len(self.values))[1]
         blocks = np.array_split(np.arange(len(evidence)), 1 + self.values.size // _BLOCK_CELLS)
@@ -130,24 +130,6 @@ class Table:
         return float(n * max(slope - np.log(n), 0.0))
 
 
-def systematic(weights: np.ndarray, n: int) -> np.ndarray:
-    """`n` evenly spaced quantiles of each row of weights, as positions."""
-    row = np.arange(len(weights))[:, None]
-    running = (weights.cumsum(axis=1) + row).ravel()
-    found = np.searchsorted(running, row + (np.arange(n) + 0.5) / n) - row * weights.shape[1]
-    return np.minimum(found, weights.shape[1] - 1)
-
-
-def log_likelihoods(program: Program, points: Values, phi: Array, rows: Rows) -> Array:
-    """The (task, point) table of (task, row) arrays."""
-    shared = program.shared(phi)
-
-    def of_row(point: Values, row: Rows) -> Array:
-        return program.log_likelihood(shared | point, row.at(None))[0]
-
-    return grid_table(of_row, points, rows)
-
-
 @partial(jax.jit, static_argnums=0)
 def _table(program: Program, points: Values, valid: Array, phi: Array, rows: Rows) -> Array:
-    return jnp.where(valid, log_likelihoods(program, points, phi, rows), -jnp.inf)
+    return jnp.where(valid, likelihood_table(program, points, phi, rows), -jnp.inf)

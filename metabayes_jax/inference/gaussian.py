@@ -1,0 +1,105 @@
+"""What the posteriors under a Gaussian prior share."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import ndtr
+from jaxtyping import Bool, Float
+
+from ..data.tasks import Rows
+from ..kernels.axes import choose
+from ..model.likelihood import task_log_likelihood
+from ..model.program import Program, Values
+from ..priors.gaussian import GaussianPrior, Gaussians, join, scale
+from .results import Atoms
+
+_CONFLICT = 1e-3  # the prior's tail probability
+
+
+class GaussianBelief(NamedTuple):
+    """A Gaussian posterior under each Gaussian of the prior, on the same axes.
+
+    Attributes:
+        log_importance: Weights that correct the mixture's `points` to the true posterior.
+        from_written: Whether to use draws from the written prior instead, for a task with no rows.
+    """
+
+    body: Gaussians
+    tails: Gaussians
+    log_importance: Float[Array, " point"] | None = None
+    from_written: Bool[Array, ""] | None = None
+
+    def flat(self) -> Gaussians:
+        return join(self.body, self.tails)
+
+
+def whitened_density(
+    program: Program, rows: Rows, mean: Array, root: Array, phi: Array, *, written: bool = False
+) -> Callable[[Array], Array]:
+    """One task's joint log-density of `u`, where `z = mean + root @ u`, times `(2 pi)^(k/2)`."""
+
+    def log_density(u: Array) -> Array:
+        z = mean + scale(root, u)
+        likelihood = task_log_likelihood(program, program.values(z, phi), rows)
+        if not written:
+            return likelihood - u @ u / 2
+        diagonal = root if root.ndim == 1 else jnp.diag(root)
+        return likelihood + program.log_prior(z, phi) + jnp.log(diagonal * np.sqrt(2 * np.pi)).sum()
+
+    return log_density
+
+
+def conflict(prior: GaussianPrior, log_posterior: Array, distance: Array) -> Array:
+    """Prior-data conflict, from each Gaussian's weight and squared Mahalanobis distance."""
+    size, (distance, _) = prior.body.mean.shape[-1], prior.split(distance)
+    # Wilson and Hilferty's normal approximation to the chi-squared tail.
+    beyond = ndtr((1 - 2 / (9 * size) - jnp.cbrt(distance / size)) / np.sqrt(2 / (9 * size)))
+    p_value = jnp.vdot(jax.nn.softmax(prior.body.log_weights, axis=None), beyond)
+    return (p_value < _CONFLICT) | (jnp.exp(prior.split(log_posterior)[1]).sum() > 0.99)
+
+
+def needs_written(program: Program, prior: GaussianPrior, rows: Rows, poor: Array) -> Array | None:
+    """`from_written`: whether a task has no rows, and a Gaussian is a poor fit to its prior."""
+    return poor & ~rows.real.any() if prior.written and not program.analysis.improper else None
+
+
+def or_written(
+    program: Program, prior: GaussianPrior, belief: GaussianBelief, atoms: Atoms, key: Array
+) -> Atoms:
+    """`atoms`, or as many draws from the written prior if the belief asks for those."""
+    if belief.from_written is None:
+        return atoms
+    n = len(atoms.log_weights)
+    draws = jax.vmap(partial(program.draw_written, prior.params))(jax.random.split(key, n))
+    return jax.tree.map(partial(jnp.where, belief.from_written), Atoms.equal(draws, n), atoms)
+
+
+def atoms_of(program: Program, prior: GaussianPrior, posterior: Gaussians, n: int) -> Atoms:
+    which, standard, log_weights = posterior.points(n)
+    return Atoms(log_weights, _sites(program, prior, posterior, which, standard))
+
+
+def draws_of(
+    program: Program, prior: GaussianPrior, posterior: Gaussians, key: Array, n: int
+) -> Values:
+    first, second = jax.random.split(key)
+    standard = jax.random.normal(second, (n, program.size), posterior.mean.dtype)
+    return _sites(program, prior, posterior, choose(first, posterior.log_weights, n), standard)
+
+
+def _sites(
+    program: Program, prior: GaussianPrior, posterior: Gaussians, which: Array, standard: Array
+) -> Values:
+    """Points as the model's latents, and its params too if those are uncertain."""
+    z = posterior.at(which, standard)
+    if prior.param_draws is None:
+        values = jax.vmap(program.values, (0, None))(z, prior.params)
+        return {name: values[name] for name in program.latents}
+    # The posterior may have several Gaussians in a row for each of the prior's.
+    phis = jnp.asarray(prior.flat_params())
+    return jax.vmap(program.values)(z, phis[which // (len(posterior.mean) // len(phis))])

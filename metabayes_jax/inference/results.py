@@ -1,0 +1,37 @@
+"""What inference gives for one task, whatever the method."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..model.program import Values
+
+# A pytree of arrays. A user's method may keep them in a dict.
+Belief = Any
+
+
+class Adapted(NamedTuple):
+    """One task's posterior.
+
+    Attributes:
+        belief: Arrays whose shapes do not depend on the number of rows.
+        log_evidence: None for a method that has none.
+        flags: Booleans that become warnings or errors; `api/diagnosis.py` has their wording.
+    """
+
+    belief: Belief
+    log_evidence: Array | None = None
+    flags: dict[str, Array] | None = None
+
+
+class Atoms(NamedTuple):
+    """A posterior as weighted points. Params missing from `values` come from the state."""
+
+    log_weights: Array  # (atom,), normalised
+    values: Values  # led by the atom axis
+
+    @classmethod
+    def equal(cls, values: Values, n: int) -> "Atoms":
+        return cls(jnp.full(n, -np.log(n)), values)

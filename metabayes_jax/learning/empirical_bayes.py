@@ -1,0 +1,117 @@
+"""Empirical Bayes: the Gaussian or mixture prior of highest marginal likelihood."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import DataError, ModelError, warn
+from ..priors.gaussian import GaussianPrior
+from ..runtime.devices import epsilon
+from ..runtime.loop import Control, Run
+from .fisher_scoring import FisherScoring
+from .marginal import MAX_HESSIAN, Evidence, MarginalLikelihood
+from .training import Training
+
+_STEPS = 500
+MAX_PARAMS = 4000
+UNCONVERGED = "The fit of the prior did not converge. Check the model, or give it more steps."
+
+
+class Estimate(NamedTuple):
+    """A point estimate of a prior, as calibration takes it.
+
+    Attributes:
+        unit: A root of the covariance that is worth one row.
+        likelihood, theta: The function that it maximises and where, if the method has one.
+        low_rank: Whether the tasks span only some directions, as under learned features.
+        tasks: How many it was learned from, if not the training tasks (as with a sampler).
+    """
+
+    prior: GaussianPrior
+    info: dict[str, Any]
+    unit: np.ndarray
+    likelihood: MarginalLikelihood | None = None
+    theta: np.ndarray | None = None
+    low_rank: bool = False
+    tasks: float | None = None
+
+
+def estimate_prior(
+    likelihood: MarginalLikelihood, training: Training, fallback: Evidence | None = None
+) -> Estimate:
+    """`fallback` is the same evidence with a more exact gradient, for when the optimiser stalls."""
+    scaling, form, steps = likelihood.scaling, likelihood.form, training.steps or _STEPS
+    if len(scaling.params) > MAX_PARAMS:
+        raise ModelError(
+            f"The model has {len(scaling.params):,} shared numbers; this method takes "
+            f"{MAX_PARAMS:,}. Use Variational."
+        )
+    single, half = form._replace(components=1), 0.5 * np.eye(form.size)[None]
+    theta = single.pack(scaling, np.zeros((1, form.size)), half, scaling.params)
+    with np.errstate(all="ignore"):
+        if form.components > 1:
+            theta = _maximise(replace(likelihood, form=single), theta, steps).carry.position
+            theta = _split(likelihood, *single.unpack(scaling, theta)[1:])
+        result = _maximise(likelihood, theta, steps, training)
+        if fallback and not result.converged and len(result.objective) < steps:
+            again = replace(likelihood, evidence=fallback)
+            return estimate_prior(again, replace(training, checkpoint=None))
+        totals = likelihood.totals(theta := result.carry.position)
+    if (ratio := float(max(totals.variance_ratio / totals.rows, 0))) > epsilon() ** -0.75:
+        raise collapsed_noise()
+    if not result.converged and training.steps is None:
+        warn(UNCONVERGED)
+    info = result.info() | {"log_evidence": float(totals.log_evidence), "variance_ratio": ratio}
+    variances = np.linalg.svd(form.unpack(scaling, theta)[2], compute_uv=False) ** 2
+    singular = variances.min(axis=1) * ratio * scaling.task_size <= 1e-5 * variances.sum(axis=1)
+    if singular.any() and not form.calibrate:
+        info["notes"] = [
+            "The prior is at the boundary: in some direction the tasks do not differ at all. "
+            "Intervals will be too narrow there; calibrate=True allows for that."
+        ]
+    components, phi = form.gaussians(scaling, theta)
+    return Estimate(GaussianPrior.of(phi, components), info, scaling.unit, likelihood, theta)
+
+
+def _maximise(
+    likelihood: MarginalLikelihood, theta: np.ndarray, steps: int, control: Control | None = None
+) -> Run:
+    """A large table is first fitted on a subsample, and then by Fisher scoring if it can be."""
+    scaling, form = likelihood.scaling, likelihood.form
+    if (subsample := likelihood.subsample) is None:
+        return likelihood.optimiser().maximise(theta, steps, control)
+    first = replace(replace(subsample, weight=1.0).optimiser(reuse_hessian=True), tolerance=0.5)
+    if scaling.log_params.all():
+        # Every coordinate is in standard units, so a diagonal guess at the Hessian is enough.
+        per_task = np.where(np.arange(len(theta)) < form.length, 3, 2 * scaling.task_size)
+        first = replace(first, curvature=lambda _: np.diag(subsample.tasks * per_task))
+    # An SD that the subsample cannot tell from zero may still be positive.
+    least_sd = 0.5 * (scaling.task_size**2 * subsample.tasks) ** -0.25
+    theta = form.at_least(first.maximise(theta, steps).carry.position, least_sd)
+    if form.components == 1 and len(theta) <= MAX_HESSIAN:
+        return FisherScoring(likelihood, subsample, theta, least_sd).maximise(steps, control)
+    optimiser = replace(likelihood.optimiser(reuse_hessian=True), curvature=subsample.curvature)
+    return optimiser.maximise(theta, steps, control)
+
+
+def _split(likelihood: MarginalLikelihood, means: Any, factors: Any, phi: Any) -> np.ndarray:
+    """Start a mixture by splitting one Gaussian along the best of its first principal axes."""
+    (mean,), (factor,), form = means, factors, likelihood.form
+    axes, lengths, _ = np.linalg.svd(factor)
+    offsets = np.linspace(-1, 1, form.components)
+    floor, ends = (1e-4 * lengths[0] ** 2 + 1e-12) * np.eye(len(mean)), []
+    for axis in (axes * lengths).T[:3]:
+        narrower = np.linalg.cholesky(factor @ factor.T - 0.8 * np.outer(axis, axis) + floor)
+        means = mean + np.outer(0.9 * offsets / offsets.std(), axis)
+        start = form.pack(likelihood.scaling, means, np.stack([narrower] * form.components), phi)
+        ends.append(_maximise(likelihood, start, 40).carry)
+    return max(ends, key=lambda end: end.value).position
+
+
+def collapsed_noise() -> DataError:
+    return DataError(
+        "The noise collapsed to zero: the model fits every task exactly, as when the target is "
+        "constant within each task. Check the target and task columns, or fix the noise in a "
+        "model of your own."
+    )

@@ -1,0 +1,34 @@
+"""What a method learns from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from jax import Array
+
+from ..data.tasks import Ragged, Rows
+from ..runtime.devices import span
+from ..runtime.loop import Control
+
+
+@dataclass(frozen=True)
+class Training(Control):
+    """The tasks and the settings of one fit.
+
+    Attributes:
+        tasks: This process's tasks. With a sampler, a fixed set drawn from it.
+        sampler: Draws the rows of one fresh task from a key, under `jit`.
+        params: `phi` at the values written in the model.
+        steps: The user's choice, or None for the method's own.
+    """
+
+    tasks: Ragged
+    sampler: Callable[[Array], Rows] | None
+    params: Any
+    steps: int | None
+    seed: int = 0
+
+    @property
+    def n_tasks(self) -> int:
+        """Over all processes."""
+        return span(len(self.tasks))[1]

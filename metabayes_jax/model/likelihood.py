@@ -1,0 +1,73 @@
+"""A task's likelihood, summarised from all its rows in the three forms that inference needs.
+
+| Form | For |
+|---|---|
+| `task_log_likelihood`: a function of the latents | Laplace, variational inference |
+| `task_statistics`: a quadratic form in the coefficients | the linear-Gaussian model |
+| `likelihood_table`: its values at given points | the grid |
+
+Inference sees a task only through these, so only they assume that its rows are independent.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+
+from ..data.tasks import Rows
+from ..kernels import grid_table
+from ..kernels.linear import Statistics
+from .program import Program, Values
+from .structure import Linear, linearise
+
+
+def task_log_likelihood(program: Program, values: Values, rows: Rows) -> Array:
+    return program.log_likelihood(values, rows).sum()
+
+
+def task_statistics(
+    program: Program, linear: Linear, centre: Array, phi: Array, rows: Rows
+) -> Statistics:
+    """The sufficient statistics of (task, row) arrays, about the coefficients `centre`."""
+
+    def one(rows: Rows) -> tuple[Array, Array, Array]:
+        design, count, constant = standardised_design(program, linear, centre, phi, rows)
+        return design @ design.T, count, constant
+
+    statistics = Statistics(*jax.vmap(one, out_axes=-1)(rows))
+    return statistics if linear.noise is None else statistics.with_residuals()
+
+
+def likelihood_table(program: Program, points: Values, phi: Array, rows: Rows) -> Array:
+    """The (task, point) log-likelihoods of (task, row) arrays."""
+    shared = program.shared(phi)
+
+    def of_row(point: Values, row: Rows) -> Array:
+        return program.log_likelihood(shared | point, row.at(None))[0]
+
+    return grid_table(of_row, points, rows)
+
+
+def standardised_design(
+    program: Program, linear: Linear, centre: Array, phi: Array, rows: Rows
+) -> tuple[Array, Array, Array]:
+    """One task's likelihood as `constant - |design @ [coefficients - centre, 1]|^2 / 2`.
+
+    The noise latent, if any, is held at 1. Returns the design with one column for each
+    observed number, the count of those numbers, and the constant.
+    """
+    designs, count, constant = [], jnp.zeros(()), jnp.zeros(())
+    for target, (location, slopes, scale, family) in linearise(
+        program, linear, centre, phi, rows.columns
+    ).items():
+        y = rows.columns[target].astype(location.dtype)
+        seen = jnp.broadcast_to(rows.seen[target].reshape(-1, *[1] * (y.ndim - 1)), y.shape)
+        if family is dist.LogNormal:
+            y = jnp.log(jnp.where(seen, y, 1.0))
+            constant -= y.sum()
+        design = jnp.concatenate([slopes, (location - y)[None]]) / scale
+        designs.append(jnp.where(seen, design, 0.0).reshape(len(design), -1))
+        count += seen.sum()
+        constant -= jnp.where(seen, jnp.log(scale) + 0.5 * np.log(2 * np.pi), 0.0).sum()
+    return jnp.concatenate(designs, axis=1), count, constant

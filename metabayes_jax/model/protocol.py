@@ -1,0 +1,216 @@
+"""The one protocol for models: a `Model`, and the `Schema` that binds it to a table."""
+
+from __future__ import annotations
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+from numpyro import handlers
+
+from ..data.table import Table, by_row
+from ..data.tasks import Ragged, Rows
+from ..errors import DataError, count, listing, warn
+from .program import Program, Values
+from .rules import reference_values, require_independent_rows
+
+Raw = dict[Hashable, Any]  # numeric columns under the user's names
+
+
+class Model(ABC):
+    """A description of one task, which has not yet seen a table."""
+
+    maps_columns: ClassVar[bool] = False  # whether the `columns=` of `fit` is meant for it
+
+    @abstractmethod
+    def bind(self, table: Table, columns: Mapping[str, Any] | None) -> Schema:
+        """Learn from the training table how to encode its columns."""
+
+    @abstractmethod
+    def restore(self, saved: dict[str, Any]) -> Schema:
+        """The schema for which `Schema.describe` gave `saved`."""
+
+    def describe(self) -> dict[str, Any] | None:
+        """An exported class's `name` and `options`, to save it by. None makes `load` ask for it."""
+        return None
+
+    def required_columns(
+        self, table: Table, columns: Mapping[str, Any] | None, target: str | None
+    ) -> list[Hashable]:
+        """The columns without which a row's `target` cannot be scored; None means all targets."""
+        schema = self.bind(table, columns)
+        targets = schema.program().targets
+        return [
+            name
+            for argument, names in schema.sources.items()
+            if argument not in targets or target in (None, argument, targets[argument], *names)
+            for name in names
+        ]
+
+    def category_columns(self, table: Table) -> list[Hashable]:
+        """The features that can be read only at the levels seen in training."""
+        return []
+
+    def classical(self) -> Model:
+        """The form in which a mixed model would take it, for `evaluate` to compare with."""
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class Schema(ABC):
+    """A model bound to its training table. Every field but `model` is saved with a prior."""
+
+    model: Any  # as the user gave it
+
+    @property
+    @abstractmethod
+    def sources(self) -> dict[str, list[Any]]:
+        """The columns that each model argument is made from."""
+
+    @abstractmethod
+    def program(self) -> Program: ...
+
+    @abstractmethod
+    def encode(self, raw: Raw) -> dict[str, Any]:
+        """The model's arguments. Works on NumPy arrays and under `jit`."""
+
+    def read(self, table: Table, name: Hashable) -> np.ndarray:
+        """One column as numbers, NaN where missing."""
+        return table.numbers(name)
+
+    def kind(self, name: Hashable) -> tuple[str, list[Any]]:
+        """Whether a column holds a `number`, `date`, `duration` or `category`; and its levels."""
+        return "number", []
+
+    def is_continuous(self, name: Hashable, values: pd.Series) -> bool:
+        """Whether the model can be asked about values between these."""
+        return self.kind(name)[0] != "category"
+
+    def describe(self) -> dict[str, Any]:
+        """What `Model.restore` needs."""
+        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self)[1:]}
+
+    def verify(self, program: Program, rows: Rows, phi: np.ndarray) -> None:
+        """Refuse a model that breaks a rule in a way that only real rows show."""
+        require_independent_rows(program, rows, phi)
+
+    def reference(self, program: Program, phi: np.ndarray) -> np.ndarray | None:
+        """Numbers by which a saved file notices that the model's code has changed."""
+        return reference_values(program, phi)
+
+    def numpyro_model(self, program: Program, sample: Callable[[], Values]) -> Callable[..., Any]:
+        """The model with its latents and params taken from `sample`, for NumPyro's own tools."""
+
+        def model(*args: Any, **kwargs: Any) -> Any:
+            values = sample()
+            # Reparametrising drops the written priors; substituting would keep them in the density.
+            fixed = {name: lambda name, fn, obs: (None, values[name]) for name in program.latents}
+            params = {name: values[name] for name in program.params}
+            with (
+                handlers.block(hide=list(params)),
+                handlers.substitute(data=params),
+                handlers.reparam(config=fixed),
+            ):
+                return program.model(*args, **kwargs)
+
+        return model
+
+    def outside(self, program: Program, rows: Rows) -> dict[str, tuple[np.ndarray, str]]:
+        """For each target, the rows that the likelihood cannot produce, and what it can."""
+        return program.outside(rows)
+
+    def report(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Sites' values under the user's names and units."""
+        return values
+
+    def shared_names(self, params: Iterable[str]) -> list[str]:
+        """The names that `report` gives to these params."""
+        return list(params)
+
+    def numeric_features(self, targets: Collection[Hashable]) -> list[Any]:
+        """The columns, other than the targets, whose values are quantities."""
+        names = dict.fromkeys(name for names in self.sources.values() for name in names)
+        return [name for name in names if name not in targets]
+
+    def encoded_column(self, columns: dict[str, Any], name: Hashable) -> np.ndarray | None:
+        """One of `numeric_features` from the model's arguments, if it has one number a row."""
+        argument, names = next((k, names) for k, names in self.sources.items() if name in names)
+        column = columns[argument].reshape(len(columns[argument]), -1)
+        return column[:, names.index(name)] if column.shape[1] == len(names) else None
+
+    def problems(self, program: Program, rows: Rows) -> Iterator[str]:
+        """What the training rows leave undetermined."""
+        yield from ()
+
+    def unseen(self, table: Table) -> list[str]:
+        """A phrase for each column that has categories which training did not."""
+        return []
+
+    def units(self) -> tuple[float, float]:
+        """The shift and scale from the model's target to the user's."""
+        return 0.0, 1.0
+
+    def classes(self) -> list[Any] | None:
+        """Labels of the target's classes, if it has any."""
+        return None
+
+    def rows(self, program: Program, table: Table) -> tuple[Rows, np.ndarray]:
+        """Encode every row, in the table's order, and say which have all their features."""
+        raw: Raw = {}
+        seen: dict[str, np.ndarray] = {}
+        complete = np.ones(len(table), bool)
+        for argument, names in self.sources.items():
+            present = complete
+            if argument in program.targets:
+                present = seen[argument] = np.ones(len(table), bool)
+            for name in names:
+                if argument in seen and name not in table:
+                    trailing = program.arguments[argument].shape if len(names) == 1 else ()
+                    values = np.full((len(table), *trailing), np.nan)
+                else:
+                    values = self.read(table, name)
+                if values.dtype.kind == "f" and (gaps := np.isnan(values)).any():
+                    present &= ~by_row(gaps)
+                    # Any real value will do, since the row is masked or dropped.
+                    values = np.where(gaps, 0 if gaps.all() else values[~gaps][0], values)
+                raw[name] = values
+        rows = Rows(self.encode(raw), seen).masked(complete)
+        for argument, (bad, allowed) in self.outside(program, rows).items():
+            if (bad := bad & rows.seen[argument]).any():
+                row, name = np.argmax(bad), self.sources[argument][0]
+                raise DataError(
+                    f"Column {name!r} is {raw[name][row]} in {table.where(row)}, outside the "
+                    f"support of the likelihood: {allowed}. Fix the {count(bad.sum(), 'row')} "
+                    "like it, or choose another likelihood."
+                )
+        return rows, complete
+
+    def tasks(self, program: Program, table: Table) -> Ragged:
+        """The usable rows, grouped by task. The rest are counted in a warning."""
+        wanted = [self.sources[argument][0] for argument in program.targets]
+        if not any(name in table for name in wanted):
+            table.column(wanted[0])
+        rows, _ = self.rows(program, table)
+        owner, keep = table.owner, rows.real & (table.owner >= 0)
+        if not keep.all():
+            names = dict.fromkeys(name for names in self.sources.values() for name in names)
+            cause = self.cause(table, names, owner.min() < 0)
+            if not keep.any():
+                raise DataError(f"No rows are left: every row has {cause}.")
+            first = table.where(np.argmin(keep))
+            warn(f"Dropped {count((~keep).sum(), 'row')} with {cause}, first {first}.")
+            rows, owner = rows.at(keep), owner[keep]
+        return Ragged.group(rows, owner, table.ids)
+
+    def cause(self, table: Table, names: Iterable[Hashable], no_task: bool = False) -> str:
+        """Why some rows cannot be used, as a phrase."""
+        incomplete = [
+            name for name in names if name in table and np.any(pd.isna(table.column(name)))
+        ]
+        places = [listing(incomplete)] * bool(incomplete) + ["the task column"] * bool(no_task)
+        missing = [f"missing values in {' and '.join(places)}"] * bool(places)
+        return " or ".join(missing + self.unseen(table)) or "missing values"

@@ -1,0 +1,216 @@
+"""A mixture of Gaussians on the unconstrained latents `z`, and its form as NumPyro sites."""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from jaxtyping import Float
+from scipy.special import ndtri, softmax
+
+from ..kernels.axes import Tree, concatenate, merge_axes, namespace, take
+from ..model.program import Program, Values
+
+FULL_RANK = 32  # latents; above this, priors and guides are diagonal
+SITE = "learned_prior"
+
+
+class Gaussians(NamedTuple):
+    """Weighted Gaussians. `root` is any square root of the covariance, or a vector of SDs."""
+
+    log_weights: Float[Any, "*gaussian"]
+    mean: Float[Any, "*gaussian latent"]
+    root: Float[Any, "*gaussian latent rank"] | Float[Any, "*gaussian latent"]
+
+    @property
+    def diagonal(self) -> bool:
+        return self.root.ndim == self.mean.ndim
+
+    def at(self, which: Array, standard: Array) -> Array:
+        """Standard normal points, each moved to the Gaussian `which` names."""
+        return self.mean[which] + jax.vmap(scale)(self.root[which], standard)
+
+    def points(self, n: int) -> tuple[Array, Array, Array]:
+        """`n` quasi-random points: the Gaussian, standard position and log-weight of each."""
+        # Copies, as JAX 0.10 fails on one NumPy constant traced in two precisions.
+        standard, log_weights = map(np.copy, _standard_points(n, self.mean.shape[1]))
+        # Gaussians of low weight are oversampled, since the tails matter for densities.
+        log_share = jax.nn.log_softmax(0.7 * self.log_weights)
+        pairs = (np.arange(n) // 2 + 0.5) / (n // 2)
+        which = jnp.searchsorted(jnp.cumsum(jnp.exp(log_share)), pairs, method="compare_all")
+        log_weights = log_weights + (self.log_weights - log_share)[which]
+        return which, jnp.asarray(standard, self.mean.dtype), jax.nn.log_softmax(log_weights)
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mixture's mean, and a root of its covariance. On the host."""
+        weights = softmax(self.log_weights)
+        centre = weights @ self.mean
+        gaps, root = self.mean - centre, self.root
+        if self.diagonal:
+            return centre, np.sqrt(weights @ (root**2 + gaps**2))
+        whole = np.tensordot(weights, root @ root.mT, 1) + (weights * gaps.T) @ gaps
+        return centre, np.linalg.cholesky(whole + np.diag(1e-12 * np.diag(whole) + 1e-300))
+
+
+class GaussianPrior(NamedTuple):
+    """A prior whose weights sum to 1 over `body` and `tails` together.
+
+    Attributes:
+        params: The best estimate of `phi`.
+        body: Led by (draw, component): the mixture's components, under each draw from the
+            posterior of the prior's own parameters. A point estimate is a single draw.
+        tails: Led by (tail,): wide Gaussians of low weight, for a task unlike those seen.
+        param_draws: `phi` under each draw, if it is uncertain. The tails use `params`.
+        effects: How far one unit of each of a task's attributes moves every mean.
+    """
+
+    params: Float[Any, " param"]
+    body: Gaussians
+    tails: Gaussians
+    param_draws: Float[Any, "draw param"] | None = None
+    effects: Float[Any, "attribute latent"] | None = None
+
+    @classmethod
+    def of(cls, params: np.ndarray, components: Gaussians) -> Self:
+        """A point estimate, with no tails."""
+        return cls(params, take(components, None), take(components, slice(0)))
+
+    @property
+    def written(self) -> bool:
+        return False
+
+    def given(self, attributes: Float[Array, " attribute"] | None) -> Self:
+        """The prior of a task with these attributes."""
+        if self.effects is None:
+            return self
+        body, tails = (
+            part._replace(mean=part.mean + attributes @ self.effects)
+            for part in (self.body, self.tails)
+        )
+        return self._replace(body=body, tails=tails, effects=None)
+
+    def flat(self) -> Gaussians:
+        return join(self.body, self.tails)
+
+    def flat_params(self) -> Float[Any, "gaussian param"]:
+        """`phi` for each Gaussian of `flat`."""
+        xp, (draws, components) = namespace([self.params]), self.body.log_weights.shape
+        drawn = xp.tile(self.params, (draws, 1)) if self.param_draws is None else self.param_draws
+        for_tails = xp.tile(self.params, (len(self.tails.mean), 1))
+        return xp.concatenate([xp.repeat(drawn, components, axis=0), for_tails])
+
+    def map(self, fn: Callable[..., Any], gaussians: Gaussians | None = None) -> Any:
+        """`vmap` of `fn(mean, root, phi)` over `flat`, or over a posterior that is laid out alike.
+
+        What depends on `phi` alone is computed once if all share it.
+        """
+        _, mean, root = self.flat() if gaussians is None else gaussians
+        if self.param_draws is None:
+            return jax.vmap(fn, (0, 0, None))(mean, root, self.params)
+        return jax.vmap(fn)(mean, root, self.flat_params())
+
+    def split(self, flat: Tree) -> tuple[Tree, Tree]:
+        """The inverse of `join`, for arrays that are laid out like this prior."""
+        shape, n = self.body.log_weights.shape, self.body.log_weights.size
+        body = jax.tree.map(lambda x: x[:n].reshape(*shape, *x.shape[1:]), flat)
+        return body, take(flat, slice(n, None))
+
+
+class WrittenPrior(GaussianPrior):
+    """The prior written in the model. Its one Gaussian only sets the coordinates of inference."""
+
+    @property
+    def written(self) -> bool:
+        return True
+
+
+def join(body: Tree, tails: Tree) -> Tree:
+    """A body and its tails along one axis, so that one `vmap` serves them all."""
+    return concatenate(merge_axes(body), tails)
+
+
+def scale(root: Any, standard: Array) -> Array:
+    return root * standard if root.ndim == 1 else root @ standard
+
+
+@lru_cache(maxsize=32)
+def _standard_points(n: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Weighted antithetic points, with the exact mean and covariance of N(0, I)."""
+    if size > FULL_RANK:
+        half = np.random.default_rng(0).normal(size=(n // 2, size))
+        return np.stack([half, -half], axis=1).reshape(n, size), np.zeros(n)
+    from scipy.stats import qmc  # slow to import, and most commands never come here
+
+    stretch = 1 + 0.8 / np.sqrt(size)  # importance sampling from a wider Gaussian, for the tails
+    half = stretch * ndtri(qmc.Sobol(size, rng=0).random(n // 2))
+    points = np.stack([half, -half], axis=1).reshape(n, size)
+    log_weights = -(points**2).sum(axis=1) * (1 - stretch**-2) / 2
+    covariance = np.atleast_2d(np.cov(points.T, aweights=np.exp(log_weights), ddof=0))
+    return np.linalg.solve(np.linalg.cholesky(covariance), points.T).T, log_weights
+
+
+def gaussian_sampler(program: Program, prior: GaussianPrior) -> Callable[[], Any]:
+    """A NumPyro function that gives `z`, or a dict of sites."""
+    if prior.written:
+        return partial(_sample_written, program, prior.params)
+    if prior.param_draws is None:
+        return _sampler(prior.flat(), prior.body.log_weights.size)
+    joint = _sampler(_with_params(prior), prior.body.log_weights.size)
+
+    def sample() -> Values:
+        z, phi = jnp.split(joint(), [program.size])
+        return program.values(z, phi)
+
+    return sample
+
+
+def _with_params(prior: GaussianPrior) -> Gaussians:
+    """The mixture over `z` and `phi` together, with a continuous density.
+
+    Each draw has one value of `phi`. The kernel of Liu and West (2001) smooths those, and keeps
+    the joint mean and covariance.
+    """
+    (log_weights, mean, root), phis = prior.flat(), prior.flat_params()
+    points, (n, size) = np.hstack([mean, phis]), phis.shape
+    weights = np.pad(softmax(prior.body.log_weights).ravel(), (0, len(prior.tails.mean)))
+    gaps = points - weights @ points
+    # Only the regression on phi is smoothed, so that the modes of a mixture prior stay apart.
+    weighted = np.sqrt(weights)[:, None] * gaps
+    gaps = gaps[:, -size:] @ np.linalg.lstsq(weighted[:, -size:], weighted)[0]
+    bandwidth = (4 / ((size + 2) * n)) ** (1 / (size + 4))  # Silverman's rule
+    kernel = bandwidth * np.linalg.qr(np.sqrt(weights)[:, None] * gaps).R.T
+    own = np.pad(root, [(0, 0), (0, size), (0, 0)])
+    root = np.concatenate([own, np.broadcast_to(kernel, (n, *kernel.shape))], axis=2)
+    return Gaussians(log_weights, points - (1 - np.sqrt(1 - bandwidth**2)) * gaps, root)
+
+
+def _sampler(mixture: Gaussians, n_body: int) -> Callable[[], Array]:
+    """Samplers start near 0 with unit steps, so the site is standardised by the body."""
+    log_weights, mean, root = mixture
+    if len(log_weights) == 1:
+        standard = dist.Normal(np.zeros(mean.shape[1]), 1.0).to_event(1)
+        return lambda: mean[0] + scale(root[0], numpyro.sample(SITE, standard))
+    centre, unit = take(mixture, slice(n_body)).moments()
+    if mixture.diagonal:
+        parts: Any = dist.Normal((mean - centre) / unit, root / unit).to_event(1)
+    else:
+        white = np.linalg.solve(unit, root)
+        factor = np.linalg.cholesky(white @ white.mT + 1e-6 * np.eye(len(unit)))
+        means = np.linalg.solve(unit, (mean - centre).T).T
+        parts = dist.MultivariateNormal(means, scale_tril=factor)
+    site = dist.MixtureSameFamily(dist.Categorical(logits=log_weights), parts)
+    return lambda: centre + scale(unit, numpyro.sample(SITE, site))
+
+
+def _sample_written(program: Program, phi: np.ndarray) -> Values:
+    values = program.shared(jnp.asarray(phi, float))
+    for name in program.latents:
+        known = program.placeholder() | values
+        fn = program.trace(lambda site, known=known: known.get(site["name"]))[name]["fn"]  # type: ignore[misc]
+        values[name] = numpyro.sample(f"{SITE}_{name}", fn)
+    return values

@@ -1,0 +1,4 @@
+"""An alias: training on episodes, at its released path."""
+
+from ..errors import require_positive
+from ..learning.episodes import Episode, Episodes, Loss, adam, pooled_rows, require_optimizer, train

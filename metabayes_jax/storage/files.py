@@ -1,0 +1,163 @@
+"""Priors and posteriors as one safetensors file: arrays, and a JSON description of the rest."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from ..errors import DataError, ModelError, listing, warn
+from ..methods.base import Method, shared_params
+from ..model.function import as_model
+from ..model.protocol import Model
+from ..predictive.learned import Learned
+from ..runtime.devices import precision
+from ..runtime.files import write_atomically
+from .migrations import from_version_1
+from .values import UnsavableError, is_savable, pack, unpack
+
+FORMAT, VERSION = "metabayes-jax", 2
+
+
+def write(path: str | os.PathLike[str], learned: Learned, posterior: Any = None) -> None:
+    arrays: dict[str, np.ndarray] = {}
+    contents = {
+        "method": _describe(learned.method),
+        "model": as_model(learned.schema.model).describe(),
+        "schema": learned.schema.describe(),
+        "signature": learned.program.signature,
+        "state": learned.state,
+        "task": learned.task,
+        "info": learned.info,
+        "ranges": learned.ranges,
+        "reference": learned.reference,
+        "posterior": posterior,
+    }
+    try:
+        text = json.dumps(pack(contents, arrays))
+    except UnsavableError as error:
+        raise DataError(f"Cannot save {error}. Use text or numbers as ids and names.") from None
+    metadata = {"format": FORMAT, "version": str(VERSION), "contents": text}
+    metadata["checksum"] = _checksum(text, arrays)
+    write_atomically(path, safetensors.numpy.save(arrays, metadata))
+
+
+def read(path: str | os.PathLike[str], model: Any, method: Method | None) -> tuple[Learned, Any]:
+    version, contents = _open(path)
+    if version == 1:
+        kind = _exported(contents["method"], Method) if method is None else type(method)
+        contents = from_version_1(contents, kind)
+    method = _method(contents["method"], method)
+    schema = _model(contents["model"], model).restore(contents["schema"])
+    try:
+        with precision(method.precision):
+            program = schema.program()
+    except ModelError as error:
+        raise ModelError(
+            f"{path} belongs to another model, which takes {listing(schema.sources)}. {error}"
+        ) from None
+    saved, found = contents["signature"], program.signature
+    for name in saved | found:
+        if saved.get(name) != found.get(name):
+            raise ModelError(
+                f"{path} belongs to another model: site {name!r} is {saved.get(name, 'absent')} "
+                f"in the file but {found.get(name, 'absent')} in this model."
+            )
+    if list(saved) != list(found):
+        raise ModelError(f"{path} belongs to another model, with sites in the order {list(saved)}.")
+    state, task, info = contents["state"], contents["task"], contents["info"]
+    if (reference := contents["reference"]) is not None:
+        with precision(method.precision):
+            now = schema.reference(program, shared_params(state))
+        if now is None or not np.allclose(now, reference, rtol=1e-3, atol=1e-3, equal_nan=True):
+            warn(
+                f"The model no longer computes what it did when {path} was fitted, so results "
+                "will be wrong. Restore the function, or fit again."
+            )
+    learned = Learned(schema, program, method, state, task, info, contents["ranges"], reference)
+    return learned, contents["posterior"]
+
+
+def _open(path: str | os.PathLike[str]) -> tuple[int, dict[str, Any]]:
+    with open(path, "rb"):  # names a missing file or a folder better than safetensors does
+        pass
+    try:
+        with safetensors.safe_open(os.fspath(path), "numpy") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise DataError(f"{path} is a safetensors file, but not a prior or posterior.")
+            if metadata.get("version") not in [*map(str, range(1, VERSION + 1))]:
+                raise DataError(
+                    f"{path} has format version {metadata.get('version')}, and this release "
+                    f"reads up to {VERSION}. Upgrade metabayes-jax."
+                )
+            arrays = file.get_tensors()
+    except safetensors.SafetensorError as error:
+        raise DataError(f"{path} is cut short, or is not a saved prior ({error}).") from None
+    text = metadata.get("contents", "")
+    if metadata.get("checksum") != _checksum(text, arrays):
+        raise DataError(f"{path} is damaged: its checksum does not match. Copy or save it again.")
+    return int(metadata["version"]), unpack(json.loads(text), arrays)
+
+
+def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name in sorted(arrays):
+        digest.update(f"{name}{arrays[name].shape}{arrays[name].dtype}".encode())
+        digest.update(arrays[name].tobytes())
+    return digest.hexdigest()
+
+
+def _describe(method: Method) -> dict[str, Any]:
+    """A method by its class and options. `custom` names those that cannot be saved."""
+    fields = [(f, getattr(method, f.name)) for f in dataclasses.fields(method)]
+    return {
+        "name": type(method).__name__,
+        "options": {f.name: value for f, value in fields if is_savable(value)},
+        "custom": [
+            f.name for f, value in fields if not is_savable(value) and value is not f.default
+        ],
+    }
+
+
+def _exported(name: str, base: type) -> Any:
+    """The library's public subclass of `base` by that name: a file never picks other code."""
+    for module in map(import_module, ("metabayes_jax", "metabayes_jax.baselines")):
+        kind = getattr(module, name) if name in module.__all__ else None
+        if isinstance(kind, type) and issubclass(kind, base) and kind is not base:
+            return kind
+    return None
+
+
+def _method(saved: dict[str, Any], given: Method | None) -> Method:
+    name = saved["name"]
+    if given is not None:
+        if type(given).__name__ != name:
+            raise ModelError(f"The file was fitted with {name}, not {type(given).__name__}.")
+        return given
+    if (kind := _exported(name, Method)) is None or saved["custom"]:
+        custom = " and ".join(saved["custom"]) or "method"
+        raise ModelError(
+            f"The file was fitted with a custom {custom}. Pass the same {name} as method=."
+        )
+    return kind(**saved["options"])
+
+
+def _model(saved: dict[str, Any] | None, given: Any) -> Model:
+    if saved is None:
+        if given is None or as_model(given).describe() is not None:
+            raise ModelError(
+                "The file was fitted on a NumPyro model of your own. Pass that function as "
+                "model= (--model on the command line)."
+            )
+        return as_model(given)
+    if (kind := _exported(saved["name"], Model)) is None:
+        raise ModelError(f"The file holds a {saved['name']}. Upgrade metabayes-jax to read it.")
+    model = kind(**saved["options"])
+    if given is not None and given != model:
+        raise ModelError(f"The file belongs to another model: {model}.")
+    return model

@@ -1,0 +1,96 @@
+"""Python values as JSON in which every object is one tag and its content."""
+
+import datetime
+import decimal
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from ..baselines.encoders import EncoderState
+from ..baselines.maml import Initialisation
+from ..methods.pooled import PooledPrior
+from ..methods.prototypes import PrototypePrior
+from ..priors.gaussian import GaussianPrior, Gaussians, WrittenPrior
+from ..priors.grid import GridPrior
+from ..priors.lattice import PlacedAxes
+from ..tabular.encoding import Encoding
+
+# The typed priors and their parts, which are saved by the names of their fields.
+_RECORDS: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (
+        *(Gaussians, GaussianPrior, WrittenPrior, GridPrior, PlacedAxes, PrototypePrior),
+        *(PooledPrior, Initialisation, EncoderState, Encoding),
+    )
+}
+# Values that are kept as text, and how each is read back. Subclasses come first.
+_TEXTS: dict[str, tuple[Any, Any]] = {
+    "timestamp": ((datetime.datetime, np.datetime64), pd.Timestamp),
+    "date": (datetime.date, datetime.date.fromisoformat),
+    "duration": ((datetime.timedelta, np.timedelta64), pd.Timedelta),
+    "uuid": (uuid.UUID, uuid.UUID),
+    "decimal": (decimal.Decimal, decimal.Decimal),
+}
+
+
+class UnsavableError(Exception):
+    pass
+
+
+def is_savable(value: Any) -> bool:
+    try:
+        pack(value, {})
+    except UnsavableError:
+        return False
+    return True
+
+
+def pack(value: Any, arrays: dict[str, np.ndarray]) -> Any:
+    """Arrays move to `arrays`, and leave their names there."""
+    if isinstance(value, pd.Index):
+        plain = isinstance(value.dtype, np.dtype) and value.dtype.kind in "biuf"
+        return {"index": pack(value.to_numpy() if plain else value.tolist(), arrays)}
+    if isinstance(value, np.ndarray | jax.Array) and value.dtype.kind in "biuf":
+        arrays[name := str(len(arrays))] = np.array(value, order="C")
+        return {"array": name}
+    for tag, (kinds, parse) in _TEXTS.items():
+        if isinstance(value, kinds):
+            return {tag: str(parse(value) if tag in ("timestamp", "duration") else value)}
+    if isinstance(value, pd.Period):
+        return {"period": [str(value), value.freqstr]}
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {"dict": [[pack(k, arrays), pack(v, arrays)] for k, v in value.items()]}
+    if type(value) in _RECORDS.values():
+        return {"record": [type(value).__name__, pack(value._asdict(), arrays)]}
+    if isinstance(value, list | tuple):
+        items = [pack(item, arrays) for item in value]
+        return items if isinstance(value, list) else {"tuple": items}
+    raise UnsavableError(f"a value of type {type(value).__name__}")
+
+
+def unpack(value: Any, arrays: dict[str, np.ndarray]) -> Any:
+    if isinstance(value, list):
+        return [unpack(item, arrays) for item in value]
+    if not isinstance(value, dict):
+        return value
+    ((tag, content),) = value.items()
+    readers: dict[str, Any] = {
+        "array": arrays.__getitem__,
+        "index": lambda labels: pd.Index(labels, tupleize_cols=False),
+        "period": lambda pair: pd.Period(*pair),
+        "bytes": bytes.fromhex,
+        "record": lambda pair: _RECORDS[pair[0]](**pair[1]),
+        "dict": dict,
+        "tuple": tuple,
+    }
+    return (readers[tag] if tag in readers else _TEXTS[tag][1])(unpack(content, arrays))

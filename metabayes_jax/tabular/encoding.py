@@ -1,0 +1,176 @@
+"""One column of numbers, dates or labels as standardised numbers."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import infer_dtype
+
+from ..data.labels import require_exact, type_mismatch, warn_of_mixed_types
+from ..data.table import Table
+from ..errors import DataError, listing, warn
+from ..runtime.devices import gather_plain, total
+
+MAX_LEVELS = 1000
+_DATES = ("datetime64", "datetime", "date")
+
+
+class Encoding(NamedTuple):
+    """One column's `kind` (number, date, duration or category) and standardisation.
+
+    A category has an indicator, with a centre, for each level after the first. Dates count
+    days from `origin`, the first date in training.
+    """
+
+    name: Any
+    kind: str
+    centres: list[float]
+    scale: float = 1.0
+    levels: list[Any] | None = None
+    origin: str | None = None
+
+    @property
+    def terms(self) -> list[str]:
+        if self.levels is None:
+            return [str(self.name)]
+        return [f"{self.name}[{level}]" for level in self.levels[1:]]
+
+    def read(self, table: Table) -> np.ndarray:
+        if self.kind == "number":
+            numbers = table.numbers(self.name)
+            if numbers.ndim > 1:
+                raise DataError(f"Regression needs one number in each row of {self.name!r}.")
+            return numbers
+        values = table.column(self.name)
+        if self.levels is not None:
+            codes, found = pd.factorize(values)
+            known = {level: code for code, level in enumerate(self.levels)}
+            return np.array([*(known.get(_label(v), np.nan) for v in found), np.nan])[codes]
+        if kind_of(values) != self.kind and values.notna().any():
+            raise DataError(
+                f"Column {self.name!r} held {self.kind}s in training but is {values.dtype} here. "
+                "Convert it with pandas.to_datetime or to_timedelta."
+            )
+        if self.kind == "date":
+            values = pd.to_datetime(values, utc=True) - pd.Timestamp(self.origin)
+        return (pd.to_timedelta(values) / pd.Timedelta(days=1)).to_numpy(float, na_value=np.nan)
+
+    def unseen(self, table: Table) -> str | None:
+        """A phrase on the column's categories that training did not have, which read as NaN."""
+        if self.levels is None or self.name not in table:
+            return None
+        known = set(self.levels)
+        if not (
+            new := [v for v in table.column(self.name).dropna().unique() if _label(v) not in known]
+        ):
+            return None
+        hint = type_mismatch(pd.Index(self.levels, dtype=object), pd.Index(new, dtype=object))
+        return (
+            f"{listing(new)}, not seen in training, in column {self.name!r} (its categories are "
+            f"{listing(self.levels, 12)}{'.' * bool(hint)}{hint})"
+        )
+
+    def standardise(self, values: Any) -> list[Any]:
+        if self.levels is None:
+            return [(values - self.centres[0]) / self.scale]
+        return [(values == code) - centre for code, centre in enumerate(self.centres, 1)]
+
+
+def _label(value: Any) -> Any:
+    """A level as it is stored in a file."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value if isinstance(value, str | int | float) else str(value)
+
+
+def kind_of(values: Any) -> str:
+    inferred = infer_dtype(values, skipna=True)
+    if inferred in _DATES:
+        return "date"
+    if inferred.startswith("timedelta"):
+        return "duration"
+    return "category" if inferred in ("string", "boolean", "categorical", "mixed") else "number"
+
+
+def has_time_zone(table: Table, name: Any) -> bool | None:
+    """Whether a column's dates have a time zone; None if it has no dates."""
+    values = table.column(name).dropna()
+    if not len(values) or kind_of(values) != "date":
+        return None
+    if values.dtype != object:
+        return values.dt.tz is not None
+    if len(found := {getattr(v, "tzinfo", None) is not None for v in values.unique()}) > 1:
+        raise DataError(f"Column {name!r} mixes dates with a time zone and without. Give all one.")
+    return found.pop()
+
+
+def learn_encoding(table: Table, name: Any, categorical: bool) -> Encoding:
+    values = table.column(name)
+    if not np.any(pd.notna(values)):
+        raise DataError(f"Column {name!r} has no values.")
+    kind = "category" if categorical else kind_of(values)
+    if kind == "category":
+        found = pd.Series(values.dropna().unique(), dtype=object)
+        if not categorical and not isinstance(values.dtype, pd.CategoricalDtype):
+            _refuse_numbers_as_text(table, name, found)
+        require_exact(name, pd.Index(found))
+        warn_of_mixed_types(name, pd.Index(found))
+        labels = set().union(*gather_plain([_label(value) for value in found]))
+        if len(labels) > MAX_LEVELS:
+            raise DataError(
+                f"Column {name!r} has {len(labels):,} categories; the limit is {MAX_LEVELS:,}. "
+                "Is it an id, or dates or numbers held as text?"
+            )
+        levels = sorted(labels, key=lambda v: (isinstance(v, str), v))
+        encoding = Encoding(name, kind, [], levels=levels)
+        codes = encoding.read(table)
+        counts = total(np.bincount(codes[~np.isnan(codes)].astype(int), minlength=len(levels)))
+        return encoding._replace(centres=(counts[1:] / counts.sum()).tolist())
+    origin = None
+    if kind == "date":
+        first = pd.to_datetime(values, utc=True).min().isoformat()
+        origin = min(gather_plain(first), key=pd.Timestamp)
+    encoding = Encoding(name, kind, [], origin=origin)
+    centre, scale = mean_and_sd(encoding.read(table))
+    if not scale:
+        warn(f"Column {name!r} is constant in training, so its effect cannot be learned.")
+    return encoding._replace(centres=[centre], scale=scale or abs(centre) or 1.0)
+
+
+def binary_levels(table: Table, name: Any) -> list[Any]:
+    """The two levels of a binary target, with the event last: sorted, unless they have an order."""
+    levels, dtype = learn_encoding(table, name, True).levels or [], table.column(name).dtype
+    if getattr(dtype, "ordered", False):
+        order = [_label(level) for level in dtype.categories]
+        levels = order if len(order) == 2 else sorted(levels, key=order.index)
+    elif isinstance(levels[0], bool):
+        levels = [False, True]
+    if len(levels) != 2:
+        raise DataError(
+            f"A bernoulli target needs two levels, but {name!r} has {len(levels)}: "
+            f"{listing(levels)}."
+        )
+    return levels
+
+
+def _refuse_numbers_as_text(table: Table, name: Any, found: pd.Series) -> None:
+    numeric = pd.to_numeric(found.astype(str), errors="coerce").notna()
+    if numeric.mean() > 0.5:
+        try:
+            table.numbers(name)
+            problem = f"Column {name!r} holds numbers as text; convert it with pandas.to_numeric."
+        except DataError as error:
+            problem = str(error)
+        raise DataError(f"{problem} If its values are labels, list it in categorical.")
+
+
+def mean_and_sd(values: np.ndarray) -> tuple[float, float]:
+    """The mean and SD of the values that are present, over all processes."""
+    if values.dtype.kind == "f" and np.isnan(values).any():
+        values = values[~np.isnan(values)]
+    n, first = total(np.array([len(values), values.sum(dtype=float)]))
+    mean = first / max(n, 1)
+    deviations = values - mean
+    sd = np.sqrt(total(np.einsum("i,i", deviations, deviations)) / max(n, 1))
+    return float(mean), float(sd if sd > 1e-14 * abs(mean) else 0.0)

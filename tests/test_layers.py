@@ -1,0 +1,46 @@
+"""The rules of docs/architecture.md that import-linter cannot check."""
+
+import ast
+from pathlib import Path
+
+import metabayes_jax as mb
+
+PACKAGE = Path(mb.__file__).parent
+TREES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
+
+
+def private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def defined(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            yield getattr(node, "id", None) or getattr(node, "attr", None)
+
+
+def test_no_layer_uses_anothers_private_names():
+    names = {}
+    for path, tree in TREES.items():
+        names.setdefault(path.parts[0], set()).update(defined(tree))
+    for path, tree in TREES.items():
+        others = set().union(*names.values()) - names[path.parts[0]]
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom):
+                assert not any(private(alias.name) for alias in node.names), path
+            elif isinstance(node, ast.Attribute) and private(node.attr):
+                assert node.attr not in others, (path, node.attr)
+
+
+def test_only_its_own_layer_names_a_kind_of_model():
+    kinds = {"Regression", "Design", "Predictor", "Function", "Arguments"}
+    for path, tree in TREES.items():
+        if path.parts[0] not in ("model", "tabular", "distributions", "__init__.py"):
+            assert not kinds & {getattr(node, "id", None) for node in ast.walk(tree)}, path
+
+
+def test_every_layer_has_tests():
+    layers = {path.parts[0] for path in TREES if len(path.parts) > 1} - {"protocol"}
+    assert layers <= {path.parent.name for path in Path(__file__).parent.glob("*/test_*.py")}
