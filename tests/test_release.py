@@ -70,6 +70,8 @@ def test_released_calls_keep_their_meaning():
 def test_a_variant_of_maml_written_for_the_first_release_is_first_order_maml():
     @dataclass(frozen=True, kw_only=True)
     class Variant(mb.baselines.MAML):
+        loss: str = "an option of its own"
+
         def _rates(self, weights, moving, i):
             return dict.fromkeys(moving, 2 * self.rate)
 

@@ -23,7 +23,7 @@ _WARNINGS = {
 def diagnose(info: dict[str, Any]) -> dict[str, Any]:
     """Replace a method's `variance_ratio` in `info` by what it means, and word that in the notes.
 
-    It is the variance that so many `coefficients` give a row's fitted value, over the noise's.
+    It is the prior variance of a row's fitted value over the noise variance.
     """
     info, notes = dict(info), []
     if {"variance_ratio", "coefficients"} <= info.keys():

@@ -113,7 +113,7 @@ def fit(
         info = {"method": type(method).__name__, "tasks": n_tasks, "rows": n_rows} | info
         if "log_evidence" in info:
             jacobian = n_rows * np.log(schema.units()[1])
-            info |= {name: info[name] - jacobian for name in ("log_evidence", "objective")}
+            info |= {k: info[k] - jacobian for k in ("log_evidence", "objective") if k in info}
         if check and steps != 0:
             for finding in check_residuals(schema, program, method, state, tasks):
                 problems.append(finding.message)

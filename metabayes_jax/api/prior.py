@@ -240,7 +240,7 @@ class Posterior:
         """Write the prior and these tasks' rows."""
         tasks = self._tasks
         saved = {"rows": tuple(tasks.rows), "sizes": tasks.sizes, "ids": tasks.ids}
-        files.write(path, self.prior._learned, saved)
+        files.write(path, self.prior._learned, saved | {"attributes": tasks.attributes})
 
     def _query(self, data: Data) -> Query:
         learned, beliefs = self.prior._learned, self._beliefs
@@ -269,13 +269,13 @@ def load(
     """Read a saved prior or posterior. The file never causes code to be imported or run.
 
     Args:
-        model: The NumPyro function it was fitted on. `Regression` needs none.
-        method: Needed only if it was fitted with a custom guide or optimiser.
+        model: The NumPyro function or other model that it was fitted on. `Regression` needs none.
+        method: Needed only if it was fitted with a method, guide or optimiser of your own.
     """
     learned, saved = files.read(path, model, method)
     if saved is None:
         return Prior(learned)
-    tasks = Ragged(Rows(*saved["rows"]), saved["sizes"], saved["ids"])
+    tasks = Ragged(Rows(*saved["rows"]), saved["sizes"], saved["ids"], saved.get("attributes"))
     with learned.computing():
         return Posterior(Prior(learned), tasks, *_adapt(learned, tasks, quiet=True))
 

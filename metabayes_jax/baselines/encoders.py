@@ -14,15 +14,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 from jaxtyping import Float
 
 from ..data.tasks import Rows
 from ..errors import require_count
 from ..inference.results import Adapted, Atoms
 from ..kernels.axes import take
-from ..learning.episodes import Episode, pooled_rows
+from ..learning.episodes import Episode, Loss, pooled_rows
 from ..learning.training import Training
-from ..methods.episodic import Episodic
+from ..methods.episodic import Episodic, train_on_episodes
 from ..model import classes
 from ..model.program import Program, Values
 from . import tuning
@@ -96,9 +97,11 @@ class Encoder(Episodic):
         weights |= self._outputs(program, {name: start[name] for name in select(program, None)})
         state = EncoderState(None, weights, units, inputs.mean(axis=0) * column, spread)
         state = jax.tree.map(lambda x: x.astype(inputs.dtype), state)
-        state, info = self.train(program, state, training)
-        params = to_vector(program, in_units(state.weights["start"], units), program.params)
-        return state._replace(params=params), info | {"notes": self._notes()}
+        loss = Partial(Loss(_with_weights, self, program), state._replace(weights={}))
+        result = train_on_episodes(self, loss, state.weights, training)
+        params = to_vector(program, in_units(result.carry["start"], units), program.params)
+        state = state._replace(params=params, weights=result.carry)
+        return state, result.info() | {"notes": self._notes()}
 
     def infer(self, program: Program, state: EncoderState, rows: Rows, key: Array) -> Adapted:
         inputs = self._inputs(program, in_units(state.weights["start"], state.units), rows)
@@ -154,10 +157,15 @@ class Encoder(Episodic):
         values = to_values(program, self._point(state, shifts))
         return {name: values[name] for name in program.latents or program.params}
 
-    def loss(self, program: Program, state: Any, episode: Episode, step: Array, key: Array) -> Any:
+    def _loss(self, program: Program, state: EncoderState, episode: Episode, key: Array) -> Array:
         belief = self.infer(program, state, shortened(episode.support, key), key).belief
         point = self._point(state, emit(state.weights["mean"], belief.code))
         return mean_loss(program, point, episode.query)
+
+
+def _with_weights(method: Encoder, program: Program, fixed: EncoderState, *given: Any) -> Array:
+    weights, episode, _, key = given
+    return method._loss(program, fixed._replace(weights=weights), episode, key)
 
 
 def emit(outputs: Point, code: Array) -> Point:

@@ -11,15 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.tree_util import Partial
 from jaxtyping import Float
 
 from ..data.tasks import Rows
 from ..errors import ModelError, require_choice, require_count, require_positive
 from ..inference.results import Adapted, Atoms
 from ..kernels.axes import take
-from ..learning.episodes import Episode, pooled_rows
+from ..learning.episodes import Episode, Loss, adam, pooled_rows
 from ..learning.training import Training
-from ..methods.episodic import Episodic
+from ..methods.episodic import Episodic, train_on_episodes
 from ..model.program import Program, Values
 from . import tuning
 from .inner import DIRECTIONS, descend
@@ -95,11 +96,12 @@ class MAML(Episodic):
                 rate = tuning.stable_rate(program, start, units, self._sites(program), rows)
                 rate /= self.inner_steps
         weights = self._weights(program, start, rate, np.random.default_rng(training.seed))
-        state = Initialisation(None, weights, units)
-        state, info = self.train(program, state, training, rate=0.03 if units else 1e-3)
-        params = to_vector(program, in_units(state.weights["start"], units), program.params)
+        loss = Partial(Loss(type(self)._loss, self, program), units)
+        optimizer = partial(self._optimizer, self.learning_rate or (0.03 if units else 1e-3))
+        result = train_on_episodes(self, loss, weights, training, optimizer)
+        params = to_vector(program, in_units(result.carry["start"], units), program.params)
         notes = ["It adapts to a point, so its intervals reflect noise only."]
-        return state._replace(params=params), info | {"notes": notes}
+        return Initialisation(params, result.carry, units), result.info() | {"notes": notes}
 
     def infer(self, program: Program, state: Initialisation, rows: Rows, key: Array) -> Adapted:
         weights, units = state.weights, state.units
@@ -157,12 +159,6 @@ class MAML(Episodic):
     def _adapting_steps(self) -> int:
         return self.inner_steps if self.test_steps is None else self.test_steps
 
-    def loss(self, program: Program, state: Any, episode: Episode, step: Array, key: Array) -> Any:
-        return self._loss(program, state.units, state.weights, episode, step, key)
-
-    def make_optimizer(self, rate: float, steps: int) -> optax.GradientTransformation:
-        return self._optimizer(rate, steps)
-
     # The parts that variants override. Users' variants do too, so the signatures are fixed.
 
     def _sites(self, program: Program) -> list[str]:
@@ -214,7 +210,7 @@ class MAML(Episodic):
         return self._error(program, units, weights, moved, k, episode.query)
 
     def _optimizer(self, rate: float, steps: int) -> optax.GradientTransformation:
-        return super().make_optimizer(rate, steps)
+        return self.optimizer or adam(rate, steps)
 
 
 def with_test_steps(prior: Prior, steps: int) -> Prior:

@@ -79,7 +79,7 @@ class VERSA(Encoder):
             fns = each(lambda fn: _among_present(state, belief, fn), fns)
         return log_weights, fns
 
-    def loss(self, program: Program, state: Any, episode: Episode, step: Array, key: Array) -> Any:
+    def _loss(self, program: Program, state: EncoderState, episode: Episode, key: Array) -> Array:
         (support, query), (cut, noise) = episode, jax.random.split(key)
         support = support if _classes(program) else shortened(support, cut)
         belief = self.infer(program, state, support, key).belief

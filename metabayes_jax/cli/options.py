@@ -38,7 +38,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 class Dialect:
     """How a table file is written, where the file itself does not show it."""
 
-    sep: Annotated[Text, option("CHAR", "The separator, if not a comma, ;, tab or bar.")] = None
+    sep: Annotated[Text, option("CHAR", "The separator, if it is not found by itself.")] = None
     decimal: Annotated[Text, option("CHAR", "The decimal mark, . or , if it is ambiguous.")] = None
     encoding: Annotated[str, option("NAME", "A text file's encoding, such as cp1252.")] = "utf-8"
     skip_rows: Annotated[int, option("N", "Rows to skip before the header.", min=0)] = 0
@@ -64,13 +64,17 @@ class Request(NamedTuple):
     target: Annotated[Text, option("COL", "The column to predict.")] = None
     features: Annotated[Texts, option("A,B", "Columns whose effects differ by task.")] = None
     shared: Annotated[Texts, option("A,B", "Columns with one effect for all tasks.")] = None
-    categorical: Annotated[Texts, option("A,B", "Those of these whose values are labels.")] = None
+    categorical: Annotated[Texts, option("A,B", "Columns whose numbers are labels.")] = None
     family: Annotated[Text, option("F", _FAMILIES)] = None
-    noise: Annotated[Text, option("N", "task (default): each task has its own; or shared.")] = None
+    noise: Annotated[Text, option("N", "Noise by task (the default), or shared.")] = None
     trials: Annotated[Text, option("COL", "The number of trials, for the binomial family.")] = None
-    offset: Annotated[Text, option("COL", "Added to the predictor, such as log exposure.")] = None
+    offset: Annotated[
+        Text, option("COL", "Added to the linear predictor, such as log exposure.")
+    ] = None
     model: ModelFile = None
-    column: Annotated[Texts, option("ARG=COL", "Maps an argument of --model; repeatable.")] = None
+    column: Annotated[
+        Texts, option("ARG=COL", "The column for an argument of --model; repeatable.")
+    ] = None
     method: Annotated[str, option("M", f"One of {', '.join(METHODS)}.")] = "auto"
     steps: Annotated[int | None, option("N", "The most steps of fitting.", min=0)] = None
     seed: Seed = 0

@@ -40,15 +40,15 @@ def require_linear(program: Program) -> Linear:
 
 def posterior(program: Program, prior: GaussianPrior, rows: Rows) -> Adapted:
     linear = require_linear(program)
-    head = linear.coefficients(program.size)
-    centre = prior.body.mean[0, 0, head]
+    coefficients = linear.coefficients(program.size)
+    centre = prior.body.mean[0, 0, coefficients]
 
     def update(mean: Array, root: Array, phi: Array) -> tuple[Array, ...]:
         statistics = task_statistics(program, linear, centre, phi, rows.at(None))
-        found = nodes(statistics, mean.at[head].add(-centre), root, linear.noise, NODES)
+        found = nodes(statistics, mean.at[coefficients].add(-centre), root, linear.noise, NODES)
         value, v, covariance = condition(found.quadratic[..., 0])
         u, jitter = found.position[:, 0], 1 + 8 * jnp.finfo(v.dtype).eps * jnp.eye(len(v))
-        z = (mean + u[:, None] * found.shift).at[:, head].add((found.root @ v).T)
+        z = (mean + u[:, None] * found.shift).at[:, coefficients].add((found.root @ v).T)
         factor = found.root @ jnp.linalg.cholesky(covariance.T * jitter)
         return found.log_weights[:, 0] + value, z, factor, (v**2).sum(axis=0) + u**2
 
@@ -71,14 +71,14 @@ def predictive(
 ) -> tuple[Array, Any]:
     """Log-weights and distributions of variance `x' S x + noise^2`, led by (Gaussian, node)."""
     linear, flat = require_linear(program), join(*belief)
-    head = linear.coefficients(program.size)
-    centre = prior.body.mean[0, 0, head]
+    coefficients = linear.coefficients(program.size)
+    centre = prior.body.mean[0, 0, coefficients]
 
     def by_node(mean: Array, root: Array, phi: Array) -> Any:
         location, slopes, scale, family = linearise(program, linear, centre, phi, columns)[target]
 
         def one(mean: Array, root: Array) -> Any:
-            moved = location + jnp.tensordot(mean[head] - centre, slopes, 1)
+            moved = location + jnp.tensordot(mean[coefficients] - centre, slopes, 1)
             variance = (jnp.tensordot(root.T, slopes, 1) ** 2).sum(axis=0)
             noise = scale if linear.noise is None else scale * jnp.exp(mean[linear.noise])
             return family(moved, jnp.sqrt(variance + noise**2))

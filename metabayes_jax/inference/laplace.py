@@ -17,7 +17,7 @@ from .gaussian import GaussianBelief, conflict, needs_written, whitened_density
 from .results import Adapted
 
 POINTS = 1024
-_MISSED = 0.01
+_MISSED = 0.01  # nats of a written prior's mass that the points may miss
 
 
 def posterior(program: Program, prior: GaussianPrior, rows: Rows) -> Adapted:

@@ -38,7 +38,7 @@ _GAUSSIANS = (dist.Normal, dist.MultivariateNormal, dist.LowRankMultivariateNorm
 _SITE = "x"
 NEWTON_PARAMS = 64  # the most params whose curvature is computed
 _QUADRATURE = (128, 8)  # points for a full-rank guide, and for a diagonal one
-_POOR_FIT = 0.05
+_POOR_FIT = 0.05  # the SD of the log importance ratios, past which a guide is not Gaussian enough
 
 
 def is_guide(guide: Any) -> bool:
@@ -84,7 +84,7 @@ class GuideFit:
             options["init_scale"] = 1.0
         # Built here, under vmap: a guide remembers its first trace, and cannot be shared.
         guide = kind(model, **options)
-        loss = _FreeEnergy(lambda x: density(start + scale(unit, x)), 1 if diagonal else 4)
+        loss = _NegativeELBO(lambda x: density(start + scale(unit, x)), 1 if diagonal else 4)
         optimizer = self.optimizer or optax.adam(
             optax.cosine_decay_schedule(_RATE, self.steps), b2=0.95, eps=_ADAM_EPS
         )
@@ -107,7 +107,7 @@ def _precondition(density: Any, prior_root: Array, mean_field: bool) -> tuple[Ar
     return mode.position, factor
 
 
-class _FreeEnergy(ELBO):
+class _NegativeELBO(ELBO):
     """Minus the ELBO. For a Gaussian guide the score term, which is pure noise, is left out."""
 
     def __init__(self, density: Callable[[Array], Array], particles: int) -> None:
@@ -144,7 +144,7 @@ def _guide_moments(guide: Any, params: Any, key: Array, diagonal: bool) -> tuple
             return fn.mean, jnp.sqrt(fn.variance)
         return fn.mean, jnp.diag(fn.scale) if isinstance(fn, dist.Normal) else fn.scale_tril
     draws = jax.vmap(lambda key: trace(key)[_SITE]["value"])(jax.random.split(key, _MOMENT_DRAWS))
-    floor = 1e-6  # a point guide has no spread at all
+    floor = 1e-6  # a point guide, which an older file may have, has no spread at all
     if diagonal:
         return draws.mean(axis=0), jnp.sqrt(draws.var(axis=0) + floor)
     covariance = jnp.atleast_2d(jnp.cov(draws.T)) + floor * jnp.eye(draws.shape[1])
@@ -171,7 +171,7 @@ class Expectations(NamedTuple):
 
     Attributes:
         gradient, curvature: Of the expected log-likelihood in `phi`.
-        site: Its gradient and curvature in the latents, where the guide is standard normal.
+        in_latents: Its gradient and curvature in the latents, where the guide is standard normal.
     """
 
     elbo: Any
@@ -179,7 +179,7 @@ class Expectations(NamedTuple):
     root: Any
     gradient: Any
     curvature: Any
-    site: Any
+    in_latents: Any
 
 
 def posterior(
@@ -218,8 +218,8 @@ def expectations(
     scores, gradient = jax.grad(expected, (0, 1))(z, phi)
     curvature = -jax.hessian(expected, 1)(z, phi) if 0 < len(phi) <= NEWTON_PARAMS else None
     # By Stein's lemma, gradients alone give the mean curvature, even across a kink.
-    site = None if root.ndim == 1 else (scores.sum(0) @ factor, -standard.T @ scores @ factor)
-    return Expectations(guide.elbo, centre, factor, gradient, curvature, site)
+    stein = None if root.ndim == 1 else (scores.sum(0) @ factor, -standard.T @ scores @ factor)
+    return Expectations(guide.elbo, centre, factor, gradient, curvature, stein)
 
 
 def _fit_guide(

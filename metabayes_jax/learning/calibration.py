@@ -24,28 +24,30 @@ from .grid.table import LikelihoodTable
 from .marginal import MAX_HESSIAN, MarginalLikelihood
 from .training import Training
 
-_MANY = 200  # tasks, past which the posterior of the prior's parameters is taken to be Gaussian
-_CERTAIN = 2000  # tasks, past which it is too narrow to be worth drawing from
+_ASYMPTOTIC = (
+    200  # tasks, past which the posterior of the prior's parameters is taken to be Gaussian
+)
+_PLUG_IN = 2000  # tasks, past which it is too narrow to be worth drawing from
 _BATCH = 512
 _ROUNDS = 4
-_FREEDOM = 6  # of the Student-t proposal
-_MOST_WEIGHTED = 60  # past this many parameters, importance weights degenerate
+_PROPOSAL_DF = 6  # of the Student-t proposal
+_MAX_DIMENSION = 60  # past this many parameters, importance weights degenerate
 
 
 def calibrate(
-    program: Program, estimate: Estimate, training: Training, draws: int, *, exact: bool = False
+    program: Program, estimate: Estimate, training: Training, draws: int, closed_form: bool = False
 ) -> GaussianPrior:
-    """`exact` says that predictions will be in closed form, and not from weighted points."""
+    """`closed_form` says that predictions will be in closed form, and not from weighted points."""
     prior, likelihood, theta = estimate.prior, estimate.likelihood, estimate.theta
     n = estimate.tasks or training.n_tasks
-    if likelihood and theta is not None and n <= _CERTAIN and len(theta) <= MAX_HESSIAN:
-        prior = _averaged(prior, likelihood, theta, draws if n <= _MANY else min(draws, 16))
+    if likelihood and theta is not None and n <= _PLUG_IN and len(theta) <= MAX_HESSIAN:
+        prior = _averaged(prior, likelihood, theta, draws if n <= _ASYMPTOTIC else min(draws, 16))
     else:
         # The mean and the variance are each estimated from n tasks.
         inflated = prior.body.root * np.sqrt(1 + 2 / max(n - 1, 2 / 3))
         prior = prior._replace(body=prior.body._replace(root=inflated))
     prior = tails.add_tails(program, prior, estimate.unit, n, estimate.low_rank)
-    return tails.limit_weights(program, prior, training.tasks, exact)
+    return tails.limit_weights(program, prior, training.tasks, closed_form)
 
 
 def calibrate_grid(
@@ -64,7 +66,7 @@ def _averaged(
     prior: GaussianPrior, likelihood: MarginalLikelihood, mode: np.ndarray, draws: int
 ) -> GaussianPrior:
     """The prior as a mixture over draws from the posterior of `theta`."""
-    small = likelihood.tasks <= _MANY and likelihood.totals(mode).rows <= 50_000
+    small = likelihood.tasks <= _ASYMPTOTIC and likelihood.totals(mode).rows <= 50_000
     with np.errstate(all="ignore"):
         covariance = definite_inverse((likelihood.subsample or likelihood).curvature(mode))
         density = likelihood.log_posteriors if small else None
@@ -85,7 +87,7 @@ def importance_resample(
     random, size = np.random.default_rng(0), len(mode)
     sd = np.sqrt(np.diag(covariance))
     root = sd[:, None] * np.linalg.cholesky(covariance / sd / sd[:, None] + 1e-10 * np.eye(size))
-    if log_density is None or size > _MOST_WEIGHTED:
+    if log_density is None or size > _MAX_DIMENSION:
         half = random.normal(size=(n // 2, size))
         left, _, right = np.linalg.svd(half, full_matrices=False)
         half = left @ right * np.sqrt(max(half.shape))
@@ -96,7 +98,7 @@ def importance_resample(
     for _ in range(_ROUNDS):
         centre, factor = proposals[-1]
         half = random.normal(size=(_BATCH // 2, size))
-        half /= np.sqrt(random.chisquare(_FREEDOM, (len(half), 1)) / _FREEDOM)
+        half /= np.sqrt(random.chisquare(_PROPOSAL_DF, (len(half), 1)) / _PROPOSAL_DF)
         fresh = centre + np.vstack([half, -half]) @ factor.T
         points = np.vstack([points, fresh])
         densities.append(
@@ -115,7 +117,7 @@ def importance_resample(
 
 def _log_student(points: np.ndarray, centre: np.ndarray, factor: np.ndarray) -> np.ndarray:
     distance = (np.linalg.solve(factor, (points - centre).T) ** 2).sum(axis=0)
-    tail = (_FREEDOM + len(centre)) / 2 * np.log1p(distance / _FREEDOM)
+    tail = (_PROPOSAL_DF + len(centre)) / 2 * np.log1p(distance / _PROPOSAL_DF)
     return -tail - np.log(np.diag(factor)).sum()
 
 

@@ -22,7 +22,7 @@ class Estimate(NamedTuple):
     """A point estimate of a prior, as calibration takes it.
 
     Attributes:
-        unit: A root of the covariance that is worth one row.
+        unit: A root of the inverse Fisher information of one row.
         likelihood, theta: The function that it maximises and where, if the method has one.
         low_rank: Whether the tasks span only some directions, as under learned features.
         tasks: How many it was learned from, if not the training tasks (as with a sampler).
@@ -44,7 +44,7 @@ def estimate_prior(
     scaling, form, steps = likelihood.scaling, likelihood.form, training.steps or _STEPS
     if len(scaling.params) > MAX_PARAMS:
         raise ModelError(
-            f"The model has {len(scaling.params):,} shared numbers; this method takes "
+            f"The model has {len(scaling.params):,} shared parameters; this method takes "
             f"{MAX_PARAMS:,}. Use Variational."
         )
     single, half = form._replace(components=1), 0.5 * np.eye(form.size)[None]

@@ -174,7 +174,7 @@ def _loss(
 
         def component(mean: Array, root: Array, log_noise: Array) -> Array:
             residual = -design[-1] - (mean - base["mean"]) @ design[:-1]
-            fit = _log_fit(root.T @ design[:-1], residual, jnp.exp(2 * log_noise))
+            fit = _log_marginal(root.T @ design[:-1], residual, jnp.exp(2 * log_noise))
             return fit - n * log_noise
 
         fits = jax.vmap(component)(means, roots, log_noise)
@@ -187,7 +187,7 @@ def _loss(
     return signs @ jax.vmap(log_evidence)(masks) / episode.query.real.sum()
 
 
-def _log_fit(slopes: Array, residual: Array, variances: Array) -> Array:
+def _log_marginal(slopes: Array, residual: Array, variances: Array) -> Array:
     """The log of `exp(-|residual - w @ slopes|^2 / 2 variance)` averaged over `w ~ N(0, I)`.
 
     One decomposition, in row space or feature space, whichever is smaller, serves every

@@ -37,7 +37,7 @@ class FisherScoring:
     Attributes:
         subsample: Gives the Hessian's rows for the mean and `phi`, at `start`. Those for the
             covariance, which are most, follow from them.
-        least_sd: Far enough from zero, which is a saddle, for steps to go either way.
+        least_sd: The least SD to restart from. An SD of zero is a stationary point.
     """
 
     likelihood: MarginalLikelihood

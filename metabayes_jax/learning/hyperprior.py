@@ -30,8 +30,8 @@ class Scaling(NamedTuple):
         log_params: Which params are on a log or logit scale.
         task_size: The mean number of rows in a task.
         centre: The coefficients about which a linear model's statistics are taken.
-        link: The `link_contrasts` of the means and params, which have a log-F prior.
-        coupling: How the best origin moves with the params, as an intercept does with the slope
+        contrasts: The `link_contrasts` of the means and params, which have a log-F prior.
+        origin_slope: How the best origin moves with the params, as an intercept does with the slope
             of an uncentred feature. Means are measured from the origin so moved.
     """
 
@@ -44,12 +44,12 @@ class Scaling(NamedTuple):
     log_params: Any
     task_size: Any
     centre: Any = None
-    link: Any = None
-    coupling: Any = None
+    contrasts: Any = None
+    origin_slope: Any = None
 
     def shifts(self, means: Any, phi: Any) -> Any:
         """From the origin, in the latents' own units."""
-        moved = 0.0 if self.coupling is None else self.coupling @ (phi - self.params)
+        moved = 0.0 if self.origin_slope is None else self.origin_slope @ (phi - self.params)
         return means @ self.unit.T + moved
 
 
@@ -126,23 +126,26 @@ class Parameterisation(NamedTuple):
         """The log-density of `theta` when calibrating, up to a constant."""
         log_weights, means, factors, phi = self.unpack(scaling, theta, jnp)
         variance = (factors**2).sum(axis=2)
+        # Half-Cauchy on each SD, times a half-normal of scale `max_sd`; with the Jacobian.
         on_sd = jnp.log(variance) / 2 - jnp.log1p(variance / SD_SCALE**2)
         on_sd -= variance / scaling.max_sd**2 / 2
         on_mean = jnp.log(_mean_unit(variance, scaling)) - jnp.log1p((means / MEAN_SCALE) ** 2)
         partial_variance = jnp.diagonal(factors, axis1=1, axis2=2) ** 2 / variance
+        # LKJ, through the diagonal of the correlation's Cholesky factor.
         on_correlation = (self.size + 2 * LKJ - 1) * jnp.log(partial_variance) / 2
         on_params = -jnp.log1p(((phi - scaling.param_centre) / scaling.param_scale) ** 2)
         on_links = 0.0
-        if scaling.link is not None:
+        if scaling.contrasts is not None:
             shared = jnp.tile(phi - scaling.params, (self.components, 1))
-            effects = jnp.hstack([scaling.shifts(means, phi), shared]) @ scaling.link.T
+            effects = jnp.hstack([scaling.shifts(means, phi), shared]) @ scaling.contrasts.T
             on_links = log_f(effects[:, : self.size], jnp) + log_f(effects[0, self.size :], jnp)
         by_latent = on_sd + on_mean + on_correlation
-        return by_latent.sum() + 2 * log_weights.sum() + on_params.sum() + on_links
+        on_weights = 2 * log_weights.sum()  # Dirichlet(2), with the Jacobian
+        return by_latent.sum() + on_weights + on_params.sum() + on_links
 
 
 def _mean_unit(variance: Any, scaling: Scaling) -> Any:
-    """The SD of one task's estimate, levelling off at the scale of the mean's own prior.
+    """The SD of one task's estimate, or the scale of the mean's own prior: a smooth minimum.
 
     Otherwise the density of a component with no tasks would not fall as its SD grows.
     """

@@ -58,8 +58,8 @@ def least_squares(
     program: Program, linear: Linear, training: Training
 ) -> tuple[np.ndarray, Scaling]:
     """Every task's flat statistics, and the scaling from their sum."""
-    tasks, phi, head = training.tasks, training.params, linear.coefficients(program.size)
-    k, centre = len(head), np.zeros(len(head))
+    tasks, phi, coefficients = training.tasks, training.params, linear.coefficients(program.size)
+    k, centre = len(coefficients), np.zeros(len(coefficients))
     for refined in (False, True):
         reduce = partial(_flat_statistics, program, linear, centre, phi)
         results = ((c.size, reduce(shard(c.rows))) for c in chunks(tasks, per_row=4 * (k + 1)))
@@ -78,8 +78,8 @@ def least_squares(
     dispersion = residual / (count - k) if count > k else 1.0
     dispersion = dispersion if linear.learns_noise else max(dispersion, 1.0)
     origin, unit = np.zeros(program.size), np.eye(program.size) * _NOISE_UNIT
-    origin[:], origin[head] = np.log(dispersion) / 2, centre + step
-    unit[np.ix_(head, head)] = triangular_unit(covariance * count * dispersion)
+    origin[:], origin[coefficients] = np.log(dispersion) / 2, centre + step
+    unit[np.ix_(coefficients, coefficients)] = triangular_unit(covariance * count * dispersion)
     max_sd = np.where(constrained(program.latents), _NOISE_MAX_SD / _NOISE_UNIT, np.inf)
     log_params, task_size = constrained(program.params), count / training.n_tasks
     param_scale = np.where(log_params, PARAM_SCALE, np.inf)
@@ -105,15 +105,15 @@ class LinearEvidence:
         self, chunk: Any, scaling: Scaling, mean: Array, root: Array, phi: Array
     ) -> TaskEvidence:
         program, linear = self.program, self.linear
-        head = linear.coefficients(len(mean))
+        coefficients = linear.coefficients(len(mean))
         if not linear.fixed:
             statistics = task_statistics(program, linear, scaling.centre, phi, chunk)
         elif program.params:
             times = self._noise(phi) / self._noise(scaling.params)
-            statistics = Statistics.unflatten(chunk, len(head)).rescaled(times)
+            statistics = Statistics.unflatten(chunk, len(coefficients)).rescaled(times)
         else:
-            statistics = Statistics.unflatten(chunk, len(head))
-        centred = mean.at[head].add(-scaling.centre)
+            statistics = Statistics.unflatten(chunk, len(coefficients))
+        centred = mean.at[coefficients].add(-scaling.centre)
         return linear_evidence(statistics, centred, root, linear.noise, self.exact_gradient)
 
     def _noise(self, phi: Array) -> Array:
@@ -122,7 +122,7 @@ class LinearEvidence:
         return found[2].ravel()[0]
 
 
-def site_evidence(
+def gaussian_evidence(
     chunk: Array, scaling: Scaling, mean: Array, root: Array, phi: Array
 ) -> TaskEvidence:
     """For likelihoods that are Gaussian in `z`, as statistics about the scaling's origin."""

@@ -1,4 +1,4 @@
-"""The marginal likelihood of all tasks as a function of `theta`, times the hyperprior."""
+"""The marginal likelihood, the product of all tasks' evidences, times the hyperprior."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .bfgs import BFGS, finite_differences
 from .hyperprior import Parameterisation, Scaling
 
 MAX_HESSIAN = 700  # the most parameters whose whole Hessian is computed
-_SUBSAMPLE = 256  # the fewest tasks in one
+_SUBSAMPLE = 256  # the fewest tasks in a subsample
 
 
 class TaskEvidence(NamedTuple):
@@ -107,6 +107,7 @@ class MarginalLikelihood:
     def optimiser(self, *, reuse_hessian: bool = False) -> BFGS:
         log_scale = np.append(np.ones(self.form.length), self.scaling.log_params)
         rounding = 10 * epsilon() * self.tasks * self.scaling.task_size
+        # The tolerance grows with the tasks, as each step costs a pass over them all.
         loosest = 0.05 if self.form.calibrate else 1e-3  # 0.05 nats is a third of a standard error
         return BFGS(
             self.log_posterior,

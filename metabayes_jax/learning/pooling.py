@@ -32,12 +32,12 @@ _MOST_LEVELS = 4096
 
 
 class PooledFit(NamedTuple):
-    """`log_weights` is the posterior over `joint_levels`, and `link` the `link_contrasts`."""
+    """`log_weights` is the posterior over `joint_levels`, and `contrasts` the `link_contrasts`."""
 
     z: np.ndarray
     params: np.ndarray
     log_weights: np.ndarray
-    link: np.ndarray | None
+    contrasts: np.ndarray | None
     info: dict[str, Any]
 
 
@@ -53,7 +53,7 @@ def fit_pooled(
 ) -> PooledFit:
     """The posterior mode, from the best of several starts about `z` and `phi`.
 
-    The prior is a Cauchy centred there, so that data in other units can overrule it; a discrete
+    The prior is a Cauchy centred there, which is robust to data in other units; a discrete
     target adds the log-F prior, with contrasts from `link_rows`. Many params stay fixed. With
     `written`, the prior is the model's own, discrete latents are summed out, and all params move.
     """
@@ -61,23 +61,23 @@ def fit_pooled(
     centre, sd = np.append(z, phi[:moved]), written_gaussian(program, phi, diagonal=True).root
     width = np.append(sd, PARAM_SCALE * np.maximum(np.abs(centre[size:]), 1))
     log_scale = np.append(constrained(program.latents), constrained(program.params)[:moved])
-    given, no_link = (program, jax.device_put(rows), phi[moved:]), np.zeros((0, len(centre)))
+    given, no_contrasts = (program, jax.device_put(rows), phi[moved:]), np.zeros((0, len(centre)))
     terms = partial(_log_joint if written else pooled_derivatives, *given)
 
-    def objective(x: np.ndarray, weight: float = not written, link: Any = no_link) -> Any:
+    def objective(x: np.ndarray, weight: float = not written, contrasts: Any = no_contrasts) -> Any:
         (value, gradient, *_), u = jax.device_get(terms(x)), (x - centre) / width
-        value = value + log_f(link @ (x - centre)) - weight * np.log1p(u**2).sum()
+        value = value + log_f(contrasts @ (x - centre)) - weight * np.log1p(u**2).sum()
         cauchy = 2 * u / (1 + u**2) / width
-        return value, gradient + log_f_gradient(link, x - centre) - weight * cauchy
+        return value, gradient + log_f_gradient(contrasts, x - centre) - weight * cauchy
 
-    def maximise(start: np.ndarray, weight: float = 1.0, link: Any = no_link) -> _Mode:
+    def maximise(start: np.ndarray, weight: float = 1.0, contrasts: Any = no_contrasts) -> _Mode:
         def curvature(x: np.ndarray) -> np.ndarray:
             prior = weight * np.diag(2 / (width**2 + (x - centre) ** 2))
-            return terms(x)[2] + prior + log_f_curvature(link, x - centre)
+            return terms(x)[2] + prior + log_f_curvature(contrasts, x - centre)
 
         if written:  # a network may have too many params for a Hessian
             return _lbfgs(objective, start, width)
-        bound = partial(objective, weight=weight, link=link)
+        bound = partial(objective, weight=weight, contrasts=contrasts)
         bfgs = BFGS(bound, curvature, np.where(log_scale, 2.0, np.inf), 1e-4)
         end, trace, converged = bfgs.maximise(start, 100)
         return _Mode(end.value, end.position, len(trace), converged)
@@ -95,12 +95,14 @@ def fit_pooled(
         starts = [*(centre + moves[order]), maximise(centre + moves[order[0]], weight=0.0).x]
         best = max(map(maximise, starts), key=lambda mode: round(float(mode.value), 2))
         at = np.split(np.append(best.x, phi[moved:]), [size])
-        link = None if written else link_contrasts(program, link_rows or rows, *at)
-        if link is not None:
-            best = maximise(best.x, link=link[: len(centre), : len(centre)])
+        contrasts = None if written else link_contrasts(program, link_rows or rows, *at)
+        if contrasts is not None:
+            best = maximise(best.x, contrasts=contrasts[: len(centre), : len(centre)])
     log_weights = np.asarray(terms(best.x)[2]) if written else np.zeros(1)
     info = {"steps": int(best.steps), "converged": bool(best.converged)}
-    return PooledFit(best.x[:size], np.append(best.x[size:], phi[moved:]), log_weights, link, info)
+    return PooledFit(
+        best.x[:size], np.append(best.x[size:], phi[moved:]), log_weights, contrasts, info
+    )
 
 
 def _moved(phi: np.ndarray) -> int:
@@ -128,7 +130,7 @@ def pooled_scaling(program: Program, training: Training) -> Scaling:
     # The quasi-likelihood dispersion: pooled counts vary more than a Poisson allows.
     dispersion = np.vdot(definite_inverse(information[:, :size]), scatter[:, :size]) / size
     information = information / rows.real.sum() / max(dispersion, 1.0)
-    # A written prior that the data overruled says nothing about scale.
+    # A written prior that conflicts with the data says nothing about scale.
     plausible = np.maximum(written.root, np.abs(fit.z - written.mean))
     unit = triangular_unit(definite_inverse(information[:, :size] + np.diag(plausible**-2)))
     cross = np.pad(information[:, size:], [(0, 0), (0, len(phi) - moved)])
@@ -141,8 +143,8 @@ def pooled_scaling(program: Program, training: Training) -> Scaling:
         param_scale=PARAM_SCALE * np.maximum(np.abs(fit.params - phi), 1),
         log_params=constrained(program.params),
         task_size=span(int(training.tasks.sizes.sum()))[1] / training.n_tasks,
-        link=fit.link,
-        coupling=-unit @ unit.T @ cross * ~constrained(program.params),
+        contrasts=fit.contrasts,
+        origin_slope=-unit @ unit.T @ cross * ~constrained(program.params),
     )
 
 

@@ -19,7 +19,7 @@ from ..model.program import Program
 from ..runtime.devices import total
 
 _BLOCK = 1024
-_MOST_SLOPES = 2**24  # rows times parameters; a larger table is sampled
+_MAX_JACOBIAN = 2**24  # rows times parameters; a larger table is sampled
 _MOST_PARAMS = 4096
 _RIDGE = 1e-10  # so that a redundant parameter has an effect of zero
 
@@ -49,8 +49,8 @@ def link_contrasts(program: Program, rows: Rows, z: Any, phi: Any) -> np.ndarray
     x, n = np.concatenate([z, phi]), len(rows.real)
     if not program.analysis.discrete or len(phi) > _MOST_PARAMS:
         return None
-    chosen = np.arange(0, n, -(-n * len(x) // _MOST_SLOPES))
-    blocks = [_slopes(program, x, block.columns) for block in rows.at(chosen).blocks(_BLOCK)]
+    chosen = np.arange(0, n, -(-n * len(x) // _MAX_JACOBIAN))
+    blocks = [_jacobian(program, x, block.columns) for block in rows.at(chosen).blocks(_BLOCK)]
     slopes = np.concatenate(blocks, dtype=float)[: len(chosen)].reshape(-1, len(x))
     gram = total(slopes.T @ slopes)
     ridge = np.diag(np.where(np.diag(gram) > 0, _RIDGE * np.diag(gram), 1))
@@ -60,7 +60,7 @@ def link_contrasts(program: Program, rows: Rows, z: Any, phi: Any) -> np.ndarray
 
 
 @partial(jax.jit, static_argnums=0)
-def _slopes(program: Program, x: Array, columns: dict[str, Any]) -> Array:
+def _jacobian(program: Program, x: Array, columns: dict[str, Any]) -> Array:
     def natural(x: Array) -> Array:
         """`log P(k + 1) - log P(k)`: a binomial's log-odds and a Poisson's log-rate at k = 0."""
         fns = program.distributions(program.values(x[: program.size], x[program.size :]), columns)

@@ -1,4 +1,4 @@
-"""The tails of a calibrated prior: wide components, by which an unusual task can overrule it.
+"""The tails of a calibrated prior: wide components, which make it robust to prior-data conflict.
 
 This is a robust mixture prior. A tail weighs as much as a fixed number of tasks, so its share
 falls as the training tasks grow in number.
@@ -21,14 +21,16 @@ from ..kernels.axes import concatenate, merge_axes, take
 from ..model.program import Program, Values
 from ..model.sites import constrained
 from ..priors.gaussian import GaussianPrior, Gaussians
-from ..priors.lattice import Lattice
+from ..priors.grid_points import GridPoints
 from ..runtime.devices import gather, span
 from .grid.table import LikelihoodTable
 from .pooling import sample_rows
 
 
 class Tail(NamedTuple):
-    """A Gaussian of covariance `scale^2 (prior's + unit_share * unit's)`.
+    """A Gaussian of covariance `scale^2 (S + unit_share * U)`.
+
+    `S` is the prior's covariance, and `U` the inverse Fisher information of one row.
 
     Attributes:
         tasks: Its weight, as a number of tasks.
@@ -50,7 +52,7 @@ _LOW_RANK_TASKS = 200  # beyond this their weights stop falling
 _GRID_SCALES = (3.0, 2.0, 1.5, 1.2)
 _POINTS = 256
 _ROWS = 64
-_LOG_MEAN_EXCESS = 8.0  # over the number of tasks: how far a draw's may exceed the median draw's
+_LOG_MEAN_EXCESS = 8.0  # a draw's log-mean may exceed the median's by this over the tasks' count
 _WORST_ROW = 4.0  # times that, in any one row
 
 
@@ -111,23 +113,23 @@ def limit_weights(
     return _reweighted(prior, body, np.minimum(prior.tails.log_weights, np.log(0.5) - excess))
 
 
-def grid_tail(lattice: Lattice, weights: np.ndarray, scale: float = _GRID_SCALES[0]) -> np.ndarray:
+def grid_tail(grid: GridPoints, weights: np.ndarray, scale: float = _GRID_SCALES[0]) -> np.ndarray:
     """The log-weights of a wider Gaussian, with each group's mass as the model wrote it."""
-    mean = weights @ lattice.coordinates
-    gaps = lattice.coordinates - mean
-    covariance = scale**2 * (gaps.T * weights @ gaps + lattice.cell_covariance())
-    return lattice.log_gaussian(mean, covariance) + lattice.log_masses(lattice.log_written)
+    mean = weights @ grid.coordinates
+    gaps = grid.coordinates - mean
+    covariance = scale**2 * (gaps.T * weights @ gaps + grid.cell_covariance())
+    return grid.log_gaussian(mean, covariance) + grid.log_masses(grid.log_written)
 
 
 def limited_grid_tail(table: LikelihoodTable, weights: np.ndarray, n: int) -> np.ndarray:
-    """The widest tail that raises no unbounded positive mean by over a third."""
+    """The widest tail that raises no unbounded positive mean by over a third, or the narrowest."""
     columns = table.tasks.rows.columns
     ends = gather({k: np.stack([v.min(axis=0), v.max(axis=0)]) for k, v in columns.items()})
     extremes = {k: np.stack([v.min(axis=(0, 1)), v.max(axis=(0, 1))]) for k, v in ends.items()}
-    means = np.asarray(_unbounded_means(table.program, table.lattice.points, table.phi, extremes))
+    means = np.asarray(_unbounded_means(table.program, table.grid.points, table.phi, extremes))
     means = np.nan_to_num(means, posinf=np.finfo(means.dtype).max ** 0.5)
     for scale in _GRID_SCALES:
-        log_tail = grid_tail(table.lattice, weights, scale)
+        log_tail = grid_tail(table.grid, weights, scale)
         if np.all(np.exp(log_tail) @ means <= (1 + (n + 1) / 3) * weights @ means):
             break
     return log_tail

@@ -24,12 +24,12 @@ from ..runtime.loop import Advance, run
 from .bfgs import definite_inverse
 from .empirical_bayes import UNCONVERGED, Estimate, collapsed_noise, estimate_prior
 from .hyperprior import Parameterisation, Scaling
-from .linear import site_evidence, statistics_chunks
+from .linear import gaussian_evidence, statistics_chunks
 from .marginal import MarginalLikelihood
 from .separation import log_f, log_f_curvature, log_f_gradient
 from .training import Training
 
-_EXACT_STEPS, _STOCHASTIC_STEPS = 500, 100
+_FULL_BATCH_STEPS, _STOCHASTIC_STEPS = 500, 100
 
 
 class _Iterate(NamedTuple):
@@ -63,13 +63,13 @@ class VariationalEM:
         """
         program, training, start = self.program, self.training, self._start(components)
         newton = program.param_size <= variational.NEWTON_PARAMS
-        exact = self.batch_size == training.n_tasks and self.scaling is not None and newton
-        steps = training.steps or (_EXACT_STEPS if exact else _STOCHASTIC_STEPS)
+        full_batch = self.batch_size == training.n_tasks and self.scaling is not None and newton
+        steps = training.steps or (_FULL_BATCH_STEPS if full_batch else _STOCHASTIC_STEPS)
         optimizer = self.optimizer or optax.adam(optax.cosine_decay_schedule(0.02, steps))
         first = _Iterate(start, start, () if newton else optimizer.init(start.params))
-        result = run(partial(self._step, exact, steps, optimizer), first, steps, training)
+        result = run(partial(self._step, full_batch, steps, optimizer), first, steps, training)
         info = result.info() | {"log_evidence": float(result.objective[-1])}
-        if not exact:
+        if not full_batch:
             early, late = np.array_split(result.objective[-max(steps // 2, 2) :], 2)
             error = np.sqrt(early.var() / len(early) + late.var() / len(late)) if steps > 7 else 0
             info["log_evidence"] = float(np.mean(late if len(late) else early))
@@ -98,28 +98,31 @@ class VariationalEM:
         return GaussianPrior.of(phi, Gaussians(equal, mean, np.stack([root] * components)))
 
     def _step(
-        self, exact: bool, steps: int, optimizer: Any, at: _Iterate, done: int, left: int
+        self, full_batch: bool, steps: int, optimizer: Any, at: _Iterate, done: int, left: int
     ) -> Advance:
         tasks, seed, prior = self.training.tasks, self.training.seed, at.prior
         (first, n), size = span(len(tasks)), self.program.size
         chosen = np.sort(np.random.default_rng((seed, done)).choice(n, self.batch_size, False))
         mine = chosen[(chosen >= first) & (chosen < first + len(tasks))] - first
         batch = tasks.take(mine if len(mine) else np.zeros(1, int))
-        found = self._e_step(prior, batch, seed + done * (not exact))
+        found = self._e_step(prior, batch, seed + done * (not full_batch))
         sums = total(_sums(prior.flat(), take(found, slice(len(mine))), batch))
         share, newton = self.batch_size / n, sums.curvature is not None
         objective, gradient, curvature = sums.elbo / share, sums.gradient, sums.curvature
-        if newton and self.calibrate and self.scaling and self.scaling.link is not None:
-            link, shift = self.scaling.link[size:, size:], prior.params - self.scaling.params
-            objective += log_f(link @ shift)
-            gradient = gradient + share * log_f_gradient(link, shift)
-            curvature = curvature + share * log_f_curvature(link, shift)
-        if exact and newton and objective < at.best - 0.1 and at.damping < 1e3:
+        if newton and self.calibrate and self.scaling and self.scaling.contrasts is not None:
+            contrasts, shift = (
+                self.scaling.contrasts[size:, size:],
+                prior.params - self.scaling.params,
+            )
+            objective += log_f(contrasts @ shift)
+            gradient = gradient + share * log_f_gradient(contrasts, shift)
+            curvature = curvature + share * log_f_curvature(contrasts, shift)
+        if full_batch and newton and objective < at.best - 0.1 and at.damping < 1e3:
             # Levenberg-Marquardt: the step on the params overshot, so undo it and damp it more.
             return Advance(
                 at._replace(prior=at.previous, damping=30 * at.damping, stalled=0), at.best
             )
-        rate = 1.0 if exact else max(done - steps // 2, 1) ** -0.7
+        rate = 1.0 if full_batch else max(done - steps // 2, 1) ** -0.7  # Robbins-Monro
         step, state = np.zeros(0), at.optimizer_state
         if newton:
             step = rate * definite_inverse(curvature, at.damping) @ gradient
@@ -132,9 +135,9 @@ class VariationalEM:
         tolerance = (1e-2 if self.calibrate else 1e-4) * max(n / 50, 1)
         stalled = (at.stalled + 1) * (objective - at.best < tolerance)
         moved = GaussianPrior.of(prior.params + np.asarray(step), _m_step(prior.flat(), sums, rate))
-        damping = max(at.damping / 2, 1e-4) if exact else at.damping
+        damping = max(at.damping / 2, 1e-4) if full_batch else at.damping
         following = _Iterate(moved, prior, state, max(objective, at.best), stalled, damping, ratio)
-        return Advance(following, objective, exact and stalled >= 3)
+        return Advance(following, objective, full_batch and stalled >= 3)
 
     def _e_step(self, prior: GaussianPrior, tasks: Ragged, seed: int) -> Expectations:
         compiled = partial(_expectations, self.svi, self.program, jax.device_put(prior), seed)
@@ -142,7 +145,7 @@ class VariationalEM:
         return map_tasks(lambda chunk: compiled(chunk.rows), parts, len(tasks))
 
     def _with_likelihood(self, estimate: Estimate, scaling: Scaling) -> Estimate:
-        """Approximate each task's likelihood by a Gaussian site, as in expectation propagation.
+        """Approximate each task's likelihood by a Gaussian factor, as in expectation propagation.
 
         The marginal likelihood is then as cheap as a linear model's. The params stay fixed.
         """
@@ -153,12 +156,12 @@ class VariationalEM:
         root = scaling.unit @ np.linalg.cholesky(white @ white.T + 0.05 * np.eye(size))
         cover = body._replace(mean=0 * body.mean + centre, root=0 * body.root + root)
         found = self._e_step(GaussianPrior.of(estimate.prior.params, cover), tasks, 0)
-        parts = statistics_chunks(_site_statistics(found, tasks.sizes, scaling.origin), 1)
+        parts = statistics_chunks(_gaussian_statistics(found, tasks.sizes, scaling.origin), 1)
         none = dict.fromkeys(("params", "param_centre", "param_scale", "log_params"), np.zeros(0))
-        link = None if scaling.link is None else scaling.link[:size, :size]
-        scaling = scaling._replace(**none, link=link, coupling=None)
+        contrasts = None if scaling.contrasts is None else scaling.contrasts[:size, :size]
+        scaling = scaling._replace(**none, contrasts=contrasts, origin_slope=None)
         form = Parameterisation(size, len(body.mean), calibrate=True)
-        likelihood = MarginalLikelihood(site_evidence, parts, scaling, form)
+        likelihood = MarginalLikelihood(gaussian_evidence, parts, scaling, form)
         mode = estimate_prior(likelihood, replace(self.training, steps=None, checkpoint=None))
         prior = mode.prior._replace(params=estimate.prior.params)
         return mode._replace(prior=prior, info=estimate.info)
@@ -194,17 +197,16 @@ def _sums(prior: Gaussians, found: Expectations, tasks: Ragged) -> _Sums:
         )
     found = jax.tree.map(lambda leaf: np.nan_to_num(leaf.astype(float)), found)
     elbo = logsumexp(joint, axis=1)
-    shares, gaps, root = np.exp(joint - elbo[:, None]), found.mean - prior.mean, found.root
+    # `r` holds the responsibilities of the components for each task.
+    r, gaps, root = np.exp(joint - elbo[:, None]), found.mean - prior.mean, found.root
     if prior.diagonal:
         second, ratio = gaps**2 + root**2, np.zeros(())
     else:
         second = gaps[..., None] * gaps[..., None, :] + root @ root.mT
         relative = np.linalg.solve(root, prior.root)
-        ratio = np.einsum("tc,tcia,tcij,tcja", shares, relative, found.site[1], relative)
-    moments = (np.einsum("tc,tc...->c...", shares, x) for x in (np.ones_like(shares), gaps, second))
-    in_params = jax.tree.map(
-        lambda x: np.tensordot(shares, x, 2), (found.gradient, found.curvature)
-    )
+        ratio = np.einsum("tc,tcia,tcij,tcja", r, relative, found.in_latents[1], relative)
+    moments = (np.einsum("tc,tc...->c...", r, x) for x in (np.ones_like(r), gaps, second))
+    in_params = jax.tree.map(lambda x: np.tensordot(r, x, 2), (found.gradient, found.curvature))
     return _Sums._make([*moments, elbo.sum(), tasks.sizes[: len(elbo)].sum(), *in_params, ratio])
 
 
@@ -223,9 +225,9 @@ def _m_step(prior: Gaussians, sums: _Sums, rate: float) -> Gaussians:
     return Gaussians(np.log(weights / weights.sum()), prior.mean + shift, root)
 
 
-def _site_statistics(found: Expectations, sizes: np.ndarray, origin: np.ndarray) -> np.ndarray:
-    """The tasks' Gaussian sites, as flat statistics about `origin`."""
-    mean, root, (slope, curvature) = take((found.mean, found.root, found.site), np.s_[:, 0])
+def _gaussian_statistics(found: Expectations, sizes: np.ndarray, origin: np.ndarray) -> np.ndarray:
+    """The tasks' Gaussian factors, as flat statistics about `origin`."""
+    mean, root, (slope, curvature) = take((found.mean, found.root, found.in_latents), np.s_[:, 0])
     values, vectors = np.linalg.eigh((curvature + curvature.mT) / 2)
     slope = np.einsum("tij,ti->tj", vectors, slope)
     # A gradient with no curvature would make the evidence unbounded.

@@ -21,7 +21,7 @@ State = Any
 
 
 def shared_params(state: State) -> Any:
-    """`phi`."""
+    """The shared params as one unconstrained vector, `phi`."""
     return state["params"] if isinstance(state, Mapping) else state.params
 
 
@@ -117,7 +117,7 @@ class Method(ABC):
         """Whether the prior has tails so long that they would dominate its moments."""
         return False
 
-    def sparse_atoms(self, program: Program, belief: Belief, sample_size: Any) -> Any:
+    def low_sample_size(self, program: Program, belief: Belief, sample_size: Any) -> Any:
         """Which rows' densities to take as ratios of evidences, as too few atoms lie near them.
 
         `sample_size` is the effective number of atoms in each row's density.

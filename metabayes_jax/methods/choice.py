@@ -19,7 +19,7 @@ def choose_method(program: Program, steps: int | None) -> tuple[Method, str]:
         return Grid(), "the model has discrete latents"
     linear = linear_structure(program)
     if not isinstance(linear, str) and program.size <= conjugate.MAX_LATENTS:
-        if steps != 0 or written_gaussian(program, program.initial_params()).exact:
+        if steps != 0 or written_gaussian(program, program.initial_params()).is_gaussian:
             return conjugate.Conjugate(), "the model is linear-Gaussian"
         linear = "the written prior is not Gaussian"
     if program.size > FULL_RANK or program.has_network:

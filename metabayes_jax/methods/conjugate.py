@@ -14,6 +14,7 @@ from ..inference.gaussian import atoms_of, draws_of
 from ..inference.results import Adapted, Atoms
 from ..kernels.axes import merge_axes
 from ..learning.calibration import calibrate
+from ..learning.episodes import require_optimizer
 from ..learning.features import estimate_features
 from ..learning.hyperprior import Parameterisation
 from ..learning.linear import estimate_linear
@@ -48,6 +49,7 @@ class Conjugate(GaussianMethod):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_count("tasks_per_step", self.tasks_per_step)
+        require_optimizer(self.optimizer)
         if self.shots is not None:
             require_count("shots", self.shots)
 
@@ -70,7 +72,7 @@ class Conjugate(GaussianMethod):
         if not self.calibrate:
             return estimate.prior, estimate.info
         draws = 64 if len(linear.coefficients(program.size)) <= 16 else 8
-        return calibrate(program, estimate, training, draws, exact=True), estimate.info
+        return calibrate(program, estimate, training, draws, closed_form=True), estimate.info
 
     def infer(self, program: Program, state: GaussianPrior, rows: Rows, key: Array) -> Adapted:
         return exact.posterior(program, state, rows)

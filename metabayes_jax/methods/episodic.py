@@ -1,18 +1,16 @@
 """The options and training of a method that learns from episodes."""
 
-from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
 import optax
-from jax import Array
 from jax.tree_util import Partial
 
 from ..errors import require_count, require_positive
-from ..learning.episodes import Episode, Episodes, Loss, adam, require_optimizer, train
+from ..learning.episodes import Episodes, adam, require_optimizer, train
 from ..learning.training import Training
-from ..model.program import Program
-from .base import Method, State
+from ..runtime.loop import Run
+from .base import Method
 
 _STEPS, _RATE = 2000, 3e-3
 
@@ -44,30 +42,12 @@ class Episodic(Method):
             require_positive("learning_rate", self.learning_rate)
         require_optimizer(self.optimizer)
 
-    def train(
-        self, program: Program, state: State, training: Training, rate: float | None = None
-    ) -> tuple[State, dict[str, Any]]:
-        """Minimise `loss` over the state's `weights`, or over all of it if it has no such field."""
-        steps = _STEPS if training.steps is None else training.steps
-        part = "weights" in state._fields
-        result = train(
-            Partial(Loss(_loss, self, program), state._replace(weights=None) if part else None),
-            state.weights if part else state,
-            self.make_optimizer(self.learning_rate or rate or _RATE, steps),
-            Episodes(self.shots, self.queries, self.tasks_per_step),
-            steps,
-            training,
-        )
-        return state._replace(weights=result.carry) if part else result.carry, result.info()
 
-    def make_optimizer(self, rate: float, steps: int) -> optax.GradientTransformation:
-        return self.optimizer or adam(rate, steps)
-
-    @abstractmethod
-    def loss(self, program: Program, state: Any, episode: Episode, step: Array, key: Array) -> Any:
-        """The loss of one episode."""
-
-
-def _loss(method: Episodic, program: Program, fixed: State, weights: Any, *episode: Any) -> Array:
-    state = weights if fixed is None else fixed._replace(weights=weights)
-    return method.loss(program, state, *episode)
+def train_on_episodes(
+    method: Episodic, loss: Partial, weights: Any, training: Training, optimizer: Any = None
+) -> Run:
+    """Minimise `loss(weights, episode, step, key)`. `optimizer(steps)` replaces the usual one."""
+    steps = _STEPS if training.steps is None else training.steps
+    usual = method.optimizer or adam(method.learning_rate or _RATE, steps)
+    episodes = Episodes(method.shots, method.queries, method.tasks_per_step)
+    return train(loss, weights, optimizer(steps) if optimizer else usual, episodes, steps, training)

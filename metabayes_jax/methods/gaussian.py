@@ -71,15 +71,15 @@ def keep_written(
     program: Program, training: Training, *, diagonal: bool = False
 ) -> tuple[GaussianPrior, dict[str, Any]]:
     """What `fit` returns for `steps=0`."""
-    mean, root, exact = written_gaussian(program, training.params, diagonal=diagonal)
-    kind = GaussianPrior if exact and not diagonal else WrittenPrior
+    mean, root, is_gaussian = written_gaussian(program, training.params, diagonal=diagonal)
+    kind = GaussianPrior if is_gaussian and not diagonal else WrittenPrior
     notes = ["This is the prior written in the model: nothing was learned."]
     info = {"objective": np.zeros(0), "steps": 0, "converged": True, "notes": notes}
     return kind.of(training.params, Gaussians(np.zeros(1), mean[None], root[None])), info
 
 
-def too_sparse(belief: GaussianBelief, sample_size: Any) -> Any:
-    """For `sparse_atoms`. Random draws of a written prior are noisier than quasi-random ones."""
+def is_poorly_sampled(belief: GaussianBelief, sample_size: Any) -> Any:
+    """For `low_sample_size`. Random draws of a written prior are noisier than quasi-random ones."""
     return (sample_size < _FEW_ATOMS) | (
         False if belief.from_written is None else belief.from_written
     )

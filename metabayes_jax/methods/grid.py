@@ -22,7 +22,7 @@ from ..learning.training import Training
 from ..model.program import Program, Values
 from ..model.structure import linear_structure
 from ..priors.grid import GridPrior, sample_latents
-from ..priors.lattice import MAX_POINTS, GridLayout
+from ..priors.grid_points import MAX_POINTS, GridLayout
 from .base import Method
 
 _DRAWS = 1024  # for the prior's moments

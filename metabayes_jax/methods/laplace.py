@@ -20,7 +20,7 @@ from ..learning.pooling import pooled_scaling
 from ..learning.training import Training
 from ..model.program import Program
 from ..priors.gaussian import GaussianPrior
-from .gaussian import GaussianMethod, keep_written, too_sparse
+from .gaussian import GaussianMethod, is_poorly_sampled, keep_written
 
 MAX_LATENTS = 128
 
@@ -56,8 +56,8 @@ class Laplace(GaussianMethod):
         atoms = Atoms(belief.log_importance, values)
         return or_written(program, state, belief, atoms, jax.random.key(0))
 
-    def sparse_atoms(self, program: Program, belief: GaussianBelief, sample_size: Any) -> Any:
-        return too_sparse(belief, sample_size)
+    def low_sample_size(self, program: Program, belief: GaussianBelief, sample_size: Any) -> Any:
+        return is_poorly_sampled(belief, sample_size)
 
     def row_cost(self, state: GaussianPrior) -> int:
         return laplace.POINTS + state.body.root.size + state.tails.root.size

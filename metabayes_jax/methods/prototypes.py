@@ -9,19 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from jax.tree_util import Partial
 from jaxtyping import Float
 
 from ..data.tasks import Rows
 from ..errors import ModelError
 from ..inference.results import Adapted, Atoms
 from ..kernels.axes import concatenate
-from ..learning.episodes import Episode
+from ..learning.episodes import Episode, Loss
 from ..learning.training import Training
 from ..model import classes
 from ..model.program import Program, Values
 from ..model.rules import require_unweighted
 from ..model.written import written_gaussian
-from .episodic import Episodic
+from .episodic import Episodic, train_on_episodes
 
 _ATOMS = 256
 _FLOOR = 1e-6  # of the prior's variance
@@ -77,8 +78,11 @@ class Prototypes(Episodic):
         network, moments = program.split(phi, program.params), (mean.mean(0), np.log(sd.mean(0)))
         mean, log_sd = (x.astype(dtype) for x in moments)
         start = PrototypePrior(network, mean, log_sd, classes.initial_concentration())
-        prior, info = self.train(program, start, training)
-        return prior._replace(params=np.asarray(_flat(program, prior.params))), info
+        result = train_on_episodes(
+            self, Partial(Loss(type(self)._loss, self, program)), start, training
+        )
+        params = np.asarray(_flat(program, result.carry.params))
+        return result.carry._replace(params=params), result.info()
 
     def infer(self, program: Program, state: PrototypePrior, rows: Rows, key: Array) -> Adapted:
         features = _features(program, state.params, rows.columns)
@@ -110,7 +114,7 @@ class Prototypes(Episodic):
     def row_cost(self, state: PrototypePrior) -> int:
         return max(state.params.size // 16, 64)
 
-    def loss(self, program: Program, state: Any, episode: Episode, step: Array, key: Array) -> Any:
+    def _loss(self, program: Program, state: PrototypePrior, episode: Episode, *_: Array) -> Array:
         (target,), n = program.targets, len(episode.support.real)
         rows = concatenate(*episode)
         features = _features(program, _flat(program, state.params), rows.columns)
@@ -171,13 +175,15 @@ def _require_form(program: Program, training: Training) -> None:
             f"shape {sites[0].shape}. {_FORM}"
         )
     centres = np.random.default_rng(0).normal(0, sites[0].shape[1] ** -0.5, sites[0].shape)
-    written, assumed = _both_ways(program, training.params, centres, columns)
+    written, assumed = _written_and_assumed(program, training.params, centres, columns)
     if not np.allclose(written, assumed, atol=1e-3):
         raise ModelError(f"Prototypes cannot use this model's logits. {_FORM}")
 
 
 @partial(jax.jit, static_argnums=0)
-def _both_ways(program: Program, phi: Array, centres: Array, columns: Any) -> tuple[Array, Array]:
+def _written_and_assumed(
+    program: Program, phi: Array, centres: Array, columns: Any
+) -> tuple[Array, Array]:
     values = program.shared(phi) | dict.fromkeys(program.latents, centres)
     (written,) = program.distributions(values, columns).values()
     logits = _features(program, phi, columns) @ centres.T - jnp.sum(centres**2, axis=1) / 2

@@ -20,7 +20,7 @@ from ..learning.training import Training
 from ..learning.variational_em import VariationalEM
 from ..model.program import Program, Values
 from ..priors.gaussian import FULL_RANK, GaussianPrior
-from .gaussian import GaussianMethod, keep_written, too_sparse
+from .gaussian import GaussianMethod, is_poorly_sampled, keep_written
 
 _POINTS = (1024, 128)  # for a full-rank guide, and for a diagonal one
 
@@ -89,9 +89,9 @@ class Variational(GaussianMethod):
         draws = Atoms(jnp.zeros(n), draws_of(program, state, belief.flat(), key, n))
         return or_written(program, state, belief, draws, key).values
 
-    def sparse_atoms(self, program: Program, belief: GaussianBelief, sample_size: Any) -> Any:
+    def low_sample_size(self, program: Program, belief: GaussianBelief, sample_size: Any) -> Any:
         # A diagonal guide gives only a lower bound on the evidence.
-        return program.size <= FULL_RANK and too_sparse(belief, sample_size)
+        return program.size <= FULL_RANK and is_poorly_sampled(belief, sample_size)
 
     def row_cost(self, state: GaussianPrior) -> int:
         return _POINTS[0] + 4 * (state.body.mean.size + state.tails.mean.size)

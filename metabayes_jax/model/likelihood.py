@@ -6,7 +6,8 @@
 | `task_statistics`: a quadratic form in the coefficients | the linear-Gaussian model |
 | `likelihood_table`: its values at given points | the grid |
 
-Inference sees a task only through these, so only they assume that its rows are independent.
+`inference/` sees a task only through these. The pooled fit, episodes and the paper's mini-batches
+use rows one by one, and so need them to be independent.
 """
 
 import jax
@@ -52,7 +53,7 @@ def likelihood_table(program: Program, points: Values, phi: Array, rows: Rows) -
 def standardised_design(
     program: Program, linear: Linear, centre: Array, phi: Array, rows: Rows
 ) -> tuple[Array, Array, Array]:
-    """One task's likelihood as `constant - |design @ [coefficients - centre, 1]|^2 / 2`.
+    """One task's likelihood as `constant - |[coefficients - centre, 1] @ design|^2 / 2`.
 
     The noise latent, if any, is held at 1. Returns the design with one column for each
     observed number, the count of those numbers, and the constant.

@@ -35,7 +35,7 @@ class Model(ABC):
         """The schema for which `Schema.describe` gave `saved`."""
 
     def describe(self) -> dict[str, Any] | None:
-        """An exported class's `name` and `options`, to save it by. None makes `load` ask for it."""
+        """Its `name` and `options`, which `load` compares, or rebuilds an exported class from."""
         return None
 
     def required_columns(

@@ -22,16 +22,16 @@ class Written(NamedTuple):
 
     mean: np.ndarray
     root: np.ndarray
-    exact: bool  # whether the written prior is this Gaussian
+    is_gaussian: bool  # whether the written prior is this Gaussian
 
 
 def written_gaussian(program: Program, phi: np.ndarray, *, diagonal: bool = False) -> Written:
-    exact = jax.device_get(_gaussian_sites(program, phi))
-    draws = {} if len(exact) == len(program.continuous) else jax.device_get(_draws(program, phi))
+    known = jax.device_get(_gaussian_sites(program, phi))
+    draws = {} if len(known) == len(program.continuous) else jax.device_get(_draws(program, phi))
     means, roots = [np.zeros(0)], [np.zeros(0) if diagonal else np.zeros((0, 0))]
     for name in program.continuous:
-        if name in exact:
-            mean, root = exact[name]
+        if name in known:
+            mean, root = known[name]
         else:
             # Quantiles, since a Cauchy has no moments.
             low, mean, high = np.quantile(draws[name], [0.1587, 0.5, 0.8413], axis=0)

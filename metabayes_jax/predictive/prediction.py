@@ -54,10 +54,10 @@ def predict(
     found = map_tiles(compiled, query, rows, learned.row_cost + DRAWS * sampled)
     (shift, scale), seen = learned.schema.units(), rows.seen[argument]
     log_prob, columns = found.pop("log_prob"), {}
-    if len(sparse := np.flatnonzero(seen & found["sparse"])):
-        ratios = _evidence_ratios(learned, query, _only(rows, argument), sparse)
-        better = np.isfinite(ratios) & ~(np.abs(ratios - log_prob[sparse]) < _NOTICEABLE)
-        log_prob[sparse[better]] = ratios[better]
+    if len(unreliable := np.flatnonzero(seen & found["unreliable"])):
+        ratios = _evidence_ratios(learned, query, _only(rows, argument), unreliable)
+        better = np.isfinite(ratios) & ~(np.abs(ratios - log_prob[unreliable]) < _NOTICEABLE)
+        log_prob[unreliable[better]] = ratios[better]
     for name in ("mean", "median", "sd", "lower", "upper"):
         if name in found:
             values = found[name].astype(float) * scale + shift * (name != "sd")
@@ -82,7 +82,8 @@ def predict(
 def _evidence_ratios(learned: Learned, query: Query, rows: Rows, chosen: np.ndarray) -> np.ndarray:
     """`log p(given, row) - log p(given)`, whose first term places its atoms at the row."""
     given = query.given or Ragged(rows.at(slice(0)), np.zeros(0, int), pd.RangeIndex(0))
-    given = Ragged(given.rows, np.append(given.sizes, 0), pd.RangeIndex(len(given) + 1))
+    attributes = jax.tree.map(lambda x: np.pad(x, [(0, 1), (0, 0)]), given.attributes)
+    given = Ragged(given.rows, np.append(given.sizes, 0), pd.RangeIndex(len(given) + 1), attributes)
     which = query.which[chosen] % len(given)
     # A few at a time go through the code that is already compiled for the fewest tasks.
     step = 4 if len(chosen) < 256 else 1024
@@ -93,8 +94,8 @@ def _evidence_ratios(learned: Learned, query: Query, rows: Rows, chosen: np.ndar
 
     def joined(batch: np.ndarray) -> Ragged:
         ids = pd.RangeIndex(len(batch))
-        added = Ragged(rows.at(chosen[batch]), np.ones(len(batch), int), ids)
-        return replace(given.take(which[batch]), ids=ids).join(added)
+        held = replace(given.take(which[batch]), ids=ids)
+        return held.join(replace(held, rows=rows.at(chosen[batch]), sizes=np.ones(len(batch), int)))
 
     before, informed = np.zeros(len(given)), np.unique(which[given.sizes[which] > 0])
     if len(informed):
@@ -206,8 +207,10 @@ def _predict(
         else:
             densities = mixture.log_densities(observed, rows.seen[target])
         log_prob, sample_size = average_density(mixture.log_weights, densities)
-        sparse = jnp.broadcast_to(method.sparse_atoms(program, belief, sample_size), log_prob.shape)
-        found = {"log_prob": log_prob, "sparse": sparse}
+        unreliable = jnp.broadcast_to(
+            method.low_sample_size(program, belief, sample_size), log_prob.shape
+        )
+        found = {"log_prob": log_prob, "unreliable": unreliable}
         if isinstance(first(mixture.components), CLASSES):
             if observed.ndim > 1:
                 raise DataError("predict needs one class in each row of a categorical target.")

@@ -85,8 +85,8 @@ class GaussianPrior(NamedTuple):
         return False
 
     def given(self, attributes: Float[Array, " attribute"] | None) -> Self:
-        """The prior of a task with these attributes."""
-        if self.effects is None:
+        """The prior of a task with these attributes. None stands for all zeros."""
+        if self.effects is None or attributes is None:
             return self
         body, tails = (
             part._replace(mean=part.mean + attributes @ self.effects)

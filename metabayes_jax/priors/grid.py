@@ -15,13 +15,13 @@ from numpyro.distributions import constraints
 
 from ..kernels.axes import choose
 from ..model.program import Values
-from .lattice import GridLayout, PlacedAxes, latents_at
+from .grid_points import GridLayout, PlacedAxes, latents_at
 
 _FLOOR = -1e6  # a log-weight of -inf would give NaN gradients
 
 
 class GridPrior(NamedTuple):
-    """A weight on each point of a `Lattice`.
+    """A weight on each of the `GridPoints`.
 
     Attributes:
         log_weights: The whole prior, which includes `tail_weight` times the tail.
@@ -40,7 +40,7 @@ class GridPrior(NamedTuple):
 
 
 class Interpolated(dist.Distribution):
-    """A position among a lattice's points, whose density is linear between their weights."""
+    """A position among a grid's points, whose density is linear between their weights."""
 
     pytree_data_fields = ("log_weights",)
 
@@ -90,4 +90,4 @@ def sample_latents(layout: GridLayout, prior: GridPrior) -> Values:
         found += [jnp.interp(position[j], np.arange(len(t)), t) for j, t in enumerate(ticks)]
     z = placed_axes.mean + placed_axes.root @ jnp.array(found[len(layout.axes) :], float)
     phi = jnp.asarray(prior.params, float)
-    return latents_at(layout.program, layout.gather(found, jnp), z, phi)[0]
+    return latents_at(layout.program, layout.to_sites(found, jnp), z, phi)[0]

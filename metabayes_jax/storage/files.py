@@ -148,16 +148,15 @@ def _method(saved: dict[str, Any], given: Method | None) -> Method:
 
 
 def _model(saved: dict[str, Any] | None, given: Any) -> Model:
-    if saved is None:
-        if given is None or as_model(given).describe() is not None:
-            raise ModelError(
-                "The file was fitted on a NumPyro model of your own. Pass that function as "
-                "model= (--model on the command line)."
-            )
-        return as_model(given)
-    if (kind := _exported(saved["name"], Model)) is None:
-        raise ModelError(f"The file holds a {saved['name']}. Upgrade metabayes-jax to read it.")
-    model = kind(**saved["options"])
-    if given is not None and given != model:
-        raise ModelError(f"The file belongs to another model: {model}.")
-    return model
+    kind = saved and _exported(saved["name"], Model)
+    if saved and kind and given is None:
+        return kind(**saved["options"])
+    if given is None or (saved is None and as_model(given).describe() is not None):
+        raise ModelError(
+            "The file was fitted on a model of your own. Pass that function or object as model= "
+            "(--model on the command line)."
+        )
+    if saved and as_model(given).describe() != saved:
+        shown = kind(**saved["options"]) if kind else saved
+        raise ModelError(f"The file belongs to another model: {shown}.")
+    return as_model(given)

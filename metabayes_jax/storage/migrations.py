@@ -14,7 +14,7 @@ from ..methods.grid import Grid
 from ..methods.prototypes import PrototypePrior, Prototypes
 from ..priors.gaussian import GaussianPrior, Gaussians, WrittenPrior
 from ..priors.grid import GridPrior
-from ..priors.lattice import PlacedAxes
+from ..priors.grid_points import PlacedAxes
 from ..tabular.encoding import Encoding
 
 

@@ -12,11 +12,10 @@ import pandas as pd
 
 from ..baselines.encoders import EncoderState
 from ..baselines.maml import Initialisation
-from ..methods.pooled import PooledPrior
 from ..methods.prototypes import PrototypePrior
 from ..priors.gaussian import GaussianPrior, Gaussians, WrittenPrior
 from ..priors.grid import GridPrior
-from ..priors.lattice import PlacedAxes
+from ..priors.grid_points import PlacedAxes
 from ..tabular.encoding import Encoding
 
 # The typed priors and their parts, which are saved by the names of their fields.
@@ -24,7 +23,7 @@ _RECORDS: dict[str, Any] = {
     kind.__name__: kind
     for kind in (
         *(Gaussians, GaussianPrior, WrittenPrior, GridPrior, PlacedAxes, PrototypePrior),
-        *(PooledPrior, Initialisation, EncoderState, Encoding),
+        *(Initialisation, EncoderState, Encoding),
     )
 }
 # Values that are kept as text, and how each is read back. Subclasses come first.

@@ -18,7 +18,7 @@ from ..data.screening import no_events, redundant_columns, separation
 from ..data.table import Table
 from ..data.tasks import Rows
 from ..distributions import corrected
-from ..errors import DataError, ModelError
+from ..errors import DataError, ModelError, listing
 from ..kernels.axes import namespace
 from ..model.program import Program, Traits, Values
 from ..model.protocol import Raw, Schema
@@ -116,10 +116,14 @@ class Design(Schema):
         return name != self.model.trials and super().is_continuous(name, values)
 
     def verify(self, program: Program, rows: Rows, phi: np.ndarray) -> None:
-        """Its rows are independent by construction."""
+        reported = [*self.shared, *([] if self.model.hidden else self.features)]
+        if clash := {term for term, _, _ in _terms(reported)} & program.params.keys() - {"shared"}:
+            raise ModelError(f"{listing(clash)} names one of the model's own terms. Rename it.")
+        if not self.family.builtin:
+            super().verify(program, rows, phi)
 
-    def reference(self, program: Program, phi: np.ndarray) -> None:
-        """Its code is the library's, which the format's version covers."""
+    def reference(self, program: Program, phi: np.ndarray) -> np.ndarray | None:
+        return None if self.family.builtin else super().reference(program, phi)
 
     def numpyro_model(self, program: Program, sample: Callable[[], Values]) -> Callable[..., Any]:
         return partial(self._in_user_units, program, sample)
@@ -171,11 +175,13 @@ class Design(Schema):
         if not program.analysis.discrete:
             return
         y, classes = rows.columns["y"], self.classes()
-        events, others = y > 0, y < self._most(rows)
+        events, others = y > 0, y < self._upper_bound(rows)
         if not total(events.sum()):
             yield no_events(self.model.target, repr(classes[0]) if classes else "0")
         elif not total(others.sum()):
-            yield no_events(self.model.target, repr(classes[1]) if classes else "at its most")
+            yield no_events(
+                self.model.target, repr(classes[1]) if classes else "equal to its trials"
+            )
         elif blocks:
             yield from separation(self.model.target, events, others, np.hstack(blocks), names)
 
@@ -207,11 +213,14 @@ class Design(Schema):
         return self.target.levels
 
     def outside(self, program: Program, rows: Rows) -> dict[str, tuple[np.ndarray, str]]:
-        inside = self.family.contains(rows.columns["y"], self._most(rows))
+        if self.family.contains is None:
+            return {}
+        shift, scale = self.units()
+        inside = self.family.contains(shift + scale * rows.columns["y"], self._upper_bound(rows))
         limit = f" up to {self.model.trials!r}" * self.family.trials
         return {"y": (~inside, f"family {self.model.family!r} needs {self.family.support}{limit}")}
 
-    def _most(self, rows: Rows) -> Any:
+    def _upper_bound(self, rows: Rows) -> Any:
         return 1 if self.family.binary else rows.columns.get("trials", np.inf)
 
     def report(self, values: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -13,12 +14,8 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
 
-def _anything(y: np.ndarray, most: Any) -> np.ndarray:
-    return np.ones(y.shape, bool)
-
-
-def _whole_numbers(y: np.ndarray, most: Any) -> np.ndarray:
-    return (y >= 0) & (y <= most) & (y % 1 == 0) & (np.floor(most) == most)
+def _whole_numbers(y: np.ndarray, upper: Any) -> np.ndarray:
+    return (y >= 0) & (y <= upper) & (y % 1 == 0) & (np.floor(upper) == upper)
 
 
 class Family(NamedTuple):
@@ -29,7 +26,7 @@ class Family(NamedTuple):
             It may declare params of its own.
         link: `identity`, `log` or `logit`. It decides how the target is standardised.
         support: The values that the target may take, in words.
-        contains: Which targets are such values, given the most that each may be.
+        contains: Which targets are such values, given their upper bound: the trials, or infinity.
         binary: Whether the target is one of two classes, which may be labels.
         trials: Whether it needs a column of trials.
     """
@@ -37,9 +34,13 @@ class Family(NamedTuple):
     distribution: Callable[[Any, Callable[[], Any], Any], dist.Distribution]
     link: str
     support: str = "real numbers"
-    contains: Callable[[np.ndarray, Any], np.ndarray] = _anything
+    contains: Callable[[np.ndarray, Any], np.ndarray] | None = None
     binary: bool = False
     trials: bool = False
+
+    @property
+    def builtin(self) -> bool:
+        return getattr(self.distribution, "__module__", None) == __name__
 
 
 def _normal(predictor: Any, noise: Any, trials: Any) -> dist.Distribution:
@@ -106,7 +107,9 @@ class Predictor:
             predictor += shared @ numpyro.param("shared", np.zeros(shared.shape[-1]))
         if offset is not None:
             predictor += offset
-        numpyro.sample(self.site, self.family.distribution(predictor, self._noise, trials), obs=y)
+        numpyro.sample(
+            self.site, self.family.distribution(predictor, cache(self._noise), trials), obs=y
+        )
 
     def _noise(self) -> Any:
         if self.noise == "task":

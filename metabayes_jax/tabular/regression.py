@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
@@ -56,6 +57,7 @@ class Regression(Model):
             value = getattr(self, option)
             object.__setattr__(self, option, (value,) if np.isscalar(value) else tuple(value))
         require_choice("family", self.family, FAMILIES)
+        require_choice("link", FAMILIES[self.family].link, ("identity", "log", "logit"))
         require_choice("noise", self.noise, ("task", "shared"))
         for width in self.hidden:
             require_count("Each hidden width", width)
@@ -70,7 +72,8 @@ class Regression(Model):
         if clash := [name for name in inputs if name in _RESERVED]:
             raise ModelError(f"{listing(clash)} names one of the model's own terms. Rename it.")
         if FAMILIES[self.family].trials != (self.trials is not None):
-            raise ModelError("family='binomial' and trials= go together: give both or neither.")
+            name = self.family if self.trials is None else "binomial"
+            raise ModelError(f"family={name!r} and trials= go together: give both or neither.")
         if self.hidden and not self.features:
             raise ModelError("hidden= needs features to learn from.")
 
@@ -97,7 +100,8 @@ class Regression(Model):
         return Design(self, **saved)
 
     def describe(self) -> dict[str, Any]:
-        return {"name": "Regression", "options": vars(self)}
+        options = {f.name: getattr(self, f.name) for f in dataclasses.fields(Regression)}
+        return {"name": "Regression", "options": options}
 
     def required_columns(
         self, table: Table, columns: Mapping[str, Any] | None, target: str | None

@@ -47,7 +47,7 @@ def test_evidence_and_its_gradient_match_a_dense_gaussian(shape, monkeypatch):
         return density + n / 2 * jnp.log(2 * np.pi * variance)
 
     def fast(slopes, residual, variance):
-        return features._log_fit(slopes, residual, variance[None])[0]
+        return features._log_marginal(slopes, residual, variance[None])[0]
 
     with jax.enable_x64(True):
         found, expected = (

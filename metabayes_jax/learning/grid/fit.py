@@ -12,7 +12,7 @@ from ...inference.grid import COARSE_SD, EDGE_MASS
 from ...model.program import Program
 from ...model.written import written_gaussian
 from ...priors.grid import GridPrior
-from ...priors.lattice import NO_AXES, GridLayout, Lattice
+from ...priors.grid_points import NO_AXES, GridLayout, GridPoints
 from ...runtime.devices import span, total
 from ...runtime.loop import Run
 from ..calibration import calibrate_grid
@@ -26,15 +26,15 @@ from .rules import MAXIMISING, maximise_weights, mirror_ascent
 from .smoothing import VarianceComponents, smooth_weights
 from .table import LikelihoodTable, ParamPrior
 
-_FLAT_SHARE = 0.1  # of a calibrated start, so that the data can overrule the written prior
+_FLAT_SHARE = 0.1  # of a calibrated start, in case the data conflict with the written prior
 
 
 def fit_grid(method: Any, program: Program, training: Training) -> tuple[GridPrior, dict[str, Any]]:
     """`method` holds the options of `Grid`."""
     layout, learns, phi = GridLayout(program, method.axes), training.steps != 0, training.params
     n = training.n_tasks if learns else 1
-    side = method.points or placement.choose_side(layout, n)
-    layout.require_size(side, n)
+    points = method.points or placement.points_per_axis(layout, n)
+    layout.require_size(points, n)
     contrasts = np.zeros((0, len(phi)))
     if method.calibrate and learns and phi.size and program.analysis.discrete:
         link = link_contrasts(
@@ -43,17 +43,17 @@ def fit_grid(method: Any, program: Program, training: Training) -> tuple[GridPri
         contrasts = contrasts if link is None else link[program.size :, program.size :]
     axes, at, param_prior = NO_AXES, None, ParamPrior(phi, contrasts)
     if layout.dimensions:
-        axes, at = placement.place(layout, training, side, param_prior)
+        axes, at = placement.place(layout, training, points, param_prior)
         phi = at.phi
-    lattice = layout.lattice(axes, phi)
-    edge, log_weights, log_tail = layout.edge(lattice, phi), lattice.log_written, None
+    grid = layout.grid(axes, phi)
+    edge, log_weights, log_tail = layout.edge(grid, phi), grid.log_written, None
     info = Run(None, np.zeros(0), True).info()
     if learns:
-        table = LikelihoodTable(program, training.tasks, lattice, phi, param_prior)
+        table = LikelihoodTable(program, training.tasks, grid, phi, param_prior)
         phi, log_weights, log_tail, info = _learn(method, table, at, edge, training)
-    log_tail = grid_tail(lattice, np.exp(log_weights)) if log_tail is None else log_tail
-    tail_weight, cells = np.array(info.get("wide_weight", 0.0)), lattice.cells.astype(np.int32)
-    prior = GridPrior(phi, log_weights, log_tail, tail_weight, lattice.points, cells, edge, axes)
+    log_tail = grid_tail(grid, np.exp(log_weights)) if log_tail is None else log_tail
+    tail_weight, cells = np.array(info.get("wide_weight", 0.0)), grid.cells.astype(np.int32)
+    prior = GridPrior(phi, log_weights, log_tail, tail_weight, grid.points, cells, edge, axes)
     return prior, info | {"rule": method.rule, "points": len(edge)}
 
 
@@ -62,7 +62,7 @@ def _learn(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, dict[str, Any]]:
     """The params, the log-weights, those of any calibrated tail, and `info`."""
     _require_possible(table)
-    start, diffuse = _start(table.lattice, at, method.calibrate)
+    start, diffuse = _start(table.grid, at, method.calibrate)
     maximises, unsaved = method.rule in MAXIMISING, replace(training, checkpoint=None)
     if maximises:
         result, table = maximise_weights(method, table, start, training)
@@ -81,7 +81,7 @@ def _learn(
     # which would dominate the covariance. The mean of the posteriors has none there.
     supported = table.mean_posterior(log_weights)
     between, within = variances = VarianceComponents.of(table, supported, diffuse)
-    if between.size and not table.lattice.groups.any():
+    if between.size and not table.grid.groups.any():
         task_size = span(int(table.tasks.sizes.sum()))[1] / training.n_tasks
         ratio = float(np.trace(np.linalg.solve(within, between))) / task_size
         info |= {"variance_ratio": ratio, "coefficients": len(between)}
@@ -96,14 +96,14 @@ def _learn(
     return table.phi, log_weights, log_tail, info | {"notes": [learned, *problems]}
 
 
-def _start(lattice: Lattice, at: Placement | None, calibrate: bool) -> tuple[Any, Any]:
+def _start(grid: GridPoints, at: Placement | None, calibrate: bool) -> tuple[Any, Any]:
     """The log-weights to start from, and those of a diffuse prior."""
     if at is not None:
-        return placement.log_start(lattice, at), placement.log_start(lattice, at, 3.0)
-    flat = np.where(lattice.log_written > -np.inf, 0.0, -np.inf)
+        return placement.log_start(grid, at), placement.log_start(grid, at, 3.0)
+    flat = np.where(grid.log_written > -np.inf, 0.0, -np.inf)
     flat -= logsumexp(flat)
-    mixed = np.logaddexp(lattice.log_written + np.log1p(-_FLAT_SHARE), flat + np.log(_FLAT_SHARE))
-    return mixed if calibrate else lattice.log_written, flat
+    mixed = np.logaddexp(grid.log_written + np.log1p(-_FLAT_SHARE), flat + np.log(_FLAT_SHARE))
+    return mixed if calibrate else grid.log_written, flat
 
 
 def _require_possible(table: LikelihoodTable) -> None:
@@ -125,7 +125,7 @@ def _problems(
             f"{share:.0%} of the prior's mass lies on the edge of the grid. Give wider axes or, "
             "if no latent is discrete, use mb.Laplace."
         ]
-    covariances = table.moments(log_diffuse, table.lattice.cells * 1.0).covariances
+    covariances = table.moments(log_diffuse, table.grid.cells * 1.0).covariances
     narrow = np.any(np.diagonal(covariances, axis1=1, axis2=2) < COARSE_SD**2, axis=1)
     coarse, n = total(np.array([narrow.sum(), len(narrow)]))
     if coarse > n / 2:

@@ -13,8 +13,9 @@ from jax.scipy.special import logsumexp
 from ...data.chunks import Chunk, chunks, preload, sum_chunks
 from ...data.tasks import Rows
 from ...kernels.axes import systematic, take
+from ...model.likelihood import task_log_likelihood
 from ...model.program import Program, Values
-from ...priors.lattice import latents_at
+from ...priors.grid_points import latents_at
 from ...runtime.devices import total
 from .table import LikelihoodTable
 
@@ -25,7 +26,7 @@ _REFIT_STEPS = 3
 
 def better_params(table: LikelihoodTable, log_prior: np.ndarray) -> tuple[np.ndarray, float]:
     """Params of higher evidence, and the gain in nats, estimated by importance sampling."""
-    frozen = np.zeros((table.lattice.z.shape[1],) * 2)
+    frozen = np.zeros((table.grid.z.shape[1],) * 2)
     x, gain = _maximise(table, _draws(table, log_prior), frozen, expected=False)
     return x[: len(table.phi)], gain
 
@@ -47,12 +48,12 @@ def expanded_step(
 def _maximise(
     table: LikelihoodTable, draws: Any, root: np.ndarray, *, expected: bool
 ) -> tuple[Any, float]:
-    lattice, (chosen, shares) = table.lattice, draws
+    grid, (chosen, shares) = table.grid, draws
     before = np.where(shares > 0, np.take_along_axis(table.values, chosen, axis=1), 0.0)
 
     def prepared(part: Chunk) -> Chunk:
         at = np.where(part.places < 0, part.places[0], part.places)
-        drawn = take((lattice.listed, lattice.z), chosen[at])
+        drawn = take((grid.listed, grid.z), chosen[at])
         weights = shares[at] * (part.places >= 0)[:, None]
         return Chunk(part.places, (*drawn, weights, before[at], part.rows))
 
@@ -125,7 +126,7 @@ def _gain(
     def of_draw(x: Array, listed: Values, z: Array, rows: Rows) -> Array:
         phi, shift = jnp.split(x, [program.param_size])
         latents, _ = latents_at(program, listed, z + root @ shift, phi)
-        return program.log_likelihood(program.shared(phi) | latents, rows).sum()
+        return task_log_likelihood(program, program.shared(phi) | latents, rows)
 
     listed, z, shares, before, rows = tasks
     of_task = jax.vmap(partial(jax.value_and_grad(of_draw), x), (0, 0, None))

@@ -1,6 +1,6 @@
 """Placing a grid from the data, whatever their units, with no derivative in the latents.
 
-This is adaptive quadrature (Naylor and Smith, 1982). A small lattice is laid over a Gaussian, which
+This is adaptive quadrature (Naylor and Smith, 1982). A small grid is laid over a Gaussian, which
 starts as the written prior and is repeatedly matched to the moments of the tasks' posteriors.
 """
 
@@ -12,17 +12,17 @@ from scipy.special import logsumexp
 
 from ...errors import ModelError, listing
 from ...model.written import written_gaussian
-from ...priors.lattice import MAX_CELLS, GridLayout, Lattice, PlacedAxes
+from ...priors.grid_points import MAX_ENTRIES, GridLayout, GridPoints, PlacedAxes
 from ...runtime.devices import total
 from ...runtime.loop import Advance, run
 from ..training import Training
 from .params import expanded_step
-from .smoothing import unseen_directions
+from .smoothing import rank_deficiency_variance
 from .table import LikelihoodTable, ParamPrior
 
-_SIDES = (401, 101, 33, 15)  # points along each placed axis, by their number
-_SEARCH_SIDES = (65, 25, 15, 11, 7, 5)
-_LEAST_SIDE = 9
+_POINTS = (401, 101, 33, 15)  # points along each placed axis, by their number
+_SEARCH_POINTS = (65, 25, 15, 11, 7, 5)
+_LEAST_POINTS = 9
 _USUAL_POINTS = 2**17
 _SEARCH_EXTENT = 4.0  # in SDs
 _EVEN_EXTENT = 2.0  # the final ticks are even this far out, then ever wider apart
@@ -32,7 +32,7 @@ _SIGNIFICANT = 3.0  # nats of evidence
 
 
 class Placement(NamedTuple):
-    """The Gaussian under the search's lattice, with the params and the listed points' weights."""
+    """The Gaussian under the search's grid, with the params and the listed points' weights."""
 
     mean: np.ndarray
     root: np.ndarray
@@ -54,25 +54,25 @@ class _Posteriors(NamedTuple):
     mass: np.ndarray
 
 
-def choose_side(layout: GridLayout, tasks: int) -> int:
+def points_per_axis(layout: GridLayout, tasks: int) -> int:
     """The points along each placed axis, fewer where the grid or its table would be large."""
     d = layout.dimensions
-    if d > len(_SIDES):
+    if d > len(_POINTS):
         raise ModelError(
-            f"Grid places at most {len(_SIDES)} continuous dimensions, but there are {d} in "
+            f"Grid places at most {len(_POINTS)} continuous dimensions, but there are {d} in "
             f"{listing(layout.placed)}. Use mb.Laplace or mb.Variational, or give a small points=."
         )
-    room = min(_USUAL_POINTS, MAX_CELLS // 2 // tasks) / layout.listed_size
-    return int(np.clip(room ** (1 / d), _LEAST_SIDE, _SIDES[d - 1])) if d else 1
+    room = min(_USUAL_POINTS, MAX_ENTRIES // 2 // tasks) / layout.listed_size
+    return int(np.clip(room ** (1 / d), _LEAST_POINTS, _POINTS[d - 1])) if d else 1
 
 
 def place(
-    layout: GridLayout, training: Training, side: int, prior: ParamPrior
+    layout: GridLayout, training: Training, points: int, prior: ParamPrior
 ) -> tuple[PlacedAxes, Placement]:
     """The final axes, and the placement that the search ended on."""
-    search = _Search(layout, replace(training, checkpoint=None), side, prior)
+    search = _Search(layout, replace(training, checkpoint=None), points, prior)
     at, d = search.run(), layout.dimensions
-    extent = np.full(d, max(7.0, 1.5 * side**0.5))
+    extent = np.full(d, max(7.0, 1.5 * points**0.5))
     if training.steps == 0:
         # The grid must resolve the posteriors, and still hold all of the written prior.
         offset = np.linalg.solve(at.root, search.start.mean - at.mean)
@@ -86,34 +86,34 @@ def place(
         inverse = np.linalg.inv(stretch)
         rotation = stretch @ np.linalg.eigh(inverse @ found.within @ inverse.T)[1]
     ends = np.arcsinh(extent / _EVEN_EXTENT)
-    ticks = _EVEN_EXTENT * np.sinh(ends[:, None] * np.linspace(-1, 1, side))
+    ticks = _EVEN_EXTENT * np.sinh(ends[:, None] * np.linspace(-1, 1, points))
     return PlacedAxes(at.mean, at.root @ rotation, ticks), at
 
 
-def log_start(lattice: Lattice, at: Placement, scale: float = 1.0) -> np.ndarray:
+def log_start(grid: GridPoints, at: Placement, scale: float = 1.0) -> np.ndarray:
     """The placement's Gaussian on the placed axes, times its weights on the listed ones."""
-    t = lattice.coordinates[:, lattice.coordinates.shape[1] - len(at.mean) :]
-    logits = lattice.log_volumes - np.sum(t**2, axis=1) / (2 * scale**2)
+    t = grid.coordinates[:, grid.coordinates.shape[1] - len(at.mean) :]
+    logits = grid.log_volumes - np.sum(t**2, axis=1) / (2 * scale**2)
     logits += at.log_listed.repeat(len(logits) // len(at.log_listed))
-    logits[lattice.log_written == -np.inf] = -np.inf
+    logits[grid.log_written == -np.inf] = -np.inf
     return logits - logsumexp(logits)
 
 
 class _Search:
     def __init__(
-        self, layout: GridLayout, training: Training, side: int, prior: ParamPrior
+        self, layout: GridLayout, training: Training, points: int, prior: ParamPrior
     ) -> None:
         self.param_prior = prior
         self.layout, self.training, self.learns = layout, training, training.steps != 0
         program, d = layout.program, layout.dimensions
-        side = min(side, _SEARCH_SIDES[min(d, len(_SEARCH_SIDES)) - 1])
-        self.ticks = np.tile(np.linspace(-_SEARCH_EXTENT, _SEARCH_EXTENT, side), (d, 1))
-        self.cell = 2 * _SEARCH_EXTENT / (side - 1)
+        points = min(points, _SEARCH_POINTS[min(d, len(_SEARCH_POINTS)) - 1])
+        self.ticks = np.tile(np.linspace(-_SEARCH_EXTENT, _SEARCH_EXTENT, points), (d, 1))
+        self.cell = 2 * _SEARCH_EXTENT / (points - 1)
         written = written_gaussian(program, training.params)
         sites = program.continuous
         mine = np.repeat([k in layout.placed for k in sites], [s.size for s in sites.values()])
         mean, root = written.mean[mine], written.root[np.ix_(mine, mine)]
-        masses = layout.lattice(PlacedAxes(mean, root, self.ticks), training.params).log_written
+        masses = layout.grid(PlacedAxes(mean, root, self.ticks), training.params).log_written
         listed = logsumexp(masses.reshape(layout.listed_size, -1), axis=1)
         self.start = Placement(mean, root, training.params, listed)
 
@@ -153,15 +153,15 @@ class _Search:
         return best
 
     def posteriors(self, at: Placement, *, temper: bool = True) -> _Posteriors:
-        lattice = self.layout.lattice(PlacedAxes(at.mean, at.root, self.ticks), at.phi)
+        grid = self.layout.grid(PlacedAxes(at.mean, at.root, self.ticks), at.phi)
         table = LikelihoodTable(
-            self.layout.program, self.training.tasks, lattice, at.phi, self.param_prior
+            self.layout.program, self.training.tasks, grid, at.phi, self.param_prior
         )
-        log_prior = log_start(lattice, at) if self.learns else lattice.log_written
+        log_prior = log_start(grid, at) if self.learns else grid.log_written
         # A posterior narrower than a cell falls on one arbitrary point, so it is tempered.
         d = len(at.mean)
         resolved = table.tempered(log_prior, 3**d, 1 + d / 2) if temper and self.learns else table
-        each = resolved.moments(log_prior, lattice.coordinates[:, -d:])
+        each = resolved.moments(log_prior, grid.coordinates[:, -d:])
         possible, covariances = each.evidence > -np.inf, each.covariances
         n, evidence, *sums = total(
             (
@@ -191,7 +191,7 @@ class _Search:
             if fit_params:
                 phi, shift, gain = expanded_step(*found.tables, found.log_prior, at.root)
                 step = found.centre + _rounded(shift)
-            # The covariance cannot shrink below what the lattice resolves.
+            # The covariance cannot shrink below what the grid resolves.
             sizes, rotation = np.linalg.eigh(covariance)
             sizes = np.maximum(sizes, max(self.cell**2 / 3, 0.03))
             root = at.root @ np.linalg.cholesky(rotation * sizes @ rotation.T)
@@ -218,7 +218,7 @@ class _Search:
             damping = rotation * (spread / np.hypot(spread, 1.0)) @ rotation.T
             covariance += min(3 / found.tasks**0.5, 1.5) * damping @ found.from_data @ damping
             noise = found.within + np.eye(len(step)) * self.cell**2 / 12
-            covariance += unseen_directions(found.between, noise, found.tasks)
+            covariance += rank_deficiency_variance(found.between, noise, found.tasks)
         # Taken about the old mean, it grows with the step, so long moves speed up.
         return step, covariance + np.outer(step, step)
 

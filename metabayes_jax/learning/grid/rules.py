@@ -29,7 +29,7 @@ _NEWTON_BLOCK = 8
 
 
 class Carry(NamedTuple):
-    """`extra` is the Newton steps' weights with the uniform prior's, or the paper's sums z."""
+    """`extra` is what else a rule keeps: Newton's `Solution.weights`, or the paper's sums z."""
 
     log_weights: Any
     params: Any
@@ -101,7 +101,7 @@ def _newton_block(
         trace.append(float(evidence) + float(offset))
         if converged := float(iterate.gap) <= float(bound):
             break
-    weights = np.where(table.lattice.log_written > -np.inf, newton.without_uniform(support), 0.0)
+    weights = np.where(table.grid.log_written > -np.inf, newton.without_uniform(support), 0.0)
     with np.errstate(divide="ignore"):
         carry = Carry(np.log(weights / weights.sum()), carry.params, support)
     return Advance(carry, np.array(trace), converged)
@@ -131,7 +131,7 @@ def mirror_ascent(method: Any, table: LikelihoodTable, start: Any, training: Tra
             f"Mini-batches of {batch_size:,} rows for {n:,} tasks pass the limit of "
             f"{MAX_DRAWN_ROWS:,} rows a step. Lower batch_size."
         )
-    fixed = (table.lattice.points, table.phi, table.counts(), method.step_size or min(1.0, 2 / n))
+    fixed = (table.grid.points, table.phi, table.counts(), method.step_size or min(1.0, 2 / n))
     compiled = partial(_mirror_steps, table.program, method.rule == "printed", fixed)
 
     def batch(step: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from scipy.special import softmax
 
 from ...kernels.axes import systematic
 from ...kernels.grid import smooth
-from ...priors.lattice import Lattice
+from ...priors.grid_points import GridPoints
 from ...runtime.devices import span, total
 from ...runtime.loop import Run
 from ..tails import grid_tail
@@ -29,12 +29,12 @@ class _GroupMoments(NamedTuple):
     covariance: np.ndarray
 
     @classmethod
-    def of(cls, lattice: Lattice, weights: np.ndarray) -> _GroupMoments:
-        by_group = weights.reshape(lattice.groups[-1] + 1, -1) + 1e-300
-        coordinates = lattice.coordinates.reshape(*by_group.shape, lattice.coordinates.shape[1])
+    def of(cls, grid: GridPoints, weights: np.ndarray) -> _GroupMoments:
+        by_group = weights.reshape(grid.groups[-1] + 1, -1) + 1e-300
+        coordinates = grid.coordinates.reshape(*by_group.shape, grid.coordinates.shape[1])
         means = np.einsum("gk,gkd->gd", by_group, coordinates) / by_group.sum(axis=1, keepdims=True)
-        centred = lattice.coordinates - means[lattice.groups]
-        return cls(means[lattice.groups], centred.T * weights @ centred)
+        centred = grid.coordinates - means[grid.groups]
+        return cls(means[grid.groups], centred.T * weights @ centred)
 
 
 class VarianceComponents(NamedTuple):
@@ -47,11 +47,9 @@ class VarianceComponents(NamedTuple):
     def of(
         cls, table: LikelihoodTable, log_weights: np.ndarray, log_diffuse: np.ndarray
     ) -> VarianceComponents:
-        lattice, n = table.lattice, span(len(table.tasks))[1]
-        between = _GroupMoments.of(lattice, np.exp(log_weights)).covariance
-        own = (
-            table.moments(log_diffuse, lattice.coordinates).covariances + lattice.cell_covariance()
-        )
+        grid, n = table.grid, span(len(table.tasks))[1]
+        between = _GroupMoments.of(grid, np.exp(log_weights)).covariance
+        own = table.moments(log_diffuse, grid.coordinates).covariances + grid.cell_covariance()
         # Information adds up even where no single task identifies every latent.
         information = total(np.linalg.inv(between + own).sum(axis=0)) / n
         return cls(between, np.linalg.inv(information) - between)
@@ -70,8 +68,11 @@ def smooth_weights(
         return weights, {}
     between, within = variances
     # The sampling variance of the prior's estimated mean and spread.
-    extra = 2 / n * between + (1 / n + 0.3 / n**0.5) * within + unseen_directions(*variances, n)
-    smoothed, scott = partial(_smoothed, table.lattice, extra), n ** (-1 / (d + 4))
+    extra = (
+        2 / n * between + (1 / n + 0.3 / n**0.5) * within + rank_deficiency_variance(*variances, n)
+    )
+    # Bandwidths are multiples of Scott's rule.
+    smoothed, scott = partial(_smoothed, table.grid, extra), n ** (-1 / (d + 4))
     bandwidths = np.unique(np.minimum([scott / 4, scott / 2, scott, 2 * scott, 1.0], 1.0))
     shares = (bandwidths == 1.0) * 1.0
     if n >= _CROSS_VALIDATED:
@@ -81,29 +82,30 @@ def smooth_weights(
     return weights, {"bandwidth": float(shares @ bandwidths)}
 
 
-def unseen_directions(between: np.ndarray, within: np.ndarray, n: int) -> np.ndarray:
+def rank_deficiency_variance(between: np.ndarray, within: np.ndarray, n: int) -> np.ndarray:
     """Spread for the directions that `n` tasks are too few to span.
 
-    It has the shape of one task's sampling covariance, whatever the latents' coding.
+    It has the shape of one task's sampling covariance, whatever the latents' coding, and falls
+    as `1 / n^3`: a rule of thumb, checked by the coverage study.
     """
     d = len(between)
     ratio = np.trace(np.linalg.solve(within, between)) / d
     return min((2 * (d - 1) / n) ** 3, 1.0) * ratio * within
 
 
-def _smoothed(lattice: Lattice, extra: np.ndarray, weights: np.ndarray, h: float) -> np.ndarray:
+def _smoothed(grid: GridPoints, extra: np.ndarray, weights: np.ndarray, h: float) -> np.ndarray:
     """Smooth with a kernel of `h` SDs that keeps the mean and covariance, and then with `extra`.
 
     Centres shrink towards the mean (Liu and West, 2001), so `h` = 1 gives a Gaussian.
     """
-    moments, groups = _GroupMoments.of(lattice, weights), lattice.groups
+    moments, groups = _GroupMoments.of(grid, weights), grid.groups
     chosen = systematic(weights[None], int(np.prod(_CENTRES))).reshape(_CENTRES)
     means = moments.means[chosen]
-    centres = means + np.sqrt(1 - h**2) * (lattice.coordinates[chosen] - means)
-    kernel = h**2 * moments.covariance + extra + lattice.cell_covariance() / 4
+    centres = means + np.sqrt(1 - h**2) * (grid.coordinates[chosen] - means)
+    kernel = h**2 * moments.covariance + extra + grid.cell_covariance() / 4
     whiten = np.linalg.inv(np.linalg.cholesky(kernel)).T
-    log_volumes = np.where(lattice.log_written > -np.inf, lattice.log_volumes, -np.inf)
-    arrays = lattice.coordinates @ whiten, log_volumes, groups, centres @ whiten, groups[chosen]
+    log_volumes = np.where(grid.log_written > -np.inf, grid.log_volumes, -np.inf)
+    arrays = grid.coordinates @ whiten, log_volumes, groups, centres @ whiten, groups[chosen]
     found = np.asarray(_smooth(*arrays), float)
     wanted, got = np.bincount(groups, weights)[groups], np.bincount(groups, found)[groups]
     return np.where(got > 0, found * wanted / np.maximum(got, 0.5), weights)
@@ -128,7 +130,7 @@ def _held_out_shares(
     scores, n = np.zeros(len(bandwidths)), span(len(fold))[1]
     for used in (fold, ~fold):
         weights = np.exp(refit(used)[0].carry.log_weights, dtype=float)
-        floor = np.exp(grid_tail(table.lattice, weights)) / n + 1e-300
+        floor = np.exp(grid_tail(table.grid, weights)) / n + 1e-300
         for i, h in enumerate(bandwidths):
             scores[i] += table.evidence(np.log(smoothed(weights, h) + floor))[~used].sum()
     shares = softmax(total(scores))

@@ -1,4 +1,4 @@
-"""A model's likelihood table on a lattice, and what is read from it on the host."""
+"""A model's likelihood table on a grid, and what is read from it on the host."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ...data.chunks import chunks, map_tasks
 from ...data.tasks import Ragged, Rows
 from ...model.likelihood import likelihood_table
 from ...model.program import Program, Values
-from ...priors.lattice import Lattice
+from ...priors.grid_points import GridPoints
 from ...runtime.devices import gather, shard_everywhere, span, total
 from ..separation import log_f, log_f_gradient
 
@@ -50,17 +50,17 @@ class LikelihoodTable:
     """The log-likelihood of this process's tasks at each point, for one value of the params."""
 
     def __init__(
-        self, program: Program, tasks: Ragged, lattice: Lattice, phi: np.ndarray, prior: ParamPrior
+        self, program: Program, tasks: Ragged, grid: GridPoints, phi: np.ndarray, prior: ParamPrior
     ) -> None:
-        self.program, self.tasks, self.lattice, self.phi = program, tasks, lattice, phi
+        self.program, self.tasks, self.grid, self.phi = program, tasks, grid, phi
         self.param_prior = prior
-        valid = lattice.log_written > -np.inf
-        fixed = jax.device_put((lattice.points, valid, phi))
+        valid = grid.log_written > -np.inf
+        fixed = jax.device_put((grid.points, valid, phi))
         parts = chunks(tasks, per_task=len(valid))
         self.values = map_tasks(lambda part: _table(program, *fixed, part.rows), parts, len(tasks))
 
     def at(self, phi: np.ndarray) -> LikelihoodTable:
-        return LikelihoodTable(self.program, self.tasks, self.lattice, phi, self.param_prior)
+        return LikelihoodTable(self.program, self.tasks, self.grid, phi, self.param_prior)
 
     def objective(self, log_prior: np.ndarray) -> float:
         """What the params maximise: all tasks' log-evidence, and their own log-prior."""

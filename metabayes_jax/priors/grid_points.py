@@ -16,7 +16,7 @@ from ..errors import ModelError, listing, suggestion
 from ..model.program import Program, Values
 
 MAX_POINTS = 2**22
-MAX_CELLS = 2**28  # tasks times points, on each device
+MAX_ENTRIES = 2**28  # tasks times points, on each device
 _EDGE = 0.025  # the share of an axis that counts as each end
 
 
@@ -40,7 +40,7 @@ class Axis(NamedTuple):
     levels: bool
 
 
-class Lattice(NamedTuple):
+class GridPoints(NamedTuple):
     """Arrays led by the point axis, which runs through the axes of levels slowest.
 
     Attributes:
@@ -121,9 +121,12 @@ class GridLayout:
             raise ModelError(f"axes gives {name!r} values that it cannot take: {listing(stray)}.")
         return [Axis(name, j, np.array(v, int), True) for j, v in enumerate(parts)]
 
-    def require_size(self, side: int, tasks: int) -> None:
+    def require_size(self, per_axis: int, tasks: int) -> None:
         """Refuse a grid that is too large, from its shape alone."""
-        points, most = self.listed_size * side**self.dimensions, MAX_CELLS * jax.device_count()
+        points, most = (
+            self.listed_size * per_axis**self.dimensions,
+            MAX_ENTRIES * jax.device_count(),
+        )
         if points > MAX_POINTS:
             shown = f"{points:,}" if points < 10**15 else f"about 1e{math.log10(points):.0f}"
             raise ModelError(
@@ -133,15 +136,15 @@ class GridLayout:
         if points * tasks > most:
             raise ModelError(
                 f"A grid of {points:,} points for {tasks:,} tasks needs a table of "
-                f"{points * tasks:,} cells; the limit is {most:,}. Use fewer points or tasks, or "
+                f"{points * tasks:,} entries; the limit is {most:,}. Use fewer points or tasks, or "
                 "mb.Laplace or mb.Variational."
             )
 
-    def lattice(self, placed_axes: PlacedAxes, phi: np.ndarray) -> Lattice:
+    def grid(self, placed_axes: PlacedAxes, phi: np.ndarray) -> GridPoints:
         ticks = [axis.values for axis in self.axes] + list(placed_axes.ticks)
         index = np.indices([len(values) for values in ticks]).reshape(len(ticks), -1)
         n_levels, n_listed = sum(axis.levels for axis in self.axes), len(self.axes)
-        listed = self.gather([values[i] for values, i in zip(ticks, index[:n_listed])], np)
+        listed = self.to_sites([values[i] for values, i in zip(ticks, index[:n_listed])], np)
         t = np.take_along_axis(placed_axes.ticks, index[n_listed:], axis=1).T
         z = placed_axes.mean + t @ placed_axes.root.T
         points, density = jax.device_get(_evaluate(self.program, listed, z, phi))
@@ -155,7 +158,7 @@ class GridLayout:
         source = np.where(valid, np.arange(len(valid)), np.argmax(valid))
         n_groups = math.prod(len(values) for values in ticks[:n_levels])
         points, listed, z = jax.tree.map(lambda leaf: leaf[source], (points, listed, z))
-        return Lattice(
+        return GridPoints(
             points=points,
             listed=listed,
             z=z,
@@ -166,7 +169,7 @@ class GridLayout:
             groups=np.arange(len(valid)) // (len(valid) // n_groups),
         )
 
-    def gather(self, components: list[Any], xp: Any) -> Values:
+    def to_sites(self, components: list[Any], xp: Any) -> Values:
         """Sites from the values of their components, given in the order of `axes`."""
         sites: dict[str, dict[int, Any]] = {}
         for axis, value in zip(self.axes, components):
@@ -178,18 +181,18 @@ class GridLayout:
             for name, parts in sites.items()
         }
 
-    def edge(self, lattice: Lattice, phi: np.ndarray) -> np.ndarray:
+    def edge(self, grid: GridPoints, phi: np.ndarray) -> np.ndarray:
         """The points beyond which the written prior goes on, but the grid does not."""
-        along = lattice.cells / lattice.cells.max(axis=0)
+        along = grid.cells / grid.cells.max(axis=0)
         ends = np.abs(along - 0.5) > 0.5 - _EDGE
         for j, axis in enumerate(axis for axis in self.axes if not axis.levels):
-            values, moved = axis.values, lattice.listed[axis.site].copy()
+            values, moved = axis.values, grid.listed[axis.site].copy()
             beyond = np.where(
                 along[:, j] < 0.5, 2 * values[0] - values[1], 2 * values[-1] - values[-2]
             )
             moved.reshape(len(moved), -1)[:, axis.component] = beyond
-            listed = lattice.listed | {axis.site: moved}
-            ends[:, j] &= np.isfinite(_evaluate(self.program, listed, lattice.z, phi)[1])
+            listed = grid.listed | {axis.site: moved}
+            ends[:, j] &= np.isfinite(_evaluate(self.program, listed, grid.z, phi)[1])
         return np.any(ends, axis=1)
 
     def _require_support(self, index: np.ndarray, valid: np.ndarray) -> None:
