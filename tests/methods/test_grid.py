@@ -359,7 +359,7 @@ def test_an_impossible_task_is_named():
         ({"axes": {"W": AXIS}}, "Did you mean 'w'"),
         ({"axes": {"w": [AXIS] * 3}}, "2 components"),
         ({"axes": {"w": np.arange(10**5)}}, "10,000,000,000 points; the limit"),
-        ({"points": 2000}, "cells; the limit"),
+        ({"points": 2000}, "entries; the limit"),
     ],
 )
 def test_bad_options_are_named(options, wording):
