@@ -1,0 +1,1 @@
+"""A package, so that spawned processes can import the tests that start them."""
