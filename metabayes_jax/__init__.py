@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from .errors import DataError, MetaBayesWarning, ModelError
 
 if TYPE_CHECKING:
-    from . import baselines, kernels
+    from . import baselines, kernels, plots
     from .api.fitting import fit
     from .api.prior import Posterior, Prior, load
     from .data.tasks import Tasks
-    from .evaluation import evaluate, plots
+    from .evaluation import evaluate
     from .methods.base import Method
     from .methods.conjugate import Conjugate
     from .methods.grid import Grid

@@ -110,7 +110,7 @@ class Encoder(Episodic):
 
     def atoms(self, program: Program, state: EncoderState, belief: Code, key: Array) -> Atoms:
         values = self._values(program, state, emit(state.weights["mean"], belief.code))
-        return Atoms(jnp.zeros(1), take(values, None))
+        return Atoms.equal(take(values, None), 1)
 
     def row_cost(self, state: EncoderState) -> int:
         return max(state.params.size // 8, 4 * self.width)

@@ -24,9 +24,7 @@ from .grid.table import LikelihoodTable
 from .marginal import MAX_HESSIAN, MarginalLikelihood
 from .training import Training
 
-_ASYMPTOTIC = (
-    200  # tasks, past which the posterior of the prior's parameters is taken to be Gaussian
-)
+_ASYMPTOTIC = 200  # tasks, past which the posterior of `theta` is taken to be Gaussian
 _PLUG_IN = 2000  # tasks, past which it is too narrow to be worth drawing from
 _BATCH = 512
 _ROUNDS = 4

@@ -14,6 +14,7 @@ from jax.tree_util import Partial
 
 from ..data.tasks import Ragged, Rows
 from ..errors import DataError, ModelError
+from ..kernels.axes import take
 from ..runtime.devices import gather, is_joint, mesh_devices, span, task_sharding, total
 from ..runtime.loop import Advance, Run, run
 from .training import Training
@@ -230,9 +231,9 @@ def _steps(
     slots = np.arange(-(-n // devices) * devices)  # padded to divide among the devices
 
     def mean_loss(weights: Any, i: Array) -> Array:
-        work = jax.tree.map(lambda x: x[i], (batches, keys))
+        work = take((batches, keys), i)
         if devices > 1:
-            work = jax.tree.map(lambda x: x[slots % n], work)
+            work = take(work, slots % n)
             work = jax.lax.with_sharding_constraint(work, task_sharding(everywhere=joint))
         losses = jax.vmap(lambda episode, key: loss(weights, episode, first + i, key))(*work)
         return jnp.where(slots < n, losses, 0.0).sum() / n

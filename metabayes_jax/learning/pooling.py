@@ -142,7 +142,7 @@ def pooled_scaling(program: Program, training: Training) -> Scaling:
         param_centre=phi,
         param_scale=PARAM_SCALE * np.maximum(np.abs(fit.params - phi), 1),
         log_params=constrained(program.params),
-        task_size=span(int(training.tasks.sizes.sum()))[1] / training.n_tasks,
+        task_size=training.task_size,
         contrasts=fit.contrasts,
         origin_slope=-unit @ unit.T @ cross * ~constrained(program.params),
     )

@@ -32,3 +32,8 @@ class Training(Control):
     def n_tasks(self) -> int:
         """Over all processes."""
         return span(len(self.tasks))[1]
+
+    @property
+    def task_size(self) -> float:
+        """The mean number of rows in a task, over all processes."""
+        return span(int(self.tasks.sizes.sum()))[1] / self.n_tasks

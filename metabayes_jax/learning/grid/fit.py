@@ -13,7 +13,7 @@ from ...model.program import Program
 from ...model.written import written_gaussian
 from ...priors.grid import GridPrior
 from ...priors.grid_points import NO_AXES, GridLayout, GridPoints
-from ...runtime.devices import span, total
+from ...runtime.devices import total
 from ...runtime.loop import Run
 from ..calibration import calibrate_grid
 from ..separation import link_contrasts
@@ -82,8 +82,7 @@ def _learn(
     supported = table.mean_posterior(log_weights)
     between, within = variances = VarianceComponents.of(table, supported, diffuse)
     if between.size and not table.grid.groups.any():
-        task_size = span(int(table.tasks.sizes.sum()))[1] / training.n_tasks
-        ratio = float(np.trace(np.linalg.solve(within, between))) / task_size
+        ratio = float(np.trace(np.linalg.solve(within, between))) / training.task_size
         info |= {"variance_ratio": ratio, "coefficients": len(between)}
     if method.calibrate:
         refit = partial(maximise_weights, method, table, start, unsaved)
