@@ -15,14 +15,18 @@ if TYPE_CHECKING:
     from .methods.conjugate import Conjugate
     from .methods.grid import Grid
     from .methods.laplace import Laplace
+    from .methods.process import GaussianProcess
     from .methods.prototypes import Prototypes
     from .methods.variational import Variational
+    from .tabular.curves import Curves
     from .tabular.regression import Regression
 
 __version__ = "0.1.0"
 __all__ = [
     "Conjugate",
+    "Curves",
     "DataError",
+    "GaussianProcess",
     "Grid",
     "Laplace",
     "MetaBayesWarning",
@@ -45,6 +49,8 @@ __all__ = [
 # Names load on first use, so that `metabayes --help` does not wait for JAX.
 _HOMES = {
     "Conjugate": "methods.conjugate",
+    "Curves": "tabular.curves",
+    "GaussianProcess": "methods.process",
     "Grid": "methods.grid",
     "Laplace": "methods.laplace",
     "Method": "methods.base",

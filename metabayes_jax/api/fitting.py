@@ -3,11 +3,11 @@
 import hashlib
 import os
 import sys
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import jax
@@ -21,12 +21,13 @@ from ..data.tasks import Rows, Tasks
 from ..errors import DataError, ModelError, require_count, warn
 from ..learning.training import Training
 from ..methods.base import Method, shared_params
-from ..methods.choice import choose_method
+from ..methods.choice import choose_method, suited
 from ..model.function import as_model
 from ..model.identity import ADDRESS, Sampler
 from ..model.program import Program
 from ..model.protocol import Schema
 from ..model.rules import require_fittable
+from ..model.terms import Roles
 from ..predictive.learned import Learned
 from ..runtime.devices import gather, is_joint, jointly, precision, total
 from ..storage.files import VERSION
@@ -43,6 +44,8 @@ def fit(
     data: pd.DataFrame | Tasks | Callable[[Any], Mapping[str, Any]],
     *,
     task: Task | None = None,
+    time: Hashable | None = None,
+    attributes: Sequence[Hashable] = (),
     columns: Mapping[str, Any] | None = None,
     method: Method | None = None,
     steps: int | None = None,
@@ -54,9 +57,11 @@ def fit(
     """Learn a prior from many tasks.
 
     Args:
-        model: A `Regression`, or a NumPyro function for one task.
+        model: `Curves`, a `Regression`, or a NumPyro function for one task.
         data: A frame, `Tasks`, or a traceable `sampler(key)` that returns one task's arrays.
         task: The frame's column that says which task a row belongs to, or a list of columns.
+        time: The column of numbers or dates that orders a task's rows.
+        attributes: Columns that are constant in a task, and known before its first row.
         columns: The column, or list of columns, for each argument not named after its own.
         method: By default `Conjugate` for a linear-Gaussian model, else the best that applies.
         steps: Overrides the method's own. 0 keeps the written prior, uncalibrated.
@@ -64,7 +69,7 @@ def fit(
         checkpoint: A file that a long fit keeps its progress in, resumes from, and removes.
         check: Whether to test the residuals, and warn if the model is wrong for the data.
     """
-    started, task = time.perf_counter(), task_columns(task)
+    started, task = perf_counter(), task_columns(task)
     if method is not None and not isinstance(method, Method):
         raise ModelError(f"method must be an instance such as mb.Laplace(), not {method!r}.")
     steps = method.steps if steps is None and method is not None else steps
@@ -78,7 +83,7 @@ def fit(
         raise DataError("Say which column tells the tasks apart, with task=.")
     with precision("float64" if method is None else method.precision), jointly():
         table = Table.of(data if sampler is None else _sample_tasks(sampler, seed), task)
-        schema = as_model(model).bind(table, columns)
+        schema = as_model(model).bind_roles(table, columns, Roles.of(time, attributes, task))
         program = schema.program()
         tasks, params = schema.tasks(program, table), program.initial_params(seed)
         if not tasks.sizes.all():
@@ -96,6 +101,7 @@ def fit(
         if method is None:
             method, reason = choose_method(program, steps)
             reasons.append(f"{type(method).__name__} was chosen, as {reason}.")
+        method = suited(method, program)
         require_fittable(program, method.learns_prior and steps != 0)
         draw = None if sampler is None else _encoded(sampler, schema, program)
         shown = sys.stderr.isatty() if progress is None else progress
@@ -124,7 +130,7 @@ def fit(
             gather(0)  # no process may still be reading it
             training.checkpoint.unlink(missing_ok=True)
     info = diagnose(info)
-    info |= {"notes": reasons + info["notes"] + problems, "seconds": time.perf_counter() - started}
+    info |= {"notes": reasons + info["notes"] + problems, "seconds": perf_counter() - started}
     state = jax.device_get(state)
     return Prior(Learned(schema, program, method, state, task, info, ranges, reference))
 
@@ -161,6 +167,7 @@ def _encoded(sampler: Any, schema: Schema, program: Program) -> Sampler:
 def _identity(program: Program, method: Method, training: Training) -> str:
     """A digest of all that a fit depends on, the same in every process and run."""
     options = ADDRESS.sub("", f"{VERSION}{method}{training.steps}{training.seed}")
+    options += str(program.traits.terms or "")
     digest = hashlib.sha256(program.analysis.fingerprint.digest + options.encode())
     tasks = training.tasks
     for array in (*jax.tree.leaves(tasks.rows), tasks.sizes, training.params):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -24,7 +24,7 @@ from ..model.program import Values
 from ..predictive import prediction, summaries
 from ..predictive.draws import draw_rows
 from ..predictive.learned import Learned
-from ..predictive.prediction import Query
+from ..predictive.query import Query
 from ..storage import files
 from .diagnosis import adapt_and_warn
 
@@ -49,6 +49,14 @@ class Prior:
     def task(self) -> Task | None:
         """The name of the task column, or a list if several name a task together."""
         return copy.copy(self._learned.task)
+
+    @property
+    def time(self) -> Hashable | None:
+        return self._learned.schema.roles.time
+
+    @property
+    def attributes(self) -> list[Hashable]:
+        return list(self._learned.schema.roles.attributes)
 
     @property
     def info(self) -> dict[str, Any]:
@@ -79,7 +87,8 @@ class Prior:
         learned = self._learned
         columns = {*data, *data.index.names} if isinstance(data, pd.DataFrame) else set()
         table = Table.of(data, learned.task if columns >= {*learned.task_names} else None)
-        return Query(table, learned.prior_belief, np.zeros(len(table), int))
+        beliefs = None if self.method.conditions_on_rows else learned.prior_belief
+        return Query(table, beliefs, np.zeros(len(table), int))
 
     def log_evidence(self, data: Data) -> pd.Series:
         """The log marginal likelihood of each task's rows."""
@@ -177,7 +186,7 @@ class Posterior:
         """Add rows, of these tasks or new ones."""
         learned, known = self.prior._learned, len(self._tasks)
         with learned.computing():
-            added = learned.tasks(data)
+            added = learned.tasks(data, self._tasks)
             warn_of_repeated_rows(self._tasks, added, not learned.program.analysis.discrete)
             if hint := type_mismatch(self._tasks.ids, added.ids):
                 warn(f"The added rows are taken to be of new tasks ({listing(added.ids)}).{hint}")
@@ -243,7 +252,8 @@ class Posterior:
         files.write(path, self.prior._learned, saved | {"attributes": tasks.attributes})
 
     def _query(self, data: Data) -> Query:
-        learned, beliefs = self.prior._learned, self._beliefs
+        learned = self.prior._learned
+        beliefs = None if learned.method.conditions_on_rows else self._beliefs
         table = Table.of(data, learned.task)
         position = self._tasks.ids.get_indexer(table.ids)
         which = np.append(position, -1)[table.owner]
@@ -254,7 +264,8 @@ class Posterior:
                 f"The posterior has no rows for {count(len(unseen), 'task')} ({listing(unseen)}), "
                 f"so the prior alone predicts there.{hint}"
             )
-            beliefs = concatenate(beliefs, learned.prior_belief)
+            if not learned.method.conditions_on_rows:
+                beliefs = concatenate(beliefs, learned.prior_belief)
         return Query(table, beliefs, which, self._tasks)
 
     def __repr__(self) -> str:
@@ -269,7 +280,8 @@ def load(
     """Read a saved prior or posterior. The file never causes code to be imported or run.
 
     Args:
-        model: The NumPyro function or other model that it was fitted on. `Regression` needs none.
+        model: The NumPyro function or other model that it was fitted on. `Regression` and
+            `Curves` need none.
         method: Needed only if it was fitted with a method, guide or optimiser of your own.
     """
     learned, saved = files.read(path, model, method)

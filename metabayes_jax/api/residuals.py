@@ -72,13 +72,7 @@ def _sample(tasks: Ragged) -> Ragged:
     order = np.random.default_rng(0).choice(len(tasks), min(len(tasks), 4 * _ROWS), replace=False)
     sizes = np.minimum(tasks.sizes[order], _TASK_ROWS) * (tasks.sizes[order] > 1)
     kept = (sizes > 0) & (np.cumsum(sizes) <= _ROWS)
-    order, sizes = order[kept], sizes[kept]
-    owner = np.repeat(np.arange(len(order)), sizes)
-    place = np.arange(len(owner)) - (np.cumsum(sizes) - sizes)[owner]
-    skipped = (tasks.sizes[order] - sizes)[owner] * (place // _RUN) // (_TASK_ROWS // _RUN - 1)
-    return Ragged(
-        tasks.rows.at(tasks.starts[order][owner] + place + skipped), sizes, tasks.ids[order]
-    )
+    return tasks.take(order[kept]).thinned(sizes[kept], _RUN)
 
 
 @dataclass(frozen=True)

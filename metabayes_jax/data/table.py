@@ -27,12 +27,14 @@ class Table:
 
     Attributes:
         owner: Each row's position in `ids`, or -1 where the task is missing.
+        grouped: Whether anything says which rows form a task.
     """
 
     source: Any
     owner: np.ndarray
     ids: pd.Index
     index: pd.Index
+    grouped: bool = True
     _numbers: dict[Hashable, np.ndarray] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -42,7 +44,7 @@ class Table:
             owner = np.repeat(np.arange(len(data)), data.sizes)
             table = cls(data.columns, owner, data.ids, pd.RangeIndex(len(owner)))
         elif isinstance(data, pd.DataFrame):
-            table = cls(data, np.zeros(len(data), int), pd.RangeIndex(1), data.index)
+            table = cls(data, np.zeros(len(data), int), pd.RangeIndex(1), data.index, grouped=False)
             if task is None and DEFAULT_TASK in data:
                 task = DEFAULT_TASK
             if task is not None:

@@ -104,7 +104,7 @@ class Rows(NamedTuple):
     @property
     def row_size(self) -> int:
         """How many numbers one row holds, for arrays led by a single row axis."""
-        return sum(math.prod(column.shape[1:]) for column in self.columns.values())
+        return sum(math.prod(column.shape[1:]) for column in jax.tree.leaves(self.columns))
 
     @property
     def real(self) -> Any:
@@ -144,6 +144,14 @@ class Ragged:
         shift = self.starts[index] - (np.cumsum(sizes) - sizes)
         rows = self.rows.at(np.repeat(shift, sizes) + np.arange(sizes.sum()))
         return Ragged(rows, sizes, self.ids[index], take(self.attributes, index))
+
+    def thinned(self, sizes: np.ndarray, run: int) -> Ragged:
+        """`sizes` of each task's rows, in evenly spaced runs of consecutive ones."""
+        owner = np.repeat(np.arange(len(self)), sizes)
+        place = np.arange(len(owner)) - (np.cumsum(sizes) - sizes)[owner]
+        gaps = np.maximum(-(-sizes // run) - 1, 1)
+        skipped = (self.sizes - sizes)[owner] * (place // run) // gaps[owner]
+        return replace(self, rows=self.rows.at(self.starts[owner] + place + skipped), sizes=sizes)
 
     def join(self, other: Ragged) -> Ragged:
         """Append the other's rows to the tasks of the same id, and its new tasks to the end."""

@@ -16,6 +16,7 @@ from ..methods.laplace import Laplace
 from ..methods.pooled import Pooled
 from ..model.function import as_model
 from ..model.structure import linear_structure
+from ..model.terms import Roles
 from ..runtime.devices import precision
 
 OURS, NO_POOLING, POOLING, WRITTEN, MIXED = STANDARD = (
@@ -78,7 +79,7 @@ class Fitter:
     def _standard(self, model: Any, name: str) -> tuple[Prior, float]:
         if name == WRITTEN:
             return self._fit(model, None, 0)
-        classical = as_model(model).classical()
+        classical = as_model(model).classical(Roles(), mixed=False)[0]
         if name == POOLING:
             return self._fit(classical, Pooled(), self.steps)
         if name == MIXED:

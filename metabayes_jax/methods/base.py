@@ -18,6 +18,7 @@ from ..model.program import Program, Values
 
 # What a method learns: one of the library's typed priors, or a dict of arrays. Either has `params`.
 State = Any
+CONDITIONED = "result of condition"  # passed among the columns, under a name no argument can have
 
 
 def shared_params(state: State) -> Any:
@@ -40,6 +41,7 @@ class Method(ABC):
     steps: int | None = None
     precision: str = "float64"
     learns_prior: ClassVar[bool] = False  # whether a distribution replaces the written prior
+    conditions_on_rows: ClassVar[bool] = False  # whether predictions need `condition`
 
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, ("float32", "float64"))
@@ -57,6 +59,16 @@ class Method(ABC):
     @abstractmethod
     def atoms(self, program: Program, state: State, belief: Belief, key: Array) -> Atoms:
         """The belief as weighted values of the model's sites."""
+
+    def condition(
+        self, program: Program, state: State, rows: Rows, key: Array, n: int | None
+    ) -> Any:
+        """What a task's rows say of each of its masked rows, where no belief can summarise them.
+
+        The arrays are led by rows. `predictive` then finds them in its columns as `CONDITIONED`,
+        and so does `joint_predictive`, for which `n` is the number of draws.
+        """
+        return None
 
     def predictive(
         self,
@@ -100,6 +112,10 @@ class Method(ABC):
         atoms = self.atoms(program, state, belief, key)
         chosen = choose(jax.random.fold_in(key, 1), atoms.log_weights, n)
         return take(atoms.values, chosen)
+
+    def estimates(self, program: Program, state: State) -> Values:
+        """What tasks share beyond the program's params, for the schema to report."""
+        return {}
 
     def task_prior(self, state: State, attributes: Array | None) -> State:
         """The state that `infer` gets for a task with these attributes."""

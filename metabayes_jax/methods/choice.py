@@ -1,5 +1,6 @@
 """Picking a method from a model's structure."""
 
+from ..errors import ModelError
 from ..model.program import Program
 from ..model.structure import linear_structure, roughness
 from ..model.written import written_gaussian
@@ -8,6 +9,7 @@ from . import conjugate
 from .base import Method
 from .grid import Grid
 from .laplace import Laplace
+from .process import GaussianProcess
 from .variational import Variational
 
 _GRID_LATENTS = 3
@@ -15,6 +17,8 @@ _GRID_LATENTS = 3
 
 def choose_method(program: Program, steps: int | None) -> tuple[Method, str]:
     """The best method that applies, and the reason for it."""
+    if program.traits.terms:
+        return GaussianProcess(), "the model has curves, time, attributes or groups"
     if program.discrete:
         return Grid(), "the model has discrete latents"
     linear = linear_structure(program)
@@ -27,3 +31,17 @@ def choose_method(program: Program, steps: int | None) -> tuple[Method, str]:
     if rough := roughness(program):
         return Grid() if program.size <= _GRID_LATENTS else Variational(), rough
     return Laplace(), f"the likelihood has no step in a latent, but {linear}"
+
+
+def suited(method: Method, program: Program) -> Method:
+    """The user's method, or the one that does its work for a model with `Terms`."""
+    if not program.traits.terms or isinstance(method, GaussianProcess):
+        return method
+    if isinstance(method, conjugate.Conjugate | Laplace) and method.components == 1:
+        return GaussianProcess(
+            steps=method.steps, precision=method.precision, calibrate=method.calibrate
+        )
+    raise ModelError(
+        f"{method!r} cannot fit Curves, nor a Regression with time, attributes or groups. "
+        "Leave method= out, or use mb.GaussianProcess()."
+    )

@@ -28,6 +28,7 @@ from ..errors import ModelError
 from .analysis import analyse
 from .identity import Sampler
 from .sites import Site, is_factor, is_latent, observed_sites, survey, tracing
+from .terms import Terms
 
 Values = dict[str, Any]
 _BLOCK = 1024  # rows per call when checking supports, so that one compilation serves any table
@@ -47,11 +48,14 @@ class Traits(NamedTuple):
         network: Whether its params are a neural network's. None judges by their number.
         generalised_linear: Whether the latents enter through one linear predictor.
         standardised: Whether its latents are in other units than those that the user sees.
+        terms: The parts beyond its NumPyro function, which then gives only the likelihood of
+            a row and the names of the coefficients.
     """
 
     network: bool | None = None
     generalised_linear: bool = False
     standardised: bool = False
+    terms: Terms | None = None
 
 
 class Program:
@@ -93,9 +97,20 @@ class Program:
         return hash(self.analysis.fingerprint)
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Program) and self.analysis.fingerprint == other.analysis.fingerprint
-        )
+        return isinstance(other, Program) and self._identity == other._identity
+
+    @property
+    def _identity(self) -> Any:
+        return self.analysis.fingerprint, self.traits.terms
+
+    @property
+    def terms(self) -> Terms:
+        if self.traits.terms is None:
+            raise ModelError(
+                "GaussianProcess is for Curves, and for a Regression with time, attributes or "
+                "groups. Leave method= out, and one is chosen."
+            )
+        return self.traits.terms
 
     @property
     def continuous(self) -> dict[str, Site]:

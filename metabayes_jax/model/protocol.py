@@ -14,9 +14,10 @@ from numpyro import handlers
 
 from ..data.table import Table, by_row
 from ..data.tasks import Ragged, Rows
-from ..errors import DataError, count, listing, warn
+from ..errors import DataError, ModelError, count, listing, warn
 from .program import Program, Values
 from .rules import reference_values, require_independent_rows
+from .terms import Roles
 
 Raw = dict[Hashable, Any]  # numeric columns under the user's names
 
@@ -29,6 +30,15 @@ class Model(ABC):
     @abstractmethod
     def bind(self, table: Table, columns: Mapping[str, Any] | None) -> Schema:
         """Learn from the training table how to encode its columns."""
+
+    def bind_roles(self, table: Table, columns: Mapping[str, Any] | None, roles: Roles) -> Schema:
+        """`bind`, for a table whose time or attributes may be named."""
+        if roles != Roles():
+            raise ModelError(
+                "time= and attributes= are for Curves and Regression. A model of your own takes "
+                "such columns as arguments."
+            )
+        return self.bind(table, columns)
 
     @abstractmethod
     def restore(self, saved: dict[str, Any]) -> Schema:
@@ -55,9 +65,9 @@ class Model(ABC):
         """The features that can be read only at the levels seen in training."""
         return []
 
-    def classical(self) -> Model:
-        """The form in which a mixed model would take it, for `evaluate` to compare with."""
-        return self
+    def classical(self, roles: Roles, *, mixed: bool) -> tuple[Model, Roles]:
+        """The form that `evaluate` compares with: as a mixed model, or as a plain regression."""
+        return self, roles
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +87,14 @@ class Schema(ABC):
     @abstractmethod
     def encode(self, raw: Raw) -> dict[str, Any]:
         """The model's arguments. Works on NumPy arrays and under `jit`."""
+
+    @property
+    def roles(self) -> Roles:
+        return Roles()
+
+    def knowing(self, held: Ragged | None) -> Schema:
+        """The schema for more rows of these tasks."""
+        return self
 
     def read(self, table: Table, name: Hashable) -> np.ndarray:
         """One column as numbers, NaN where missing."""
@@ -185,7 +203,7 @@ class Schema(ABC):
                 raise DataError(
                     f"Column {name!r} is {raw[name][row]} in {table.where(row)}, outside the "
                     f"support of the likelihood: {allowed}. Fix the {count(bad.sum(), 'row')} "
-                    "like it, or choose another likelihood."
+                    "like it, or choose another model."
                 )
         return rows, complete
 

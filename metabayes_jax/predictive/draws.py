@@ -20,7 +20,8 @@ from ..kernels.axes import take
 from ..methods.base import Method, State
 from ..model.program import Program
 from .learned import Learned
-from .prediction import Query, map_tiles
+from .prediction import map_tiles
+from .query import Query, conditioned
 
 _DRAWS = 400
 _NOISE = "noise of the draws"  # passed among the columns, under a name no argument can have
@@ -30,7 +31,8 @@ def draw_rows(
     learned: Learned, query: Query, argument: str, seed: int, random: np.random.Generator
 ) -> np.ndarray:
     """Draws of the target led by (draw, row), in the user's units."""
-    rows, _ = learned.schema.rows(learned.program, query.table)
+    rows, _ = learned.schema.knowing(query.given).rows(learned.program, query.table)
+    rows = conditioned(learned, query, rows, seed)
     noise = {_NOISE: random.standard_normal((len(query.table), 2, _DRAWS))}
     compiled, cost = partial(learned.bind(_draws), argument, seed), learned.row_cost + 8 * _DRAWS
     draws = map_tiles(compiled, query, Rows(rows.columns | noise, rows.seen), cost)

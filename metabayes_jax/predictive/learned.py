@@ -19,7 +19,7 @@ from ..errors import listing, warn
 from ..inference.results import Adapted, Belief
 from ..kernels.axes import take
 from ..methods.base import Method, State, shared_params
-from ..model.program import Program
+from ..model.program import Program, Values
 from ..model.protocol import Schema
 from ..priors.gaussian import WrittenPrior
 from ..runtime.devices import precision
@@ -66,8 +66,13 @@ class Learned:
     def params(self) -> np.ndarray:
         return shared_params(self.state)
 
-    def tasks(self, data: Any) -> Ragged:
-        tasks = self.schema.tasks(self.program, Table.of(data, self.task))
+    @cached_property
+    def shared(self) -> Values:
+        """The params in their own units, and the method's other estimates."""
+        return jax.device_get(self.bind(_shared)())
+
+    def tasks(self, data: Any, held: Ragged | None = None) -> Ragged:
+        tasks = self.schema.knowing(held).tasks(self.program, Table.of(data, self.task))
         self.require_independent(tasks.rows)
         return tasks
 
@@ -110,6 +115,11 @@ class Learned:
                 yield Chunk(index, take(beliefs, index))
 
         return map_tasks(lambda chunk: fn(chunk.rows, chunk.places), parts(), n)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _shared(method: Method, program: Program, state: State) -> Values:
+    return program.shared(shared_params(state)) | method.estimates(program, state)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from jax import Array
 
 from ..data.chunks import Chunk, blocks, chunk_length, map_tasks
 from ..data.screening import warn_of_extrapolation
-from ..data.table import Table
 from ..data.tasks import Ragged, Rows
 from ..distributions import CLASSES, COMMON, draw, each, first
 from ..errors import DataError, ModelError, count, listing, require_choice, require_level, warn
@@ -26,18 +25,10 @@ from ..model.rules import require_predictable
 from ..model.sites import headline
 from .learned import Learned
 from .mixture import DRAWS, Mixture, average_density
+from .query import Query, conditioned
 
 MAX_DRAWN = 2**30  # numbers in one array of draws
 _NOTICEABLE = 0.03  # nats
-
-
-class Query(NamedTuple):
-    """Rows to predict, and for each the position of its task's belief and `given` rows."""
-
-    table: Table
-    beliefs: Belief
-    which: np.ndarray
-    given: Ragged | None = None
 
 
 def predict(
@@ -48,10 +39,12 @@ def predict(
         require_level(level)
     levels = None if level is None else np.array([0.5, (1 - level) / 2, (1 + level) / 2])
     argument = target_argument(learned, target)
-    rows, complete = _rows(learned, query.table)
+    rows, complete = _rows(learned, query)
     compiled = partial(learned.bind(_predict), argument, levels, seed)
     sampled = learned.program.analysis.families[argument] not in COMMON
-    found = map_tiles(compiled, query, rows, learned.row_cost + DRAWS * sampled)
+    found = map_tiles(
+        compiled, query, conditioned(learned, query, rows, seed), learned.row_cost + DRAWS * sampled
+    )
     (shift, scale), seen = learned.schema.units(), rows.seen[argument]
     log_prob, columns = found.pop("log_prob"), {}
     if len(unreliable := np.flatnonzero(seen & found["unreliable"])):
@@ -111,9 +104,11 @@ def sample_predictive(learned: Learned, query: Query, n: int, target: Any, seed:
     """Draws led by (draw, row). The rows of a task share each draw of its latents."""
     require_drawable(n * len(query.table))
     argument = target_argument(learned, target)
-    rows, complete = _rows(learned, query.table)
+    rows, complete = _rows(learned, query)
     compiled = partial(learned.bind(_sample), argument, n, seed)
-    draws = map_tiles(compiled, query, rows, learned.row_cost + n)
+    draws = map_tiles(
+        compiled, query, conditioned(learned, query, rows, seed, n), learned.row_cost + n
+    )
     if (units := learned.schema.units()) != (0.0, 1.0):
         draws = draws.astype(float) * units[1] + units[0]
     if not complete.all():
@@ -141,8 +136,8 @@ def target_argument(learned: Learned, target: Any) -> str:
     return names[target]
 
 
-def _rows(learned: Learned, table: Table) -> tuple[Rows, np.ndarray]:
-    schema, program = learned.schema, learned.program
+def _rows(learned: Learned, query: Query) -> tuple[Rows, np.ndarray]:
+    schema, program, table = learned.schema.knowing(query.given), learned.program, query.table
     require_predictable(program)
     rows, complete = schema.rows(program, table)
     if not complete.all():

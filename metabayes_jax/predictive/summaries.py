@@ -22,14 +22,14 @@ _ATOMS = 2048  # about the most that a belief has
 
 
 def shared_values(learned: Learned) -> dict[str, Any]:
-    reported = learned.schema.report(_params(learned))
-    names = learned.schema.shared_names(learned.program.params)
+    reported = _report(learned, learned.shared, learned.shared)
+    names = learned.schema.shared_names(_shared_sites(learned))
     return jax.tree.map(lambda leaf: np.array(leaf)[()], {name: reported[name] for name in names})
 
 
 def is_shared(learned: Learned, label: str) -> bool:
     """Whether a row of `statistics` belongs to a param."""
-    names = learned.schema.shared_names(learned.program.params)
+    names = learned.schema.shared_names(_shared_sites(learned))
     return label in names or label.rpartition("[")[0] in names
 
 
@@ -38,7 +38,7 @@ def statistics(
 ) -> tuple[list[str], np.ndarray]:
     """The label of each scalar in the sites, and a (task, scalar, statistic) array."""
     labels: list[str] = []
-    compiled, params = learned.bind(_atoms), _params(learned)
+    compiled, params = learned.bind(_atoms), learned.shared
 
     def describe(part: Belief, _: Any) -> np.ndarray:
         labels[:], weights, values = _scalars(learned, params, jax.device_get(compiled(part)))
@@ -79,7 +79,7 @@ def correlation(learned: Learned) -> pd.DataFrame:
     atoms = learned.map_beliefs(
         lambda part, _: compiled(part), learned.prior_belief, _ATOMS * (learned.program.size + 1)
     )
-    labels, weights, values = _scalars(learned, _params(learned), atoms)
+    labels, weights, values = _scalars(learned, learned.shared, atoms)
     values = _winsorised(weights, values) if learned.method.has_tails(learned.state) else values
     kept = [i for i, label in enumerate(labels) if not is_shared(learned, label)]
     covariance = np.atleast_2d(np.cov(values[0, kept], aweights=weights[0, 0], ddof=0))
@@ -96,21 +96,21 @@ def sample(learned: Learned, beliefs: Belief, n: int, seed: int) -> dict[str, An
     size = n * (program.size + program.param_size * (not program.has_network) + 1)
     require_drawable(size * len(jax.tree.leaves(beliefs)[0]))
     drawn = learned.map_beliefs(partial(learned.bind(_sample), n, seed), beliefs, size)
-    reported = _report(learned, _params(learned), jax.tree.map(lambda x: x.swapaxes(0, 1), drawn))
+    reported = _report(learned, learned.shared, jax.tree.map(lambda x: x.swapaxes(0, 1), drawn))
     fixed = learned.schema.shared_names(
-        name for name in learned.program.params if name not in drawn
+        name for name in _shared_sites(learned) if name not in drawn
     )
     return {name: value for name, value in reported.items() if name not in fixed}
 
 
-def _params(learned: Learned) -> Values:
-    return jax.device_get(_constrained(learned.program, learned.params))
+def _shared_sites(learned: Learned) -> list[str]:
+    return list(learned.program.params | learned.shared)
 
 
 def _report(learned: Learned, params: Values, values: Values) -> Values:
     """In the model's own order, which `jit` loses."""
     both, sites = params | values, learned.program.latents | learned.program.params
-    return learned.schema.report({name: both[name] for name in sites})
+    return learned.schema.report({name: both[name] for name in sites if name in both} | both)
 
 
 def _scalars(learned: Learned, params: Values, atoms: Atoms) -> tuple[list[str], Any, Any]:
@@ -118,10 +118,12 @@ def _scalars(learned: Learned, params: Values, atoms: Atoms) -> tuple[list[str],
     lead = atoms.log_weights.shape
     params = jax.tree.map(lambda leaf: np.broadcast_to(leaf, lead + leaf.shape), params)
 
+    shared = {*learned.schema.shared_names(_shared_sites(learned))}
+
     def columns() -> Iterator[tuple[str, np.ndarray]]:
         for name, value in _report(learned, params, atoms.values).items():
             listed = isinstance(value, np.ndarray)
-            if listed and not (is_shared(learned, name) and value[0, 0].size > _LISTED):
+            if listed and not (name in shared and value[0, 0].size > _LISTED):
                 for at in np.ndindex(value.shape[2:]):
                     yield f"{name}{list(at) if at else ''}", value[:, :, *at]
 
@@ -129,11 +131,6 @@ def _scalars(learned: Learned, params: Values, atoms: Atoms) -> tuple[list[str],
     values = np.array([*found.values()], float).reshape(-1, *lead).swapaxes(0, 1)
     weights = np.exp(atoms.log_weights, dtype=float)[:, None]
     return list(found), weights / weights.sum(axis=2, keepdims=True), values
-
-
-@partial(jax.jit, static_argnums=0)
-def _constrained(program: Program, phi: Array) -> Values:
-    return program.shared(phi)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -12,10 +12,12 @@ import pandas as pd
 
 from ..baselines.encoders import EncoderState
 from ..baselines.maml import Initialisation
+from ..distributions.box_cox import BoxCox
 from ..methods.prototypes import PrototypePrior
 from ..priors.gaussian import GaussianPrior, Gaussians, WrittenPrior
 from ..priors.grid import GridPrior
 from ..priors.grid_points import PlacedAxes
+from ..priors.process import Basis, Levels, ProcessPrior, SharedWeights
 from ..tabular.encoding import Encoding
 
 # The typed priors and their parts, which are saved by the names of their fields.
@@ -23,7 +25,16 @@ _RECORDS: dict[str, Any] = {
     kind.__name__: kind
     for kind in (
         *(Gaussians, GaussianPrior, WrittenPrior, GridPrior, PlacedAxes, PrototypePrior),
-        *(Initialisation, EncoderState, Encoding),
+        *(
+            Initialisation,
+            EncoderState,
+            Encoding,
+            ProcessPrior,
+            Basis,
+            SharedWeights,
+            Levels,
+            BoxCox,
+        ),
     )
 }
 # Values that are kept as text, and how each is read back. Subclasses come first.

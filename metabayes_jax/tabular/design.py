@@ -22,6 +22,7 @@ from ..errors import DataError, ModelError, listing
 from ..kernels.axes import namespace
 from ..model.program import Program, Traits, Values
 from ..model.protocol import Raw, Schema
+from ..model.terms import Terms
 from ..runtime.devices import total
 from .encoding import Encoding, binary_levels, has_time_zone, kind_of, learn_encoding, mean_and_sd
 from .families import FAMILIES, Family, Predictor
@@ -77,8 +78,8 @@ class Design(Schema):
         model = self.model
         optional = {"offset": model.offset, "trials": model.trials}
         return {
-            "features": list(model.features),
-            "shared": list(model.shared),
+            "features": [e.name for e in self.features],
+            "shared": [e.name for e in self.shared],
             **{argument: [name] for argument, name in optional.items() if name is not None},
             "y": [model.target],
         }
@@ -88,14 +89,18 @@ class Design(Schema):
         return FAMILIES[self.model.family]
 
     @property
-    def _encodings(self) -> dict[Any, Encoding]:
+    def encodings(self) -> dict[Any, Encoding]:
         return {e.name: e for e in (*self.features, *self.shared, self.target)}
+
+    @property
+    def terms(self) -> Terms | None:
+        return None
 
     def program(self) -> Program:
         raw = {name: np.zeros(1) for names in self.sources.values() for name in names}
         shapes = tuple((name, values.shape[1:]) for name, values in self.encode(raw).items())
         predictor = Predictor(self.family, self.model.noise, tuple(self.model.hidden))
-        return _program(predictor, shapes, bool(jax.enable_x64.value))
+        return _program(predictor, shapes, self.terms, bool(jax.enable_x64.value))
 
     def read(self, table: Table, name: Hashable) -> np.ndarray:
         if name == self.target.name and (unseen := self.target.unseen(table)):
@@ -106,10 +111,10 @@ class Design(Schema):
                 f"The dates in column {name!r} had {before} in training but have {now} here, so "
                 "they may be hours apart. Write them as in training (in pandas, .dt.tz_localize)."
             )
-        return self._encodings.get(name, Encoding(name, "number", [])).read(table)
+        return self.encodings.get(name, Encoding(name, "number", [])).read(table)
 
     def kind(self, name: Hashable) -> tuple[str, list[Any]]:
-        found = self._encodings.get(name)
+        found = self.encodings.get(name)
         return super().kind(name) if found is None else (found.kind, found.levels or [])
 
     def is_continuous(self, name: Hashable, values: pd.Series) -> bool:
@@ -117,7 +122,9 @@ class Design(Schema):
 
     def verify(self, program: Program, rows: Rows, phi: np.ndarray) -> None:
         reported = [*self.shared, *([] if self.model.hidden else self.features)]
-        if clash := {term for term, _, _ in _terms(reported)} & program.params.keys() - {"shared"}:
+        if clash := {term for term, _, _ in coefficient_terms(reported)} & program.params.keys() - {
+            "shared"
+        }:
             raise ModelError(f"{listing(clash)} names one of the model's own terms. Rename it.")
         if not self.family.builtin:
             super().verify(program, rows, phi)
@@ -170,7 +177,7 @@ class Design(Schema):
             k for k in ("features", "shared")[bool(self.model.hidden) :] if k in rows.columns
         ]
         blocks = [rows.columns[argument] for argument in arguments]
-        names = [term for k in arguments for term, _, _ in _terms(getattr(self, k))]
+        names = [term for k in arguments for term, _, _ in coefficient_terms(getattr(self, k))]
         yield from redundant_columns(blocks, names)
         if not program.analysis.discrete:
             return
@@ -233,7 +240,7 @@ class Design(Schema):
         for site, encodings in (("slopes", self.features), ("shared", self.shared)):
             if site in values:
                 coefficients = values.pop(site)
-                for i, (term, centre, unit) in enumerate(_terms(encodings)):
+                for i, (term, centre, unit) in enumerate(coefficient_terms(encodings)):
                     named[term] = coefficients[..., i] * scale / unit
                     intercept = intercept - named[term] * centre
         if "noise" in values:
@@ -241,15 +248,15 @@ class Design(Schema):
         return {"intercept": intercept, **named, **values}
 
     def shared_names(self, params: Iterable[str]) -> list[str]:
-        terms = [term for term, _, _ in _terms(self.shared)]
+        terms = [term for term, _, _ in coefficient_terms(self.shared)]
         return [name for site in params for name in (terms if site == "shared" else [site])]
 
 
-def _terms(encodings: Sequence[Encoding]) -> list[tuple[str, float, float]]:
+def coefficient_terms(encodings: Sequence[Encoding]) -> list[tuple[str, float, float]]:
     return [(term, centre, e.scale) for e in encodings for term, centre in zip(e.terms, e.centres)]
 
 
 @lru_cache(maxsize=64)
-def _program(predictor: Predictor, shapes: Any, x64: bool) -> Program:
-    traits = Traits(network=bool(predictor.hidden), generalised_linear=True, standardised=True)
+def _program(predictor: Predictor, shapes: Any, terms: Terms | None, x64: bool) -> Program:
+    traits = Traits(bool(predictor.hidden), generalised_linear=True, standardised=True, terms=terms)
     return Program(predictor, dict(shapes), traits=traits)

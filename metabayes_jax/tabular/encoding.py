@@ -8,7 +8,7 @@ from pandas.api.types import infer_dtype
 
 from ..data.labels import require_exact, type_mismatch, warn_of_mixed_types
 from ..data.table import Table
-from ..errors import DataError, listing, warn
+from ..errors import DataError, count, listing, warn
 from ..runtime.devices import gather_plain, total
 
 MAX_LEVELS = 1000
@@ -39,7 +39,7 @@ class Encoding(NamedTuple):
         if self.kind == "number":
             numbers = table.numbers(self.name)
             if numbers.ndim > 1:
-                raise DataError(f"Regression needs one number in each row of {self.name!r}.")
+                raise DataError(f"The model needs one number in each row of {self.name!r}.")
             return numbers
         values = table.column(self.name)
         if self.levels is not None:
@@ -105,7 +105,28 @@ def has_time_zone(table: Table, name: Any) -> bool | None:
     return found.pop()
 
 
-def learn_encoding(table: Table, name: Any, categorical: bool) -> Encoding:
+def require_times(table: Table, name: Any) -> None:
+    """Every row needs one, as its place among the others is unknown without it."""
+    values = table.column(name)
+    if values.ndim > 1:
+        raise DataError(f"The time {name!r} must be one number or date in each row.")
+    if (missing := values.isna().to_numpy()).any():
+        raise DataError(
+            f"The time {name!r} is missing in {table.where(np.argmax(missing))}. Fill it in, or "
+            f"drop the {count(missing.sum(), 'row')} like it."
+        )
+    if kind_of(values) == "category":
+        numeric = pd.to_numeric(values.astype(str), errors="coerce")
+        dates = pd.to_datetime(values.astype(str), errors="coerce", format="mixed", utc=True)
+        row = np.argmin((numeric.notna() | dates.notna()).to_numpy())
+        raise DataError(
+            f"The time {name!r} must hold numbers or dates, but {table.where(row)} has "
+            f"{values.iloc[row]!r}, in a column of type {values.dtype}. Correct it, and convert "
+            "the column with pandas.to_numeric or to_datetime."
+        )
+
+
+def learn_encoding(table: Table, name: Any, categorical: bool, most: int = MAX_LEVELS) -> Encoding:
     values = table.column(name)
     if not np.any(pd.notna(values)):
         raise DataError(f"Column {name!r} has no values.")
@@ -117,9 +138,9 @@ def learn_encoding(table: Table, name: Any, categorical: bool) -> Encoding:
         require_exact(name, pd.Index(found))
         warn_of_mixed_types(name, pd.Index(found))
         labels = set().union(*gather_plain([_label(value) for value in found]))
-        if len(labels) > MAX_LEVELS:
+        if len(labels) > most:
             raise DataError(
-                f"Column {name!r} has {len(labels):,} categories; the limit is {MAX_LEVELS:,}. "
+                f"Column {name!r} has {len(labels):,} categories; the limit is {most:,}. "
                 "Is it an id, or dates or numbers held as text?"
             )
         levels = sorted(labels, key=lambda v: (isinstance(v, str), v))

@@ -97,6 +97,7 @@ class Predictor:
         offset: Any = None,
         trials: Any = None,
         y: Any = None,
+        **_: Any,  # the columns of the parts that `Terms` describes
     ) -> None:
         predictor = numpyro.sample("intercept", dist.Normal(0.0, 2.0 * self.prior_scale))
         if features is not None:

@@ -1,0 +1,1 @@
+"""Few-shot prediction and forecasting on real tables."""

@@ -1,0 +1,84 @@
+"""The Box-Cox transformation, made onto the whole line, and a normal distribution under it."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+from jax.scipy.special import ndtr
+from numpyro.distributions import constraints
+
+from ..kernels.scale_mixture import normal_nodes
+
+_NODES = 24
+_NEAR_LOG = 1e-4
+
+
+class BoxCox(NamedTuple):
+    """`((y / centre)^power - 1) / power` between `low` and `high`, over `unit`.
+
+    Beyond them it goes on as a straight line, so it has no pole and a mean stays finite.
+    """
+
+    power: Any
+    centre: Any
+    unit: Any
+    low: Any
+    high: Any
+
+    def __call__(self, y: Array) -> tuple[Array, Array]:
+        """The transformed value, and the log of its derivative."""
+        inside = jnp.clip(y, self.low, self.high)
+        log = jnp.log(inside / self.centre)
+        log_slope = (self.power - 1) * log - jnp.log(self.centre * self.unit)
+        curved = log * _relative(jnp.expm1, self.power * log, 0.5) / self.unit
+        return curved + jnp.exp(log_slope) * (y - inside), log_slope
+
+    def inverse(self, z: Array) -> Array:
+        (low, low_slope), (high, high_slope) = self(self.low), self(self.high)
+        inside = jnp.clip(z, low, high)
+        scaled = inside * self.unit
+        y = self.centre * jnp.exp(scaled * _relative(jnp.log1p, self.power * scaled, -0.5))
+        return y + (z - inside) * jnp.exp(-jnp.where(z < low, low_slope, high_slope))
+
+
+def _relative(fn: Any, x: Array, slope: float) -> Array:
+    """`fn(x) / x`, which is 1 at 0, with that slope."""
+    small = jnp.abs(x) < _NEAR_LOG
+    safe = jnp.where(small, 1.0, x)
+    return jnp.where(small, 1 + slope * x, fn(safe) / safe)
+
+
+class BoxCoxNormal(dist.Distribution):
+    """A variable that is normal once transformed."""
+
+    pytree_data_fields = ("loc", "scale", "transformation")
+    support = constraints.real
+
+    def __init__(self, loc: Array, scale: Array, transformation: BoxCox) -> None:
+        self.loc, self.scale, self.transformation = loc, scale, transformation
+        super().__init__(jnp.shape(loc), validate_args=False)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        z, log_slope = self.transformation(value)
+        return jax.scipy.stats.norm.logpdf(z, self.loc, self.scale) + log_slope
+
+    def cdf(self, value: Any) -> Array:
+        return ndtr((self.transformation(value)[0] - self.loc) / self.scale)
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+        standard = jax.random.normal(key, sample_shape + self.batch_shape)
+        return self.transformation.inverse(self.loc + self.scale * standard)
+
+    @property
+    def mean(self) -> Array:
+        return self._at_nodes() @ normal_nodes(_NODES)[1]
+
+    @property
+    def variance(self) -> Array:
+        return (self._at_nodes() - self.mean[..., None]) ** 2 @ normal_nodes(_NODES)[1]
+
+    def _at_nodes(self) -> Array:
+        z = self.loc[..., None] + self.scale[..., None] * normal_nodes(_NODES)[0]
+        return self.transformation.inverse(z)

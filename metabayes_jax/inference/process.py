@@ -1,0 +1,204 @@
+"""One task's posterior under a Gaussian process prior: in closed form, given its scale."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float
+
+from ..data.tasks import Rows
+from ..kernels import kalman
+from ..kernels.axes import choose, merge_axes
+from ..kernels.scale_mixture import Spectrum
+from ..priors.gaussian import Gaussians
+from ..priors.process import Columns, Levels, Process, SharedWeights, coefficient_design, matrix
+
+_TAIL_WIDTH = 5.0
+
+
+class Working(NamedTuple):
+    """The Gaussian rows that stand in for a likelihood which is not Gaussian.
+
+    Attributes:
+        weight: Multiplies the precision of Student-t noise. Under a link it is the precision.
+        response: Under a link, the working response of iteratively reweighted least squares.
+    """
+
+    weight: Float[Array, " row"]
+    response: Float[Array, " row"] | None = None
+
+
+class Marginals(NamedTuple):
+    """At each row and node, the posterior of the linear predictor, and the noise's variance."""
+
+    mean: Float[Array, "row node"]
+    variance: Float[Array, "row node"]
+    noise: Float[Array, "row node"]
+
+
+class Observed(NamedTuple):
+    """Rows as a Gaussian likelihood.
+
+    Attributes:
+        nugget: The variance of the linear predictor's own white noise.
+        noise: That of the observation about the linear predictor, before any `Working` weight.
+        variance: All that the filter takes as white noise.
+    """
+
+    response: Array
+    log_jacobian: Array
+    nugget: Array
+    noise: Array
+    variance: Array
+
+
+def observe(process: Process, rows: Rows, working: Working | None, nugget: Array) -> Observed:
+    white, seen = process.white_noise(rows.columns), rows.real
+    if process.terms.noise is None:
+        assert working is not None and working.response is not None
+        response, nugget = jnp.where(seen, working.response, 0.0), nugget + white
+        return Observed(response, jnp.zeros(()), nugget, 0 * white, nugget + 1 / working.weight)
+    response, log_jacobian = (jnp.where(seen, x, 0.0) for x in process.transformed(rows.columns))
+    variance = nugget + (white if working is None else white / working.weight)
+    return Observed(response, log_jacobian.sum(), nugget, white, variance)
+
+
+class Posterior(NamedTuple):
+    """A mixture over nodes, each a value of the task's scale in the prior's body or tail.
+
+    The coefficients `v` are the task's own, then those of its attributes' levels, then the
+    shared weights in units of their uncertainty, which the task's rows update too.
+
+    Attributes:
+        log_terms: Their sum is the evidence.
+        axes: The eigenvectors of `Z'Z`, each times the root of its eigenvalue.
+        prior_variance: Of each coefficient.
+        mean, shrinkage: `v` has the mean `axes @ mean`, and the covariance
+            `prior_variance * (I - axes @ diag(shrinkage) @ axes.T)`.
+        offset, design: The linear predictor is `offset + design @ v` plus the processes.
+    """
+
+    log_terms: Float[Array, " node"]
+    log_scale: Float[Array, " node"]
+    prior_variance: Float[Array, " node"]
+    axes: Float[Array, "coefficient rank"]
+    mean: Float[Array, "node rank"]
+    shrinkage: Float[Array, "node rank"]
+    offset: Float[Array, " row"]
+    design: Float[Array, "row coefficient"]
+    model: kalman.StateSpace
+    observed: Observed
+    seen: Bool[Array, " row"]
+
+    def marginals(self) -> Marginals:
+        response, _, nugget, noise, white = self.observed
+        columns = jnp.column_stack([self.design, response - self.offset])
+        residuals, spread = kalman.smooth(self.model, self.seen, columns)
+        design, scale = residuals[:, :-1], jnp.exp(2 * self.log_scale)
+        along = design @ self.axes
+        left = (design**2).sum(axis=1, keepdims=True) - along**2 @ self.shrinkage.T
+        variance = scale * spread[:, None] + self.prior_variance * jnp.maximum(left, 0.0)
+        # A row that was seen also tells of its own nugget.
+        kept = jnp.where(self.seen, 1 - nugget / white, 1.0)[:, None]
+        mean = response[:, None] - kept * (residuals[:, -1:] - along @ self.mean.T)
+        return Marginals(mean, kept**2 * variance + kept * nugget[:, None], scale * noise[:, None])
+
+    def sample(self, key: Array, n: int) -> tuple[Float[Array, "row draw"], Array]:
+        """Joint draws of the linear predictor, by Matheron's rule; and the noise's variance."""
+        keys = jax.random.split(key, 5)
+        node = choose(keys[0], jax.nn.log_softmax(self.log_terms), n)
+        response, _, nugget, noise, white = self.observed
+        standard = jax.random.normal(keys[1], (n, len(self.axes)))
+        shrinkage = self.shrinkage[node]
+        remaining = jnp.maximum(1 - shrinkage * (self.axes**2).sum(axis=0), 0.0)
+        root = shrinkage / (1 + jnp.sqrt(remaining))
+        deviation = standard - (root * (standard @ self.axes)) @ self.axes.T
+        v = self.mean[node] @ self.axes.T + jnp.sqrt(self.prior_variance[node, None]) * deviation
+        scale, shape = jnp.exp(self.log_scale[node]), (len(response), n)
+        prior = self.offset[:, None] + self.design @ v.T
+        prior += scale * kalman.simulate(self.model, keys[2], n)
+        errors = scale * jnp.sqrt(white)[:, None] * jax.random.normal(keys[3], shape)
+        gaps = response[:, None] - prior - errors
+        latent = prior + gaps - kalman.smooth(self.model, self.seen, gaps)[0]
+        latent += jnp.sqrt(nugget)[:, None] * jax.random.normal(keys[4], shape)
+        return latent, scale**2 * noise[:, None]
+
+    def linear(self, offset: Array, design: Array) -> Gaussians:
+        """The posterior of `offset + design @ v`."""
+        along, gram = design @ self.axes, design @ design.T
+        covariance = gram - jnp.einsum("ir,nr,jr->nij", along, self.shrinkage, along)
+        jitter = 1e3 * jnp.finfo(gram.dtype).eps * jnp.diag(jnp.diag(gram) + 1e-12)
+        root = jnp.linalg.cholesky(covariance + jitter) * self.prior_variance[:, None, None] ** 0.5
+        return Gaussians(self.log_terms, offset + self.mean @ along.T, root)
+
+
+def posterior(
+    process: Process,
+    weights: SharedWeights,
+    levels: Levels,
+    rows: Rows,
+    working: Working | None,
+    tail: Array | None = None,
+) -> Posterior:
+    """`rows` are in time order. `tail` is the prior weight of much wider coefficients."""
+    columns, seen = rows.columns, rows.real
+    level_mean, crossed, nested = process.level_effects(levels, columns)
+    shared, observed = process.shared_design(columns), observe(process, rows, working, crossed)
+    offset = shared @ weights.mean + level_mean
+    of_levels = nested * coefficient_design(columns)[:, : process.terms.moved]
+    design = jnp.hstack([process.own_design(columns), of_levels, shared @ weights.root])
+    model = process.state_space(columns, observed.variance)
+    stacked = jnp.column_stack([design, observed.response - offset])
+    white, log_determinant = kalman.whiten(model, seen, stacked)
+    left, singular, right = jnp.linalg.svd(white[:, :-1], full_matrices=False)
+    rotated = white[:, -1] @ left
+    squares = white[:, -1] @ white[:, -1]
+    spectrum = Spectrum(seen.sum() * 1.0, squares, singular**2, (singular * rotated) ** 2)
+
+    def nodes(width: Array, weight: Array) -> tuple[Array, ...]:
+        prior = process.scale_prior._replace(width=width)
+        log_scale, log_terms = prior.quadrature(spectrum)
+        log_terms += jnp.log(weight) + observed.log_jacobian - log_determinant
+        shrinkage = prior.shrinkage(log_scale, spectrum.eigenvalues)
+        return log_terms, log_scale, prior.coefficient_variance(log_scale), shrinkage
+
+    mixture = [[1.0], [1.0]] if tail is None else [[1.0, _TAIL_WIDTH], [1 - tail, tail]]
+    *by_node, shrinkage = merge_axes(jax.vmap(nodes)(*jnp.array(mixture)))
+    coefficients = (right.T * singular, shrinkage * rotated, shrinkage)
+    return Posterior(*by_node, *coefficients, offset, design, model, observed, seen)
+
+
+def coefficients(
+    process: Process, weights: SharedWeights, levels: Levels, columns: Columns, found: Posterior
+) -> Gaussians:
+    """The task's intercept and slopes, and the coefficients of `shared`."""
+    terms = process.terms
+    own, n = 1 + terms.features, 1 + terms.features + terms.shared
+    # Each is the linear predictor of a row that has that column alone.
+    unit = jnp.eye(n)
+    at = jax.tree.map(lambda column: jnp.repeat(column[:1], n, axis=0), columns)
+    at |= {"shared": unit[:, own:]}
+    known = found.seen.any()
+    if terms.labels:
+        groups = jnp.array([not label.attribute for label in terms.labels])
+        unseen = jnp.array([label.levels for label in terms.labels])
+        at["labels"] = jnp.where(groups | ~known, unseen, at["labels"])
+    at["attributes"] = known * matrix(at, "attributes")
+    level_mean, _, nested = process.level_effects(levels, at)
+    linear = process.linear_design(unit[:, :own], at)
+    linear = jnp.pad(linear, [(0, 0), (0, len(weights.mean) - linear.shape[1])])
+    spread = jnp.exp(process.scale_prior.power * process.log_scale(at)[0])
+    first = spread * unit[:, :own] @ process.coefficient_root()
+    last = jnp.hstack([known * nested * unit[:, : terms.moved], linear @ weights.root])
+    between = jnp.zeros((n, len(found.axes) - own - last.shape[1]))
+    offset = linear @ weights.mean + level_mean * unit[:, 0]
+    return found.linear(offset, jnp.hstack([first, between, last]))
+
+
+def in_time_order(rows: Rows) -> tuple[Rows, Array]:
+    """The rows, and where each has gone."""
+    if "time" not in rows.columns:
+        return rows, jnp.arange(len(rows.real))
+    order = jnp.argsort(rows.columns["time"])
+    return rows.at(order), jnp.argsort(order)

@@ -1,0 +1,138 @@
+"""Gaussian processes in time, in time linear in the rows: the Kalman filter and smoother.
+
+Each function takes one series in time order, and treats many columns as observations at once.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float
+
+
+class StateSpace(NamedTuple):
+    """A stationary state of identity covariance, seen at each row through `loading`, with noise.
+
+    `transition` leads into each row from the one before. The state may have no dimensions.
+    """
+
+    transition: Float[Array, "row state state"]
+    loading: Float[Array, "row state"]
+    noise: Float[Array, " row"]  # a variance
+
+
+def state_space(
+    time: Float[Array, " row"],
+    noise: Float[Array, " row"],
+    exponential: tuple[Array, Array] | None = None,
+    matern: tuple[Array, Array] | None = None,
+) -> StateSpace:
+    """White noise, plus an Ornstein-Uhlenbeck and a Matern 3/2 process, each an (SD, range).
+
+    An SD may differ from row to row.
+    """
+    gaps, zeros = jnp.diff(time, prepend=time[:1]), jnp.zeros_like(time)
+    blocks, loading = [], []
+    if exponential is not None:
+        blocks.append([[jnp.exp(-gaps / exponential[1])]])
+        loading += [exponential[0] + zeros]
+    if matern is not None:
+        x = 3**0.5 * gaps / matern[1]
+        decay = jnp.exp(-x)
+        blocks.append([[decay * (1 + x), decay * x], [-decay * x, decay * (1 - x)]])
+        loading += [matern[0] + zeros, zeros]
+    entries: list[list[Array]] = []
+    for block in blocks:
+        before, after = len(entries), len(loading) - len(entries) - len(block)
+        entries += [[zeros] * before + row + [zeros] * after for row in block]
+    n, size = len(time), len(loading)
+    transition = jnp.array(entries, time.dtype).reshape(size, size, n).transpose(2, 0, 1)
+    return StateSpace(transition, jnp.array(loading, time.dtype).reshape(size, n).T, noise)
+
+
+def whiten(
+    model: StateSpace, seen: Bool[Array, " row"], columns: Float[Array, "row column"]
+) -> tuple[Float[Array, "row column"], Array]:
+    """`inv(L) @ columns` and `log det L`, where `L L'` is the covariance of the rows seen."""
+    innovations, variance, _ = _filter(model, seen, columns)
+    weight = jnp.where(seen, jax.lax.rsqrt(variance), 0.0)
+    return innovations * weight[:, None], jnp.where(seen, jnp.log(variance), 0.0).sum() / 2
+
+
+def smooth(
+    model: StateSpace, seen: Bool[Array, " row"], columns: Float[Array, "row column"]
+) -> tuple[Float[Array, "row column"], Float[Array, " row"]]:
+    """At every row, the columns less the process's posterior mean; and its posterior variance.
+
+    This is the backward recursion of Durbin and Koopman (2012, 4.4), which inverts no matrix.
+    """
+    innovations, variance, cross = _filter(model, seen, columns)
+    if not (size := model.loading.shape[1]):
+        return columns, jnp.zeros_like(variance)
+
+    def step(carry: tuple[Array, Array], row: tuple[Array, ...]) -> tuple[tuple[Array, Array], ...]:
+        (score, information), (transition, h, cross, precision, innovation) = carry, row
+        kept = jnp.eye(size) - precision * h[:, None] * cross
+        score = precision * h[:, None] * innovation + _product(kept, score)
+        information = precision * h[:, None] * h + _congruence(kept, information)
+        residual = innovation - (cross[:, None] * score).sum(axis=0)
+        spread = (cross * h).sum() - (cross[:, None] * information * cross).sum()
+        earlier = _product(transition.T, score), _congruence(transition.T, information)
+        return earlier, (residual, jnp.maximum(spread, 0.0))
+
+    start = jnp.zeros((size, columns.shape[1])), jnp.zeros((size, size))
+    rows = (model.transition, model.loading, cross, seen / variance, innovations)
+    return jax.lax.scan(step, start, rows, reverse=True)[1]
+
+
+def simulate(model: StateSpace, key: Array, n: int) -> Float[Array, "row draw"]:
+    """Draws of the process, without the noise."""
+    transition, (rows, size) = model.transition.at[0].set(0.0), model.loading.shape
+    if not size:
+        return jnp.zeros((rows, n))
+    # Not a Cholesky factor, as the disturbance is zero between rows at one time.
+    variances, axes = jnp.linalg.eigh(jnp.eye(size) - transition @ transition.mT)
+    roots = axes * jnp.sqrt(jnp.maximum(variances, 0.0))[:, None]
+
+    def step(state: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
+        transition, root, h, key = row
+        state = _product(transition, state) + _product(root, jax.random.normal(key, (size, n)))
+        return state, (h[:, None] * state).sum(axis=0)
+
+    steps = (transition, roots, model.loading, jax.random.split(key, rows))
+    return jax.lax.scan(step, jnp.zeros((size, n)), steps)[1]
+
+
+def _filter(model: StateSpace, seen: Array, columns: Array) -> tuple[Array, Array, Array]:
+    """Each row's innovations, their variance, and their covariance with the state."""
+    if not (size := model.loading.shape[1]):
+        return columns, model.noise, model.loading
+
+    def spread(explained: Array, row: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+        transition, h, noise, seen = row
+        explained = _congruence(transition, explained)  # the identity less the state's covariance
+        cross = h - (explained * h).sum(axis=1)
+        variance = jnp.maximum((cross * h).sum(), 0.0) + noise
+        return explained + seen / variance * cross[:, None] * cross, (variance, cross)
+
+    def innovate(mean: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
+        transition, h, gain, observed = row
+        mean = _product(transition, mean)
+        innovation = observed - (h[:, None] * mean).sum(axis=0)
+        return mean + gain[:, None] * innovation, innovation
+
+    variance, cross = jax.lax.scan(spread, jnp.zeros((size, size)), (*model, seen))[1]
+    rows = (model.transition, model.loading, cross * (seen / variance)[:, None], columns)
+    return jax.lax.scan(innovate, jnp.zeros((size, columns.shape[1])), rows)[1], variance, cross
+
+
+def _product(small: Array, other: Array) -> Array:
+    """A matrix product as elementwise operations, which are much faster on a batch of tiny ones."""
+    return sum(
+        (small[:, j, None] * other[j] for j in range(1, len(other))), small[:, :1] * other[0]
+    )
+
+
+def _congruence(small: Array, symmetric: Array) -> Array:
+    return _product(small, _product(small, symmetric).T)

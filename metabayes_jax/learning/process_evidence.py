@@ -1,0 +1,182 @@
+"""The evidence of all tasks under a Gaussian process prior, and its gradient.
+
+The shared weights couple the tasks. Given a Gaussian posterior for those, tasks are independent
+again, so the evidence is found as a variational lower bound, in two passes over them: one for that
+posterior and one for the gradient. The bound is the evidence itself if all tasks have one scale
+and every label is dense.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import stop_gradient
+from jax.scipy.linalg import cho_solve, solve_triangular
+from jax.scipy.special import logsumexp
+from jaxtyping import Float
+
+from ..data.tasks import Rows
+from ..inference.process import Working, observe
+from ..kernels import kalman
+from ..kernels.scale_mixture import Spectrum
+from ..model.terms import Terms
+from ..priors.process import Basis, Levels, Process, SharedWeights, level_positions
+from .process_hyperprior import Hyperprior
+
+
+class Setting(NamedTuple):
+    """What stays fixed during a fit.
+
+    Attributes:
+        level_rows: The number of rows at each level of the sparse labels.
+        probes: Random unit vectors, for Hutchinson's estimate of what their variances add.
+    """
+
+    basis: Basis
+    hyperprior: Hyperprior
+    level_rows: Float[Any, " level"]
+    probes: Float[Any, "level probe"]
+
+
+class Form(NamedTuple):
+    """`penalised` is False for plain maximum likelihood, with fixed effects and no hyperprior."""
+
+    terms: Terms
+    penalised: bool
+
+    def unpack(self, setting: Setting, theta: Array) -> tuple[Process, Levels, Array]:
+        """The model, and the levels' posterior with its divergence from their prior.
+
+        After the hyperparameters, `theta` has each level's mean and log SD, roughly whitened.
+        """
+        terms, n = self.terms, len(setting.level_rows)
+        h, mean, log_sd = jnp.split(theta, [len(theta) - 2 * n, len(theta) - n])
+        process = Process(terms, setting.basis, setting.hyperprior.at(h))
+        label = np.repeat(terms.sparse, [terms.labels[i].levels for i in terms.sparse]).astype(int)
+        prior = jnp.exp(process.h["label_sd"][label])
+        # A row's information: about that of its noise for a group, and less for an attribute.
+        nested = np.array([x.attribute for x in terms.labels], bool)[label]
+        variance = jnp.exp(2 * process.h["noise"]) if terms.noise else 2.0
+        variance += jnp.exp(2 * process.h["drift_sd"]) if terms.time else 0.0
+        variance += nested * jnp.exp(2 * process.h["coefficient_sd"][0])
+        unit = jax.lax.rsqrt(1 + prior**2 * setting.level_rows / variance)
+        mean, sd = unit * mean, unit * jnp.exp(log_sd / 2**0.5)
+        divergence = ((mean**2 + sd**2 - 1) / 2 - jnp.log(sd)).sum()
+        return process, Levels(prior * mean, prior * sd), divergence
+
+    def random(self, size: int) -> np.ndarray:
+        """Which of the weights have a prior."""
+        terms = self.terms
+        fixed = 1 + terms.features + terms.shared + terms.attributes * terms.moved
+        return self.penalised | (np.arange(size) >= fixed)
+
+
+class Scales(NamedTuple):
+    """Each task's posterior of the log of its scale, on quadrature nodes."""
+
+    nodes: Float[Any, "*task node"]
+    weights: Float[Any, "*task node"]
+
+
+def _whitened(
+    process: Process, levels: Levels, setting: Setting, rows: Rows, working: Working | None
+) -> tuple[Array, Array, Array, Array]:
+    """`Z`; `X` beside the response; the probes; and the evidence's terms that are none of those."""
+    columns, terms = rows.columns, process.terms
+    observed = observe(process, rows, working, jnp.zeros(()))
+    response, probes = observed.response, jnp.zeros((len(rows.real), 0))
+    if terms.sparse:
+        at = level_positions(terms, columns)
+        response -= levels.mean[at].sum(axis=1)
+        probes = (levels.sd[at, None] * setting.probes[at]).sum(axis=1)
+    own, shared = process.own_design(columns), process.shared_design(columns)
+    model = process.state_space(columns, observed.variance)
+    stacked = jnp.column_stack([own, shared, response, probes])
+    white, log_determinant = kalman.whiten(model, rows.real, stacked)
+    own, shared, probes = jnp.split(white, np.cumsum([own.shape[1], shared.shape[1] + 1]), axis=1)
+    return own, shared, probes, observed.log_jacobian - log_determinant
+
+
+@partial(jax.jit, static_argnums=0)
+def normal_equations(
+    form: Form, setting: Setting, theta: Array, rows: Rows, working: Working | None, scales: Scales
+) -> Array:
+    """A chunk's `[X y]' inv(V) [X y]`, averaged over its tasks' scales."""
+    process, levels, _ = form.unpack(setting, theta)
+
+    def one(rows: Rows, working: Working | None, scales: Scales) -> tuple[Array, Array]:
+        own, shared, *_ = _whitened(process, levels, setting, rows, working)
+        eigenvalues, axes = jnp.linalg.eigh(own.T @ own)
+        precision = scales.weights * jnp.exp(-2 * scales.nodes)
+        shrinkage = precision @ process.scale_prior.shrinkage(scales.nodes, jnp.abs(eigenvalues))
+        explained = jnp.sqrt(shrinkage)[:, None] * (axes.T @ (own.T @ shared))
+        return jnp.sqrt(precision.sum()) * shared, explained
+
+    whole, explained = (x.reshape(-1, x.shape[2]) for x in jax.vmap(one)(rows, working, scales))
+    return whole.T @ whole - explained.T @ explained
+
+
+@partial(jax.jit, static_argnums=0)
+def solve(form: Form, setting: Setting, theta: Array, gram: Array) -> tuple[SharedWeights, Array]:
+    """The weights' posterior; and the bound's terms that belong to no task, with a gradient."""
+    random = form.random(len(gram) - 1)
+    both, identity = random & random[:, None], jnp.eye(len(random))
+
+    def terms(theta: Array) -> tuple[Array, tuple[Array, SharedWeights]]:
+        process, _, divergence = form.unpack(setting, theta)
+        prior = process.precision() * both
+        precision = gram[:-1, :-1] + stop_gradient(prior)
+        precision += 100 * jnp.finfo(gram.dtype).eps * identity * (jnp.diag(precision) + 1)
+        mean = cho_solve((jnp.linalg.cholesky(precision), True), gram[:-1, -1])
+        factor = jnp.linalg.cholesky(jnp.where(both, precision, identity))
+        root = solve_triangular(factor, identity * random, lower=True).T
+        prior_factor = jnp.linalg.cholesky(jnp.where(both, prior, identity))
+        divergence += (mean @ prior @ mean + (root * (prior @ root)).sum() - random.sum()) / 2
+        divergence += jnp.log(jnp.diag(factor) / jnp.diag(prior_factor)).sum()
+        penalty = form.penalised * setting.hyperprior.log_density(process.h)
+        return penalty - divergence, (penalty, SharedWeights(mean, root))
+
+    (value, (penalty, weights)), gradient = jax.value_and_grad(terms, has_aux=True)(theta)
+    return weights, jnp.concatenate([jnp.stack([penalty, value]), gradient])
+
+
+@partial(jax.jit, static_argnums=0)
+def task_terms(
+    form: Form,
+    setting: Setting,
+    theta: Array,
+    weights: SharedWeights,
+    rows: Rows,
+    working: Working | None,
+) -> tuple[Array, Scales]:
+    """A chunk's terms of the bound, followed by their gradient; and its tasks' scales."""
+    # The expected square of `y - X beta` is the squared norm of `[X y] @ moments`.
+    moments = jax.scipy.linalg.block_diag(weights.root, jnp.ones((1, 1)))
+    moments = moments.at[:-1, -1].set(-weights.mean)
+
+    def one(process: Process, levels: Levels, rows: Rows, working: Working | None) -> Any:
+        own, shared, probes, constant = _whitened(process, levels, setting, rows, working)
+        residuals, gram = jnp.hstack([shared @ moments, probes]), own.T @ own
+        # Eigenvectors have no derivative where eigenvalues tie. So they are held fixed, and the
+        # change in the matrix, which is zero in value, enters to first order.
+        eigenvalues, axes = jnp.linalg.eigh(stop_gradient(gram))
+        change = axes.T @ (gram - stop_gradient(gram)) @ axes
+        cross = axes.T @ (own.T @ residuals)
+        cross, eigenvalues = cross @ cross.T, jnp.abs(eigenvalues) + jnp.diag(change)
+        task = Spectrum(rows.real.sum() * 1.0, (residuals**2).sum(), eigenvalues, jnp.diag(cross))
+        nodes, log_terms = process.scale_prior.quadrature(task)
+        shrinkage = process.scale_prior.shrinkage(nodes, eigenvalues) * jnp.exp(-nodes)[:, None]
+        off_diagonal = cross * change * (1 - jnp.eye(len(change)))
+        log_terms -= ((shrinkage @ off_diagonal) * shrinkage).sum(axis=1) / 2
+        value = jnp.where(rows.real.any(), logsumexp(log_terms) + constant, 0.0)
+        return value, Scales(nodes, jax.nn.softmax(log_terms))
+
+    def summed(theta: Array) -> tuple[Array, Scales]:
+        values, scales = jax.vmap(partial(one, *form.unpack(setting, theta)[:2]))(rows, working)
+        return values.sum(), scales
+
+    (value, scales), gradient = jax.value_and_grad(summed, has_aux=True)(theta)
+    return jnp.append(value, gradient), scales

@@ -1,0 +1,152 @@
+"""Where the fit of a Gaussian process starts: its inducing points, and its hyperprior."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from ..data.tasks import Ragged
+from ..distributions.box_cox import BoxCox
+from ..model.terms import Terms
+from ..priors.process import BUMPS, Basis, Hyperparameters, inputs
+from ..runtime.devices import gather, total
+
+_KNOTS = 24
+_BEYOND = np.array([0.05, 0.15, 0.4, 1.0])  # further knots on each side, in widths of the range
+_INDUCING, _OWN_INDUCING = (32, 48), 12
+_CLUSTERED, _LLOYD_STEPS = 2048, 10
+_HEAVY_TAILED, _DF = ("scale_effects",), 3.0  # most are near zero, and a few may be large
+
+
+class Hyperprior(NamedTuple):
+    """Independent normals. `theta` is the hyperparameters less `centre`, as one vector."""
+
+    centre: Hyperparameters
+    sd: Hyperparameters
+
+    @property
+    def scales(self) -> np.ndarray:
+        return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(self.sd)])
+
+    def at(self, theta: Array) -> Hyperparameters:
+        centre, unravel = ravel_pytree(self.centre)
+        return unravel(centre + theta)
+
+    def log_density(self, h: Hyperparameters) -> Array:
+        squares = {k: ((h[k] - self.centre[k]) / self.sd[k]) ** 2 for k in h}
+        for name in squares.keys() & _HEAVY_TAILED:
+            squares[name] = (_DF + 1) * jnp.log1p(squares[name] / _DF)
+        return -sum((part.sum() for part in squares.values()), jnp.zeros(())) / 2
+
+
+def hyperprior(terms: Terms, basis: Basis, tasks: Ragged) -> Hyperprior:
+    """For standardised columns. `tasks` are in time order."""
+    k, zeros, seasons = terms.features, np.zeros, len(terms.harmonics)
+    dense = len(terms.dense(attribute=True))
+    table: dict[str, tuple[Any, float]] = {
+        "coefficient_sd": (np.array([-0.7] + [-2.0] * k), 1.5),
+        "correlation": (zeros(k * (k + 1) // 2), 0.7),
+        "effect_sd": (np.tile([-2.0] + [-3.0] * (terms.moved - 1), (terms.attributes, 1)), 1.2),
+        "label_sd": (zeros(len(terms.labels)) - 1.7, 1.2),
+        "label_slope_sd": (zeros((dense, terms.moved - 1)) - 3.0, 1.2),
+    }
+    if terms.noise is not None or terms.overdispersed:
+        table["noise"] = (-1.7 if terms.time else -0.9, 1.5)
+    if terms.scale_by_task:
+        table["scale_sd"] = (np.log(0.35), 0.3)
+        table["scale_effects"] = (zeros(terms.attribute_terms), 0.1)
+    if terms.transform == "auto":
+        table["power"] = (0.6, 0.6)
+    if terms.time:
+        gap, span = _gap_and_span(tasks)
+        table |= {"drift_sd": (-2.0, 1.5), "drift_range": (np.log(1.4 * (gap * span) ** 0.5), 1.5)}
+    if terms.curves and terms.time:
+        table |= {"smooth_sd": (-2.0, 1.5), "smooth_range": (np.log(span / 2), 1.2)}
+        table |= {"curve_sd": (-1.5, 1.5), "curve_range": (0.3, 1.2)}
+        table["drift_bumps"] = (zeros(BUMPS), 0.2)
+    if terms.curves and terms.noise is not None:
+        table["scale_power"] = (0.7, 0.4)
+        table["noise_slopes"] = (zeros(k + terms.shared), 0.3)
+        table["noise_bumps"] = (zeros(BUMPS), 0.4)
+    if not k:
+        table.pop("noise_bumps", None)
+    if len(basis.inducing):
+        ranges = zeros(terms.inputs) + max(1.0, np.log(terms.inputs) / 2)
+        table |= {"surface_sd": (-2.0, 1.5), "surface_range": (ranges, 1.2)}
+    if len(basis.own_inducing):
+        table |= {"own_sd": (-2.0, 1.5), "own_range": (zeros(k - terms.time) + 0.7, 1.2)}
+    for name, sd in (("season", -1.5), ("own_season", -2.5)) if seasons else ():
+        table[f"{name}_sd"] = (zeros(seasons) + sd, 1.5)
+        table[f"{name}_decay"] = (zeros(seasons) + 1.0, 0.7)
+    centre = {name: np.array(mean, float) for name, (mean, _) in table.items()}
+    return Hyperprior(centre, {k: np.full(centre[k].shape, sd) for k, (_, sd) in table.items()})
+
+
+def _gap_and_span(tasks: Ragged) -> tuple[float, float]:
+    """The mean time between a task's rows, and from its first to its last."""
+    time = tasks.rows.columns["time"]
+    gaps = np.diff(time)[np.diff(tasks.owner) == 0]
+    spans = time[tasks.starts + tasks.sizes - 1] - time[tasks.starts]
+    whole, steps, n = total(np.array([spans.sum(), np.sum(gaps > 0), np.sum(spans > 0)]))
+    return (whole / steps, whole / n) if steps else (1.0, 1.0)
+
+
+def choose_basis(terms: Terms, tasks: Ragged) -> Basis:
+    """The same whatever the order of the rows."""
+    columns = tasks.rows.columns
+    knots = inducing = own = np.zeros((0, 1))
+    if terms.curves and terms.inputs:
+        points = _spread_inputs(terms, columns)
+        if terms.time:
+            ends = gather(np.array([columns["time"].min(), columns["time"].max()]))
+            times = np.unique(np.append(points[:, 0], ends.round(6)))
+            inner, reach = np.quantile(times, np.linspace(0, 1, _KNOTS)), np.ptp(times) * _BEYOND
+            if len(times) <= _KNOTS:
+                inner = np.resize(times, _KNOTS)
+            knots = np.concatenate([times[0] - reach, inner, times[-1] + reach])[:, None]
+        if terms.inputs > terms.time:
+            inducing = _cluster(points, _INDUCING[terms.features + terms.shared > 3])
+        if terms.features > terms.time:
+            own = _cluster(points[:, int(terms.time) : terms.features], _OWN_INDUCING)
+    return Basis(knots, inducing, own, terms.transform and _box_cox(terms, columns["y"]))
+
+
+def _spread_inputs(terms: Terms, columns: dict[str, np.ndarray]) -> np.ndarray:
+    """The inputs of a systematic sample of each process's rows."""
+    names = [name for name in ("features", "shared", "attributes", "labels") if name in columns]
+    order = np.lexsort(np.hstack([columns[name] for name in names]).round(6).T[::-1])
+    chosen = order[np.linspace(0, len(order) - 1, _CLUSTERED).astype(int)]
+    found = np.asarray(_inputs(terms, {name: column[chosen] for name, column in columns.items()}))
+    return np.vstack(gather(found.astype(float).round(6)))
+
+
+_inputs = partial(jax.jit, static_argnums=0)(inputs)
+
+
+def _cluster(points: np.ndarray, n: int) -> np.ndarray:
+    """The centres of k-means. They repeat if the points are few, so that their number is fixed."""
+    from scipy.cluster.vq import vq  # slow to import
+
+    points = np.unique(points, axis=0)
+    centres = points[np.resize(np.random.default_rng(0).permutation(len(points)), n)]
+    for _ in range(_LLOYD_STEPS):
+        members = vq(points, centres)[0] == np.arange(n)[:, None]
+        sizes = members.sum(axis=1, keepdims=True)
+        centres = np.where(sizes > 0, members @ points / np.maximum(sizes, 1), centres)
+    return centres
+
+
+def _box_cox(terms: Terms, y: np.ndarray) -> BoxCox:
+    logs = np.log(y)
+    n, *sums = total(np.array([len(y), logs.sum(), logs @ logs, y.sum(), y @ y]))
+    mean_log, square_log, mean, square = np.array(sums) / n
+    centre, sd_log = np.exp(mean_log), np.sqrt(max(square_log - mean_log**2, 1e-12))
+    unit = min(sd_log, np.sqrt(max(square - mean**2, 1e-12)) / centre)
+    ends = gather(np.array([y.min(), y.max()]))
+    below, above = (1e-30, 100.0) if terms.transform == "log" else (0.25, 1.5)
+    parts = (0.0, centre, unit, below * ends.min(), above * ends.max())
+    return BoxCox(*map(np.array, parts))

@@ -1,0 +1,280 @@
+"""`GaussianProcess`: for `Curves`, and for a `Regression` with time, attributes or groups."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from jax.scipy.special import logsumexp, ndtr
+from jaxtyping import Float
+
+from ..data.tasks import Rows
+from ..distributions import stack
+from ..distributions.box_cox import BoxCoxNormal
+from ..errors import ModelError
+from ..inference import working
+from ..inference.process import Marginals, Posterior, coefficients, in_time_order, posterior
+from ..inference.results import Adapted, Atoms
+from ..kernels.axes import choose, merge_axes, take
+from ..learning.process import ROW_COST, fit_process
+from ..learning.training import Training
+from ..model.program import Program, Values
+from ..priors.gaussian import Gaussians
+from ..priors.process import Process, ProcessPrior, SharedWeights
+from .base import CONDITIONED, Method
+
+_POINTS = 2048
+_LINK_NODES = np.linspace(-5.5, 5.5, 192)  # SDs of the linear predictor
+_FEW_NODES = 3.0
+_PRECISION_NODES = np.linspace(-9.0, 2.25, 16)  # the log of Student-t noise's precision
+_CONFLICT = 1e-3
+
+
+class ProcessBelief(NamedTuple):
+    """Led by (draw, node). Predictions also need the task's rows, and so do not use it."""
+
+    coefficients: Gaussians  # the intercept and slopes, then those of the shared columns
+    log_noise: Float[Array, "draw node"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GaussianProcess(Method):
+    """A Gaussian process for each task, about a shared mean, in time linear in the rows.
+
+    Args:
+        calibrate: Whether to allow for uncertainty in the prior, and for unusual tasks. For a
+            `Regression`, False is plain maximum likelihood.
+    """
+
+    calibrate: bool = True
+    learns_prior: ClassVar[bool] = True
+    conditions_on_rows: ClassVar[bool] = True
+
+    def fit(self, program: Program, training: Training) -> tuple[ProcessPrior, dict[str, Any]]:
+        if training.steps == 0:
+            raise ModelError("This model has no written prior to keep, so steps must be positive.")
+        prior, info = fit_process(program, training, self.calibrate)
+        point = jax.device_get(_mean_sites(program, prior))
+        return prior._replace(params=point), info
+
+    def infer(self, program: Program, state: ProcessPrior, rows: Rows, key: Array) -> Adapted:
+        rows = in_time_order(rows)[0]
+
+        def one(process: Process, weights: SharedWeights, found: Posterior) -> Any:
+            gaussians = coefficients(process, weights, state.levels, rows.columns, found)
+            attributes = rows.real.any() * process.log_scale(rows.columns)[0]
+            log_noise = process.h.get("noise", 0.0) + attributes + found.log_scale
+            return ProcessBelief(gaussians, log_noise), _p_value(process, found)
+
+        (gaussians, log_noise), p_values = _each_draw(program, state, rows, one)
+        log_terms = gaussians.log_weights - np.log(len(log_noise))
+        log_weights = log_terms - (log_evidence := logsumexp(log_terms))
+        belief = ProcessBelief(gaussians._replace(log_weights=log_weights), log_noise)
+        flags = {"impossible": ~jnp.isfinite(log_evidence), "conflict": p_values.mean() < _CONFLICT}
+        return Adapted(belief, log_evidence, flags)
+
+    def condition(
+        self, program: Program, state: ProcessPrior, rows: Rows, key: Array, n: int | None
+    ) -> Any:
+        rows, back = in_time_order(rows)
+
+        def one(process: Process, weights: SharedWeights, found: Posterior) -> Any:
+            return found.log_terms, found.marginals() if n is None else found.sample(key, n)
+
+        log_terms, found = _each_draw(program, state, rows, one)
+        if n is None:
+            log_weights = jnp.tile(jax.nn.log_softmax(log_terms.ravel()), (len(back), 1))
+            return log_weights, jax.tree.map(lambda x: x.swapaxes(0, 1)[back], found)
+        draw = choose(jax.random.fold_in(key, 1), jax.nn.log_softmax(logsumexp(log_terms, 1)), n)
+        predictor, noise = (x[draw, :, jnp.arange(n)].T[back] for x in found)
+        if program.terms.noise == "student_t":
+            half = program.shared(state.params)["df"] / 2
+            noise *= half / jax.random.gamma(jax.random.fold_in(key, 2), half, noise.shape)
+        return jnp.tile(draw, (len(back), 1)), predictor, noise
+
+    def predictive(
+        self,
+        program: Program,
+        state: ProcessPrior,
+        belief: ProcessBelief,
+        columns: dict[str, Any],
+        target: str,
+        key: Array,
+    ) -> tuple[Array, Any]:
+        log_weights, marginals = columns[CONDITIONED]
+        mean, variance, noise = Marginals(*(x.reshape(len(x), -1).T for x in marginals))
+        log_weights, draws = log_weights[0], len(state.weights.mean)
+        draw = np.arange(len(mean)) // (len(mean) // draws)
+        if program.terms.noise is None:
+            predictor = mean[0] + jnp.sqrt(variance[0]) * _LINK_NODES.copy()[:, None]
+            log_weights = jax.nn.log_softmax(-(_LINK_NODES**2) / 2)
+            return log_weights, _linked(program, state, columns, predictor)
+        if program.terms.noise == "student_t":
+            half = program.shared(state.params)["df"] / 2
+            # The nodes close up as the degrees of freedom grow.
+            nodes = _PRECISION_NODES.copy() * jnp.minimum(1, (2 / half) ** 0.6)
+            mixing = jax.nn.log_softmax(half * (nodes - jnp.exp(nodes)))
+            log_weights = (log_weights[:, None] + mixing).ravel()
+            noise = merge_axes(noise[:, None] * jnp.exp(-nodes)[:, None])
+            mean, variance, draw = (
+                jnp.repeat(x, len(nodes), axis=0) for x in (mean, variance, draw)
+            )
+        return log_weights, _normal(program, state, columns, draw, mean, variance + noise)
+
+    def joint_predictive(
+        self,
+        program: Program,
+        state: ProcessPrior,
+        belief: ProcessBelief,
+        columns: dict[str, Any],
+        target: str,
+        key: Array,
+        n: int,
+    ) -> Any:
+        draw, predictor, noise = (x.T for x in columns[CONDITIONED])
+        if program.terms.noise is None:
+            return _linked(program, state, columns, predictor)
+        return _normal(program, state, columns, draw[:, 0], predictor, noise)
+
+    def atoms(
+        self, program: Program, state: ProcessPrior, belief: ProcessBelief, key: Array
+    ) -> Atoms:
+        which, standard, log_weights = merge_axes(belief.coefficients).points(_POINTS)
+        return Atoms(log_weights, _sites(program, state, belief, which, standard, key))
+
+    def draw(
+        self, program: Program, state: ProcessPrior, belief: ProcessBelief, key: Array, n: int
+    ) -> Values:
+        keys, (log_weights, mean, _) = jax.random.split(key, 3), merge_axes(belief.coefficients)
+        standard = jax.random.normal(keys[0], (n, mean.shape[1]))
+        return _sites(program, state, belief, choose(keys[1], log_weights, n), standard, keys[2])
+
+    def estimates(self, program: Program, state: ProcessPrior) -> Values:
+        terms, unit = program.terms, _unit(state)
+        h, weights = jax.tree.map(lambda x: x.mean(axis=0), (state.hyperparameters, state.weights))
+        found = {"label_sd": unit * jnp.exp(h["label_sd"])}
+        for name in {"drift", "smooth"} & {k.removesuffix("_sd") for k in h}:
+            found[f"{name}_sd"] = unit * jnp.exp(h[f"{name}_sd"])
+            found[f"{name}_range"] = jnp.exp(h[f"{name}_range"])
+        found |= {name: h[name] for name in ("power", "scale_effects") if name in h}
+        if terms.overdispersed:
+            found["overdispersion"] = jnp.exp(h["noise"])
+        effects, groups = _effects(program, unit * weights.mean)
+        return found | {"effects": effects, "groups": groups}
+
+    def has_tails(self, state: ProcessPrior) -> bool:
+        return state.tail is not None
+
+    def low_sample_size(self, program: Program, belief: ProcessBelief, sample_size: Any) -> Any:
+        return program.terms.noise is None and sample_size < _FEW_NODES
+
+    def row_cost(self, state: ProcessPrior) -> int:
+        return ROW_COST
+
+
+def _each_draw(program: Program, state: ProcessPrior, rows: Rows, fn: Callable[..., Any]) -> Any:
+    """`fn(process, weights, posterior)` under each draw of the hyperparameters."""
+
+    def one(draw: Any) -> Any:
+        process, weights = Process(program.terms, state.basis, draw[0]), draw[1]
+        rest = working.converge(program, process, weights, state.levels, state.params, rows)
+        found = posterior(process, weights, state.levels, rows, rest, state.tail)
+        if rest is not None:
+            correction = working.correction(program, state.params, rows, rest, found)
+            found = found._replace(log_terms=found.log_terms + correction)
+        return fn(process, weights, found)
+
+    return jax.lax.map(one, (state.hyperparameters, state.weights))
+
+
+def _p_value(process: Process, found: Posterior) -> Array:
+    """The prior's chance of coefficients, or of a scale, as far out as this task's."""
+    weights = jax.nn.softmax(found.log_terms)
+    # Each posterior mean, in units of its SD over the tasks that the prior's body would give.
+    eigenvalues = (found.axes**2).sum(axis=0)
+    explained = weights @ (found.shrinkage * eigenvalues)
+    squares = (weights @ found.mean) ** 2 * eigenvalues
+    variance = process.scale_prior.coefficient_variance(found.log_scale) @ weights
+    furthest = jnp.sqrt(jnp.max(squares / jnp.maximum(variance * explained, 1e-30)))
+    p_value = 2 * ndtr(-furthest) * jnp.maximum(explained.sum(), 1)
+    if (sd := process.scale_prior.sd) is None:
+        return p_value
+    return jnp.minimum(p_value, 2 * ndtr(-(weights @ found.log_scale) / sd))
+
+
+def _unit(state: ProcessPrior) -> Any:
+    """Of the transformed target, in those of the target itself near its geometric mean."""
+    box_cox = state.basis.box_cox
+    return 1.0 if box_cox is None else box_cox.centre * box_cox.unit
+
+
+def _effects(program: Program, weights: Array) -> tuple[Array, Array]:
+    """The attributes' effects on each coefficient, and those of the dense groups' levels."""
+    terms = program.terms
+    sizes = [1 + terms.features + terms.shared, terms.attribute_terms * terms.moved]
+    sizes.append(sum(terms.labels[i].levels for i in terms.dense(attribute=False)))
+    _, effects, groups, _ = jnp.split(weights, np.cumsum(sizes), axis=-1)
+    return effects.reshape(*weights.shape[:-1], terms.attribute_terms, terms.moved), groups
+
+
+def _sites(
+    program: Program,
+    state: ProcessPrior,
+    belief: ProcessBelief,
+    which: Array,
+    standard: Array,
+    key: Array,
+) -> Values:
+    terms, unit, (gaussians, log_noise) = program.terms, _unit(state), merge_axes(belief)
+    intercept, slopes, shared = jnp.split(
+        unit * gaussians.at(which, standard), [1, 1 + terms.features], axis=1
+    )
+    centre = 0.0 if state.basis.box_cox is None else state.basis.box_cox.centre
+    draw = which // belief.log_noise.shape[1]
+    noise = jax.random.normal(key, (len(which), state.weights.mean.shape[1]))
+    weights = state.weights.mean[:, None] + noise @ state.weights.root.mT
+    effects, groups = _effects(program, unit * weights[draw, jnp.arange(len(which))])
+    values = {"intercept": centre + intercept[:, 0], "slopes": slopes, "shared": shared}
+    values["noise"] = unit * jnp.exp(log_noise[which])
+    sites = {name: values[name] for name in values if name in program.latents | program.params}
+    return sites | {"effects": effects, "groups": groups}
+
+
+@jax.jit(static_argnums=0)
+def _mean_sites(program: Program, state: ProcessPrior) -> Array:
+    """`phi`, with the shared coefficients and any shared noise at their estimates."""
+    terms, pieces = program.terms, program.split(state.params, program.params)
+    if "shared" in pieces:
+        mean = state.weights.mean.mean(axis=0)
+        pieces["shared"] = _unit(state) * mean[1 + terms.features :][: terms.shared]
+    if "noise" in pieces:
+        pieces["noise"] = state.hyperparameters["noise"].mean()
+    return jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, pieces.values())])
+
+
+def _linked(program: Program, state: ProcessPrior, columns: dict[str, Any], at: Array) -> Any:
+    def distribution(predictor: Array) -> Any:
+        values = working.at_predictor(program, state.params, predictor)
+        return program.distributions(values, columns)["y"]
+
+    return stack(distribution, at, program.analysis.families["y"])
+
+
+def _normal(
+    program: Program,
+    state: ProcessPrior,
+    columns: dict[str, Any],
+    draw: Any,
+    mean: Array,
+    variance: Array,
+) -> Any:
+    """A stack of normal distributions for the transformed target."""
+    sd = jnp.sqrt(variance)
+    if state.basis.box_cox is None:
+        return jax.vmap(dist.Normal)(mean + columns.get("offset", 0.0), sd)
+    each = jax.vmap(lambda h: Process(program.terms, state.basis, h).box_cox)(state.hyperparameters)
+    return jax.vmap(BoxCoxNormal)(mean, sd, take(each, draw))

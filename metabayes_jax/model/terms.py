@@ -1,0 +1,94 @@
+"""The terms of a latent Gaussian model, whose rows or tasks are not independent."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from ..errors import ModelError
+
+_DENSE_LEVELS, _DENSE_EFFECTS = 64, 256
+
+
+class Roles(NamedTuple):
+    """The columns that order a task's rows, and that describe it before its first row."""
+
+    time: Hashable | None = None
+    attributes: tuple[Hashable, ...] = ()
+
+    @classmethod
+    def of(cls, time: Any, attributes: Any, task: Any) -> "Roles":
+        """From the arguments of `fit`."""
+        if pd.api.types.is_list_like(time):
+            raise ModelError(f"time must name one column, not {time!r}.")
+        names = attributes if pd.api.types.is_list_like(attributes) else [attributes]
+        roles = cls(time, tuple(name for name in names if name is not None))
+        if time is not None and time in (task if isinstance(task, list) else [task]):
+            raise ModelError(f"{time!r} tells the tasks apart, so it cannot also be the time.")
+        return roles
+
+
+class Label(NamedTuple):
+    """A column of labels with a random effect for each level. An unseen level has code `levels`."""
+
+    levels: int
+    attribute: bool
+
+
+class Terms(NamedTuple):
+    """What a model's columns hold, and which parts it has. All of it is fixed when compiling.
+
+    The columns are `y`, `features`, `shared`, `offset`, `trials`, `time`, `phases` (one for each
+    season), `attributes` (the numeric ones) and `labels` (codes). Any but `y` may be absent.
+
+    Attributes:
+        curves: Whether the mean and each task's departure are nonlinear. Time is then the first
+            feature.
+        noise: `normal` or `student_t`; None for a family with a link.
+        transform: `auto` for a Box-Cox transformation with a learned power, `log` or None.
+        overdispersed: Whether the linear predictor has white noise of its own.
+        features, shared, attributes: The number of columns in each.
+        harmonics: How many each season has.
+    """
+
+    curves: bool
+    time: bool
+    noise: str | None
+    scale_by_task: bool
+    transform: str | None
+    overdispersed: bool
+    features: int
+    shared: int
+    attributes: int
+    labels: tuple[Label, ...]
+    harmonics: tuple[int, ...]
+
+    @property
+    def moved(self) -> int:
+        """How many coefficients the attributes move linearly, from the intercept on."""
+        return 1 + (min(self.features, 1) if self.curves else self.features)
+
+    def is_dense(self, label: Label) -> bool:
+        """Whether its effects have a full posterior covariance, or are too many for that."""
+        effects = label.levels * (self.moved if label.attribute else 1)
+        return label.levels <= _DENSE_LEVELS and effects <= _DENSE_EFFECTS
+
+    def dense(self, *, attribute: bool) -> list[int]:
+        """Positions in `labels`."""
+        return [
+            i for i, x in enumerate(self.labels) if self.is_dense(x) and x.attribute == attribute
+        ]
+
+    @property
+    def sparse(self) -> list[int]:
+        return [i for i, label in enumerate(self.labels) if not self.is_dense(label)]
+
+    @property
+    def attribute_terms(self) -> int:
+        """The numeric attributes, and the levels of the dense labels among them."""
+        return self.attributes + sum(self.labels[i].levels for i in self.dense(attribute=True))
+
+    @property
+    def inputs(self) -> int:
+        """What a shared curve may depend on."""
+        return self.features + self.shared + self.attribute_terms

@@ -1,0 +1,285 @@
+"""A Gaussian process prior on each task, about a mean that all tasks share.
+
+With `z` the transformed target or the linear predictor, and `s` the task's scale,
+
+    z = X beta + (levels' effects) + s^power Z v + s (processes in time + noise)
+
+`X` holds linear terms, the effects of attributes and labels, and a basis for the shared curve.
+`Z` holds the task's own intercept and slopes, and a basis for its departure; `v` is N(0, I).
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from ..distributions.box_cox import BoxCox
+from ..kernels.kalman import StateSpace, state_space
+from ..kernels.scale_mixture import ScalePrior
+from ..model.terms import Terms
+
+# By name, as `learning/process_hyperprior.py` lists them. SDs and ranges are logarithms.
+Hyperparameters = dict[str, Any]
+Columns = dict[str, Any]
+BUMPS = 5  # Gaussian basis functions, for how the noise changes along the first feature
+_JITTER = 1e-5
+_LEAST_NOISE = 1e-5
+_FURTHEST = 2.5  # SDs of an input, beyond which the noise changes no more
+
+
+class Basis(NamedTuple):
+    """What the training rows fix before any fitting.
+
+    Attributes:
+        knots, inducing, own_inducing: The inducing points of the shared curve in time, of the
+            shared surface over all inputs, and of a task's departure over its other features.
+        box_cox: Its power is a hyperparameter. None if the target is not transformed.
+    """
+
+    knots: Float[Any, "point 1"]
+    inducing: Float[Any, "point input"]
+    own_inducing: Float[Any, "point feature"]
+    box_cox: BoxCox | None
+
+
+class SharedWeights(NamedTuple):
+    """The Gaussian posterior of `beta`."""
+
+    mean: Float[Any, "*draw weight"]
+    root: Float[Any, "*draw weight weight"]
+
+
+class Levels(NamedTuple):
+    """Independent Gaussian posteriors for the levels of the sparse labels, end to end."""
+
+    mean: Float[Any, " level"]
+    sd: Float[Any, " level"]
+
+
+class ProcessPrior(NamedTuple):
+    """`hyperparameters` and `weights` are led by draws from the hyperparameters' posterior.
+
+    Attributes:
+        params: The program's `phi`.
+        tail: The weight of a component with much wider coefficients, or None.
+    """
+
+    params: Any
+    basis: Basis
+    hyperparameters: Hyperparameters
+    weights: SharedWeights
+    levels: Levels
+    tail: Any = None
+
+
+class Process(NamedTuple):
+    """The model at one value of its hyperparameters. Its methods take one task's columns."""
+
+    terms: Terms
+    basis: Basis
+    h: Hyperparameters
+
+    @property
+    def box_cox(self) -> BoxCox | None:
+        found = self.basis.box_cox
+        return found and found._replace(power=self.h.get("power", 0.0))
+
+    @property
+    def scale_prior(self) -> ScalePrior:
+        sd = jnp.exp(self.h["scale_sd"]) if self.terms.scale_by_task else None
+        return ScalePrior(sd, self.h.get("scale_power", 0.0))
+
+    def transformed(self, columns: Columns) -> tuple[Array, Array]:
+        """The target less any offset, on the model's scale; and each row's log-Jacobian."""
+        y = columns["y"] - columns.get("offset", 0.0)
+        return (y, jnp.zeros_like(y)) if self.box_cox is None else self.box_cox(y)
+
+    def shared_design(self, columns: Columns) -> Float[Array, "row weight"]:
+        """`X`."""
+        terms, basis, h = self
+        parts = [self.linear_design(coefficient_design(columns), columns)]
+        parts += [_indicators(terms, columns, i) for i in terms.dense(attribute=False)]
+        if len(basis.knots):
+            parts.append(_matern(columns["features"][:, :1], basis.knots, h["curve_range"]))
+        if len(basis.inducing):
+            parts.append(_matern(inputs(terms, columns), basis.inducing, h["surface_range"]))
+        return jnp.hstack([*parts, _fourier(terms, columns)])
+
+    def linear_design(self, coefficients: Array, columns: Columns) -> Array:
+        """The first columns of `X`: mean coefficients, `shared`, and the attributes' effects."""
+        attributes = attribute_design(self.terms, columns)
+        effects = attributes[:, :, None] * coefficients[:, None, : self.terms.moved]
+        effects = effects.reshape(len(effects), self.terms.attribute_terms * self.terms.moved)
+        return jnp.hstack([coefficients, matrix(columns, "shared"), effects])
+
+    def precision(self) -> Float[Array, "weight weight"]:
+        """Of the prior on `beta`."""
+        terms, basis, h = self
+        slopes = np.full(terms.features + terms.shared, 1.0 if terms.curves else 10.0)
+        sds = [jnp.array([10.0, *slopes]), self._effect_sds().ravel()]
+        sds += [
+            jnp.full(terms.labels[i].levels, jnp.exp(h["label_sd"][i]))
+            for i in terms.dense(attribute=False)
+        ]
+        blocks = [jnp.diag(jnp.concatenate(sds) ** -2)]
+        for name, points in (("curve", basis.knots), ("surface", basis.inducing)):
+            if len(points):
+                blocks.append(_gram(points, h[f"{name}_range"]) * jnp.exp(-2 * h[f"{name}_sd"]))
+        return jax.scipy.linalg.block_diag(*blocks, jnp.diag(self._fourier_sds("season") ** -2))
+
+    def own_design(self, columns: Columns) -> Float[Array, "row coefficient"]:
+        """`Z`."""
+        terms, basis, h = self
+        parts = [coefficient_design(columns) @ self.coefficient_root()]
+        if len(points := basis.own_inducing):
+            cross = _matern(columns["features"][:, int(terms.time) :], points, h["own_range"])
+            inverse = jnp.linalg.inv(jnp.linalg.cholesky(_gram(points, h["own_range"])))
+            parts.append(jnp.exp(h["own_sd"]) * cross @ inverse.T)
+        parts.append(_fourier(terms, columns) * self._fourier_sds("own_season"))
+        return (
+            jnp.hstack(parts) * jnp.exp(self.scale_prior.power * self.log_scale(columns))[:, None]
+        )
+
+    def coefficient_root(self) -> Array:
+        """A root of the covariance of the intercept and slopes between tasks."""
+        size = 1 + self.terms.features
+        factor = jnp.eye(size).at[np.tril_indices(size, -1)].set(self.h["correlation"])
+        return (
+            factor * (jnp.exp(self.h["coefficient_sd"]) / jnp.linalg.norm(factor, axis=1))[:, None]
+        )
+
+    def log_scale(self, columns: Columns) -> Float[Array, " row"]:
+        """How far the attributes move the log of the task's scale."""
+        if "scale_effects" not in self.h:
+            return jnp.zeros_like(columns["y"])
+        attributes = attribute_design(self.terms, columns, centred=True)
+        return jnp.clip(attributes, -_FURTHEST, _FURTHEST) @ self.h["scale_effects"]
+
+    def white_noise(self, columns: Columns) -> Float[Array, " row"]:
+        """Its variance, for a task of scale 1."""
+        if "noise" not in self.h:
+            return jnp.zeros_like(columns["y"])
+        log_sd = self.h["noise"] + self.log_scale(columns)
+        if "noise_slopes" in self.h:
+            x = jnp.hstack([matrix(columns, "features"), matrix(columns, "shared")])
+            log_sd += jnp.clip(x, -_FURTHEST, _FURTHEST) @ self.h["noise_slopes"]
+        if "noise_bumps" in self.h:
+            log_sd += _bumps(columns) @ self.h["noise_bumps"]
+        return jnp.exp(2 * log_sd) + _LEAST_NOISE**2
+
+    def state_space(self, columns: Columns, noise: Array) -> StateSpace:
+        h, log_sd = self.h, self.log_scale(columns)
+        if "drift_bumps" in h:
+            log_sd += _bumps(columns) @ h["drift_bumps"]
+        parts = [
+            (jnp.exp(h[f"{name}_sd"] + log_sd), jnp.exp(h[f"{name}_range"]))
+            for name in ("drift", "smooth")
+            if f"{name}_sd" in h
+        ]
+        return state_space(columns.get("time", log_sd), noise, *parts)
+
+    def level_effects(self, levels: Levels, columns: Columns) -> tuple[Array, Array, Array]:
+        """What `X` leaves out: the sparse labels' effects, and the spread of any unseen level.
+
+        Returns each row's mean, the variance due to its groups, and the SD due to its attributes
+        in each coefficient that they move.
+        """
+        terms, n = self.terms, len(columns["y"])
+        mean, crossed, nested = jnp.zeros(n), jnp.zeros(n), jnp.zeros((n, terms.moved))
+        for i, label in enumerate(terms.labels):
+            unseen = columns["labels"][:, i] >= label.levels
+            variance = unseen[:, None] * self._label_sds(i) ** 2
+            if i in terms.sparse:
+                at = level_positions(terms, columns)[:, terms.sparse.index(i)]
+                mean += jnp.where(unseen, 0.0, levels.mean[at])
+                variance = variance.at[:, 0].add(jnp.where(unseen, 0.0, levels.sd[at] ** 2))
+            if label.attribute:
+                nested += variance
+            else:
+                crossed += variance[:, 0]
+        return mean, crossed, jnp.sqrt(nested)
+
+    def _label_sds(self, i: int) -> Array:
+        """For the intercept, and for the slopes that it moves."""
+        dense, sd = self.terms.dense(attribute=True), jnp.exp(self.h["label_sd"][i, None])
+        if i not in dense:
+            return jnp.pad(sd, (0, self.terms.moved - 1))
+        return jnp.append(sd, jnp.exp(self.h["label_slope_sd"][dense.index(i)]))
+
+    def _effect_sds(self) -> Float[Array, "attribute coefficient"]:
+        by_label = [
+            jnp.tile(self._label_sds(i), (self.terms.labels[i].levels, 1))
+            for i in self.terms.dense(attribute=True)
+        ]
+        return jnp.vstack([jnp.exp(self.h["effect_sd"]), *by_label])
+
+    def _fourier_sds(self, name: str) -> Array:
+        """They fall as a power of the frequency."""
+        sds = [
+            jnp.exp(self.h[f"{name}_sd"][i] - self.h[f"{name}_decay"][i] * np.log1p(np.arange(n)))
+            for i, n in enumerate(self.terms.harmonics)
+        ]
+        return jnp.concatenate([jnp.zeros(0), *sds, *sds])
+
+
+def matrix(columns: Columns, name: str) -> Array:
+    """An argument that the model may lack."""
+    return columns.get(name, np.zeros((len(columns["y"]), 0)))
+
+
+def coefficient_design(columns: Columns) -> Array:
+    return jnp.hstack([jnp.ones_like(columns["y"])[:, None], matrix(columns, "features")])
+
+
+def attribute_design(terms: Terms, columns: Columns, centred: bool = False) -> Array:
+    """The numeric attributes, and an indicator for each level of the dense labels among them."""
+    parts = [_indicators(terms, columns, i) for i in terms.dense(attribute=True)]
+    parts = [part - centred * part.mean(axis=1, keepdims=True) for part in parts]
+    return jnp.hstack([matrix(columns, "attributes"), *parts])
+
+
+def inputs(terms: Terms, columns: Columns) -> Float[Array, "row input"]:
+    attributes = attribute_design(terms, columns, centred=True)
+    return jnp.hstack([matrix(columns, "features"), matrix(columns, "shared"), attributes])
+
+
+def level_positions(terms: Terms, columns: Columns) -> Any:
+    """Each row's place in `Levels`, for each sparse label."""
+    sizes = np.array([terms.labels[i].levels for i in terms.sparse])
+    codes = columns["labels"][:, np.array(terms.sparse)].astype(int)
+    return np.cumsum(sizes) - sizes + codes.clip(max=sizes - 1)
+
+
+def _indicators(terms: Terms, columns: Columns, i: int) -> Array:
+    found = columns["labels"][:, i, None] == np.arange(terms.labels[i].levels)
+    return found.astype(columns["y"].dtype)
+
+
+def _matern(x: Array, points: Array, log_range: Array) -> Array:
+    """The Matern 3/2 correlation, with a range for each input."""
+    x, points = x * jnp.exp(-log_range), points * jnp.exp(-log_range)
+    if x.shape[1] == 1:
+        distance = 3**0.5 * jnp.abs(x - points.T)
+    else:
+        squares = (x**2).sum(axis=1)[:, None] + (points**2).sum(axis=1) - 2 * x @ points.T
+        distance = jnp.sqrt(3 * jnp.maximum(squares, 0.0) + 1e-12)
+    return (1 + distance) * jnp.exp(-distance)
+
+
+def _gram(points: Array, log_range: Array) -> Array:
+    return _matern(points, points, log_range) + _JITTER * jnp.eye(len(points))
+
+
+def _fourier(terms: Terms, columns: Columns) -> Array:
+    season = np.repeat(np.arange(len(terms.harmonics)), terms.harmonics).astype(int)
+    order = np.array([k + 1 for n in terms.harmonics for k in range(n)])
+    angles = matrix(columns, "phases")[:, season] * order
+    return jnp.hstack([jnp.cos(angles), jnp.sin(angles)])
+
+
+def _bumps(columns: Columns) -> Array:
+    x = jnp.clip(columns["features"][:, :1], -_FURTHEST, _FURTHEST)
+    return jnp.exp(-((x - np.linspace(-1.7, 1.7, BUMPS)) ** 2))

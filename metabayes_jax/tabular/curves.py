@@ -1,0 +1,73 @@
+"""`Curves`: a ready model for tasks that are curves of unknown shape."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Hashable
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from ..errors import ModelError, require_choice, require_positive
+from ..model.protocol import Model
+from ..model.terms import Roles
+from .families import FAMILIES
+from .model import TableModel
+from .regression import Regression
+
+
+@dataclass(frozen=True)
+class Curves(TableModel):
+    """The shape that tasks share and each task's departure from it, as Gaussian processes.
+
+    The `time=` of `fit` is an input without being listed. Predictions are in the target's units.
+
+    Args:
+        target: The column to predict.
+        features: Columns whose effects may be nonlinear, and differ by task.
+        shared: Columns whose effects may be nonlinear, and are the same for all tasks.
+        categorical: Those features, shared columns and attributes whose numbers are only labels.
+        groups: Columns of labels crossed with tasks. Each level has one shrunk effect.
+        season: A period, or several, in the units of time. For dates, days or a `Timedelta`.
+        transform: `"auto"` learns a Box-Cox power if the target is positive; `"log"`; or None.
+        family, trials, offset: As for `Regression`.
+    """
+
+    _: KW_ONLY
+    season: Any = None
+    transform: str | None = "auto"
+    curves: ClassVar[bool] = True
+    noise: ClassVar[str] = "task"
+    hidden: ClassVar[tuple[int, ...]] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("transform", self.transform, ("auto", "log", None))
+        if self.transform == "log" and FAMILIES[self.family].link != "identity":
+            raise ModelError(f"Family {self.family!r} has a link of its own. Drop transform='log'.")
+        if self.transform == "log" and self.offset is not None:
+            raise ModelError("transform='log' takes no offset. Divide the target by its exposure.")
+        given = self.season if pd.api.types.is_list_like(self.season) else [self.season]
+        periods = [_days(period) for period in given if period is not None]
+        for period in periods:
+            require_positive("Each season", period)
+        object.__setattr__(self, "season", tuple(dict.fromkeys(map(float, periods))))
+
+    def with_time(self, time: Hashable | None) -> Curves:
+        if time is None:
+            return self
+        features, shared = ([k for k in ks if k != time] for ks in (self.features, self.shared))
+        return replace(self, features=[time, *features], shared=shared)
+
+    def classical(self, roles: Roles, *, mixed: bool) -> tuple[Model, Roles]:
+        listed = self.with_time(roles.time)
+        line = Regression(**{f.name: getattr(listed, f.name) for f in fields(TableModel)})
+        return line.classical(roles, mixed=mixed)
+
+
+def _days(period: Any) -> Any:
+    if isinstance(period, datetime.timedelta | np.timedelta64):
+        return pd.Timedelta(period) / pd.Timedelta(days=1)
+    return period

@@ -1,0 +1,112 @@
+"""What `Regression` and `Curves` share: their columns, and the checks on them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ..data.table import Table
+from ..errors import ModelError, listing, require_choice
+from ..model.protocol import Model, Schema
+from ..model.terms import Roles
+from .design import Design
+from .encoding import kind_of
+from .families import FAMILIES
+from .panel import Panel
+
+_RESERVED = ("intercept", "noise", "df", "concentration")
+
+
+@dataclass(frozen=True)
+class TableModel(Model):
+    """A subclass also has `noise`, `hidden`, `season` and `transform`, as options or constants."""
+
+    target: Any
+    features: Sequence[Any] = ()
+    _: KW_ONLY
+    shared: Sequence[Any] = ()
+    categorical: Sequence[Any] = ()
+    groups: Sequence[Any] = ()
+    family: str = "normal"
+    trials: Any = None
+    offset: Any = None
+    curves: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        self._as_tuples("features", "shared", "categorical", "groups")
+        require_choice("family", self.family, FAMILIES)
+        require_choice("link", FAMILIES[self.family].link, ("identity", "log", "logit"))
+        self._require_distinct(())
+        if self.target in (self.trials, self.offset):
+            raise ModelError(f"The target {self.target!r} cannot also be trials or offset.")
+        if FAMILIES[self.family].trials != (self.trials is not None):
+            name = self.family if self.trials is None else "binomial"
+            raise ModelError(f"family={name!r} and trials= go together: give both or neither.")
+
+    def _as_tuples(self, *options: str) -> None:
+        for option in options:
+            value = getattr(self, option)
+            object.__setattr__(self, option, (value,) if np.isscalar(value) else tuple(value))
+
+    def _require_distinct(self, attributes: Sequence[Any]) -> None:
+        inputs = [*self.features, *self.shared, *self.groups, *attributes]
+        used = [self.target, *inputs]
+        if repeated := {name for name in used if used.count(name) > 1}:
+            raise ModelError(
+                f"Name {listing(repeated)} once only, as target, feature, shared, group or "
+                "attribute."
+            )
+        if clash := [name for name in inputs if name in _RESERVED]:
+            raise ModelError(f"{listing(clash)} names one of the model's own terms. Rename it.")
+
+    def bind(self, table: Table, columns: Mapping[str, Any] | None) -> Schema:
+        return self.bind_roles(table, columns, Roles())
+
+    def bind_roles(self, table: Table, columns: Mapping[str, Any] | None, roles: Roles) -> Schema:
+        if columns:
+            name = type(self).__name__
+            raise ModelError(f"{name} names its own columns, so columns= does not apply.")
+        self._require_distinct(roles.attributes)
+        used = [self.target, *self.features, *self.shared, *self.groups, *roles.attributes]
+        if stray := [name for name in self.categorical if name not in used]:
+            raise ModelError(
+                f"categorical names {listing(stray)}; add it to features, shared or attributes."
+            )
+        if roles.time in (self.target, *self.categorical, *self.groups, *roles.attributes):
+            raise ModelError(
+                f"The time {roles.time!r} cannot also be the target, a label or an attribute. For "
+                "an effect of each period, copy the column and make the copy a group."
+            )
+        if self.curves or self.groups or roles != Roles():
+            return Panel.with_roles(self, table, roles)
+        return Design.learn(self, table)
+
+    def with_time(self, time: Hashable | None) -> TableModel:
+        """With every column that it takes as a feature listed."""
+        return self
+
+    def restore(self, saved: dict[str, Any]) -> Schema:
+        return (Panel if "groups" in saved else Design)(self, **saved)
+
+    def describe(self) -> dict[str, Any]:
+        kind = next(k for k in type(self).__mro__ if TableModel in k.__bases__)
+        options = {f.name: getattr(self, f.name) for f in dataclasses.fields(kind)}
+        if not self.groups:  # older files do not have the option
+            del options["groups"]
+        return {"name": kind.__name__, "options": options}
+
+    def required_columns(
+        self, table: Table, columns: Mapping[str, Any] | None, target: str | None
+    ) -> list[Hashable]:
+        optional = [name for name in (self.trials, self.offset) if name is not None]
+        return [self.target, *self.features, *self.shared, *self.groups, *optional]
+
+    def category_columns(self, table: Table) -> list[Hashable]:
+        inputs = (*self.features, *self.shared)
+        return [
+            k for k in inputs if k in self.categorical or kind_of(table.column(k)) == "category"
+        ]

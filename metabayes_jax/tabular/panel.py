@@ -1,0 +1,264 @@
+"""The columns of a table model with time, attributes or groups, and its effects in users' units."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..data.labels import type_mismatch
+from ..data.table import Table
+from ..data.tasks import Ragged, Rows
+from ..errors import DataError, ModelError, count, listing, warn
+from ..model.program import Program
+from ..model.protocol import Raw
+from ..model.terms import Label, Roles, Terms
+from ..runtime.devices import gather, total
+from .design import Design, coefficient_terms
+from .encoding import Encoding, has_time_zone, learn_encoding, mean_and_sd, require_times
+from .families import FAMILIES
+
+MAX_LABEL_LEVELS = 100_000
+_HARMONICS = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Panel(Design):
+    """A `Curves` or `Regression` bound to its training table and roles.
+
+    Attributes:
+        transform: `auto` only if every training target was positive.
+        harmonics: How many of each season's the times can resolve.
+        held: Tasks whose attributes are known already, and need not be given again.
+    """
+
+    time: Encoding | None
+    attributes: list[Encoding]
+    groups: list[Encoding]
+    transform: str | None
+    harmonics: list[int]
+    held: Ragged | None = field(default=None, repr=False)
+
+    @classmethod
+    def with_roles(cls, model: Any, table: Table, roles: Roles) -> Panel:
+        time, harmonics = None, []
+        if roles.time is not None:
+            require_times(table, roles.time)
+            time = learn_encoding(table, roles.time, False)
+            harmonics = [_harmonics(time, table, period) for period in model.season]
+        elif model.season:
+            raise ModelError("season= is a period in time, so name the column of times with time=.")
+        design = Design.learn(model.with_time(roles.time), table)
+        attributes = [
+            learn_encoding(table, name, name in model.categorical, MAX_LABEL_LEVELS)
+            for name in roles.attributes
+        ]
+        groups = [learn_encoding(table, name, True, MAX_LABEL_LEVELS) for name in model.groups]
+        fields = design.describe()
+        fields["zoned"] = design.zoned | {
+            e.name: bool(has_time_zone(table, e.name))
+            for e in (time, *attributes)
+            if e and e.kind == "date"
+        }
+        if transform := _transform(model, table):
+            scale = abs(mean_and_sd(table.numbers(model.target))[0]) or 1.0
+            fields["target"] = design.target._replace(centres=[0.0], scale=scale)
+        return cls(model, *fields.values(), time, attributes, groups, transform, harmonics)
+
+    def describe(self) -> dict[str, Any]:
+        return {name: value for name, value in super().describe().items() if name != "held"}
+
+    @property
+    def roles(self) -> Roles:
+        return Roles(self.time and self.time.name, tuple(e.name for e in self.attributes))
+
+    @property
+    def terms(self) -> Terms:
+        model, identity = self.model, self.family.link == "identity"
+        if identity and not self.family.builtin:
+            raise ModelError(
+                f"Family {model.family!r} has an identity link, which time, attributes and groups "
+                "allow for normal and student_t only."
+            )
+        return Terms(
+            curves=model.curves,
+            time=self.time is not None,
+            noise=model.family if identity else None,
+            scale_by_task=identity and model.noise == "task",
+            transform=self.transform,
+            overdispersed=model.curves and model.family in ("poisson", "binomial"),
+            features=len(coefficient_terms(self.features)),
+            shared=len(coefficient_terms(self.shared)),
+            attributes=len(self._numbers),
+            labels=tuple(Label(len(e.levels or ()), e in self.attributes) for e in self._labels),
+            harmonics=tuple(self.harmonics),
+        )
+
+    @property
+    def _numbers(self) -> list[Encoding]:
+        return [e for e in self.attributes if e.levels is None]
+
+    @property
+    def _labels(self) -> list[Encoding]:
+        return [e for e in (*self.attributes, *self.groups) if e.levels is not None]
+
+    @property
+    def sources(self) -> dict[str, list[Any]]:
+        parts = {"time": [self.time], "attributes": self._numbers, "labels": self._labels}
+        return super().sources | {k: [e.name for e in found if e] for k, found in parts.items()}
+
+    @property
+    def encodings(self) -> dict[Any, Encoding]:
+        own = (self.time, *self.attributes, *self.groups)
+        return super().encodings | {e.name: e for e in own if e}
+
+    def knowing(self, held: Ragged | None) -> Panel:
+        return replace(self, held=held)
+
+    def read(self, table: Table, name: Hashable) -> np.ndarray:
+        if name in self.roles.attributes:
+            return self._read_attribute(table, name)
+        if self.time and name == self.time.name:
+            require_times(table, name)
+        return self._read(table, name)
+
+    def _read(self, table: Table, name: Hashable) -> np.ndarray:
+        """An unseen level has the code after the last."""
+        values, levels = super().read(table, name), self.kind(name)[1]
+        if name not in self.sources["labels"]:
+            return values
+        labels = table.column(name)
+        unseen = np.isnan(values) & labels.notna().to_numpy()
+        new = pd.Index(labels[unseen].unique(), dtype=object)
+        if hint := type_mismatch(pd.Index(levels, dtype=object), new):
+            warn(f"In column {name!r}, {listing(new)} count as levels not seen in training.{hint}")
+        return np.where(unseen, len(levels), values)
+
+    def _read_attribute(self, table: Table, name: Hashable) -> np.ndarray:
+        """A row without it takes it from its task's other rows, here or held."""
+        known = np.full(len(table.ids) + 1, np.nan)
+        if self.held is not None and self.held.attributes is not None:
+            column = self.held.attributes[:, self.roles.attributes.index(name)]
+            known[:-1] = np.append(column, np.nan)[self.held.ids.get_indexer(table.ids)]
+        if name not in table and not np.isnan(known[table.owner]).any():
+            return known[table.owner]
+        values = self._read(table, name).astype(float)
+        if not table.grouped:
+            return values
+        codes = pd.Series(pd.factorize(table.column(name))[0]).where(~np.isnan(values))
+        first = codes.groupby(table.owner).transform("first")
+        changed = np.abs(values - known[table.owner]) > 1e-9 * np.abs(values)
+        if (varies := np.asarray(((codes - first).abs() > 0) | changed) & (table.owner >= 0)).any():
+            row = np.argmax(varies)
+            raise DataError(
+                f"The attribute {name!r} varies within {count(len({*table.owner[varies]}), 'task')}"
+                f": it changes to {table.column(name).iloc[row]} in {table.where(row)}. An "
+                "attribute is constant in a task; make this column a feature, shared or a group."
+            )
+        filled = pd.Series(values).groupby(table.owner).transform("first").to_numpy()
+        filled = np.where(np.isnan(filled), known[table.owner], filled)
+        return np.where(table.owner >= 0, filled, values)
+
+    def tasks(self, program: Program, table: Table) -> Ragged:
+        tasks = super().tasks(program, table)
+        if not self.attributes:
+            return tasks
+        values = np.column_stack([self.read(table, e.name) for e in self.attributes])
+        by_task = np.full((len(table.ids) + 1, values.shape[1]), np.nan)
+        by_task[table.owner] = values
+        return replace(tasks, attributes=by_task[:-1])
+
+    def encode(self, raw: Raw) -> dict[str, Any]:
+        encoded = super().encode(raw)
+        parts = {
+            "attributes": [e.standardise(raw[e.name])[0] for e in self._numbers],
+            "labels": [raw[e.name] for e in self._labels],
+            "phases": [],
+        }
+        if self.time:
+            time = raw[self.time.name].astype(float)
+            (encoded["time"],) = self.time.standardise(time)
+            elapsed = time - self.time.centres[0]
+            parts["phases"] = [2 * np.pi * (elapsed / period % 1) for period in self.model.season]
+        return encoded | {k: np.stack(v, axis=-1).astype(float) for k, v in parts.items() if v}
+
+    def numeric_features(self, targets: Any) -> list[Any]:
+        return super().numeric_features(targets) + [e.name for e in self._numbers]
+
+    def outside(self, program: Program, rows: Rows) -> dict[str, tuple[np.ndarray, str]]:
+        if self.transform == "log":
+            return {"y": (rows.columns["y"] <= 0, "transform='log' needs positive numbers")}
+        return super().outside(program, rows)
+
+    def report(self, values: dict[str, Any]) -> dict[str, Any]:
+        sites = self._estimates
+        named = super().report({k: value for k, value in values.items() if k not in sites})
+        for site, labels in sites.items():
+            if site in values and labels:
+                found = self._in_units(site, np.asarray(values[site]))
+                named |= dict(zip(labels, np.moveaxis(found, -1, 0)))
+        return named
+
+    def shared_names(self, params: Iterable[str]) -> list[str]:
+        sites, params = self._estimates, list(params)
+        own = [name for site in params for name in sites.get(site, ())]
+        return super().shared_names(site for site in params if site not in sites) + own
+
+    def _level_terms(self, *, attribute: bool) -> list[str]:
+        dense = [self._labels[i] for i in self.terms.dense(attribute=attribute)]
+        return [f"{e.name}[{level}]" for e in dense for level in e.levels or ()]
+
+    @property
+    def _estimates(self) -> dict[str, list[str]]:
+        """The name of each number in each of the method's `estimates`."""
+        attributes = [str(e.name) for e in self._numbers] + self._level_terms(attribute=True)
+        slopes = [f":{term}" for term, _, _ in coefficient_terms(self.features)]
+        moved = ["", *slopes][: self.terms.moved]
+        plain = ("drift_sd", "drift_range", "smooth_sd", "smooth_range", "overdispersion")
+        return {name: [name] for name in plain} | {
+            "power": ["box_cox_power"],
+            "label_sd": [f"sd({e.name})" for e in self._labels],
+            "effects": [name + slope for name in attributes for slope in moved],
+            "scale_effects": [f"{name}:log(noise)" for name in attributes],
+            "groups": self._level_terms(attribute=False),
+        }
+
+    def _in_units(self, site: str, values: np.ndarray) -> np.ndarray:
+        """With a last axis for its names."""
+        scale, units = self.target.scale, np.ones(self.terms.attribute_terms)
+        units[: len(self._numbers)] = [e.scale for e in self._numbers]
+        if site == "scale_effects":
+            return values / units
+        if site == "effects":
+            slopes = coefficient_terms(self.features)[: self.terms.moved - 1]
+            change = np.diag([1.0, *(1 / unit for _, _, unit in slopes)])
+            change[1:, 0] = [-centre / unit for _, centre, unit in slopes]
+            return (scale * values @ change / units[:, None]).reshape(*values.shape[:-2], -1)
+        if site.endswith("_range") and self.time:
+            scale = self.time.scale
+        values = values if site == "power" else values * scale
+        return values if site in ("label_sd", "groups") else values[..., None]
+
+
+def _transform(model: Any, table: Table) -> str | None:
+    if model.transform != "auto":
+        return model.transform
+    if FAMILIES[model.family].link != "identity" or model.offset is not None:
+        return None
+    return None if total(np.sum(table.numbers(model.target) <= 0)) else "auto"
+
+
+def _harmonics(time: Encoding, table: Table, period: float) -> int:
+    """Up to the Nyquist frequency of the times."""
+    gaps = np.diff(np.unique(time.read(table)))
+    gap = gather(np.array(np.median(gaps) if len(gaps) else np.inf)).min()
+    if period < 1.95 * gap:
+        unit = "" if time.kind == "number" else " days"
+        raise DataError(
+            f"season={period:g}{unit} is too short for column {time.name!r}, whose times are "
+            f"{gap:g}{unit} apart. Give it in the units of time: 365.25 for a year of dates."
+        )
+    return min(int(period / gap / 2 + 0.05), _HARMONICS)
