@@ -23,6 +23,7 @@ class Table(NamedTuple):
     attributes: tuple[str, ...] = ()
     labels: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()
+    shared: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -34,8 +35,8 @@ class Table(NamedTuple):
 
     def select(self, frame: pd.DataFrame) -> pd.DataFrame:
         """The complete rows of its columns, with labels as categories."""
-        frame = frame[[self.task, self.target, *self.inputs, *self.attributes, *self.groups]]
-        frame = frame.dropna()
+        others = [*self.attributes, *self.groups, *self.shared]
+        frame = frame[[self.task, self.target, *self.inputs, *others]].dropna()
         text = [k for k in frame if not pd.api.types.is_numeric_dtype(frame[k])]
         return frame.astype(dict.fromkeys({*text, *self.labels} - {self.task}, "category"))
 
