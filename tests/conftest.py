@@ -36,3 +36,20 @@ def lines():
         return pd.DataFrame({"task": task, "x": x, "y": random.normal(a + b * x, 0.5)})
 
     return make
+
+
+@pytest.fixture(scope="session")
+def curves():
+    """Make a table of curves: a shared sine, a level by kind and task, a random walk and noise."""
+
+    def make(tasks=40, rows=12, seed=0):
+        random = np.random.default_rng(seed)
+        t = np.arange(rows) + random.uniform(0, 0.6, (tasks, rows))
+        kind, shape = np.arange(tasks)[:, None] % 3, t.shape
+        steps = 0.4 * np.sqrt(np.diff(t, prepend=0)) * random.normal(size=shape)
+        y = 20 + 3 * np.sin(t / 2) + 2 * kind + random.normal(size=(tasks, 1)) + steps.cumsum(1)
+        columns = {"task": np.arange(tasks)[:, None], "kind": np.array([*"abc"])[kind], "t": t}
+        columns["y"] = y + 0.2 * random.normal(size=shape)
+        return pd.DataFrame({k: np.broadcast_to(v, shape).ravel() for k, v in columns.items()})
+
+    return make

@@ -52,7 +52,9 @@ def _scores(table: Table, contender: Any, seeds: int) -> Iterator[dict[str, Any]
         predict = contender(table, train, seed)
         for protocol, given, query in protocols(test, table):
             found, y = predict(protocol, given, query), query[table.target]
-            errors = {k: found[k].to_numpy() - y.to_numpy() for k in ("median", "mean") if k in found}
+            errors = {
+                k: found[k].to_numpy() - y.to_numpy() for k in ("median", "mean") if k in found
+            }
             yield {
                 "protocol": protocol,
                 "seed": seed,

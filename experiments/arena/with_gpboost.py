@@ -17,7 +17,7 @@ from .data import Table, protocols
 from .ours import Predict
 from .scales import Scale, scales
 
-_ROUNDS = (10, 20, 40, 80, 160)
+_ROUNDS = (10, 20, 40, 80, 160, 320)
 _LEAVES = (3, 12)
 FIXED = {"learning_rate": 0.1, "line_search_step_length": True, "verbose": -1}
 

@@ -85,7 +85,8 @@ def _features(table: Table, scale: Scale, given: pd.DataFrame, query: pd.DataFra
 
 def _boost(x: pd.DataFrame, y: Any, folds: list[Any], options: dict[str, Any]) -> Any:
     """A model with the best number of trees, and its cross-validated predictions."""
-    options, stop = _FIXED | options, [lightgbm.early_stopping(25, verbose=False)]
+    options = _FIXED | options
+    stop: Any = [lightgbm.early_stopping(25, verbose=False)]
     data = lightgbm.Dataset(x, y, free_raw_data=False)
     found: Any = lightgbm.cv(options, data, 600, folds, callbacks=stop, return_cvbooster=True)
     n, held_out = found["cvbooster"].best_iteration, np.zeros(len(x))

@@ -15,6 +15,7 @@ import metabayes_jax as mb
 from experiments.common import parser, publish
 from metabayes_jax.data.table import Table as View
 from metabayes_jax.evaluation.candidates import MIXED, NO_POOLING, OURS, POOLING, Fitter
+from metabayes_jax.model.terms import Roles
 
 from . import nuts
 from .data import NORMAL, OTHER, TRAINING, Table, score, split_rows, split_tasks
@@ -43,6 +44,7 @@ def measure(
                     train,
                     View.of(frame, table.task),
                     None,
+                    Roles(),
                     task=table.task,
                     columns=table.columns,
                     seed=seed,
@@ -180,7 +182,7 @@ def means(out: Path, tables: dict[str, Table], seeds: int) -> None:
     for (name, table), seed in itertools.product(tables.items(), range(seeds)):
         train, test = split_tasks(table.load(), table.task, 20, seed)
         fitter = Fitter(
-            train, View.of(train, table.task), None, task=table.task, columns=table.columns
+            train, View.of(train, table.task), None, Roles(), task=table.task, columns=table.columns
         )
         ours, mixed = (
             fitter(table.model, m)[0].predict(test, level=None)["mean"] for m in (None, MIXED)

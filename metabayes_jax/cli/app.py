@@ -40,7 +40,7 @@ def demo(
     out: Annotated[Path, o.option("DIR", "The folder to write to.")] = Path("metabayes-demo"),
     as_json: o.Json = False,
 ) -> None:
-    """Fit, adapt, predict and report on life expectancy by country."""
+    """Forecast life expectancy by country, and check the forecasts."""
     from .demo import run_demo
 
     run_demo(out, as_json)
@@ -90,7 +90,9 @@ def evaluate(
     table: o.TableFile,
     request: o.Request,
     shots: Annotated[str, o.option("1,3,5", "How many rows a new task adapts on.")] = "1,3,5",
-    split: Annotated[str, o.option("S", "Adapt on random rows, or on the first.")] = "random",
+    split: Annotated[
+        o.Text, o.option("S", "Adapt on random rows, or on the first (the default with --time).")
+    ] = None,
     folds: Annotated[int, o.option("N", "Folds of cross-validation over tasks.", min=2)] = 5,
     queries: Annotated[int | None, o.option("N", "The most rows scored in a task.", min=1)] = None,
     test: Annotated[Path | None, o.option("TABLE", "Score these tasks instead of folds.")] = None,

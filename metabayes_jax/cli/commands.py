@@ -10,13 +10,15 @@ import metabayes_jax as mb
 
 from ..api.prior import learned_of
 from ..errors import DataError, count, require_level, warn
-from ..evaluation.candidates import OURS, STANDARD
+from ..evaluation import splits
+from ..evaluation.candidates import OURS, standard
+from ..model.terms import Roles
 from . import messages, writing
 from .models import Problem, load_model, locating_errors, model_file, read_problem, roles_of
 from .options import Dialect, Request
 from .reading import Role, read_table, warn_of_lookalikes
 from .sheets import key
-from .verdict import judge, score_table
+from .verdict import horizon_table, judge, score_table
 
 
 def fit(table: Path, request: Request, dialect: Dialect, out: Path, as_json: bool) -> None:
@@ -54,12 +56,13 @@ def predict(
         (roles, targets), names = roles_of(learned), learned.task_names
         ids = belief.tasks.to_frame() if isinstance(belief, mb.Posterior) else {}
         roles = {name: Role("task", list(ids.get(name, ()))) for name in names} | roles
-        rows = read_table(query, roles, dialect, [*targets, *names * (not adapted)])
+        held = learned.schema.roles.attributes * (adapted or given is not None)
+        rows = read_table(query, roles, dialect, [*targets, *held, *names * (not adapted)])
         writing.check_table_path(out, len(rows))
         asked = rows
         if given is not None:
             optional = targets * (len(targets) > 1) + [k for k in names if k not in rows]
-            known = read_table(given, roles, dialect, optional)
+            known = read_table(given, roles, dialect, [*optional, *held * adapted])
             for name in names:
                 known, asked = _same_tasks(known, asked, name, query)
             belief = (
@@ -119,9 +122,12 @@ def evaluate(
         held_out = None if test is None else read_table(test, problem.roles, dialect)
         named = [name for name in problem.roles if key(name) == key(request.target)]
         settings |= {"test": held_out, "target": named[0] if request.target else None}
+        settings["split"] = settings["split"] or splits.default(request.time)
         methods = None
         if problem.method is not None:
-            methods = {name: name for name in STANDARD} | {OURS: problem.method}
+            roles = Roles.of(request.time, problem.options["attributes"], request.task)
+            applying = standard(problem.model, roles, settings["split"])
+            methods = {name: name for name in applying} | {OURS: problem.method}
         options = problem.options | settings
         result = mb.evaluate(problem.model, problem.data, methods=methods, **options)
         verdict = judge(result)
@@ -134,10 +140,14 @@ def evaluate(
     if out is not None:
         writing.write_table(result, out)
         messages.say(f"Wrote {out}.")
+    ahead = {} if result.horizons is None else {"horizons": result.horizons}
     if as_json:
-        writing.print_json({"verdict": verdict._asdict(), "scores": result, "notes": result.notes})
+        writing.print_json(
+            {"verdict": verdict._asdict(), "scores": result, "notes": result.notes} | ahead
+        )
     else:
-        print(verdict, writing.as_text(score_table(result)), *result.notes, sep="\n\n")
+        tables = [score_table(result), *[horizon_table(result) for _ in ahead]]
+        print(verdict, *map(writing.as_text, tables), *result.notes, sep="\n\n")
 
 
 def _read_problem(table: Path, request: Request, dialect: Dialect) -> Problem:
@@ -163,6 +173,7 @@ def _describe(belief: Any, level: float, as_json: bool) -> None:
     if as_json:
         facts = {name: info.get(name) for name in ("method", "tasks", "rows", "converged")}
         columns = {"task": prior.task, "targets": targets, "inputs": inputs}
+        columns |= {"time": prior.time, "attributes": prior.attributes}
         found = {"level": level, "summary": summary, "notes": info["notes"]}
         adaptation = {"posterior": belief.summary(level=level)} if adapted else {}
         writing.print_json(facts | columns | found | adaptation)

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..errors import DataError, warn
+from .sheets import CellError
 
 _NAMES = (
     *("january", "february", "march", "april", "may", "june"),
@@ -85,9 +86,8 @@ class _Column(NamedTuple):
     def require(self, valid: np.ndarray, problem: str) -> None:
         if not valid.all():
             row = self.cells.index[np.argmin(valid)]
-            raise DataError(
-                f"Column {self.name!r} holds dates, but {self.cells[row]!r} in row {row} {problem}"
-            )
+            found = f"{self.cells[row]!r} in row {row}"
+            raise CellError(f"Column {self.name!r} holds dates, but {found} {problem}", row)
 
 
 def _plain(cells: pd.Series) -> pd.Series:

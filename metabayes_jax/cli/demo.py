@@ -24,7 +24,8 @@ CREDIT = (
     "gapminder package (CC0)."
 )
 _NEW = ["Nepal", "Peru", "Norway"]
-_YEARS_SEEN = [1952, 1967, 1982]
+_LAST_SEEN = 1977
+_REQUEST = Request("country", "lifeExp", time="year", attributes=["continent"], curves=True)
 _FILES = ("history.csv", "given.csv", "query.csv", "predictions.csv")
 
 
@@ -33,25 +34,25 @@ def run_demo(out: Path, as_json: bool) -> None:
     paths = {name: out / name for name in (*_FILES, "prior.safetensors", "band.png", "report.html")}
     writing.check_outputs(paths.values(), [])
     with as_file(files(__package__).joinpath("gapminder.csv")) as table:
-        problem = read_problem(table, Request("country", "lifeExp", ["year"]), Dialect())
+        problem = read_problem(table, _REQUEST, Dialect())
     data = problem.data
-    new, seen = data["country"].isin(_NEW), data["year"].isin(_YEARS_SEEN)
+    new, seen = data["country"].isin(_NEW), data["year"] <= _LAST_SEEN
     history, given, query = data[~new], data[new & seen], data[new & ~seen]
 
     messages.say(f"Fitting a prior to {history['country'].nunique()} countries...")
-    prior = mb.fit(problem.model, history, task="country")
-    messages.say(f"Adapting it to {', '.join(_NEW)}, from {len(_YEARS_SEEN)} rows each...")
+    prior = mb.fit(problem.model, history, **problem.options)
+    messages.say(f"Adapting it to {', '.join(_NEW)}, from their years up to {_LAST_SEEN}...")
     posterior = prior.adapt(given)
     predictions = beside(query, posterior.predict(query))
     messages.say("Cross-validating over all countries...")
-    settings: dict[str, Any] = {"split": "random", "folds": 3}
-    result = mb.evaluate(problem.model, data, task="country", **settings)
+    settings: dict[str, Any] = {"split": "first", "folds": 3, "shots": (3, 6)}
+    result = mb.evaluate(problem.model, data, **problem.options, **settings)
     verdict = judge(result)
 
     for name, frame in zip(_FILES, (history, given, query, predictions)):
         writing.write_table(frame, paths[name])
     prior.save(paths["prior.safetensors"])
-    picture = plots.band(posterior, query, given=given, tasks=_NEW)
+    picture = plots.fan(posterior, query, given=given, tasks=_NEW)
     picture.savefig(image := io.BytesIO(), format="png", dpi=110)
     write_atomically(paths["band.png"], image.getvalue())
     shown = Examples(posterior, given, query)
@@ -69,12 +70,13 @@ def run_demo(out: Path, as_json: bool) -> None:
 
 def _walkthrough(predictions: pd.DataFrame, paths: dict[str, Path]) -> str:
     last = predictions[predictions["year"] == predictions["year"].max()]
-    last = last[["country", "year", "mean", "lower", "upper", "lifeExp"]]
+    last = last[["country", "year", "median", "lower", "upper", "lifeExp"]]
     history, given, query, _, prior, *_ = (shlex.quote(str(path)) for path in paths.values())
     return (
-        f"Life expectancy, with 90% intervals, from the years {', '.join(map(str, _YEARS_SEEN))} "
-        f"alone:\n\n{writing.as_text(last.rename(columns={'lifeExp': 'actual'}))}\n\n"
+        f"Life expectancy, with 90% intervals, from these countries' years up to {_LAST_SEEN}"
+        f":\n\n{writing.as_text(last.rename(columns={'lifeExp': 'actual'}))}\n\n"
         "The same, step by step:\n\n"
-        f"  metabayes fit {history} --task country --target lifeExp --features year --out {prior}\n"
+        f"  metabayes fit {history} --task country --target lifeExp --curves --time year \\\n"
+        f"    --attributes continent --out {prior}\n"
         f"  metabayes predict {prior} {query} --given {given}"
     )

@@ -17,11 +17,15 @@ from ..errors import DataError, ModelError, listing, require_choice, suggestion
 from ..model.function import as_model
 from ..predictive.learned import Learned
 from ..tabular.families import FAMILIES
-from .options import METHODS, Dialect, Request, names
+from .options import METHODS, Dialect, Request, names, periods
 from .reading import Role, read_table
 from .sheets import key
 
-_REGRESSION_ONLY = ("shared", "categorical", "family", "noise", "trials", "offset")
+_BUILT_IN_ONLY = (
+    *("shared", "categorical", "family", "noise", "trials", "offset"),
+    *("time", "attributes", "groups", "curves", "season", "transform"),
+)
+_TRANSFORMS = {"auto": "auto", "log": "log", "none": None}
 
 
 class Problem(NamedTuple):
@@ -36,7 +40,7 @@ class Problem(NamedTuple):
 
 def read_problem(table: Path, request: Request, dialect: Dialect) -> Problem:
     require_choice("--method", request.method.lower(), METHODS)
-    model, roles, optional, columns = (_own if request.model else _regression)(request)
+    model, roles, optional, columns = (_own if request.model else _built_in)(request)
     if key(request.task) in map(key, roles):
         raise ModelError(
             f"{request.task!r} tells the tasks apart, so the model cannot also use it."
@@ -49,38 +53,47 @@ def read_problem(table: Path, request: Request, dialect: Dialect) -> Problem:
             "groups the rows, such as a shop or a patient."
         )
     method = None if request.method.lower() == "auto" else getattr(mb, request.method.title())()
-    options = {"task": request.task, "columns": columns, "steps": request.steps}
+    options: dict[str, Any] = {"task": request.task, "columns": columns, "steps": request.steps}
+    options |= {"time": request.time, "attributes": names(request.attributes)}
     roles = {name: role for name, role in roles.items() if name in data}
     return Problem(model, data, roles, method, options | {"seed": request.seed})
 
 
-def _regression(request: Request) -> tuple[Any, dict[Any, Role], list[str], None]:
+def _built_in(request: Request) -> tuple[Any, dict[Any, Role], list[str], None]:
     if request.column:
         raise ModelError("--column goes with --model. Otherwise use --target and --features.")
     if request.target is None:
         raise ModelError("Name the column to predict with --target.")
-    features, shared = names(request.features), names(request.shared)
-    spelled = {key(name): name for name in (request.target, *features, *shared)}
-    categorical = [spelled.get(key(name), name) for name in names(request.categorical)]
-    model = mb.Regression(
-        request.target,
-        features,
-        shared=shared,
-        categorical=categorical,
-        family=(request.family or "normal").lower().replace("-", "_"),
-        noise=request.noise or "task",
-        trials=request.trials,
-        offset=request.offset,
+    if request.curves and request.noise:
+        raise ModelError("--curves learns how the noise varies, so it takes no --noise.")
+    if not request.curves and (request.season or request.transform):
+        raise ModelError("--season and --transform go with --curves.")
+    # The time may be a feature too, and must then be spelled alike.
+    time = {key(request.time): request.time} if request.time else {}
+    features, shared, groups, attributes = (
+        [time.get(key(name), name) for name in names(values)]
+        for values in (request.features, request.shared, request.groups, request.attributes)
     )
+    spelled = {key(name): name for name in (request.target, *features, *shared, *attributes)}
+    categorical = [spelled.get(key(name), name) for name in names(request.categorical)]
+    options: dict[str, Any] = {"shared": shared, "categorical": categorical, "groups": groups}
+    options |= {"trials": request.trials, "offset": request.offset}
+    options["family"] = (request.family or "normal").lower().replace("-", "_")
+    if request.curves:
+        require_choice("--transform", (request.transform or "auto").lower(), _TRANSFORMS)
+        options["transform"] = _TRANSFORMS[(request.transform or "auto").lower()]
+        model: Any = mb.Curves(request.target, features, season=periods(request.season), **options)
+    else:
+        model = mb.Regression(request.target, features, noise=request.noise or "task", **options)
     roles = {model.target: Role("outcome" if FAMILIES[model.family].binary else "number")}
-    roles |= dict.fromkeys([*features, *shared], Role("any"))
-    roles |= dict.fromkeys(categorical, Role("category"))
+    roles |= dict.fromkeys([*features, *shared, *attributes], Role("any"))
+    roles |= dict.fromkeys([*categorical, *groups], Role("category"))
     roles |= dict.fromkeys(filter(None, (model.trials, model.offset)), Role("number"))
-    return model, roles, [], None
+    return model, roles | dict.fromkeys(time.values(), Role("time")), [], None
 
 
 def _own(request: Request) -> tuple[Any, dict[Any, Role], list[str], dict[str, Any]]:
-    for name in _REGRESSION_ONLY:
+    for name in _BUILT_IN_ONLY:
         if getattr(request, name):
             raise ModelError(f"--{name} describes the built-in regression, not a --model.")
     model = load_model(request.model)

@@ -64,6 +64,14 @@ class Request(NamedTuple):
     target: Annotated[Text, option("COL", "The column to predict.")] = None
     features: Annotated[Texts, option("A,B", "Columns whose effects differ by task.")] = None
     shared: Annotated[Texts, option("A,B", "Columns with one effect for all tasks.")] = None
+    time: Annotated[Text, option("COL", "The numbers or dates that order a task's rows.")] = None
+    attributes: Annotated[Texts, option("A,B", "Columns that are constant in a task.")] = None
+    groups: Annotated[Texts, option("A,B", "Columns of labels that are crossed with tasks.")] = None
+    curves: Annotated[bool, typer.Option("--curves", help="Learn curves, and not lines.")] = False
+    season: Annotated[
+        Texts, option("7,365.25", "Periods for --curves, in time's units; days for dates.")
+    ] = None
+    transform: Annotated[Text, option("T", "For --curves: auto (default), log or none.")] = None
     categorical: Annotated[Texts, option("A,B", "Columns whose numbers are labels.")] = None
     family: Annotated[Text, option("F", _FAMILIES)] = None
     noise: Annotated[Text, option("N", "Noise by task (the default), or shared.")] = None
@@ -103,6 +111,13 @@ def names(values: list[str] | None) -> list[str]:
     """Names separated by commas, from an option that may be repeated. `\\,` is a plain comma."""
     parts = ",".join(values or []).replace("\\,", "\0").split(",")
     return [part.replace("\0", ",").strip() for part in parts if part.strip()]
+
+
+def periods(values: list[str] | None) -> list[float]:
+    try:
+        return [float(part) for part in names(values)]
+    except ValueError:
+        raise ModelError(f"--season must be numbers such as 7,365.25, not {values!r}.") from None
 
 
 def counts(text: str) -> list[int]:

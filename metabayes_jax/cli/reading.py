@@ -13,9 +13,11 @@ import pandas as pd
 from ..errors import DataError, count, listing, warn
 from . import dates, numerals
 from .options import Dialect
-from .sheets import NO_NUMBER, SPREADSHEET_DIGITS, Failed, Wanted, key, read_sheet
+from .sheets import NO_NUMBER, SPREADSHEET_DIGITS, CellError, Failed, Wanted, key, read_sheet
 
 _MISSING = [marker.casefold() for marker in (*NO_NUMBER, "--", "\u2013", "\u2014")]
+_UNDECIDED = ("any", "time")
+_NUMERIC = ("number", "outcome", *_UNDECIDED)
 _TOTALS = ("total", "totals", "grandtotal", "sum")
 # A spreadsheet's errors, as it writes them to a text file. #N/A is a missing value.
 _ERROR = (
@@ -31,7 +33,8 @@ class Role(NamedTuple):
 
     Attributes:
         kind: `task`, `category`, `number`, `date` or `duration`; or what the cells show, among
-            all of these for `any` and between a number and a category for `outcome`.
+            all of these for `any`, all but a category for `time`, and between a number and a
+            category for `outcome`.
         levels: The values that a prior knows, which the cells are matched to.
     """
 
@@ -64,10 +67,14 @@ def read_table(
     path: Path, roles: Mapping[Any, Role], dialect: Dialect, optional: Collection[Any] = ()
 ) -> pd.DataFrame:
     """The columns in `roles`, indexed by their row in the file."""
-    numeric = [name for name, role in roles.items() if role.kind in ("number", "outcome", "any")]
+    numeric = [name for name, role in roles.items() if role.kind in _NUMERIC]
     try:
         sheet = read_sheet(path, Wanted(list(roles), optional, numeric), dialect)
         return _typed(_without_total(sheet.cells, roles), roles, dialect, sheet.separator)
+    except CellError as error:
+        ids = [str(sheet.cells.at[error.row, k]) for k in sheet.cells if roles[k].kind == "task"]
+        task = f" That row is of task {', '.join(ids)}." * bool(ids)
+        raise DataError(f"{path}: {error}{task}") from None
     except DataError as error:
         raise DataError(f"{path}: {error}") from None
 
@@ -104,13 +111,13 @@ def _typed(
             tidy = numerals.tidy(text)
             valid = numerals.readings(tidy)
             number = valid.any(axis=1)
-            if kind == "date" or (kind == "any" and dates.look_like_dates(text)):
+            if kind == "date" or (kind in _UNDECIDED and dates.look_like_dates(text)):
                 columns[name] = distinct.expand(dates.parse_dates(name, text, dialect.date_order))
             elif number.all():
                 numeric[name] = (distinct, tidy, valid)
             elif text.str.lower().isin(["true", "false"]).all():
                 columns[name] = distinct.expand((text.str.lower() == "true").astype("boolean"))
-            elif kind == "number" or number.any() or numerals.in_units(tidy):
+            elif kind in ("number", "time") or number.any() or numerals.in_units(tidy):
                 raise _not_a_number(name, text[~number], kind)
             else:
                 columns[name] = _labels(name, distinct, Role(kind, levels))
@@ -146,16 +153,20 @@ def _checked(name: Any, column: pd.Series) -> _Distinct:
 
 def _compact_dates(column: pd.Series, kind: str) -> bool:
     """Whether the numbers might be dates like 20240131."""
-    return kind == "any" and bool(column.dropna().astype(float).between(19000101, 20991231).all())
+    return kind in _UNDECIDED and bool(
+        column.dropna().astype(float).between(19000101, 20991231).all()
+    )
 
 
 def _not_a_number(name: Any, words: pd.Series, kind: str) -> DataError:
     more = f" (and {count(len(words) - 1, 'other value')})" if len(words) > 1 else ""
-    labels = " If its values are labels, list it in --categorical." if kind != "number" else ""
-    return DataError(
-        f"Column {name!r} should hold numbers, but row {words.index[0]} has {words.iloc[0]!r}"
+    labels = " If its values are labels, list it in --categorical." * (kind in ("any", "outcome"))
+    return CellError(
+        f"Column {name!r} should hold numbers{' or dates' * (kind == 'time')}, but row "
+        f"{words.index[0]} has {words.iloc[0]!r}"
         f"{more}. Write a bare number, with no unit or sign of currency, or leave the cell "
-        f"empty.{labels}"
+        f"empty.{labels}",
+        words.index[0],
     )
 
 

@@ -3,6 +3,7 @@
 import base64
 import io
 import warnings
+from functools import partial
 from html import escape
 from importlib.resources import files
 from pathlib import Path
@@ -26,6 +27,17 @@ from .verdict import Verdict, score_table
 from .writing import figure
 
 _EXAMPLES = 6
+_METHODS = {
+    "MetaBayes": "A prior learned from the other tasks, adapted to the new one.",
+    "no pooling": "Each task's terms come from its own rows; only shared values, such as the "
+    "noise, are learned from others.",
+    "complete pooling": "One model for all tasks, which ignores the new task's rows.",
+    "written prior": "The model's starting prior, with nothing learned.",
+    "mixed model": "The classical mixed model, which takes its maximum-likelihood prior as "
+    "certain.",
+    "last value": "The task's last value, with the spread that this has on the other tasks.",
+    "drift": "The line through the task's first and last values, with its spread found likewise.",
+}
 _TONES = {"yes": "good", "hold": "good", "no": "bad", "narrow": "bad", "off": "bad"}
 
 
@@ -51,7 +63,9 @@ def examples(problem: Problem, settings: dict[str, Any], shots: int) -> Examples
         views = Table.of(training, task), Table.of(held, task)
         for unseen in splits.unseen_categories(problem.model, *views).values():
             held = held.drop(views[1].index[unseen], errors="ignore")
-        order = held if settings["split"] == "first" else held.sample(frac=1, random_state=random)
+        order = held.sample(frac=1, random_state=random)
+        if settings["split"] == "first":
+            order = held.sort_values(time) if (time := problem.options["time"]) else held
         given = order.groupby(task, observed=True).head(shots)
         prior = mb.fit(problem.model, training, method=problem.method, **problem.options)
         return Examples(prior.adapt(given), given, held.drop(given.index))
@@ -75,7 +89,7 @@ def write_report(
     which = "its first rows" if settings["split"] == "first" else "a few of its rows, at random"
     notes = [*messages.warned, *result.notes]
     with warnings.catch_warnings(action="ignore"):
-        pictures = _pictures(result, verdict, shown, settings.get("target"))
+        pictures = _pictures(result, verdict, shown, data, settings.get("target"))
     text = {
         "title": f"Predicting {target}{f' from {inputs}' * bool(inputs)}, by {task}",
         "source": f"{source}: {count(len(data), 'row')}, {count(data[task].nunique(), 'task')}",
@@ -89,6 +103,9 @@ def write_report(
     markup = {
         "pictures": "\n".join(pictures),
         "scores": _table(score_table(result)),
+        "methods": "\n".join(
+            f"<dt>{name}</dt><dd>{_METHODS[name]}</dd>" for name in result["method"].unique()
+        ),
         "summary": _table(summary),
         "diagnosis": _list(prior.info["notes"]),
         "warnings": f"<h2>Warnings</h2>{_list(notes)}" if notes else "",
@@ -98,22 +115,41 @@ def write_report(
     write_atomically(path, page.encode())
 
 
-def _pictures(result: Evaluation, verdict: Verdict, shown: Examples, target: Any) -> list[str]:
-    posterior, given, later = shown
+def _pictures(
+    result: Evaluation, verdict: Verdict, shown: Examples, data: Any, target: Any
+) -> list[str]:
+    (posterior, given, later), prior = shown, shown.posterior.prior
+    in_time, curved = prior.time is not None, learned_of(prior).program.traits.terms
+    forecasts = {
+        "Error and coverage by horizon": (
+            f"After {count(result['shots'].max(), 'row')}. A step is one of the task's own times. "
+            "On the dashed line, the intervals hold as often as they should.",
+            lambda: plots.horizon(result),
+        )
+    }
+    shared = {
+        "The shared curve": (
+            "What the prior predicts for a task with no rows, whose other inputs are typical.",
+            lambda: plots.curve(prior, data, level=result.level, target=target),
+        )
+    }
+    panels = partial(plots.fan if in_time else partial(plots.band, level=result.level), given=given)
     drawings = {
         "Error as rows arrive": (
             f"{'Higher accuracy' if 'accuracy' in result else 'Lower error'} and lower log-loss "
             "are better. Bars are one standard error over tasks.",
             lambda: plots.error(result),
         ),
+        **(forecasts if result.horizons is not None else {}),
         "Calibration": (
             f"After {count(verdict.shots, 'row')}. On the dashed line a method is as sure as it "
             "should be; under it, too sure.",
             lambda: plots.calibration(result, shots=verdict.shots),
         ),
+        **(shared if in_time or (curved and curved.curves) else {}),
         "Some held-out tasks": (
             "The prior was fitted without these tasks, and saw only their filled points.",
-            lambda: plots.band(posterior, later, given=given, level=result.level, target=target),
+            lambda: panels(posterior, later, target=target),
         ),
         "The prior and those tasks": (
             "Grey is what was learned from the other tasks. Each line is one task after its rows.",

@@ -44,6 +44,14 @@ _NULLABLE = {
 }
 
 
+class CellError(DataError):
+    """One cell is at fault, so the message can go on to name its task."""
+
+    def __init__(self, message: str, row: Any) -> None:
+        super().__init__(message)
+        self.row = row
+
+
 @dataclass(frozen=True)
 class Failed:
     """A spreadsheet's cell whose formula gave an `error`, or else was never calculated."""

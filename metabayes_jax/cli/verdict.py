@@ -9,7 +9,8 @@ from scipy.special import stdtrit
 
 from ..errors import count
 from ..evaluation import Evaluation
-from ..evaluation.candidates import MIXED, NO_POOLING, POOLING, WRITTEN
+from ..evaluation.candidates import DRIFT, LAST_VALUE, MIXED, NO_POOLING, POOLING, WRITTEN
+from ..evaluation.summary import pooled_horizons
 from .writing import figure
 
 # Whether learning across tasks helps is judged against methods that learn no prior.
@@ -17,6 +18,8 @@ _WITHOUT_LEARNING = {
     NO_POOLING: "fitting each task alone",
     POOLING: "one model for all tasks",
     WRITTEN: "the written prior",
+    LAST_VALUE: "each task's last value",
+    DRIFT: "each task's drift",
 }
 _ALTERNATIVES = _WITHOUT_LEARNING | {MIXED: "a classical mixed model"}
 _SLIGHT = 0.01  # nats per row: a difference that nobody would notice
@@ -65,6 +68,8 @@ def judge(result: Evaluation) -> Verdict:
         scores = result.scores
         scores = scores[(scores["method"] == ours.name) & (scores["shots"] == shots)]
         intervals, trust_headline, trust = _intervals(ours, scores, result.level, critical)
+        if result.horizons is not None:
+            trust += _by_horizon(result)
     return Verdict(shots, helps, intervals, headline, gain, trust_headline, trust)
 
 
@@ -152,6 +157,17 @@ def _intervals(
     return "unclear", "The intervals may hold, but there are too few tasks to be sure.", text
 
 
+def _by_horizon(result: Evaluation) -> str:
+    found = pooled_horizons(result, shots := result["shots"].max())
+    ours = found[found["method"] == found["method"].iloc[0]]
+    # Few tasks reach the furthest horizons.
+    ours = ours[2 * ours["tasks"] >= ours["tasks"].max()]
+    ends = (
+        f"{r.coverage:.0%} at {count(r.horizon, 'step')}" for r in ours.iloc[[0, -1]].itertuples()
+    )
+    return f" After {count(shots, 'row')}, they held {' and '.join(dict.fromkeys(ends))} ahead."
+
+
 def _probabilities(ours: Any, critical: float) -> tuple[str, str, str]:
     error = ours["calibration_error"]
     text = (
@@ -195,3 +211,11 @@ def score_table(result: Evaluation) -> pd.DataFrame:
             "width": rows["width"].map(figure),
         }
     return pd.DataFrame(shown)
+
+
+def horizon_table(result: Evaluation) -> pd.DataFrame:
+    """Each method's coverage as text, with a row for each horizon, at the most shots."""
+    found = pooled_horizons(result, None).rename(columns={"horizon": "steps ahead"})
+    coverage = found.pivot(index=["steps ahead", "tasks"], columns="method", values="coverage")
+    coverage = coverage.map("{:.0%}".format).set_axis(list(coverage), axis=1)
+    return coverage.rename(columns={coverage.columns[0]: "coverage"}).reset_index()

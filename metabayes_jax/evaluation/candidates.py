@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from ..api.fitting import fit
@@ -26,6 +27,7 @@ OURS, NO_POOLING, POOLING, WRITTEN, MIXED = STANDARD = (
     "written prior",
     "mixed model",
 )
+LAST_VALUE, DRIFT = NAIVE = ("last value", "drift")
 
 
 class Candidate(NamedTuple):
@@ -35,9 +37,17 @@ class Candidate(NamedTuple):
     method: Any
 
 
-def candidates(model: Any, methods: Any) -> dict[Hashable, Candidate]:
+def standard(model: Any, roles: Roles, split: str | None) -> list[str]:
+    """The names of the standard methods that apply."""
+    model = as_model(model)
+    forecasts = roles.time is not None and split != "random" and model.support() != "binary"
+    names = [name for name in STANDARD if name != WRITTEN or not model.has_terms(roles)]
+    return [*names, *NAIVE * forecasts]
+
+
+def candidates(model: Any, methods: Any, roles: Roles, split: str) -> dict[Hashable, Candidate]:
     if methods is None:
-        methods = STANDARD
+        methods = standard(model, roles, split)
     if isinstance(methods, Sequence) and all(isinstance(name, str) for name in methods):
         methods = {name: name for name in ([methods] if isinstance(methods, str) else methods)}
     if not isinstance(methods, Mapping) or not methods:
@@ -46,13 +56,17 @@ def candidates(model: Any, methods: Any) -> dict[Hashable, Candidate]:
     for label, entry in methods.items():
         own, method = entry if isinstance(entry, tuple) and len(entry) == 2 else (model, entry)
         if isinstance(method, str):
-            require_choice("method", method, STANDARD)
+            require_choice("method", method, standard(own, roles, split))
         elif method is not None and not isinstance(method, Method):
             raise ModelError(
                 f"methods[{label!r}] must be a method such as mb.Laplace(), None, or a "
                 f"(model, method) pair, not {entry!r}."
             )
         found[label] = Candidate(own, None if method == OURS else method)
+    if next(iter(found.values())).method in NAIVE:
+        raise ModelError(
+            "The first of methods is what the others are compared with: not a naive one."
+        )
     return found
 
 
@@ -64,38 +78,45 @@ class Fitter:
         options: Passed to `fit`.
     """
 
-    def __init__(self, data: Any, table: Table, steps: int | None, **options: Any) -> None:
-        self.data, self.table, self.steps, self.options = data, table, steps, options
-        self._done: dict[tuple[int, str], tuple[Prior, float]] = {}
+    def __init__(
+        self, data: Any, table: Table, steps: int | None, roles: Roles, **options: Any
+    ) -> None:
+        self.data, self.table, self.steps, self.roles = data, table, steps, roles
+        self.options = options
+        self._done: dict[tuple[int, bool], tuple[Prior, float]] = {}
 
     def __call__(self, model: Any, method: Any) -> tuple[Prior, float]:
         """The prior, and the seconds that it would take to fit by itself."""
         if not isinstance(method, str):
-            return self._fit(model, method, self.steps, check=True)
-        if (id(model), method) not in self._done:
-            self._done[id(model), method] = self._standard(model, method)
-        return self._done[id(model), method]
-
-    def _standard(self, model: Any, name: str) -> tuple[Prior, float]:
-        if name == WRITTEN:
-            return self._fit(model, None, 0)
-        classical = as_model(model).classical(Roles(), mixed=False)[0]
-        if name == POOLING:
-            return self._fit(classical, Pooled(), self.steps)
-        if name == MIXED:
-            return self._fit(classical, self._plug_in(classical), self.steps)
+            return self._fit(model, self.roles, method, self.steps, check=True)
+        if method == WRITTEN:
+            return self._fit(model, self.roles, None, 0)
+        if method == MIXED:
+            return self._mixed(model, as_model(model).has_terms(self.roles))
+        plain = as_model(model).classical(self.roles, mixed=False)
+        if method == POOLING:
+            return self._fit(*plain, Pooled(), self.steps)
         # No pooling: a task's latents owe nothing to other tasks, but shared params are learned.
-        mixed, seconds = self(model, MIXED)
+        mixed, seconds = self._mixed(model, False)
         learned = learned_of(mixed)
         method = mixed.method if learned.program.traits.generalised_linear else None
-        written = learned_of(self._fit(classical, method, 0)[0])
+        written = learned_of(self._fit(*plain, method, 0)[0])
         state = written.state._replace(params=learned.params)
         return Prior(replace(written, state=state)), seconds
 
+    def _mixed(self, model: Any, whole: bool) -> tuple[Prior, float]:
+        """`whole` keeps the attributes and groups."""
+        if (key := (id(model), whole)) not in self._done:
+            classical = partial(as_model(model).classical, self.roles)
+            method = self._plug_in(classical(mixed=False)[0])
+            self._done[key] = self._fit(*classical(mixed=whole), method, self.steps)
+        return self._done[key]
+
     def _fit(
-        self, model: Any, method: Any, steps: int | None, check: bool = False
+        self, model: Any, roles: Roles, method: Any, steps: int | None, check: bool = False
     ) -> tuple[Prior, float]:
-        options: Any = self.options | {"check": check, "columns": self._columns(model)}
+        options: Any = self.options | roles._asdict()
+        options |= {"check": check, "columns": self._columns(model)}
         return timed(lambda: fit(model, self.data, method=method, steps=steps, **options))
 
     def _columns(self, model: Any) -> Any:

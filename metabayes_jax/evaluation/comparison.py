@@ -4,7 +4,7 @@ import re
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,10 +26,12 @@ from ..errors import (
     warn,
 )
 from ..model.function import as_model
+from ..model.terms import Roles
 from . import splits
-from .candidates import Fitter, candidates
+from .candidates import DRIFT, NAIVE, Candidate, Fitter, candidates
+from .naive import Naive, Series
 from .scores import Scored, Scorer
-from .summary import Evaluation, summarise
+from .summary import Evaluation, by_horizon, summarise
 
 
 def evaluate(
@@ -37,11 +39,13 @@ def evaluate(
     data: Any,
     *,
     task: Task | None = None,
+    time: Hashable | None = None,
+    attributes: Sequence[Hashable] = (),
     columns: Mapping[str, Any] | None = None,
     test: Any = None,
     shots: int | Iterable[int] = (1, 3, 5),
     methods: Any = None,
-    split: str = "random",
+    split: str | None = None,
     folds: int = 5,
     queries: int | None = None,
     level: float = 0.9,
@@ -56,13 +60,15 @@ def evaluate(
     numbers of shots are scored on the same rows, and every task counts equally.
 
     Args:
-        model, data, task, columns, steps: As for `fit`. A sampler needs `test`.
+        model, data, task, time, attributes, columns, steps: As for `fit`. A sampler needs `test`.
         test: The held-out tasks. Without it, `data` is cross-validated by task.
         shots: How many rows a held-out task adapts on; 0 is a cold start.
         methods: Maps a label to a method or a (model, method) pair. A method may be None, or
             a standard one by name: `MetaBayes`, `no pooling`, `complete pooling`,
-            `written prior` or `mixed model`. The default is these five; a list picks from them.
-        split: Whether a task adapts on `random` rows or on its `first` ones.
+            `written prior`, `mixed model`, and for forecasts `last value` and `drift`. The default
+            is those that apply; a list picks from them.
+        split: Whether a task adapts on `random` rows or on its `first` ones. With `time`, those
+            are the first in time, and are the default.
         folds: The number of folds in cross-validation.
         queries: The most rows scored in one task.
         level: The probability that the intervals should hold.
@@ -72,9 +78,11 @@ def evaluate(
     Returns:
         A row for each method and number of shots. A `_se` column is a standard error over
         tasks, and a `_diff` column is the measure less the first method's, paired by task.
-        The attribute `scores` has the scores of each row.
+        The attribute `scores` has the scores of each row, and `horizons` those of each horizon.
     """
     shots, task = _checked_shots(shots), task_columns(task)
+    roles = Roles.of(time, attributes, task)
+    split = splits.default(time) if split is None else split
     require_choice("split", split, ("random", "first"))
     require_count("folds", folds, 2)
     require_count("seed", seed, 0)
@@ -83,15 +91,15 @@ def evaluate(
     require_level(level)
     if callable(data) and test is None:
         raise DataError("A sampler cannot be cross-validated. Give the held-out tasks as test.")
-    compared = candidates(model, methods)
+    compared = candidates(model, methods, roles, split)
     models = list({id(c.model): c.model for c in compared.values()}.values())
     table = Table.of(data if test is None else test, task)
     needed = [name for m in models for name in as_model(m).required_columns(table, columns, target)]
-    rows = splits.complete_rows(table, needed)
-    random = np.random.default_rng(seed)
-    order = random.random(len(table)) if split == "random" else np.arange(len(table))
+    rows, random = splits.complete_rows(table, needed, roles), np.random.default_rng(seed)
+    times = None if time is None else splits.Times.of(table, time, rows)
+    order, owner = splits.ordering(table, times, split, random)
     if test is None:
-        fold = splits.assign_folds(table.owner[rows], folds, random)
+        fold = splits.assign_folds(owner[rows], folds, random)
         parts = [(rows[fold != k], rows[fold == k]) for k in range(fold.max() + 1)]
     else:
         parts = [(None, rows)]
@@ -112,10 +120,10 @@ def evaluate(
     held_out = len(np.unique(table.owner[rows]))
     _check_sizes([cut for _, cut in cuts], table, shots, held_out)
 
-    scorer = Scorer(table, shots, queries, level, target, seed)
+    scorer = Scorer(table, times if split == "first" else None, shots, queries, level, target, seed)
     results: dict[Hashable, list[Scored]] = {label: [] for label in compared}
     options = {"task": task, "columns": columns, "seed": seed, "progress": False}
-    fitters = (Fitter(training(kept), table, steps, **options) for kept, _ in cuts)
+    fitters = (Fitter(training(kept), table, steps, roles, **options) for kept, _ in cuts)
     work = ((f, cut, label) for f, (_, cut) in zip(fitters, cuts) for label in list(results))
     quiet = not (sys.stderr.isatty() if progress is None else progress)
     bar: Any = {
@@ -126,13 +134,25 @@ def evaluate(
     for fitter, cut, label in track(work, "Evaluating", transient=True, **bar):
         try:
             with _noting(notes, label):
-                results[label] += scorer(*fitter(*compared[label]), cut)
+                results[label] += _scored(scorer, fitter, compared[label], cut)
         except (DataError, ModelError) as error:
             if label == next(iter(compared)) or not isinstance(compared[label].method, str):
                 raise
             del results[label]
             warn(f"The baseline {label!r} is left out, since it failed: {error}")
     return _collect(results, held_out, list(notes.values()), level)
+
+
+def _scored(
+    scorer: Scorer, fitter: Fitter, candidate: Candidate, cut: splits.Split
+) -> list[Scored]:
+    if candidate.method not in NAIVE:
+        return scorer(*fitter(*candidate), cut)
+    model, training = as_model(candidate.model), Table.of(fitter.data, fitter.options["task"])
+    target = model.required_columns(training, None, scorer.target)[0]
+    series = Series.of(training, target, fitter.roles.time, scorer.shots)
+    naive = Naive(candidate.method == DRIFT, model.support() == "count", series)
+    return scorer.naive(naive, scorer.table.numbers(target).astype(float), cut)
 
 
 def _checked_shots(shots: Any) -> list[int]:
@@ -210,6 +230,7 @@ def _collect(
     result = Evaluation(summarise(by_row, held_out))
     result[["fit_seconds", "seconds"]] = [seconds[key] for key in zip(result.method, result.shots)]
     result.scores, result.notes, result.level = by_row, notes, level
+    result.horizons = by_horizon(by_row) if "horizon" in by_row else None
     if failed := dict.fromkeys(result.method[~np.isfinite(result.log_loss)]):
         warn(f"The log-loss of {listing(failed)} is not finite on some rows; see the scores.")
     return result

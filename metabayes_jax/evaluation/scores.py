@@ -1,6 +1,7 @@
 """Adapting to held-out tasks, and scoring the prediction of each row."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,8 @@ from ..api.prior import Prior, independent_draws, learned_of
 from ..data.table import Table
 from ..predictive.prediction import target_argument
 from .candidates import timed
-from .splits import Split, subset
+from .naive import Naive, Series
+from .splits import Split, Times, subset
 
 _DRAWN_ROWS = 2**13  # rows whose draws are held at once
 
@@ -26,9 +28,10 @@ class Scored(NamedTuple):
 
 @dataclass(frozen=True)
 class Scorer:
-    """The held-out table, and `evaluate`'s options."""
+    """The held-out table, and `evaluate`'s options. `times` is None unless rows are forecast."""
 
     table: Table
+    times: Times | None
     shots: list[int]
     queries: int | None
     level: float
@@ -36,8 +39,32 @@ class Scorer:
     seed: int
 
     def __call__(self, prior: Prior, fit_seconds: float, split: Split) -> list[Scored]:
-        usable = [shots for shots in self.shots if np.any(split.max_shots >= shots)]
-        return [self._score(prior, fit_seconds, split, shots) for shots in usable]
+        return [self._score(prior, fit_seconds, split, shots) for shots in self._usable(split)]
+
+    def naive(self, naive: Naive, y: np.ndarray, split: Split) -> list[Scored]:
+        assert self.times is not None
+        series, scored = Series(y, self.times, split), []
+        for shots in filter(None, self._usable(split)):
+            rows = split.query(shots, self.queries)
+            forecast, seconds = timed(partial(naive.forecast, series, shots, rows))
+            predicted, random = forecast.frame(y[rows], self.level), self._random(rows)
+            found = self._described(split, shots, rows) | {"log_loss": -predicted["log_prob"]}
+            found |= interval_scores(predicted, y[rows])
+            found |= draw_scores(forecast.sample(random), y[rows], random)
+            scored.append(Scored(shots, pd.DataFrame(found), 0.0, seconds))
+        return scored
+
+    def _usable(self, split: Split) -> list[int]:
+        return [shots for shots in self.shots if np.any(split.max_shots >= shots)]
+
+    def _described(self, split: Split, shots: int, rows: np.ndarray) -> dict[str, Any]:
+        table, times = self.table, self.times
+        found = {"task": table.ids[table.owner[rows]], "row": table.index[rows].to_flat_index()}
+        return found if times is None else found | {"horizon": times.horizon(split, shots, rows)}
+
+    def _random(self, rows: np.ndarray) -> np.random.Generator:
+        """The same noise for every method keeps it out of their differences."""
+        return np.random.default_rng((self.seed, rows[0]))
 
     def _score(self, prior: Prior, fit_seconds: float, split: Split, shots: int) -> Scored:
         table, rows, learned = self.table, split.query(shots, self.queries), learned_of(prior)
@@ -47,8 +74,7 @@ class Scorer:
         predicted, predicting = timed(lambda: belief.predict(query, **options))
         predicted = predicted.loc[:, "n_rows":]
         log_prob = predicted["log_prob"].to_numpy(float)
-        found = {"task": table.ids[table.owner[rows]], "row": table.index[rows].to_flat_index()}
-        found["log_loss"] = -log_prob
+        found = self._described(split, shots, rows) | {"log_loss": -log_prob}
         argument = target_argument(learned, self.target)
         if not predicted.columns.str.startswith("mean").any():
             found |= class_scores(predicted.filter(regex="^p_").to_numpy(float), log_prob)
@@ -68,8 +94,7 @@ class Scorer:
     def _by_draws(
         self, belief: Any, argument: str, rows: np.ndarray, observed: np.ndarray
     ) -> dict[str, Any]:
-        # The same noise for every method keeps it out of their differences.
-        random, parts = np.random.default_rng((self.seed, rows[0])), []
+        random, parts = self._random(rows), []
         step = max(_DRAWN_ROWS // observed[0].size, 1)
         for start in range(0, len(rows), step):
             block = slice(start, start + step)

@@ -10,6 +10,8 @@ from ..data.table import Table, by_row
 from ..data.tasks import Tasks
 from ..errors import DataError, count, listing, warn
 from ..model.function import as_model
+from ..model.terms import Roles
+from ..tabular.encoding import learn_encoding, require_times
 
 
 class Split(NamedTuple):
@@ -31,6 +33,51 @@ class Split(NamedTuple):
         """The same rows at every number of shots, for each task that has enough."""
         place = self.rank - self.max_shots
         return self.rows[(self.max_shots >= shots) & (place >= 0) & (place < (most or np.inf))]
+
+    def ranked(self, rank: int, owner: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """For each of `rows`, the row that has this rank in its task."""
+        by_task, chosen = np.zeros(owner.max() + 1, int), self.rows[self.rank == rank]
+        by_task[owner[chosen]] = chosen
+        return by_task[owner[rows]]
+
+
+class Times(NamedTuple):
+    """Each row's task, its time as a number or in days, and that time's dense rank in the task."""
+
+    owner: np.ndarray
+    values: np.ndarray
+    steps: np.ndarray
+
+    @classmethod
+    def of(cls, table: Table, name: Hashable, rows: np.ndarray) -> "Times":
+        """Only `rows` are ranked."""
+        require_times(table, name)
+        values, steps = learn_encoding(table, name, False).read(table), np.zeros(len(table), int)
+        steps[rows] = pd.Series(values[rows]).groupby(table.owner[rows]).rank(method="dense")
+        return cls(table.owner, values.astype(float), steps)
+
+    def horizon(self, split: Split, shots: int, rows: np.ndarray) -> np.ndarray:
+        """How many of its task's times each row lies past the last row given."""
+        last = self.steps[split.ranked(shots - 1, self.owner, rows)] if shots else 0
+        return self.steps[rows] - last
+
+
+def default(time: Hashable | None) -> str:
+    return "random" if time is None else "first"
+
+
+def ordering(
+    table: Table, times: Times | None, split: str, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """What ranks each row within its task, and what ranks its task among the others.
+
+    That is the table's own order, unless there are times, which make that order irrelevant.
+    """
+    owner, place = table.owner, np.arange(len(table))
+    if times is not None:
+        owner = np.argsort(np.argsort(np.array([*map(str, table.ids)])))[owner]
+        place = np.argsort(np.lexsort((random.random(len(table)), times.values, owner)))
+    return random.random(len(table))[place] if split == "random" else place, owner
 
 
 def split_rows(
@@ -66,8 +113,11 @@ def subset(table: Table, rows: np.ndarray) -> Any:
     return Tasks({k: v[rows] for k, v in table.source.items()}, sizes, table.ids[present])
 
 
-def complete_rows(table: Table, names: Iterable[Hashable]) -> np.ndarray:
+def complete_rows(table: Table, names: Iterable[Hashable], roles: Roles) -> np.ndarray:
     """The rows that every method can use. The rest are counted in a warning."""
+    if roles.time is not None:
+        require_times(table, roles.time)
+    names = [*names, *roles.attributes]
     gaps = {name: by_row(np.asarray(pd.isna(table.column(name)))) for name in names}
     missing = np.any([table.owner < 0, *gaps.values()], axis=0)
     if missing.any():

@@ -10,6 +10,8 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
+from ..errors import DataError, require_choice
+
 _MEANS = {
     "log_loss": "log_loss",
     "crps": "crps",
@@ -18,7 +20,7 @@ _MEANS = {
     "accuracy": "correct",
 }
 _PAIRED = ("rmse", "log_loss", "crps", "accuracy")
-_BINS = 10
+_BINS, _HORIZONS = 10, 12
 
 
 class Evaluation(pd.DataFrame):
@@ -28,12 +30,15 @@ class Evaluation(pd.DataFrame):
 
     Attributes:
         scores: A row for each method, number of shots and scored row.
+        horizons: For forecasts, a row for each method, number of shots and `horizon`, which is
+            how many of a task's times a row lies past the last one given. Otherwise None.
         notes: What the methods warned of while fitting and adapting.
         level: The probability that the intervals were meant to hold.
     """
 
-    _metadata: ClassVar[list[str]] = ["scores", "notes", "level"]
+    _metadata: ClassVar[list[str]] = ["scores", "horizons", "notes", "level"]
     scores: pd.DataFrame
+    horizons: pd.DataFrame | None
     notes: list[str]
     level: float
 
@@ -54,6 +59,33 @@ def summarise(scores: pd.DataFrame, held_out: int) -> pd.DataFrame:
                     record[f"{name}_diff"], record[f"{name}_diff_se"] = _mean_and_error(difference)
         records.append(record)
     return pd.DataFrame(records)
+
+
+def by_horizon(scores: pd.DataFrame) -> pd.DataFrame:
+    """Every task counts equally at each horizon."""
+    keys, names = ["method", "shots", "horizon"], ["squared_error", *_MEANS.values()]
+    by_task = scores.groupby([*keys, "task"], observed=True, sort=False)
+    means = by_task[[name for name in names if name in scores]].mean()
+    groups = means.rename(columns={v: k for k, v in _MEANS.items()}).groupby(keys, observed=True)
+    found = groups.mean().rename(columns={"squared_error": "rmse"})
+    found = found.assign(rmse=found["rmse"] ** 0.5, coverage_se=groups["coverage"].sem())
+    found.insert(0, "tasks", groups.size())
+    return found.reset_index()
+
+
+def pooled_horizons(evaluation: Any, shots: int | None) -> pd.DataFrame:
+    """`horizons` at one number of shots. Many are pooled into a few, each named by its furthest."""
+    scores: Any = getattr(evaluation, "scores", ())
+    if "horizon" not in scores:
+        raise DataError("Horizons need the result of evaluate as it came, with time= given.")
+    shots = scores["shots"].max() if shots is None else shots
+    require_choice("shots", shots, scores["shots"].unique().tolist())
+    scores = scores[scores["shots"] == shots]
+    if len(ends := np.unique(scores["horizon"])) > _HORIZONS:
+        ends = np.unique(
+            np.quantile(scores["horizon"], np.linspace(0, 1, _HORIZONS), method="lower")
+        )
+    return by_horizon(scores.assign(horizon=ends[np.searchsorted(ends, scores["horizon"])]))
 
 
 def _terms(scores: pd.DataFrame, owner: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:

@@ -164,7 +164,8 @@ def posterior(
         return log_terms, log_scale, prior.coefficient_variance(log_scale), shrinkage
 
     mixture = [[1.0], [1.0]] if tail is None else [[1.0, _TAIL_WIDTH], [1 - tail, tail]]
-    *by_node, shrinkage = merge_axes(jax.vmap(nodes)(*jnp.array(mixture)))
+    log_terms, log_scale, variance, shrinkage = merge_axes(jax.vmap(nodes)(*jnp.array(mixture)))
+    by_node = log_terms, log_scale, variance
     coefficients = (right.T * singular, shrinkage * rotated, shrinkage)
     return Posterior(*by_node, *coefficients, offset, design, model, observed, seen)
 

@@ -3,7 +3,7 @@
 Each function takes one series in time order, and treats many columns as observations at once.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -71,7 +71,7 @@ def smooth(
     if not (size := model.loading.shape[1]):
         return columns, jnp.zeros_like(variance)
 
-    def step(carry: tuple[Array, Array], row: tuple[Array, ...]) -> tuple[tuple[Array, Array], ...]:
+    def step(carry: tuple[Array, Array], row: tuple[Array, ...]) -> tuple[Any, Any]:
         (score, information), (transition, h, cross, precision, innovation) = carry, row
         kept = jnp.eye(size) - precision * h[:, None] * cross
         score = precision * h[:, None] * innovation + _product(kept, score)

@@ -59,7 +59,7 @@ class Form(NamedTuple):
         prior = jnp.exp(process.h["label_sd"][label])
         # A row's information: about that of its noise for a group, and less for an attribute.
         nested = np.array([x.attribute for x in terms.labels], bool)[label]
-        variance = jnp.exp(2 * process.h["noise"]) if terms.noise else 2.0
+        variance = jnp.exp(2 * process.h.get("noise", -np.inf)) if terms.noise else 2.0
         variance += jnp.exp(2 * process.h["drift_sd"]) if terms.time else 0.0
         variance += nested * jnp.exp(2 * process.h["coefficient_sd"][0])
         unit = jax.lax.rsqrt(1 + prior**2 * setting.level_rows / variance)

@@ -54,7 +54,7 @@ def hyperprior(terms: Terms, basis: Basis, tasks: Ragged) -> Hyperprior:
         "label_sd": (zeros(len(terms.labels)) - 1.7, 1.2),
         "label_slope_sd": (zeros((dense, terms.moved - 1)) - 3.0, 1.2),
     }
-    if terms.noise is not None or terms.overdispersed:
+    if terms.nugget:
         table["noise"] = (-1.7 if terms.time else -0.9, 1.5)
     if terms.scale_by_task:
         table["scale_sd"] = (np.log(0.35), 0.3)
@@ -112,7 +112,7 @@ def choose_basis(terms: Terms, tasks: Ragged) -> Basis:
             inducing = _cluster(points, _INDUCING[terms.features + terms.shared > 3])
         if terms.features > terms.time:
             own = _cluster(points[:, int(terms.time) : terms.features], _OWN_INDUCING)
-    return Basis(knots, inducing, own, terms.transform and _box_cox(terms, columns["y"]))
+    return Basis(knots, inducing, own, _box_cox(terms, columns["y"]) if terms.transform else None)
 
 
 def _spread_inputs(terms: Terms, columns: dict[str, np.ndarray]) -> np.ndarray:

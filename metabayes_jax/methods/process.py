@@ -24,7 +24,7 @@ from ..learning.process import ROW_COST, fit_process
 from ..learning.training import Training
 from ..model.program import Program, Values
 from ..priors.gaussian import Gaussians
-from ..priors.process import Process, ProcessPrior, SharedWeights
+from ..priors.process import Hyperparameters, Process, ProcessPrior, SharedWeights
 from .base import CONDITIONED, Method
 
 _POINTS = 2048
@@ -67,7 +67,7 @@ class GaussianProcess(Method):
         def one(process: Process, weights: SharedWeights, found: Posterior) -> Any:
             gaussians = coefficients(process, weights, state.levels, rows.columns, found)
             attributes = rows.real.any() * process.log_scale(rows.columns)[0]
-            log_noise = process.h.get("noise", 0.0) + attributes + found.log_scale
+            log_noise = _log_noise(process.h) + attributes + found.log_scale
             return ProcessBelief(gaussians, log_noise), _p_value(process, found)
 
         (gaussians, log_noise), p_values = _each_draw(program, state, rows, one)
@@ -108,7 +108,7 @@ class GaussianProcess(Method):
         log_weights, marginals = columns[CONDITIONED]
         mean, variance, noise = Marginals(*(x.reshape(len(x), -1).T for x in marginals))
         log_weights, draws = log_weights[0], len(state.weights.mean)
-        draw = np.arange(len(mean)) // (len(mean) // draws)
+        draw: Any = np.arange(len(mean)) // (len(mean) // draws)
         if program.terms.noise is None:
             predictor = mean[0] + jnp.sqrt(variance[0]) * _LINK_NODES.copy()[:, None]
             log_weights = jax.nn.log_softmax(-(_LINK_NODES**2) / 2)
@@ -161,7 +161,7 @@ class GaussianProcess(Method):
             found[f"{name}_sd"] = unit * jnp.exp(h[f"{name}_sd"])
             found[f"{name}_range"] = jnp.exp(h[f"{name}_range"])
         found |= {name: h[name] for name in ("power", "scale_effects") if name in h}
-        if terms.overdispersed:
+        if terms.nugget and terms.noise is None:
             found["overdispersion"] = jnp.exp(h["noise"])
         effects, groups = _effects(program, unit * weights.mean)
         return found | {"effects": effects, "groups": groups}
@@ -204,6 +204,11 @@ def _p_value(process: Process, found: Posterior) -> Array:
     if (sd := process.scale_prior.sd) is None:
         return p_value
     return jnp.minimum(p_value, 2 * ndtr(-(weights @ found.log_scale) / sd))
+
+
+def _log_noise(h: Hyperparameters) -> Any:
+    """Without a nugget, the noise is the serially correlated part."""
+    return h.get("noise", h.get("drift_sd", 0.0))
 
 
 def _unit(state: ProcessPrior) -> Any:
@@ -252,7 +257,7 @@ def _mean_sites(program: Program, state: ProcessPrior) -> Array:
         mean = state.weights.mean.mean(axis=0)
         pieces["shared"] = _unit(state) * mean[1 + terms.features :][: terms.shared]
     if "noise" in pieces:
-        pieces["noise"] = state.hyperparameters["noise"].mean()
+        pieces["noise"] = _log_noise(state.hyperparameters).mean()
     return jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, pieces.values())])
 
 
@@ -276,5 +281,7 @@ def _normal(
     sd = jnp.sqrt(variance)
     if state.basis.box_cox is None:
         return jax.vmap(dist.Normal)(mean + columns.get("offset", 0.0), sd)
-    each = jax.vmap(lambda h: Process(program.terms, state.basis, h).box_cox)(state.hyperparameters)
+    each: Any = jax.vmap(lambda h: Process(program.terms, state.basis, h).box_cox)(
+        state.hyperparameters
+    )
     return jax.vmap(BoxCoxNormal)(mean, sd, take(each, draw))

@@ -65,6 +65,14 @@ class Model(ABC):
         """The features that can be read only at the levels seen in training."""
         return []
 
+    def has_terms(self, roles: Roles) -> bool:
+        """Whether it is a latent Gaussian model with `Terms`, and so has no written prior."""
+        return False
+
+    def support(self) -> str:
+        """Whether the target is `real`, a `count` or `binary`."""
+        return "real"
+
     def classical(self, roles: Roles, *, mixed: bool) -> tuple[Model, Roles]:
         """The form that `evaluate` compares with: as a mixed model, or as a plain regression."""
         return self, roles
@@ -91,6 +99,11 @@ class Schema(ABC):
     @property
     def roles(self) -> Roles:
         return Roles()
+
+    @property
+    def random_labels(self) -> list[Any]:
+        """The columns whose levels have random effects, so that they take an unseen one."""
+        return []
 
     def knowing(self, held: Ragged | None) -> Schema:
         """The schema for more rows of these tasks."""

@@ -46,7 +46,8 @@ class Terms(NamedTuple):
             feature.
         noise: `normal` or `student_t`; None for a family with a link.
         transform: `auto` for a Box-Cox transformation with a learned power, `log` or None.
-        overdispersed: Whether the linear predictor has white noise of its own.
+        nugget: Whether there is white noise. Under a link it is in the linear predictor, and so
+            is overdispersion.
         features, shared, attributes: The number of columns in each.
         harmonics: How many each season has.
     """
@@ -56,7 +57,7 @@ class Terms(NamedTuple):
     noise: str | None
     scale_by_task: bool
     transform: str | None
-    overdispersed: bool
+    nugget: bool
     features: int
     shared: int
     attributes: int

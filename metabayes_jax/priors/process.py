@@ -160,8 +160,8 @@ class Process(NamedTuple):
 
     def white_noise(self, columns: Columns) -> Float[Array, " row"]:
         """Its variance, for a task of scale 1."""
-        if "noise" not in self.h:
-            return jnp.zeros_like(columns["y"])
+        if not self.terms.nugget:
+            return jnp.full_like(columns["y"], _LEAST_NOISE**2 if self.terms.noise else 0.0)
         log_sd = self.h["noise"] + self.log_scale(columns)
         if "noise_slopes" in self.h:
             x = jnp.hstack([matrix(columns, "features"), matrix(columns, "shared")])

@@ -40,6 +40,7 @@ class Curves(TableModel):
     transform: str | None = "auto"
     curves: ClassVar[bool] = True
     noise: ClassVar[str] = "task"
+    nugget: ClassVar[bool] = True
     hidden: ClassVar[tuple[int, ...]] = ()
 
     def __post_init__(self) -> None:

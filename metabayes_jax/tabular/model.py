@@ -19,11 +19,12 @@ from .families import FAMILIES
 from .panel import Panel
 
 _RESERVED = ("intercept", "noise", "df", "concentration")
+_SINCE_VERSION_2 = {"groups": (), "nugget": True}  # older files do not have these options
 
 
 @dataclass(frozen=True)
 class TableModel(Model):
-    """A subclass also has `noise`, `hidden`, `season` and `transform`, as options or constants."""
+    """A subclass also has `noise`, `nugget`, `hidden`, `season` and `transform`, or constants."""
 
     target: Any
     features: Sequence[Any] = ()
@@ -81,9 +82,16 @@ class TableModel(Model):
                 f"The time {roles.time!r} cannot also be the target, a label or an attribute. For "
                 "an effect of each period, copy the column and make the copy a group."
             )
-        if self.curves or self.groups or roles != Roles():
+        if self.has_terms(roles):
             return Panel.with_roles(self, table, roles)
         return Design.learn(self, table)
+
+    def has_terms(self, roles: Roles) -> bool:
+        return self.curves or bool(self.groups) or roles != Roles()
+
+    def support(self) -> str:
+        family = FAMILIES[self.family]
+        return "binary" if family.binary else "real" if family.contains is None else "count"
 
     def with_time(self, time: Hashable | None) -> TableModel:
         """With every column that it takes as a feature listed."""
@@ -95,8 +103,9 @@ class TableModel(Model):
     def describe(self) -> dict[str, Any]:
         kind = next(k for k in type(self).__mro__ if TableModel in k.__bases__)
         options = {f.name: getattr(self, f.name) for f in dataclasses.fields(kind)}
-        if not self.groups:  # older files do not have the option
-            del options["groups"]
+        for name, default in _SINCE_VERSION_2.items():
+            if options.get(name) == default:
+                del options[name]
         return {"name": kind.__name__, "options": options}
 
     def required_columns(

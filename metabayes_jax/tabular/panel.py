@@ -23,6 +23,7 @@ from .families import FAMILIES
 
 MAX_LABEL_LEVELS = 100_000
 _HARMONICS = 10
+_NO_DISPERSION = ("poisson", "binomial")
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +67,8 @@ class Panel(Design):
         if transform := _transform(model, table):
             scale = abs(mean_and_sd(table.numbers(model.target))[0]) or 1.0
             fields["target"] = design.target._replace(centres=[0.0], scale=scale)
-        return cls(model, *fields.values(), time, attributes, groups, transform, harmonics)
+        fields |= {"time": time, "attributes": attributes, "groups": groups}
+        return cls(model, **fields, transform=transform, harmonics=harmonics)
 
     def describe(self) -> dict[str, Any]:
         return {name: value for name, value in super().describe().items() if name != "held"}
@@ -89,7 +91,7 @@ class Panel(Design):
             noise=model.family if identity else None,
             scale_by_task=identity and model.noise == "task",
             transform=self.transform,
-            overdispersed=model.curves and model.family in ("poisson", "binomial"),
+            nugget=model.nugget if identity else model.curves and model.family in _NO_DISPERSION,
             features=len(coefficient_terms(self.features)),
             shared=len(coefficient_terms(self.shared)),
             attributes=len(self._numbers),
@@ -107,13 +109,17 @@ class Panel(Design):
 
     @property
     def sources(self) -> dict[str, list[Any]]:
-        parts = {"time": [self.time], "attributes": self._numbers, "labels": self._labels}
+        parts: Any = {"time": [self.time], "attributes": self._numbers, "labels": self._labels}
         return super().sources | {k: [e.name for e in found if e] for k, found in parts.items()}
 
     @property
     def encodings(self) -> dict[Any, Encoding]:
         own = (self.time, *self.attributes, *self.groups)
         return super().encodings | {e.name: e for e in own if e}
+
+    @property
+    def random_labels(self) -> list[Any]:
+        return [e.name for e in self._labels]
 
     def knowing(self, held: Ragged | None) -> Panel:
         return replace(self, held=held)
@@ -128,7 +134,7 @@ class Panel(Design):
     def _read(self, table: Table, name: Hashable) -> np.ndarray:
         """An unseen level has the code after the last."""
         values, levels = super().read(table, name), self.kind(name)[1]
-        if name not in self.sources["labels"]:
+        if name not in self.random_labels:
             return values
         labels = table.column(name)
         unseen = np.isnan(values) & labels.notna().to_numpy()
@@ -164,12 +170,22 @@ class Panel(Design):
 
     def tasks(self, program: Program, table: Table) -> Ragged:
         tasks = super().tasks(program, table)
+        if not self.model.nugget:
+            self._require_distinct_times(tasks)
         if not self.attributes:
             return tasks
         values = np.column_stack([self.read(table, e.name) for e in self.attributes])
         by_task = np.full((len(table.ids) + 1, values.shape[1]), np.nan)
         by_task[table.owner] = values
         return replace(tasks, attributes=by_task[:-1])
+
+    def _require_distinct_times(self, tasks: Ragged) -> None:
+        rows = pd.DataFrame({"task": tasks.owner, "time": tasks.rows.columns["time"]})
+        if (tied := rows.duplicated()).any():
+            raise DataError(
+                f"Column {self.roles.time!r} has a time twice in task "
+                f"{tasks.ids[tasks.owner[tied.argmax()]]}, which nugget=False cannot fit."
+            )
 
     def encode(self, raw: Raw) -> dict[str, Any]:
         encoded = super().encode(raw)

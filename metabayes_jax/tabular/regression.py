@@ -36,11 +36,14 @@ class Regression(TableModel):
         trials: The column with the number of trials, for `binomial`.
         offset: A column added to the linear predictor, such as log exposure.
         hidden: Layer widths of a shared network that turns `features` into learned ones.
+        nugget: With `time=`, whether there is white noise beside the serial correlation. False
+            is a pure continuous-time AR(1), for the normal family.
     """
 
     _: KW_ONLY
     noise: str = "task"
     hidden: Sequence[int] = ()
+    nugget: bool = True
     season: ClassVar[tuple[float, ...]] = ()
     transform: ClassVar[None] = None
 
@@ -50,6 +53,8 @@ class Regression(TableModel):
         require_choice("noise", self.noise, ("task", "shared"))
         for width in self.hidden:
             require_count("Each hidden width", width)
+        if not self.nugget and self.family != "normal":
+            raise ModelError("nugget=False is for the normal family.")
         if self.hidden and not self.features:
             raise ModelError("hidden= needs features to learn from.")
 
@@ -68,8 +73,10 @@ class Regression(TableModel):
         )
 
     def bind_roles(self, table: Table, columns: Mapping[str, Any] | None, roles: Roles) -> Schema:
-        if self.hidden and (self.groups or roles != Roles()):
+        if self.hidden and self.has_terms(roles):
             raise ModelError("hidden= does not go with time, attributes or groups. Use Curves.")
+        if not self.nugget and roles.time is None:
+            raise ModelError("nugget=False leaves only serial correlation, so it needs time=.")
         return super().bind_roles(table, columns, roles)
 
     def classical(self, roles: Roles, *, mixed: bool) -> tuple[Model, Roles]:
@@ -77,5 +84,5 @@ class Regression(TableModel):
         categorical = [k for k in self.categorical if k in attributes or k not in roles.attributes]
         groups = self.groups if mixed else ()
         categorical = [k for k in categorical if k not in self.groups]
-        model = replace(self, noise="shared", groups=groups, categorical=categorical)
+        model = replace(self, noise="shared", nugget=True, groups=groups, categorical=categorical)
         return model, Roles(None, attributes)

@@ -1,0 +1,268 @@
+"""Figures of predictions: for some tasks, and for a task that is yet to be seen."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure
+
+from ...api.prior import Posterior, Prior, learned_of
+from ...data.table import Table
+from ...errors import DataError, ModelError
+from ...predictive.learned import Learned
+from ...predictive.prediction import target_argument
+from .style import COLOURS, GREY, chosen, finish, layout, short, tidy_ticks
+
+_ID = "id of the task"  # a column of our own
+_UNSEEN = "a level that is not in the table"
+_CURVE_POINTS, _MOST_TIMES = 48, 2000
+_MOST_LINES, _MOST_TASKS, _BINS = 6, 150, 12
+
+
+class _Variables(NamedTuple):
+    """What a figure draws. `varying` are the inputs that may change within a task."""
+
+    learned: Learned
+    x: Hashable | None
+    y: Hashable
+    varying: list[Hashable]
+    binary: bool
+
+    @classmethod
+    def of(cls, fitted: Prior | Posterior, x: Hashable | None, target: Any) -> "_Variables":
+        learned = learned_of(fitted)
+        schema, program, argument = (
+            learned.schema,
+            learned.program,
+            target_argument(learned, target),
+        )
+        family = program.analysis.families[argument].__name__
+        if "Categorical" in family or program.arguments[argument].shape:
+            raise ModelError("This figure draws a target that is one number in each row.")
+        inputs = [c for k, cs in schema.sources.items() if k not in program.targets for c in cs]
+        time, attributes = schema.roles
+        varying = [k for k in dict.fromkeys([time, *inputs]) if k not in (None, *attributes)]
+        x = next(iter(varying), None) if x is None else x
+        return cls(learned, x, schema.sources[argument][0], varying, "Bernoulli" in family)
+
+    def frame(self, data: Any) -> pd.DataFrame:
+        table = Table.of(data, self.learned.task)
+        optional = [k for k in (*self.learned.schema.roles.attributes, self.y) if k in table]
+        names = [name for name in (*self.varying, self.x) if name is not None] + optional
+        if wide := [name for name in names if table.column(name).ndim > 1]:
+            raise DataError(f"A figure needs one value in each row of {wide[0]!r}.")
+        columns = {name: table.column(name).array for name in names}
+        named = self.learned.labelled(table.ids)[table.owner].to_frame(index=False)
+        ids = {**dict(named.items()), _ID: table.ids[table.owner]}
+        return pd.DataFrame(ids | columns)[table.owner >= 0]
+
+    def observed(self, rows: pd.DataFrame) -> np.ndarray:
+        return self.learned.schema.read(Table.of(rows, self.learned.task), self.y)
+
+    def is_continuous(self, at: pd.Series) -> bool:
+        numeric = at.dtype.kind in "iufM" and at.nunique() > 1
+        return numeric and self.learned.schema.is_continuous(self.x, at)
+
+
+class _Panel(NamedTuple):
+    """The rows to predict for one task, and their places along the axis."""
+
+    axes: Axes
+    query: pd.DataFrame
+    where: Any
+    smooth: bool
+
+
+def band(
+    posterior: Posterior,
+    data: Any,
+    *,
+    x: Hashable | None = None,
+    given: Any = None,
+    tasks: Any = None,
+    level: float = 0.9,
+    target: Any = None,
+) -> Figure:
+    """A panel for each task: its predictive mean and interval over its rows, and the prior's.
+
+    With one numeric or date feature the interval is a smooth band. With several it is a bar
+    at each row, since it depends on more than `x`. For a binary target only the mean is drawn.
+
+    Args:
+        data: The rows to predict. Their targets, if present, are drawn as rings.
+        x: The column along the horizontal axis; by default the time, or else the first feature.
+        given: The rows that the posterior was adapted on, drawn as filled points.
+        tasks: An id or a list of ids; by default the first six in `data`.
+        target: Which one to draw, if the model observes several.
+    """
+    variables, legend = _Variables.of(posterior, x, target), dict[str, Any]()
+    for axes, query, where, smooth in _panels(variables, data, given, tasks, legend, share_y=True):
+        for belief, colour, label in (
+            (posterior.prior, GREY, "prior"),
+            (posterior, COLOURS[0], "adapted"),
+        ):
+            found = belief.predict(query, level=level, target=target)
+            style: Any = {"color": colour, "alpha": 0.3 if belief is posterior else 0.16}
+            if not variables.binary:
+                bounds = (where, found["lower"], found["upper"])
+                legend[f"{label} {100 * level:g}% interval"] = (
+                    axes.fill_between(*bounds, linewidth=0, **style)
+                    if smooth
+                    else axes.vlines(*bounds, linewidth=5, **style)
+                )
+            if belief is posterior or variables.binary:
+                mark = "-" if smooth else "_"
+                (legend[f"{label} mean"],) = axes.plot(where, found["mean"], mark, color=colour)
+    return _finished(axes, legend)
+
+
+def fan(
+    posterior: Posterior,
+    data: Any,
+    *,
+    given: Any = None,
+    tasks: Any = None,
+    levels: Sequence[float] = (0.5, 0.8, 0.95),
+    target: Any = None,
+) -> Figure:
+    """A fan chart for each task: its predictive median and nested intervals, along time.
+
+    The other arguments are those of `band`. Without `time=`, it goes along the first feature.
+    """
+    variables, legend = _Variables.of(posterior, None, target), dict[str, Any]()
+    for panel in _panels(variables, data, given, tasks, legend, share_y=False):
+        _draw_fan(panel, posterior, variables, levels, target, legend)
+    return _finished(panel.axes, legend)
+
+
+def curve(
+    prior: Prior, data: Any, *, x: Hashable | None = None, level: float = 0.9, target: Any = None
+) -> Figure:
+    """The curve that tasks share: the prediction for a task with no rows, over those in `data`.
+
+    Other inputs take the values that are typical near each `x`. The first attribute that has a
+    few levels gets a line for each.
+
+    Args:
+        x: A column of numbers or dates; by default the time, or else the first feature.
+    """
+    variables = _Variables.of(prior, x, target)
+    rows, x, schema = variables.frame(data), variables.x, variables.learned.schema
+    if x is None or not variables.is_continuous(rows[x]):
+        raise ModelError("curve needs a time or a feature that holds numbers or dates.")
+    rows = rows.dropna(subset=x).sort_values(x)
+    _, (axes,) = layout(1, (7.6, 4.4))
+    legend: dict[str, Any] = {}
+    if variables.y in rows and not variables.binary:
+        rows["drawn"], ids = variables.observed(rows), rows[_ID].unique()
+        some = rows[rows[_ID].isin(ids[:: len(ids) // _MOST_TASKS + 1])]
+        mark = "-" if x == prior.time else "."
+        for _, own in some.groupby(_ID, sort=False, observed=True):
+            faint: Any = {"color": GREY, "alpha": 0.4, "linewidth": 0.5, "markersize": 2}
+            (legend["tasks"],) = axes.plot(own[x], own["drawn"], mark, **faint)
+    query = _typical(variables, rows)
+    panel = _Panel(axes, query, query[x], True)
+    _draw_fan(panel, prior, variables, [level], target, legend, "#000000")
+    labels = ((name, schema.kind(name)[1]) for name in prior.attributes)
+    name, levels = next(((k, v) for k, v in labels if 1 < len(v) <= _MOST_LINES), (None, ()))
+    for value, colour in zip(levels, COLOURS):
+        query[name] = value
+        found = prior.predict(query, target=target)["mean" if variables.binary else "median"]
+        (legend[f"{name} {value}"],) = axes.plot(query[x], found, color=colour, linewidth=1.6)
+    axes.set(xlabel=short(x), ylabel=short(variables.y))
+    tidy_ticks(axes, rows[x])
+    return _finished(axes, legend)
+
+
+def _finished(axes: Any, legend: dict[str, Any]) -> Figure:
+    return finish(axes.figure, list(legend.values()), list(legend), across=6)
+
+
+def _typical(variables: _Variables, rows: pd.DataFrame) -> pd.DataFrame:
+    """A new task's rows, evenly spaced. `rows` are sorted by `x`."""
+    x, schema = variables.x, variables.learned.schema
+    query = pd.DataFrame({x: _between(variables, rows[x])})
+    at, along = (schema.read(Table.of(frame[[x]], None), x) for frame in (query, rows))
+    bins = np.minimum(np.searchsorted(along, along) * _BINS // len(along), _BINS - 1)
+    for name in {*variables.varying, *schema.roles.attributes} - {x}:
+        values = rows[name]
+        if name in schema.random_labels:
+            query[name] = _UNSEEN
+        elif values.dtype.kind not in "iuf" or not schema.is_continuous(name, values):
+            query[name] = values.mode().iloc[0]
+        elif name in schema.roles.attributes:
+            query[name] = values.groupby(rows[_ID], observed=True).first().median()
+        else:
+            medians = pd.DataFrame({0: along, 1: values.array}).groupby(bins).median().dropna()
+            query[name] = np.interp(at, medians[0], medians[1].astype(float))
+    return query
+
+
+def _draw_fan(
+    panel: _Panel,
+    belief: Prior | Posterior,
+    variables: _Variables,
+    levels: Sequence[float],
+    target: Any,
+    legend: dict[str, Any],
+    colour: str = COLOURS[0],
+) -> None:
+    axes, query, where, _ = panel
+    order, centre = np.argsort(np.asarray(where)), "mean" if variables.binary else "median"
+    where = pd.Series(where).iloc[order]
+    if not len(levels):
+        raise ModelError("levels is empty. Give at least one, as in levels=(0.5, 0.9).")
+    for i, level in enumerate(sorted(levels, reverse=True)):
+        found = belief.predict(query, level=level, target=target).iloc[order]
+        # Opaque, so that the legend shows each interval in the colour that it has.
+        shade = 1 - (0.1 + 0.17 * i * min(1, 3 / len(levels))) * (1 - np.array(to_rgb(colour)))
+        if not variables.binary:
+            legend[f"{100 * level:g}% interval"] = axes.fill_between(
+                where, found["lower"], found["upper"], color=shade, linewidth=0, zorder=0.4
+            )
+    (legend[centre],) = axes.plot(where, found[centre], color=colour, linewidth=2)
+
+
+def _panels(
+    variables: _Variables, data: Any, given: Any, tasks: Any, legend: dict[str, Any], share_y: bool
+) -> Iterator[_Panel]:
+    """A panel for each task. Its rows are drawn once the caller has drawn its predictions."""
+    x, y, later = variables.x, variables.y, variables.frame(data)
+    seen = later.iloc[:0] if given is None else variables.frame(given)
+    ids = chosen(tasks, pd.Index(later[_ID].dropna().unique(), tupleize_cols=False), 6)
+    _, panels = layout(len(ids), (3.5, 2.8) if len(ids) > 1 else (6.4, 4), share_y=share_y)
+    for axes, task in zip(panels, ids):
+        own = [frame[frame[_ID].isin([task])] for frame in (seen, later)]
+        rows = pd.concat([frame for frame in own if len(frame)], ignore_index=True)
+        at = pd.Series(rows.index + 1) if x is None else rows[x]
+        at = at if at.dtype.kind in "iufM" else at.astype(str)
+        query, where = rows.drop(columns=y, errors="ignore"), at
+        if smooth := variables.varying == [x] and variables.is_continuous(at):
+            where = _between(variables, at)
+            query = query.bfill().iloc[[0] * len(where)].copy()
+            query[x] = where
+        yield _Panel(axes, query, where, smooth)
+        if y in rows:
+            observed, first = variables.observed(rows), np.arange(len(rows)) < len(own[0])
+            size = 22 if len(rows) < 40 else 6
+            for label, part, face in (("other rows", ~first, "white"), ("rows seen", first, "k")):
+                if part.any():
+                    dots: Any = {"facecolor": face, "edgecolor": "k", "linewidth": 0.8, "zorder": 3}
+                    legend[label] = axes.scatter(at[part], observed[part], size, **dots)
+        axes.set(title=short(task), xlabel="row" if x is None else short(x))
+        if axes.get_subplotspec().is_first_col():  # type: ignore[union-attr]
+            axes.set_ylabel(short(y))
+        tidy_ticks(axes, at)
+
+
+def _between(variables: _Variables, at: pd.Series) -> Any:
+    """Evenly spaced values. Many times are kept as they are, since a season needs them all."""
+    if variables.x == variables.learned.schema.roles.time and at.nunique() > _CURVE_POINTS:
+        times = at.drop_duplicates().sort_values()
+        return times.array[:: len(times) // _MOST_TIMES + 1]
+    if isinstance(low := at.min(), pd.Timestamp):
+        return pd.date_range(low, at.max(), periods=_CURVE_POINTS)
+    return np.linspace(low, at.max(), _CURVE_POINTS)

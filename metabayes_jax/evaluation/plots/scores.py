@@ -1,0 +1,119 @@
+"""Figures of an evaluation."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter, PercentFormatter
+
+from ...errors import DataError, require_choice
+from ..summary import confidence_bins, pooled_horizons
+from .style import GREY, finish, layout, line, tidy_ticks
+
+_MEASURES = {
+    "rmse": "RMSE",
+    "log_loss": "log-loss (nats per row)",
+    "crps": "CRPS",
+    "coverage": "coverage",
+    "width": "interval width",
+    "accuracy": "accuracy",
+    "calibration_error": "calibration error",
+}
+
+
+def error(evaluation: pd.DataFrame, *, measures: str | Sequence[str] | None = None) -> Figure:
+    """Each method's error against the number of shots, with bars of one standard error.
+
+    Args:
+        evaluation: The result of `evaluate`, or some of its rows.
+        measures: Its columns to show; by default RMSE, or else accuracy, and log-loss.
+    """
+    if measures is None:
+        measures = ["accuracy" if "accuracy" in evaluation else "rmse", "log_loss"]
+    measures = [measures] if isinstance(measures, str) else measures
+    for name in measures:
+        require_choice("measure", name, [known for known in _MEASURES if known in evaluation])
+    figure, panels = layout(len(measures), (4.4, 3.5))
+    methods = evaluation.groupby("method", sort=False, observed=True)
+    for axes, name in zip(panels, measures):
+        handles = []
+        for i, (_, part) in enumerate(methods):
+            values = part[name].where(np.isfinite(part[name]))
+            spread = part[f"{name}_se"].where(values.notna())
+            handles.append(axes.errorbar(part["shots"], values, spread, capsize=2, **line(i)))
+        # On a linear axis, one very large error would hide the other differences.
+        if 0 < 20 * evaluation[name].min() < evaluation[name].max() and name != "accuracy":
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_formatter(LogFormatter())
+        axes.set(xlabel="rows seen from the new task", ylabel=_MEASURES[name])
+        axes.set_xticks(evaluation["shots"].unique())
+    return finish(figure, handles, [label for label, _ in methods])
+
+
+def calibration(evaluation: pd.DataFrame, *, shots: int | None = None) -> Figure:
+    """How often each method was right, against how often it claimed to be.
+
+    For numbers, that is the coverage of central intervals; for classes, the accuracy at each
+    confidence. A curve under the diagonal is overconfident.
+
+    Args:
+        evaluation: The result of `evaluate`, or its `scores`.
+        shots: One number of shots to show; by default all are taken together.
+    """
+    scores = getattr(evaluation, "scores", evaluation)
+    if "quantile" not in scores and "confidence" not in scores:
+        raise DataError("calibration needs the result of evaluate as it came, or its scores.")
+    if shots is not None:
+        require_choice("shots", shots, scores["shots"].unique().tolist())
+        scores = scores[scores["shots"] == shots]
+    figure, (axes,) = layout(1, (5.2, 4.6))
+    axes.plot([0, 1], [0, 1], color=GREY, linestyle="--", linewidth=1)
+    methods, handles = scores.groupby("method", sort=False, observed=True), []
+    for i, (_, part) in enumerate(methods):
+        owner = pd.factorize(part["task"])[0]
+        weights = 1 / np.bincount(owner)[owner]
+        if "confidence" in part:
+            bins = confidence_bins(part["confidence"])
+            mass = np.bincount(bins, weights)
+            claimed, found = (
+                np.bincount(bins, weights * part[name])[mass > 0] / mass[mass > 0]
+                for name in ("confidence", "correct")
+            )
+        else:
+            claimed = np.array([*np.arange(1, 10) / 10, 0.95, 0.99])
+            needed = np.abs(2 * part["quantile"].to_numpy() - 1)
+            found = (needed <= claimed[:, None]) @ weights / weights.sum()
+        handles += axes.plot(claimed, found, **line(i))
+    if "confidence" in scores:
+        axes.set(xlabel="probability given to the likeliest class", ylabel="how often it was right")
+    else:
+        axes.set(xlabel="level of the interval", ylabel="held-out rows inside it")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1, 0))
+    return finish(figure, handles, [label for label, _ in methods], across=3)
+
+
+def horizon(evaluation: pd.DataFrame, *, shots: int | None = None) -> Figure:
+    """Each method's error and coverage against how far ahead it forecasts.
+
+    Args:
+        evaluation: The result of `evaluate` with `time=`.
+        shots: Which number of shots to show; by default the largest.
+    """
+    found = pooled_horizons(evaluation, shots)
+    figure, panels = layout(2, (4.4, 3.5))
+    methods, handles = found.groupby("method", sort=False, observed=True), []
+    for i, (_, part) in enumerate(methods):
+        handles += panels[0].plot(part["horizon"], part["rmse"], **line(i))
+        spread = part["coverage_se"].fillna(0) * (i == 0)
+        panels[1].errorbar(part["horizon"], part["coverage"], spread, **line(i))
+    panels[1].axhline(evaluation.level, color=GREY, linestyle="--", linewidth=1)
+    panels[1].yaxis.set_major_formatter(PercentFormatter(1, 0))
+    for axes, name in zip(panels, ("RMSE", "coverage")):
+        axes.set(xlabel="steps ahead", ylabel=name)
+        tidy_ticks(axes, found["horizon"])
+    # One method that runs away would hide the other differences.
+    panels[0].set_ylim(0, min(1.05 * found["rmse"].max(), 3 * methods["rmse"].max().median()) or 1)
+    return finish(figure, handles, [label for label, _ in methods])

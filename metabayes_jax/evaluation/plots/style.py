@@ -1,0 +1,100 @@
+"""What the figures share: colours, panels, legends and labels."""
+
+import io
+import math
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+from matplotlib.ticker import MaxNLocator
+
+from ...errors import DataError, ModelError, suggestion
+
+# Okabe and Ito's colours, which stay distinct to colour-blind readers.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_MARKERS = "os^vDPX*"
+GREY = "#8A8F98"
+_MOST_PANELS = 12
+
+
+class _Figure(Figure):
+    def _repr_png_(self) -> bytes:
+        """A notebook shows only pyplot's figures by itself."""
+        image = io.BytesIO()
+        self.savefig(image, format="png")
+        return image.getvalue()
+
+
+def chosen(tasks: Any, known: pd.Index, default: int) -> list[Any]:
+    if tasks is None:
+        return list(known[:default])
+    ids = (
+        list(tasks)
+        if pd.api.types.is_list_like(tasks) and not isinstance(tasks, tuple)
+        else [tasks]
+    )
+    for task in ids:
+        if task not in known:
+            raise DataError(f"There is no task {task!r} to draw. {suggestion(task, known)}")
+    return ids
+
+
+def tidy_ticks(axes: Axes, values: pd.Series) -> None:
+    if values.dtype.kind == "M":
+        axes.xaxis.set_major_locator(locator := AutoDateLocator(minticks=3, maxticks=6))
+        axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+    elif values.dtype.kind in "iuf":
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=values.dtype.kind != "f"))
+    else:
+        axes.set_xticks(axes.get_xticks())  # fixes the labels, so that they stay plain text
+
+
+def line(i: int) -> dict[str, Any]:
+    """The first method is drawn on top, and heavier."""
+    style = {"color": COLOURS[i % len(COLOURS)], "marker": _MARKERS[i % len(_MARKERS)]}
+    return style | {"markersize": 4, "linewidth": 1.1 if i else 2.2, "zorder": 2 if i else 3}
+
+
+def short(label: Any, most: int = 40) -> str:
+    text = "".join(c if c.isprintable() else " " for c in str(label))
+    return text if len(text) <= most else f"{text[: most - 1]}\u2026"
+
+
+def layout(
+    n: int, size: tuple[float, float], *, share_y: bool = False, across: int = 3
+) -> tuple[Figure, list[Axes]]:
+    if not 0 < n <= _MOST_PANELS:
+        raise ModelError(f"A figure holds 1 to {_MOST_PANELS} panels, not {n}.")
+    down = math.ceil(n / across)
+    across = math.ceil(n / down)
+    figure = _Figure((size[0] * across, size[1] * down + 0.4), layout="constrained")
+    panels = list(figure.subplots(down, across, sharey=share_y, squeeze=False).flat)
+    for axes in panels[n:]:
+        axes.remove()
+    for axes in panels[:n]:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(color="#E6E8EB", linewidth=0.6)
+        axes.set_axisbelow(True)
+        axes.tick_params(labelsize=9)
+    return figure, panels[:n]
+
+
+def finish(figure: Figure, handles: list[Any], labels: list[Any], across: int = 5) -> Figure:
+    across = min(across, int(figure.get_figwidth() / 1.7))
+    placing = {"loc": "outside lower center", "ncols": across, "frameon": False, "fontsize": 9}
+    legend = figure.legend(handles, ["-"] * len(handles), **placing)  # type: ignore[call-overload]
+    # Set afterwards, since a legend may drop a label that starts with an underscore.
+    for text, label in zip(legend.get_texts(), labels):
+        text.set_text(short(label))
+    plain: list[Text] = list(legend.get_texts())
+    for axes in figure.axes:
+        plain += [axes.title, axes.xaxis.label, axes.yaxis.label]
+        plain += [
+            tick.label1 for axis in (axes.xaxis, axes.yaxis) for tick in axis.get_major_ticks()
+        ]
+    for text in plain:
+        text.set(parse_math=False, usetex=False)
+    return figure
