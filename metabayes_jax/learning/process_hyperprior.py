@@ -63,7 +63,8 @@ def hyperprior(terms: Terms, basis: Basis, tasks: Ragged) -> Hyperprior:
         table["power"] = (0.6, 0.6)
     if terms.time:
         gap, span = _gap_and_span(tasks)
-        table |= {"drift_sd": (-2.0, 1.5), "drift_range": (np.log(1.4 * (gap * span) ** 0.5), 1.5)}
+        table["drift_sd"] = (-2.0 if terms.nugget or not terms.noise else 0.0, 1.5)
+        table["drift_range"] = (np.log(1.4 * (gap * span) ** 0.5), 1.5)
     if terms.curves and terms.time:
         table |= {"smooth_sd": (-2.0, 1.5), "smooth_range": (np.log(span / 2), 1.2)}
         table |= {"curve_sd": (-1.5, 1.5), "curve_range": (0.3, 1.2)}

@@ -31,7 +31,7 @@ _POINTS = 2048
 _LINK_NODES = np.linspace(-5.5, 5.5, 192)  # SDs of the linear predictor
 _FEW_NODES = 3.0
 _PRECISION_NODES = np.linspace(-9.0, 2.25, 16)  # the log of Student-t noise's precision
-_CONFLICT = 1e-3
+_CONFLICT, _LEAST_EXPLAINED = 1e-3, 0.1
 
 
 class ProcessBelief(NamedTuple):
@@ -199,8 +199,9 @@ def _p_value(process: Process, found: Posterior) -> Array:
     explained = weights @ (found.shrinkage * eigenvalues)
     squares = (weights @ found.mean) ** 2 * eigenvalues
     variance = process.scale_prior.coefficient_variance(found.log_scale) @ weights
-    furthest = jnp.sqrt(jnp.max(squares / jnp.maximum(variance * explained, 1e-30)))
-    p_value = 2 * ndtr(-furthest) * jnp.maximum(explained.sum(), 1)
+    tested = explained > _LEAST_EXPLAINED
+    furthest = jnp.sqrt(jnp.max(jnp.where(tested, squares / (variance * explained), 0.0)))
+    p_value = 2 * ndtr(-furthest) * jnp.maximum(tested.sum(), 1)  # Bonferroni
     if (sd := process.scale_prior.sd) is None:
         return p_value
     return jnp.minimum(p_value, 2 * ndtr(-(weights @ found.log_scale) / sd))

@@ -36,7 +36,7 @@ def test_the_naive_forecasts_are_the_textbooks(result, curves):
     t, y = curves(60, seed=1)[["t", "y"]].to_numpy().reshape(60, 12, 2).T
     drift = y[5] + (t[6:] - t[5]) * (y[5] - y[0]) / (t[5] - t[0])
     for name, expected in zip(NAIVE[1:], (y[5] + 0 * drift, drift)):
-        found = result.scores.query("method == @name and shots == 6")
+        found = result.scores.query(f"method == '{name}' and shots == 6")
         np.testing.assert_allclose(found["mean"], expected.T.ravel())
         assert found["covered"].mean() == pytest.approx(0.9, abs=0.1)
 

@@ -25,7 +25,11 @@ def cut(frame, at=6):
 
 def test_forecasts_are_calibrated_at_every_horizon(prior, curves):
     given, later = cut(curves(1500, seed=1))
-    found = prior.adapt(given).predict(later)
+    with pytest.warns(mb.MetaBayesWarning, match="conflict with the prior"):
+        posterior = prior.adapt(pd.concat([given, given[:6].assign(task=-1, y=60.0)]))
+    assert -1 in posterior.conflicts
+    assert len(posterior.conflicts) < 6
+    found = posterior.predict(later)
     by_horizon = later["t"].astype(int)
     covered = later["y"].between(found["lower"], found["upper"]).groupby(by_horizon).mean()
     assert covered.between(0.86, 0.94).all(), covered
@@ -120,7 +124,8 @@ def test_a_skewed_target_gets_a_log_transform_and_finite_moments(curves):
     frame = curves(70).assign(y=lambda rows: np.exp(rows["y"] / 2))
     prior = mb.fit(mb.Curves("y"), frame, **ROLES)
     assert prior.params["box_cox_power"] == pytest.approx(0, abs=0.05)
-    found = prior.adapt(frame[:3]).predict(frame[:2].assign(t=[50.0, 1e4]))
+    with pytest.warns(mb.MetaBayesWarning, match="far outside its training range"):
+        found = prior.adapt(frame[:3]).predict(frame[:2].assign(t=[50.0, 1e4]))
     assert (found["lower"] > 0).all()
     assert (found[["mean", "sd"]] < 100 * frame["y"].max()).all(axis=None)
 
@@ -137,6 +142,7 @@ def test_a_season_is_carried_forward_and_a_feature_is_nonlinear():
     assert 0.86 < later["y"].between(found["lower"], found["upper"]).mean() < 0.95
 
 
+@pytest.mark.filterwarnings("ignore:For task")
 @pytest.mark.parametrize("family", ["student_t", "poisson", "negative_binomial", "bernoulli"])
 def test_other_families_come_near_the_true_distribution(family):
     random, (task, t) = np.random.default_rng(0), np.divmod(np.arange(256 * 16), 16)

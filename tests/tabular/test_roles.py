@@ -37,9 +37,8 @@ def test_ovary_with_corexp_and_a_nugget():
     prior = ml(ovary, "follicles", "Mare", "Time", shared=["sin", "cos"])
     noise, drift = 3.804418 * np.sqrt([0.209476, 1 - 0.209476])
     params = {"sin": -2.920901, "cos": -0.833998, "drift_range": 0.210096}
-    assert_matches(
-        prior, -774.38635, 12.107693, 2.376236, params | dict(noise=noise, drift_sd=drift)
-    )
+    params |= {"noise": noise, "drift_sd": drift}
+    assert_matches(prior, -774.38635, 12.107693, 2.376236, params)
 
 
 def test_penicillin_with_crossed_groups():

@@ -1,0 +1,58 @@
+"""`Curves` against mixed models, LightGBM and GPBoost on real tables. See docs/studies/arena.md."""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from ..common import parser, publish
+from . import few_shot, published, timing
+from .data import ARENA, DEVELOPMENT
+
+_PARTS = ("few-shot", "timing", "published")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = parser("arena", __doc__)
+    arguments.add_argument("--data", type=Path, help="the folder of the three published tables")
+    arguments.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
+    arguments.add_argument("--development", action="store_true", help="the tables for tuning")
+    given = arguments.parse_args(argv)
+    tables, out = DEVELOPMENT if given.development else ARENA, given.out
+    tables = [t for t in ARENA if t.name == "sleepstudy"] if given.quick else list(tables)
+    if "few-shot" in given.parts:
+        seeds = 1 if given.quick else 5
+        found = few_shot.by_table(
+            few_shot.measure(tables, [*few_shot.CONTENDERS], seeds, out / "runs")
+        )
+        found.to_csv(out / "by-table.csv")
+        ours = found.loc[few_shot.CURVES].sort_index(level=0, sort_remaining=False)
+        publish(ours, "Curves on each table", out / "curves.csv", 2)
+        publish(few_shot.overall(found), "Means over tables", out / "overall.csv")
+    if "timing" in given.parts:
+        times = {t.name: timing.in_a_new_process(timing.arena_fit, t) for t in tables}
+        for rows in (1_000,) if given.quick else (10_000, 100_000):
+            times[f"one task of {rows:,} rows"] = timing.in_a_new_process(timing.long_task, rows)
+        publish(pd.DataFrame(times).T, "Time and memory", out / "timing.csv", 1)
+    if "published" in given.parts and given.data is None:
+        print("\nThe published tables are left out, as --data does not give their folder.")
+    elif "published" in given.parts:
+        _published(given.data, 1 if given.quick else 5, out)
+
+
+def _published(folder: Path, folds: int, out: Path) -> None:
+    found = {
+        (table.name, name): pd.DataFrame(
+            timing.in_a_new_process(published.folds, name, table, folder, folds)
+        ).set_index("fold")
+        for table, name in itertools.product(published.PUBLISHED, published.CONTENDERS)
+    }
+    by_fold = pd.concat(found, names=["table", "contender"])
+    publish(by_fold, "Each fold", out / "folds.csv", 4)
+    means = by_fold.groupby(["table", "contender"], sort=False).mean()
+    publish(means, "Means over folds", out / "published.csv", 4)
+
+
+if __name__ == "__main__":
+    main()
