@@ -19,8 +19,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
     arguments.add_argument("--development", action="store_true", help="the tables for tuning")
     given = arguments.parse_args(argv)
-    tables, out = DEVELOPMENT if given.development else ARENA, given.out
-    tables = [t for t in ARENA if t.name == "sleepstudy"] if given.quick else list(tables)
+    tables, out = list(DEVELOPMENT if given.development else ARENA), given.out
+    tables = [t for t in ARENA if t.name == "sleepstudy"] if given.quick else tables
     if "few-shot" in given.parts:
         seeds = 1 if given.quick else 5
         found = few_shot.by_table(

@@ -14,7 +14,9 @@ from ..runtime.devices import shard, total
 from .tasks import Ragged
 
 _NARROWEST = 8
-_FREE_PADDING = 2**13  # rows of padding that cost less than another compilation
+# Rows of padding that cost less than another compilation: of most functions, and of a large one
+# that runs only once or twice.
+FREE_PADDING, GENEROUS_PADDING = 2**13, 2**17
 _PRELOADED_BYTES = 2**30
 
 
@@ -46,24 +48,26 @@ def blocks(members: np.ndarray, length: int) -> np.ndarray:
     return np.pad(members, (0, -len(members) % length), constant_values=-1).reshape(-1, length)
 
 
-def _buckets(sizes: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
+def _buckets(sizes: np.ndarray, free_padding: int) -> Iterator[tuple[np.ndarray, int]]:
     exponents = np.ceil(np.log2(np.maximum(sizes, _NARROWEST))).astype(int)
     counts = np.bincount(exponents)
     present = list(np.flatnonzero(counts))
     while present:
         top = low = present.pop()
-        while present and counts[present[-1]] * 2**top <= _FREE_PADDING:
+        while present and counts[present[-1]] * 2**top <= free_padding:
             low = present.pop()
         members = np.flatnonzero((exponents >= low) & (exponents <= top))
         width = int(2**top)
-        if len(members) * width > _FREE_PADDING:
+        if len(members) * width > free_padding:
             width = max(-(-int(sizes[members].max()) * 8 // width), 1) * width // 8
         yield members, width
 
 
-def chunks(tasks: Ragged, per_row: int = 1, per_task: int = 0) -> Iterator[Chunk]:
+def chunks(
+    tasks: Ragged, per_row: int = 1, per_task: int = 0, free_padding: int = FREE_PADDING
+) -> Iterator[Chunk]:
     """Every task once. The costs say how many numbers the work on a row and a task takes."""
-    for members, width in _buckets(tasks.sizes):
+    for members, width in _buckets(tasks.sizes, free_padding):
         length = chunk_length(len(members), width * max(per_row, tasks.rows.row_size) + per_task)
         for index in blocks(members, length):
             rows = tasks.padded(np.where(index < 0, index[0], index), width)

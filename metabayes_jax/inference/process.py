@@ -1,6 +1,6 @@
 """One task's posterior under a Gaussian process prior: in closed form, given its scale."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,12 @@ from jaxtyping import Bool, Float
 from ..data.tasks import Rows
 from ..kernels import kalman
 from ..kernels.axes import choose, merge_axes
-from ..kernels.scale_mixture import Spectrum
+from ..kernels.scale_mixture import NODES, Spectrum
 from ..priors.gaussian import Gaussians
 from ..priors.process import Columns, Levels, Process, SharedWeights, coefficient_design, matrix
 
 _TAIL_WIDTH = 5.0
+_REVERSION = 0.4  # the most by which a task's log scale loses correlation with its past
 
 
 class Working(NamedTuple):
@@ -91,7 +92,8 @@ class Posterior(NamedTuple):
     observed: Observed
     seen: Bool[Array, " row"]
 
-    def marginals(self) -> Marginals:
+    def marginals(self, widening: Any = 1.0) -> Marginals:
+        """`widening` multiplies the SDs at each row and node."""
         response, _, nugget, noise, white = self.observed
         columns = jnp.column_stack([self.design, response - self.offset])
         residuals, spread = kalman.smooth(self.model, self.seen, columns)
@@ -102,9 +104,10 @@ class Posterior(NamedTuple):
         # A row that was seen also tells of its own nugget.
         kept = jnp.where(self.seen, 1 - nugget / white, 1.0)[:, None]
         mean = response[:, None] - kept * (residuals[:, -1:] - along @ self.mean.T)
-        return Marginals(mean, kept**2 * variance + kept * nugget[:, None], scale * noise[:, None])
+        variance = kept**2 * variance + kept * nugget[:, None]
+        return Marginals(mean, widening**2 * variance, widening**2 * scale * noise[:, None])
 
-    def sample(self, key: Array, n: int) -> tuple[Float[Array, "row draw"], Array]:
+    def sample(self, key: Array, n: int, widening: Any) -> tuple[Float[Array, "row draw"], Array]:
         """Joint draws of the linear predictor, by Matheron's rule; and the noise's variance."""
         keys = jax.random.split(key, 5)
         node = choose(keys[0], jax.nn.log_softmax(self.log_terms), n)
@@ -122,7 +125,25 @@ class Posterior(NamedTuple):
         gaps = response[:, None] - prior - errors
         latent = prior + gaps - kalman.smooth(self.model, self.seen, gaps)[0]
         latent += jnp.sqrt(nugget)[:, None] * jax.random.normal(keys[4], shape)
-        return latent, scale**2 * noise[:, None]
+        mean = self.marginals().mean
+        mean, widening = mean[:, node], jnp.broadcast_to(widening, mean.shape)[:, node]
+        return mean + widening * (latent - mean), (widening * scale) ** 2 * noise[:, None]
+
+    def reversion(self, process: Process, time: Array) -> Float[Array, "row node"]:
+        """How the scale changes after the last row seen, as in a stochastic volatility model.
+
+        Its logarithm reverts part of the way to the prior, so a calm past promises less.
+        """
+        lead = jnp.maximum(time - jnp.where(self.seen, time, -jnp.inf).max(), 0.0)
+        correlation = 1 + _REVERSION * jnp.expm1(-4 * lead / process.basis.span)[:, None, None]
+        nodes = self.log_scale.reshape(-1, NODES)  # the prior's body, and its tail
+        weights = jax.nn.softmax(self.log_terms.reshape(nodes.shape), axis=1)
+        mean = (weights * nodes).sum(axis=1, keepdims=True)
+        variance = (weights * (nodes - mean) ** 2).sum(axis=1, keepdims=True)
+        innovation = (1 - correlation**2) * jnp.exp(2 * process.h["scale_sd"])
+        stretch = jnp.sqrt(correlation**2 + innovation / jnp.maximum(variance, 1e-12))
+        later = correlation * mean + stretch * (nodes - mean)
+        return jnp.exp(later - nodes).reshape(len(time), -1)
 
     def linear(self, offset: Array, design: Array) -> Gaussians:
         """The posterior of `offset + design @ v`."""

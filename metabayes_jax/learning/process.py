@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..data.chunks import Chunk, chunks, prefetch, preload, sum_chunks
+from ..data.chunks import GENEROUS_PADDING, Chunk, chunks, prefetch, preload, sum_chunks
 from ..data.tasks import Ragged, Rows
 from ..errors import ModelError, warn
 from ..inference import working
@@ -19,7 +19,7 @@ from ..kernels.scale_mixture import NODES
 from ..model.program import Program
 from ..model.terms import Terms
 from ..priors.process import ProcessPrior, SharedWeights, level_positions
-from ..runtime.devices import epsilon, span, total
+from ..runtime.devices import QUICK_COMPILATION, epsilon, span, total
 from ..runtime.loop import Advance, Control, Run, run
 from .bfgs import definite_inverse
 from .empirical_bayes import UNCONVERGED
@@ -32,6 +32,8 @@ MAX_FEATURES, MAX_WEIGHTS = 64, 1024
 ROW_COST = 1024
 _STEPS, _BLOCK, _WORKING_BLOCK = 400, 100, 8
 _SAMPLE_ROWS, _TASK_ROWS, _RUN = 8192, 512, 64  # a longer task gives runs of consecutive rows
+_SAMPLE_PADDING = 2 * _SAMPLE_ROWS
+_GAIN = 2e-5  # nats per row, below which a step is not worth taking
 _PROBES = 8
 _FURTHEST = 12.0  # of any hyperparameter from its centre
 _DRAWS, _DRAWN_TASKS, _DRAWN_ROWS, _DRAWN_SIZE = 8, 64, 2048, 64
@@ -55,9 +57,16 @@ class Objective:
 
     @classmethod
     def of(
-        cls, program: Program, form: Form, setting: Setting, tasks: Ragged, phi: np.ndarray
+        cls,
+        program: Program,
+        form: Form,
+        setting: Setting,
+        tasks: Ragged,
+        phi: np.ndarray,
+        padding: int,
     ) -> "Objective":
-        parts, n = preload(chunks(tasks, ROW_COST)), NODES if form.terms.scale_by_task else 1
+        parts = preload(chunks(tasks, ROW_COST, free_padding=padding))
+        n = NODES if form.terms.scale_by_task else 1
         shapes = [(len(part.places), n) for part in parts]
         scales = [Scales(np.zeros(shape), np.full(shape, 1 / n)) for shape in shapes]
         gaussian = form.terms.noise == "normal"
@@ -123,20 +132,18 @@ def fit_process(
     basis = choose_basis(terms, tasks)
     setting = Setting(basis, hyperprior(terms, basis, tasks), *_level_rows(terms, sample))
     size, steps = len(setting.hyperprior.scales), training.steps or _STEPS
-    objective = Objective.of(program, form, setting, sample, training.params)
+    objective = Objective.of(program, form, setting, sample, training.params, _SAMPLE_PADDING)
     theta = np.zeros(size + 2 * len(setting.level_rows))
     result = _maximise(objective, theta, steps, training.params, training)
     theta, objective.phi = result.carry
     if objective.rows < span(int(tasks.sizes.sum()))[1]:
         setting = Setting(*setting[:2], *_level_rows(terms, tasks))
-        objective = Objective.of(program, form, setting, tasks, objective.phi)
+        objective = Objective.of(program, form, setting, tasks, objective.phi, GENEROUS_PADDING)
         if terms.sparse:  # a sample says too little of each level
             again = _maximise(objective, theta, steps, training.params, Control(), size)
             theta = again.carry[0]
-        else:
-            objective.refresh(theta, 2 if terms.noise == "normal" else 12)
-    elif terms.noise != "normal":
-        objective.refresh(theta, 8)
+    if terms.noise != "normal":
+        objective.refresh(theta, 12)
     if not result.converged and training.steps is None:
         warn(UNCONVERGED)
     info = result.info() | {"log_evidence": objective(theta)[0] - objective.penalty}
@@ -166,7 +173,10 @@ def _maximise(
     unit[: len(scales)] = (scales**-2 + objective.rows / 200) ** -0.5
     limit = np.where(np.arange(len(theta)) < len(scales), _FURTHEST / unit, 1e3)[held:]
     gaussian = form.terms.noise == "normal"
-    tolerance = max(0.01 if form.penalised else 1e-8, 10 * epsilon() * objective.rows)
+    tolerance = max(
+        max(0.01, _GAIN * objective.rows) if form.penalised else 1e-8,
+        10 * epsilon() * objective.rows,
+    )
     tolerance = max(tolerance, 1e-3 * len(objective.setting.level_rows) / 10)
 
     def advance(carry: tuple[np.ndarray, np.ndarray], done: int, left: int) -> Advance:
@@ -180,9 +190,12 @@ def _maximise(
             # The line search can back away from a finite value only.
             return -value if value > -np.inf else 1e3 + 2 * abs(trace[0]), -(gradient * unit)[held:]
 
+        def stalled() -> bool:
+            return len(trace) > 3 and trace[-1] - trace[-4] < 3 * tolerance
+
         def record(intermediate_result: Any) -> None:
             trace.append(-intermediate_result.fun)
-            if len(trace) > 3 and trace[-1] - trace[-4] < 3 * tolerance:
+            if stalled():
                 raise StopIteration
 
         most = min(left, _BLOCK if gaussian else _WORKING_BLOCK)
@@ -196,9 +209,8 @@ def _maximise(
             callback=record,
             options=options,
         )
-        converged = (
-            found.nit < most if gaussian else trace[-1] - trace[0] < 5 * max(tolerance, 1e-4)
-        )
+        # A line search that fails is no sign of a maximum, so the next call starts afresh.
+        converged = trace[-1] - trace[0] < 5 * max(tolerance, 1e-4) or (gaussian and stalled())
         carry = np.append(theta[:held], found.x * unit[held:]), objective.phi
         return Advance(carry, trace[1:] or trace, converged and (gaussian or done > 0))
 
@@ -271,18 +283,18 @@ def _mean(scales: Scales) -> np.ndarray:
     return (scales.nodes * scales.weights).sum(axis=1)
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=0, compiler_options=QUICK_COMPILATION)
 def _unpack(form: Form, setting: Setting, theta: Array) -> Any:
     process, levels, _ = form.unpack(setting, theta)
     return process.h, levels
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=0, compiler_options=QUICK_COMPILATION)
 def _start(program: Program, phi: Array, rows: Rows) -> Working | None:
     return jax.vmap(partial(working.start, program, phi))(rows)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jax.jit, static_argnums=(0, 1), compiler_options=QUICK_COMPILATION)
 def _refresh(
     program: Program,
     form: Form,

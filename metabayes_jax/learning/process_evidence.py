@@ -24,6 +24,7 @@ from ..kernels import kalman
 from ..kernels.scale_mixture import Spectrum
 from ..model.terms import Terms
 from ..priors.process import Basis, Levels, Process, SharedWeights, level_positions
+from ..runtime.devices import QUICK_COMPILATION
 from .process_hyperprior import Hyperprior
 
 
@@ -100,7 +101,7 @@ def _whitened(
     return own, shared, probes, observed.log_jacobian - log_determinant
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=0, compiler_options=QUICK_COMPILATION)
 def normal_equations(
     form: Form, setting: Setting, theta: Array, rows: Rows, working: Working | None, scales: Scales
 ) -> Array:
@@ -119,7 +120,7 @@ def normal_equations(
     return whole.T @ whole - explained.T @ explained
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=0, compiler_options=QUICK_COMPILATION)
 def solve(form: Form, setting: Setting, theta: Array, gram: Array) -> tuple[SharedWeights, Array]:
     """The weights' posterior; and the bound's terms that belong to no task, with a gradient."""
     random = form.random(len(gram) - 1)
@@ -143,7 +144,7 @@ def solve(form: Form, setting: Setting, theta: Array, gram: Array) -> tuple[Shar
     return weights, jnp.concatenate([jnp.stack([penalty, value]), gradient])
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=0, compiler_options=QUICK_COMPILATION)
 def task_terms(
     form: Form,
     setting: Setting,

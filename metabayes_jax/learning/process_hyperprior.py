@@ -113,7 +113,10 @@ def choose_basis(terms: Terms, tasks: Ragged) -> Basis:
             inducing = _cluster(points, _INDUCING[terms.features + terms.shared > 3])
         if terms.features > terms.time:
             own = _cluster(points[:, int(terms.time) : terms.features], _OWN_INDUCING)
-    return Basis(knots, inducing, own, _box_cox(terms, columns["y"]) if terms.transform else None)
+    span = np.array(_gap_and_span(tasks)[1] if terms.time else 1.0)
+    return Basis(
+        knots, inducing, own, span, _box_cox(terms, columns["y"]) if terms.transform else None
+    )
 
 
 def _spread_inputs(terms: Terms, columns: dict[str, np.ndarray]) -> np.ndarray:

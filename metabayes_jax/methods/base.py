@@ -42,6 +42,7 @@ class Method(ABC):
     precision: str = "float64"
     learns_prior: ClassVar[bool] = False  # whether a distribution replaces the written prior
     conditions_on_rows: ClassVar[bool] = False  # whether predictions need `condition`
+    compiles_slowly: ClassVar[bool] = False  # whether compiling costs more than running
 
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, ("float32", "float64"))

@@ -46,13 +46,15 @@ class GaussianProcess(Method):
     """A Gaussian process for each task, about a shared mean, in time linear in the rows.
 
     Args:
-        calibrate: Whether to allow for uncertainty in the prior, and for unusual tasks. For a
-            `Regression`, False is plain maximum likelihood.
+        calibrate: Whether to allow for uncertainty in the prior, for unusual tasks, and for a
+            task's scale to change after its last row. For a `Regression`, False is plain maximum
+            likelihood.
     """
 
     calibrate: bool = True
     learns_prior: ClassVar[bool] = True
     conditions_on_rows: ClassVar[bool] = True
+    compiles_slowly: ClassVar[bool] = True
 
     def fit(self, program: Program, training: Training) -> tuple[ProcessPrior, dict[str, Any]]:
         if training.steps == 0:
@@ -83,7 +85,11 @@ class GaussianProcess(Method):
         rows, back = in_time_order(rows)
 
         def one(process: Process, weights: SharedWeights, found: Posterior) -> Any:
-            return found.log_terms, found.marginals() if n is None else found.sample(key, n)
+            reverts = self.calibrate and program.terms.time and program.terms.scale_by_task
+            widening = found.reversion(process, rows.columns["time"]) if reverts else 1.0
+            if n is None:
+                return found.log_terms, found.marginals(widening)
+            return found.log_terms, found.sample(key, n, widening)
 
         log_terms, found = _each_draw(program, state, rows, one)
         if n is None:

@@ -11,7 +11,15 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from ..data.chunks import Chunk, blocks, chunk_length, chunks, map_tasks
+from ..data.chunks import (
+    FREE_PADDING,
+    GENEROUS_PADDING,
+    Chunk,
+    blocks,
+    chunk_length,
+    chunks,
+    map_tasks,
+)
 from ..data.screening import Ranges
 from ..data.table import DEFAULT_TASK, Table, Task
 from ..data.tasks import Ragged, Rows
@@ -22,7 +30,7 @@ from ..methods.base import Method, State, shared_params
 from ..model.program import Program, Values
 from ..model.protocol import Schema
 from ..priors.gaussian import WrittenPrior
-from ..runtime.devices import precision
+from ..runtime.devices import QUICK_COMPILATION, precision
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +71,10 @@ class Learned:
         return self.method.breadth(self.state)
 
     @property
+    def free_padding(self) -> int:
+        return GENEROUS_PADDING if self.method.compiles_slowly else FREE_PADDING
+
+    @property
     def params(self) -> np.ndarray:
         return shared_params(self.state)
 
@@ -87,10 +99,10 @@ class Learned:
 
     def adapt(self, tasks: Ragged) -> Adapted:
         """Every task's posterior, as host arrays led by the task axis."""
-        compiled = self.bind(_adapt)
+        compiled = self.bind(_adapt_compiled_quickly if self.method.compiles_slowly else _adapt)
         parts = (
             Chunk(places, (rows, take(tasks.attributes, places)))
-            for places, rows in chunks(tasks, per_row=self.row_cost)
+            for places, rows in chunks(tasks, self.row_cost, free_padding=self.free_padding)
         )
         return map_tasks(lambda chunk: compiled(*chunk.rows), parts, len(tasks))
 
@@ -129,3 +141,8 @@ def _adapt(method: Method, program: Program, state: State, *tasks: Any) -> Adapt
         return method.infer(program, method.task_prior(state, attributes), rows, jax.random.key(0))
 
     return jax.vmap(one)(*tasks)
+
+
+_adapt_compiled_quickly = jax.jit(
+    _adapt.__wrapped__, static_argnums=(0, 1), compiler_options=QUICK_COMPILATION
+)

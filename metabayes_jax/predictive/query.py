@@ -15,7 +15,7 @@ from ..data.tasks import Ragged, Rows
 from ..inference.results import Belief
 from ..methods.base import CONDITIONED, Method, State
 from ..model.program import Program
-from ..runtime.devices import shard
+from ..runtime.devices import QUICK_COMPILATION, shard
 from .learned import Learned
 
 
@@ -41,7 +41,7 @@ def conditioned(
         held = query.given.take(query.which[first[known]])
         tasks = asked.join(replace(held, ids=pd.Index(known), attributes=None))
     compiled, order = partial(learned.bind(_condition), n, seed), np.argsort(owner, kind="stable")
-    parts = chunks(tasks, learned.row_cost + 8 * (n or 0))
+    parts = chunks(tasks, learned.row_cost + 8 * (n or 0), free_padding=learned.free_padding)
     collected = None
     for places, found in prefetch((c.places, compiled(*shard((c.rows, c.places)))) for c in parts):
         found = jax.device_get(found)
@@ -56,7 +56,7 @@ def conditioned(
     return Rows(rows.columns | {CONDITIONED: collected}, rows.seen)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 3))
+@partial(jax.jit, static_argnums=(0, 1, 3), compiler_options=QUICK_COMPILATION)
 def _condition(
     method: Method, program: Program, state: State, n: int | None, seed: int, *tasks: Any
 ) -> Any:

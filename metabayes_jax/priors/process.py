@@ -36,12 +36,14 @@ class Basis(NamedTuple):
     Attributes:
         knots, inducing, own_inducing: The inducing points of the shared curve in time, of the
             shared surface over all inputs, and of a task's departure over its other features.
+        span: The mean time from a task's first row to its last.
         box_cox: Its power is a hyperparameter. None if the target is not transformed.
     """
 
     knots: Float[Any, "point 1"]
     inducing: Float[Any, "point input"]
     own_inducing: Float[Any, "point feature"]
+    span: Any
     box_cox: BoxCox | None
 
 

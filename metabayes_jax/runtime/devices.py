@@ -20,6 +20,9 @@ from ..errors import ModelError
 
 _JOINT: ContextVar[bool] = ContextVar("joint", default=False)
 
+# The older code generator takes half as long, and its code is as fast. Later releases lack it.
+QUICK_COMPILATION = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+
 
 @contextmanager
 def jointly() -> Iterator[None]:

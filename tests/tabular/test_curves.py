@@ -70,8 +70,11 @@ def test_a_prediction_equals_that_of_a_dense_gaussian_process(prior, curves):
 
     assert prior.log_evidence(frame[seen]).item() == pytest.approx(log_evidence(seen), abs=2e-3)
     expected = [log_evidence(seen | (np.arange(12) == i)) - log_evidence(seen) for i in (0, 5, 11)]
-    found = prior.adapt(frame[seen]).predict(frame.iloc[[0, 5, 11]])["log_prob"]
+    constant = prior.with_method(mb.GaussianProcess(calibrate=False))  # in its scale
+    found = constant.adapt(frame[seen]).predict(frame.iloc[[0, 5, 11]])["log_prob"]
     np.testing.assert_allclose(found, expected, atol=5e-3)
+    reverting = prior.adapt(frame[seen]).predict(frame.iloc[[0, 5, 11]])["log_prob"]
+    assert np.isclose(reverting, found).tolist() == [True, True, False]
 
 
 def test_row_order_dates_and_units_change_nothing(prior, curves):
