@@ -61,6 +61,7 @@ def hyperprior(terms: Terms, basis: Basis, tasks: Ragged) -> Hyperprior:
         table["scale_effects"] = (zeros(terms.attribute_terms), 0.1)
     if terms.transform == "auto":
         table["power"] = (0.6, 0.6)
+        table["linear_from"] = (0.5, 1.5)
     if terms.time:
         gap, span = _gap_and_span(tasks)
         table["drift_sd"] = (-2.0 if terms.nugget or not terms.noise else 0.0, 1.5)

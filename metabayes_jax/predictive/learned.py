@@ -134,8 +134,7 @@ def _shared(method: Method, program: Program, state: State) -> Values:
     return program.shared(shared_params(state)) | method.estimates(program, state)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _adapt(method: Method, program: Program, state: State, *tasks: Any) -> Adapted:
+def _adapt_tasks(method: Method, program: Program, state: State, *tasks: Any) -> Adapted:
     def one(rows: Rows, attributes: Array | None) -> Adapted:
         # One key for all, so that a task's posterior does not depend on the other tasks.
         return method.infer(program, method.task_prior(state, attributes), rows, jax.random.key(0))
@@ -143,6 +142,7 @@ def _adapt(method: Method, program: Program, state: State, *tasks: Any) -> Adapt
     return jax.vmap(one)(*tasks)
 
 
+_adapt = jax.jit(_adapt_tasks, static_argnums=(0, 1))
 _adapt_compiled_quickly = jax.jit(
-    _adapt.__wrapped__, static_argnums=(0, 1), compiler_options=QUICK_COMPILATION
+    _adapt_tasks, static_argnums=(0, 1), compiler_options=QUICK_COMPILATION
 )

@@ -87,7 +87,10 @@ class Process(NamedTuple):
     @property
     def box_cox(self) -> BoxCox | None:
         found = self.basis.box_cox
-        return found and found._replace(power=self.h.get("power", 0.0))
+        if found is None or "power" not in self.h:
+            return found
+        high = found.centre * (found.high / found.centre) ** jax.nn.sigmoid(self.h["linear_from"])
+        return found._replace(power=self.h["power"], high=high)
 
     @property
     def scale_prior(self) -> ScalePrior:

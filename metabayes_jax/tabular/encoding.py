@@ -9,9 +9,11 @@ from pandas.api.types import infer_dtype
 from ..data.labels import require_exact, type_mismatch, warn_of_mixed_types
 from ..data.table import Table
 from ..errors import DataError, count, listing, warn
+from ..kernels.axes import namespace
 from ..runtime.devices import gather_plain, total
 
 MAX_LEVELS = 1000
+_SKEWED = 1.0
 _DATES = ("datetime64", "datetime", "date")
 
 
@@ -19,7 +21,8 @@ class Encoding(NamedTuple):
     """One column's `kind` (number, date, duration or category) and standardisation.
 
     A category has an indicator, with a centre, for each level after the first. Dates count
-    days from `origin`, the first date in training.
+    days from `origin`, the first date in training. With a `floor`, it is the logarithm that is
+    standardised; below the floor, that goes on as a straight line.
     """
 
     name: Any
@@ -28,11 +31,12 @@ class Encoding(NamedTuple):
     scale: float = 1.0
     levels: list[Any] | None = None
     origin: str | None = None
+    floor: float | None = None
 
     @property
     def terms(self) -> list[str]:
         if self.levels is None:
-            return [str(self.name)]
+            return [str(self.name) if self.floor is None else f"log({self.name})"]
         return [f"{self.name}[{level}]" for level in self.levels[1:]]
 
     def read(self, table: Table) -> np.ndarray:
@@ -71,9 +75,32 @@ class Encoding(NamedTuple):
         )
 
     def standardise(self, values: Any) -> list[Any]:
+        if self.floor is not None:
+            inside = namespace([values]).maximum(1.0 * values, self.floor)
+            values = namespace([values]).log(inside) + (values - inside) / self.floor
         if self.levels is None:
             return [(values - self.centres[0]) / self.scale]
         return [(values == code) - centre for code, centre in enumerate(self.centres, 1)]
+
+    def unskewed(self, table: Table) -> "Encoding":
+        """On the log scale, if its numbers are positive and that takes away a strong skew."""
+        if self.kind != "number":
+            return self
+        values = self.read(table).astype(float)
+        values = values[~np.isnan(values)]
+        if (least := min(gather_plain(float(values.min(initial=np.inf))))) <= 0:
+            return self
+        skew, logs = _skewness(values), np.log(values)
+        if skew < _SKEWED or abs(_skewness(logs)) > skew / 2:
+            return self
+        centre, scale = mean_and_sd(logs)
+        return self._replace(centres=[centre], scale=scale, floor=least / 2)
+
+
+def _skewness(values: np.ndarray) -> float:
+    mean, sd = mean_and_sd(values)
+    n, cubes = total(np.array([len(values), np.sum(((values - mean) / (sd or np.inf)) ** 3)]))
+    return cubes / n
 
 
 def _label(value: Any) -> Any:

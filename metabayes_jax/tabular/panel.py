@@ -64,6 +64,11 @@ class Panel(Design):
             for e in (time, *attributes)
             if e and e.kind == "date"
         }
+        if model.curves and model.transform is not None:
+            fields["features"], fields["shared"], attributes = (
+                [e if e.name == roles.time else e.unskewed(table) for e in encodings]
+                for encodings in (design.features, design.shared, attributes)
+            )
         if transform := _transform(model, table):
             scale = abs(mean_and_sd(table.numbers(model.target))[0]) or 1.0
             fields["target"] = design.target._replace(centres=[0.0], scale=scale)
@@ -230,7 +235,7 @@ class Panel(Design):
     @property
     def _estimates(self) -> dict[str, list[str]]:
         """The name of each number in each of the method's `estimates`."""
-        attributes = [str(e.name) for e in self._numbers] + self._level_terms(attribute=True)
+        attributes = [e.terms[0] for e in self._numbers] + self._level_terms(attribute=True)
         slopes = [f":{term}" for term, _, _ in coefficient_terms(self.features)]
         moved = ["", *slopes][: self.terms.moved]
         plain = ("drift_sd", "drift_range", "smooth_sd", "smooth_range", "overdispersion")
