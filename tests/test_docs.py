@@ -14,7 +14,6 @@ def name(page):
     return str(page.relative_to(ROOT))
 
 
-@pytest.mark.filterwarnings("ignore:.*'lifeExp'.*along 'year'")  # which the README explains
 @pytest.mark.parametrize("page", [p for p in PAGES if EXAMPLE.search(p.read_text())], ids=name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -42,12 +42,14 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _published(folder: Path, folds: int, out: Path) -> None:
-    found = {
-        (table.name, name): pd.DataFrame(
-            timing.in_a_new_process(published.folds, name, table, folder, folds)
-        ).set_index("fold")
-        for table, name in itertools.product(published.PUBLISHED, published.CONTENDERS)
-    }
+    """A contender's folds of a table are kept, and not computed again."""
+    (out / "runs").mkdir(parents=True, exist_ok=True)
+    found = {}
+    for table, name in itertools.product(published.PUBLISHED, published.CONTENDERS):
+        if not (path := out / "runs" / f"{name}-{table.name}-{folds}.csv").exists():
+            records = timing.in_a_new_process(published.folds, name, table, folder, folds)
+            pd.DataFrame(records).to_csv(path, index=False)
+        found[table.name, name] = pd.read_csv(path, index_col="fold")
     by_fold = pd.concat(found, names=["table", "contender"])
     publish(by_fold, "Each fold", out / "folds.csv", 4)
     means = by_fold.groupby(["table", "contender"], sort=False).mean()

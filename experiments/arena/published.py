@@ -1,5 +1,6 @@
 """Five-fold MSE on three tables of Sigrist (2023, arXiv 2307.02071), beside GPBoost's."""
 
+import itertools
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -30,9 +31,9 @@ PUBLISHED = (
     Table("/imports", "commodity_id", "log_trade", "year"),
     Table("lme4/InstEval", "s", "y", None, ("studage", "lectage", "service"), groups=("d", "dept")),
 )
-_TREES = [{"max_depth": depth, "num_leaves": 2**depth} for depth in (2, 5)]
-_FIXED = {"learning_rate": 0.1, "min_data_in_leaf": 100, "verbose": -1, "num_threads": 1}
-_MOST_ROUNDS = 500
+_DEPTHS, _MOST_ROUNDS, _FEW_LEVELS = (3, 7), 500, 20
+_FIXED = {"learning_rate": 0.1, "min_data_in_leaf": 50, "metric": "l2"}
+_FIXED |= {"verbose": -1, "num_threads": 1}
 Fold = Callable[[pd.DataFrame, pd.DataFrame], Any]  # from training and test rows to means
 
 
@@ -69,37 +70,43 @@ def _curves(table: Table, _: pd.DataFrame) -> Fold:
 
 
 def _gpboost(table: Table, tuning: pd.DataFrame) -> Fold:
-    """The paper's random effects. The trees are chosen on a fifth of the first training set."""
-    held = np.random.default_rng(0).random(len(tuning)) < 0.2
-    columns = [*table.inputs, *table.attributes]
+    """As in the paper, tasks have quadratics in time, and the trees take labels of few levels.
 
-    def effects(rows: pd.DataFrame, suffix: str = "") -> dict[str, Any]:
-        found = {"group_data": rows[[table.task, *table.groups]].astype(str).to_numpy()}
+    The trees and the origin of time are chosen on a fifth of the first training set.
+    """
+    held = np.random.default_rng(0).random(len(tuning)) < 0.2
+    crossed = [name for name in table.groups if tuning[name].nunique() > _FEW_LEVELS]
+    columns = [k for k in (*table.inputs, *table.attributes, *table.groups) if k not in crossed]
+    origins = tuning[table.time].agg(["min", "mean"]) if table.time else [None]
+
+    def effects(rows: pd.DataFrame, origin: Any, suffix: str = "") -> dict[str, Any]:
+        found = {"group_data": rows[[table.task, *crossed]].astype(str).to_numpy()}
         if table.time:
-            t = (rows[table.time] - tuning[table.time].mean()) / tuning[table.time].std()
+            t = (rows[table.time] - origin) / np.ptp(tuning[table.time])
             found["group_rand_coef_data"] = np.column_stack([t, t**2])
         return {name + suffix: values for name, values in found.items()}
 
-    def train(rows: pd.DataFrame, trees: Any, n: int, valid: pd.DataFrame | None = None) -> Any:
+    def train(rows: pd.DataFrame, depth: int, origin: Any, n: int, valid: Any = None) -> Any:
         slopes = {"ind_effect_group_rand_coef": [1, 1]} if table.time else {}
-        model = gpboost.GPModel(**effects(rows), **slopes, num_parallel_threads=1)
+        model = gpboost.GPModel(**effects(rows, origin), **slopes, num_parallel_threads=1)
         data, options = gpboost.Dataset(rows[columns], rows[table.target]), {}
         if valid is not None:
-            model.set_prediction_data(**effects(valid, "_pred"))
+            model.set_prediction_data(**effects(valid, origin, "_pred"))
             sets = data.create_valid(valid[columns], valid[table.target])
             options = {"valid_sets": sets, "early_stopping_rounds": 10, "verbose_eval": False}
-        return gpboost.train(_FIXED | trees | {"metric": "l2"}, data, n, model, **options)
+        trees = _FIXED | {"max_depth": depth, "num_leaves": 2**depth}
+        return gpboost.train(trees, data, n, model, **options)
 
-    def tried() -> Iterator[tuple[float, int, int]]:
-        for i, trees in enumerate(_TREES):
-            found = train(tuning[~held], trees, _MOST_ROUNDS, tuning[held])
-            yield found.best_score["valid_0"]["l2"], found.best_iteration, i
+    def tried() -> Iterator[tuple[float, int, int, Any]]:
+        for depth, origin in itertools.product(_DEPTHS, origins):
+            found = train(tuning[~held], depth, origin, _MOST_ROUNDS, tuning[held])
+            yield found.best_score["valid_0"]["l2"], found.best_iteration, depth, origin
 
-    _, rounds, best = min(tried())
+    _, rounds, depth, origin = min(tried())
 
     def predict(rows: pd.DataFrame, test: pd.DataFrame) -> Any:
-        fitted = train(rows, _TREES[best], rounds)
-        return fitted.predict(test[columns], **effects(test, "_pred"))["response_mean"]
+        fitted = train(rows, depth, origin, rounds)
+        return fitted.predict(test[columns], **effects(test, origin, "_pred"))["response_mean"]
 
     return predict
 

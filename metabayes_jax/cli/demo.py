@@ -76,7 +76,7 @@ def _walkthrough(predictions: pd.DataFrame, paths: dict[str, Path]) -> str:
         f"Life expectancy, with 90% intervals, from these countries' years up to {_LAST_SEEN}"
         f":\n\n{writing.as_text(last.rename(columns={'lifeExp': 'actual'}))}\n\n"
         "The same, step by step:\n\n"
-        f"  metabayes fit {history} --task country --target lifeExp --curves --time year \\\n"
-        f"    --attributes continent --out {prior}\n"
+        f"  metabayes fit {history} --task country --target lifeExp --curves --time year "
+        f"--attributes continent --out {prior}\n"
         f"  metabayes predict {prior} {query} --given {given}"
     )

@@ -200,7 +200,36 @@ def test_demo_and_the_commands_that_it_suggests(command):
     command(*fit)
     found, saved = table(command(*predict).out), pd.read_csv("shown/predictions.csv")
     np.testing.assert_allclose(found["mean"], saved["mean"])
+    assert saved.year.min() > pd.read_csv("shown/given.csv").year.max()
+    for part in ("The shared curve", "coverage by horizon", "last value"):
+        assert part in Page("shown/report.html").text
     assert saved.lifeExp.between(saved.lower, saved.upper).mean() > 0.7
+
+
+def test_roles_and_curves_give_what_python_does(command, data):
+    rows = data[32:].assign(region=lambda f: f.shop.str[-1].astype(int) % 2, till=np.arange(88) % 3)
+    rows["week"] = pd.Timestamp("2024-01-13") + pd.to_timedelta(7 * rows["week"], "D")
+    written = rows.assign(week=rows["week"].dt.strftime("%d/%m/%Y")).rename(columns=str.upper)
+    written.to_csv("dated.csv", sep=";", decimal=",", index=False)
+    written.drop(columns="REGION").to_csv("bare.csv", index=False)
+    flags = (
+        "--curves --time week --attributes region --categorical Region --groups till --season 28"
+    )
+    command("fit", "dated.csv", *LINE[:4], *flags.split(), "--transform", "log", "--out", "new")
+    found = table(command("predict", "new", "bare.csv", "--given", "dated.csv").out)
+    model = mb.Curves("sales", categorical="region", groups="till", season=28, transform="log")
+    prior = mb.fit(model, rows, task="shop", time="week", attributes="region")
+    np.testing.assert_allclose(found["upper"], prior.adapt(rows).predict(rows)["upper"], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [("", "missing in row 11 (task 7)"), ("soon", "row 11 has 'soon'"), ("soon", "of task 7.")],
+)
+def test_a_bad_time_is_named_with_its_task(command, data, cell, message):
+    data.assign(week=data.week.astype(str).where(data.index != 9, cell)).to_csv("bad.csv")
+    said = command("fit", "bad.csv", *LINE[:4], "--time", "week", "--out", "new", status=1)
+    assert "'week'" in said.err and message in " ".join(said.err.split())
 
 
 FIT = ["fit", "history.csv", "--out", "new"]
@@ -213,6 +242,9 @@ FIT = ["fit", "history.csv", "--out", "new"]
         ([*FIT, "--task", "shop"], "--target"),
         ([*FIT, *LINE, "--family", "poison"], "Did you mean 'poisson'?"),
         ([*FIT, *LINE, "--family", "poisson"], "in row 2 (task s0)"),
+        ([*FIT, *LINE, "--season", "7"], "go with --curves"),
+        ([*FIT, *LINE, "--curves", "--season", "7"], "name the column of times"),
+        ([*FIT, *LINE, "--curves", "--time", "week", "--season", "weekly"], "must be numbers"),
         ([*FIT, *LINE, "--method", "grit"], "Did you mean 'grid'?"),
         ([*FIT, *LINE, "--shared", "Shop"], "cannot also use it"),
         ([*FIT, *LINE, "--encoding", "nope"], "not a known encoding"),

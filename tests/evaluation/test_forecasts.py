@@ -76,6 +76,12 @@ def test_a_random_split_has_no_horizons_and_no_naive_forecasts(curves):
         mb.evaluate(MODEL, curves(), methods=NAIVE[::2], **options)
 
 
+def test_the_split_is_random_without_a_time(curves):
+    options = {"task": "task", "methods": "complete pooling", "folds": 2}
+    found = (mb.evaluate(MODEL, curves(), split=s, **options).scores for s in (None, "random"))
+    pd.testing.assert_frame_equal(*found)
+
+
 def test_the_figures_show_the_predictions(result, curves):
     prior, new = mb.fit(MODEL, curves(70), **ROLES), curves(2, seed=1)
     given, later = new[new["t"] < 6], new[new["t"] >= 6].drop(columns="kind")

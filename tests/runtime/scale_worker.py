@@ -52,8 +52,12 @@ SPREAD = {
 }
 CASES = SPREAD | {"Laplace": (line, mb.Laplace(calibrate=False))}
 
+CURVES = mb.Curves("y", groups="kind")
+
 
 def fit(name, frame, **options):
+    if name == "Curves":
+        return mb.fit(CURVES, frame, task="task", time="day", **options)
     model, method = CASES[name]
     return mb.fit(model, frame, task="task", method=method, **options)
 
@@ -110,6 +114,7 @@ def main(folder, role, index="0", port=None):
         results[name] = answer(prior)
         if name == "Conjugate":
             results["predictions"] = predictions(prior)
+    results["Curves"] = predictions(fit("Curves", frame))
     np.savez(Path(folder, f"{index}.npz"), devices=jax.device_count(), **results)
 
 

@@ -18,7 +18,7 @@ import metabayes_jax as mb
 from metabayes_jax.learning import episodes
 
 # Sums are taken in another order. Adam magnifies that rounding, and MAML works in float32.
-TOLERANCE = {"Grid": 1e-9, "Conjugate": 1e-6, "Variational": 1e-3, "MAML": 1e-4}
+TOLERANCE = {"Grid": 1e-9, "Conjugate": 1e-6, "Variational": 1e-3, "MAML": 1e-4, "Curves": 0.01}
 JITTED = type(jax.jit(abs))
 
 
@@ -35,15 +35,14 @@ def unbroken(name):
 
         return call
 
-    fit = mb.fit  # loads the modules that are patched below
+    assert mb.fit  # loads the modules that are patched below
     modules = [module for key, module in sys.modules.items() if key.startswith("metabayes_jax")]
     with ExitStack() as stack:
         for module in modules:
             for attribute, value in list(vars(module).items()):
                 if isinstance(value, JITTED):
                     stack.enter_context(mock.patch.object(module, attribute, recording(value)))
-        model, method = worker.CASES[name]
-        prior = fit(model, worker.table(), method=method)
+        prior = worker.fit(name, worker.table())
         worker.predictions(prior)
     return prior, calls
 
@@ -80,19 +79,20 @@ def two_processes(tmp_path_factory):
 
 def assert_one_device_answer(name, results):
     prior, close = unbroken(name)[0], {"rtol": TOLERANCE[name], "atol": TOLERANCE[name]}
-    np.testing.assert_allclose(results[name], worker.answer(prior), **close)
+    answer = worker.predictions if name == "Curves" else worker.answer
+    np.testing.assert_allclose(results[name], answer(prior), **close)
     if name == "Conjugate":
         np.testing.assert_allclose(results["predictions"], worker.predictions(prior), **close)
 
 
-@pytest.mark.parametrize("name", worker.SPREAD)
+@pytest.mark.parametrize("name", [*worker.SPREAD, "Curves"])
 @pytest.mark.slow
 def test_four_devices_give_the_one_device_answer(name, four_devices):
     assert four_devices["devices"] == 4
     assert_one_device_answer(name, four_devices)
 
 
-@pytest.mark.parametrize("name", worker.SPREAD)
+@pytest.mark.parametrize("name", [*worker.SPREAD, "Curves"])
 def test_two_processes_give_the_one_device_answer(name, two_processes):
     for results in two_processes:
         assert results["devices"] == 2
@@ -161,7 +161,7 @@ def test_the_kernels_lower_for_cuda_and_tpu():
         assert_lowers(jax.jit(getattr(mb.kernels, name)), examples[name], {})
 
 
-@pytest.mark.parametrize("name", worker.CASES)
+@pytest.mark.parametrize("name", [*worker.CASES, "Curves"])
 def test_the_compiled_steps_lower_for_cuda_and_tpu(name):
     calls = unbroken(name)[1]
     assert len(calls) >= 3

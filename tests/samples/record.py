@@ -112,6 +112,8 @@ CASES = {
         mb.Regression("y", ["day"], shared=["colour", "zoned"], noise="shared"),
         None,
     ),
+    "curves": (mb.Curves("size", "x", groups="colour", season=365.25), None),
+    "serial_counts": (mb.Regression("count", family="poisson", offset="exposure"), None),
     "function": (decay, None),
     "Laplace": (LINE, mb.Laplace(calibrate=False)),
     "Variational": (LINE, mb.Variational(calibrate=False, inner_steps=30, steps=5)),
@@ -124,6 +126,8 @@ CASES = {
         for name in ("VERSA", "Recurrent", "Attentive")
     },
 }
+
+ROLES = {"curves": {"time": "day", "attributes": "region"}, "serial_counts": {"time": "x"}}
 
 
 def simulate():
@@ -157,13 +161,14 @@ def simulate():
 def split():
     """The training rows, and the first and last rows of two other tasks."""
     rows = pd.read_csv(ROWS, parse_dates=["day", "zoned"])
+    rows["region"] = np.array(["north", "south"])[pd.factorize(rows["shop"])[0] % 2]
     new = rows[96:].groupby("shop")
     return rows[:96], new.head(3), new.tail(2)
 
 
 def results(folder, name):
     model, method = CASES[name]
-    own = {"model": None if isinstance(model, mb.Regression) else model}
+    own = {"model": None if isinstance(model, mb.Regression | mb.Curves) else model}
     own |= {"method": method} if isinstance(method, Levels) else {}
     found = {}
     for kind in ("prior", "posterior"):
@@ -216,7 +221,8 @@ def write(folder, names):
     folder.mkdir(exist_ok=True)
     history, given, _ = split()
     for name in names:
-        prior = mb.fit(CASES[name][0], history, task="shop", method=CASES[name][1])
+        model, method = CASES[name]
+        prior = mb.fit(model, history, task="shop", method=method, **ROLES.get(name, {}))
         prior.save(folder / f"{name}-prior.safetensors")
         prior.adapt(given).save(folder / f"{name}-posterior.safetensors")
     predictions = recorded(folder) | {name: results(folder, name) for name in names}

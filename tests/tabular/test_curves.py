@@ -133,6 +133,17 @@ def test_a_skewed_target_gets_a_log_transform_and_finite_moments(curves):
     assert (found[["mean", "sd"]] < 100 * frame["y"].max()).all(axis=None)
 
 
+def test_a_skewed_input_enters_as_its_logarithm():
+    random, task = np.random.default_rng(0), np.arange(384) // 8
+    size = random.lognormal(0, 1.5, 384)
+    frame = pd.DataFrame({"task": task, "size": size, "y": random.normal(np.log(size), 0.2)})
+    prior = mb.fit(mb.Curves("y", "size"), frame)
+    assert prior.summary().set_index("site").loc["log(size)", "mean"] == pytest.approx(1, abs=0.05)
+    found = prior.predict(pd.DataFrame({"size": [0.1, 100.0, 0.0]}))["mean"]
+    assert found[:2].tolist() == pytest.approx(np.log([0.1, 100]), abs=0.15)
+    assert found[2] == pytest.approx(np.log(size.min() / 2) - 1, abs=0.5)
+
+
 def test_a_season_is_carried_forward_and_a_feature_is_nonlinear():
     random, (task, t) = np.random.default_rng(0), np.divmod(np.arange(80 * 32), 32)
     x, week = random.uniform(-2, 2, len(t)), np.array([0, 0, 1, 0, -1, 3, 4])
