@@ -25,6 +25,7 @@ from ..model.terms import Terms
 Hyperparameters = dict[str, Any]
 Columns = dict[str, Any]
 BUMPS = 5  # Gaussian basis functions, for how the noise changes along the first feature
+_MOST_STRETCH = 4.0
 _JITTER = 1e-5
 _LEAST_NOISE = 1e-5
 _FURTHEST = 2.5  # SDs of an input, beyond which the noise changes no more
@@ -90,7 +91,9 @@ class Process(NamedTuple):
         if found is None or "power" not in self.h:
             return found
         high = found.centre * (found.high / found.centre) ** jax.nn.sigmoid(self.h["linear_from"])
-        return found._replace(power=self.h["power"], high=high)
+        # A power above 1 stretches the lower tail without limit, which would ruin the mean.
+        low = found.centre * _MOST_STRETCH ** (-1 / jnp.maximum(self.h["power"] - 1, 0.05))
+        return found._replace(power=self.h["power"], low=jnp.maximum(found.low, low), high=high)
 
     @property
     def scale_prior(self) -> ScalePrior:
