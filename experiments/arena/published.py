@@ -31,9 +31,19 @@ PUBLISHED = (
     Table("/imports", "commodity_id", "log_trade", "year"),
     Table("lme4/InstEval", "s", "y", None, ("studage", "lectage", "service"), groups=("d", "dept")),
 )
-_DEPTHS, _MOST_ROUNDS, _FEW_LEVELS = (3, 7), 500, 20
-_FIXED = {"learning_rate": 0.1, "min_data_in_leaf": 50, "metric": "l2"}
-_FIXED |= {"verbose": -1, "num_threads": 1}
+_MOST_ROUNDS, _FEW_LEVELS = 500, 20
+# The paper's choices for the three tables.
+_TREES = [
+    {"learning_rate": 0.01, "max_depth": 3, "min_data_in_leaf": 10, "lambda_l2": 10},
+    {"learning_rate": 0.1, "max_depth": 10, "min_data_in_leaf": 10, "lambda_l2": 1},
+    {"learning_rate": 0.1, "max_depth": 10, "min_data_in_leaf": 1000},
+]
+_FIXED = {"num_leaves": 1024, "metric": "l2", "verbose": -1, "num_threads": 1}
+# Its solvers, without crossed effects and with them. The others take 3 to 18 times as long.
+_FASTEST = [
+    ({"matrix_inversion_method": inversion, "num_parallel_threads": 1}, {"optimizer_cov": name})
+    for inversion, name in (("cholesky", "nelder_mead"), ("iterative", "lbfgs"))
+]
 Fold = Callable[[pd.DataFrame, pd.DataFrame], Any]  # from training and test rows to means
 
 
@@ -86,26 +96,26 @@ def _gpboost(table: Table, tuning: pd.DataFrame) -> Fold:
             found["group_rand_coef_data"] = np.column_stack([t, t**2])
         return {name + suffix: values for name, values in found.items()}
 
-    def train(rows: pd.DataFrame, depth: int, origin: Any, n: int, valid: Any = None) -> Any:
+    def train(rows: pd.DataFrame, trees: Any, origin: Any, n: int, valid: Any = None) -> Any:
         slopes = {"ind_effect_group_rand_coef": [1, 1]} if table.time else {}
-        model = gpboost.GPModel(**effects(rows, origin), **slopes, num_parallel_threads=1)
+        model = gpboost.GPModel(**effects(rows, origin), **slopes, **_FASTEST[bool(crossed)][0])
+        model.set_optim_params(_FASTEST[bool(crossed)][1])
         data, options = gpboost.Dataset(rows[columns], rows[table.target]), {}
         if valid is not None:
             model.set_prediction_data(**effects(valid, origin, "_pred"))
             sets = data.create_valid(valid[columns], valid[table.target])
             options = {"valid_sets": sets, "early_stopping_rounds": 10, "verbose_eval": False}
-        trees = _FIXED | {"max_depth": depth, "num_leaves": 2**depth}
-        return gpboost.train(trees, data, n, model, **options)
+        return gpboost.train(_FIXED | trees, data, n, model, **options)
 
-    def tried() -> Iterator[tuple[float, int, int, Any]]:
-        for depth, origin in itertools.product(_DEPTHS, origins):
-            found = train(tuning[~held], depth, origin, _MOST_ROUNDS, tuning[held])
-            yield found.best_score["valid_0"]["l2"], found.best_iteration, depth, origin
+    def tried() -> Iterator[tuple[float, int, Any, Any]]:
+        for trees, origin in itertools.product(_TREES, origins):
+            found = train(tuning[~held], trees, origin, _MOST_ROUNDS, tuning[held])
+            yield found.best_score["valid_0"]["l2"], found.best_iteration, trees, origin
 
-    _, rounds, depth, origin = min(tried())
+    _, rounds, trees, origin = min(tried(), key=lambda one: one[0])
 
     def predict(rows: pd.DataFrame, test: pd.DataFrame) -> Any:
-        fitted = train(rows, depth, origin, rounds)
+        fitted = train(rows, trees, origin, rounds)
         return fitted.predict(test[columns], **effects(test, origin, "_pred"))["response_mean"]
 
     return predict

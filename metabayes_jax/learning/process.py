@@ -33,7 +33,7 @@ ROW_COST = 1024
 _STEPS, _BLOCK, _WORKING_BLOCK = 400, 100, 8
 _SAMPLE_ROWS, _TASK_ROWS, _RUN = 8192, 512, 64  # a longer task gives runs of consecutive rows
 _SAMPLE_PADDING = 2 * _SAMPLE_ROWS
-_GAIN = 2e-5  # nats per row, below which a step is not worth taking
+_GAIN = 8e-7  # nats per row and hyperparameter, below which a step is not worth taking
 _PROBES = 8
 _FURTHEST = 12.0  # of any hyperparameter from its centre
 _DRAWS, _DRAWN_TASKS, _DRAWN_ROWS, _DRAWN_SIZE = 8, 64, 2048, 64
@@ -174,7 +174,7 @@ def _maximise(
     limit = np.where(np.arange(len(theta)) < len(scales), _FURTHEST / unit, 1e3)[held:]
     gaussian = form.terms.noise == "normal"
     tolerance = max(
-        max(0.01, _GAIN * objective.rows) if form.penalised else 1e-8,
+        max(0.01, _GAIN * objective.rows * len(scales)) if form.penalised else 1e-8,
         10 * epsilon() * objective.rows,
     )
     tolerance = max(tolerance, 1e-3 * len(objective.setting.level_rows) / 10)

@@ -98,6 +98,10 @@ def _whitened(
     stacked = jnp.column_stack([own, shared, response, probes])
     white, log_determinant = kalman.whiten(model, rows.real, stacked)
     own, shared, probes = jnp.split(white, np.cumsum([own.shape[1], shared.shape[1] + 1]), axis=1)
+    if len(own) < own.shape[1]:  # only `Z Z'` matters, and a square root of it is smaller
+        gram = own @ own.T
+        jitter = 100 * jnp.finfo(gram.dtype).eps * jnp.diag(jnp.diag(gram) + 1)
+        own = jnp.linalg.cholesky(gram + jitter)
     return own, shared, probes, observed.log_jacobian - log_determinant
 
 
