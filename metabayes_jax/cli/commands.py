@@ -18,7 +18,7 @@ from .models import Problem, load_model, locating_errors, model_file, read_probl
 from .options import Dialect, Request
 from .reading import Role, read_table, warn_of_lookalikes
 from .sheets import key
-from .verdict import horizon_table, judge, score_table
+from .verdict import horizon_text, judge, score_table
 
 
 def fit(table: Path, request: Request, dialect: Dialect, out: Path, as_json: bool) -> None:
@@ -146,8 +146,8 @@ def evaluate(
             {"verdict": verdict._asdict(), "scores": result, "notes": result.notes} | ahead
         )
     else:
-        tables = [score_table(result), *[horizon_table(result) for _ in ahead]]
-        print(verdict, *map(writing.as_text, tables), *result.notes, sep="\n\n")
+        by_horizon = [horizon_text(result)] if ahead else []
+        print(verdict, writing.as_text(score_table(result)), *by_horizon, *result.notes, sep="\n\n")
 
 
 def _read_problem(table: Path, request: Request, dialect: Dialect) -> Problem:

@@ -11,7 +11,7 @@ from ..errors import count
 from ..evaluation import Evaluation
 from ..evaluation.candidates import DRIFT, LAST_VALUE, MIXED, NO_POOLING, POOLING, WRITTEN
 from ..evaluation.summary import pooled_horizons
-from .writing import figure
+from .writing import as_text, figure
 
 # Whether learning across tasks helps is judged against methods that learn no prior.
 _WITHOUT_LEARNING = {
@@ -213,9 +213,9 @@ def score_table(result: Evaluation) -> pd.DataFrame:
     return pd.DataFrame(shown)
 
 
-def horizon_table(result: Evaluation) -> pd.DataFrame:
-    """Each method's coverage as text, with a row for each horizon, at the most shots."""
+def horizon_text(result: Evaluation) -> str:
+    """Each method's coverage at the most shots, with a row for each horizon."""
     found = pooled_horizons(result, None).rename(columns={"horizon": "steps ahead"})
     coverage = found.pivot(index=["steps ahead", "tasks"], columns="method", values="coverage")
-    coverage = coverage.map("{:.0%}".format).set_axis(list(coverage), axis=1)
-    return coverage.rename(columns={coverage.columns[0]: "coverage"}).reset_index()
+    table = coverage.map("{:.0%}".format).set_axis(list(coverage), axis=1).reset_index()
+    return f"Coverage by horizon, after {count(result['shots'].max(), 'row')}:\n\n{as_text(table)}"

@@ -27,6 +27,10 @@ from ..priors.gaussian import Gaussians
 from ..priors.process import Hyperparameters, Process, ProcessPrior, SharedWeights
 from .base import CONDITIONED, Method
 
+_LINEAR_PART = (
+    "The coefficients are the linear part of the curves, at the mean of the inputs. "
+    "The shared curve's plot shows the rest."
+)
 _POINTS = 2048
 _LINK_NODES = np.linspace(-5.5, 5.5, 192)  # SDs of the linear predictor
 _FEW_NODES = 3.0
@@ -61,7 +65,7 @@ class GaussianProcess(Method):
             raise ModelError("This model has no written prior to keep, so steps must be positive.")
         prior, info = fit_process(program, training, self.calibrate)
         point = jax.device_get(_mean_sites(program, prior))
-        return prior._replace(params=point), info
+        return prior._replace(params=point), info | {"notes": [_LINEAR_PART] * program.terms.curves}
 
     def infer(self, program: Program, state: ProcessPrior, rows: Rows, key: Array) -> Adapted:
         rows = in_time_order(rows)[0]

@@ -240,12 +240,16 @@ class Design(Schema):
         for site, encodings in (("slopes", self.features), ("shared", self.shared)):
             if site in values:
                 coefficients = values.pop(site)
-                for i, (term, centre, unit) in enumerate(coefficient_terms(encodings)):
+                for i, (term, centre, unit) in enumerate(self.reported(encodings)):
                     named[term] = coefficients[..., i] * scale / unit
                     intercept = intercept - named[term] * centre
         if "noise" in values:
             named["noise"] = scale * values.pop("noise")
         return {"intercept": intercept, **named, **values}
+
+    def reported(self, encodings: Sequence[Encoding]) -> list[tuple[str, float, float]]:
+        """Each term, how far its centre lies from where the intercept is reported, and its unit."""
+        return coefficient_terms(encodings)
 
     def shared_names(self, params: Iterable[str]) -> list[str]:
         terms = [term for term, _, _ in coefficient_terms(self.shared)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -223,6 +223,12 @@ class Panel(Design):
                 named |= dict(zip(labels, np.moveaxis(found, -1, 0)))
         return named
 
+    def reported(self, encodings: Sequence[Encoding]) -> list[tuple[str, float, float]]:
+        """A curve's linear part means nothing at the year 0, so it is given at the centre."""
+        return [
+            (k, at * (not self.model.curves), unit) for k, at, unit in super().reported(encodings)
+        ]
+
     def shared_names(self, params: Iterable[str]) -> list[str]:
         sites, params = self._estimates, list(params)
         own = [name for site in params for name in sites.get(site, ())]
@@ -254,7 +260,7 @@ class Panel(Design):
         if site == "scale_effects":
             return values / units
         if site == "effects":
-            slopes = coefficient_terms(self.features)[: self.terms.moved - 1]
+            slopes = self.reported(self.features)[: self.terms.moved - 1]
             change = np.diag([1.0, *(1 / unit for _, _, unit in slopes)])
             change[1:, 0] = [-centre / unit for _, centre, unit in slopes]
             return (scale * values @ change / units[:, None]).reshape(*values.shape[:-2], -1)

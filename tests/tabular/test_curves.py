@@ -144,6 +144,15 @@ def test_a_skewed_input_enters_as_its_logarithm():
     assert found[2] == pytest.approx(np.log(size.min() / 2) - 1, abs=0.5)
 
 
+@pytest.mark.filterwarnings("ignore:For task")
+def test_a_power_above_one_leaves_the_mean_sensible(curves):
+    frame = curves(70).assign(y=lambda rows: np.cbrt(rows["y"] - rows["y"].min() + 1e-9))
+    prior = mb.fit(mb.Curves("y"), frame, **ROLES)
+    assert prior.params["box_cox_power"] > 2
+    found = prior.predict(frame)
+    assert (found["mean"] - found["median"]).abs().max() < frame["y"].std()
+
+
 def test_a_season_is_carried_forward_and_a_feature_is_nonlinear():
     random, (task, t) = np.random.default_rng(0), np.divmod(np.arange(80 * 32), 32)
     x, week = random.uniform(-2, 2, len(t)), np.array([0, 0, 1, 0, -1, 3, 4])
