@@ -38,7 +38,7 @@ class Evaluation(pd.DataFrame):
 
     _metadata: ClassVar[list[str]] = ["scores", "horizons", "notes", "level"]
     scores: pd.DataFrame
-    horizons: pd.DataFrame | None
+    horizons: pd.DataFrame | None = None
     notes: list[str]
     level: float
 
