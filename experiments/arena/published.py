@@ -1,9 +1,7 @@
 """Five-fold MSE on three tables of Sigrist (2023, arXiv 2307.02071), beside GPBoost's."""
 
-import itertools
 import time
 import warnings
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,20 +29,20 @@ PUBLISHED = (
     Table("/imports", "commodity_id", "log_trade", "year"),
     Table("lme4/InstEval", "s", "y", None, ("studage", "lectage", "service"), groups=("d", "dept")),
 )
-_MOST_ROUNDS, _FEW_LEVELS = 500, 20
-# The paper's choices for the three tables.
-_TREES = [
-    {"learning_rate": 0.01, "max_depth": 3, "min_data_in_leaf": 10, "lambda_l2": 10},
-    {"learning_rate": 0.1, "max_depth": 10, "min_data_in_leaf": 10, "lambda_l2": 1},
-    {"learning_rate": 0.1, "max_depth": 10, "min_data_in_leaf": 1000},
-]
+_FEW_LEVELS = 20
+# What the paper's search over 135 settings chose on the first fold: the number of trees, and these.
+_OPTIONS = ("learning_rate", "max_depth", "min_data_in_leaf", "lambda_l2")
+_TREES = {
+    "wages": (242, 0.01, 3, 10, 10),
+    "imports": (28, 0.1, 10, 10, 1),
+    "InstEval": (33, 0.1, 10, 1000, 0),
+}
 _FIXED = {"num_leaves": 1024, "metric": "l2", "verbose": -1, "num_threads": 1}
 # Its solvers, without crossed effects and with them. The others take 3 to 18 times as long.
 _FASTEST = [
     ({"matrix_inversion_method": inversion, "num_parallel_threads": 1}, {"optimizer_cov": name})
     for inversion, name in (("cholesky", "nelder_mead"), ("iterative", "lbfgs"))
 ]
-Fold = Callable[[pd.DataFrame, pd.DataFrame], Any]  # from training and test rows to means
 
 
 def load(table: Table, folder: Path) -> pd.DataFrame:
@@ -59,66 +57,40 @@ def load(table: Table, folder: Path) -> pd.DataFrame:
 
 
 def folds(name: str, table: Table, folder: Path, n: int) -> list[dict[str, Any]]:
-    """Each fold's MSE, and the CPU seconds to fit and predict it. Tuning is not timed."""
+    """Each fold's MSE, and the CPU seconds to fit and predict it."""
     frame, found = load(table, folder), []
-    predict = CONTENDERS[name](table, frame[frame["fold"] != 1])
     for fold in range(1, n + 1):
         test, started = frame[frame["fold"] == fold], time.process_time()
-        errors = predict(frame[frame["fold"] != fold], test) - test[table.target].to_numpy()
+        errors = CONTENDERS[name](table, frame[frame["fold"] != fold], test) - test[table.target]
         seconds = time.process_time() - started
-        found.append({"fold": fold, "MSE": np.mean(errors**2), "CPU s": seconds})
+        found.append({"fold": fold, "MSE": np.mean(errors.to_numpy() ** 2), "CPU s": seconds})
     return found
 
 
-def _curves(table: Table, _: pd.DataFrame) -> Fold:
-    def predict(train: pd.DataFrame, test: pd.DataFrame) -> Any:
-        with warnings.catch_warnings(action="ignore", category=mb.MetaBayesWarning):
-            posterior = fit_curves(table, train).adapt(train)
-            return posterior.predict(test, level=None)["mean"].to_numpy()
-
-    return predict
+def _curves(table: Table, train: pd.DataFrame, test: pd.DataFrame) -> Any:
+    with warnings.catch_warnings(action="ignore", category=mb.MetaBayesWarning):
+        return fit_curves(table, train).adapt(train).predict(test, level=None)["mean"]
 
 
-def _gpboost(table: Table, tuning: pd.DataFrame) -> Fold:
-    """As in the paper, tasks have quadratics in time, and the trees take labels of few levels.
-
-    The trees and the origin of time are chosen on a fifth of the first training set.
-    """
-    held = np.random.default_rng(0).random(len(tuning)) < 0.2
-    crossed = [name for name in table.groups if tuning[name].nunique() > _FEW_LEVELS]
+def _gpboost(table: Table, train: pd.DataFrame, test: pd.DataFrame) -> Any:
+    """As in the paper, tasks have quadratics in time, and the trees take labels of few levels."""
+    crossed = [name for name in table.groups if train[name].nunique() > _FEW_LEVELS]
     columns = [k for k in (*table.inputs, *table.attributes, *table.groups) if k not in crossed]
-    origins = tuning[table.time].agg(["min", "mean"]) if table.time else [None]
 
-    def effects(rows: pd.DataFrame, origin: Any, suffix: str = "") -> dict[str, Any]:
+    def effects(rows: pd.DataFrame, suffix: str = "") -> dict[str, Any]:
         found = {"group_data": rows[[table.task, *crossed]].astype(str).to_numpy()}
         if table.time:
-            t = (rows[table.time] - origin) / np.ptp(tuning[table.time])
+            t = (rows[table.time] - train[table.time].min()) / np.ptp(train[table.time])
             found["group_rand_coef_data"] = np.column_stack([t, t**2])
         return {name + suffix: values for name, values in found.items()}
 
-    def train(rows: pd.DataFrame, trees: Any, origin: Any, n: int, valid: Any = None) -> Any:
-        slopes = {"ind_effect_group_rand_coef": [1, 1]} if table.time else {}
-        model = gpboost.GPModel(**effects(rows, origin), **slopes, **_FASTEST[bool(crossed)][0])
-        model.set_optim_params(_FASTEST[bool(crossed)][1])
-        data, options = gpboost.Dataset(rows[columns], rows[table.target]), {}
-        if valid is not None:
-            model.set_prediction_data(**effects(valid, origin, "_pred"))
-            sets = data.create_valid(valid[columns], valid[table.target])
-            options = {"valid_sets": sets, "early_stopping_rounds": 10, "verbose_eval": False}
-        return gpboost.train(_FIXED | trees, data, n, model, **options)
-
-    def tried() -> Iterator[tuple[float, int, Any, Any]]:
-        for trees, origin in itertools.product(_TREES, origins):
-            found = train(tuning[~held], trees, origin, _MOST_ROUNDS, tuning[held])
-            yield found.best_score["valid_0"]["l2"], found.best_iteration, trees, origin
-
-    _, rounds, trees, origin = min(tried(), key=lambda one: one[0])
-
-    def predict(rows: pd.DataFrame, test: pd.DataFrame) -> Any:
-        fitted = train(rows, trees, origin, rounds)
-        return fitted.predict(test[columns], **effects(test, origin, "_pred"))["response_mean"]
-
-    return predict
+    (solver, optimiser), (rounds, *options) = _FASTEST[bool(crossed)], _TREES[table.name]
+    slopes = {"ind_effect_group_rand_coef": [1, 1]} if table.time else {}
+    model = gpboost.GPModel(**effects(train), **slopes, **solver)
+    model.set_optim_params(optimiser)
+    data = gpboost.Dataset(train[columns], train[table.target])
+    fitted = gpboost.train(_FIXED | dict(zip(_OPTIONS, options)), data, rounds, model)
+    return fitted.predict(test[columns], **effects(test, "_pred"))["response_mean"]
 
 
 CONTENDERS = {"Curves": _curves, "GPBoost": _gpboost}

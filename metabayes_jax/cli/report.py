@@ -23,7 +23,7 @@ from ..evaluation import Evaluation, plots, splits
 from ..runtime.files import write_atomically
 from . import messages
 from .models import Problem, roles_of
-from .verdict import Verdict, score_table
+from .verdict import TIMES_SEEN, Verdict, score_table
 from .writing import figure
 
 _EXAMPLES = 6
@@ -123,7 +123,7 @@ def _pictures(
     forecasts = {
         "Error and coverage by horizon": (
             f"After {count(result['shots'].max(), 'row')}. A step is one of the task's own times. "
-            "On the dashed line, the intervals hold as often as they should.",
+            f"On the dashed line, the intervals hold as often as they should. {TIMES_SEEN}",
             lambda: plots.horizon(result),
         )
     }

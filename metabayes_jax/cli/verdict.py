@@ -22,6 +22,11 @@ _WITHOUT_LEARNING = {
     DRIFT: "each task's drift",
 }
 _ALTERNATIVES = _WITHOUT_LEARNING | {MIXED: "a classical mixed model"}
+TIMES_SEEN = (
+    "Where training tasks have rows at the times forecast, the prior has learned from them. To "
+    "score times that no task has reached, give only the earlier rows as the table, and all of them "
+    "as --test."
+)
 _SLIGHT = 0.01  # nats per row: a difference that nobody would notice
 _TOLERANCE = 0.03  # of coverage, or of a probability
 _HEADLINES = {
@@ -218,4 +223,5 @@ def horizon_text(result: Evaluation) -> str:
     found = pooled_horizons(result, None).rename(columns={"horizon": "steps ahead"})
     coverage = found.pivot(index=["steps ahead", "tasks"], columns="method", values="coverage")
     table = coverage.map("{:.0%}".format).set_axis(list(coverage), axis=1).reset_index()
-    return f"Coverage by horizon, after {count(result['shots'].max(), 'row')}:\n\n{as_text(table)}"
+    title = f"Coverage by horizon, after {count(result['shots'].max(), 'row')}:"
+    return "\n\n".join([title, as_text(table), textwrap.fill(TIMES_SEEN, 100)])

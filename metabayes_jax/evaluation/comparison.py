@@ -150,7 +150,7 @@ def _scored(
         return scorer(*fitter(*candidate), cut)
     model, training = as_model(candidate.model), Table.of(fitter.data, fitter.options["task"])
     target = model.required_columns(training, None, scorer.target)[0]
-    series = Series.of(training, target, fitter.roles.time, scorer.shots)
+    series = Series.of(training, target, fitter.roles.time)
     naive = Naive(candidate.method == DRIFT, model.support() == "count", series)
     return scorer.naive(naive, scorer.table.numbers(target).astype(float), cut)
 

@@ -12,7 +12,7 @@ import pandas as pd
 from scipy import optimize, stats
 
 from ..data.table import Table
-from ..errors import DataError, count
+from ..errors import DataError
 from .splits import Split, Times, split_rows
 
 _FITTED_ROWS = 20_000
@@ -27,10 +27,10 @@ class Series(NamedTuple):
     split: Split
 
     @classmethod
-    def of(cls, table: Table, target: Any, time: Any, shots: list[int]) -> "Series":
+    def of(cls, table: Table, target: Any, time: Any) -> "Series":
         y = table.numbers(target).astype(float)
         times = Times.of(table, time, rows := np.flatnonzero(~np.isnan(y) & (table.owner >= 0)))
-        return cls(y, times, split_rows(rows, table.owner, times.values, shots))
+        return cls(y, times, split_rows(rows, table.owner, times.values, ()))
 
 
 class Forecast(NamedTuple):
@@ -75,8 +75,12 @@ class Naive:
 
     def _fit(self, shots: int) -> tuple[float, np.ndarray]:
         """Maximum likelihood, with a weak penalty for tables that leave a weight undetermined."""
-        if not len(rows := self.training.split.query(shots, None)):
-            raise DataError(f"No training task has more than {count(shots, 'row')}.")
+        split = self.training.split
+        if shots > (longest := split.rank.max()):
+            shots = (longest + 1) // 2
+        if not shots:
+            raise DataError("No training task has more than one row.")
+        rows = split.rows[split.rank >= shots]
         rows = rows[:: len(rows) // _FITTED_ROWS + 1]
         y, (centre, logs) = self.training.y[rows], self._points(self.training, shots, rows)
         unit = np.abs(y - centre).mean() or 1.0

@@ -68,8 +68,9 @@ def observe(process: Process, rows: Rows, working: Working | None, nugget: Array
 class Posterior(NamedTuple):
     """A mixture over nodes, each a value of the task's scale in the prior's body or tail.
 
-    The coefficients `v` are the task's own, then those of its attributes' levels, then the
-    shared weights in units of their uncertainty, which the task's rows update too.
+    The coefficients `v` are the task's own, then the shared curve's beyond the training times,
+    those of its attributes' levels, and the shared weights in units of their uncertainty,
+    which the task's rows update too.
 
     Attributes:
         log_terms: Their sum is the evidence.
@@ -165,17 +166,19 @@ def posterior(
     """`rows` are in time order. `tail` is the prior weight of much wider coefficients."""
     columns, seen = rows.columns, rows.real
     level_mean, crossed, nested = process.level_effects(levels, columns)
-    shared, observed = process.shared_design(columns), observe(process, rows, working, crossed)
+    continued, beyond, left_out = process.extrapolation(columns)
+    shared = process.shared_design(columns) + continued
+    observed = observe(process, rows, working, crossed + left_out)
     offset = shared @ weights.mean + level_mean
     of_levels = nested * coefficient_design(columns)[:, : process.terms.moved]
-    design = jnp.hstack([process.own_design(columns), of_levels, shared @ weights.root])
+    design = jnp.hstack([process.own_design(columns), beyond, of_levels, shared @ weights.root])
     model = process.state_space(columns, observed.variance)
-    stacked = jnp.column_stack([design, observed.response - offset])
+    stacked = jnp.column_stack([design, process.rounding_error(seen), observed.response - offset])
     white, log_determinant = kalman.whiten(model, seen, stacked)
-    left, singular, right = jnp.linalg.svd(white[:, :-1], full_matrices=False)
-    rotated = white[:, -1] @ left
-    squares = white[:, -1] @ white[:, -1]
-    spectrum = Spectrum(seen.sum() * 1.0, squares, singular**2, (singular * rotated) ** 2)
+    left, singular, right = jnp.linalg.svd(white[:, :-2], full_matrices=False)
+    error, rotated = white[:, -2:].T @ left
+    squares, projections = (white[:, -2:] ** 2).sum(), singular**2 * (error**2 + rotated**2)
+    spectrum = Spectrum(seen.sum() * 1.0, squares, singular**2, projections)
 
     def nodes(width: Array, weight: Array) -> tuple[Array, ...]:
         prior = process.scale_prior._replace(width=width)

@@ -129,7 +129,7 @@ def fit_process(
     _require_size(terms := program.terms)
     form, tasks = Form(terms, calibrate or terms.curves), _sorted(training.tasks)
     sample = _sample(tasks) if form.penalised else tasks
-    basis = choose_basis(terms, tasks)
+    basis = choose_basis(terms, tasks, form.penalised)
     setting = Setting(basis, hyperprior(terms, basis, tasks), *_level_rows(terms, sample))
     size, steps = len(setting.hyperprior.scales), training.steps or _STEPS
     objective = Objective.of(program, form, setting, sample, training.params, _SAMPLE_PADDING)

@@ -95,7 +95,7 @@ def _whitened(
         probes = (levels.sd[at, None] * setting.probes[at]).sum(axis=1)
     own, shared = process.own_design(columns), process.shared_design(columns)
     model = process.state_space(columns, observed.variance)
-    stacked = jnp.column_stack([own, shared, response, probes])
+    stacked = jnp.column_stack([own, shared, response, probes, process.rounding_error(rows.real)])
     white, log_determinant = kalman.whiten(model, rows.real, stacked)
     own, shared, probes = jnp.split(white, np.cumsum([own.shape[1], shared.shape[1] + 1]), axis=1)
     if len(own) < own.shape[1]:  # only `Z Z'` matters, and a square root of it is smaller

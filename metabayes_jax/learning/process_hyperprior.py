@@ -15,8 +15,8 @@ from ..model.terms import Terms
 from ..priors.process import BUMPS, Basis, Hyperparameters, inputs
 from ..runtime.devices import gather, total
 
-_KNOTS = 24
-_BEYOND = np.array([0.05, 0.15, 0.4, 1.0])  # further knots on each side, in widths of the range
+_KNOTS = 32
+_ROUNDING, _LEAST_ROUNDING = 0.02, 1e-4  # of the change from row to row, and of the SD
 _INDUCING, _OWN_INDUCING = (32, 48), 12
 _CLUSTERED, _LLOYD_STEPS = 2048, 10
 _HEAVY_TAILED, _DF = ("scale_effects",), 3.0  # most are near zero, and a few may be large
@@ -68,7 +68,7 @@ def hyperprior(terms: Terms, basis: Basis, tasks: Ragged) -> Hyperprior:
         table["drift_range"] = (np.log(1.4 * (gap * span) ** 0.5), 1.5)
     if terms.curves and terms.time:
         table |= {"smooth_sd": (-2.0, 1.5), "smooth_range": (np.log(span / 2), 1.2)}
-        table |= {"curve_sd": (-1.5, 1.5), "curve_range": (0.3, 1.2)}
+        table |= {"curve_sd": (-1.5, 1.5), "curve_range": (0.3, 1.2), "shock_sd": (-4.0, 1.5)}
         table["drift_bumps"] = (zeros(BUMPS), 0.2)
     if terms.curves and terms.noise is not None:
         table["scale_power"] = (0.7, 0.4)
@@ -97,7 +97,7 @@ def _gap_and_span(tasks: Ragged) -> tuple[float, float]:
     return (whole / steps, whole / n) if steps else (1.0, 1.0)
 
 
-def choose_basis(terms: Terms, tasks: Ragged) -> Basis:
+def choose_basis(terms: Terms, tasks: Ragged, penalised: bool) -> Basis:
     """The same whatever the order of the rows."""
     columns = tasks.rows.columns
     knots = inducing = own = np.zeros((0, 1))
@@ -106,18 +106,43 @@ def choose_basis(terms: Terms, tasks: Ragged) -> Basis:
         if terms.time:
             ends = gather(np.array([columns["time"].min(), columns["time"].max()]))
             times = np.unique(np.append(points[:, 0], ends.round(6)))
-            inner, reach = np.quantile(times, np.linspace(0, 1, _KNOTS)), np.ptp(times) * _BEYOND
-            if len(times) <= _KNOTS:
-                inner = np.resize(times, _KNOTS)
-            knots = np.concatenate([times[0] - reach, inner, times[-1] + reach])[:, None]
+            knots = _knots(times)[:, None]
         if terms.inputs > terms.time:
             inducing = _cluster(points, _INDUCING[terms.features + terms.shared > 3])
         if terms.features > terms.time:
             own = _cluster(points[:, int(terms.time) : terms.features], _OWN_INDUCING)
+    rounding = np.array(_rounding(tasks) if penalised and terms.noise else 0.0)
     span = np.array(_gap_and_span(tasks)[1] if terms.time else 1.0)
     return Basis(
-        knots, inducing, own, span, _box_cox(terms, columns["y"]) if terms.transform else None
+        knots,
+        inducing,
+        own,
+        span,
+        rounding,
+        _box_cox(terms, columns["y"]) if terms.transform else None,
     )
+
+
+def _knots(times: np.ndarray) -> np.ndarray:
+    """Quantiles of the distinct times. If those are few, the widest gaps are halved."""
+    if len(times) > _KNOTS:
+        return np.quantile(times, np.linspace(0, 1, _KNOTS))
+    times = times if len(times) > 1 else times + np.array([0.0, 1.0])
+    while len(times) < _KNOTS:
+        widest = np.diff(times).round(4).argmax()
+        times = np.insert(times, widest + 1, times[widest : widest + 2].mean())
+    return times
+
+
+def _rounding(tasks: Ragged) -> float:
+    """In SDs of the target."""
+    y = tasks.rows.columns["y"]
+    steps = np.abs(np.diff(y))[np.diff(tasks.owner) == 0]
+    n, first, second, moves, distance = total(
+        np.array([len(y), y.sum(), y @ y, len(steps), steps.sum()])
+    )
+    sd = np.sqrt(max(second / n - (first / n) ** 2, 1e-12))
+    return max(_ROUNDING * distance / max(moves, 1) / sd, _LEAST_ROUNDING)
 
 
 def _spread_inputs(terms: Terms, columns: dict[str, np.ndarray]) -> np.ndarray:

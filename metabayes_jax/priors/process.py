@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Float
 
 from ..distributions.box_cox import BoxCox
@@ -25,6 +26,7 @@ from ..model.terms import Terms
 Hyperparameters = dict[str, Any]
 Columns = dict[str, Any]
 BUMPS = 5  # Gaussian basis functions, for how the noise changes along the first feature
+_BEYOND = np.geomspace(0.02, 2.0, 6)  # further knots on each side, in widths of the times seen
 _MOST_STRETCH = 4.0
 _JITTER = 1e-5
 _LEAST_NOISE = 1e-5
@@ -38,6 +40,7 @@ class Basis(NamedTuple):
         knots, inducing, own_inducing: The inducing points of the shared curve in time, of the
             shared surface over all inputs, and of a task's departure over its other features.
         span: The mean time from a task's first row to its last.
+        rounding: An error that every target is taken to have, so that no variance can reach zero.
         box_cox: Its power is a hyperparameter. None if the target is not transformed.
     """
 
@@ -45,6 +48,7 @@ class Basis(NamedTuple):
     inducing: Float[Any, "point input"]
     own_inducing: Float[Any, "point feature"]
     span: Any
+    rounding: Any
     box_cox: BoxCox | None
 
 
@@ -110,11 +114,42 @@ class Process(NamedTuple):
         terms, basis, h = self
         parts = [self.linear_design(coefficient_design(columns), columns)]
         parts += [_indicators(terms, columns, i) for i in terms.dense(attribute=False)]
-        if len(basis.knots):
-            parts.append(_matern(columns["features"][:, :1], basis.knots, h["curve_range"]))
         if len(basis.inducing):
             parts.append(_matern(inputs(terms, columns), basis.inducing, h["surface_range"]))
-        return jnp.hstack([*parts, _fourier(terms, columns)])
+        parts.append(_fourier(terms, columns))
+        if len(basis.knots):
+            parts.append(_hats(columns["features"][:, :1], basis.knots))
+        return jnp.hstack(parts)
+
+    def extrapolation(self, columns: Columns) -> tuple[Array, Float[Array, "row point"], Array]:
+        """The shared curve beyond the times in training, given its values at the knots.
+
+        Returns what to add to `X`; a basis with standard normal weights; and the variance that
+        this leaves out.
+        """
+        knots, h, shared = self.basis.knots, self.h, jnp.zeros_like(self.shared_design(columns))
+        if not (n := len(knots)):
+            return shared, shared[:, :0], shared[:, 0]
+        time, first, last = columns["features"][:, :1], knots[0], knots[-1]
+        reach = (last - first) * _BEYOND.copy()[:, None]
+        points = jnp.vstack([knots, first - reach, last + reach])
+        root = jnp.linalg.cholesky(self._curve_covariance(points, n))
+        variance, beyond = jnp.exp(2 * h["curve_sd"]), (time < first - 1e-5) | (time > last + 1e-5)
+        white = solve_triangular(
+            root, variance * _matern(points, time, h["curve_range"]), lower=True
+        )
+        regression = solve_triangular(root[:n, :n].T, white[:n]).T - _hats(time, knots)
+        left = jnp.maximum(variance - (white**2).sum(axis=0), 0.0) + jnp.exp(2 * h["shock_sd"])
+        return shared.at[:, -n:].set(beyond * regression), beyond * white[n:].T, beyond[:, 0] * left
+
+    def _curve_covariance(self, points: Array, knots: int) -> Array:
+        """Each knot also has a shock of its own, which all tasks feel."""
+        shocks = jnp.exp(2 * self.h["shock_sd"]) * np.diag(np.arange(len(points)) < knots)
+        return jnp.exp(2 * self.h["curve_sd"]) * _gram(points, self.h["curve_range"]) + shocks
+
+    def rounding_error(self, seen: Array) -> Float[Array, " row"]:
+        """Its signs alternate, so that no smooth part of the model can fit it."""
+        return self.basis.rounding * (1 - 2 * (jnp.cumsum(seen) % 2))
 
     def linear_design(self, coefficients: Array, columns: Columns) -> Array:
         """The first columns of `X`: mean coefficients, `shared`, and the attributes' effects."""
@@ -133,10 +168,13 @@ class Process(NamedTuple):
             for i in terms.dense(attribute=False)
         ]
         blocks = [jnp.diag(jnp.concatenate(sds) ** -2)]
-        for name, points in (("curve", basis.knots), ("surface", basis.inducing)):
-            if len(points):
-                blocks.append(_gram(points, h[f"{name}_range"]) * jnp.exp(-2 * h[f"{name}_sd"]))
-        return jax.scipy.linalg.block_diag(*blocks, jnp.diag(self._fourier_sds("season") ** -2))
+        if len(basis.inducing):
+            blocks.append(_gram(basis.inducing, h["surface_range"]) * jnp.exp(-2 * h["surface_sd"]))
+        blocks.append(jnp.diag(self._fourier_sds("season") ** -2))
+        if n := len(basis.knots):
+            root = jnp.linalg.cholesky(self._curve_covariance(basis.knots, n))
+            blocks.append(cho_solve((root, True), jnp.eye(n)))
+        return jax.scipy.linalg.block_diag(*blocks)
 
     def own_design(self, columns: Columns) -> Float[Array, "row coefficient"]:
         """`Z`."""
@@ -275,6 +313,12 @@ def _matern(x: Array, points: Array, log_range: Array) -> Array:
         squares = (x**2).sum(axis=1)[:, None] + (points**2).sum(axis=1) - 2 * x @ points.T
         distance = jnp.sqrt(3 * jnp.maximum(squares, 0.0) + 1e-12)
     return (1 + distance) * jnp.exp(-distance)
+
+
+def _hats(time: Array, knots: Array) -> Array:
+    """Linear interpolation. A basis that changed with the range would bias its estimate."""
+    places = np.arange(len(knots), dtype=time.dtype)
+    return jnp.maximum(1 - jnp.abs(jnp.interp(time, knots[:, 0], places) - places), 0.0)
 
 
 def _gram(points: Array, log_range: Array) -> Array:

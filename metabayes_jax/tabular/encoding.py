@@ -14,7 +14,7 @@ from ..runtime.devices import gather_plain, total
 
 MAX_LEVELS = 1000
 _SKEWED = 1.0
-_DATES = ("datetime64", "datetime", "date")
+_DATES = ("datetime64", "datetime", "date", "period")
 
 
 class Encoding(NamedTuple):
@@ -56,7 +56,7 @@ class Encoding(NamedTuple):
                 "Convert it with pandas.to_datetime or to_timedelta."
             )
         if self.kind == "date":
-            values = pd.to_datetime(values, utc=True) - pd.Timestamp(self.origin)
+            values = _in_utc(values) - pd.Timestamp(self.origin)
         return (pd.to_timedelta(values) / pd.Timedelta(days=1)).to_numpy(float, na_value=np.nan)
 
     def unseen(self, table: Table) -> str | None:
@@ -120,11 +120,21 @@ def kind_of(values: Any) -> str:
     return "category" if inferred in ("string", "boolean", "categorical", "mixed") else "number"
 
 
+def as_timestamps(values: pd.Series) -> pd.Series:
+    """A period stands for its start."""
+    return values.dt.to_timestamp() if isinstance(values.dtype, pd.PeriodDtype) else values
+
+
+def _in_utc(values: pd.Series) -> pd.Series:
+    return pd.to_datetime(as_timestamps(values), utc=True)
+
+
 def has_time_zone(table: Table, name: Any) -> bool | None:
     """Whether a column's dates have a time zone; None if it has no dates."""
     values = table.column(name).dropna()
     if not len(values) or kind_of(values) != "date":
         return None
+    values = as_timestamps(values)
     if values.dtype != object:
         return values.dt.tz is not None
     if len(found := {getattr(v, "tzinfo", None) is not None for v in values.unique()}) > 1:
@@ -177,7 +187,7 @@ def learn_encoding(table: Table, name: Any, categorical: bool, most: int = MAX_L
         return encoding._replace(centres=(counts[1:] / counts.sum()).tolist())
     origin = None
     if kind == "date":
-        first = pd.to_datetime(values, utc=True).min().isoformat()
+        first = _in_utc(values).min().isoformat()
         origin = min(gather_plain(first), key=pd.Timestamp)
     encoding = Encoding(name, kind, [], origin=origin)
     centre, scale = mean_and_sd(encoding.read(table))

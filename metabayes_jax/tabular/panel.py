@@ -275,7 +275,8 @@ def _transform(model: Any, table: Table) -> str | None:
         return model.transform
     if FAMILIES[model.family].link != "identity" or model.offset is not None:
         return None
-    return None if total(np.sum(table.numbers(model.target) <= 0)) else "auto"
+    y = table.numbers(model.target)
+    return None if total(np.sum(y <= 0)) or not mean_and_sd(y)[1] else "auto"
 
 
 def _harmonics(time: Encoding, table: Table, period: float) -> int:

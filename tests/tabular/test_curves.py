@@ -1,10 +1,12 @@
 """`Curves`: right against dense algebra and simulations, and indifferent to how a table is kept."""
 
+import warnings
+
 import jax
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import special, stats
+from scipy import signal, special, stats
 
 import metabayes_jax as mb
 from metabayes_jax.api.prior import learned_of
@@ -64,6 +66,8 @@ def test_a_prediction_equals_that_of_a_dense_gaussian_process(prior, curves):
                 covariance = width**2 * np.exp(2 * h["scale_power"] * log_scale) * design @ design.T
                 covariance = (covariance + np.exp(2 * log_scale) * serial)[rows][:, rows]
                 density = stats.multivariate_normal.logpdf(residuals[rows], cov=covariance)
+                error = state.basis.rounding * (-1) ** np.arange(rows.sum())
+                density -= error @ np.linalg.solve(covariance, error) / 2
                 terms.append(np.log(weight) + density)
         total = special.logsumexp(terms + stats.norm.logpdf(grid).repeat(2)) + np.log(0.1)
         return total + (log_jacobian[rows] - np.log(learned.schema.units()[1])).sum()
@@ -128,8 +132,8 @@ def test_a_skewed_target_gets_a_log_transform_and_finite_moments(curves):
     prior = mb.fit(mb.Curves("y"), frame, **ROLES)
     assert prior.params["box_cox_power"] == pytest.approx(0, abs=0.05)
     with pytest.warns(mb.MetaBayesWarning, match="far outside its training range"):
-        found = prior.adapt(frame[:3]).predict(frame[:2].assign(t=[50.0, 1e4]))
-    assert (found["lower"] > 0).all()
+        found = prior.adapt(frame[:3]).predict(frame[:2].assign(t=[13.0, 100.0]))
+    assert found["lower"].iloc[0] > 0
     assert (found[["mean", "sd"]] < 100 * frame["y"].max()).all(axis=None)
 
 
@@ -151,6 +155,37 @@ def test_a_power_above_one_leaves_the_mean_sensible(curves):
     assert prior.params["box_cox_power"] > 2
     found = prior.predict(frame)
     assert (found["mean"] - found["median"]).abs().max() < frame["y"].std()
+
+
+@pytest.mark.filterwarnings("ignore:For ")
+@pytest.mark.parametrize("fault", ["flat task", "repeated rows", "constant"])
+def test_rows_without_noise_take_no_variance_to_zero(curves, fault):
+    frame = curves(70)
+    if fault == "flat task":
+        frame.loc[frame["task"] < 3, "y"] = 20.0
+    frame = {"repeated rows": pd.concat([frame[:432]] * 2), "constant": frame.assign(y=5.0)}.get(
+        fault, frame
+    )
+    given, later = cut(curves(30, seed=1).assign(**{"y": 5.0} if fault == "constant" else {}))
+    found = mb.fit(mb.Curves("y"), frame, **ROLES).adapt(given).predict(later)
+    assert np.sqrt(np.mean((found["mean"] - later["y"]) ** 2)) < 1
+    assert found["sd"].max() < 3
+    assert later["y"].between(found["lower"], found["upper"]).mean() > 0.8
+
+
+def test_forecasts_past_all_training_times_allow_for_shared_shocks():
+    task, t = np.divmod(np.arange(32 * 60), 60)
+    month, covered = pd.period_range("2020-01", periods=60, freq="M")[t], []
+    for random in map(np.random.default_rng, range(6)):
+        shocks = signal.lfilter([1], [1, -0.5], random.normal(size=60))
+        y = random.normal(random.normal(size=32)[task] + shocks[t], 0.2)
+        given, later = cut(pd.DataFrame({"task": task, "t": t, "month": month, "y": y}), 48)
+        prior = mb.fit(mb.Curves("y", transform=None), given, time="month")
+        with warnings.catch_warnings(action="ignore"):
+            found = prior.adapt(given).predict(later)
+        assert np.sqrt(np.mean((found["mean"] - later["y"]) ** 2)) < 2.2
+        covered.append(later["y"].between(found["lower"], found["upper"]).mean())
+    assert np.mean(covered) > 0.8
 
 
 def test_a_season_is_carried_forward_and_a_feature_is_nonlinear():

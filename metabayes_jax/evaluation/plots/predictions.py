@@ -14,6 +14,7 @@ from ...data.table import Table
 from ...errors import DataError, ModelError
 from ...predictive.learned import Learned
 from ...predictive.prediction import target_argument
+from ...tabular.encoding import as_timestamps
 from .style import COLOURS, GREY, chosen, finish, layout, short, tidy_ticks
 
 _ID = "id of the task"  # a column of our own
@@ -55,6 +56,8 @@ class _Variables(NamedTuple):
         if wide := [name for name in names if table.column(name).ndim > 1]:
             raise DataError(f"A figure needs one value in each row of {wide[0]!r}.")
         columns = {name: table.column(name).array for name in names}
+        if self.x is not None and self.learned.schema.kind(self.x)[0] == "date":
+            columns[self.x] = as_timestamps(table.column(self.x)).array
         named = self.learned.labelled(table.ids)[table.owner].to_frame(index=False)
         ids = {**dict(named.items()), _ID: table.ids[table.owner]}
         return pd.DataFrame(ids | columns)[table.owner >= 0]
@@ -63,7 +66,7 @@ class _Variables(NamedTuple):
         return self.learned.schema.read(Table.of(rows, self.learned.task), self.y)
 
     def is_continuous(self, at: pd.Series) -> bool:
-        numeric = at.dtype.kind in "iufM" and at.nunique() > 1
+        numeric = at.dtype.kind in "iufMm" and at.nunique() > 1
         return numeric and self.learned.schema.is_continuous(self.x, at)
 
 
@@ -133,7 +136,7 @@ def fan(
     The other arguments are those of `band`. Without `time=`, it goes along the first feature.
     """
     variables, legend = _Variables.of(posterior, None, target), dict[str, Any]()
-    for panel in _panels(variables, data, given, tasks, legend, share_y=False):
+    for panel in _panels(variables, data, given, tasks, legend, share_y=variables.binary):
         _draw_fan(panel, posterior, variables, levels, target, legend)
     return _finished(panel.axes, legend)
 
@@ -162,18 +165,18 @@ def curve(
         mark = "-" if x == prior.time else "."
         for _, own in some.groupby(_ID, sort=False, observed=True):
             faint: Any = {"color": GREY, "alpha": 0.4, "linewidth": 0.5, "markersize": 2}
-            (legend["tasks"],) = axes.plot(own[x], own["drawn"], mark, **faint)
+            (legend["tasks"],) = axes.plot(_placed(own[x]), own["drawn"], mark, **faint)
     query = _typical(variables, rows)
-    panel = _Panel(axes, query, query[x], True)
+    panel = _Panel(axes, query, _placed(query[x]), True)
     _draw_fan(panel, prior, variables, [level], target, legend, "#000000")
     labels = ((name, schema.kind(name)[1]) for name in prior.attributes)
     name, levels = next(((k, v) for k, v in labels if 1 < len(v) <= _MOST_LINES), (None, ()))
     for value, colour in zip(levels, COLOURS):
         query[name] = value
         found = prior.predict(query, target=target)["mean" if variables.binary else "median"]
-        (legend[f"{name} {value}"],) = axes.plot(query[x], found, color=colour, linewidth=1.6)
+        (legend[f"{name} {value}"],) = axes.plot(panel.where, found, color=colour, linewidth=1.6)
     axes.set(xlabel=short(x), ylabel=short(variables.y))
-    tidy_ticks(axes, rows[x])
+    tidy_ticks(axes, _placed(rows[x]))
     return _finished(axes, legend)
 
 
@@ -238,12 +241,13 @@ def _panels(
         own = [frame[frame[_ID].isin([task])] for frame in (seen, later)]
         rows = pd.concat([frame for frame in own if len(frame)], ignore_index=True)
         at = pd.Series(rows.index + 1) if x is None else rows[x]
-        at = at if at.dtype.kind in "iufM" else at.astype(str)
+        at = at if at.dtype.kind in "iufMm" else at.astype(str)
         query, where = rows.drop(columns=y, errors="ignore"), at
         if smooth := variables.varying == [x] and variables.is_continuous(at):
             where = _between(variables, at)
             query = query.bfill().iloc[[0] * len(where)].copy()
             query[x] = where
+        at, where = _placed(at), _placed(where)
         yield _Panel(axes, query, where, smooth)
         if y in rows:
             observed, first = variables.observed(rows), np.arange(len(rows)) < len(own[0])
@@ -263,6 +267,10 @@ def _between(variables: _Variables, at: pd.Series) -> Any:
     if variables.x == variables.learned.schema.roles.time and at.nunique() > _CURVE_POINTS:
         times = at.drop_duplicates().sort_values()
         return times.array[:: len(times) // _MOST_TIMES + 1]
-    if isinstance(low := at.min(), pd.Timestamp):
-        return pd.date_range(low, at.max(), periods=_CURVE_POINTS)
-    return np.linspace(low, at.max(), _CURVE_POINTS)
+    spaced: Any = {"M": pd.date_range, "m": pd.timedelta_range}.get(at.dtype.kind, np.linspace)
+    return spaced(at.min(), at.max(), _CURVE_POINTS)
+
+
+def _placed(values: Any) -> Any:
+    """Matplotlib has no axis for durations, so they are drawn as days."""
+    return values / pd.Timedelta(days=1) if values.dtype.kind == "m" else values
