@@ -24,8 +24,8 @@ _WITHOUT_LEARNING = {
 _ALTERNATIVES = _WITHOUT_LEARNING | {MIXED: "a classical mixed model"}
 TIMES_SEEN = (
     "Where training tasks have rows at the times forecast, the prior has learned from them. To "
-    "score times that no task has reached, give only the earlier rows as the table, and all of them "
-    "as --test."
+    "score times that no task has reached, give only the earlier rows as the table, and all "
+    "of them as --test."
 )
 _SLIGHT = 0.01  # nats per row: a difference that nobody would notice
 _TOLERANCE = 0.03  # of coverage, or of a probability

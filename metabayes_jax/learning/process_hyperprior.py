@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 from ..data.tasks import Ragged
 from ..distributions.box_cox import BoxCox
-from ..model.terms import Terms
+from ..model.terms import DENSE_LEVELS, Terms
 from ..priors.process import BUMPS, Basis, Hyperparameters, inputs
 from ..runtime.devices import gather, total
 
@@ -125,10 +125,11 @@ def choose_basis(terms: Terms, tasks: Ragged, penalised: bool) -> Basis:
 
 def _knots(times: np.ndarray) -> np.ndarray:
     """Quantiles of the distinct times. If those are few, the widest gaps are halved."""
-    if len(times) > _KNOTS:
-        return np.quantile(times, np.linspace(0, 1, _KNOTS))
+    n = DENSE_LEVELS if _KNOTS < len(times) <= DENSE_LEVELS else _KNOTS
+    if len(times) > n:
+        return np.quantile(times, np.linspace(0, 1, n))
     times = times if len(times) > 1 else times + np.array([0.0, 1.0])
-    while len(times) < _KNOTS:
+    while len(times) < n:
         widest = np.diff(times).round(4).argmax()
         times = np.insert(times, widest + 1, times[widest : widest + 2].mean())
     return times

@@ -7,7 +7,7 @@ import pandas as pd
 
 from ..errors import ModelError
 
-_DENSE_LEVELS, _DENSE_EFFECTS = 64, 256
+DENSE_LEVELS, _DENSE_EFFECTS = 64, 256
 
 
 class Roles(NamedTuple):
@@ -72,7 +72,7 @@ class Terms(NamedTuple):
     def is_dense(self, label: Label) -> bool:
         """Whether its effects have a full posterior covariance, or are too many for that."""
         effects = label.levels * (self.moved if label.attribute else 1)
-        return label.levels <= _DENSE_LEVELS and effects <= _DENSE_EFFECTS
+        return label.levels <= DENSE_LEVELS and effects <= _DENSE_EFFECTS
 
     def dense(self, *, attribute: bool) -> list[int]:
         """Positions in `labels`."""

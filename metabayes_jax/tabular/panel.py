@@ -15,14 +15,14 @@ from ..data.tasks import Ragged, Rows
 from ..errors import DataError, ModelError, count, listing, warn
 from ..model.program import Program
 from ..model.protocol import Raw
-from ..model.terms import Label, Roles, Terms
-from ..runtime.devices import gather, total
+from ..model.terms import DENSE_LEVELS, Label, Roles, Terms
+from ..runtime.devices import gather, gather_plain, total
 from .design import Design, coefficient_terms
 from .encoding import Encoding, has_time_zone, learn_encoding, mean_and_sd, require_times
 from .families import FAMILIES
 
 MAX_LABEL_LEVELS = 100_000
-_HARMONICS = 10
+_HARMONICS, _SHARING = 10, 3
 _NO_DISPERSION = ("poisson", "binomial")
 
 
@@ -33,6 +33,8 @@ class Panel(Design):
     Attributes:
         transform: `auto` only if every training target was positive.
         harmonics: How many of each season's the times can resolve.
+        periods: The times, if tasks share them and they are too many for the shared curve to have
+            a knot at each. They are then the levels of one more group.
         held: Tasks whose attributes are known already, and need not be given again.
     """
 
@@ -41,15 +43,17 @@ class Panel(Design):
     groups: list[Encoding]
     transform: str | None
     harmonics: list[int]
+    periods: list[float]
     held: Ragged | None = field(default=None, repr=False)
 
     @classmethod
     def with_roles(cls, model: Any, table: Table, roles: Roles) -> Panel:
-        time, harmonics = None, []
+        time, harmonics, periods = None, [], []
         if roles.time is not None:
             require_times(table, roles.time)
             time = learn_encoding(table, roles.time, False)
             harmonics = [_harmonics(time, table, period) for period in model.season]
+            periods = _periods(time, table) if model.curves else []
         elif model.season:
             raise ModelError("season= is a period in time, so name the column of times with time=.")
         design = Design.learn(model.with_time(roles.time), table)
@@ -73,7 +77,7 @@ class Panel(Design):
             scale = abs(mean_and_sd(table.numbers(model.target))[0]) or 1.0
             fields["target"] = design.target._replace(centres=[0.0], scale=scale)
         fields |= {"time": time, "attributes": attributes, "groups": groups}
-        return cls(model, **fields, transform=transform, harmonics=harmonics)
+        return cls(model, **fields, transform=transform, harmonics=harmonics, periods=periods)
 
     def describe(self) -> dict[str, Any]:
         return {name: value for name, value in super().describe().items() if name != "held"}
@@ -90,6 +94,7 @@ class Panel(Design):
                 f"Family {model.family!r} has an identity link, which time, attributes and groups "
                 "allow for normal and student_t only."
             )
+        labels = [Label(len(e.levels or ()), e in self.attributes) for e in self._labels]
         return Terms(
             curves=model.curves,
             time=self.time is not None,
@@ -100,7 +105,7 @@ class Panel(Design):
             features=len(coefficient_terms(self.features)),
             shared=len(coefficient_terms(self.shared)),
             attributes=len(self._numbers),
-            labels=tuple(Label(len(e.levels or ()), e in self.attributes) for e in self._labels),
+            labels=tuple(labels + [Label(len(self.periods), False)] * bool(self.periods)),
             harmonics=tuple(self.harmonics),
         )
 
@@ -204,6 +209,9 @@ class Panel(Design):
             (encoded["time"],) = self.time.standardise(time)
             elapsed = time - self.time.centres[0]
             parts["phases"] = [2 * np.pi * (elapsed / period % 1) for period in self.model.season]
+            if n := len(self.periods):
+                place = np.searchsorted(self.periods, time).clip(max=n - 1)
+                parts["labels"].append(np.where(np.take(self.periods, place) == time, place, n))
         return encoded | {k: np.stack(v, axis=-1).astype(float) for k, v in parts.items() if v}
 
     def numeric_features(self, targets: Any) -> list[Any]:
@@ -247,7 +255,9 @@ class Panel(Design):
         plain = ("drift_sd", "drift_range", "smooth_sd", "smooth_range", "overdispersion")
         return {name: [name] for name in plain} | {
             "power": ["box_cox_power"],
-            "label_sd": [f"sd({e.name})" for e in self._labels],
+            "label_sd": [
+                f"sd({e.name})" for e in self._labels + [self.time] * bool(self.periods) if e
+            ],
             "effects": [name + slope for name in attributes for slope in moved],
             "scale_effects": [f"{name}:log(noise)" for name in attributes],
             "groups": self._level_terms(attribute=False),
@@ -277,6 +287,13 @@ def _transform(model: Any, table: Table) -> str | None:
         return None
     y = table.numbers(model.target)
     return None if total(np.sum(y <= 0)) or not mean_and_sd(y)[1] else "auto"
+
+
+def _periods(time: Encoding, table: Table) -> list[float]:
+    """Without an effect of each, the seasons and the curve would be bent to fit common shocks."""
+    times = np.unique(np.concatenate(gather_plain(np.unique(time.read(table)).tolist())))
+    most = min(total(np.array(len(table))) / _SHARING, MAX_LABEL_LEVELS)
+    return times.astype(float).tolist() if DENSE_LEVELS < len(times) <= most else []
 
 
 def _harmonics(time: Encoding, table: Table, period: float) -> int:

@@ -173,14 +173,15 @@ def test_rows_without_noise_take_no_variance_to_zero(curves, fault):
     assert later["y"].between(found["lower"], found["upper"]).mean() > 0.8
 
 
-def test_forecasts_past_all_training_times_allow_for_shared_shocks():
-    task, t = np.divmod(np.arange(32 * 60), 60)
-    month, covered = pd.period_range("2020-01", periods=60, freq="M")[t], []
-    for random in map(np.random.default_rng, range(6)):
-        shocks = signal.lfilter([1], [1, -0.5], random.normal(size=60))
-        y = random.normal(random.normal(size=32)[task] + shocks[t], 0.2)
-        given, later = cut(pd.DataFrame({"task": task, "t": t, "month": month, "y": y}), 48)
-        prior = mb.fit(mb.Curves("y", transform=None), given, time="month")
+@pytest.mark.parametrize("n", [pytest.param(60, marks=pytest.mark.slow), 120])
+def test_forecasts_past_all_training_times_allow_for_shared_shocks(n):
+    task, t = np.divmod(np.arange(16 * n), n)
+    month, covered = pd.period_range("2020-01", periods=n, freq="M")[t], []
+    for random in map(np.random.default_rng, range(4)):
+        shocks = signal.lfilter([1], [1, -0.5], random.normal(size=n))
+        y = random.normal(random.normal(size=16)[task] + shocks[t] + 2 * (t % 12 < 3), 0.2)
+        given, later = cut(pd.DataFrame({"task": task, "t": t, "month": month, "y": y}), n - 12)
+        prior = mb.fit(mb.Curves("y", season=365.25), given, time="month")
         with warnings.catch_warnings(action="ignore"):
             found = prior.adapt(given).predict(later)
         assert np.sqrt(np.mean((found["mean"] - later["y"]) ** 2)) < 2.2
