@@ -48,7 +48,8 @@ def estimate_prior(
             f"{MAX_PARAMS:,}. Use Variational."
         )
     single, half = form._replace(components=1), 0.5 * np.eye(form.size)[None]
-    theta = single.pack(scaling, np.zeros((1, form.size)), half, scaling.params)
+    phi = scaling.params if scaling.start is None else scaling.start
+    theta = single.pack(scaling, np.zeros((1, form.size)), half, phi)
     with np.errstate(all="ignore"):
         if form.components > 1:
             theta = _maximise(replace(likelihood, form=single), theta, steps).carry.position

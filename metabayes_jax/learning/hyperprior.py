@@ -33,6 +33,7 @@ class Scaling(NamedTuple):
         contrasts: The `link_contrasts` of the means and params, which have a log-F prior.
         origin_slope: How the best origin moves with the params, as an intercept does with the slope
             of an uncentred feature. Means are measured from the origin so moved.
+        start: Where the params start, if not at `params`.
     """
 
     origin: Any
@@ -46,6 +47,7 @@ class Scaling(NamedTuple):
     centre: Any = None
     contrasts: Any = None
     origin_slope: Any = None
+    start: Any = None
 
     def shifts(self, means: Any, phi: Any) -> Any:
         """From the origin, in the latents' own units."""

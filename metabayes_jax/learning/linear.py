@@ -29,6 +29,7 @@ from .training import Training
 
 _NOISE_UNIT = 0.5**0.5  # the standard error of the log of a Normal's SD, from one row
 _NOISE_MAX_SD = 1.5
+_FAR = 4.0  # in the log of the noise's variance
 FITTING_NODES = 5  # of the quadrature over a noise latent
 
 
@@ -83,7 +84,16 @@ def least_squares(
     max_sd = np.where(constrained(program.latents), _NOISE_MAX_SD / _NOISE_UNIT, np.inf)
     log_params, task_size = constrained(program.params), count / training.n_tasks
     param_scale = np.where(log_params, PARAM_SCALE, np.inf)
-    return flat, Scaling(origin, unit, max_sd, phi, phi, param_scale, log_params, task_size, centre)
+    scaling = Scaling(origin, unit, max_sd, phi, phi, param_scale, log_params, task_size, centre)
+    if linear.fixed and linear.noise is None and len(phi) and abs(np.log(dispersion)) > _FAR:
+        # From a noise that is far off, the first steps would throw the means far off too.
+        slope = np.asarray(
+            jax.grad(lambda at: jnp.log(LinearEvidence(program, linear).noise(at)))(phi)
+        )
+        scaling = scaling._replace(
+            start=phi + np.log(dispersion) / 2 * slope / (slope @ slope or 1)
+        )
+    return flat, scaling
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -109,14 +119,14 @@ class LinearEvidence:
         if not linear.fixed:
             statistics = task_statistics(program, linear, scaling.centre, phi, chunk)
         elif program.params:
-            times = self._noise(phi) / self._noise(scaling.params)
+            times = self.noise(phi) / self.noise(scaling.params)
             statistics = Statistics.unflatten(chunk, len(coefficients)).rescaled(times)
         else:
             statistics = Statistics.unflatten(chunk, len(coefficients))
         centred = mean.at[coefficients].add(-scaling.centre)
         return linear_evidence(statistics, centred, root, linear.noise, self.exact_gradient)
 
-    def _noise(self, phi: Array) -> Array:
+    def noise(self, phi: Array) -> Array:
         program, centre = self.program, jnp.zeros(len(self.linear.coefficients(self.program.size)))
         (found,) = linearise(program, self.linear, centre, phi, program.example()).values()
         return found[2].ravel()[0]
