@@ -10,7 +10,7 @@ from ..common import parser, publish
 from . import few_shot, published, timing
 from .data import ARENA, DEVELOPMENT
 
-_PARTS = ("few-shot", "timing", "published")
+_PARTS = ("timing", "few-shot", "published")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -21,6 +21,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     given = arguments.parse_args(argv)
     tables, out = list(DEVELOPMENT if given.development else ARENA), given.out
     tables = [t for t in ARENA if t.name == "sleepstudy"] if given.quick else tables
+    # First, since a new process starts with its parent's peak memory.
+    if "timing" in given.parts:
+        times = {t.name: timing.in_a_new_process(timing.arena_fit, t) for t in tables}
+        for rows in (1_000,) if given.quick else (10_000, 100_000):
+            times[f"one task of {rows:,} rows"] = timing.in_a_new_process(timing.long_task, rows)
+        publish(pd.DataFrame(times).T, "Time and memory", out / "timing.csv", 1)
     if "few-shot" in given.parts:
         seeds = 1 if given.quick else 5
         found = few_shot.by_table(
@@ -30,11 +36,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         ours = found.loc[few_shot.CURVES].sort_index(level=0, sort_remaining=False)
         publish(ours, "Curves on each table", out / "curves.csv", 2)
         publish(few_shot.overall(found), "Means over tables", out / "overall.csv")
-    if "timing" in given.parts:
-        times = {t.name: timing.in_a_new_process(timing.arena_fit, t) for t in tables}
-        for rows in (1_000,) if given.quick else (10_000, 100_000):
-            times[f"one task of {rows:,} rows"] = timing.in_a_new_process(timing.long_task, rows)
-        publish(pd.DataFrame(times).T, "Time and memory", out / "timing.csv", 1)
     if "published" in given.parts and given.data is None:
         print("\nThe published tables are left out, as --data does not give their folder.")
     elif "published" in given.parts:

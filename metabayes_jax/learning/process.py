@@ -184,22 +184,32 @@ def _maximise(
         if not gaussian:
             objective.refresh(theta, 4, written)
 
+        start = objective(theta)
+        best, size = (start[0], objective.scales), max(np.linalg.norm((start[1] * unit)[held:]), 1)
+        trace.append(start[0])
+
         def negative(x: np.ndarray) -> tuple[float, np.ndarray]:
-            value, gradient = objective(np.append(theta[:held], x * unit[held:]))
-            trace.extend([value] * (not trace))
+            """Over `size`, since the first step within bounds is as long as the gradient."""
+            nonlocal best
+            moved = np.append(theta[:held], x * unit[held:])
+            value, gradient = start if np.allclose(moved, theta, 0, 1e-13) else objective(moved)
+            # The scales at a poor trial point would spoil the bound at the next.
+            best = (value, objective.scales) if value >= best[0] else best
+            objective.scales = best[1]
             # The line search can back away from a finite value only.
-            return -value if value > -np.inf else 1e3 + 2 * abs(trace[0]), -(gradient * unit)[held:]
+            loss = -value if value > -np.inf else 1e3 + 2 * abs(trace[0])
+            return loss / size, -(gradient * unit)[held:] / size
 
         def stalled() -> bool:
             return len(trace) > 3 and trace[-1] - trace[-4] < 3 * tolerance
 
         def record(intermediate_result: Any) -> None:
-            trace.append(-intermediate_result.fun)
+            trace.append(-intermediate_result.fun * size)
             if stalled():
                 raise StopIteration
 
         most = min(left, _BLOCK if gaussian else _WORKING_BLOCK)
-        options = {"maxiter": most, "maxcor": 40, "ftol": 0, "gtol": 1e-8}
+        options = {"maxiter": most, "maxcor": 40, "ftol": 0, "gtol": 1e-8 / size}
         found = minimize(
             negative,
             (theta / unit)[held:],

@@ -1,6 +1,7 @@
 """`Curves`: right against dense algebra and simulations, and indifferent to how a table is kept."""
 
 import warnings
+from unittest import mock
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from scipy import signal, special, stats
 
 import metabayes_jax as mb
 from metabayes_jax.api.prior import learned_of
+from metabayes_jax.learning import process
 from metabayes_jax.priors.process import Process
 
 ROLES = {"task": "task", "time": "t", "attributes": ["kind"]}
@@ -187,6 +189,19 @@ def test_forecasts_past_all_training_times_allow_for_shared_shocks(n):
         assert np.sqrt(np.mean((found["mean"] - later["y"]) ** 2)) < 2.2
         covered.append(later["y"].between(found["lower"], found["upper"]).mean())
     assert np.mean(covered) > 0.8
+
+
+def test_the_first_step_of_a_fit_is_short(curves):
+    """One as long as the gradient reaches values at which nothing can be computed."""
+    tried, call = [], process.Objective.__call__
+
+    def recording(objective, theta):
+        tried.append(theta)
+        return call(objective, theta)
+
+    with mock.patch.object(process.Objective, "__call__", recording):
+        mb.fit(mb.Curves("y"), curves(70), **ROLES)
+    assert 0 < np.abs(tried[1]).max() < 1
 
 
 def test_a_season_is_carried_forward_and_a_feature_is_nonlinear():
