@@ -185,7 +185,8 @@ def _maximise(
             objective.refresh(theta, 4, written)
 
         start = objective(theta)
-        best, size = (start[0], objective.scales), max(np.linalg.norm((start[1] * unit)[held:]), 1)
+        best = start[0], objective.scales
+        size = max(float(np.linalg.norm((start[1] * unit)[held:])), 1.0)
         trace.append(start[0])
 
         def negative(x: np.ndarray) -> tuple[float, np.ndarray]:
