@@ -206,6 +206,7 @@ def test_demo_and_the_commands_that_it_suggests(command):
     assert saved.lifeExp.between(saved.lower, saved.upper).mean() > 0.7
 
 
+@pytest.mark.slow
 def test_roles_and_curves_give_what_python_does(command, data):
     rows = data[32:].assign(region=lambda f: f.shop.str[-1].astype(int) % 2, till=np.arange(88) % 3)
     rows["week"] = pd.Timestamp("2024-01-13") + pd.to_timedelta(7 * rows["week"], "D")

@@ -139,6 +139,7 @@ def test_a_skewed_target_gets_a_log_transform_and_finite_moments(curves):
     assert (found[["mean", "sd"]] < 100 * frame["y"].max()).all(axis=None)
 
 
+@pytest.mark.slow
 def test_a_skewed_input_enters_as_its_logarithm():
     random, task = np.random.default_rng(0), np.arange(384) // 8
     size = random.lognormal(0, 1.5, 384)
@@ -160,7 +161,9 @@ def test_a_power_above_one_leaves_the_mean_sensible(curves):
 
 
 @pytest.mark.filterwarnings("ignore:For ")
-@pytest.mark.parametrize("fault", ["flat task", "repeated rows", "constant"])
+@pytest.mark.parametrize(
+    "fault", ["flat task", "repeated rows", pytest.param("constant", marks=pytest.mark.slow)]
+)
 def test_rows_without_noise_take_no_variance_to_zero(curves, fault):
     frame = curves(70)
     if fault == "flat task":
@@ -175,7 +178,7 @@ def test_rows_without_noise_take_no_variance_to_zero(curves, fault):
     assert later["y"].between(found["lower"], found["upper"]).mean() > 0.8
 
 
-@pytest.mark.parametrize("n", [pytest.param(60, marks=pytest.mark.slow), 120])
+@pytest.mark.parametrize("n", [60, pytest.param(120, marks=pytest.mark.slow)])
 def test_forecasts_past_all_training_times_allow_for_shared_shocks(n):
     task, t = np.divmod(np.arange(16 * n), n)
     month, covered = pd.period_range("2020-01", periods=n, freq="M")[t], []
@@ -217,7 +220,15 @@ def test_a_season_is_carried_forward_and_a_feature_is_nonlinear():
 
 
 @pytest.mark.filterwarnings("ignore:For task")
-@pytest.mark.parametrize("family", ["student_t", "poisson", "negative_binomial", "bernoulli"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "poisson",
+        "bernoulli",
+        pytest.param("student_t", marks=pytest.mark.slow),
+        pytest.param("negative_binomial", marks=pytest.mark.slow),
+    ],
+)
 def test_other_families_come_near_the_true_distribution(family):
     random, (task, t) = np.random.default_rng(0), np.divmod(np.arange(256 * 16), 16)
     predictor = 0.5 + np.sin(t / 2.5) + 0.7 * random.normal(size=256)[task]
