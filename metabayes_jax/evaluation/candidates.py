@@ -1,5 +1,6 @@
 """The methods under comparison, and the standard ones that apply to any model."""
 
+import operator
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -92,7 +93,8 @@ class Fitter:
         if method == WRITTEN:
             return self._fit(model, self.roles, None, 0)
         if method == MIXED:
-            return self._mixed(model, as_model(model).has_terms(self.roles))
+            forms = (as_model(model).classical(self.roles, mixed=mixed) for mixed in (False, True))
+            return self._mixed(model, operator.ne(*forms))
         plain = as_model(model).classical(self.roles, mixed=False)
         if method == POOLING:
             return self._fit(*plain, Pooled(), self.steps)

@@ -13,10 +13,10 @@ from scipy import optimize, stats
 
 from ..data.table import Table
 from ..errors import DataError
+from ..predictive.draws import ROW_DRAWS
 from .splits import Split, Times, split_rows
 
 _FITTED_ROWS = 20_000
-_DRAWS = 200
 
 
 class Series(NamedTuple):
@@ -55,9 +55,10 @@ class Forecast(NamedTuple):
         mass = np.where(y > t.median(), t.sf(low) - t.sf(high), t.cdf(high) - t.cdf(low))
         return np.log(np.maximum(mass, np.finfo(float).tiny))
 
-    def sample(self, random: np.random.Generator) -> np.ndarray:
-        shape = (_DRAWS, len(self.distribution.median()))
-        return self._rounded(self.distribution.rvs(shape, random))
+    def sample(self, random: np.random.Generator, rows: slice) -> np.ndarray:
+        df, centre, scale = self.distribution.args
+        errors = random.standard_t(df, (ROW_DRAWS, len(centre[rows])))
+        return self._rounded(centre[rows] + scale[rows] * errors)
 
     def _rounded(self, values: np.ndarray) -> np.ndarray:
         return np.rint(values).clip(0) if self.whole else values

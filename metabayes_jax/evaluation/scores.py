@@ -1,5 +1,6 @@
 """Adapting to held-out tasks, and scoring the prediction of each row."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -50,7 +51,7 @@ class Scorer:
             predicted, random = forecast.frame(y[rows], self.level), self._random(rows)
             found = self._described(split, shots, rows) | {"log_loss": -predicted["log_prob"]}
             found |= interval_scores(predicted, y[rows])
-            found |= draw_scores(forecast.sample(random), y[rows], random)
+            found |= _by_draws(partial(forecast.sample, random), y[rows], random)
             scored.append(Scored(shots, pd.DataFrame(found), 0.0, seconds))
         return scored
 
@@ -83,7 +84,13 @@ class Scorer:
             parts = [learned.schema.read(view, name) for name in learned.schema.sources[argument]]
             observed = np.stack(parts, axis=-1).astype(float)
             found |= interval_scores(predicted, observed)
-            found |= self._by_draws(belief, argument, rows, observed)
+            random = self._random(rows)
+
+            def draw(block: slice) -> np.ndarray:
+                asked = subset(table, rows[block])
+                return independent_draws(belief, asked, argument, self.seed, random)
+
+            found |= _by_draws(draw, observed, random)
             if (
                 "Bernoulli" in learned.program.analysis.families[argument].__name__
                 and "mean" in found
@@ -91,18 +98,15 @@ class Scorer:
                 found |= class_scores(np.stack([1 - found["mean"], found["mean"]], 1), log_prob)
         return Scored(shots, pd.DataFrame(found), fit_seconds, fit_seconds + adapting + predicting)
 
-    def _by_draws(
-        self, belief: Any, argument: str, rows: np.ndarray, observed: np.ndarray
-    ) -> dict[str, Any]:
-        random, parts = self._random(rows), []
-        step = max(_DRAWN_ROWS // observed[0].size, 1)
-        for start in range(0, len(rows), step):
-            block = slice(start, start + step)
-            draws = independent_draws(
-                belief, subset(self.table, rows[block]), argument, self.seed, random
-            )
-            parts.append(draw_scores(draws, observed[block], random))
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+def _by_draws(
+    draw: Callable[[slice], np.ndarray], observed: np.ndarray, random: np.random.Generator
+) -> dict[str, Any]:
+    """`draw_scores`, a block of rows at a time."""
+    step = max(_DRAWN_ROWS // observed[0].size, 1)
+    blocks = (slice(start, start + step) for start in range(0, len(observed), step))
+    parts = [draw_scores(draw(block), observed[block], random) for block in blocks]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def interval_scores(predicted: pd.DataFrame, observed: np.ndarray) -> dict[str, np.ndarray]:

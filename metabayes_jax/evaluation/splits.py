@@ -115,8 +115,6 @@ def subset(table: Table, rows: np.ndarray) -> Any:
 
 def complete_rows(table: Table, names: Iterable[Hashable], roles: Roles) -> np.ndarray:
     """The rows that every method can use. The rest are counted in a warning."""
-    if roles.time is not None:
-        require_times(table, roles.time)
     names = [*names, *roles.attributes]
     gaps = {name: by_row(np.asarray(pd.isna(table.column(name)))) for name in names}
     missing = np.any([table.owner < 0, *gaps.values()], axis=0)

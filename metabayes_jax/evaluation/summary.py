@@ -64,13 +64,20 @@ def summarise(scores: pd.DataFrame, held_out: int) -> pd.DataFrame:
 def by_horizon(scores: pd.DataFrame) -> pd.DataFrame:
     """Every task counts equally at each horizon."""
     keys, names = ["method", "shots", "horizon"], ["squared_error", *_MEANS.values()]
-    by_task = scores.groupby([*keys, "task"], observed=True, sort=False)
-    means = by_task[[name for name in names if name in scores]].mean()
-    groups = means.rename(columns={v: k for k, v in _MEANS.items()}).groupby(keys, observed=True)
-    found = groups.mean().rename(columns={"squared_error": "rmse"})
+    scores = scores[[*keys, "task", *(name for name in names if name in scores)]]
+    means = _strict_means(scores.rename(columns={v: k for k, v in _MEANS.items()}), [*keys, "task"])
+    groups = means.groupby(keys, observed=True)
+    found = _strict_means(means.droplevel("task").reset_index(), keys)
+    found = found.rename(columns={"squared_error": "rmse"})
     found = found.assign(rmse=found["rmse"] ** 0.5, coverage_se=groups["coverage"].sem())
     found.insert(0, "tasks", groups.size())
     return found.reset_index()
+
+
+def _strict_means(frame: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+    """NaN if any term is, since skipping it would favour a method that failed."""
+    groups = frame.groupby(keys, observed=True, sort="task" not in keys)
+    return groups.mean().where(groups.count().eq(groups.size(), axis=0))
 
 
 def pooled_horizons(evaluation: Any, shots: int | None) -> pd.DataFrame:

@@ -166,8 +166,7 @@ def posterior(
     """`rows` are in time order. `tail` is the prior weight of much wider coefficients."""
     columns, seen = rows.columns, rows.real
     level_mean, crossed, nested = process.level_effects(levels, columns)
-    continued, beyond, left_out = process.extrapolation(columns)
-    shared = process.shared_design(columns) + continued
+    shared, beyond, left_out = process.extrapolation(columns)
     observed = observe(process, rows, working, crossed + left_out)
     offset = shared @ weights.mean + level_mean
     of_levels = nested * coefficient_design(columns)[:, : process.terms.moved]

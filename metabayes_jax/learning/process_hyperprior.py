@@ -13,7 +13,7 @@ from ..data.tasks import Ragged
 from ..distributions.box_cox import BoxCox
 from ..model.terms import DENSE_LEVELS, Terms
 from ..priors.process import BUMPS, Basis, Hyperparameters, inputs
-from ..runtime.devices import gather, total
+from ..runtime.devices import gather, mean_and_sd, total
 
 _KNOTS = 32
 _ROUNDING, _LEAST_ROUNDING = 0.02, 1e-4  # of the change from row to row, and of the SD
@@ -139,11 +139,7 @@ def _rounding(tasks: Ragged) -> float:
     """In SDs of the target."""
     y = tasks.rows.columns["y"]
     steps = np.abs(np.diff(y))[np.diff(tasks.owner) == 0]
-    n, first, second, moves, distance = total(
-        np.array([len(y), y.sum(), y @ y, len(steps), steps.sum()])
-    )
-    sd = np.sqrt(max(second / n - (first / n) ** 2, 1e-12))
-    return max(_ROUNDING * distance / max(moves, 1) / sd, _LEAST_ROUNDING)
+    return max(_ROUNDING * mean_and_sd(steps)[0] / max(mean_and_sd(y)[1], 1e-6), _LEAST_ROUNDING)
 
 
 def _spread_inputs(terms: Terms, columns: dict[str, np.ndarray]) -> np.ndarray:
@@ -172,11 +168,9 @@ def _cluster(points: np.ndarray, n: int) -> np.ndarray:
 
 
 def _box_cox(terms: Terms, y: np.ndarray) -> BoxCox:
-    logs = np.log(y)
-    n, *sums = total(np.array([len(y), logs.sum(), logs @ logs, y.sum(), y @ y]))
-    mean_log, square_log, mean, square = np.array(sums) / n
-    centre, sd_log = np.exp(mean_log), np.sqrt(max(square_log - mean_log**2, 1e-12))
-    unit = min(sd_log, np.sqrt(max(square - mean**2, 1e-12)) / centre)
+    mean_log, sd_log = mean_and_sd(np.log(y))
+    centre = np.exp(mean_log)
+    unit = max(min(sd_log, mean_and_sd(y)[1] / centre), 1e-6)
     ends = gather(np.array([y.min(), y.max()]))
     below, above = (1e-30, 100.0) if terms.transform == "log" else (0.25, 1.5)
     parts = (0.0, centre, unit, below * ends.min(), above * ends.max())

@@ -23,7 +23,7 @@ from .learned import Learned
 from .prediction import map_tiles
 from .query import Query, conditioned
 
-_DRAWS = 400
+ROW_DRAWS = 400
 _NOISE = "noise of the draws"  # passed among the columns, under a name no argument can have
 
 
@@ -33,8 +33,8 @@ def draw_rows(
     """Draws of the target led by (draw, row), in the user's units."""
     rows, _ = learned.schema.knowing(query.given).rows(learned.program, query.table)
     rows = conditioned(learned, query, rows, seed)
-    noise = {_NOISE: random.standard_normal((len(query.table), 2, _DRAWS))}
-    compiled, cost = partial(learned.bind(_draws), argument, seed), learned.row_cost + 8 * _DRAWS
+    noise = {_NOISE: random.standard_normal((len(query.table), 2, ROW_DRAWS))}
+    compiled, cost = partial(learned.bind(_draws), argument, seed), learned.row_cost + 8 * ROW_DRAWS
     draws = map_tiles(compiled, query, Rows(rows.columns | noise, rows.seen), cost)
     shift, scale = learned.schema.units()
     return np.moveaxis(draws, 1, 0).astype(float) * scale + shift
@@ -55,7 +55,7 @@ def _draws(
         fns = take(fns, chosen)
         if type(fns) is dist.Normal and len(shape) == 1:
             return jax.vmap(lambda fn, z: fn.loc + fn.scale * z, (0, 1), 1)(fns, noise[:, 1])
-        keys = jax.random.split(jax.random.fold_in(key, tile), _DRAWS)
+        keys = jax.random.split(jax.random.fold_in(key, tile), ROW_DRAWS)
         return each(partial(draw, shape=shape), fns, keys, out_axes=1)
 
     return jax.vmap(one)(*tiles)

@@ -124,12 +124,12 @@ class Process(NamedTuple):
     def extrapolation(self, columns: Columns) -> tuple[Array, Float[Array, "row point"], Array]:
         """The shared curve beyond the times in training, given its values at the knots.
 
-        Returns what to add to `X`; a basis with standard normal weights; and the variance that
+        Returns `X`, continued there; a basis with standard normal weights; and the variance that
         this leaves out.
         """
-        knots, h, shared = self.basis.knots, self.h, jnp.zeros_like(self.shared_design(columns))
+        knots, h, shared = self.basis.knots, self.h, self.shared_design(columns)
         if not (n := len(knots)):
-            return shared, shared[:, :0], shared[:, 0]
+            return shared, shared[:, :0], jnp.zeros(len(shared))
         time, first, last = columns["features"][:, :1], knots[0], knots[-1]
         reach = (last - first) * _BEYOND.copy()[:, None]
         points = jnp.vstack([knots, first - reach, last + reach])
@@ -140,7 +140,7 @@ class Process(NamedTuple):
         )
         regression = solve_triangular(root[:n, :n].T, white[:n]).T - _hats(time, knots)
         left = jnp.maximum(variance - (white**2).sum(axis=0), 0.0) + jnp.exp(2 * h["shock_sd"])
-        return shared.at[:, -n:].set(beyond * regression), beyond * white[n:].T, beyond[:, 0] * left
+        return shared.at[:, -n:].add(beyond * regression), beyond * white[n:].T, beyond[:, 0] * left
 
     def _curve_covariance(self, points: Array, knots: int) -> Array:
         """Each knot also has a shock of its own, which all tasks feel."""

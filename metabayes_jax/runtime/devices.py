@@ -62,6 +62,17 @@ def total(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.sum(axis=0).astype(leaf.dtype), gather(tree))
 
 
+def mean_and_sd(values: np.ndarray) -> tuple[float, float]:
+    """The mean and SD of the values that are present, over all processes."""
+    if values.dtype.kind == "f" and np.isnan(values).any():
+        values = values[~np.isnan(values)]
+    n, first = total(np.array([len(values), values.sum(dtype=float)]))
+    mean = first / max(n, 1)
+    deviations = values - mean
+    sd = np.sqrt(total(np.einsum("i,i", deviations, deviations)) / max(n, 1))
+    return float(mean), float(sd if sd > 1e-14 * abs(mean) else 0.0)
+
+
 def span(n: int) -> tuple[int, int]:
     """Where this process's `n` tasks start among all tasks, and how many there are in all."""
     counts = gather(np.array(n))

@@ -23,8 +23,8 @@ from ..kernels.axes import namespace
 from ..model.program import Program, Traits, Values
 from ..model.protocol import Raw, Schema
 from ..model.terms import Terms
-from ..runtime.devices import total
-from .encoding import Encoding, binary_levels, has_time_zone, kind_of, learn_encoding, mean_and_sd
+from ..runtime.devices import mean_and_sd, total
+from .encoding import Encoding, binary_levels, has_time_zone, kind_of, learn_encoding
 from .families import FAMILIES, Family, Predictor
 
 

@@ -10,7 +10,7 @@ from ..data.labels import require_exact, type_mismatch, warn_of_mixed_types
 from ..data.table import Table
 from ..errors import DataError, count, listing, warn
 from ..kernels.axes import namespace
-from ..runtime.devices import gather_plain, total
+from ..runtime.devices import gather_plain, mean_and_sd, total
 
 MAX_LEVELS = 1000
 _SKEWED = 1.0
@@ -221,14 +221,3 @@ def _refuse_numbers_as_text(table: Table, name: Any, found: pd.Series) -> None:
         except DataError as error:
             problem = str(error)
         raise DataError(f"{problem} If its values are labels, list it in categorical.")
-
-
-def mean_and_sd(values: np.ndarray) -> tuple[float, float]:
-    """The mean and SD of the values that are present, over all processes."""
-    if values.dtype.kind == "f" and np.isnan(values).any():
-        values = values[~np.isnan(values)]
-    n, first = total(np.array([len(values), values.sum(dtype=float)]))
-    mean = first / max(n, 1)
-    deviations = values - mean
-    sd = np.sqrt(total(np.einsum("i,i", deviations, deviations)) / max(n, 1))
-    return float(mean), float(sd if sd > 1e-14 * abs(mean) else 0.0)

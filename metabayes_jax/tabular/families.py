@@ -13,6 +13,8 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
+from ..model.sites import tracing
+
 
 def _whole_numbers(y: np.ndarray, upper: Any) -> np.ndarray:
     return (y >= 0) & (y <= upper) & (y % 1 == 0) & (np.floor(upper) == upper)
@@ -41,6 +43,11 @@ class Family(NamedTuple):
     @property
     def builtin(self) -> bool:
         return getattr(self.distribution, "__module__", None) == __name__
+
+    @property
+    def discrete(self) -> bool:
+        with tracing():
+            return self.distribution(0.0, lambda: 1.0, 1).support.is_discrete
 
 
 def _normal(predictor: Any, noise: Any, trials: Any) -> dist.Distribution:

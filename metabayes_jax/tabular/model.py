@@ -91,7 +91,7 @@ class TableModel(Model):
 
     def support(self) -> str:
         family = FAMILIES[self.family]
-        return "binary" if family.binary else "real" if family.contains is None else "count"
+        return "binary" if family.binary else "count" if family.discrete else "real"
 
     def with_time(self, time: Hashable | None) -> TableModel:
         """With every column that it takes as a feature listed."""

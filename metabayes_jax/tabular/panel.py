@@ -13,12 +13,13 @@ from ..data.labels import type_mismatch
 from ..data.table import Table
 from ..data.tasks import Ragged, Rows
 from ..errors import DataError, ModelError, count, listing, warn
+from ..kernels.axes import namespace
 from ..model.program import Program
 from ..model.protocol import Raw
 from ..model.terms import DENSE_LEVELS, Label, Roles, Terms
-from ..runtime.devices import gather, gather_plain, total
+from ..runtime.devices import gather, gather_plain, mean_and_sd, total
 from .design import Design, coefficient_terms
-from .encoding import Encoding, has_time_zone, learn_encoding, mean_and_sd, require_times
+from .encoding import Encoding, has_time_zone, learn_encoding, require_times
 from .families import FAMILIES
 
 MAX_LABEL_LEVELS = 100_000
@@ -198,7 +199,7 @@ class Panel(Design):
             )
 
     def encode(self, raw: Raw) -> dict[str, Any]:
-        encoded = super().encode(raw)
+        encoded, xp = super().encode(raw), namespace(raw.values())
         parts = {
             "attributes": [e.standardise(raw[e.name])[0] for e in self._numbers],
             "labels": [raw[e.name] for e in self._labels],
@@ -210,9 +211,10 @@ class Panel(Design):
             elapsed = time - self.time.centres[0]
             parts["phases"] = [2 * np.pi * (elapsed / period % 1) for period in self.model.season]
             if n := len(self.periods):
-                place = np.searchsorted(self.periods, time).clip(max=n - 1)
-                parts["labels"].append(np.where(np.take(self.periods, place) == time, place, n))
-        return encoded | {k: np.stack(v, axis=-1).astype(float) for k, v in parts.items() if v}
+                periods = xp.asarray(self.periods)
+                place = xp.searchsorted(periods, time).clip(max=n - 1)
+                parts["labels"].append(xp.where(periods[place] == time, place, n))
+        return encoded | {k: xp.stack(v, axis=-1).astype(float) for k, v in parts.items() if v}
 
     def numeric_features(self, targets: Any) -> list[Any]:
         return super().numeric_features(targets) + [e.name for e in self._numbers]

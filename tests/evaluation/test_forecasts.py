@@ -1,11 +1,14 @@
 """`evaluate` with `time=`, and the figures of forecasts."""
 
 import numpy as np
+import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from scipy import stats
 
 import metabayes_jax as mb
+from metabayes_jax.evaluation.summary import by_horizon
+from metabayes_jax.tabular.families import FAMILIES, Family
 
 ROLES = {"task": "task", "time": "t", "attributes": ["kind"]}
 MODEL, NAIVE = mb.Curves("y"), ["MetaBayes", "last value", "drift"]
@@ -96,3 +99,19 @@ def test_the_figures_show_the_predictions(result, curves):
     np.testing.assert_allclose(by_kind, 24 + 3 * np.sin(np.asarray(t) / 2), atol=0.9)
     drawn = mb.plots.horizon(result).axes[0].lines[0].get_ydata()
     np.testing.assert_allclose(drawn, result.horizons.query("shots == 6")["rmse"][:6])
+
+
+def test_a_failed_prediction_is_not_skipped_at_its_horizon(result):
+    scores = result.scores.copy()
+    scores.loc[0, "log_loss"] = np.nan
+    failed = by_horizon(scores).query("log_loss.isna()")
+    assert failed[["method", "shots", "horizon"]].to_numpy().tolist() == [
+        scores.loc[0, ["method", "shots", "horizon"]].tolist()
+    ]
+
+
+def test_only_a_discrete_family_has_whole_naive_forecasts(monkeypatch):
+    positive = Family(lambda eta, *_: dist.Exponential(eta), "log", "positive", lambda y, _: y > 0)
+    monkeypatch.setitem(FAMILIES, "exponential", positive)
+    families = ("exponential", "student_t", "negative_binomial")
+    assert [mb.Curves("y", family=k).support() for k in families] == ["real", "real", "count"]
