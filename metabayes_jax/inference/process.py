@@ -208,7 +208,7 @@ def coefficients(
         groups = jnp.array([not label.attribute for label in terms.labels])
         unseen = jnp.array([label.levels for label in terms.labels])
         at["labels"] = jnp.where(groups | ~known, unseen, at["labels"])
-    at["attributes"] = known * matrix(at, "attributes")
+    at |= {name: known * matrix(at, name) for name in ("attributes", "means")}
     level_mean, _, nested = process.level_effects(levels, at)
     linear = process.linear_design(unit[:, :own], at)
     linear = jnp.pad(linear, [(0, 0), (0, len(weights.mean) - linear.shape[1])])

@@ -19,6 +19,7 @@ from ..kernels.scale_mixture import NODES
 from ..model.program import Program
 from ..model.terms import Terms
 from ..priors.process import ProcessPrior, SharedWeights, level_positions
+from ..priors.task_means import TaskMeans
 from ..runtime.devices import QUICK_COMPILATION, epsilon, span, total
 from ..runtime.loop import Advance, Control, Run, run
 from .bfgs import definite_inverse
@@ -128,6 +129,8 @@ def fit_process(
 ) -> tuple[ProcessPrior, dict[str, Any]]:
     _require_size(terms := program.terms)
     form, tasks = Form(terms, calibrate or terms.curves), _sorted(training.tasks)
+    if means := TaskMeans.of(terms, tasks) if terms.means else None:
+        tasks = replace(tasks, rows=means.in_training(tasks))
     sample = _sample(tasks) if form.penalised else tasks
     basis = choose_basis(terms, tasks, form.penalised)
     setting = Setting(basis, hyperprior(terms, basis, tasks), *_level_rows(terms, sample))
@@ -154,7 +157,7 @@ def fit_process(
     if calibrate and small and terms.noise == "normal":
         draws = _draws(objective, theta)
     tail = np.array(min(0.01, 1 / (n + 1))) if calibrate and terms.noise else None
-    return ProcessPrior(objective.phi, basis, *draws, levels, tail), info
+    return ProcessPrior(objective.phi, basis, *draws, levels, tail, means), info
 
 
 def _maximise(

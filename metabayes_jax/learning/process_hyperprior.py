@@ -54,6 +54,8 @@ def hyperprior(terms: Terms, basis: Basis, tasks: Ragged) -> Hyperprior:
         "label_sd": (zeros(len(terms.labels)) - 1.7, 1.2),
         "label_slope_sd": (zeros((dense, terms.moved - 1)) - 3.0, 1.2),
     }
+    if terms.means:
+        table["between_sd"] = (zeros(terms.means) - 2.0, 1.2)
     if terms.nugget:
         table["noise"] = (-1.7 if terms.time else -0.9, 1.5)
     if terms.scale_by_task:

@@ -68,7 +68,7 @@ class GaussianProcess(Method):
         return prior._replace(params=point), info | {"notes": [_LINEAR_PART] * program.terms.curves}
 
     def infer(self, program: Program, state: ProcessPrior, rows: Rows, key: Array) -> Adapted:
-        rows = in_time_order(rows)[0]
+        rows = _prepared(state, rows)[0]
 
         def one(process: Process, weights: SharedWeights, found: Posterior) -> Any:
             gaussians = coefficients(process, weights, state.levels, rows.columns, found)
@@ -86,7 +86,7 @@ class GaussianProcess(Method):
     def condition(
         self, program: Program, state: ProcessPrior, rows: Rows, key: Array, n: int | None
     ) -> Any:
-        rows, back = in_time_order(rows)
+        rows, back = _prepared(state, rows)
 
         def one(process: Process, weights: SharedWeights, found: Posterior) -> Any:
             reverts = self.calibrate and program.terms.time and program.terms.scale_by_task
@@ -173,8 +173,7 @@ class GaussianProcess(Method):
         found |= {name: h[name] for name in ("power", "scale_effects") if name in h}
         if terms.nugget and terms.noise is None:
             found["overdispersion"] = jnp.exp(h["noise"])
-        effects, groups = _effects(program, unit * weights.mean)
-        return found | {"effects": effects, "groups": groups}
+        return found | _effects(program, unit * weights.mean)
 
     def has_tails(self, state: ProcessPrior) -> bool:
         return state.tail is not None
@@ -184,6 +183,10 @@ class GaussianProcess(Method):
 
     def row_cost(self, state: ProcessPrior) -> int:
         return ROW_COST
+
+
+def _prepared(state: ProcessPrior, rows: Rows) -> tuple[Rows, Array]:
+    return in_time_order(rows if state.means is None else state.means.in_task(rows))
 
 
 def _each_draw(program: Program, state: ProcessPrior, rows: Rows, fn: Callable[..., Any]) -> Any:
@@ -228,13 +231,14 @@ def _unit(state: ProcessPrior) -> Any:
     return 1.0 if box_cox is None else box_cox.centre * box_cox.unit
 
 
-def _effects(program: Program, weights: Array) -> tuple[Array, Array]:
-    """The attributes' effects on each coefficient, and those of the dense groups' levels."""
+def _effects(program: Program, weights: Array) -> Values:
+    """Of the attributes on each coefficient, of the task's means, and of dense groups' levels."""
     terms = program.terms
-    sizes = [1 + terms.features + terms.shared, terms.attribute_terms * terms.moved]
+    sizes = [1 + terms.features + terms.shared, terms.attribute_terms * terms.moved, terms.means]
     sizes.append(sum(terms.labels[i].levels for i in terms.dense(attribute=False)))
-    _, effects, groups, _ = jnp.split(weights, np.cumsum(sizes), axis=-1)
-    return effects.reshape(*weights.shape[:-1], terms.attribute_terms, terms.moved), groups
+    _, effects, means, groups, _ = jnp.split(weights, np.cumsum(sizes), axis=-1)
+    effects = effects.reshape(*weights.shape[:-1], terms.attribute_terms, terms.moved)
+    return {"effects": effects, "means": means, "groups": groups}
 
 
 def _sites(
@@ -253,11 +257,10 @@ def _sites(
     draw = which // belief.log_noise.shape[1]
     noise = jax.random.normal(key, (len(which), state.weights.mean.shape[1]))
     weights = state.weights.mean[:, None] + noise @ state.weights.root.mT
-    effects, groups = _effects(program, unit * weights[draw, jnp.arange(len(which))])
     values = {"intercept": centre + intercept[:, 0], "slopes": slopes, "shared": shared}
     values["noise"] = unit * jnp.exp(log_noise[which])
     sites = {name: values[name] for name in values if name in program.latents | program.params}
-    return sites | {"effects": effects, "groups": groups}
+    return sites | _effects(program, unit * weights[draw, jnp.arange(len(which))])
 
 
 @jax.jit(static_argnums=0)

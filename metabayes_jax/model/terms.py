@@ -65,6 +65,11 @@ class Terms(NamedTuple):
     harmonics: tuple[int, ...]
 
     @property
+    def means(self) -> int:
+        """How many features, which are the last, also have an effect between tasks."""
+        return self.curves * (self.features - self.time)
+
+    @property
     def moved(self) -> int:
         """How many coefficients the attributes move linearly, from the intercept on."""
         return 1 + (min(self.features, 1) if self.curves else self.features)

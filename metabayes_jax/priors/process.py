@@ -21,6 +21,7 @@ from ..distributions.box_cox import BoxCox
 from ..kernels.kalman import StateSpace, state_space
 from ..kernels.scale_mixture import ScalePrior
 from ..model.terms import Terms
+from .task_means import TaskMeans
 
 # By name, as `learning/process_hyperprior.py` lists them. SDs and ranges are logarithms.
 Hyperparameters = dict[str, Any]
@@ -80,6 +81,7 @@ class ProcessPrior(NamedTuple):
     weights: SharedWeights
     levels: Levels
     tail: Any = None
+    means: TaskMeans | None = None
 
 
 class Process(NamedTuple):
@@ -152,17 +154,19 @@ class Process(NamedTuple):
         return self.basis.rounding * (1 - 2 * (jnp.cumsum(seen) % 2))
 
     def linear_design(self, coefficients: Array, columns: Columns) -> Array:
-        """The first columns of `X`: mean coefficients, `shared`, and the attributes' effects."""
+        """The first columns of `X`: mean coefficients, `shared`, attributes and task means."""
         attributes = attribute_design(self.terms, columns)
         effects = attributes[:, :, None] * coefficients[:, None, : self.terms.moved]
         effects = effects.reshape(len(effects), self.terms.attribute_terms * self.terms.moved)
-        return jnp.hstack([coefficients, matrix(columns, "shared"), effects])
+        means = matrix(columns, "means") * coefficients[:, :1]
+        return jnp.hstack([coefficients, matrix(columns, "shared"), effects, means])
 
     def precision(self) -> Float[Array, "weight weight"]:
         """Of the prior on `beta`."""
         terms, basis, h = self
         slopes = np.full(terms.features + terms.shared, 1.0 if terms.curves else 10.0)
         sds = [jnp.array([10.0, *slopes]), self._effect_sds().ravel()]
+        sds += [jnp.exp(h["between_sd"])] if terms.means else []
         sds += [
             jnp.full(terms.labels[i].levels, jnp.exp(h["label_sd"][i]))
             for i in terms.dense(attribute=False)

@@ -18,6 +18,7 @@ from ..priors.gaussian import GaussianPrior, Gaussians, WrittenPrior
 from ..priors.grid import GridPrior
 from ..priors.grid_points import PlacedAxes
 from ..priors.process import Basis, Levels, ProcessPrior, SharedWeights
+from ..priors.task_means import TaskMeans
 from ..tabular.encoding import Encoding
 
 # The typed priors and their parts, which are saved by the names of their fields.
@@ -25,16 +26,8 @@ _RECORDS: dict[str, Any] = {
     kind.__name__: kind
     for kind in (
         *(Gaussians, GaussianPrior, WrittenPrior, GridPrior, PlacedAxes, PrototypePrior),
-        *(
-            Initialisation,
-            EncoderState,
-            Encoding,
-            ProcessPrior,
-            Basis,
-            SharedWeights,
-            Levels,
-            BoxCox,
-        ),
+        *(Initialisation, EncoderState, Encoding),
+        *(ProcessPrior, Basis, SharedWeights, Levels, BoxCox, TaskMeans),
     )
 }
 # Values that are kept as text, and how each is read back. Subclasses come first.

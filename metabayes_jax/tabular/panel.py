@@ -262,8 +262,13 @@ class Panel(Design):
             ],
             "effects": [name + slope for name in attributes for slope in moved],
             "scale_effects": [f"{name}:log(noise)" for name in attributes],
+            "means": [f"mean({term})" for term, _, _ in self._averaged],
             "groups": self._level_terms(attribute=False),
         }
+
+    @property
+    def _averaged(self) -> list[tuple[str, float, float]]:
+        return coefficient_terms(self.features)[self.terms.features - self.terms.means :]
 
     def _in_units(self, site: str, values: np.ndarray) -> np.ndarray:
         """With a last axis for its names."""
@@ -271,6 +276,8 @@ class Panel(Design):
         units[: len(self._numbers)] = [e.scale for e in self._numbers]
         if site == "scale_effects":
             return values / units
+        if site == "means":
+            return scale * values / [unit for _, _, unit in self._averaged]
         if site == "effects":
             slopes = self.reported(self.features)[: self.terms.moved - 1]
             change = np.diag([1.0, *(1 / unit for _, _, unit in slopes)])

@@ -263,3 +263,19 @@ def test_bad_input_names_its_column_and_task(curves, call, column, value, model,
     frame.loc[13, column] = value
     with pytest.raises(mb.DataError, match=message):
         call(model, frame, **ROLES)
+
+
+def test_a_feature_has_one_effect_within_tasks_and_another_between_them():
+    def table(seed):
+        random, task = np.random.default_rng(seed), np.repeat(np.arange(60), 8)
+        usual, change = random.normal(0, 3, 60)[task], random.normal(0, 1, 480)
+        y = 2 * usual - change + random.normal(0, 0.3, 60)[task] + random.normal(0, 0.3, 480)
+        return pd.DataFrame({"task": task, "x": usual + change, "y": y})
+
+    prior, new = mb.fit(mb.Curves("y", ["x"]), table(0)), table(1)
+    means = prior.summary().set_index("site")["mean"]
+    between = np.polyfit(*table(0).groupby("task").mean().T.to_numpy(), 1)[0]
+    assert [means["x"], means["x"] + means["mean(x)"]] == pytest.approx([-1, between], abs=0.1)
+    # With no rows, the best prediction is the regression over all tasks together.
+    slope = np.polyfit(new["x"], prior.predict(new, level=None)["mean"], 1)[0]
+    assert slope == pytest.approx(np.polyfit(table(0)["x"], table(0)["y"], 1)[0], abs=0.1)
