@@ -4,17 +4,23 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import softmax
 
 from ..data.tasks import Ragged
 from ..errors import DataError, count, listing, warn
+from ..inference.importance import pareto_k
 from ..inference.results import Adapted
+from ..model.rules import warn_of_gaps
 from ..predictive.learned import Learned
 
+_FAILURES = ("unconverged", "diverged", "edge", "coarse")
 _OR_LAPLACE = " or, if no latent is discrete, use mb.Laplace"
 _WARNINGS = {
     "edge": "posterior mass lies on the edge of the grid. Widen the axes" + _OR_LAPLACE,
     "coarse": "the grid is too coarse for the posterior. Add points" + _OR_LAPLACE,
     "unconverged": "the posterior did not converge, so its intervals may be off",
+    "poor sample": "the importance sample is poor, so its intervals may be off. The posterior is "
+    "far from normal: see posterior.diagnostics(), and check it by NUTS on prior.numpyro_model()",
     "diverged": "adaptation diverged. Check the scale of the data, or lower the learning rate",
     "conflict": "the rows conflict with the prior. Check them, and their units",
 }
@@ -43,6 +49,7 @@ def diagnose(info: dict[str, Any]) -> dict[str, Any]:
 
 
 def adapt_and_warn(learned: Learned, tasks: Ragged, *, conflicts: bool = True) -> Adapted:
+    warn_of_gaps(learned.program, tasks)
     adapted = learned.adapt(tasks)
     flags = dict(adapted.flags or {})
     if not conflicts:
@@ -56,6 +63,18 @@ def adapt_and_warn(learned: Learned, tasks: Ragged, *, conflicts: bool = True) -
         if np.any(raised := flags.get(flag, False)):
             warn(f"For {_named(tasks.ids[raised])}, {wording}.")
     return adapted
+
+
+def task_diagnostics(learned: Learned, tasks: Ragged) -> pd.DataFrame:
+    adapted = learned.adapt(tasks)
+    failed = [(adapted.flags or {}).get(flag, np.zeros(len(tasks), bool)) for flag in _FAILURES]
+    size = shape = np.full(len(tasks), np.nan)
+    if (log_weights := learned.method.log_importance(adapted.belief)) is not None:
+        log_weights = np.asarray(log_weights, float)
+        size, shape = 1 / (softmax(log_weights, axis=1) ** 2).sum(axis=1), pareto_k(log_weights)
+    measures = pd.DataFrame({"effective_size": size, "pareto_k": shape}, dtype="Float64")
+    measures.insert(0, "converged", ~np.any(failed, axis=0))
+    return measures
 
 
 def _named(ids: pd.Index) -> str:

@@ -19,6 +19,7 @@ from ..data.screening import screen_columns
 from ..data.table import DEFAULT_TASK, Table, Task, task_columns
 from ..data.tasks import Rows, Tasks
 from ..errors import DataError, ModelError, require_count, warn
+from ..learning.effects import Attributes
 from ..learning.training import Training
 from ..methods.base import Method, shared_params
 from ..methods.choice import choose_method, suited
@@ -26,7 +27,7 @@ from ..model.function import as_model
 from ..model.identity import ADDRESS, Sampler
 from ..model.program import Program
 from ..model.protocol import Schema
-from ..model.rules import require_fittable
+from ..model.rules import require_fittable, warn_of_gaps
 from ..model.terms import Roles
 from ..predictive.learned import Learned
 from ..runtime.devices import gather, is_joint, jointly, precision, total
@@ -46,6 +47,7 @@ def fit(
     task: Task | None = None,
     time: Hashable | None = None,
     attributes: Sequence[Hashable] = (),
+    shared: Sequence[str] = (),
     columns: Mapping[str, Any] | None = None,
     method: Method | None = None,
     steps: int | None = None,
@@ -62,6 +64,7 @@ def fit(
         task: The frame's column that says which task a row belongs to, or a list of columns.
         time: The column of numbers or dates that orders a task's rows.
         attributes: Columns that are constant in a task, and known before its first row.
+        shared: Sites of a NumPyro function that all tasks share. They keep their written priors.
         columns: The column, or list of columns, for each argument not named after its own.
         method: By default `Conjugate` for a linear-Gaussian model, else the best that applies.
         steps: Overrides the method's own. 0 keeps the written prior, uncalibrated.
@@ -83,14 +86,18 @@ def fit(
         raise DataError("Say which column tells the tasks apart, with task=.")
     with precision("float64" if method is None else method.precision), jointly():
         table = Table.of(data if sampler is None else _sample_tasks(sampler, seed), task)
-        schema = as_model(model).bind_roles(table, columns, Roles.of(time, attributes, task))
-        program = schema.program()
+        roles = Roles.of(time, attributes, task, shared)
+        bound = as_model(model).bind_roles(table, columns, roles)
+        schema, program, method, reasons = _with_method(bound, method, steps)
         tasks, params = schema.tasks(program, table), program.initial_params(seed)
-        if not tasks.sizes.all():
-            tasks = tasks.take(np.flatnonzero(tasks.sizes))
-        schema.verify(program, tasks.rows, params)
+        if not tasks.counts.any():
+            raise DataError("No row has a target.")
+        if not tasks.counts.all():
+            tasks = tasks.take(np.flatnonzero(tasks.counts))
+        schema.verify(program, tasks, params)
+        warn_of_gaps(program, tasks)
         targets = [name for target in program.targets for name in schema.sources[target]]
-        features, reasons = schema.numeric_features(targets), []
+        features = schema.numeric_features(targets)
         ranges, problems = screen_columns(schema.read, table, features, targets)
         if steps == 0 or sampler is not None:  # the rows do not limit what is known
             ranges, problems = {}, []
@@ -98,14 +105,12 @@ def fit(
             problems += schema.problems(program, tasks.rows)
         for problem in problems:
             warn(problem)
-        if method is None:
-            method, reason = choose_method(program, steps)
-            reasons.append(f"{type(method).__name__} was chosen, as {reason}.")
-        method = suited(method, program)
         require_fittable(program, method.learns_prior and steps != 0)
         draw = None if sampler is None else _encoded(sampler, schema, program)
         shown = sys.stderr.isatty() if progress is None else progress
-        training = Training(tasks, draw, params, steps, seed, progress=shown)
+        design = schema.attribute_design(tasks.attributes)
+        moved = None if design is None else Attributes(*design)
+        training = Training(tasks, draw, params, steps, seed, moved, progress=shown)
         if checkpoint is not None:
             identity = _identity(program, method, training)
             training = replace(training, checkpoint=Path(checkpoint), identity=identity)
@@ -115,7 +120,7 @@ def fit(
                 f"{type(method).__name__} failed: the prior that it found is undefined (NaN). "
                 "Check the model against the data, or try a simpler model or another method."
             )
-        n_tasks, n_rows = total(np.array([len(tasks), tasks.sizes.sum()])).tolist()
+        n_tasks, n_rows = total(np.array([len(tasks), tasks.counts.sum()])).tolist()
         info = {"method": type(method).__name__, "tasks": n_tasks, "rows": n_rows} | info
         if "log_evidence" in info:
             jacobian = n_rows * np.log(schema.units()[1])
@@ -133,6 +138,28 @@ def fit(
     info |= {"notes": reasons + info["notes"] + problems, "seconds": perf_counter() - started}
     state = jax.device_get(state)
     return Prior(Learned(schema, program, method, state, task, info, ranges, reference))
+
+
+def _with_method(
+    bound: Schema, method: Method | None, steps: int | None
+) -> tuple[Schema, Program, Method, list[str]]:
+    """The method and any reason for it, and the model in the form that it takes."""
+    roles, reasons = bound.roles, []
+    schema = bound.non_centred(steps != 0 and (method is None or method.hierarchical))
+    program = schema.program()
+    if method is None:
+        method, reason = choose_method(program, steps, bool(roles.attributes))
+        reasons.append(f"{type(method).__name__} was chosen, as {reason}.")
+    method = suited(method, program)
+    if not (method.hierarchical or program.traits.terms):
+        if steps != 0 and (roles.attributes or (program.shared_sites and method.learns_prior)):
+            raise ModelError(
+                f"{type(method).__name__} has no Gaussian prior for attributes= to move, or for "
+                "shared= sites to be part of. Use Laplace or Conjugate, or leave those out."
+            )
+        schema = bound
+        program = schema.program() if program.kept else program
+    return schema, program, method, reasons
 
 
 def _sample_tasks(sampler: Callable[[Any], Any], seed: int) -> Tasks:
@@ -167,9 +194,11 @@ def _encoded(sampler: Any, schema: Schema, program: Program) -> Sampler:
 def _identity(program: Program, method: Method, training: Training) -> str:
     """A digest of all that a fit depends on, the same in every process and run."""
     options = ADDRESS.sub("", f"{VERSION}{method}{training.steps}{training.seed}")
-    options += str(program.traits.terms or "")
+    options += str(program.traits.terms or "") + "".join(
+        [*program.kept, *sorted(program.shared_sites)]
+    )
     digest = hashlib.sha256(program.analysis.fingerprint.digest + options.encode())
     tasks = training.tasks
-    for array in (*jax.tree.leaves(tasks.rows), tasks.sizes, training.params):
+    for array in (*jax.tree.leaves((tasks.rows, tasks.attributes)), tasks.sizes, training.params):
         digest.update(np.ascontiguousarray(array).data)
     return hashlib.sha256(gather(np.frombuffer(digest.digest(), np.uint8)).tobytes()).hexdigest()

@@ -23,10 +23,11 @@ from ..methods.base import Method
 from ..model.program import Values
 from ..predictive import prediction, summaries
 from ..predictive.draws import draw_rows
+from ..predictive.functions import Functions, functions
 from ..predictive.learned import Learned
 from ..predictive.query import Query
 from ..storage import files
-from .diagnosis import adapt_and_warn
+from .diagnosis import adapt_and_warn, task_diagnostics
 
 Data: TypeAlias = pd.DataFrame | Tasks
 
@@ -80,15 +81,13 @@ class Prior:
     ) -> pd.DataFrame:
         """Predict for tasks of which nothing is known yet. See `Posterior.predict`."""
         with self._learned.computing():
-            query = self._query(data)
-            return _frame(self._learned, query, query.which, level, target, seed)
+            return _frame(self._learned, self._query(data), level, target, seed)
 
     def _query(self, data: Data) -> Query:
         learned = self._learned
         columns = {*data, *data.index.names} if isinstance(data, pd.DataFrame) else set()
         table = Table.of(data, learned.task if columns >= {*learned.task_names} else None)
-        beliefs = None if self.method.conditions_on_rows else learned.prior_belief
-        return Query(table, beliefs, np.zeros(len(table), int))
+        return Query.of(learned, table, None, None)
 
     def log_evidence(self, data: Data) -> pd.Series:
         """The log marginal likelihood of each task's rows."""
@@ -117,6 +116,8 @@ class Prior:
         frame = pd.DataFrame(values, columns=summaries.STATISTICS)
         frame.insert(0, "site", sites)
         frame["scope"] = ["shared" if summaries.is_shared(learned, s) else "task" for s in sites]
+        for site, effect in summaries.effects(learned, level).items():
+            frame.loc[len(frame)] = [site, *effect, "shared"]
         frame.attrs["notes"] = list(learned.info["notes"])
         return frame
 
@@ -143,6 +144,13 @@ class Prior:
             return program.shared(phi) | drawn if by_site else program.values(drawn, phi)
 
         return learned.schema.numpyro_model(program, sample)
+
+    def functions(self) -> Functions:
+        """Pure `adapt`, `predict` and `draw` for one task, for `jit`, `vmap`, `grad` and `scan`.
+
+        They compute in the precision that JAX is set to, and check no values.
+        """
+        return functions(self._learned)
 
     def with_method(self, method: Method) -> Prior:
         """The same fit, adapting under other options of its method, as `load(method=)` gives."""
@@ -187,7 +195,8 @@ class Posterior:
         learned, known = self.prior._learned, len(self._tasks)
         with learned.computing():
             added = learned.tasks(data, self._tasks)
-            warn_of_repeated_rows(self._tasks, added, not learned.program.analysis.discrete)
+            held, new = (part.observed() for part in (self._tasks, added))
+            warn_of_repeated_rows(held, new, not learned.program.analysis.discrete)
             if hint := type_mismatch(self._tasks.ids, added.ids):
                 warn(f"The added rows are taken to be of new tasks ({listing(added.ids)}).{hint}")
             tasks = self._tasks.join(added)
@@ -209,14 +218,12 @@ class Posterior:
 
         Args:
             level: The probability between `lower` and `upper`. None skips the quantiles.
-            target: Which one to predict, if the model observes several.
+            target: Which one to predict, if the model observes several; or a deterministic site.
             seed: Matters only where a method or family must be sampled.
         """
         learned = self.prior._learned
         with learned.computing():
-            query = self._query(data)
-            n_rows = np.append(self._tasks.sizes, 0)[query.which]
-            return _frame(learned, query, n_rows, level, target, seed)
+            return _frame(learned, self._query(data), level, target, seed)
 
     def sample_predictive(
         self, data: Data, n: int, seed: int = 0, *, target: Any = None
@@ -240,6 +247,15 @@ class Posterior:
         frame.insert(0, "site", sites * len(self._tasks))
         return _led_by_task(frame, self.tasks.repeat(len(sites)).to_frame())
 
+    def diagnostics(self) -> pd.DataFrame:
+        """For each task: whether inference `converged`, and the `effective_size` and `pareto_k`
+        of its importance sample. Those two are missing where the method takes none.
+        """
+        learned = self.prior._learned
+        with learned.computing():
+            frame = task_diagnostics(learned, self._tasks)
+        return _led_by_task(frame, self.tasks.to_frame())
+
     def sample(self, n: int, seed: int = 0) -> dict[str, Any]:
         """Draws of the latents, and of any uncertain params, by site and led by (draw, task)."""
         with self.prior._learned.computing():
@@ -253,23 +269,17 @@ class Posterior:
 
     def _query(self, data: Data) -> Query:
         learned = self.prior._learned
-        beliefs = None if learned.method.conditions_on_rows else self._beliefs
         table = Table.of(data, learned.task)
-        position = self._tasks.ids.get_indexer(table.ids)
-        which = np.append(position, -1)[table.owner]
-        if (which < 0).any():
-            unseen = [*table.ids[position < 0], *[None] * bool(table.owner.min() < 0)]
-            hint = type_mismatch(self._tasks.ids, table.ids[position < 0])
+        new = table.ids[self._tasks.ids.get_indexer(table.ids) < 0]
+        if unseen := [*new, *[None] * bool(table.owner.min() < 0)]:
             warn(
                 f"The posterior has no rows for {count(len(unseen), 'task')} ({listing(unseen)}), "
-                f"so the prior alone predicts there.{hint}"
+                f"so the prior alone predicts there.{type_mismatch(self._tasks.ids, new)}"
             )
-            if not learned.method.conditions_on_rows:
-                beliefs = concatenate(beliefs, learned.prior_belief)
-        return Query(table, beliefs, which, self._tasks)
+        return Query.of(learned, table, self._tasks, self._beliefs)
 
     def __repr__(self) -> str:
-        source = f"{count(len(self._tasks), 'task')}, {count(self._tasks.sizes.sum(), 'row')}"
+        source = f"{count(len(self._tasks), 'task')}, {count(self._tasks.counts.sum(), 'row')}"
         conflicts = f"; conflicts: {listing(self.conflicts)}" * bool(self._conflict.any())
         return f"Posterior({self.prior._learned.info['method']}, {source}{conflicts})"
 
@@ -288,6 +298,7 @@ def load(
     if saved is None:
         return Prior(learned)
     tasks = Ragged(Rows(*saved["rows"]), saved["sizes"], saved["ids"], saved.get("attributes"))
+    tasks = tasks.as_series(learned.program.series)
     with learned.computing():
         return Posterior(Prior(learned), tasks, *_adapt(learned, tasks, quiet=True))
 
@@ -310,10 +321,10 @@ def _adapt(learned: Learned, tasks: Ragged, *, quiet: bool = False) -> tuple[Bel
 
 
 def _frame(
-    learned: Learned, query: Query, n_rows: np.ndarray, level: float | None, target: Any, seed: int
+    learned: Learned, query: Query, level: float | None, target: Any, seed: int
 ) -> pd.DataFrame:
     table = query.table
-    columns = {"n_rows": n_rows} | prediction.predict(learned, query, level, target, seed)
+    columns = {"n_rows": query.n_rows} | prediction.predict(learned, query, level, target, seed)
     frame = pd.DataFrame(columns, index=table.index)
     if not isinstance(table.source, pd.DataFrame):
         return _led_by_task(frame, learned.labelled(table.ids)[table.owner].to_frame())

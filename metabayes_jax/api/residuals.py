@@ -49,7 +49,8 @@ def check_residuals(
 ) -> list[Finding]:
     """What the first process's tasks show. It is empty for a method or model with no check."""
     prior, findings = method.prior_moments(program, state), list[Finding]()
-    if prior is None or program.weighted_sites or roughness(program):
+    by_row = not (program.series or program.analysis.has_solver or program.weighted_sites)
+    if prior is None or not by_row or roughness(program):
         return findings
     sample = _sample(tasks)
     targets = {k: schema.sources[k][0] for k in program.targets if not program.arguments[k].shape}

@@ -26,6 +26,7 @@ from ..learning.training import Training
 from ..methods.episodic import Episodic, train_on_episodes
 from ..model import classes
 from ..model.program import Program, Values
+from ..model.rules import require_independent
 from . import tuning
 from .points import Point, in_units, mean_loss, select, to_values, to_vector
 from .tuning import first_point
@@ -83,6 +84,7 @@ class Encoder(Episodic):
         require_count("width", self.width)
 
     def fit(self, program: Program, training: Training) -> tuple[EncoderState, dict[str, Any]]:
+        require_independent(program, type(self).__name__)
         start, drawn = first_point(program, training)
         units = {name: np.ones(()) for name in start}
         rows = pooled_rows(training)

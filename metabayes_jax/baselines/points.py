@@ -99,14 +99,19 @@ def to_values(program: Program, point: Point) -> Values:
     if not program.latents:
         return values
 
-    def supply(site: Any) -> Any:
-        name = site["name"]
-        if name in program.latents:
-            return biject_to(site["fn"].support)(point[name])
-        return values.get(name)
+    def latents(point: Point, values: Values) -> Values:
+        def supply(site: Any) -> Any:
+            name = site["name"]
+            return (
+                program.transform(site)(point[name])
+                if name in program.latents
+                else values.get(name)
+            )
 
-    trace = program.trace(supply)
-    return values | {name: trace[name]["value"] for name in program.latents}
+        trace = program.trace(supply)
+        return {name: trace[name]["value"] for name in program.latents}
+
+    return values | program.differentiably(latents, point, values)
 
 
 def mean_loss(program: Program, point: Point, rows: Rows) -> Array:

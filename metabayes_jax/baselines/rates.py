@@ -10,6 +10,7 @@ import optax
 from jax import Array
 
 from ..errors import ModelError, require_count, require_positive
+from ..kernels.descent import updated
 from ..learning.episodes import Episode, adam
 from ..model.program import Program
 from .maml import MAML, Weights, as_names
@@ -62,14 +63,14 @@ def hypergradient(base: optax.GradientTransformation, rate: float) -> optax.Grad
     def init(weights: Any) -> Any:
         return base.init(weights), optax.tree.zeros_like(weights), jnp.zeros((), float)
 
-    def update(gradient: Any, memory: Any, weights: Any = None) -> Any:
+    def update(gradient: Any, memory: Any, weights: Any = None, **extra: Any) -> Any:
         inner, previous, log_factor = memory
         lengths = optax.tree.norm(gradient) * optax.tree.norm(previous)
         log_factor -= rate * optax.tree.vdot(gradient, previous) / (lengths + 1e-30)
-        updates, inner = base.update(gradient, inner, weights)
+        updates, inner = updated(base.update, gradient, inner, weights, **extra)
         return optax.tree.scale(jnp.exp(log_factor), updates), (inner, updates, log_factor)
 
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -47,7 +47,7 @@ def first_point(program: Program, training: Training) -> tuple[Point, np.ndarray
     mean, sd, exact = written_gaussian(program, training.params, diagonal=True)
     centre = np.where(exact | (np.abs(mean) > _MEDIAN_ERROR * sd), mean, 0.0)
     random = np.random.default_rng((training.seed, 1))  # apart from the methods' own draws
-    weights = random.normal(size=(_STEPS, len(rows.real))).astype(dtype)
+    weights = random.normal(size=(_STEPS, rows.real.size)).astype(dtype)
 
     def evaluate(vector: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return jax.device_get(_losses(program, vector.astype(dtype), rows, weights))
@@ -144,7 +144,7 @@ def standardise(
         sd = np.append(written_gaussian(program, phi, diagonal=True).root, np.ones(len(phi)))
         x = np.concatenate(fit_pooled(program, rows, z, phi)[:2] if pool else (z, phi))
         scatter = pooled_derivatives(program, rows, np.zeros(0), x)[3]
-        information = np.nan_to_num(np.diag(np.asarray(scatter))) / len(rows.real)
+        information = np.nan_to_num(np.diag(np.asarray(scatter))) / rows.real.size
     # The bound is for a number that the rows say nothing about. A saturated hidden unit among
     # the latents that were `drawn` matters again once it has moved, so its bound is tighter.
     largest = np.where(np.pad(drawn, (0, len(phi))), 1, 10) * (np.abs(x) + sd)

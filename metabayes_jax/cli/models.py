@@ -22,8 +22,8 @@ from .reading import Role, read_table
 from .sheets import key
 
 _BUILT_IN_ONLY = (
-    *("shared", "categorical", "family", "noise", "trials", "offset"),
-    *("time", "attributes", "groups", "curves", "season", "transform"),
+    *("categorical", "family", "noise", "trials", "offset"),
+    *("groups", "curves", "season", "transform"),
 )
 _TRANSFORMS = {"auto": "auto", "log": "log", "none": None}
 
@@ -54,7 +54,10 @@ def read_problem(table: Path, request: Request, dialect: Dialect) -> Problem:
         )
     method = None if request.method.lower() == "auto" else getattr(mb, request.method.title())()
     options: dict[str, Any] = {"task": request.task, "columns": columns, "steps": request.steps}
-    options |= {"time": request.time, "attributes": names(request.attributes)}
+    spelled = {key(name): name for name in roles}  # as a function's arguments are
+    options["time"] = request.time and spelled[key(request.time)]
+    options["attributes"] = [spelled[key(name)] for name in names(request.attributes)]
+    options["shared"] = names(request.shared) if request.model else []
     roles = {name: role for name, role in roles.items() if name in data}
     return Problem(model, data, roles, method, options | {"seed": request.seed})
 
@@ -124,7 +127,13 @@ def _own(request: Request) -> tuple[Any, dict[Any, Role], list[str], dict[str, A
             columns[candidates[0]] = given if len(given) > 1 else given[0]
     own = [name for name in defaults if name not in columns]
     optional = [name for name in own if name not in inputs + targets[-1:] + _flat(columns)]
-    return model, dict.fromkeys([*_flat(columns), *own], Role("number")), optional, columns
+    roles = dict.fromkeys([*_flat(columns), *own], Role("number"))
+    spelled = {key(name): name for name in roles}
+    roles |= {k: Role("any") for k in names(request.attributes) if key(k) not in spelled}
+    if request.time:
+        roles[spelled.get(key(request.time), request.time)] = Role("time")
+    named = {key(name) for name in (request.time or "", *names(request.attributes))}
+    return model, roles, [name for name in optional if key(name) not in named], columns
 
 
 def _flat(columns: dict[str, Any]) -> list[str]:

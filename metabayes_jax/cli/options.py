@@ -63,7 +63,10 @@ class Request(NamedTuple):
     task: Annotated[str, option("COL", "The column that says which task a row belongs to.")]
     target: Annotated[Text, option("COL", "The column to predict.")] = None
     features: Annotated[Texts, option("A,B", "Columns whose effects differ by task.")] = None
-    shared: Annotated[Texts, option("A,B", "Columns with one effect for all tasks.")] = None
+    shared: Annotated[
+        Texts,
+        option("A,B", "Columns with one effect for all tasks; with --model, sites that all share."),
+    ] = None
     time: Annotated[Text, option("COL", "The numbers or dates that order a task's rows.")] = None
     attributes: Annotated[Texts, option("A,B", "Columns that are constant in a task.")] = None
     groups: Annotated[Texts, option("A,B", "Columns of labels that are crossed with tasks.")] = None

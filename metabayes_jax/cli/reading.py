@@ -161,11 +161,12 @@ def _compact_dates(column: pd.Series, kind: str) -> bool:
 def _not_a_number(name: Any, words: pd.Series, kind: str) -> DataError:
     more = f" (and {count(len(words) - 1, 'other value')})" if len(words) > 1 else ""
     labels = " If its values are labels, list it in --categorical." * (kind in ("any", "outcome"))
+    wanted, advice = "numbers", ", with no unit or sign of currency, or leave the cell empty"
+    if kind == "time":
+        wanted, advice = "numbers or dates", ", or a date like 2024-01-31"
     return CellError(
-        f"Column {name!r} should hold numbers{' or dates' * (kind == 'time')}, but row "
-        f"{words.index[0]} has {words.iloc[0]!r}"
-        f"{more}. Write a bare number, with no unit or sign of currency, or leave the cell "
-        f"empty.{labels}",
+        f"Column {name!r} should hold {wanted}, but row {words.index[0]} has {words.iloc[0]!r}"
+        f"{more}. Write a bare number{advice}.{labels}",
         words.index[0],
     )
 

@@ -75,7 +75,19 @@ def judge(result: Evaluation) -> Verdict:
         intervals, trust_headline, trust = _intervals(ours, scores, result.level, critical)
         if result.horizons is not None:
             trust += _by_horizon(result)
+        trust += _at_other_shots(
+            result[result["method"] == ours.name], shots, result.level, critical
+        )
     return Verdict(shots, helps, intervals, headline, gain, trust_headline, trust)
+
+
+def _at_other_shots(ours: pd.DataFrame, shots: int, level: float, critical: float) -> str:
+    """A sentence on the worst of them, if intervals are clearly too narrow there."""
+    short = level - ours["coverage"] > np.maximum(critical * ours["coverage_se"], _TOLERANCE)
+    if (failing := ours[short & (ours["shots"] != shots)]).empty:
+        return ""
+    worst = failing.loc[failing["coverage"].idxmin()]
+    return f" After {count(int(worst['shots']), 'row')} they held only {worst['coverage']:.1%}."
 
 
 def _gain(rows: pd.DataFrame, shots: int, critical: float) -> tuple[str, str, str]:

@@ -67,8 +67,11 @@ def chunks(
     tasks: Ragged, per_row: int = 1, per_task: int = 0, free_padding: int = FREE_PADDING
 ) -> Iterator[Chunk]:
     """Every task once. The costs say how many numbers the work on a row and a task takes."""
-    for members, width in _buckets(tasks.sizes, free_padding):
-        length = chunk_length(len(members), width * max(per_row, tasks.rows.row_size) + per_task)
+    series, per_row = tasks.series, max(per_row, tasks.rows.row_size)
+    sizes = np.maximum(tasks.sizes, series.narrowest if series else 0)
+    for members, width in _buckets(sizes, free_padding):
+        matrices = max(width // 8, 1) if series and series.conditional else 1
+        length = chunk_length(len(members), width * per_row * matrices + per_task)
         for index in blocks(members, length):
             rows = tasks.padded(np.where(index < 0, index[0], index), width)
             yield Chunk(index, rows.masked(index[:, None] >= 0))

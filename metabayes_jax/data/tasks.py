@@ -15,8 +15,9 @@ from jaxtyping import Float
 
 from ..errors import DataError
 from ..kernels.axes import concatenate, take
-from ..runtime.devices import require_untraced
+from ..runtime.devices import gather, require_untraced
 from .labels import require_exact, warn_of_mixed_types
+from .series import TIME, UNKNOWN, TimeSeries, matching_rows, selection
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -111,15 +112,29 @@ class Rows(NamedTuple):
         """Which rows observe any target."""
         return sum(self.seen.values()) > 0
 
+    @property
+    def incomplete(self) -> Any:
+        """Which rows lack any target."""
+        return sum(self.seen.values()) < len(self.seen)
+
+    def identities(self, owner: np.ndarray) -> np.ndarray:
+        """Each row's task and features, as a matrix."""
+        features = (self.columns[name] for name in sorted(self.columns) if name not in self.seen)
+        return np.column_stack([owner, *(x.reshape(-1, math.prod(x.shape[1:])) for x in features)])
+
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
-    """Encoded rows on the host, grouped by task, and any attributes that set a task's prior."""
+    """Encoded rows on the host, grouped by task, and any attributes that set a task's prior.
+
+    With `series`, a task's rows are in time order, and some may have no target.
+    """
 
     rows: Rows
     sizes: np.ndarray
     ids: pd.Index
     attributes: Float[np.ndarray, "task attribute"] | None = None
+    series: TimeSeries | None = None
 
     @classmethod
     def group(cls, rows: Rows, owner: np.ndarray, ids: pd.Index) -> Ragged:
@@ -139,11 +154,28 @@ class Ragged:
     def owner(self) -> np.ndarray:
         return np.repeat(np.arange(len(self)), self.sizes)
 
+    @property
+    def counts(self) -> np.ndarray:
+        """How many of each task's rows have a target."""
+        return self.sizes if self.series is None else self._count(self.rows.real)
+
+    def _count(self, flags: np.ndarray) -> np.ndarray:
+        return np.bincount(self.owner[flags], minlength=len(self))
+
+    def as_series(self, series: TimeSeries | None) -> Ragged:
+        return self if series is None else self._in_time_order(series)[0]
+
+    def _in_time_order(self, series: TimeSeries) -> tuple[Ragged, np.ndarray]:
+        """Rows at one time keep their order. Also returns where each row has gone."""
+        series.require_size(self.sizes, self._unknown, self.ids)
+        order = np.lexsort((self.rows.columns[TIME], self.owner))
+        return replace(self, rows=self.rows.at(order), series=series), np.argsort(order)
+
     def take(self, index: np.ndarray) -> Ragged:
         sizes = self.sizes[index]
         shift = self.starts[index] - (np.cumsum(sizes) - sizes)
         rows = self.rows.at(np.repeat(shift, sizes) + np.arange(sizes.sum()))
-        return Ragged(rows, sizes, self.ids[index], take(self.attributes, index))
+        return Ragged(rows, sizes, self.ids[index], take(self.attributes, index), self.series)
 
     def thinned(self, sizes: np.ndarray, run: int) -> Ragged:
         """`sizes` of each task's rows, in evenly spaced runs of consecutive ones."""
@@ -153,20 +185,75 @@ class Ragged:
         skipped = (self.sizes - sizes)[owner] * (place // run) // gaps[owner]
         return replace(self, rows=self.rows.at(self.starts[owner] + place + skipped), sizes=sizes)
 
+    def observed(self) -> Ragged:
+        """Without the rows that have no target."""
+        rows = self.rows if self.series is None else self.rows.at(self.rows.real)
+        return replace(self, rows=rows, sizes=self.counts)
+
+    def first(self, n: int) -> Ragged:
+        """Each task's rows up to its `n`th with a target."""
+        real, owner = self.rows.real, self.owner
+        before = np.cumsum(real) - real
+        kept = before - before[self.starts][owner] < np.minimum(self.counts, n)[owner]
+        return replace(self, rows=self.rows.at(kept), sizes=self._count(kept))
+
+    def rectangular(self) -> Rows:
+        """All time series as (task, row) arrays, of a shape that every process agrees on."""
+        longest, unknown = gather(np.array([self.sizes.max(), self._unknown.max()])).max(axis=0)
+        width = max(-(-longest // 8) * 8, self.series.narrowest if self.series else 0)
+        return self.padded(np.arange(len(self)), width, unknown)
+
+    @property
+    def _unknown(self) -> np.ndarray:
+        return self._count(self.rows.incomplete)
+
     def join(self, other: Ragged) -> Ragged:
         """Append the other's rows to the tasks of the same id, and its new tasks to the end."""
+        return self._appended(other) if self.series is None else self.merge(other)[0]
+
+    def merge(self, other: Ragged) -> tuple[Ragged, np.ndarray]:
+        """`join` for time series, and where each of the other's rows has gone.
+
+        Two rows with the same time and features are one, unless both have a target.
+        """
+        assert self.series is not None
+        ids = self.ids.append(other.ids[unknown := self.ids.get_indexer(other.ids) < 0])
+        owner, held, new = ids.get_indexer(other.ids)[other.owner], self.rows, other.rows
+        same = matching_rows(held.identities(self.owner), new.identities(owner))
+        for name in held.seen:
+            same[np.append(held.seen[name], False)[same] & new.seen[name]] = -1
+        added = same < 0
+        same[added] = len(self.owner) + np.arange(added.sum())
+        rows = concatenate(held, new.at(added))
+        for name, seen in new.seen.items():
+            rows.columns[name][same[seen]] = new.columns[name][seen]
+            rows.seen[name][same[seen]] = True
+        owner = np.append(self.owner, owner[added])
+        attributes = concatenate(self.attributes, take(other.attributes, unknown))
+        merged = replace(Ragged.group(rows, owner, ids), attributes=attributes)
+        merged, places = merged._in_time_order(self.series)
+        return merged, places[np.argsort(np.argsort(owner, kind="stable"))[same]]
+
+    def _appended(self, other: Ragged) -> Ragged:
         new = self.ids.get_indexer(other.ids) < 0
         ids = self.ids.append(other.ids[new])
         owner = np.concatenate([self.owner, ids.get_indexer(other.ids)[other.owner]])
         joined = Ragged.group(concatenate(self.rows, other.rows), owner, ids)
         return replace(joined, attributes=concatenate(self.attributes, take(other.attributes, new)))
 
-    def padded(self, index: np.ndarray, width: int) -> Rows:
+    def padded(self, index: np.ndarray, width: int, unknown: int = 0) -> Rows:
         """The tasks at `index` as (task, row) arrays.
 
         Padding repeats a real row: zeros or NaN would give NaN gradients even when masked.
+        An autoregression also gets its `UNKNOWN` rows, with room for at least `unknown`.
         """
         sizes, slot = self.sizes[index, None], np.arange(width)
         source = self.starts[index, None] + np.minimum(slot, sizes - 1)
         rows = jax.tree.map(lambda column: column.take(source, axis=0, mode="clip"), self.rows)
+        if self.series is not None:
+            columns = self.series.advanced(rows.columns, slot + 1 - sizes)
+            flags = rows.incomplete & (slot < sizes)
+            if self.series.autoregressive and (most := max(flags.sum(axis=1).max(), unknown)):
+                columns[UNKNOWN] = selection(flags, 2 ** int(most - 1).bit_length())
+            rows = rows._replace(columns=columns)
         return rows.masked(slot < sizes)

@@ -7,6 +7,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
+
 from ..api.fitting import fit
 from ..api.prior import Prior, learned_of
 from ..data.table import Table
@@ -17,6 +20,7 @@ from ..methods.grid import Grid
 from ..methods.laplace import Laplace
 from ..methods.pooled import Pooled
 from ..model.function import as_model
+from ..model.protocol import Required
 from ..model.structure import linear_structure
 from ..model.terms import Roles
 from ..runtime.devices import precision
@@ -38,17 +42,19 @@ class Candidate(NamedTuple):
     method: Any
 
 
-def standard(model: Any, roles: Roles, split: str | None) -> list[str]:
+def standard(model: Any, roles: Roles, split: str | None, required: Required) -> list[str]:
     """The names of the standard methods that apply."""
     model = as_model(model)
-    forecasts = roles.time is not None and split != "random" and model.support() != "binary"
+    forecasts = roles.time is not None and split != "random" and required.support is not None
     names = [name for name in STANDARD if name != WRITTEN or not model.has_terms(roles)]
     return [*names, *NAIVE * forecasts]
 
 
-def candidates(model: Any, methods: Any, roles: Roles, split: str) -> dict[Hashable, Candidate]:
+def candidates(
+    model: Any, methods: Any, roles: Roles, split: str, required: Callable[[Any], Required]
+) -> dict[Hashable, Candidate]:
     if methods is None:
-        methods = standard(model, roles, split)
+        methods = standard(model, roles, split, required(model))
     if isinstance(methods, Sequence) and all(isinstance(name, str) for name in methods):
         methods = {name: name for name in ([methods] if isinstance(methods, str) else methods)}
     if not isinstance(methods, Mapping) or not methods:
@@ -57,7 +63,7 @@ def candidates(model: Any, methods: Any, roles: Roles, split: str) -> dict[Hasha
     for label, entry in methods.items():
         own, method = entry if isinstance(entry, tuple) and len(entry) == 2 else (model, entry)
         if isinstance(method, str):
-            require_choice("method", method, standard(own, roles, split))
+            require_choice("method", method, standard(own, roles, split, required(own)))
         elif method is not None and not isinstance(method, Method):
             raise ModelError(
                 f"methods[{label!r}] must be a method such as mb.Laplace(), None, or a "
@@ -103,14 +109,18 @@ class Fitter:
         learned = learned_of(mixed)
         method = mixed.method if learned.program.traits.generalised_linear else None
         written = learned_of(self._fit(*plain, method, 0)[0])
-        state = written.state._replace(params=learned.params)
+        pieces = learned.program.split(learned.params, learned.program.params)
+        leaves = jax.tree.leaves([pieces[name] for name in written.program.params])
+        state = written.state._replace(
+            params=np.concatenate([learned.params[:0], *map(np.ravel, leaves)])
+        )
         return Prior(replace(written, state=state)), seconds
 
     def _mixed(self, model: Any, whole: bool) -> tuple[Prior, float]:
         """`whole` keeps the attributes and groups."""
         if (key := (id(model), whole)) not in self._done:
             classical = partial(as_model(model).classical, self.roles)
-            method = self._plug_in(classical(mixed=False)[0])
+            method = self._plug_in(*classical(mixed=False))
             self._done[key] = self._fit(*classical(mixed=whole), method, self.steps)
         return self._done[key]
 
@@ -124,11 +134,12 @@ class Fitter:
     def _columns(self, model: Any) -> Any:
         return self.options["columns"] if as_model(model).maps_columns else None
 
-    def _plug_in(self, model: Any) -> Method:
+    def _plug_in(self, model: Any, roles: Roles) -> Method:
         """The method of maximum likelihood that a mixed-model library would use."""
         table = self.table if callable(self.data) else Table.of(self.data, self.options["task"])
         with precision("float64"):
-            program = as_model(model).bind(table, self._columns(model)).program()
+            schema = as_model(model).bind_roles(table, self._columns(model), roles)
+            program = schema.non_centred(True).program()
             linear = not isinstance(linear_structure(program), str)
         return (Grid if program.discrete else Conjugate if linear else Laplace)(calibrate=False)
 

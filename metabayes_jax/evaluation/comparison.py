@@ -26,6 +26,7 @@ from ..errors import (
     warn,
 )
 from ..model.function import as_model
+from ..model.protocol import Required
 from ..model.terms import Roles
 from . import splits
 from .candidates import DRIFT, NAIVE, Candidate, Fitter, candidates
@@ -41,6 +42,7 @@ def evaluate(
     task: Task | None = None,
     time: Hashable | None = None,
     attributes: Sequence[Hashable] = (),
+    shared: Sequence[str] = (),
     columns: Mapping[str, Any] | None = None,
     test: Any = None,
     shots: int | Iterable[int] = (1, 3, 5),
@@ -60,8 +62,8 @@ def evaluate(
     numbers of shots are scored on the same rows, and every task counts equally.
 
     Args:
-        model, data, task, time, attributes, columns, steps: As for `fit`. A sampler needs `test`.
-        test: The held-out tasks. Without it, `data` is cross-validated by task.
+        model, data, task, time, attributes, shared, columns, steps: As for `fit`.
+        test: The held-out tasks, which a sampler needs. Without it, `data` is cross-validated.
         shots: How many rows a held-out task adapts on; 0 is a cold start.
         methods: Maps a label to a method or a (model, method) pair. A method may be None, or
             a standard one by name: `MetaBayes`, `no pooling`, `complete pooling`,
@@ -81,7 +83,7 @@ def evaluate(
         The attribute `scores` has the scores of each row, and `horizons` those of each horizon.
     """
     shots, task = _checked_shots(shots), task_columns(task)
-    roles = Roles.of(time, attributes, task)
+    roles = Roles.of(time, attributes, task, shared)
     split = splits.default(time) if split is None else split
     require_choice("split", split, ("random", "first"))
     require_count("folds", folds, 2)
@@ -91,11 +93,17 @@ def evaluate(
     require_level(level)
     if callable(data) and test is None:
         raise DataError("A sampler cannot be cross-validated. Give the held-out tasks as test.")
-    compared = candidates(model, methods, roles, split)
+    table, known = Table.of(data if test is None else test, task), dict[int, Required]()
+
+    def required(model: Any) -> Required:
+        if id(model) not in known:
+            known[id(model)] = as_model(model).required_columns(table, columns, roles, target)
+        return known[id(model)]
+
+    compared = candidates(model, methods, roles, split, required)
     models = list({id(c.model): c.model for c in compared.values()}.values())
-    table = Table.of(data if test is None else test, task)
-    needed = [name for m in models for name in as_model(m).required_columns(table, columns, target)]
-    rows, random = splits.complete_rows(table, needed, roles), np.random.default_rng(seed)
+    rows, feeding = splits.usable_rows(table, [*map(required, models)])
+    random = np.random.default_rng(seed)
     times = None if time is None else splits.Times.of(table, time, rows)
     order, owner = splits.ordering(table, times, split, random)
     if test is None:
@@ -105,7 +113,7 @@ def evaluate(
         parts = [(None, rows)]
 
     def training(kept: Any) -> Any:
-        return data if kept is None else splits.subset(table, kept)
+        return data if kept is None else splits.subset(table, splits.beside(table, kept, feeding))
 
     notes: dict[Any, str] = {}
     with _noting(notes, None):
@@ -134,7 +142,7 @@ def evaluate(
     for fitter, cut, label in track(work, "Evaluating", transient=True, **bar):
         try:
             with _noting(notes, label):
-                results[label] += _scored(scorer, fitter, compared[label], cut)
+                results[label] += _scored(scorer, fitter, compared[label], cut, required)
         except (DataError, ModelError) as error:
             if label == next(iter(compared)) or not isinstance(compared[label].method, str):
                 raise
@@ -144,14 +152,13 @@ def evaluate(
 
 
 def _scored(
-    scorer: Scorer, fitter: Fitter, candidate: Candidate, cut: splits.Split
+    scorer: Scorer, fitter: Fitter, candidate: Candidate, cut: splits.Split, required: Any
 ) -> list[Scored]:
     if candidate.method not in NAIVE:
         return scorer(*fitter(*candidate), cut)
-    model, training = as_model(candidate.model), Table.of(fitter.data, fitter.options["task"])
-    target = model.required_columns(training, None, scorer.target)[0]
-    series = Series.of(training, target, fitter.roles.time)
-    naive = Naive(candidate.method == DRIFT, model.support() == "count", series)
+    (target,), *_, support = required(candidate.model)
+    series = Series.of(Table.of(fitter.data, fitter.options["task"]), target, fitter.roles.time)
+    naive = Naive(candidate.method == DRIFT, support == "count", series)
     return scorer.naive(naive, scorer.table.numbers(target).astype(float), cut)
 
 

@@ -13,7 +13,7 @@ from ..data.table import Table
 from ..predictive.prediction import target_argument
 from .candidates import timed
 from .naive import Naive, Series
-from .splits import Split, Times, subset
+from .splits import Split, Times, subset, with_targets_of
 
 _DRAWN_ROWS = 2**13  # rows whose draws are held at once
 
@@ -70,8 +70,11 @@ class Scorer:
     def _score(self, prior: Prior, fit_seconds: float, split: Split, shots: int) -> Scored:
         table, rows, learned = self.table, split.query(shots, self.queries), learned_of(prior)
         query, support = subset(table, rows), subset(table, split.support(shots))
+        if series := learned.program.series:
+            targets = [name for k in learned.program.targets for name in learned.schema.sources[k]]
+            support = with_targets_of(table, split.support(shots), rows, targets)
         options = {"level": self.level, "target": self.target, "seed": self.seed}
-        belief, adapting = timed(lambda: prior.adapt(support) if shots else prior)
+        belief, adapting = timed(lambda: prior.adapt(support) if shots or series else prior)
         predicted, predicting = timed(lambda: belief.predict(query, **options))
         predicted = predicted.loc[:, "n_rows":]
         log_prob = predicted["log_prob"].to_numpy(float)

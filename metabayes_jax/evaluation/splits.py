@@ -1,17 +1,18 @@
 """Which tasks are held out together, and which of their rows adapt and which are scored."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from ..data.encoding import learn_encoding, require_times
 from ..data.table import Table, by_row
 from ..data.tasks import Tasks
 from ..errors import DataError, count, listing, warn
 from ..model.function import as_model
-from ..model.terms import Roles
-from ..tabular.encoding import learn_encoding, require_times
+from ..model.protocol import Required
 
 
 class Split(NamedTuple):
@@ -113,10 +114,45 @@ def subset(table: Table, rows: np.ndarray) -> Any:
     return Tasks({k: v[rows] for k, v in table.source.items()}, sizes, table.ids[present])
 
 
-def complete_rows(table: Table, names: Iterable[Hashable], roles: Roles) -> np.ndarray:
+def usable_rows(table: Table, required: Sequence[Required]) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that can be scored, and those without a target that a time series still needs."""
+    targets = [name for found in required for name in found.targets]
+    features = [name for found in required for name in found.features]
+    if not any(found.series for found in required):
+        return _complete_rows(table, features + targets), np.zeros(0, int)
+    rows = _complete_rows(table, features)
+    feeding = np.any([_gaps(table, name) for name in targets], axis=0)
+    if not len(scored := rows[~feeding[rows]]):
+        raise DataError(f"No row has a value of {listing(targets)} to score.")
+    # A row with a missing feature is passed on too, so that the model's own error names it.
+    return scored, np.setdiff1d(np.arange(len(table)), scored)
+
+
+def beside(table: Table, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """`rows`, and those of `others` that are in the same tasks."""
+    return np.union1d(rows, others[np.isin(table.owner[others], table.owner[rows])])
+
+
+def with_targets_of(table: Table, given: np.ndarray, asked: np.ndarray, targets: Any) -> Any:
+    """Every row of the tasks of `asked`, but with targets only at the rows `given`."""
+    rows = beside(table, asked, np.arange(len(table)))
+    kept, data = np.isin(rows, given), subset(table, rows)
+    hidden = {k: np.where(kept, table.numbers(k)[rows].T, np.nan).T for k in targets if k in table}
+    if isinstance(data, Tasks):
+        return replace(data, columns={**data.columns, **hidden})
+    data = data.copy()
+    for name, values in hidden.items():
+        data[name] = values
+    return data
+
+
+def _gaps(table: Table, name: Hashable) -> np.ndarray:
+    return by_row(np.asarray(pd.isna(table.column(name))))
+
+
+def _complete_rows(table: Table, names: Iterable[Hashable]) -> np.ndarray:
     """The rows that every method can use. The rest are counted in a warning."""
-    names = [*names, *roles.attributes]
-    gaps = {name: by_row(np.asarray(pd.isna(table.column(name)))) for name in names}
+    gaps = {name: _gaps(table, name) for name in names}
     missing = np.any([table.owner < 0, *gaps.values()], axis=0)
     if missing.any():
         incomplete = [name for name in gaps if gaps[name].any()]

@@ -25,7 +25,7 @@ class GaussianBelief(NamedTuple):
     """A Gaussian posterior under each Gaussian of the prior, on the same axes.
 
     Attributes:
-        log_importance: Weights that correct the mixture's `points` to the true posterior.
+        log_importance: Weights that correct points of the Gaussians to the true posterior.
         from_written: Whether to use draws from the written prior instead, for a task with no rows.
     """
 
@@ -47,7 +47,7 @@ def whitened_density(
         z = mean + scale(root, u)
         likelihood = task_log_likelihood(program, program.values(z, phi), rows)
         if not written:
-            return likelihood - u @ u / 2
+            return likelihood - u @ u / 2 + program.log_kept_ratio(z, phi)
         diagonal = root if root.ndim == 1 else jnp.diag(root)
         return likelihood + program.log_prior(z, phi) + jnp.log(diagonal * np.sqrt(2 * np.pi)).sum()
 

@@ -1,6 +1,7 @@
-"""The Laplace approximation at a task's mode, corrected by importance sampling."""
+"""The Laplace approximation at a task's mode, corrected by importance sampling or quadrature."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,61 +11,88 @@ from jax.lax import stop_gradient
 from jax.scipy.special import logsumexp
 
 from ..data.tasks import Rows
-from ..kernels.newton import Mode, find_mode, laplace_evidence
+from ..kernels.newton import Mode, differentiable, find_mode, laplace_evidence, quadrature_evidence
 from ..model.program import Program
+from ..model.series import map_points
 from ..priors.gaussian import GaussianPrior, Gaussians
 from .gaussian import GaussianBelief, conflict, needs_written, whitened_density
+from .importance import Sample
 from .results import Adapted
 
 POINTS = 1024
 _MISSED = 0.01  # nats of a written prior's mass that the points may miss
+_WORTH_REPAIR, _POOR = 100, 20  # effective sample sizes
+_SOLVER_STEP = 3.0  # in prior SDs: much further, an ODE may be too stiff to solve
 
 
-def posterior(program: Program, prior: GaussianPrior, rows: Rows) -> Adapted:
+def posterior(program: Program, prior: GaussianPrior, rows: Rows, repair: bool = False) -> Adapted:
     flat, phis = prior.flat(), prior.flat_params()
-    density = partial(whitened_density, program, rows, written=prior.written)
 
     def approximate(*gaussian: Array) -> tuple[Mode, Array, Array]:
-        mode = find_mode(density(*gaussian), jnp.zeros(program.size))
+        mode = _mode(program, prior.written, rows, *gaussian)
         factor = jnp.linalg.cholesky(mode.covariance)
         evidence = mode.value + jnp.log(jnp.diag(factor)).sum()
         finite = jnp.isfinite(evidence)
         return mode, jnp.where(finite, evidence, -jnp.inf), jnp.where(finite, factor, 0.0)
 
+    def log_joint(i: Array, u: Array) -> Array:
+        gaussian = flat.mean[i], flat.root[i], phis[i]
+        density = whitened_density(program, rows, *gaussian, written=prior.written)
+        return flat.log_weights[i] + density(u)
+
     modes, evidence, factors = prior.map(approximate)
-    log_evidence = logsumexp(flat.log_weights + evidence)
-    whitened = Gaussians(flat.log_weights + evidence - log_evidence, modes.position, factors)
-
-    def log_ratio(i: Array, standard: Array) -> Array:
-        u = modes.position[i] + factors[i] @ standard
-        exact = density(flat.mean[i], flat.root[i], phis[i])(u)
-        return exact - modes.value[i] + standard @ standard / 2
-
-    which, standard, log_weights = whitened.points(POINTS)
-    ratios = jax.vmap(log_ratio)(which, standard)
-    log_weights = jnp.where(jnp.isnan(ratios), -jnp.inf, log_weights + ratios)
-    correction = logsumexp(log_weights)
-    log_evidence += jnp.where(jnp.isfinite(correction), correction, 0.0)
-    mean = flat.mean + jnp.einsum("cij,cj->ci", flat.root, modes.position)
+    approximation = logsumexp(flat.log_weights + evidence)
+    at_modes = Gaussians(flat.log_weights + evidence - approximation, modes.position, factors)
+    sample = Sample.of(target := partial(map_points, program, rows, log_joint), at_modes, POINTS)
+    whitened, log_weights = sample = sample.repaired(target) if repair else sample
+    sampled = logsumexp(log_weights)
+    log_evidence = jnp.where(jnp.isfinite(sampled), sampled, approximation)
+    mean = flat.mean + jnp.einsum("cij,cj->ci", flat.root, whitened.mean)
     belief = GaussianBelief(
-        *prior.split(Gaussians(whitened.log_weights, mean, flat.root @ factors)),
-        # Truncated importance sampling: no weight is over 1 / sqrt(n), which bounds the variance.
-        jax.nn.log_softmax(jnp.minimum(log_weights - correction, -np.log(POINTS) / 2)),
+        *prior.split(Gaussians(whitened.log_weights, mean, flat.root @ whitened.root)),
+        log_weights - sampled,
         # With no rows the evidence is 1, so any other value is prior mass that the points missed.
         needs_written(program, prior, rows, ~(jnp.abs(log_evidence) < _MISSED)),
     )
+    used = True if belief.from_written is None else ~belief.from_written
     flags = {
         "impossible": ~jnp.isfinite(log_evidence),
-        "unconverged": jnp.exp(whitened.log_weights) @ modes.converged < 0.5,
-        "conflict": conflict(prior, whitened.log_weights, (modes.position**2).sum(axis=1)),
+        "unconverged": jnp.exp(at_modes.log_weights) @ modes.converged < 0.5,
+        "conflict": conflict(prior, at_modes.log_weights, (modes.position**2).sum(axis=1)),
+        "repair": used & (sample.size < _WORTH_REPAIR),
+        "poor sample": used & (sample.size < _POOR),
     }
     return Adapted(belief, log_evidence, flags)
 
 
 def evidence(
-    program: Program, rows: Rows, mean: Array, root: Array, phi: Array
+    program: Program, nodes: int, rows: Rows, mean: Array, root: Array, phi: Array
 ) -> tuple[Array, Array]:
-    """The uncorrected log-evidence, differentiable through the mode; and the curvature there."""
-    fixed = whitened_density(program, rows, *stop_gradient((mean, root, phi)))
-    mode = find_mode(fixed, jnp.zeros_like(mean))
-    return laplace_evidence(whitened_density(program, rows, mean, root, phi), mode)
+    """The log-evidence by `nodes` on each axis, differentiable through the mode; and the
+    curvature there.
+    """
+    mode = _find(program, False, rows, *stop_gradient((mean, root, phi)))
+    density = whitened_density(program, rows, mean, root, phi)
+    return (
+        quadrature_evidence(density, mode, nodes) if nodes > 1 else laplace_evidence(density, mode)
+    )
+
+
+def _find(program: Program, written: bool, rows: Rows, *gaussian: Array) -> Mode:
+    density = whitened_density(program, rows, *gaussian, written=written)
+    longest = _SOLVER_STEP if program.analysis.has_solver else np.inf
+    return find_mode(density, jnp.zeros(program.size), longest)
+
+
+_mode = jax.custom_jvp(_find, nondiff_argnums=(0, 1))
+
+
+@_mode.defjvp
+def _mode_derivative(program: Program, written: bool, primals: Any, tangents: Any) -> Any:
+    """Reverse mode cannot pass through the search for the mode."""
+    mode = _mode(program, written, *primals)
+
+    def moved(*given: Any) -> Mode:
+        return differentiable(whitened_density(program, *given, written=written), mode)[0]
+
+    return mode, jax.jvp(moved, primals, tangents)[1]

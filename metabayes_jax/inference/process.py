@@ -165,7 +165,7 @@ def posterior(
 ) -> Posterior:
     """`rows` are in time order. `tail` is the prior weight of much wider coefficients."""
     columns, seen = rows.columns, rows.real
-    level_mean, crossed, nested = process.level_effects(levels, columns)
+    level_mean, crossed, nested = process.level_effects(weights, levels, columns)
     shared, beyond, left_out = process.extrapolation(columns)
     observed = observe(process, rows, working, crossed + left_out)
     offset = shared @ weights.mean + level_mean
@@ -209,7 +209,7 @@ def coefficients(
         unseen = jnp.array([label.levels for label in terms.labels])
         at["labels"] = jnp.where(groups | ~known, unseen, at["labels"])
     at |= {name: known * matrix(at, name) for name in ("attributes", "means")}
-    level_mean, _, nested = process.level_effects(levels, at)
+    level_mean, _, nested = process.level_effects(weights, levels, at)
     linear = process.linear_design(unit[:, :own], at)
     linear = jnp.pad(linear, [(0, 0), (0, len(weights.mean) - linear.shape[1])])
     spread = jnp.exp(process.scale_prior.power * process.log_scale(at)[0])

@@ -21,9 +21,11 @@ from numpyro.infer.util import log_density
 from ..data.tasks import Rows
 from ..distributions import plain
 from ..errors import ModelError
+from ..kernels.descent import descend
 from ..kernels.newton import find_mode
 from ..model.likelihood import task_log_likelihood
 from ..model.program import Program
+from ..model.series import map_points
 from ..model.sites import tracing
 from ..priors.gaussian import GaussianPrior, Gaussians, scale
 from .gaussian import GaussianBelief, conflict, needs_written, whitened_density
@@ -90,16 +92,34 @@ class GuideFit:
         )
         svi = SVI(model, guide, optimizer, loss)
         with tracing():
-            fitted, _ = jax.lax.scan(
-                lambda s, _: svi.stable_update(s), svi.init(key), length=self.steps
-            )
-            mean, root = _guide_moments(guide, svi.get_params(fitted), key, diagonal)
+            params = _optimised(svi, optimizer, self.steps, key)
+            mean, root = _guide_moments(guide, params, key, diagonal)
         return start + scale(unit, mean), scale(unit, root)
+
+
+def _optimised(svi: Any, optimizer: Any, steps: int, key: Array) -> Any:
+    """The guide's params after `SVI.stable_update`, which itself gives a line search too little."""
+
+    def step(carry: Any, _: None) -> Any:
+        (params, state), (key, now) = carry[0], jax.random.split(carry[1])
+
+        def loss(params: Any) -> Array:
+            return svi.loss.loss(now, svi.constrain_fn(params), svi.model, svi.guide)
+
+        value, gradient = jax.value_and_grad(loss)(params)
+        moved = descend(optimizer.update, loss, value, gradient, params, state)
+        finite = jnp.isfinite(value + optax.tree.norm(gradient))
+        return (optax.tree.where(finite, moved, carry[0]), key), None
+
+    first = svi.init(key)
+    params = svi.optim.get_params(first.optim_state)
+    start = (params, optimizer.init(params)), first.rng_key
+    return svi.constrain_fn(jax.lax.scan(step, start, length=steps)[0][0][0])
 
 
 def _precondition(density: Any, prior_root: Array, mean_field: bool) -> tuple[Array, Array]:
     """The Laplace approximation. For a mean-field guide, it keeps the model's own axes."""
-    mode = find_mode(density, jnp.zeros(len(prior_root)))
+    mode = jax.lax.stop_gradient(find_mode(density, jnp.zeros(len(prior_root))))
     factor = jnp.linalg.cholesky(mode.covariance)
     if mean_field:
         whiten = jnp.linalg.inv(prior_root)
@@ -164,6 +184,7 @@ class FittedGuide(NamedTuple):
     elbo: Array
     log_evidence: Array
     ratio_sd: Array
+    log_importance: Array
 
 
 class Expectations(NamedTuple):
@@ -193,14 +214,17 @@ def posterior(
     mean, root = jnp.nan_to_num(guides.mean), jnp.nan_to_num(guides.root)
     moved = flat.mean + jax.vmap(scale)(flat.root, mean)
     found = Gaussians(joint - logsumexp(joint), moved, jax.vmap(scale)(flat.root, root))
-    if not prior.written:  # with no rows the answer is known, whatever the guide
+    if (
+        not prior.written and not program.kept
+    ):  # with no rows the answer is known, whatever the guide
         found = jax.tree.map(partial(jnp.where, rows.real.any()), found, flat)
     from_written = needs_written(program, prior, rows, ~(guides.ratio_sd[0] < _POOR_FIT))
     flags = {
         "impossible": ~finite.any(),
         "conflict": conflict(prior, found.log_weights, (mean**2).sum(axis=1)),
     }
-    belief = GaussianBelief(*prior.split(found), from_written=from_written)
+    importance = None if flat.diagonal else guides.log_importance[jnp.argmax(joint)]
+    belief = GaussianBelief(*prior.split(found), importance, from_written)
     return Adapted(belief, logsumexp(evidence), flags)
 
 
@@ -212,8 +236,11 @@ def expectations(
     z, standard, weights = _quadrature(centre, factor, key)
 
     def expected(z: Array, phi: Array) -> Array:
-        each = jax.vmap(lambda z: task_log_likelihood(program, program.values(z, phi), rows))
-        return weights @ each(z)
+        def one(z: Array) -> Array:
+            likelihood = task_log_likelihood(program, program.values(z, phi), rows)
+            return likelihood + program.log_kept_ratio(z, phi)
+
+        return weights @ map_points(program, rows, one, z)
 
     scores, gradient = jax.grad(expected, (0, 1))(z, phi)
     curvature = -jax.hessian(expected, 1)(z, phi) if 0 < len(phi) <= NEWTON_PARAMS else None
@@ -229,12 +256,11 @@ def _fit_guide(
     mean, root = svi.run(density, gaussian[1], key)
     (u, standard, weights), diagonal = _quadrature(mean, root, key), root.ndim == 1
     log_det = jnp.log(root).sum() if diagonal else jnp.linalg.slogdet(root)[1]
-    densities = jax.vmap(density)(u) + log_det
+    densities = map_points(program, rows, density, u) + log_det
     elbo, ratios = weights @ densities + program.size / 2, densities + (standard**2).sum(1) / 2
     ratio_sd = jnp.sqrt(weights @ (ratios - weights @ ratios) ** 2)
-    return FittedGuide(
-        mean, root, elbo, elbo if diagonal else logsumexp(ratios, b=weights), ratio_sd
-    )
+    evidence = elbo if diagonal else logsumexp(ratios, b=weights)
+    return FittedGuide(mean, root, elbo, evidence, ratio_sd, ratios + jnp.log(weights) - evidence)
 
 
 def _quadrature(mean: Array, root: Array, key: Array) -> tuple[Array, Array, Array]:

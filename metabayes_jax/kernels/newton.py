@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from .sweep import log_determinant, sweep
@@ -43,8 +44,11 @@ def invert(curvature: Array) -> tuple[Array, Array]:
     return -swept, log_determinant(pivots)
 
 
-def find_mode(log_density: Callable[[Array], Array], start: Array) -> Mode:
-    """Newton's method. A step that lowers the density is shortened (backtracking)."""
+def find_mode(log_density: Callable[[Array], Array], start: Array, longest: float = np.inf) -> Mode:
+    """Newton's method. A step that lowers the density is shortened (backtracking).
+
+    No step moves a coordinate by more than `longest`.
+    """
     eps = jnp.finfo(start.dtype).eps
     # At a logit of exactly 0, the derivatives of NumPyro's Bernoulli are wrong.
     start += 1e-4 * jnp.cos(jnp.arange(len(start), dtype=start.dtype))
@@ -61,6 +65,8 @@ def find_mode(log_density: Callable[[Array], Array], start: Array) -> Mode:
             (best, at, direction, gain, covariance),
         )
         length = jnp.where(better, jnp.minimum(4 * length, 1.0), length / 4)
+        if longest < np.inf:
+            length = jnp.minimum(length, longest / jnp.abs(kept[2]).max())
         return i + 1, kept[1] + length * kept[2], length, kept
 
     def unfinished(carry: Any) -> Array:
@@ -74,8 +80,8 @@ def find_mode(log_density: Callable[[Array], Array], start: Array) -> Mode:
     return Mode(position, value, covariance, gain < 1e-2)
 
 
-def laplace_evidence(log_density: Callable[[Array], Array], mode: Mode) -> tuple[Array, Array]:
-    """`log` of the integral of `exp(log_density)` over `(2 pi)^(k/2)`, and the curvature.
+def differentiable(log_density: Callable[[Array], Array], mode: Mode) -> tuple[Mode, Array, Array]:
+    """The mode, with the curvature there and its log-determinant, by the implicit function theorem.
 
     Find `mode` under `stop_gradient`. One more Newton step carries its derivative.
     """
@@ -83,5 +89,24 @@ def laplace_evidence(log_density: Callable[[Array], Array], mode: Mode) -> tuple
     u = mode.position + mode.covariance @ (gradient - jax.lax.stop_gradient(gradient))
     value, _, curvature = expand(log_density, u)
     inverse, log_det = invert(jax.lax.stop_gradient(curvature))
-    change = jnp.vdot(inverse, curvature - jax.lax.stop_gradient(curvature))
-    return value - (log_det + change) / 2, curvature
+    change = curvature - jax.lax.stop_gradient(curvature)
+    moved = Mode(u, value, inverse - inverse @ change @ inverse, mode.converged)
+    return moved, curvature, log_det + jnp.vdot(inverse, change)
+
+
+def laplace_evidence(log_density: Callable[[Array], Array], mode: Mode) -> tuple[Array, Array]:
+    """`log` of the integral of `exp(log_density)` over `(2 pi)^(k/2)`, and the curvature."""
+    mode, curvature, log_det = differentiable(log_density, mode)
+    return mode.value - log_det / 2, curvature
+
+
+def quadrature_evidence(
+    log_density: Callable[[Array], Array], mode: Mode, nodes: int
+) -> tuple[Array, Array]:
+    """The same by adaptive Gauss-Hermite quadrature, with `nodes` on each axis."""
+    mode, curvature, log_det = differentiable(log_density, mode)
+    (points, weights), k = np.polynomial.hermite_e.hermegauss(nodes), len(curvature)
+    grid = np.indices([nodes] * k).reshape(k, -1).T
+    log_weights = (np.log(weights / weights.sum()) + points**2 / 2)[grid].sum(axis=1)
+    u = mode.position + points[grid] @ jnp.linalg.cholesky(mode.covariance).T
+    return jax.nn.logsumexp(log_weights + jax.vmap(log_density)(u)) - log_det / 2, curvature

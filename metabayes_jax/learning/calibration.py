@@ -45,6 +45,8 @@ def calibrate(
         inflated = prior.body.root * np.sqrt(1 + 2 / max(n - 1, 2 / 3))
         prior = prior._replace(body=prior.body._replace(root=inflated))
     prior = tails.add_tails(program, prior, estimate.unit, n, estimate.low_rank)
+    body, wide = (part.standard_in_last(program.kept_size) for part in (prior.body, prior.tails))
+    prior = prior._replace(body=body, tails=wide)
     return tails.limit_weights(program, prior, training.tasks, closed_form)
 
 
@@ -72,6 +74,10 @@ def _averaged(
     each = [likelihood.form.gaussians(likelihood.scaling, theta) for theta in thetas]
     body, phis = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
     body = body._replace(log_weights=body.log_weights - np.log(draws))
+    if prior.effects is not None:
+        unit = likelihood.scaling.unit[:, : likelihood.form.size]
+        effects = np.stack([likelihood.form.effects(theta) @ unit.T for theta in thetas])
+        prior = prior._replace(effects=prior.effects._replace(draws=effects))
     return prior._replace(body=body, param_draws=phis if phis.size else None)
 
 

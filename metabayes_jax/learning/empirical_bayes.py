@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import DataError, ModelError, warn
-from ..priors.gaussian import GaussianPrior
+from ..priors.gaussian import Effects, GaussianPrior
 from ..runtime.devices import epsilon
 from ..runtime.loop import Control, Run
+from .bfgs import definite_inverse
+from .effects import FIRST_SD, Attributes
 from .fisher_scoring import FisherScoring
 from .marginal import MAX_HESSIAN, Evidence, MarginalLikelihood
 from .training import Training
 
-_STEPS = 500
+_STEPS, _EM_STEPS = 500, 50
 MAX_PARAMS = 4000
 UNCONVERGED = "The fit of the prior did not converge. Check the model, or give it more steps."
 
@@ -47,17 +49,29 @@ def estimate_prior(
             f"The model has {len(scaling.params):,} shared parameters; this method takes "
             f"{MAX_PARAMS:,}. Use Variational."
         )
+    if form.attributes:
+        if form.length + len(scaling.params) > MAX_HESSIAN or not form.size:
+            raise ModelError(
+                f"The attributes make {form.attributes * form.size:,} effects, one for each column "
+                f"or level and each latent with a learned prior. There must be some, and at most "
+                f"{MAX_HESSIAN} parameters in all."
+            )
+        scaling = scaling._replace(effect_sd=np.full((form.attributes, form.size), FIRST_SD))
+        likelihood = replace(likelihood, scaling=scaling)
     single, half = form._replace(components=1), 0.5 * np.eye(form.size)[None]
     phi = scaling.params if scaling.start is None else scaling.start
     theta = single.pack(scaling, np.zeros((1, form.size)), half, phi)
     with np.errstate(all="ignore"):
-        if form.components > 1:
+        if form.components > 1 and form.size:
             theta = _maximise(replace(likelihood, form=single), theta, steps).carry.position
             theta = _split(likelihood, *single.unpack(scaling, theta)[1:])
         result = _maximise(likelihood, theta, steps, training)
         if fallback and not result.converged and len(result.objective) < steps:
             again = replace(likelihood, evidence=fallback)
             return estimate_prior(again, replace(training, checkpoint=None))
+        effects = None
+        if training.attributes:
+            likelihood, result, effects = _shrink(likelihood, result, training.attributes, steps)
         totals = likelihood.totals(theta := result.carry.position)
     if (ratio := float(max(totals.variance_ratio / totals.rows, 0))) > epsilon() ** -0.75:
         raise collapsed_noise()
@@ -65,14 +79,35 @@ def estimate_prior(
         warn(UNCONVERGED)
     info = result.info() | {"log_evidence": float(totals.log_evidence), "variance_ratio": ratio}
     variances = np.linalg.svd(form.unpack(scaling, theta)[2], compute_uv=False) ** 2
-    singular = variances.min(axis=1) * ratio * scaling.task_size <= 1e-5 * variances.sum(axis=1)
+    singular = variances.min(
+        axis=1, initial=np.inf
+    ) * ratio * scaling.task_size <= 1e-5 * variances.sum(axis=1)
     if singular.any() and not form.calibrate:
         info["notes"] = [
             "The prior is at the boundary: in some direction the tasks do not differ at all. "
             "Intervals will be too narrow there; calibrate=True allows for that."
         ]
     components, phi = form.gaussians(scaling, theta)
-    return Estimate(GaussianPrior.of(phi, components), info, scaling.unit, likelihood, theta)
+    prior = GaussianPrior.of(phi, components)._replace(effects=effects)
+    return Estimate(prior, info, scaling.unit, likelihood, theta)
+
+
+def _shrink(
+    likelihood: MarginalLikelihood, result: Run, attributes: Attributes, steps: int
+) -> tuple[MarginalLikelihood, Run, Effects]:
+    """Estimate the effects' prior SDs under Laplace's approximation, and fit again with those."""
+    form, theta, at = likelihood.form, result.carry.position, likelihood.form.of_effects
+    sd, effects = likelihood.scaling.effect_sd, form.effects(theta).ravel()
+    precision = definite_inverse(definite_inverse(likelihood.curvature(theta))[at, at])
+    information, score = precision - np.diag(sd.ravel() ** -2.0), precision @ effects
+    for _ in range(_EM_STEPS):
+        covariance = definite_inverse(information + np.diag(sd.ravel() ** -2.0))
+        sd = attributes.prior_sd((covariance @ score).reshape(sd.shape), covariance, form.calibrate)
+    likelihood = replace(likelihood, scaling=likelihood.scaling._replace(effect_sd=sd))
+    result = likelihood.optimiser(reuse_hessian=True).maximise(theta, steps)
+    theta, unit = result.carry.position, likelihood.scaling.unit[:, : form.size]
+    covariance = definite_inverse(likelihood.curvature(theta))[at, at]
+    return likelihood, result, attributes.estimate(form.effects(theta), covariance, sd, unit)
 
 
 def _maximise(
@@ -90,7 +125,7 @@ def _maximise(
     # An SD that the subsample cannot tell from zero may still be positive.
     least_sd = 0.5 * (scaling.task_size**2 * subsample.tasks) ** -0.25
     theta = form.at_least(first.maximise(theta, steps).carry.position, least_sd)
-    if form.components == 1 and len(theta) <= MAX_HESSIAN:
+    if form.components == 1 and len(theta) <= MAX_HESSIAN and not (form.attributes or form.kept):
         return FisherScoring(likelihood, subsample, theta, least_sd).maximise(steps, control)
     optimiser = replace(likelihood.optimiser(reuse_hessian=True), curvature=subsample.curvature)
     return optimiser.maximise(theta, steps, control)

@@ -12,11 +12,14 @@ import optax
 from jax import Array
 from jax.tree_util import Partial
 
+from ..data.series import TIME
 from ..data.tasks import Ragged, Rows
 from ..errors import DataError, ModelError
 from ..kernels.axes import take
+from ..kernels.descent import descend
 from ..runtime.devices import gather, is_joint, mesh_devices, span, task_sharding, total
 from ..runtime.loop import Advance, Run, run
+from .pooling import sample_rows
 from .training import Training
 
 _POOLED_ROWS = 2048
@@ -37,7 +40,8 @@ class Episodes:
     """How episodes are cut.
 
     A fixed task gives random rows, keeping at least one to query. A sampled task gives its
-    first `shots` rows as support and the next `queries` as query.
+    first `shots` rows as support and the next `queries` as query. So does a time series, which
+    stays whole in both, with the other targets masked.
     """
 
     shots: int
@@ -52,7 +56,15 @@ class Episodes:
                 f"{self.shots} shots. Return more rows, or lower shots."
             )
         stop = self.shots + self.queries
+        if TIME in rows.columns:
+            return self._first_and_next(rows.at(jnp.argsort(rows.columns[TIME])))
         return Episode(rows.at(slice(self.shots)), rows.at(slice(self.shots, stop)))
+
+    def _first_and_next(self, rows: Rows) -> Episode:
+        rank = rows.real.cumsum(axis=-1)
+        shots = (rank[..., -1:] - 1).clip(max=self.shots)
+        query = (rank > shots) & (rank <= shots + self.queries)
+        return Episode(rows.masked(rank <= shots), rows.masked(query))
 
     def from_tasks(self, tasks: Ragged, shape: tuple[int, ...], seed: Any) -> Episode:
         """Episodes led by `shape`, the same however the tasks are split among processes."""
@@ -60,6 +72,16 @@ class Episodes:
         chosen = random.integers(n, size=shape) - first
         mine = (chosen >= 0) & (chosen < len(tasks))
         chosen = np.where(mine, chosen, 0)
+        if tasks.series is None:
+            episode = self._of_random_rows(tasks, chosen, random)
+        else:
+            whole = tasks.first(self.shots + self.queries).rectangular()
+            episode = self._first_and_next(whole.at(chosen))
+        if not is_joint():
+            return episode
+        return total(jax.tree.map(lambda x: (x.T * mine.T).T.astype(x.dtype), episode))
+
+    def _of_random_rows(self, tasks: Ragged, chosen: np.ndarray, random: Any) -> Episode:
         sizes, width = tasks.sizes[chosen][..., None], self.shots + self.queries
         # Stratified sampling: one row from each of `width` equal parts of the task, shuffled. Rows
         # never repeat, and the cost does not grow with the task.
@@ -75,16 +97,15 @@ class Episodes:
             return tasks.rows.at(tasks.starts[chosen][..., None] + offsets).masked(real)
 
         support, query = np.arange(self.shots), shots + np.arange(self.queries)
-        episode = Episode(part(support, support < shots), part(query, query < used))
-        if not is_joint():
-            return episode
-        return total(jax.tree.map(lambda x: (x.T * mine.T).T.astype(x.dtype), episode))
+        return Episode(part(support, support < shots), part(query, query < used))
 
 
 def pooled_rows(training: Training) -> Rows:
-    """Rows of random tasks as one task, the same on every process."""
+    """Rows of random tasks as one task, or a few time series; the same on every process."""
     tasks = training.tasks
     n = int(np.clip(_POOLED_NUMBERS // tasks.rows.row_size, 16, _POOLED_ROWS))
+    if tasks.series:
+        return sample_rows(tasks, n)
     rows = Episodes(0, 1, n).from_tasks(tasks, (n,), training.seed).query
     return rows.at((slice(None), 0))
 
@@ -166,7 +187,7 @@ def train(
     training stops after `patience` worse blocks.
     """
     sampler, tasks, n = training.sampler, training.tasks, episodes.tasks_per_step
-    if sampler is None and gather(tasks.sizes.max()).max() < 2:
+    if sampler is None and gather(tasks.counts.max()).max() < 2:
         raise DataError("Training on episodes needs tasks of at least two rows.")
     per_step = n * (episodes.shots + episodes.queries) * tasks.rows.row_size
     block = int(np.clip(_BLOCK_NUMBERS // per_step, 1, block))
@@ -241,7 +262,7 @@ def _steps(
     def step(i: Array, carry: Any) -> Any:
         (weights, state), losses = carry
         value, gradient = jax.value_and_grad(mean_loss)(weights, i)
-        updates, state = update(gradient, state, weights)
-        return (optax.apply_updates(weights, updates), state), losses.at[i].set(value)
+        moved = descend(update, partial(mean_loss, i=i), value, gradient, weights, state)
+        return moved, losses.at[i].set(value)
 
     return jax.lax.fori_loop(0, length, step, (current, jnp.zeros(block)))

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..model.program import Program
 from ..priors.gaussian import FULL_RANK, Gaussians
 from .separation import log_f
+from .training import Training
 
 SD_SCALE = 0.5  # of the half-Cauchy prior on each SD between tasks
 MEAN_SCALE = 5.0  # of the Cauchy prior on each mean
@@ -34,6 +36,7 @@ class Scaling(NamedTuple):
         origin_slope: How the best origin moves with the params, as an intercept does with the slope
             of an uncentred feature. Means are measured from the origin so moved.
         start: Where the params start, if not at `params`.
+        effect_sd: Of the normal prior on each attribute's effect on each latent.
     """
 
     origin: Any
@@ -48,25 +51,55 @@ class Scaling(NamedTuple):
     contrasts: Any = None
     origin_slope: Any = None
     start: Any = None
+    effect_sd: Any = None
 
     def shifts(self, means: Any, phi: Any) -> Any:
         """From the origin, in the latents' own units."""
         moved = 0.0 if self.origin_slope is None else self.origin_slope @ (phi - self.params)
-        return means @ self.unit.T + moved
+        return means @ self.unit[:, : means.shape[1]].T + moved
 
 
 class Parameterisation(NamedTuple):
-    """The vector `theta`: logits of the weights, a block for each component, then `phi`.
+    """The vector `theta`: logits of the weights, a block for each component, effects, `phi`.
 
     A block is the mean, the diagonal and the entries below it. For maximum likelihood those
     are a plain triangular factor, which can reach a singular covariance. When calibrating they
     are log SDs and a correlation's factor, and the mean is scaled by the SDs, a non-centred
     parameterisation.
+
+    Attributes:
+        size: The number of latents whose prior is learned.
+        kept: The number of further ones, which stay standard normal.
+        attributes: The number of columns that move the means.
+        program: If it has shared sites, whose written priors are then part of the hyperprior.
     """
 
     size: int
     components: int
     calibrate: bool
+    kept: int = 0
+    attributes: int = 0
+    program: Program | None = None
+
+    @classmethod
+    def of(
+        cls, program: Program, training: Training, components: int, calibrate: bool
+    ) -> "Parameterisation":
+        columns = len(training.attributes.owner) if training.attributes else 0
+        kept, shares = program.kept_size, program if program.shared_sites else None
+        return cls(program.size - kept, components, calibrate, kept, columns, shares)
+
+    @property
+    def has_hyperprior(self) -> bool:
+        return bool(self.calibrate or self.attributes or self.program)
+
+    @property
+    def of_effects(self) -> slice:
+        return slice(self.length - self.attributes * self.size, self.length)
+
+    def effects(self, theta: Any) -> Any:
+        """In standard units, led by (column, latent)."""
+        return theta[self.of_effects].reshape(self.attributes, self.size)
 
     @property
     def below(self) -> tuple[Any, ...]:
@@ -79,7 +112,7 @@ class Parameterisation(NamedTuple):
     @property
     def length(self) -> int:
         """Of `theta` without `phi`."""
-        return self.components * (self.block + 1) - 1
+        return self.components * (self.block + 1) - 1 + self.attributes * self.size
 
     def pack(
         self, scaling: Scaling, means: np.ndarray, factors: np.ndarray, phi: Any
@@ -91,13 +124,14 @@ class Parameterisation(NamedTuple):
             means = means / _mean_unit(sd**2, scaling)
             factors, diagonal = factors / diagonal[..., None], np.log(sd)
         blocks = np.hstack([means, diagonal, factors[:, *self.below]])
-        return np.concatenate([np.zeros(self.components - 1), blocks.ravel(), phi])
+        logits, effects = np.zeros(self.components - 1), np.zeros(self.attributes * self.size)
+        return np.concatenate([logits, blocks.ravel(), effects, phi])
 
     def unpack(self, scaling: Scaling, theta: Any, xp: Any = np) -> tuple[Any, Any, Any, Any]:
         """Log-weights, means and triangular factors in standard units, and `phi`."""
         n, first, last = self.size, self.components - 1, self.length
         logits = xp.concatenate([xp.zeros(1, theta.dtype), theta[:first]])
-        blocks = theta[first:last].reshape(self.components, -1)
+        blocks = theta[first : self.of_effects.start].reshape(self.components, self.block)
         means, diagonal, identity = blocks[:, :n], blocks[:, n : 2 * n], np.eye(n, dtype=bool)
         source = np.zeros((n, n), int)
         source[self.below] = 2 * n + np.arange(len(self.below[0]))
@@ -115,32 +149,47 @@ class Parameterisation(NamedTuple):
         """`theta` with no diagonal entry of a plain factor nearer to zero than `sd`."""
         place = np.arange(len(theta)) - (self.components - 1)
         diagonal = (place >= 0) & (place < self.components * self.block)
-        diagonal &= place % self.block // self.size == 1
+        diagonal &= place % max(self.block, 1) // max(self.size, 1) == 1
         return np.where(diagonal & (abs(theta) < sd) & (not self.calibrate), sd, theta)
 
     def gaussians(self, scaling: Scaling, theta: Any, xp: Any = np) -> tuple[Gaussians, Any]:
         """The prior that `theta` stands for, in the latents' own units; and `phi`."""
         log_weights, means, factors, phi = self.unpack(scaling, theta, xp)
+        if self.kept:
+            after = (0, self.kept)
+            factors = xp.pad(factors, [(0, 0), after, after])
+            factors += np.diag(np.arange(self.size + self.kept) >= self.size)
         mean = scaling.origin + scaling.shifts(means, phi)
         return Gaussians(log_weights, mean, scaling.unit @ factors), phi
 
     def log_hyperprior(self, scaling: Scaling, theta: Array) -> Array:
-        """The log-density of `theta` when calibrating, up to a constant."""
+        """The log-density of `theta`, up to a constant."""
+        found = self._calibrating(scaling, theta) if self.calibrate else jnp.zeros(())
+        if self.attributes:
+            found -= ((self.effects(theta) / scaling.effect_sd) ** 2).sum() / 2
+        if self.program:
+            found += self.program.log_shared_prior(theta[self.length :])
+        return found
+
+    def _calibrating(self, scaling: Scaling, theta: Array) -> Array:
         log_weights, means, factors, phi = self.unpack(scaling, theta, jnp)
         variance = (factors**2).sum(axis=2)
         # Half-Cauchy on each SD, times a half-normal of scale `max_sd`; with the Jacobian.
         on_sd = jnp.log(variance) / 2 - jnp.log1p(variance / SD_SCALE**2)
-        on_sd -= variance / scaling.max_sd**2 / 2
+        on_sd -= variance / scaling.max_sd[: self.size] ** 2 / 2
         on_mean = jnp.log(_mean_unit(variance, scaling)) - jnp.log1p((means / MEAN_SCALE) ** 2)
         partial_variance = jnp.diagonal(factors, axis1=1, axis2=2) ** 2 / variance
         # LKJ, through the diagonal of the correlation's Cholesky factor.
         on_correlation = (self.size + 2 * LKJ - 1) * jnp.log(partial_variance) / 2
         on_params = -jnp.log1p(((phi - scaling.param_centre) / scaling.param_scale) ** 2)
+        if self.program:
+            on_params *= ~self.program.has_written_prior
         on_links = 0.0
         if scaling.contrasts is not None:
             shared = jnp.tile(phi - scaling.params, (self.components, 1))
             effects = jnp.hstack([scaling.shifts(means, phi), shared]) @ scaling.contrasts.T
-            on_links = log_f(effects[:, : self.size], jnp) + log_f(effects[0, self.size :], jnp)
+            n = self.size + self.kept
+            on_links = log_f(effects[:, :n], jnp) + log_f(effects[0, n:], jnp)
         by_latent = on_sd + on_mean + on_correlation
         on_weights = 2 * log_weights.sum()  # Dirichlet(2), with the Jacobian
         return by_latent.sum() + on_weights + on_params.sum() + on_links

@@ -38,16 +38,19 @@ def estimate_linear(
 ) -> Estimate:
     tasks, k = training.tasks, program.size - (by_task := linear.noise is not None)
     widths = sum(math.prod(program.arguments[name].shape) for name in program.targets)
-    if linear.learns_noise and gather(tasks.sizes.max()).max() * widths <= k:
+    if linear.learns_noise and gather(tasks.counts.max()).max() * widths <= k:
         warn(
             f"No task has more rows than its {k} coefficients, so noise and the spread between "
             "tasks are hard to separate. Treat both estimates with care."
         )
     flat, scaling = least_squares(program, linear, training)
+    linear = linear._replace(fixed=linear.fixed and not training.attributes)
     if linear.fixed:
         parts = statistics_chunks(flat, FITTING_NODES if by_task else 1)
     else:
-        parts = preload(chunks(tasks, (k + 1) * 4, (k + 1) ** 2 * FITTING_NODES))
+        parts = preload(
+            training.with_attributes(chunks(tasks, (k + 1) * 4, (k + 1) ** 2 * FITTING_NODES))
+        )
     evidence = LinearEvidence(program, linear)
     likelihood = MarginalLikelihood(evidence, parts, scaling, form, approximate=by_task)
     fallback = replace(evidence, exact_gradient=True) if by_task else None

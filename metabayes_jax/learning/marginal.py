@@ -15,6 +15,8 @@ from jax.scipy.special import logsumexp
 from jaxtyping import Float
 
 from ..data.chunks import Chunk, sum_chunks
+from ..data.tasks import Rows
+from ..kernels.axes import take
 from ..runtime.devices import epsilon, total
 from .bfgs import BFGS, finite_differences
 from .hyperprior import Parameterisation, Scaling
@@ -83,7 +85,7 @@ class MarginalLikelihood:
         return Totals(flat[0], flat[1], flat[2], flat[3:])
 
     def log_hyperprior(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
-        if not self.form.calibrate:
+        if not self.form.has_hyperprior:
             return 0.0, np.zeros(len(theta))
         flat = np.asarray(_hyperprior(self.form, self.scaling, theta))
         return flat[0], flat[1:]
@@ -123,6 +125,10 @@ def _sums(
     evidence: Evidence, form: Parameterisation, scaling: Scaling, theta: Array, chunk: Any
 ) -> tuple[Array, Array]:
     (log_weights, means, roots), phi = form.gaussians(scaling, theta, jnp)
+    if form.attributes:
+        chunk, design = chunk
+        shifts = design @ form.effects(theta) @ scaling.unit[:, : form.size].T
+        evidence = partial(_shifted, evidence, shifts)
     if form.components == 1:
         found = evidence(chunk, scaling, means[0], roots[0], phi)
     else:
@@ -131,6 +137,19 @@ def _sums(
         found = TaskEvidence(mixed, jnp.exp(log_weights) @ each.variance_ratio, each.rows[0])
     value, *rest = (jnp.where(found.rows > 0, part, 0).sum() for part in found)
     return value, jnp.array(rest, theta.dtype)
+
+
+def _shifted(
+    evidence: Evidence, shifts: Array, chunk: Any, scaling: Scaling, mean: Array, *rest: Array
+) -> TaskEvidence:
+    """With a mean for each task. Statistics, unlike rows, have their task axis last."""
+    axis = 0 if isinstance(chunk, Rows) else 1
+
+    def one(task: Any, shift: Array) -> TaskEvidence:
+        alone = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, axis), task)
+        return take(evidence(alone, scaling, mean + shift, *rest), 0)
+
+    return jax.vmap(one, (axis, 0))(chunk, shifts)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -26,6 +26,7 @@ from .separation import link_contrasts, log_f, log_f_curvature, log_f_gradient
 from .training import Training
 
 _ROWS = 1024
+_SERIES_ROWS = 64
 _STARTS = 32
 _MOVED_PARAMS = 64
 _MOST_LEVELS = 4096
@@ -132,10 +133,13 @@ def pooled_scaling(program: Program, training: Training) -> Scaling:
     information = information / rows.real.sum() / max(dispersion, 1.0)
     # A written prior that conflicts with the data says nothing about scale.
     plausible = np.maximum(written.root, np.abs(fit.z - written.mean))
-    unit = triangular_unit(definite_inverse(information[:, :size] + np.diag(plausible**-2)))
+    # Latents that keep their written prior are standard normal, and are left so.
+    free = np.arange(size) < size - program.kept_size
+    covariance = definite_inverse(information[:, :size] + np.diag(plausible**-2))
+    unit = triangular_unit(np.where(free & free[:, None], covariance, np.eye(size)))
     cross = np.pad(information[:, size:], [(0, 0), (0, len(phi) - moved)])
     return Scaling(
-        origin=fit.z,
+        origin=fit.z * free,
         unit=unit,
         max_sd=2 * plausible / np.abs(np.diag(unit)),
         params=fit.params,
@@ -144,21 +148,27 @@ def pooled_scaling(program: Program, training: Training) -> Scaling:
         log_params=constrained(program.params),
         task_size=training.task_size,
         contrasts=fit.contrasts,
-        origin_slope=-unit @ unit.T @ cross * ~constrained(program.params),
+        origin_slope=-(unit * free) @ unit.T @ cross * ~constrained(program.params),
     )
 
 
 def sample_rows(tasks: Ragged, n: int) -> Rows:
-    """`n` rows spread over all processes' tasks. Repeats are masked."""
-    held = int(tasks.sizes.sum())
+    """`n` rows spread over all processes' tasks. Repeats are masked.
+
+    Time series give their first rows, led by (task, row).
+    """
+    rows, held = tasks.rows, int(tasks.sizes.sum())
+    if tasks.series:
+        rows, held = tasks.first(_SERIES_ROWS).rectangular(), len(tasks)
+        n = max(min(n // rows.real.shape[1], 2 ** (span(held)[1] - 1).bit_length()), 1)
     first, n_rows = span(held)
     slot = np.arange(n)
     # The golden ratio's multiples, which cannot share a period with tasks of equal size.
     picks = slot % n_rows if n_rows <= n else (slot * 0.6180339887 % 1 * n_rows).astype(int)
     mine = (picks >= first) & (picks < first + held)
-    rows = tasks.rows.at(np.where(mine, picks - first, 0))
+    rows = rows.at(np.where(mine, picks - first, 0))
     rows = total(jax.tree.map(lambda x: (x.T * mine).T.astype(x.dtype), rows))
-    return rows.masked(slot < n_rows)
+    return rows.masked((slot < n_rows).reshape(-1, *[1] * (rows.real.ndim - 1)))
 
 
 def joint_levels(program: Program) -> Values:
@@ -203,7 +213,7 @@ def _log_joint(program: Program, rows: Rows, held: Array, x: Array) -> tuple[Arr
 
         def at(level: Values) -> Array:
             likelihood = program.log_likelihood(program.values(z, phi, level), rows).sum()
-            return program.log_prior(z, phi, level) + likelihood
+            return program.log_prior(z, phi, level) + program.log_shared_prior(phi) + likelihood
 
         joint = jax.vmap(at)(levels) if (levels := joint_levels(program)) else at({})[None]
         return jax.nn.logsumexp(joint), jax.nn.log_softmax(joint)

@@ -249,7 +249,7 @@ def _draws(objective: Objective, mode: np.ndarray) -> Any:
 
 
 def _require_size(terms: Terms) -> None:
-    weights = 1 + terms.features + terms.shared + terms.attribute_terms * terms.moved
+    weights = terms.linear - terms.means
     if terms.features > MAX_FEATURES:
         raise ModelError(
             f"The features make {terms.features:,} coefficients for each task; the limit is "

@@ -44,10 +44,11 @@ def link_contrasts(program: Program, rows: Rows, z: Any, phi: Any) -> np.ndarray
 
     Each parameter's slopes over the rows are made orthogonal to those before it, so the prior
     does not depend on where a feature's zero lies. Rows are then weighted by their squared
-    slope, so that a rare indicator is measured where it is 1. None if no target is discrete.
+    slope, so that a rare indicator is measured where it is 1. None if no target is discrete,
+    and for time series.
     """
     x, n = np.concatenate([z, phi]), len(rows.real)
-    if not program.analysis.discrete or len(phi) > _MOST_PARAMS:
+    if not program.analysis.discrete or program.series or len(phi) > _MOST_PARAMS:
         return None
     chosen = np.arange(0, n, -(-n * len(x) // _MAX_JACOBIAN))
     blocks = [_jacobian(program, x, block.columns) for block in rows.at(chosen).blocks(_BLOCK)]
@@ -56,12 +57,13 @@ def link_contrasts(program: Program, rows: Rows, z: Any, phi: Any) -> np.ndarray
     ridge = np.diag(np.where(np.diag(gram) > 0, _RIDGE * np.diag(gram), 1))
     factor = np.linalg.cholesky(gram + ridge)
     orthonormal = solve_triangular(factor, slopes.T, lower=True)
-    return np.sqrt(total((orthonormal**4).sum(axis=1)))[:, None] * factor.T
+    written = np.append(np.arange(len(z)) >= len(z) - program.kept_size, program.has_written_prior)
+    return (np.sqrt(total((orthonormal**4).sum(axis=1))) * ~written)[:, None] * factor.T
 
 
 @partial(jax.jit, static_argnums=0)
 def _jacobian(program: Program, x: Array, columns: dict[str, Any]) -> Array:
-    def natural(x: Array) -> Array:
+    def natural(x: Array, columns: dict[str, Any]) -> Array:
         """`log P(k + 1) - log P(k)`: a binomial's log-odds and a Poisson's log-rate at k = 0."""
         fns = program.distributions(program.values(x[: program.size], x[program.size :]), columns)
         found = []
@@ -72,4 +74,6 @@ def _jacobian(program: Program, x: Array, columns: dict[str, Any]) -> Array:
             found.append(jnp.diff(logs).reshape(_BLOCK, -1))
         return jnp.hstack(found)
 
-    return jnp.nan_to_num(jax.jacfwd(natural)(x), posinf=0, neginf=0)
+    return jnp.nan_to_num(
+        jax.jacfwd(program.differentiably, 1)(natural, x, columns), posinf=0, neginf=0
+    )

@@ -96,9 +96,9 @@ def limit_weights(
     """
     if closed_form and dist.LogNormal not in program.analysis.families.values():
         return prior
-    found = (_lognormal_moments if closed_form else _sampled_moments)(
-        program, prior, sample_rows(tasks, _ROWS)
-    )
+    rows = sample_rows(tasks, _ROWS)
+    rows = rows.at(0) if tasks.series else rows
+    found = (_lognormal_moments if closed_form else _sampled_moments)(program, prior, rows)
     first, second = np.asarray(found, float)
     first = first[:, ~np.isnan(first).all(axis=0)]
     first, second = (np.clip(np.nan_to_num(x, nan=1e4), -1e4, 1e4) for x in (first, second))
@@ -149,7 +149,7 @@ def _target_moments(program: Program, values: Values, columns: Any) -> Array:
     for target, fn in program.distributions(values, columns).items():
         if (known := moments(fn := corrected(fn))) is not None:
             ones = jnp.ones(columns[target].shape)
-            excluded = [~fn.support.check(value * ones).any() for value in (-1, 1e30)]
+            excluded = [~jnp.any(fn.support.check(value * ones)) for value in (-1, 1e30)]
             parts = [jnp.broadcast_to(x, ones.shape) for x in (*known, *excluded)]
             found.append(jnp.stack(parts).reshape(4, -1))
     return jnp.hstack(found)

@@ -1,14 +1,16 @@
 """What a method learns from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from jax import Array
 
+from ..data.chunks import Chunk
 from ..data.tasks import Ragged, Rows
 from ..runtime.devices import span
 from ..runtime.loop import Control
+from .effects import Attributes
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Training(Control):
         sampler: Draws the rows of one fresh task from a key, under `jit`.
         params: `phi` at the values written in the model.
         steps: The user's choice, or None for the method's own.
+        attributes: Those of `tasks`, if they are to move the prior's means.
     """
 
     tasks: Ragged
@@ -27,6 +30,10 @@ class Training(Control):
     params: Any
     steps: int | None
     seed: int = 0
+    attributes: Attributes | None = None
+
+    def with_attributes(self, parts: Iterable[Chunk], length: int | None = None) -> Iterable[Chunk]:
+        return self.attributes.beside(parts, length) if self.attributes else parts
 
     @property
     def n_tasks(self) -> int:
@@ -36,4 +43,4 @@ class Training(Control):
     @property
     def task_size(self) -> float:
         """The mean number of rows in a task, over all processes."""
-        return span(int(self.tasks.sizes.sum()))[1] / self.n_tasks
+        return span(int(self.tasks.counts.sum()))[1] / self.n_tasks

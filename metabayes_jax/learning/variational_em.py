@@ -15,6 +15,7 @@ from ..errors import DataError, listing, warn
 from ..inference import variational
 from ..inference.variational import Expectations, GuideFit
 from ..kernels.axes import take
+from ..kernels.descent import descend
 from ..model.program import Program
 from ..model.sites import constrained
 from ..model.written import written_gaussian
@@ -81,7 +82,8 @@ class VariationalEM:
             return Estimate(prior, info, prior.body.root[0, 0])
         info |= {"variance_ratio": max(float(result.carry.variance_ratio), 0)}
         estimate = Estimate(prior, info | {"coefficients": program.size}, self.scaling.unit)
-        return self._with_likelihood(estimate, self.scaling) if self.calibrate else estimate
+        refined = self.calibrate or training.attributes
+        return self._with_likelihood(estimate, self.scaling) if refined else estimate
 
     def _start(self, components: int) -> GaussianPrior:
         size, phi, scaling = self.program.size, self.training.params, self.scaling
@@ -95,7 +97,8 @@ class VariationalEM:
             mean = scaling.origin + np.outer(offsets, scaling.unit.sum(axis=1) / np.sqrt(size))
             root, phi = 0.7 * scaling.unit, scaling.params
         equal = np.full(components, -np.log(components))
-        return GaussianPrior.of(phi, Gaussians(equal, mean, np.stack([root] * components)))
+        start = Gaussians(equal, mean, np.stack([root] * components))
+        return GaussianPrior.of(phi, start.standard_in_last(self.program.kept_size))
 
     def _step(
         self, full_batch: bool, steps: int, optimizer: Any, at: _Iterate, done: int, left: int
@@ -105,8 +108,12 @@ class VariationalEM:
         chosen = np.sort(np.random.default_rng((seed, done)).choice(n, self.batch_size, False))
         mine = chosen[(chosen >= first) & (chosen < first + len(tasks))] - first
         batch = tasks.take(mine if len(mine) else np.zeros(1, int))
-        found = self._e_step(prior, batch, seed + done * (not full_batch))
-        sums = total(_sums(prior.flat(), take(found, slice(len(mine))), batch))
+
+        def sums_at(phi: Any) -> _Sums:
+            found = self._e_step(prior._replace(params=phi), batch, seed + done * (not full_batch))
+            return total(_sums(prior.flat(), take(found, slice(len(mine))), batch))
+
+        sums = sums_at(prior.params)
         share, newton = self.batch_size / n, sums.curvature is not None
         objective, gradient, curvature = sums.elbo / share, sums.gradient, sums.curvature
         if newton and self.calibrate and self.scaling and self.scaling.contrasts is not None:
@@ -128,13 +135,15 @@ class VariationalEM:
             step = rate * definite_inverse(curvature, at.damping) @ gradient
             step /= max(np.abs(step * constrained(self.program.params)).max(), 1)
         elif self.program.params:
-            step, state = optimizer.update(-gradient / self.batch_size, state, prior.params)
+            phi, state = _descend_on_host(optimizer, sums_at, sums, self.batch_size, prior, state)
+            step = phi - prior.params
         if (ratio := sums.variance_ratio / sums.rows) > 1e11:
             raise collapsed_noise()
         # Calibration refines the fit, so it need not be as close.
         tolerance = (1e-2 if self.calibrate else 1e-4) * max(n / 50, 1)
         stalled = (at.stalled + 1) * (objective - at.best < tolerance)
-        moved = GaussianPrior.of(prior.params + np.asarray(step), _m_step(prior.flat(), sums, rate))
+        components = _m_step(prior.flat(), sums, rate).standard_in_last(self.program.kept_size)
+        moved = GaussianPrior.of(prior.params + np.asarray(step), components)
         damping = max(at.damping / 2, 1e-4) if full_batch else at.damping
         following = _Iterate(moved, prior, state, max(objective, at.best), stalled, damping, ratio)
         return Advance(following, objective, full_batch and stalled >= 3)
@@ -155,12 +164,14 @@ class VariationalEM:
         white = np.linalg.solve(scaling.unit, root)
         root = scaling.unit @ np.linalg.cholesky(white @ white.T + 0.05 * np.eye(size))
         cover = body._replace(mean=0 * body.mean + centre, root=0 * body.root + root)
+        cover = cover.standard_in_last(self.program.kept_size)
         found = self._e_step(GaussianPrior.of(estimate.prior.params, cover), tasks, 0)
-        parts = statistics_chunks(_gaussian_statistics(found, tasks.sizes, scaling.origin), 1)
+        parts = statistics_chunks(_gaussian_statistics(found, tasks.counts, scaling.origin), 1)
+        parts = [*self.training.with_attributes(parts, parts[0].rows.shape[1])]
         none = dict.fromkeys(("params", "param_centre", "param_scale", "log_params"), np.zeros(0))
         contrasts = None if scaling.contrasts is None else scaling.contrasts[:size, :size]
         scaling = scaling._replace(**none, contrasts=contrasts, origin_slope=None)
-        form = Parameterisation(size, len(body.mean), calibrate=True)
+        form = Parameterisation.of(self.program, self.training, len(body.mean), self.calibrate)
         likelihood = MarginalLikelihood(gaussian_evidence, parts, scaling, form)
         mode = estimate_prior(likelihood, replace(self.training, steps=None, checkpoint=None))
         prior = mode.prior._replace(params=estimate.prior.params)
@@ -207,7 +218,24 @@ def _sums(prior: Gaussians, found: Expectations, tasks: Ragged) -> _Sums:
         ratio = np.einsum("tc,tcia,tcij,tcja", r, relative, found.in_latents[1], relative)
     moments = (np.einsum("tc,tc...->c...", r, x) for x in (np.ones_like(r), gaps, second))
     in_params = jax.tree.map(lambda x: np.tensordot(r, x, 2), (found.gradient, found.curvature))
-    return _Sums._make([*moments, elbo.sum(), tasks.sizes[: len(elbo)].sum(), *in_params, ratio])
+    return _Sums._make([*moments, elbo.sum(), tasks.counts[: len(elbo)].sum(), *in_params, ratio])
+
+
+def _descend_on_host(
+    optimizer: Any, sums_at: Any, here: _Sums, n: int, prior: GaussianPrior, state: Any
+) -> tuple[Any, Any]:
+    """A step on minus the mean ELBO. A line search runs uncompiled, since it repeats the E step."""
+
+    def value_and_gradient(phi: Any) -> tuple[Any, Any]:
+        with jax.disable_jit(False):
+            sums = sums_at(np.asarray(phi))
+        return np.asarray(-sums.elbo / n, phi.dtype), np.asarray(-sums.gradient / n, phi.dtype)
+
+    loss = jax.custom_vjp(lambda phi: value_and_gradient(phi)[0])
+    loss.defvjp(value_and_gradient, lambda gradient, weight: (weight * gradient,))
+    with jax.disable_jit():
+        value, gradient = -here.elbo / n, -here.gradient / n
+        return descend(optimizer.update, loss, value, gradient, prior.params, state)
 
 
 def _m_step(prior: Gaussians, sums: _Sums, rate: float) -> Gaussians:

@@ -41,6 +41,7 @@ class Method(ABC):
     steps: int | None = None
     precision: str = "float64"
     learns_prior: ClassVar[bool] = False  # whether a distribution replaces the written prior
+    hierarchical: ClassVar[bool] = False  # whether it keeps nested priors, and takes attributes
     conditions_on_rows: ClassVar[bool] = False  # whether predictions need `condition`
     compiles_slowly: ClassVar[bool] = False  # whether compiling costs more than running
 
@@ -60,6 +61,14 @@ class Method(ABC):
     @abstractmethod
     def atoms(self, program: Program, state: State, belief: Belief, key: Array) -> Atoms:
         """The belief as weighted values of the model's sites."""
+
+    def repair(self, program: Program, state: State, rows: Rows, key: Array) -> Adapted:
+        """`infer` at greater cost, for a task for which it raised the flag `repair`."""
+        return self.infer(program, state, rows, key)
+
+    def log_importance(self, belief: Belief) -> Any:
+        """The log-weights of a belief's importance sample, if it has one."""
+        return None
 
     def condition(
         self, program: Program, state: State, rows: Rows, key: Array, n: int | None

@@ -5,7 +5,7 @@ from ..model.program import Program
 from ..model.structure import linear_structure, roughness
 from ..model.written import written_gaussian
 from ..priors.gaussian import FULL_RANK
-from . import conjugate
+from . import conjugate, laplace
 from .base import Method
 from .grid import Grid
 from .laplace import Laplace
@@ -15,7 +15,7 @@ from .variational import Variational
 _GRID_LATENTS = 3
 
 
-def choose_method(program: Program, steps: int | None) -> tuple[Method, str]:
+def choose_method(program: Program, steps: int | None, attributes: bool) -> tuple[Method, str]:
     """The best method that applies, and the reason for it."""
     if program.traits.terms:
         return GaussianProcess(), "the model has curves, time, attributes or groups"
@@ -26,10 +26,15 @@ def choose_method(program: Program, steps: int | None) -> tuple[Method, str]:
         if steps != 0 or written_gaussian(program, program.initial_params()).is_gaussian:
             return conjugate.Conjugate(), "the model is linear-Gaussian"
         linear = "the written prior is not Gaussian"
+    if (attributes or program.shared_sites) and program.size <= laplace.MAX_LATENTS:
+        return Laplace(), f"the model has attributes or shared sites, and {linear}"
     if program.size > FULL_RANK or program.has_network:
         return Variational(), "the model is large"
     if rough := roughness(program):
-        return Grid() if program.size <= _GRID_LATENTS else Variational(), rough
+        return (
+            Grid() if program.size <= _GRID_LATENTS and not program.kept else Variational(),
+            rough,
+        )
     return Laplace(), f"the likelihood has no step in a latent, but {linear}"
 
 
@@ -37,9 +42,12 @@ def suited(method: Method, program: Program) -> Method:
     """The user's method, or the one that does its work for a model with `Terms`."""
     if not program.traits.terms or isinstance(method, GaussianProcess):
         return method
-    if isinstance(method, conjugate.Conjugate | Laplace) and method.components == 1:
+    plain = isinstance(method, conjugate.Conjugate | Laplace) and method.components == 1
+    if plain and getattr(method, "quadrature", None) in (None, 1):
         return GaussianProcess(
-            steps=method.steps, precision=method.precision, calibrate=method.calibrate
+            steps=method.steps,
+            precision=method.precision,
+            calibrate=method.calibrate,  # type: ignore[attr-defined]
         )
     raise ModelError(
         f"{method!r} cannot fit Curves, nor a Regression with time, attributes or groups. "

@@ -20,6 +20,7 @@ from ..learning.hyperprior import Parameterisation
 from ..learning.linear import estimate_linear
 from ..learning.training import Training
 from ..model.program import Program, Values
+from ..model.rules import require_independent
 from ..priors.gaussian import GaussianPrior
 from .gaussian import GaussianMethod, keep_written
 
@@ -65,9 +66,12 @@ class Conjugate(GaussianMethod):
                 )
             return prior, info
         if self.shots is not None or program.has_network:
+            require_independent(program, "Training on episodes")
+            if training.attributes or program.shared_sites:
+                raise ModelError("Training on episodes takes no attributes= or shared=.")
             estimate = estimate_features(self, program, linear, training)
         else:
-            form = Parameterisation(program.size, self.components, self.calibrate)
+            form = Parameterisation.of(program, training, self.components, self.calibrate)
             estimate = estimate_linear(program, linear, training, form)
         if not self.calibrate:
             return estimate.prior, estimate.info

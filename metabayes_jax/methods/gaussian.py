@@ -32,6 +32,7 @@ class GaussianMethod(Method):
     components: int = 1
     calibrate: bool = True
     learns_prior: ClassVar[bool] = True
+    hierarchical: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -55,6 +56,9 @@ class GaussianMethod(Method):
 
     def task_prior(self, state: GaussianPrior, attributes: Array | None) -> GaussianPrior:
         return state.given(attributes)
+
+    def log_importance(self, belief: Any) -> Any:
+        return getattr(belief, "log_importance", None)
 
     def has_tails(self, state: GaussianPrior) -> bool:
         return len(state.tails.mean) > 0

@@ -5,10 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ..data.chunks import chunks, preload
 from ..data.tasks import Rows
+from ..errors import ModelError, count, require_count
 from ..inference import laplace
 from ..inference.gaussian import GaussianBelief, atoms_of, or_written
 from ..inference.results import Adapted, Atoms, Belief
@@ -20,9 +22,13 @@ from ..learning.pooling import pooled_scaling
 from ..learning.training import Training
 from ..model.program import Program
 from ..priors.gaussian import GaussianPrior
+from ..runtime.devices import gather
 from .gaussian import GaussianMethod, is_poorly_sampled, keep_written
 
 MAX_LATENTS = 128
+_MAX_AXIS, _MAX_NODES = 100, 20_000
+_NODES = {1: 15, 2: 7, 3: 5, 4: 3}  # by the number of latents
+_FEW_ROWS = 16  # for each latent
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,28 +38,60 @@ class Laplace(GaussianMethod):
     The prior maximises the Laplace evidence, differentiating through the modes. When adapting,
     importance sampling from each Gaussian restores most of the true posterior's skew, and corrects
     its evidence.
+
+    Args:
+        quadrature: The prior maximises the evidence by adaptive Gauss-Hermite quadrature, with
+            this many nodes for each latent, as under lme4's `nAGQ`. 1 is Laplace's approximation.
+            None is 1, except when calibrating on binary rows, few to a task, of up to 4 latents.
     """
+
+    quadrature: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.quadrature is not None:
+            require_count("quadrature", self.quadrature)
 
     def fit(self, program: Program, training: Training) -> tuple[GaussianPrior, dict[str, Any]]:
         self.require_continuous(program, MAX_LATENTS)
         if training.steps == 0:
             return keep_written(program, training)
-        scaling, size = pooled_scaling(program, training), program.size
-        parts = preload(chunks(training.tasks, 4 * (size + 1), size**2))
-        form = Parameterisation(size, self.components, self.calibrate)
-        likelihood = MarginalLikelihood(_Evidence(program), parts, scaling, form, True)
+        size, nodes = program.size, self._nodes(program, training)
+        scaling, per_row = pooled_scaling(program, training), 4 * (size + 1) + nodes**size - 1
+        parts = preload(training.with_attributes(chunks(training.tasks, per_row, size**2)))
+        form = Parameterisation.of(program, training, self.components, self.calibrate)
+        likelihood = MarginalLikelihood(_Evidence(program, nodes), parts, scaling, form, True)
         estimate = estimate_prior(likelihood, training)
-        info = estimate.info | {"coefficients": size}
+        info = estimate.info | {"coefficients": size, "quadrature": nodes}
         if not self.calibrate:
             return estimate.prior, info
         return calibrate(program, estimate, training, draws=32 if size <= 16 else 8), info
+
+    def _nodes(self, program: Program, training: Training) -> int:
+        if self.quadrature is None:
+            targets = (training.tasks.rows.columns[name].max() for name in program.targets)
+            binary = len(program.analysis.discrete) == len(program.targets)
+            binary = binary and gather(np.array(max(targets), float)).max() <= 1
+            few = training.task_size <= _FEW_ROWS * program.size
+            return _NODES.get(program.size, 1) if self.calibrate and binary and few else 1
+        if self.quadrature > _MAX_AXIS or self.quadrature**program.size > _MAX_NODES:
+            raise ModelError(
+                f"quadrature={self.quadrature} is too many for {count(program.size, 'latent')}. "
+                f"The limits are {_MAX_AXIS} for each, and {_MAX_NODES:,} in their product."
+            )
+        return self.quadrature
+
+    def repair(self, program: Program, state: GaussianPrior, rows: Rows, key: Array) -> Adapted:
+        return laplace.posterior(program, state, rows, repair=True)
 
     def infer(self, program: Program, state: GaussianPrior, rows: Rows, key: Array) -> Adapted:
         return laplace.posterior(program, state, rows)
 
     def atoms(self, program: Program, state: GaussianPrior, belief: Belief, key: Array) -> Atoms:
         values = atoms_of(program, state, belief.flat(), laplace.POINTS).values
-        atoms = Atoms(belief.log_importance, values)
+        # Truncated importance sampling: no weight is over 1 / sqrt(n), which bounds the variance.
+        truncated = jnp.minimum(belief.log_importance, -np.log(laplace.POINTS) / 2)
+        atoms = Atoms(jax.nn.log_softmax(truncated), values)
         return or_written(program, state, belief, atoms, jax.random.key(0))
 
     def low_sample_size(self, program: Program, belief: GaussianBelief, sample_size: Any) -> Any:
@@ -66,10 +104,11 @@ class Laplace(GaussianMethod):
 @dataclass(frozen=True)
 class _Evidence:
     program: Program
+    nodes: int
 
     def __call__(self, chunk: Rows, scaling: Scaling, *gaussian: Array) -> TaskEvidence:
         def one(rows: Rows) -> TaskEvidence:
-            evidence, curvature = laplace.evidence(self.program, rows, *gaussian)
+            evidence, curvature = laplace.evidence(self.program, self.nodes, rows, *gaussian)
             return TaskEvidence(evidence, jnp.trace(curvature) - len(curvature), rows.real.sum())
 
         return jax.vmap(one)(chunk)

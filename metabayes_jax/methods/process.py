@@ -24,13 +24,19 @@ from ..learning.process import ROW_COST, fit_process
 from ..learning.training import Training
 from ..model.program import Program, Values
 from ..priors.gaussian import Gaussians
-from ..priors.process import Hyperparameters, Process, ProcessPrior, SharedWeights
+from ..priors.process import (
+    Process,
+    ProcessPrior,
+    SharedWeights,
+    typical_log_noise,
+)
 from .base import CONDITIONED, Method
 
 _LINEAR_PART = (
     "The coefficients are the linear part of the curves, at the mean of the inputs. "
     "The shared curve's plot shows the rest."
 )
+_MEANS = "A row mean(x) is how far the effect of x between tasks exceeds its effect within one."
 _POINTS = 2048
 _LINK_NODES = np.linspace(-5.5, 5.5, 192)  # SDs of the linear predictor
 _FEW_NODES = 3.0
@@ -65,7 +71,8 @@ class GaussianProcess(Method):
             raise ModelError("This model has no written prior to keep, so steps must be positive.")
         prior, info = fit_process(program, training, self.calibrate)
         point = jax.device_get(_mean_sites(program, prior))
-        return prior._replace(params=point), info | {"notes": [_LINEAR_PART] * program.terms.curves}
+        notes = [_LINEAR_PART] * program.terms.curves + [_MEANS] * bool(program.terms.means)
+        return prior._replace(params=point), info | {"notes": notes}
 
     def infer(self, program: Program, state: ProcessPrior, rows: Rows, key: Array) -> Adapted:
         rows = _prepared(state, rows)[0]
@@ -73,7 +80,7 @@ class GaussianProcess(Method):
         def one(process: Process, weights: SharedWeights, found: Posterior) -> Any:
             gaussians = coefficients(process, weights, state.levels, rows.columns, found)
             attributes = rows.real.any() * process.log_scale(rows.columns)[0]
-            log_noise = _log_noise(process.h) + attributes + found.log_scale
+            log_noise = typical_log_noise(process.h) + attributes + found.log_scale
             return ProcessBelief(gaussians, log_noise), _p_value(process, found)
 
         (gaussians, log_noise), p_values = _each_draw(program, state, rows, one)
@@ -220,11 +227,6 @@ def _p_value(process: Process, found: Posterior) -> Array:
     return jnp.minimum(p_value, 2 * ndtr(-(weights @ found.log_scale) / sd))
 
 
-def _log_noise(h: Hyperparameters) -> Any:
-    """Without a nugget, the noise is the serially correlated part."""
-    return h.get("noise", h.get("drift_sd", 0.0))
-
-
 def _unit(state: ProcessPrior) -> Any:
     """Of the transformed target, in those of the target itself near its geometric mean."""
     box_cox = state.basis.box_cox
@@ -271,7 +273,7 @@ def _mean_sites(program: Program, state: ProcessPrior) -> Array:
         mean = state.weights.mean.mean(axis=0)
         pieces["shared"] = _unit(state) * mean[1 + terms.features :][: terms.shared]
     if "noise" in pieces:
-        pieces["noise"] = _log_noise(state.hyperparameters).mean()
+        pieces["noise"] = typical_log_noise(state.hyperparameters).mean()
     return jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, pieces.values())])
 
 

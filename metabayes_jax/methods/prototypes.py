@@ -20,7 +20,7 @@ from ..learning.episodes import Episode, Loss
 from ..learning.training import Training
 from ..model import classes
 from ..model.program import Program, Values
-from ..model.rules import require_unweighted
+from ..model.rules import require_independent, require_unweighted
 from ..model.written import written_gaussian
 from .episodic import Episodic, train_on_episodes
 
@@ -68,6 +68,7 @@ class Prototypes(Episodic):
     """
 
     def fit(self, program: Program, training: Training) -> tuple[PrototypePrior, dict[str, Any]]:
+        require_independent(program, "Prototypes")
         _require_form(program, training)
         dtype, (site,) = jnp.result_type(float), program.latents.values()
         phi = np.asarray(training.params, dtype)

@@ -66,6 +66,11 @@ class Variational(GaussianMethod):
         large = program.size > FULL_RANK
         if training.steps == 0:
             return keep_written(program, training, diagonal=large)
+        if program.shared_sites or (large and training.attributes):
+            raise ModelError(
+                f"Variational takes no shared= sites, and attributes= only up to {FULL_RANK} "
+                "latents. Use Laplace, or make the shared sites params."
+            )
         scaling = None if large else pooled_scaling(program, training)
         batch = min(self.tasks_per_step or (16 if large else 256), training.n_tasks)
         options = (self.calibrate, batch, self.shared_optimizer)

@@ -15,7 +15,8 @@ from ..distributions import cdf, corrected, draw, is_builtin, log_density, momen
 from ..errors import ModelError
 from .dependence import Dependence, merge, mixes_rows, propagate
 from .identity import Fingerprint, fingerprint
-from .sites import headline, is_factor, observed_sites, tracing
+from .sites import headline, is_factor, is_joint, observed_sites, tracing
+from .solvers import has_solver
 
 if TYPE_CHECKING:
     from .program import Program
@@ -38,6 +39,9 @@ class Analysis(NamedTuple):
         scaled: The sites under `handlers.scale`.
         masked: The sites under a mask.
         improper: The latents whose written prior is flat.
+        joint: The targets that are one multivariate normal over the rows.
+        deterministic: The shape of each `numpyro.deterministic` site, with -1 for the rows.
+        has_solver: Whether it calls an adaptive ODE solver.
         may_couple: Whether any operation combines rows. If so, they may still be independent.
     """
 
@@ -49,6 +53,9 @@ class Analysis(NamedTuple):
     scaled: list[str]
     masked: list[str]
     improper: list[str]
+    joint: list[str]
+    deterministic: dict[str, tuple[int, ...]]
+    has_solver: bool
     may_couple: bool
     fingerprint: Fingerprint
 
@@ -66,7 +73,10 @@ def analyse(program: Program) -> Analysis:
     with tracing():
         jaxpr, outputs = jax.make_jaxpr(compute, return_shape=True)(*inputs)
         code = [jaxpr]
-        if "custom_" in str(jaxpr):  # a custom derivative shows only in a gradient
+        facts["has_solver"] = has_solver(jaxpr)
+        if (
+            "custom_" in str(jaxpr) and not facts["has_solver"]
+        ):  # a custom derivative shows only in a gradient
             with suppress(Exception):
                 code.append(
                     jax.make_jaxpr(jax.grad(partial(_total, compute), allow_int=True))(*inputs)
@@ -116,6 +126,12 @@ def _compute(
         factors=[name for name, site in observed_sites(trace).items() if is_factor(site)],
         scaled=[name for name, site in samples.items() if site["scale"] is not None],
         masked=masked,
+        joint=[k for k, name in program.targets.items() if is_joint(trace[name])],
+        deterministic={
+            name: tuple(-1 if n == _ROWS else n for n in jnp.shape(site["value"]))
+            for name, site in trace.items()
+            if site["type"] == "deterministic" and isinstance(site["value"], jax.Array)
+        },
         improper=flat + [name for name in masked if name in program.latents],
     )
     return found

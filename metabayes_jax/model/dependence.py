@@ -15,6 +15,7 @@ _LINEAR = {
     *("concatenate", "split", "stack", "unstack", "tile"),
 }
 _LINEAR_IN_FIRST = {"div", "gather", "dynamic_slice"}
+_SCATTERS = {"scatter", "scatter-add"}
 _PRODUCTS = {"mul", "dot_general", "conv_general_dilated"}
 _STEPS = {"lt", "le", "gt", "ge", "floor", "ceil", "round", "sign", "argmax", "argmin", "rem"}
 # Special functions compare their argument to choose a formula, and yet are smooth.
@@ -53,11 +54,24 @@ def propagate(jaxpr: Any, inputs: Sequence[Dependence]) -> list[Dependence]:
             if equation.primitive.name == "custom_jvp_call":  # softplus compares, yet is smooth
                 most = max(merge(operands).degree, 2)
                 results = [r._replace(degree=min(r.degree, most)) for r in results]
+        elif equation.primitive.name == "scan":
+            results = _through_scan(equation, operands)
         else:
             degree = _degree(equation, [operand.degree for operand in operands])
             results = [Dependence(merge(operands).inputs, degree)] * len(equation.outvars)
         known.update(zip(equation.outvars, results))
     return [read(var) for var in jaxpr.outvars]
+
+
+def _through_scan(equation: Any, operands: list[Dependence]) -> list[Dependence]:
+    """Repeat the body until its carry depends on nothing new."""
+    first, n = equation.params["num_consts"], equation.params["num_carry"]
+    while True:
+        results = propagate(equation.params["jaxpr"], operands)
+        carry = [merge(pair) for pair in zip(operands[first : first + n], results)]
+        if carry == operands[first : first + n]:
+            return carry + results[n:]
+        operands = operands[:first] + carry + operands[first + n :]
 
 
 def _degree(equation: Any, degrees: list[int]) -> int:
@@ -71,6 +85,7 @@ def _degree(equation: Any, degrees: list[int]) -> int:
     linear = (
         name in _LINEAR
         or (name in _LINEAR_IN_FIRST and not any(degrees[1:]))
+        or (name in _SCATTERS and not degrees[1])
         or (name == "select_n" and not degrees[0])
         or (name == "integer_pow" and equation.params["y"] == 1)
         or (name == "convert_element_type" and equation.params["new_dtype"].kind == "f")

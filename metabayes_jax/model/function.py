@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
+from ..data.attributes import design_matrix, read_attribute, with_unseen_level
+from ..data.encoding import Encoding, learn_encoding, learn_time, require_times
 from ..data.screening import no_events
+from ..data.series import TIME
 from ..data.table import Table
-from ..data.tasks import Rows
+from ..data.tasks import Ragged, Rows
 from ..errors import DataError, ModelError, suggestion
 from ..kernels.axes import namespace
-from ..runtime.devices import gather, total
-from .program import Program
+from ..runtime.devices import gather, mean_and_sd, total
+from .program import Program, Traits
 from .protocol import Model, Raw, Schema
+from .terms import Roles
+
+_ATTRIBUTES = "attributes of the task"  # among the sources, under a name no argument can have
+_MAX_LEVELS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +34,10 @@ class Function(Model):
     maps_columns: ClassVar[bool] = True
 
     def bind(self, table: Table, columns: Mapping[str, Any] | None) -> Schema:
-        return Arguments.learn(self.function, table, columns)
+        return self.bind_roles(table, columns, Roles())
+
+    def bind_roles(self, table: Table, columns: Mapping[str, Any] | None, roles: Roles) -> Schema:
+        return Arguments.learn(self.function, table, columns, roles)
 
     def restore(self, saved: dict[str, Any]) -> Schema:
         return Arguments(self.function, **saved)
@@ -49,14 +60,28 @@ class Arguments(Schema):
         columns: For each argument, a column, or a list of columns to stack on the last axis.
         shapes: The shape of one row of each argument.
         whole: The arguments that held integers in training, which a model may index with.
+        time: An argument that takes a column of dates gets days since the first in training.
+        shared, keeps_nested: The program's `Traits`.
+        held: Tasks whose attributes are known already, and need not be given again.
     """
 
     columns: dict[str, Any]
     shapes: dict[str, list[int]]
     whole: list[str]
+    time: Encoding | None = None
+    attributes: list[Encoding] = field(default_factory=list)
+    shared: tuple[str, ...] = ()
+    keeps_nested: bool = False
+    held: Ragged | None = field(default=None, repr=False)
 
     @classmethod
-    def learn(cls, model: Any, table: Table, columns: Mapping[str, Any] | None) -> Arguments:
+    def learn(
+        cls,
+        model: Any,
+        table: Table,
+        columns: Mapping[str, Any] | None,
+        roles: Roles = Roles(),  # noqa: B008
+    ) -> Arguments:
         parameters = inspect.signature(model).parameters.values()
         named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
         mapping = {k: list(v) if isinstance(v, tuple) else v for k, v in (columns or {}).items()}
@@ -66,15 +91,18 @@ class Arguments(Schema):
         for name, parameter in named.items():
             if name not in mapping and (name in table or parameter.default is parameter.empty):
                 mapping[name] = name
-        shapes, whole = {}, []
+        time = None if roles.time is None else learn_time(table, roles.time)
+        shapes, whole = dict[str, list[int]](), list[str]()
+        used = [name for source in mapping.values() for name in _names(source)]
+        attributes = [_attribute(table, name, name in used) for name in roles.attributes]
+        schema = cls(model, mapping, shapes, whole, time, attributes, roles.shared)
         for argument, source in mapping.items():
-            parts = [table.numbers(name) for name in _names(source)]
+            parts = [schema._read(table, name) for name in _names(source)]
             if not parts:
                 raise DataError(f"columns[{argument!r}] names no column.")
             shapes[argument] = [*parts[0].shape[1:], *[len(parts)] * isinstance(source, list)]
             if gather(all(p.dtype.kind in "biu" or _integers_with_gaps(p) for p in parts)).all():
                 whole.append(argument)
-        schema = cls(model, mapping, shapes, whole)
         # A target with no column would otherwise pass for one more latent.
         absent = [name for name, p in named.items() if name not in mapping and p.default is None]
         try:
@@ -92,13 +120,75 @@ class Arguments(Schema):
 
     @property
     def sources(self) -> dict[str, list[Any]]:
-        return {argument: _names(source) for argument, source in self.columns.items()}
+        found = {argument: _names(source) for argument, source in self.columns.items()}
+        roles = {TIME: [self.time.name] if self.time else [], _ATTRIBUTES: [*self.roles.attributes]}
+        return found | {role: names for role, names in roles.items() if names}
+
+    @property
+    def roles(self) -> Roles:
+        names = tuple(e.name for e in self.attributes)
+        return Roles(self.time and self.time.name, names, self.shared)
+
+    @property
+    def random_labels(self) -> list[Any]:
+        return [e.name for e in self.attributes if e.levels is not None]
+
+    @property
+    def _encodings(self) -> dict[Any, Encoding]:
+        return {e.name: e for e in (self.time, *self.attributes) if e}
 
     def program(self) -> Program:
-        return Program(self.model, self.shapes, self.whole)
+        clocks = self.time and tuple(k for k, v in self.columns.items() if v == self.time.name)
+        traits = Traits(clocks=clocks, shared=self.shared, non_centred=self.keeps_nested)
+        return Program(self.model, self.shapes, self.whole, traits)
+
+    def describe(self) -> dict[str, Any]:
+        return {name: value for name, value in super().describe().items() if name != "held"}
+
+    def non_centred(self, on: bool) -> Arguments:
+        return replace(self, keeps_nested=on)
+
+    def knowing(self, held: Ragged | None) -> Arguments:
+        return replace(self, held=held)
+
+    def read(self, table: Table, name: Hashable) -> np.ndarray:
+        if name in (names := self.roles.attributes):
+            read = partial(self._read, table, name)
+            return read_attribute(table, name, read, self.held, names.index(name))
+        return self._read(table, name)
+
+    def _read(self, table: Table, name: Hashable) -> np.ndarray:
+        if self.time and name == self.time.name:
+            require_times(table, name)
+        if (encoding := self._encodings.get(name)) is None:
+            return table.numbers(name)
+        return with_unseen_level(table, encoding, encoding.read(table))
+
+    def kind(self, name: Hashable) -> tuple[str, list[Any]]:
+        found = self._encodings.get(name)
+        return super().kind(name) if found is None else (found.kind, found.levels or [])
+
+    def numeric_features(self, targets: Collection[Hashable]) -> list[Any]:
+        return super().numeric_features([*targets, *self.random_labels])
+
+    def attribute_design(self, values: Any) -> tuple[Any, tuple[int, ...]] | None:
+        if not self.attributes or values is None:
+            return None
+        levels = tuple(len(e.levels or ()) for e in self.attributes)
+        return design_matrix(self.attributes, values), levels
+
+    def attribute_terms(self) -> list[tuple[str, float]]:
+        return [
+            term
+            for e in self.attributes
+            for term in (
+                [(f"{e.name}[{level}]", 1.0) for level in e.levels or ()]
+                or [(str(e.name), e.scale)]
+            )
+        ]
 
     def encode(self, raw: Raw) -> dict[str, Any]:
-        encoded = {}
+        encoded = {TIME: raw[self.time.name].astype(float)} if self.time else {}
         for argument, source in self.columns.items():
             parts = [raw[name] for name in _names(source)]
             xp = namespace(parts)
@@ -114,6 +204,8 @@ class Arguments(Schema):
         return encoded
 
     def is_continuous(self, name: Hashable, values: pd.Series) -> bool:
+        if self.kind(name)[0] != "number":
+            return super().is_continuous(name, values)
         # A whole-number argument may be an index, unless it has gaps or many values.
         return values.dtype.kind == "f" or values.max() - values.min() >= max(values.nunique(), 8)
 
@@ -122,6 +214,17 @@ class Arguments(Schema):
             values = rows.columns[target][seen]
             if target in self.whole and not total(np.array(np.count_nonzero(values))):
                 yield no_events(self.sources[target][0], "0")
+
+
+def _attribute(table: Table, name: Hashable, is_argument: bool) -> Encoding:
+    """One that the function also takes must hold numbers."""
+    if is_argument:
+        table.numbers(name)
+    encoding = learn_encoding(table, name, False, _MAX_LEVELS)
+    if is_argument and encoding.levels is not None:  # Booleans, or numbers as categories
+        centre, scale = mean_and_sd(table.numbers(name).astype(float))
+        return Encoding(name, "number", [centre], scale or 1.0)
+    return encoding
 
 
 def _names(source: Any) -> list[Any]:

@@ -6,9 +6,11 @@
 | `task_statistics`: a quadratic form in the coefficients | the linear-Gaussian model |
 | `likelihood_table`: its values at given points | the grid |
 
-`inference/` sees a task only through these. The pooled fit, episodes and the paper's mini-batches
-use rows one by one, and so need them to be independent.
+`inference/` sees a task only through these. The pooled fit and episodes take rows one by one, or
+whole tasks if those are time series.
 """
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +22,7 @@ from ..data.tasks import Rows
 from ..kernels import grid_table
 from ..kernels.linear import Statistics
 from .program import Program, Values
+from .series import map_points
 from .structure import Linear, linearise
 
 
@@ -44,10 +47,15 @@ def likelihood_table(program: Program, points: Values, phi: Array, rows: Rows) -
     """The (task, point) log-likelihoods of (task, row) arrays."""
     shared = program.shared(phi)
 
+    def of_task(rows: Rows) -> Array:
+        each = partial(task_log_likelihood, program, rows=rows)
+        found = map_points(program, rows, lambda point: each(values=shared | point), points)
+        return jnp.where(found < jnp.inf, found, -jnp.inf)
+
     def of_row(point: Values, row: Rows) -> Array:
         return program.log_likelihood(shared | point, row.at(None))[0]
 
-    return grid_table(of_row, points, rows)
+    return jax.lax.map(of_task, rows) if program.series else grid_table(of_row, points, rows)
 
 
 def standardised_design(

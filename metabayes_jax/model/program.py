@@ -19,19 +19,25 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from jax.scipy.stats import norm
 from numpyro import handlers
 from numpyro.distributions import biject_to
 
+from ..data.series import UNKNOWN, TimeSeries
 from ..data.tasks import Rows
 from ..distributions import corrected, draw, log_density, plain
 from ..errors import ModelError
+from . import series
 from .analysis import analyse
 from .identity import Sampler
-from .sites import Site, is_factor, is_latent, observed_sites, survey, tracing
+from .nested import non_centred
+from .sites import SURVEYED_ROWS, Site, is_factor, is_latent, observed_sites, survey, tracing
+from .solvers import through_solvers
 from .terms import Terms
 
 Values = dict[str, Any]
 _BLOCK = 1024  # rows per call when checking supports, so that one compilation serves any table
+_DRAWS = 255  # of a shared site, whose median is where the fit starts
 _NETWORK_PARAMS = 64  # more shared numbers than this are taken to be a network's
 _UNCHECKED: ContextVar[Program | None] = ContextVar("unchecked", default=None)
 
@@ -50,12 +56,18 @@ class Traits(NamedTuple):
         standardised: Whether its latents are in other units than those that the user sees.
         terms: The parts beyond its NumPyro function, which then gives only the likelihood of
             a row and the names of the coefficients.
+        clocks: The arguments that hold the time. None if the rows have no time.
+        shared: The `sample` sites that all tasks share. They count as params.
+        non_centred: Whether a latent whose prior depends on other sites keeps that prior.
     """
 
     network: bool | None = None
     generalised_linear: bool = False
     standardised: bool = False
     terms: Terms | None = None
+    clocks: tuple[str, ...] | None = None
+    shared: tuple[str, ...] = ()
+    non_centred: bool = False
 
 
 class Program:
@@ -66,7 +78,10 @@ class Program:
         params: The `Site` of each `numpyro.param` that the likelihood uses.
         written_sites: The latents and all params, used or not.
         targets: The site that observes each target argument.
-        nested: The latents whose written prior depends on another latent.
+        nested: The latents whose written prior depends on another latent or a shared site.
+        kept: Those of them that keep it, and are non-centred. They come last in `z`.
+        lagged: The targets that depend on earlier targets, or that later ones depend on.
+        series: How rows depend on each other, if they have a time and may.
         moving_supports: The targets whose range depends on a latent or param.
     """
 
@@ -79,19 +94,33 @@ class Program:
     ) -> None:
         self.model, self.traits = model, traits or Traits()
         self.arguments = {k: Argument(tuple(shape), k in whole) for k, shape in shapes.items()}
-        self.latents, params, self.targets = survey(model, self.example)
+        self.latents, params, self.targets = survey(model, self.example, self.traits.shared)
         self.written_sites = self.latents | params
         self.analysis = analysis = analyse(self)
-        self._require_known_columns()
         sites = {part: analysis.sources(*part, "site") for part in analysis.uses}
-        used = [found for (part, _), found in sites.items() if part in ("likelihood", "bounds")]
-        self.params = {name: params[name] for name in params if name in set().union(*used)}
+        random = self.latents.keys() | self.shared_sites
         self.nested = {
             name
             for name in self.latents
-            if (sites["prior", name] | sites["bounds", name]) & self.latents.keys() - {name}
+            if (sites["prior", name] | sites["bounds", name]) & random - {name}
         }
+        self.kept = [k for k in self.continuous if k in self.nested and self.traits.non_centred]
+        self.latents = dict(sorted(self.latents.items(), key=lambda item: item[0] in self.kept))
+        used = [found for (part, _), found in sites.items() if part in ("likelihood", "bounds")]
+        used += [sites["prior", name] for name in (*self.kept, *self.shared_sites)] + [
+            self.shared_sites
+        ]
+        self.params = {name: params[name] for name in params if name in set().union(*used)}
         self.moving_supports = {target for target in self.targets if sites["support", target]}
+        read = {
+            k: analysis.sources("likelihood", name, "column") & self.targets.keys()
+            for k, name in self.targets.items()
+        }
+        self.lagged = [k for k in read if read[k] or any(k in found for found in read.values())]
+        self._require_known_columns()
+        self.series = None
+        if self.traits.clocks is not None and (analysis.may_couple or self.lagged):
+            self.series = TimeSeries(self.traits.clocks, bool(self.lagged), bool(analysis.joint))
 
     def __hash__(self) -> int:
         return hash(self.analysis.fingerprint)
@@ -101,7 +130,28 @@ class Program:
 
     @property
     def _identity(self) -> Any:
-        return self.analysis.fingerprint, self.traits.terms
+        return (
+            self.analysis.fingerprint,
+            self.traits.terms,
+            self.series,
+            self.kept,
+            self.shared_sites,
+        )
+
+    @property
+    def shared_sites(self) -> set[str]:
+        """The shared sites that have a written prior."""
+        return {name for name in self.traits.shared if ("prior", name) in self.analysis.uses}
+
+    @property
+    def has_written_prior(self) -> np.ndarray:
+        """Which entries of `phi` have one."""
+        sizes = np.array([site.size for site in self.params.values()], int)
+        return np.repeat(np.array([name in self.shared_sites for name in self.params], bool), sizes)
+
+    @cached_property
+    def gaussian_autoregression(self) -> bool:
+        return bool(self.lagged) and series.is_gaussian_autoregression(self)
 
     @property
     def terms(self) -> Terms:
@@ -126,6 +176,10 @@ class Program:
         return sum(site.size for site in self.continuous.values())
 
     @property
+    def kept_size(self) -> int:
+        return sum(self.latents[name].size for name in self.kept)
+
+    @property
     def param_size(self) -> int:
         """The length of `phi`."""
         return sum(site.size for site in self.params.values())
@@ -141,8 +195,9 @@ class Program:
         sites = (*self.analysis.factors, *self.analysis.scaled, *self.analysis.masked)
         return [name for name in sites if name not in self.latents]
 
-    def example(self, n: int = 1) -> dict[str, Any]:
+    def example(self, n: int | None = None) -> dict[str, Any]:
         """Made-up arguments of `n` rows, for runs in which the rows do not matter."""
+        n = n or (1 if self.traits.clocks is None else SURVEYED_ROWS[0])  # a lag needs a few
         return {
             name: jnp.ones((n, *shape), int if whole else float)
             for name, (shape, whole) in self.arguments.items()
@@ -158,8 +213,22 @@ class Program:
             _UNCHECKED.set(None)
             self._require_unchanged()
         model = handlers.substitute(handlers.seed(self.model, key), substitute_fn=choose)
+        given = columns or self.example()
         with tracing():
-            return handlers.trace(model).get_trace(**(columns or self.example()))
+            return handlers.trace(model).get_trace(
+                **{k: given[k] for k in self.arguments if k in given}
+            )
+
+    def differentiably(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`function(*arguments)`, for one that runs the model. See `solvers.py`."""
+        solves = self.analysis.has_solver
+        return through_solvers(function, *arguments) if solves else function(*arguments)
+
+    def transform(self, site: Any) -> Any:
+        """From a latent's part of `z` to its value. It may depend on earlier sites."""
+        return (
+            non_centred(site["fn"]) if site["name"] in self.kept else biject_to(site["fn"].support)
+        )
 
     def initial_params(self, seed: int = 0) -> np.ndarray:
         """`phi` at the values written in the model."""
@@ -193,41 +262,67 @@ class Program:
 
     def values(self, z: Array, phi: Array, discrete: Values | None = None) -> Values:
         """Latents and params in their own units."""
-        trace = self._unconstrained_trace(z, phi, discrete)
-        return {name: trace[name]["value"] for name in (*self.latents, *self.params)}
+
+        def continuous(*given: Any) -> Values:
+            trace = self._unconstrained_trace(*given)
+            return {name: trace[name]["value"] for name in (*self.continuous, *self.params)}
+
+        found = self.differentiably(continuous, z, phi, discrete) | (discrete or {})
+        return {name: found[name] for name in (*self.latents, *self.params)}
 
     def _unconstrained_trace(self, z: Array, phi: Array, discrete: Values | None) -> Any:
         pieces, given = self.split(z, self.continuous), self.shared(phi) | (discrete or {})
 
         def supply(site: Any) -> Any:
-            if site["name"] not in pieces:
-                return given.get(site["name"])
-            # Built on each run, since a support may depend on an earlier latent.
-            return biject_to(site["fn"].support)(pieces[site["name"]])
+            name = site["name"]
+            return self.transform(site)(pieces[name]) if name in pieces else given.get(name)
 
         return self.trace(supply)
 
     def unconstrain(self, values: Values) -> Array:
         """`z` at the given latents and params."""
         trace = self.trace(lambda site: values.get(site["name"]))
-        pieces = [biject_to(trace[k]["fn"].support).inv(values[k]) for k in self.continuous]
+        pieces = [self.transform(trace[k]).inv(values[k]) for k in self.continuous]
         return jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, pieces)])
 
     def log_prior(self, z: Array, phi: Array, discrete: Values | None = None) -> Array:
         """The written prior's log-density of `z`, with the Jacobian."""
-        trace = self._unconstrained_trace(z, phi, discrete)
-        total = sum(trace[name]["fn"].log_prob(trace[name]["value"]).sum() for name in self.latents)
-        for name, piece in self.split(z, self.continuous).items():
-            transform = biject_to(trace[name]["fn"].support)
-            total += jnp.sum(transform.log_abs_det_jacobian(piece, trace[name]["value"]))
-        return jnp.asarray(total)
+        return self.differentiably(partial(self._log_prior, self.latents), z, phi, discrete)
+
+    def log_kept_ratio(self, z: Array, phi: Array) -> Any:
+        """The written prior's log-density of the `kept` latents, less that of a standard normal."""
+        if not self.kept:
+            return 0.0
+        written = self.differentiably(partial(self._log_prior, self.kept), z, phi, None)
+        return written - norm.logpdf(z[-self.kept_size :]).sum()
+
+    def _log_prior(self, names: Iterable[str], z: Array, phi: Array, discrete: Any) -> Array:
+        trace, pieces = self._unconstrained_trace(z, phi, discrete), self.split(z, self.continuous)
+        return self._log_density(trace, names, pieces)
+
+    def log_shared_prior(self, phi: Array) -> Any:
+        """The log-density of `phi` under the shared sites' written priors, with the Jacobian."""
+
+        def density(phi: Array) -> Array:
+            trace = self._unconstrained_trace(jnp.zeros(self.size), phi, None)
+            return self._log_density(trace, sorted(self.shared_sites), self.split(phi, self.params))
+
+        return self.differentiably(density, phi) if self.shared_sites else 0.0
+
+    def _log_density(self, trace: Any, names: Iterable[str], pieces: Values) -> Array:
+        total = jnp.zeros(())
+        for site in (trace[name] for name in names):
+            total += site["fn"].log_prob(site["value"]).sum()
+            if (piece := pieces.get(site["name"])) is not None:
+                total += jnp.sum(self.transform(site).log_abs_det_jacobian(piece, site["value"]))
+        return total
 
     def draw_written(self, phi: Array, key: Array) -> Values:
         """One draw of the latents from the written prior."""
         given = self.shared(phi)
 
         def supply(site: Any) -> Any:
-            if not is_latent(site):
+            if site["name"] not in self.latents:
                 return given.get(site["name"])
             if isinstance(fn := plain(site["fn"]), dist.ImproperUniform):
                 return self.placeholder()[site["name"]]
@@ -241,14 +336,50 @@ class Program:
         trace = self.trace(lambda site: values.get(site["name"]), columns)
         return {argument: plain(trace[name]["fn"]) for argument, name in self.targets.items()}
 
+    def deterministic(self, values: Values, columns: Any = None) -> Values:
+        """Those sites; without `columns`, only the ones that depend on none."""
+        trace = self.trace(lambda site: values.get(site["name"]), columns)
+        return {
+            name: trace[name]["value"]
+            for name in (self.derived if columns is None else self.analysis.deterministic)
+        }
+
+    @property
+    def derived(self) -> list[str]:
+        """The deterministic sites that are functions of the latents and params alone."""
+        return [
+            name
+            for name, shape in self.analysis.deterministic.items()
+            if -1 not in shape and not self.analysis.sources("deterministic", name, "column")
+        ]
+
     def log_likelihood(self, values: Values, rows: Rows) -> Array:
-        """The log-likelihood of each row: 0 where masked, -inf outside the support."""
-        trace = self.trace(lambda site: values.get(site["name"]), rows.columns)
+        """Each row's, given the rows before it: 0 where masked, -inf outside the support.
+
+        Several time series, led by (task, row), give their rows end to end.
+        """
+        if rows.real.ndim > 1:
+            return jax.vmap(partial(self.log_likelihood, values))(rows).ravel()
+        return self.differentiably(self._log_likelihood, values, rows)
+
+    def _log_likelihood(self, values: Values, rows: Rows) -> Array:
+        if UNKNOWN not in rows.columns:
+            return self.log_densities(values, rows.columns, rows)
+        if self.gaussian_autoregression:
+            return series.marginal_log_densities(self, values, rows)
+        return self.log_densities(values, series.imputed(self, values, rows), rows)
+
+    def log_densities(self, values: Values, columns: dict[str, Any], at: Rows) -> Array:
+        """Of the targets in `at`, when the model is given `columns`."""
+        trace = self.trace(lambda site: values.get(site["name"]), columns)
         arguments = {name: argument for argument, name in self.targets.items()}
-        total = jnp.zeros(rows.real.shape)
+        total = jnp.zeros(at.real.shape)
         for name, site in observed_sites(trace).items():
-            seen = rows.real if is_factor(site) else rows.seen[arguments[name]]
-            terms = log_density(corrected(plain(site["fn"], keep_mask=True)), site["value"], seen)
+            fn, y, seen = plain(site["fn"], keep_mask=True), site["value"], at.real
+            if not is_factor(site):
+                y, seen = at.columns[arguments[name]], at.seen[arguments[name]]
+            joint = arguments.get(name) in self.analysis.joint
+            terms = (series.joint_log_densities if joint else log_density)(corrected(fn), y, seen)
             terms = terms if site["scale"] is None else terms * site["scale"]
             total += terms.reshape(len(seen), -1).sum(axis=1)
         return total
@@ -263,7 +394,7 @@ class Program:
                 f"{families[target].__name__} at site {name!r} needs {supports[target]} values",
             )
             for target, name in self.targets.items()
-            if target not in self.moving_supports
+            if target not in (*self.moving_supports, *self.analysis.joint)
         }
 
     def placeholder(self) -> Values:
@@ -304,20 +435,35 @@ class Program:
 
     def _require_known_columns(self) -> None:
         """Refuse a dependence on columns that no method honours."""
-        for name in self.latents:
+        for name in self.shared_sites:
+            for latent in self.analysis.sources("prior", name, "site") & self.latents.keys():
+                raise ModelError(
+                    f"The prior of the shared {name!r} depends on {latent!r}, which differs by "
+                    "task. Share that too."
+                )
+        for name in (*self.latents, *self.shared_sites):
             parts = (self.analysis.sources(part, name, "column") for part in ("prior", "bounds"))
             for column in set().union(*parts):
                 raise ModelError(
                     f"The prior of {name!r} depends on the column {column!r}. A prior is the "
-                    "same for every task: write constants there, or use the column in the "
-                    "likelihood."
+                    "same for every task: write constants there. Name the column in attributes= "
+                    "to have it move the prior, or use it in the likelihood."
                 )
-        for name in self.targets.values():
-            for column in self.analysis.sources("likelihood", name, "column") & self.targets.keys():
+        if self.traits.clocks is None and self.lagged:
+            raise ModelError(
+                f"The distribution of a row depends on the target {self.lagged[0]!r}. If that is "
+                "its value in earlier rows, name the column that orders them, with time=."
+            )
+        for target in self.analysis.joint:
+            if self.traits.clocks is None:
                 raise ModelError(
-                    f"The distribution of {name!r} depends on the target {column!r}, which is "
-                    "unknown when predicting. Give it a feature argument of its own, such as "
-                    "a lagged column."
+                    f"Site {self.targets[target]!r} treats all rows as one event. Name the column "
+                    "that orders a task's rows, with time=."
+                )
+            if self.lagged or self.targets[target] in self.analysis.masked:
+                raise ModelError(
+                    f"Site {self.targets[target]!r} is a multivariate normal over rows, so the "
+                    "model cannot also mask it or use lagged targets."
                 )
 
 
@@ -327,14 +473,27 @@ def _draw(sampler: Sampler, seed: int) -> Array:
 
 
 def _initial_params(program: Program, key: Array) -> Array:
-    latents = {k: v for k, v in program.placeholder().items() if k in program.latents}
-    trace = program.trace(lambda site: latents.get(site["name"]), key=key)
-    leaves = [
-        jnp.ravel(biject_to(site.support).inv(jnp.asarray(leaf, float)))
-        for name, site in program.params.items()
-        for leaf in jax.tree.leaves(trace[name]["value"])
-    ]
-    return jnp.concatenate(leaves)
+    placeholder = program.placeholder()
+    latents = {name: placeholder[name] for name in program.latents}
+
+    def supply(site: Any) -> Any:
+        if is_latent(site) and isinstance(plain(site["fn"]), dist.ImproperUniform):
+            return placeholder[site["name"]]
+        return latents.get(site["name"])
+
+    def drawn(key: Array) -> Array:
+        trace = program.trace(supply, key=key)
+        leaves = [
+            jnp.ravel(biject_to(site.support).inv(jnp.asarray(leaf, float)))
+            for name, site in program.params.items()
+            for leaf in jax.tree.leaves(trace[name]["value"])
+        ]
+        return jnp.concatenate(leaves)
+
+    if not program.has_written_prior.any():
+        return drawn(key)
+    medians = jnp.median(jax.vmap(drawn)(jax.random.split(key, _DRAWS)), axis=0)
+    return jnp.where(program.has_written_prior, medians, drawn(key))
 
 
 @partial(jax.jit, static_argnums=0)
@@ -342,4 +501,5 @@ def _inside(program: Program, columns: dict[str, Any]) -> dict[str, Array]:
     return {
         argument: corrected(fn).support.check(columns[argument]).reshape(_BLOCK, -1).all(axis=1)
         for argument, fn in program.distributions(program.placeholder(), columns).items()
+        if argument not in program.analysis.joint
     }

@@ -6,7 +6,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,10 +16,24 @@ from ..data.table import Table, by_row
 from ..data.tasks import Ragged, Rows
 from ..errors import DataError, ModelError, count, listing, warn
 from .program import Program, Values
-from .rules import reference_values, require_independent_rows
+from .rules import reference_values, require_independent_rows, require_no_later_rows
 from .terms import Roles
 
 Raw = dict[Hashable, Any]  # numeric columns under the user's names
+
+
+class Required(NamedTuple):
+    """The columns without which a row cannot be scored.
+
+    Attributes:
+        series: Whether other rows depend on it, even if it has no target.
+        support: `real` or `count`, if the target is one number that has a naive forecast.
+    """
+
+    targets: list[Hashable]
+    features: list[Hashable]
+    series: bool
+    support: str | None
 
 
 class Model(ABC):
@@ -32,11 +46,11 @@ class Model(ABC):
         """Learn from the training table how to encode its columns."""
 
     def bind_roles(self, table: Table, columns: Mapping[str, Any] | None, roles: Roles) -> Schema:
-        """`bind`, for a table whose time or attributes may be named."""
+        """`bind`, with any time, attributes and shared sites."""
         if roles != Roles():
             raise ModelError(
-                "time= and attributes= are for Curves and Regression. A model of your own takes "
-                "such columns as arguments."
+                f"{type(self).__name__} takes no time=, attributes= or shared=. To give it those, "
+                "define bind_roles."
             )
         return self.bind(table, columns)
 
@@ -49,17 +63,23 @@ class Model(ABC):
         return None
 
     def required_columns(
-        self, table: Table, columns: Mapping[str, Any] | None, target: str | None
-    ) -> list[Hashable]:
-        """The columns without which a row's `target` cannot be scored; None means all targets."""
-        schema = self.bind(table, columns)
-        targets = schema.program().targets
-        return [
-            name
-            for argument, names in schema.sources.items()
-            if argument not in targets or target in (None, argument, targets[argument], *names)
-            for name in names
+        self, table: Table, columns: Mapping[str, Any] | None, roles: Roles, target: str | None
+    ) -> Required:
+        """What it takes to score a row's `target`; None means all targets."""
+        schema = self.bind_roles(table, columns, roles)
+        program, sources = schema.program(), schema.sources
+        scored = [
+            k for k, site in program.targets.items() if target in (None, k, site, *sources[k])
         ]
+        features = [k for k in sources if k not in program.targets]
+        targets, others = ([name for k in ks for name in sources[k]] for ks in (scored, features))
+        discrete = {*scored} <= {*program.analysis.discrete}
+        binary = discrete and all(program.analysis.supports[k] == "Boolean" for k in scored)
+        plain = len(scored) == len(targets) == 1 and not program.arguments[scored[0]].shape
+        support = "count" if discrete else "real"
+        return Required(
+            targets, others, program.series is not None, None if binary or not plain else support
+        )
 
     def category_columns(self, table: Table) -> list[Hashable]:
         """The features that can be read only at the levels seen in training."""
@@ -69,13 +89,9 @@ class Model(ABC):
         """Whether it is a latent Gaussian model with `Terms`, and so has no written prior."""
         return False
 
-    def support(self) -> str:
-        """Whether the target is `real`, a `count` or `binary`."""
-        return "real"
-
     def classical(self, roles: Roles, *, mixed: bool) -> tuple[Model, Roles]:
         """The form that `evaluate` compares with: as a mixed model, or as a plain regression."""
-        return self, roles
+        return self, roles if mixed else roles._replace(attributes=())
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +121,20 @@ class Schema(ABC):
         """The columns whose levels have random effects, so that they take an unseen one."""
         return []
 
+    def non_centred(self, on: bool) -> Schema:
+        """The schema whose latents keep any prior that depends on other sites, or do not."""
+        return self
+
+    def attribute_design(self, values: Any) -> tuple[Any, tuple[int, ...]] | None:
+        """If `Ragged.attributes` move the prior, their design matrix; and each one's number of
+        levels, which is 0 for a number.
+        """
+        return None
+
+    def attribute_terms(self) -> list[tuple[str, float]]:
+        """The name and unit of each column of that design which has a learned effect."""
+        return []
+
     def knowing(self, held: Ragged | None) -> Schema:
         """The schema for more rows of these tasks."""
         return self
@@ -125,9 +155,12 @@ class Schema(ABC):
         """What `Model.restore` needs."""
         return {f.name: getattr(self, f.name) for f in dataclasses.fields(self)[1:]}
 
-    def verify(self, program: Program, rows: Rows, phi: np.ndarray) -> None:
+    def verify(self, program: Program, tasks: Ragged, phi: np.ndarray) -> None:
         """Refuse a model that breaks a rule in a way that only real rows show."""
-        require_independent_rows(program, rows, phi)
+        if program.series:
+            require_no_later_rows(program, tasks, phi)
+        else:
+            require_independent_rows(program, tasks.rows, phi)
 
     def reference(self, program: Program, phi: np.ndarray) -> np.ndarray | None:
         """Numbers by which a saved file notices that the model's code has changed."""
@@ -139,8 +172,9 @@ class Schema(ABC):
         def model(*args: Any, **kwargs: Any) -> Any:
             values = sample()
             # Reparametrising drops the written priors; substituting would keep them in the density.
-            fixed = {name: lambda name, fn, obs: (None, values[name]) for name in program.latents}
-            params = {name: values[name] for name in program.params}
+            sites = [k for k in (*program.latents, *program.shared_sites) if k not in program.kept]
+            fixed = {name: lambda name, fn, obs: (None, values[name]) for name in sites}
+            params = {name: values[name] for name in program.params if name not in sites}
             with (
                 handlers.block(hide=list(params)),
                 handlers.substitute(data=params),
@@ -170,6 +204,8 @@ class Schema(ABC):
     def encoded_column(self, columns: dict[str, Any], name: Hashable) -> np.ndarray | None:
         """One of `numeric_features` from the model's arguments, if it has one number a row."""
         argument, names = next((k, names) for k, names in self.sources.items() if name in names)
+        if argument not in columns:
+            return None
         column = columns[argument].reshape(len(columns[argument]), -1)
         return column[:, names.index(name)] if column.shape[1] == len(names) else None
 
@@ -209,6 +245,13 @@ class Schema(ABC):
                     # Any real value will do, since the row is masked or dropped.
                     values = np.where(gaps, 0 if gaps.all() else values[~gaps][0], values)
                 raw[name] = values
+        if program.series and not (usable := complete & (table.owner >= 0)).all():
+            features = [k for a, ks in self.sources.items() if a not in seen for k in ks]
+            raise DataError(
+                f"{count((~usable).sum(), 'row')} cannot be left out, as later rows may depend on "
+                f"them, but they have {self.cause(table, features, table.owner.min() < 0)}, first "
+                f"{table.where(np.argmin(usable))}. Fill them in: no dose, say, is a dose of 0."
+            )
         rows = Rows(self.encode(raw), seen).masked(complete)
         for argument, (bad, allowed) in self.outside(program, rows).items():
             if (bad := bad & rows.seen[argument]).any():
@@ -226,7 +269,7 @@ class Schema(ABC):
         if not any(name in table for name in wanted):
             table.column(wanted[0])
         rows, _ = self.rows(program, table)
-        owner, keep = table.owner, rows.real & (table.owner >= 0)
+        owner, keep = table.owner, (rows.real | bool(program.series)) & (table.owner >= 0)
         if not keep.all():
             names = dict.fromkeys(name for names in self.sources.values() for name in names)
             cause = self.cause(table, names, owner.min() < 0)
@@ -235,7 +278,17 @@ class Schema(ABC):
             first = table.where(np.argmin(keep))
             warn(f"Dropped {count((~keep).sum(), 'row')} with {cause}, first {first}.")
             rows, owner = rows.at(keep), owner[keep]
-        return Ragged.group(rows, owner, table.ids)
+        tasks = Ragged.group(rows, owner, table.ids).as_series(program.series)
+        return dataclasses.replace(tasks, attributes=self.task_attributes(table))
+
+    def task_attributes(self, table: Table) -> np.ndarray | None:
+        """Those of each task, as `read` gives them."""
+        if not (names := self.roles.attributes):
+            return None
+        values = np.column_stack([self.read(table, name) for name in names])
+        by_task = np.full((len(table.ids) + 1, len(names)), np.nan)
+        by_task[table.owner] = values
+        return by_task[:-1]
 
     def cause(self, table: Table, names: Iterable[Hashable], no_task: bool = False) -> str:
         """Why some rows cannot be used, as a phrase."""

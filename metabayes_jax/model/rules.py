@@ -2,20 +2,25 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..data.tasks import Rows
+from ..data.chunks import chunks
+from ..data.series import TIME, UNKNOWN
+from ..data.tasks import Ragged, Rows
 from ..distributions import corrected
-from ..errors import ModelError, warn
-from .program import Program
+from ..errors import ModelError, count, warn
+from ..runtime.devices import epsilon
+from .program import Program, Values
 
 _BLOCK_NUMBERS = 2**14
 _BLOCKS = (16, 1024)  # the least and most rows in one call
-_MADE_UP = 8
+_MADE_UP, _MADE_UP_SERIES = 8, 24
+_SKIP = 1.5  # times the usual step
 
 
 def require_fittable(program: Program, learns_prior: bool) -> None:
@@ -34,11 +39,12 @@ def require_fittable(program: Program, learns_prior: bool) -> None:
             )
         # A bound that depends on another latent is kept, since the latent is mapped into it.
         parents = analysis.sources("prior", name, "site") - analysis.sources("bounds", name, "site")
-        if learns_prior and (parents := parents & program.latents.keys() - {name}):
+        parents &= {*program.latents, *program.shared_sites} - {name}
+        if learns_prior and parents and name not in program.kept:
             raise ModelError(
-                f"The prior of {name!r} depends on the latent {min(parents)!r}, which a learned "
-                "prior would lose. Write it non-centred: for b ~ Normal(mu, tau), sample raw ~ "
-                "Normal(0, 1) and set b = mu + tau * raw. steps=0 keeps the prior as written."
+                f"The prior of {name!r} depends on the latent {min(parents)!r}, which this method "
+                "would lose. Laplace and Variational keep it, if no latent is discrete. steps=0 "
+                "keeps the whole prior as written."
             )
     for part, name in analysis.uses:
         if part in ("prior", "likelihood") and analysis.sources(part, name, "key"):
@@ -54,6 +60,15 @@ def require_unweighted(program: Program, method: str) -> None:
         raise ModelError(f"{method} cannot use the factor, scale or mask at site {name!r}.")
 
 
+def require_independent(program: Program, method: str) -> None:
+    """For a method that takes rows one by one."""
+    if program.series:
+        raise ModelError(
+            f"{method} takes a task's rows one by one, but in this model they depend on earlier "
+            "rows. Use the default method, or MAML."
+        )
+
+
 def require_predictable(program: Program) -> None:
     for name in program.analysis.factors:
         raise ModelError(
@@ -63,19 +78,84 @@ def require_predictable(program: Program) -> None:
         )
 
 
-def require_independent_rows(program: Program, rows: Rows, phi: np.ndarray) -> None:
-    """Methods pad, split and reorder rows. All are checked, as a dependence may be rare."""
+def require_independent_rows(
+    program: Program, rows: Rows, phi: np.ndarray, site: str | None = None
+) -> None:
+    """Methods pad, split and reorder rows. All are checked, as a dependence may be rare.
+
+    It is the likelihood that is checked, or else the deterministic `site`.
+    """
     random = np.random.default_rng(0)
     z = random.normal(0.3, 0.3, program.size)
     phi = phi + random.normal(0, 0.1, len(phi))
     for block in _blocks(rows):
-        *together, alone = jax.device_get(_together_and_alone(program, z, phi, block))
-        tolerance = np.finfo(alone.dtype).eps ** 0.4
+        *together, alone = jax.device_get(_together_and_alone(program, site, z, phi, block))
+        tolerance = _tolerance(program)
         if not np.allclose(together, alone, rtol=tolerance, atol=tolerance, equal_nan=True):
-            raise ModelError(
-                "The likelihood of a row depends on the task's other rows (as with x - x.mean(), "
-                "a cumulative sum or len(x)). Compute such features beforehand, as columns."
+            timed = (
+                " If they are earlier rows, as in a cumulative sum, name their order with time=."
             )
+            raise ModelError(
+                f"{_subject(site)} of a row depends on the task's other rows. Compute what needs "
+                "later rows or their number (x - x.mean(), len(x)) beforehand, as a column."
+                + timed
+                * (program.traits.clocks is None)
+            )
+
+
+def require_no_later_rows(
+    program: Program, tasks: Ragged, phi: np.ndarray, site: str | None = None
+) -> None:
+    """Each time series is cut at a few rows, which must change nothing up to the cut."""
+    z, tolerance = _generic_point(program), _tolerance(program)
+    for places, rows in chunks(tasks, per_row=16):
+        columns = {name: column for name, column in rows.columns.items() if name != UNKNOWN}
+        given = rows._replace(columns=columns), tasks.sizes[places]
+        whole, cut = jax.device_get(_whole_and_cut(program, site, z, phi, *given))
+        same = np.isclose(whole, cut, tolerance, tolerance) | ~np.isfinite(whole + cut)
+        if (differs := ~same.all(axis=(1, 2)) & (places >= 0)).any():
+            raise ModelError(
+                f"{_subject(site)} of a row depends on later rows, on the number of rows or on "
+                f"the row's own target, as in task {tasks.ids[places[differs.argmax()]]}. That is "
+                "so with x - x.mean(), len(x) and jnp.roll. For a lag, use jnp.pad(y, (1, 0))[:-1]."
+            )
+
+
+def warn_of_gaps(program: Program, tasks: Ragged) -> None:
+    """What a model with dependent targets cannot know or do exactly."""
+    if program.series is None or not program.series.conditional:
+        return
+    owner, rows = tasks.owner, tasks.rows
+    steps = np.where(np.diff(owner) == 0, np.diff(rows.columns[TIME]), np.nan)
+    usual = np.median(steps[steps > 0]) if (steps > 0).any() else np.inf
+    if not program.series.clocks and (skips := steps > _SKIP * usual).any():
+        warn(
+            f"The times skip in {count(len({*owner[1:][skips]}), 'task')}, first "
+            f"{tasks.ids[owner[skips.argmax()]]}, but the model does not read the time, so "
+            "it takes each row as the next step. Add a row with no target for each step."
+        )
+    last = np.zeros(len(tasks), int)
+    last[owner[rows.real]] = np.flatnonzero(rows.real)
+    gaps = rows.incomplete & (np.arange(len(owner)) < last[owner])
+    if program.lagged and not program.gaussian_autoregression and gaps.any():
+        warn(
+            f"Later rows depend on {count(gaps.sum(), 'row')} with no target, first in task "
+            f"{tasks.ids[owner[gaps.argmax()]]}. Each is filled in from the rows before it alone, "
+            "which is approximate."
+        )
+
+
+def _subject(site: str | None) -> str:
+    return "The likelihood" if site is None else f"Site {site!r}"
+
+
+def _tolerance(program: Program) -> float:
+    """An adaptive solver's steps may depend on the last time."""
+    return 0.02 if program.analysis.has_solver else epsilon() ** 0.4
+
+
+def _generic_point(program: Program) -> np.ndarray:
+    return 0.3 + 0.2 * np.cos(np.arange(program.size))
 
 
 def reference_values(program: Program, phi: np.ndarray) -> np.ndarray:
@@ -83,13 +163,16 @@ def reference_values(program: Program, phi: np.ndarray) -> np.ndarray:
 
     The features span several orders of magnitude. The code is that compiled for the check above.
     """
-    sizes, columns = np.geomspace(0.1, 3000, _MADE_UP), {}
-    for i, (name, column) in enumerate(jax.device_get(program.example(_MADE_UP)).items()):
+    n, columns = _MADE_UP_SERIES if program.series else _MADE_UP, {}
+    sizes = np.arange(1.0, n + 1) / 4 if program.series else np.geomspace(0.1, 3000, n)
+    for i, (name, column) in enumerate(jax.device_get(program.example(n)).items()):
         whole = program.arguments[name].whole
         columns[name] = (column.T * (sizes * (1 + i / 7) + whole)).T.astype(column.dtype)
-    rows = Rows(columns, {target: np.zeros(_MADE_UP, bool) for target in program.targets})
-    z, block = 0.3 + 0.2 * np.cos(np.arange(program.size)), next(_blocks(rows))
-    alone = np.asarray(_together_and_alone(program, z, np.asarray(phi), block), float)[-1]
+    rows = Rows(columns, {target: np.zeros(n, bool) for target in program.targets})
+    z, phi, block = _generic_point(program), np.asarray(phi), next(_blocks(rows))
+    if program.series:
+        return np.asarray(_as_series(program, z, phi, rows), float)
+    alone = np.asarray(_together_and_alone(program, None, z, phi, block), float)[-1]
     return alone.reshape(-1, len(block.real))[:, :_MADE_UP]
 
 
@@ -97,23 +180,75 @@ def _blocks(rows: Rows) -> Iterator[Rows]:
     return rows.blocks(int(np.clip(_BLOCK_NUMBERS // rows.row_size, *_BLOCKS)))
 
 
-@partial(jax.jit, static_argnums=0)
-def _together_and_alone(program: Program, z: Array, phi: Array, rows: Rows) -> Array:
+def _at_extreme_levels(program: Program, z: Array, phi: Array) -> Iterator[Values]:
+    """The sites' values, with any discrete latents at their first and then their last level."""
+    for level in (0, -1) if program.discrete else (0,):
+        sites = program.discrete.items()
+        yield program.values(
+            z, phi, {k: jnp.full(s.shape, (s.levels or ())[level]) for k, s in sites}
+        )
+
+
+def _all_seen(program: Program, values: Values, rows: Rows) -> Rows:
+    """A row to predict has no target, so it gets a possible one."""
+    columns = dict(rows.columns)
+    for target, fn in program.distributions(values, columns).items():
+        given = columns[target]
+        possible = corrected(fn).support.feasible_like(given).astype(given.dtype)
+        columns[target] = jnp.where(rows.seen[target], given.T, possible.T).T
+    return Rows(columns, jax.tree.map(jnp.ones_like, rows.seen))
+
+
+def _by_row(program: Program, site: str | None, values: Values, columns: Any, at: Rows) -> Array:
+    if site is None:
+        return program.log_densities(values, columns, at)
+    found = program.deterministic(values, columns)[site] * 1.0
+    by_row = program.analysis.deterministic[site][:1] == (-1,)
+    return found.reshape(len(at.real) if by_row else 1, -1).sum(axis=1) + jnp.zeros(len(at.real))
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _together_and_alone(
+    program: Program, site: str | None, z: Array, phi: Array, rows: Rows
+) -> Array:
     """The rows' log-likelihoods as one task, as one task in reverse, and each by itself."""
 
-    def at(level: int) -> Array:
-        discrete = {
-            k: jnp.full(s.shape, (s.levels or ())[level]) for k, s in program.discrete.items()
-        }
-        values, columns = program.values(z, phi, discrete), dict(rows.columns)
-        for target, fn in program.distributions(values, columns).items():
-            given = columns[target]  # a row to predict has none, so it gets a possible one
-            possible = corrected(fn).support.feasible_like(given).astype(given.dtype)
-            columns[target] = jnp.where(rows.seen[target], given.T, possible.T).T
-        whole = Rows(columns, jax.tree.map(jnp.ones_like, rows.seen))
-        likelihood = jax.vmap(partial(program.log_likelihood, values))
-        order = jnp.arange(len(rows.real))
-        forward, backward = likelihood(whole.at(jnp.stack([order, order[::-1]])))
-        return jnp.stack([forward, backward[::-1], likelihood(whole.at(order[:, None]))[:, 0]])
+    def at(values: Values) -> Array:
+        whole, order = _all_seen(program, values, rows), jnp.arange(len(rows.real))
+        terms = jax.vmap(lambda rows: _by_row(program, site, values, rows.columns, rows))
+        forward, backward = terms(whole.at(jnp.stack([order, order[::-1]])))
+        return jnp.stack([forward, backward[::-1], terms(whole.at(order[:, None]))[:, 0]])
 
-    return jnp.hstack([at(level) for level in ((0, -1) if program.discrete else (0,))])
+    return jnp.hstack([*map(at, _at_extreme_levels(program, z, phi))])
+
+
+@partial(jax.jit, static_argnums=0)
+def _as_series(program: Program, z: Array, phi: Array, rows: Rows) -> Array:
+    values = next(_at_extreme_levels(program, z, phi))
+    whole = _all_seen(program, values, rows)
+    return program.log_densities(values, rows.columns, whole)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _whole_and_cut(
+    program: Program, site: str | None, z: Array, phi: Array, rows: Rows, sizes: Array
+) -> Array:
+    """The rows' log-likelihoods up to each cut; and those when the model is given no later row,
+    another target at the cut, and other padding. Led by (2, task, cut, row).
+    """
+    *_, values = _at_extreme_levels(program, z, phi)
+    series, width = program.series, rows.real.shape[1]
+    assert series is not None
+
+    def one(rows: Rows, size: Array, cut: Array) -> Array:
+        slot = jnp.arange(width + 1)
+        at = rows.at(jnp.minimum(slot, cut)).masked(slot <= cut)
+        at = at._replace(columns=series.advanced(at.columns, 3 * (slot - cut)))
+        other = jnp.where(slot < cut, slot, (cut + 1) % size)
+        columns = at.columns | {k: rows.columns[k][other] for k in program.targets}
+        whole = _by_row(program, site, values, rows.columns, rows)
+        short = _by_row(program, site, values, columns, at)[:width]
+        return jnp.where(slot[:width] <= cut, jnp.stack([whole, short]), 0.0)
+
+    cuts = sizes[:, None] * jnp.arange(4) // 4
+    return jax.vmap(jax.vmap(one, (None, None, 0), 1), out_axes=1)(rows, sizes, cuts)

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -15,10 +15,13 @@ from numpyro import handlers
 from numpyro.distributions import biject_to, constraints
 
 from ..distributions import plain
-from ..errors import ModelError
+from ..errors import ModelError, suggestion
 
 # Two row counts that no model's own dimension is likely to share.
-_ROWS = (23, 29)
+SURVEYED_ROWS = (23, 29)
+_JOINT = (dist.MultivariateNormal, dist.LowRankMultivariateNormal)
+_LINKS = dict.fromkeys(("Positive", "Nonnegative", "GreaterThan", "GreaterThanEq"), "log")
+_LINKS |= dict.fromkeys(("Interval", "OpenInterval", "UnitInterval"), "logit")
 _LOCK = threading.RLock()
 
 
@@ -55,6 +58,12 @@ class Site(NamedTuple):
         leaves = [jax.ShapeDtypeStruct(shape, dtype) for shape in self.shapes]
         return jax.tree.unflatten(self.structure, leaves)
 
+    def free_labels(self, name: str) -> list[str]:
+        """A name for each of its numbers in `z`."""
+        link = _LINKS.get(_kind(self.support), "unconstrained")
+        labels = [f"{name}{list(at) if at else ''}" for at in np.ndindex(self.free_shapes[0])]
+        return [f"{link}({label})" for label in labels] if self.constrained else labels
+
     def describe(self) -> str:
         return f"{_kind(self.support)} {' '.join(str(list(shape)) for shape in self.shapes)}"
 
@@ -83,6 +92,11 @@ def is_factor(site: Any) -> bool:
     return isinstance(plain(site["fn"]), dist.Unit)
 
 
+def is_joint(site: Any) -> bool:
+    """Whether an observed site has one event for all rows."""
+    return not is_factor(site) and plain(site["fn"]).event_dim >= jnp.ndim(site["value"])
+
+
 def observed_sites(trace: Any) -> dict[str, Any]:
     return {
         k: site for k, site in trace.items() if site["type"] == "sample" and not is_latent(site)
@@ -100,11 +114,11 @@ def tracing() -> Iterator[None]:
 
 
 def survey(
-    model: Callable[..., Any], example: Callable[[int], dict[str, Any]]
+    model: Callable[..., Any], example: Callable[[int], dict[str, Any]], shared: Collection[str]
 ) -> tuple[dict[str, Site], dict[str, Site], dict[str, str]]:
-    """The latents, the params, and the observed site of each target argument."""
+    """The latents, the params with the `shared` sites, and the site of each target argument."""
     (latents, params, targets), (others, other_params, _) = (
-        _survey(model, example, n) for n in _ROWS
+        _survey(model, example, shared, n) for n in SURVEYED_ROWS
     )
     first, second = latents | params, others | other_params
     for name in first | second:
@@ -115,27 +129,35 @@ def survey(
                 "Gamma rate for each row is a NegativeBinomial). If it is a target, pass its "
                 "column as obs=."
             )
+    for name in {*shared} - params.keys():
+        raise ModelError(
+            f"shared names {name!r}, but the model has no such latent. {suggestion(name, latents)}"
+        )
     if not targets:
         raise ModelError("The model observes nothing. Pass a column to numpyro.sample as obs=.")
     return latents, params, targets
 
 
-def _survey(model: Any, example: Any, n: int) -> tuple[dict[str, Site], dict[str, Site], Any]:
+def _survey(
+    model: Any, example: Any, shared: Collection[str], n: int
+) -> tuple[dict[str, Site], dict[str, Site], Any]:
     latents, params, targets = {}, {}, {}
 
     def run(columns: dict[str, Any]) -> None:
-        seeded = handlers.substitute(handlers.seed(model, 0), substitute_fn=_feasible)
-        with tracing():
-            trace = handlers.trace(seeded).get_trace(**columns)
+        trace = _feasible_trace(model, columns)
         for name, site in trace.items():
             if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
                 raise ModelError(f"Plate {name!r} subsamples. Remove subsample_size.")
             if site["type"] == "param" and site["value"] is not None:
                 params[name] = _param(site)
+            elif is_latent(site) and name in shared:
+                params[name] = _shared(site)
             elif is_latent(site):
                 latents[name] = _latent(site)
         for name, site in observed_sites(trace).items():
             matches = [k for k, column in columns.items() if column is site["value"]]
+            if not matches and "_control_flow_done" in site:
+                matches = _scanned_columns(model, columns, name)
             _check_observed(site, n, bool(matches) and matches[0] not in targets)
             targets.update(dict.fromkeys(matches, name))
 
@@ -151,6 +173,21 @@ def _survey(model: Any, example: Any, n: int) -> tuple[dict[str, Site], dict[str
     except Exception as error:
         raise ModelError(f"The model failed on a task of {n} rows: {headline(error)}") from error
     return latents, params, targets
+
+
+def _feasible_trace(model: Any, columns: dict[str, Any]) -> Any:
+    seeded = handlers.substitute(handlers.seed(model, 0), substitute_fn=_feasible)
+    with tracing():
+        return handlers.trace(seeded).get_trace(**columns)
+
+
+def _scanned_columns(model: Any, like: dict[str, Any], site: str) -> list[str]:
+    """Those that a site inside NumPyro's `scan` observes. It stacks them anew, row by row."""
+    random = np.random.default_rng(0)
+    columns = {k: random.uniform(1, 99, v.shape).astype(v.dtype) for k, v in like.items()}
+    observed = jax.jit(lambda columns: _feasible_trace(model, columns)[site]["value"])
+    found = observed.lower(columns).compile()(columns)  # gives numbers even inside a trace
+    return [name for name, column in columns.items() if np.array_equal(found, column)]
 
 
 def headline(error: Exception) -> str:
@@ -175,11 +212,17 @@ def _site(value: Any, support: Any) -> Site:
     return Site(structure, shapes, free, support)
 
 
+def _shared(site: Any) -> Site:
+    if site["fn"].support.is_discrete:
+        raise ModelError(f"The discrete site {site['name']!r} cannot be shared. Sum it out.")
+    return _param(site | {"kwargs": {"constraint": site["fn"].support}})
+
+
 def _param(site: Any) -> Site:
     support = site["kwargs"].get("constraint")
     if any(isinstance(bound, jax.core.Tracer) for bound in jax.tree.leaves(support)):
         raise ModelError(
-            f"The constraint of param {site['name']!r} is computed inside the model. Give its "
+            f"The constraint of the shared {site['name']!r} is computed inside the model. Give its "
             "bounds as Python or NumPy numbers."
         )
     return _site(site["value"], support)
@@ -218,10 +261,11 @@ def _check_observed(site: Any, n: int, is_target: bool) -> None:
     if not is_target:
         raise ModelError(
             f"Site {name!r} must observe a column of its own, unchanged: obs=<argument>. "
-            "Transform the column beforehand, or use a distribution such as LogNormal."
+            "Transform the column beforehand, or use a distribution such as LogNormal. For a lag, "
+            "observe all of y, and take its past as jnp.pad(y, (1, 0))[:-1]."
         )
-    if fn.event_dim >= len(shape):
+    if is_joint(site) and not (type(fn) in _JOINT and len(shape) == 1):
         raise ModelError(
-            f"Site {name!r} treats all rows as one {type(fn).__name__} event. Rows must be "
-            "independent given the latents: express what they share as a latent."
+            f"Site {name!r} treats all rows as one {type(fn).__name__} event, which only a "
+            "MultivariateNormal may be. Give each row's distribution, given the earlier targets."
         )

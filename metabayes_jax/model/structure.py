@@ -41,6 +41,12 @@ def linear_structure(program: Program) -> Linear | str:
     """The model's linear-Gaussian structure, or the reason why it has none."""
     if program.discrete or not program.latents:
         return "it has discrete latents" if program.discrete else "it has no latents"
+    if program.kept:
+        return f"the prior of {program.kept[0]!r} depends on other sites"
+    if program.series and program.series.conditional:
+        return "its targets depend on each other"
+    if program.analysis.has_solver:
+        return "it calls an ODE solver"
     obstacles = []
 
     def moments(values: dict[str, Any], columns: dict[str, Any]) -> Any:
@@ -138,7 +144,9 @@ def roughness(program: Program) -> str | None:
         attributes = [list(vars(part).values()) for fn in fns for part in parts(fn)]
         return [leaf for leaf in jax.tree.leaves(attributes) if isinstance(leaf, jax.Array)]
 
-    if any(flow.degree > 2 for flow in _dependence(program, parameters)[0]):
+    if not program.analysis.has_solver and any(
+        flow.degree > 2 for flow in _dependence(program, parameters)[0]
+    ):
         return "the likelihood has a step in a latent"
     return None
 

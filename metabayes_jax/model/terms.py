@@ -11,18 +11,19 @@ DENSE_LEVELS, _DENSE_EFFECTS = 64, 256
 
 
 class Roles(NamedTuple):
-    """The columns that order a task's rows, and that describe it before its first row."""
+    """The columns that order a task's rows and that describe it; and the sites that tasks share."""
 
     time: Hashable | None = None
     attributes: tuple[Hashable, ...] = ()
+    shared: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, time: Any, attributes: Any, task: Any) -> "Roles":
+    def of(cls, time: Any, attributes: Any, task: Any, shared: Any = ()) -> "Roles":
         """From the arguments of `fit`."""
         if pd.api.types.is_list_like(time):
             raise ModelError(f"time must name one column, not {time!r}.")
-        names = attributes if pd.api.types.is_list_like(attributes) else [attributes]
-        roles = cls(time, tuple(name for name in names if name is not None))
+        lists = (x if pd.api.types.is_list_like(x) else [x] for x in (attributes, shared))
+        roles = cls(time, *(tuple(name for name in names if name is not None) for names in lists))
         if time is not None and time in (task if isinstance(task, list) else [task]):
             raise ModelError(f"{time!r} tells the tasks apart, so it cannot also be the time.")
         return roles
@@ -93,6 +94,11 @@ class Terms(NamedTuple):
     def attribute_terms(self) -> int:
         """The numeric attributes, and the levels of the dense labels among them."""
         return self.attributes + sum(self.labels[i].levels for i in self.dense(attribute=True))
+
+    @property
+    def linear(self) -> int:
+        """The number of mean coefficients, shared ones, and effects of attributes and means."""
+        return 1 + self.features + self.shared + self.attribute_terms * self.moved + self.means
 
     @property
     def inputs(self) -> int:

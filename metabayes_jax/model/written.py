@@ -42,7 +42,7 @@ def written_gaussian(program: Program, phi: np.ndarray, *, diagonal: bool = Fals
         else:
             roots.append(np.diag(root) if root.ndim == 1 else root)
     root = np.concatenate(roots) if diagonal else block_diag(*roots)
-    return Written(np.concatenate(means), root, not draws)
+    return Written(np.concatenate(means), root, not draws and not program.kept)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -52,6 +52,8 @@ def _gaussian_sites(program: Program, phi: Array) -> dict[str, tuple[Array, Arra
     found = {}
     for name, site in program.continuous.items():
         fn = plain(trace[name]["fn"], keep_mask=True)
+        if name in program.kept:
+            found[name] = (jnp.zeros(site.size), jnp.ones(site.size))
         if name in program.nested:
             continue
         if type(fn) in (dist.Normal, dist.LogNormal):

@@ -20,7 +20,7 @@ from ..kernels.axes import take
 from ..methods.base import Method, State
 from ..model.program import Program
 from .learned import Learned
-from .prediction import map_tiles
+from .prediction import map_tiles, sample_predictive
 from .query import Query, conditioned
 
 ROW_DRAWS = 400
@@ -31,6 +31,8 @@ def draw_rows(
     learned: Learned, query: Query, argument: str, seed: int, random: np.random.Generator
 ) -> np.ndarray:
     """Draws of the target led by (draw, row), in the user's units."""
+    if learned.program.series:
+        return sample_predictive(learned, query, ROW_DRAWS, argument, seed)
     rows, _ = learned.schema.knowing(query.given).rows(learned.program, query.table)
     rows = conditioned(learned, query, rows, seed)
     noise = {_NOISE: random.standard_normal((len(query.table), 2, ROW_DRAWS))}

@@ -85,13 +85,9 @@ class Learned:
 
     def tasks(self, data: Any, held: Ragged | None = None) -> Ragged:
         tasks = self.schema.knowing(held).tasks(self.program, Table.of(data, self.task))
-        self.require_independent(tasks.rows)
+        if self.program.analysis.may_couple:  # in a way that the training rows did not show
+            self.schema.verify(self.program, tasks, self.params)
         return tasks
-
-    def require_independent(self, rows: Rows) -> None:
-        """New rows may show a dependence between rows that the training rows did not."""
-        if self.program.analysis.may_couple:
-            self.schema.verify(self.program, rows, self.params)
 
     def bind(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """Give `fn` its first three arguments: the method, the program and the state."""
@@ -99,24 +95,40 @@ class Learned:
 
     def adapt(self, tasks: Ragged) -> Adapted:
         """Every task's posterior, as host arrays led by the task axis."""
+        adapted = self._adapt(tasks, "infer")
+        if len(poor := np.flatnonzero((adapted.flags or {}).get("repair", False))):
+            repaired = self._adapt(tasks.take(poor), "repair")
+            for whole, part in zip(jax.tree.leaves(adapted), jax.tree.leaves(repaired)):
+                whole[poor] = part
+        return adapted
+
+    def _adapt(self, tasks: Ragged, how: str) -> Adapted:
         compiled = self.bind(_adapt_compiled_quickly if self.method.compiles_slowly else _adapt)
+        design, _ = self.schema.attribute_design(tasks.attributes) or (None, None)
         parts = (
-            Chunk(places, (rows, take(tasks.attributes, places)))
+            Chunk(places, (rows, take(design, places)))
             for places, rows in chunks(tasks, self.row_cost, free_padding=self.free_padding)
         )
-        return map_tasks(lambda chunk: compiled(*chunk.rows), parts, len(tasks))
+        return map_tasks(lambda chunk: compiled(how, *chunk.rows), parts, len(tasks))
 
     @cached_property
     def prior_belief(self) -> Belief:
-        """The prior itself: the belief of one task that has no rows."""
+        """The prior itself: the belief of one task that has no rows, and average attributes."""
+        return self.priors(None)
+
+    def priors(self, attributes: np.ndarray | None) -> Belief:
+        """The beliefs of tasks that have these attributes, and no rows."""
         if isinstance(self.state, WrittenPrior) and (improper := self.program.analysis.improper):
             warn(
                 f"The written prior of {listing(improper)} is improper, so results for a task "
                 "with no rows have no meaning. Learn a prior, or write a proper one."
             )
-        columns = jax.device_get(self.program.example())
-        rows = Rows(columns, {target: np.zeros(1, bool) for target in self.program.targets})
-        return self.adapt(Ragged(rows, np.ones(1, int), pd.RangeIndex(1))).belief
+        n, program = 1 if attributes is None else len(attributes), self.program
+        rows = Rows(
+            jax.device_get(program.example(n)), dict.fromkeys(program.targets, np.zeros(n, bool))
+        )
+        tasks = Ragged(rows, np.ones(n, int), pd.RangeIndex(n), attributes, program.series)
+        return self.adapt(tasks).belief
 
     def map_beliefs(self, fn: Callable[[Belief, Any], Any], beliefs: Belief, cost: int) -> Any:
         """Collect `fn(beliefs, their positions)` over chunks of tasks."""
@@ -131,18 +143,28 @@ class Learned:
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _shared(method: Method, program: Program, state: State) -> Values:
-    return program.shared(shared_params(state)) | method.estimates(program, state)
+    values = program.shared(shared_params(state))
+    if names := [
+        k
+        for k in program.derived
+        if not program.analysis.sources("deterministic", k, "site") & program.latents.keys()
+    ]:
+        derived = program.deterministic(program.placeholder() | values)
+        values |= {name: derived[name] for name in names}
+    return values | method.estimates(program, state)
 
 
-def _adapt_tasks(method: Method, program: Program, state: State, *tasks: Any) -> Adapted:
+def _adapt_tasks(method: Method, program: Program, state: State, how: str, *tasks: Any) -> Adapted:
     def one(rows: Rows, attributes: Array | None) -> Adapted:
         # One key for all, so that a task's posterior does not depend on the other tasks.
-        return method.infer(program, method.task_prior(state, attributes), rows, jax.random.key(0))
+        return getattr(method, how)(
+            program, method.task_prior(state, attributes), rows, jax.random.key(0)
+        )
 
     return jax.vmap(one)(*tasks)
 
 
-_adapt = jax.jit(_adapt_tasks, static_argnums=(0, 1))
+_adapt = jax.jit(_adapt_tasks, static_argnums=(0, 1, 3))
 _adapt_compiled_quickly = jax.jit(
-    _adapt_tasks, static_argnums=(0, 1), compiler_options=QUICK_COMPILATION
+    _adapt_tasks, static_argnums=(0, 1, 3), compiler_options=QUICK_COMPILATION
 )

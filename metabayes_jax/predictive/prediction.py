@@ -21,11 +21,12 @@ from ..inference.results import Belief
 from ..kernels.axes import take
 from ..methods.base import Method, State, shared_params
 from ..model.program import Program
-from ..model.rules import require_predictable
+from ..model.rules import require_independent_rows, require_no_later_rows, require_predictable
 from ..model.sites import headline
+from . import components
 from .learned import Learned
 from .mixture import DRAWS, Mixture, average_density
-from .query import Query, conditioned
+from .query import ASKED, Query, conditioned, map_series, merged
 
 MAX_DRAWN = 2**30  # numbers in one array of draws
 _NOTICEABLE = 0.03  # nats
@@ -40,14 +41,13 @@ def predict(
     levels = None if level is None else np.array([0.5, (1 - level) / 2, (1 + level) / 2])
     argument = target_argument(learned, target)
     rows, complete = _rows(learned, query)
-    compiled = partial(learned.bind(_predict), argument, levels, seed)
-    sampled = learned.program.analysis.families[argument] not in COMMON
-    found = map_tiles(
-        compiled, query, conditioned(learned, query, rows, seed), learned.row_cost + DRAWS * sampled
-    )
-    (shift, scale), seen = learned.schema.units(), rows.seen[argument]
-    log_prob, columns = found.pop("log_prob"), {}
-    if len(unreliable := np.flatnonzero(seen & found["unreliable"])):
+    observed = argument in learned.program.targets
+    compiled = partial(learned.bind(_predict if observed else _derive), argument, levels, seed)
+    sampled = learned.program.analysis.families.get(argument) not in COMMON
+    found = _map_rows(compiled, learned, query, rows, argument, seed, None, DRAWS * sampled)
+    (shift, scale), seen = learned.schema.units(), rows.seen.get(argument, False)
+    log_prob, columns = found.pop("log_prob", np.zeros(0)), {}
+    if len(unreliable := np.flatnonzero(seen & found.get("unreliable", False))):
         ratios = _evidence_ratios(learned, query, _only(rows, argument), unreliable)
         better = np.isfinite(ratios) & ~(np.abs(ratios - log_prob[unreliable]) < _NOTICEABLE)
         log_prob[unreliable[better]] = ratios[better]
@@ -67,7 +67,7 @@ def predict(
             f"{query.table.where(np.argmax(undefined))}: the model fails there, or its "
             "distribution has no mean."
         )
-    if learned.schema.sources[argument][0] in query.table:
+    if observed and learned.schema.sources[argument][0] in query.table:
         columns["log_prob"] = np.where(seen, log_prob - np.log(scale), np.nan)
     return {name: np.where(complete, values, np.nan) for name, values in columns.items()}
 
@@ -75,8 +75,9 @@ def predict(
 def _evidence_ratios(learned: Learned, query: Query, rows: Rows, chosen: np.ndarray) -> np.ndarray:
     """`log p(given, row) - log p(given)`, whose first term places its atoms at the row."""
     given = query.given or Ragged(rows.at(slice(0)), np.zeros(0, int), pd.RangeIndex(0))
-    attributes = jax.tree.map(lambda x: np.pad(x, [(0, 1), (0, 0)]), given.attributes)
-    given = Ragged(given.rows, np.append(given.sizes, 0), pd.RangeIndex(len(given) + 1), attributes)
+    n = len(given) + 1 if query.attributes is None else len(query.attributes)
+    sizes = np.pad(given.sizes, (0, n - len(given)))
+    given = Ragged(given.rows, sizes, pd.RangeIndex(n), query.attributes)
     which = query.which[chosen] % len(given)
     # A few at a time go through the code that is already compiled for the fewest tasks.
     step = 4 if len(chosen) < 256 else 1024
@@ -106,9 +107,7 @@ def sample_predictive(learned: Learned, query: Query, n: int, target: Any, seed:
     argument = target_argument(learned, target)
     rows, complete = _rows(learned, query)
     compiled = partial(learned.bind(_sample), argument, n, seed)
-    draws = map_tiles(
-        compiled, query, conditioned(learned, query, rows, seed, n), learned.row_cost + n
-    )
+    draws = _map_rows(compiled, learned, query, rows, argument, seed, n, n)
     if (units := learned.schema.units()) != (0.0, 1.0):
         draws = draws.astype(float) * units[1] + units[0]
     if not complete.all():
@@ -124,13 +123,16 @@ def require_drawable(numbers: int) -> None:
 
 
 def target_argument(learned: Learned, target: Any) -> str:
-    """The model's argument for a target named by its column, argument or site."""
+    """The model's argument for a target named by its column, argument or site; or a
+    deterministic site.
+    """
     targets = learned.program.targets
     if target is None:
         if len(targets) > 1:
             raise ModelError(f"The model observes {listing(targets)}. Name one with target=.")
         return next(iter(targets))
-    names = {site: argument for argument, site in targets.items()} | {k: k for k in targets}
+    names = {name: name for name in learned.program.analysis.deterministic}
+    names |= {site: argument for argument, site in targets.items()} | {k: k for k in targets}
     names |= {learned.schema.sources[argument][0]: argument for argument in targets}
     require_choice("target", target, names)
     return names[target]
@@ -150,14 +152,36 @@ def _rows(learned: Learned, query: Query) -> tuple[Rows, np.ndarray]:
             f"Predictions are NaN for {count((~complete).sum(), 'row')} with {kind} feature, "
             f"first {table.where(np.argmin(complete))}. The rows have {cause}."
         )
-    learned.require_independent(rows)
     warn_of_extrapolation(schema.read, table, learned.ranges)
     return rows, complete
 
 
+def _map_rows(
+    compiled: Callable[..., Any],
+    learned: Learned,
+    query: Query,
+    rows: Rows,
+    target: str,
+    seed: int,
+    n: int | None,
+    cost: int,
+) -> Any:
+    """Run `compiled` on the query's rows, together with whatever rows they depend on."""
+    program, per_row = learned.program, learned.row_cost + cost
+    site = None if target in program.targets else target
+    if program.series:
+        found = merged(learned, query, rows)
+        if site:
+            require_no_later_rows(program, found[0], learned.params, site)
+        return map_series(compiled, query, found, per_row)
+    if program.analysis.may_couple:  # in a way that the training rows did not show
+        require_independent_rows(program, rows, learned.params, site)
+    return map_tiles(compiled, query, conditioned(learned, query, rows, seed, n), per_row)
+
+
 def map_tiles(compiled: Callable[..., Any], query: Query, rows: Rows, per_row: int) -> Any:
     """Run `compiled(beliefs, rows, task, tile)` on tiles of one task's rows each."""
-    owner = query.table.owner + 1  # rows with no task form one more
+    owner = query.owner
     order, sizes = np.argsort(owner, kind="stable"), np.bincount(owner)
     typical, many = len(owner) / np.count_nonzero(sizes), len(owner) > 2**12
     width = 1 if many and typical < 3 else 32 if many and typical > 48 else 8
@@ -192,20 +216,19 @@ def _predict(
     key = jax.random.key(seed)
 
     def one(belief: Belief, rows: Rows, *_: Array) -> dict[str, Array]:
-        observed = rows.columns[target]
-        parts = method.predictive(program, state, belief, rows.columns, target, key)
-        mixture = Mixture(*parts, observed.shape)
-        if program.targets[target] in program.weighted_sites:
+        parts = components.predictive(method, program, state, belief, rows, target, key)
+        rows = rows.columns.get(ASKED, rows)
+        mixture = Mixture(*parts, (observed := rows.columns[target]).shape)
+        if program.targets[target] in program.weighted_sites and not program.series:
             values = method.atoms(program, state, belief, key).values
             shared, own = program.shared(shared_params(state)), _only(rows, target)
             densities = jax.vmap(lambda v: program.log_likelihood(shared | v, own))(values)
         else:
             densities = mixture.log_densities(observed, rows.seen[target])
         log_prob, sample_size = average_density(mixture.log_weights, densities)
-        unreliable = jnp.broadcast_to(
-            method.low_sample_size(program, belief, sample_size), log_prob.shape
-        )
-        found = {"log_prob": log_prob, "unreliable": unreliable}
+        # A ratio of evidences would leave out the queried rows that this one depends on.
+        unreliable = not program.series and method.low_sample_size(program, belief, sample_size)
+        found = {"log_prob": log_prob, "unreliable": jnp.broadcast_to(unreliable, log_prob.shape)}
         if isinstance(first(mixture.components), CLASSES):
             if observed.ndim > 1:
                 raise DataError("predict needs one class in each row of a categorical target.")
@@ -222,6 +245,31 @@ def _predict(
         return jax.vmap(one)(*tiles)
 
 
+@partial(jax.jit, static_argnums=(0, 1, 3))
+def _derive(
+    method: Method, program: Program, state: State, site: str, levels: Any, seed: int, *tiles: Any
+) -> dict[str, Array]:
+    """`_predict` for a deterministic site."""
+
+    def one(belief: Belief, rows: Rows, *_: Array) -> dict[str, Array]:
+        key = jax.random.key(seed)
+        log_weights, values = components.deterministic(
+            method, program, state, belief, rows, site, key
+        )
+        weights = jnp.broadcast_to(jnp.exp(log_weights), values.T.shape).T
+        values = jnp.where(weights > 0, values, 0.0)
+        mean = (weights * values).sum(axis=0)
+        found = {"mean": mean, "sd": jnp.sqrt((weights * (values - mean) ** 2).sum(axis=0))}
+        if levels is not None:
+            values, weights = jax.lax.sort((values, weights), dimension=0)
+            ranks = jax.vmap(lambda level: (weights.cumsum(axis=0) < level).sum(axis=0))(levels)
+            quantiles = jnp.take_along_axis(values, ranks.clip(max=len(values) - 1), axis=0)
+            found |= dict(zip(("median", "lower", "upper"), quantiles))
+        return found
+
+    return jax.vmap(one)(*tiles)
+
+
 @partial(jax.jit, static_argnums=(0, 1, 3, 4))
 def _sample(
     method: Method, program: Program, state: State, target: str, n: int, seed: int, *tiles: Any
@@ -230,7 +278,9 @@ def _sample(
 
     def one(belief: Belief, rows: Rows, task: Array, tile: Array) -> Array:
         key = jax.random.fold_in(by_task, task)
-        fns = method.joint_predictive(program, state, belief, rows.columns, target, key, n)
+        fns = components.joint_predictive(method, program, state, belief, rows, target, key, n)
+        if isinstance(fns, jax.Array):
+            return jnp.moveaxis(fns, 0, 1)
         keys = jax.random.split(jax.random.fold_in(by_tile, tile), n)
         return each(partial(draw, shape=rows.columns[target].shape), fns, keys, out_axes=1)
 
@@ -246,6 +296,8 @@ def _naming_site(program: Program, target: str) -> Iterator[None]:
     except (DataError, ModelError):
         raise
     except Exception as error:
+        if target not in program.targets:
+            raise
         raise ModelError(
             f"The {program.analysis.families[target].__name__} distribution at site "
             f"{program.targets[target]!r} cannot be predicted: {headline(error)}"

@@ -1,5 +1,6 @@
 """Rows to predict, and what their tasks' given rows say of them where no belief can hold that."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,19 +14,108 @@ from ..data.chunks import chunks, prefetch
 from ..data.table import Table
 from ..data.tasks import Ragged, Rows
 from ..inference.results import Belief
+from ..kernels.axes import concatenate, take
 from ..methods.base import CONDITIONED, Method, State
 from ..model.program import Program
+from ..model.rules import warn_of_gaps
 from ..runtime.devices import QUICK_COMPILATION, shard
 from .learned import Learned
 
+ASKED = "targets of the query"  # passed among the columns, under a name no argument can have
+
 
 class Query(NamedTuple):
-    """Rows to predict, and for each the position of its task's belief and `given` rows."""
+    """Rows to predict, and for each the position of its task's belief and `given` rows.
+
+    Beliefs past those of `given` have no rows. `attributes` has a row for each, if they differ.
+    """
 
     table: Table
     beliefs: Belief
     which: np.ndarray
     given: Ragged | None = None
+    attributes: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, learned: Learned, table: Table, given: Ragged | None, beliefs: Belief) -> "Query":
+        """`beliefs` are those of `given`. The prior serves for any other task."""
+        position = (
+            np.full(len(table.ids), -1) if given is None else given.ids.get_indexer(table.ids)
+        )
+        which = np.append(position, -1)[table.owner]
+        if learned.method.conditions_on_rows:
+            return cls(table, None, which, given)
+        if not (new := which < 0).any():
+            return cls(table, beliefs, which, given, None if given is None else given.attributes)
+        priors, attributes = None, None
+        if names := learned.schema.roles.attributes:
+            read = partial(learned.schema.knowing(given).read, table)
+            values = np.nan_to_num(np.column_stack([*map(read, names)])[new])
+            attributes, kinds = np.unique(values, axis=0, return_inverse=True)
+            which[new], priors = len(given or ()) + kinds.ravel(), learned.priors(attributes)
+        found = (learned.prior_belief if priors is None else priors), attributes
+        found = found if given is None else concatenate((beliefs, given.attributes), found)
+        return cls(table, found[0], which, given, found[1])
+
+    @property
+    def owner(self) -> np.ndarray:
+        """From 0. Rows with no task form one more, or one for each value of the attributes."""
+        if self.attributes is None:
+            return self.table.owner + 1
+        pairs = np.column_stack([self.table.owner, self.which])
+        return np.unique(pairs, axis=0, return_inverse=True)[1].ravel()
+
+    @property
+    def n_rows(self) -> np.ndarray:
+        """For each row, the number that its task was adapted on."""
+        counts = np.append(self.given.counts if self.given else np.zeros(0, int), 0)
+        return counts[self.which.clip(max=len(counts) - 1)]
+
+
+def merged(learned: Learned, query: Query, rows: Rows) -> tuple[Ragged, np.ndarray, np.ndarray]:
+    """Time series of the given and queried rows; each one's belief; and where the query's are.
+
+    The query's own targets are not seen, and are kept among the columns as `ASKED`.
+    """
+    _, first, owner = np.unique(query.owner, return_index=True, return_inverse=True)
+    which, order, ids = (
+        query.which[first],
+        np.argsort(owner, kind="stable"),
+        pd.RangeIndex(len(first)),
+    )
+    hidden = {name: np.ones_like(rows.columns[name]) for name in rows.seen}
+    asked = Ragged.group(Rows(rows.columns | hidden, rows.masked(False).seen), owner, ids)
+    held = Ragged(asked.rows.at(slice(0)), 0 * asked.sizes, ids, series=learned.program.series)
+    if query.given is not None:
+        known = np.flatnonzero((which >= 0) & (which < len(query.given)))
+        given = query.given.take(which[known])
+        held = replace(
+            held, rows=given.rows, sizes=np.bincount(known, given.sizes, len(ids)).astype(int)
+        )
+    labels = pd.Index([*query.table.ids[query.table.owner[first]]], tupleize_cols=False)
+    ids = labels if labels.is_unique else ids  # for messages
+    tasks, places = replace(held, ids=ids).merge(replace(asked, ids=ids))
+    places, source = places[np.argsort(order)], np.zeros(len(tasks.owner), int)
+    source[places] = np.arange(len(places))
+    targets = Rows({name: rows.columns[name] for name in rows.seen}, rows.seen).at(source)
+    warn_of_gaps(learned.program, tasks)
+    columns = tasks.rows.columns | {ASKED: targets}
+    return replace(tasks, rows=tasks.rows._replace(columns=columns)), which, places
+
+
+def map_series(
+    compiled: Callable[..., Any], query: Query, found: tuple[Ragged, Any, Any], per_row: int
+) -> Any:
+    """`map_tiles` where each tile is a whole time series, as `merged` found them."""
+    (tasks, which, places), parts = found, []
+    for index, rows in chunks(tasks, per_row):
+        given = shard((take(query.beliefs, which[index]), rows, index, index))
+        slot = np.arange(rows.real.shape[1])
+        real = (slot < tasks.sizes[index, None]) & (index[:, None] >= 0)
+        result = take(jax.device_get(compiled(*given)), real)
+        parts.append(((tasks.starts[index, None] + slot)[real], result))
+    positions, results = concatenate(*parts)
+    return take(results, np.argsort(positions)[places])
 
 
 def conditioned(

@@ -8,10 +8,11 @@ import jax
 import numpy as np
 import pandas as pd
 from jax import Array
+from scipy.special import ndtri
 
 from ..errors import require_count
 from ..inference.results import Atoms, Belief
-from ..methods.base import Method, State
+from ..methods.base import Method, State, shared_params
 from ..model.program import Program, Values
 from .learned import Learned
 from .prediction import require_drawable
@@ -24,7 +25,27 @@ _ATOMS = 2048  # about the most that a belief has
 def shared_values(learned: Learned) -> dict[str, Any]:
     reported = _report(learned, learned.shared, learned.shared)
     names = learned.schema.shared_names(_shared_sites(learned))
-    return jax.tree.map(lambda leaf: np.array(leaf)[()], {name: reported[name] for name in names})
+    return jax.tree.map(
+        lambda leaf: np.array(leaf)[()], {name: reported[name] for name in names}
+    ) | {label: values[0] for label, values in effects(learned, 0.9).items()}
+
+
+def effects(learned: Learned, level: float) -> dict[str, np.ndarray]:
+    """The `STATISTICS` of each attribute's effect on each latent, on its unconstrained scale."""
+    if (found := getattr(learned.state, "effects", None)) is None:
+        return {}
+    program, z = learned.program, ndtri(0.5 + level / 2)
+    latents = [
+        k
+        for name, site in program.latents.items()
+        if name not in program.kept
+        for k in site.free_labels(name)
+    ]
+    return {
+        f"{term}:{latent}": np.array([mean, sd, mean - z * sd, mean + z * sd]) / unit
+        for (term, unit), *parts in zip(learned.schema.attribute_terms(), found.mean, found.sd)
+        for latent, mean, sd in zip(latents, *parts)
+    }
 
 
 def is_shared(learned: Learned, label: str) -> bool:
@@ -81,7 +102,8 @@ def correlation(learned: Learned) -> pd.DataFrame:
     )
     labels, weights, values = _scalars(learned, learned.shared, atoms)
     values = _winsorised(weights, values) if learned.method.has_tails(learned.state) else values
-    kept = [i for i, label in enumerate(labels) if not is_shared(learned, label)]
+    derived = [label.partition("[")[0] in learned.program.derived for label in labels]
+    kept = [i for i, label in enumerate(labels) if not (derived[i] or is_shared(learned, label))]
     covariance = np.atleast_2d(np.cov(values[0, kept], aweights=weights[0, 0], ddof=0))
     sd = np.sqrt(np.maximum(np.diag(covariance), 1e-150))
     matrix, names = covariance / sd / sd[:, None], [labels[i] for i in kept]
@@ -135,7 +157,18 @@ def _scalars(learned: Learned, params: Values, atoms: Atoms) -> tuple[list[str],
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _atoms(method: Method, program: Program, state: State, beliefs: Belief) -> Atoms:
-    return jax.vmap(lambda one: method.atoms(program, state, one, jax.random.key(0)))(beliefs)
+    def one(belief: Belief) -> Atoms:
+        log_weights, values = method.atoms(program, state, belief, jax.random.key(0))
+        return Atoms(log_weights, _with_derived(program, state, values))
+
+    return jax.vmap(one)(beliefs)
+
+
+def _with_derived(program: Program, state: State, values: Values) -> Values:
+    if not program.derived or not values:
+        return values
+    shared = program.shared(shared_params(state))
+    return values | jax.vmap(lambda point: program.deterministic(shared | point))(values)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 3))
@@ -144,6 +177,6 @@ def _sample(
 ) -> Values:
     def one(belief: Belief, task: Array) -> Values:
         key = jax.random.fold_in(jax.random.key(seed), task)
-        return method.draw(program, state, belief, key, n)
+        return _with_derived(program, state, method.draw(program, state, belief, key, n))
 
     return jax.vmap(one)(beliefs, tasks)

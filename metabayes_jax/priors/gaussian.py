@@ -46,6 +46,13 @@ class Gaussians(NamedTuple):
         log_weights = log_weights + (self.log_weights - log_share)[which]
         return which, jnp.asarray(standard, self.mean.dtype), jax.nn.log_softmax(log_weights)
 
+    def standard_in_last(self, n: int) -> Self:
+        """With the last `n` latents standard normal. The others' roots must not involve them."""
+        last = np.arange(size := self.mean.shape[-1]) >= size - n
+        chosen, standard = (last, 1.0) if self.diagonal else (last[:, None], np.eye(size))
+        root = np.where(chosen, standard, self.root)
+        return self._replace(mean=np.where(last, 0.0, self.mean), root=root) if n else self
+
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         """The mixture's mean, and a root of its covariance. On the host."""
         weights = softmax(self.log_weights)
@@ -57,6 +64,20 @@ class Gaussians(NamedTuple):
         return centre, np.linalg.cholesky(whole + np.diag(1e-12 * np.diag(whole) + 1e-300))
 
 
+class Effects(NamedTuple):
+    """How far one unit of each column of a task's attributes moves the mean of each latent.
+
+    Attributes:
+        draws: One for each draw of the prior's body, or one for all.
+        unseen: For each label, the covariance between its levels, which an unseen level adds.
+    """
+
+    draws: Float[Any, "draw column latent"]
+    mean: Float[Any, "column latent"]
+    sd: Float[Any, "column latent"]
+    unseen: Float[Any, "label latent latent"]
+
+
 class GaussianPrior(NamedTuple):
     """A prior whose weights sum to 1 over `body` and `tails` together.
 
@@ -66,14 +87,13 @@ class GaussianPrior(NamedTuple):
             posterior of the prior's own parameters. A point estimate is a single draw.
         tails: Led by (tail,): wide Gaussians of low weight, for a task unlike those seen.
         param_draws: `phi` under each draw, if it is uncertain. The tails use `params`.
-        effects: How far one unit of each of a task's attributes moves every mean.
     """
 
     params: Float[Any, " param"]
     body: Gaussians
     tails: Gaussians
     param_draws: Float[Any, "draw param"] | None = None
-    effects: Float[Any, "attribute latent"] | None = None
+    effects: Effects | None = None
 
     @classmethod
     def of(cls, params: np.ndarray, components: Gaussians) -> Self:
@@ -85,14 +105,24 @@ class GaussianPrior(NamedTuple):
         return False
 
     def given(self, attributes: Float[Array, " attribute"] | None) -> Self:
-        """The prior of a task with these attributes. None stands for all zeros."""
+        """The prior of a task with this row of `design_matrix`. None stands for all zeros."""
         if self.effects is None or attributes is None:
             return self
-        body, tails = (
-            part._replace(mean=part.mean + attributes @ self.effects)
-            for part in (self.body, self.tails)
+        known, unseen = jnp.split(attributes, [len(self.effects.mean)])
+        added = jnp.tensordot(unseen, self.effects.unseen, 1)
+
+        def moved(part: Gaussians, shift: Array) -> Gaussians:
+            root = part.root
+            if len(unseen):
+                covariance = root @ root.mT + added
+                jitter = 1 + 8 * jnp.finfo(root.dtype).eps * np.eye(len(added))
+                root = jnp.where(unseen.any(), jnp.linalg.cholesky(covariance * jitter), root)
+            return Gaussians(part.log_weights, part.mean + shift, root)
+
+        body = moved(self.body, (known @ self.effects.draws)[:, None])
+        return self._replace(
+            body=body, tails=moved(self.tails, known @ self.effects.mean), effects=None
         )
-        return self._replace(body=body, tails=tails, effects=None)
 
     def flat(self) -> Gaussians:
         return join(self.body, self.tails)

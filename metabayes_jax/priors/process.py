@@ -231,11 +231,13 @@ class Process(NamedTuple):
         ]
         return state_space(columns.get("time", log_sd), noise, *parts)
 
-    def level_effects(self, levels: Levels, columns: Columns) -> tuple[Array, Array, Array]:
+    def level_effects(
+        self, weights: SharedWeights, levels: Levels, columns: Columns
+    ) -> tuple[Array, Array, Array]:
         """What `X` leaves out: the sparse labels' effects, and the spread of any unseen level.
 
         Returns each row's mean, the variance due to its groups, and the SD due to its attributes
-        in each coefficient that they move.
+        and its task's means in each coefficient that they move.
         """
         terms, n = self.terms, len(columns["y"])
         mean, crossed, nested = jnp.zeros(n), jnp.zeros(n), jnp.zeros((n, terms.moved))
@@ -250,6 +252,9 @@ class Process(NamedTuple):
                 nested += variance
             else:
                 crossed += variance[:, 0]
+        if "means_variance" in columns:
+            between = weights.mean[terms.linear - terms.means : terms.linear]
+            nested = nested.at[:, 0].add(columns["means_variance"] @ between**2)
         return mean, crossed, jnp.sqrt(nested)
 
     def _label_sds(self, i: int) -> Array:
@@ -334,6 +339,16 @@ def _fourier(terms: Terms, columns: Columns) -> Array:
     order = np.array([k + 1 for n in terms.harmonics for k in range(n)])
     angles = matrix(columns, "phases")[:, season] * order
     return jnp.hstack([jnp.cos(angles), jnp.sin(angles)])
+
+
+def typical_log_noise(h: Hyperparameters) -> Any:
+    """Averaged along the first feature. Without a nugget, the noise is the serial part."""
+    log_sd = h.get("noise", h.get("drift_sd", 0.0))
+    if "noise_bumps" in h:
+        log_sd += h["noise_bumps"] @ _bumps({"features": np.linspace(-1.5, 1.5, 16)[:, None]}).mean(
+            0
+        )
+    return log_sd
 
 
 def _bumps(columns: Columns) -> Array:

@@ -20,10 +20,14 @@ class TaskMeans(NamedTuple):
     Attributes:
         trend: The line's slope. Features and time are centred, so it has no intercept.
         correlation: Between two rows of a task (the intraclass correlation).
+        variance: Of a row about the line.
+        rows: The mean number in a training task.
     """
 
     trend: Float[Any, " feature"]
     correlation: Float[Any, " feature"]
+    variance: Float[Any, " feature"]
+    rows: Any
 
     @classmethod
     def of(cls, terms: Terms, tasks: Ragged) -> "TaskMeans":
@@ -33,9 +37,11 @@ class TaskMeans(NamedTuple):
         deviations = x - time[:, None] * (trend := products / max(squares, 1e-12))
         own, n = (deviations**2).sum(axis=0), tasks.sizes
         across = (np.add.reduceat(deviations, tasks.starts) ** 2).sum(axis=0) - own
-        own, across, (rows, pairs) = total((own, across, np.array([n.sum(), n @ (n - 1)])))
+        own, across, (rows, pairs, n_tasks) = total(
+            (own, across, np.array([n.sum(), n @ (n - 1), len(n)]))
+        )
         correlation = across / max(pairs, 1) / np.maximum(own / rows, 1e-12)
-        return cls(trend, correlation.clip(0, 1))
+        return cls(trend, correlation.clip(0, 1), own / rows, np.array(rows / n_tasks))
 
     def in_training(self, tasks: Ragged) -> Rows:
         deviations, owner = self._deviations(tasks.rows), tasks.owner
@@ -43,10 +49,21 @@ class TaskMeans(NamedTuple):
         return self._added(tasks.rows, sums[owner], tasks.sizes[owner])
 
     def in_task(self, rows: Rows) -> Rows:
-        """From the rows seen. With none, each row has only its own features to go by."""
+        """From the rows seen. With none, each row has only its own features to go by.
+
+        The spread between tasks already holds the error that the means had in training, so only
+        the excess over that is given, as `means_variance`.
+        """
         deviations, n = self._deviations(rows), rows.real.sum()
         sums = jnp.where(n > 0, rows.real @ deviations, deviations)
-        return self._added(rows, sums, jnp.full(len(sums), jnp.maximum(n, 1)))
+        rows = self._added(rows, sums, n := jnp.full(len(sums), jnp.maximum(n, 1)))
+        excess = jnp.maximum(self._error(n[:, None]) - self._error(self.rows), 0.0)
+        return rows._replace(columns=rows.columns | {"means_variance": excess})
+
+    def _error(self, n: Any) -> Any:
+        """The variance of a mean given `n` rows."""
+        rho = self.correlation
+        return self.variance * rho * (1 - rho) / (1 + (n - 1) * rho)
 
     def _deviations(self, rows: Rows) -> Any:
         x, time = _split(len(self.trend), rows.columns)

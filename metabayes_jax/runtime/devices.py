@@ -117,8 +117,8 @@ def require_untraced(values: Any) -> None:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         raise ModelError(
             "fit, adapt and predict work on tables and compile themselves, so they cannot run "
-            "under jax.jit, vmap, grad or scan. Call them outside. Inside, use the functions in "
-            "mb.kernels, or the model that prior.numpyro_model() returns."
+            "under jax.jit, vmap, grad or scan. Call them outside. Inside, use the pure adapt and "
+            "predict of prior.functions(), or mb.kernels."
         )
 
 

@@ -7,6 +7,7 @@ import jax
 from ..baselines import MAML
 from ..baselines.encoders import Encoder, EncoderState
 from ..baselines.maml import Initialisation
+from ..data.encoding import Encoding
 from ..kernels.axes import take
 from ..methods.base import State
 from ..methods.gaussian import GaussianMethod
@@ -15,7 +16,6 @@ from ..methods.prototypes import PrototypePrior, Prototypes
 from ..priors.gaussian import GaussianPrior, Gaussians, WrittenPrior
 from ..priors.grid import GridPrior
 from ..priors.grid_points import PlacedAxes
-from ..tabular.encoding import Encoding
 
 
 def from_version_1(old: dict[str, Any], method: type | None) -> dict[str, Any]:

@@ -12,21 +12,21 @@ import pandas as pd
 
 from ..baselines.encoders import EncoderState
 from ..baselines.maml import Initialisation
+from ..data.encoding import Encoding
 from ..distributions.box_cox import BoxCox
 from ..methods.prototypes import PrototypePrior
-from ..priors.gaussian import GaussianPrior, Gaussians, WrittenPrior
+from ..priors.gaussian import Effects, GaussianPrior, Gaussians, WrittenPrior
 from ..priors.grid import GridPrior
 from ..priors.grid_points import PlacedAxes
 from ..priors.process import Basis, Levels, ProcessPrior, SharedWeights
 from ..priors.task_means import TaskMeans
-from ..tabular.encoding import Encoding
 
 # The typed priors and their parts, which are saved by the names of their fields.
 _RECORDS: dict[str, Any] = {
     kind.__name__: kind
     for kind in (
         *(Gaussians, GaussianPrior, WrittenPrior, GridPrior, PlacedAxes, PrototypePrior),
-        *(Initialisation, EncoderState, Encoding),
+        *(Effects, Initialisation, EncoderState, Encoding),
         *(ProcessPrior, Basis, SharedWeights, Levels, BoxCox, TaskMeans),
     )
 }

@@ -14,9 +14,10 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 
+from ..data.encoding import Encoding, binary_levels, has_time_zone, kind_of, learn_encoding
 from ..data.screening import no_events, redundant_columns, separation
 from ..data.table import Table
-from ..data.tasks import Rows
+from ..data.tasks import Ragged, Rows
 from ..distributions import corrected
 from ..errors import DataError, ModelError, listing
 from ..kernels.axes import namespace
@@ -24,7 +25,6 @@ from ..model.program import Program, Traits, Values
 from ..model.protocol import Raw, Schema
 from ..model.terms import Terms
 from ..runtime.devices import mean_and_sd, total
-from .encoding import Encoding, binary_levels, has_time_zone, kind_of, learn_encoding
 from .families import FAMILIES, Family, Predictor
 
 
@@ -120,14 +120,14 @@ class Design(Schema):
     def is_continuous(self, name: Hashable, values: pd.Series) -> bool:
         return name != self.model.trials and super().is_continuous(name, values)
 
-    def verify(self, program: Program, rows: Rows, phi: np.ndarray) -> None:
+    def verify(self, program: Program, tasks: Ragged, phi: np.ndarray) -> None:
         reported = [*self.shared, *([] if self.model.hidden else self.features)]
         if clash := {term for term, _, _ in coefficient_terms(reported)} & program.params.keys() - {
             "shared"
         }:
             raise ModelError(f"{listing(clash)} names one of the model's own terms. Rename it.")
         if not self.family.builtin:
-            super().verify(program, rows, phi)
+            super().verify(program, tasks, phi)
 
     def reference(self, program: Program, phi: np.ndarray) -> np.ndarray | None:
         return None if self.family.builtin else super().reference(program, phi)

@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ..data.encoding import kind_of
 from ..data.table import Table
 from ..errors import ModelError, listing, require_choice
-from ..model.protocol import Model, Schema
+from ..model.protocol import Model, Required, Schema
 from ..model.terms import Roles
 from .design import Design
-from .encoding import kind_of
 from .families import FAMILIES
 from .panel import Panel
 
@@ -68,8 +68,10 @@ class TableModel(Model):
         return self.bind_roles(table, columns, Roles())
 
     def bind_roles(self, table: Table, columns: Mapping[str, Any] | None, roles: Roles) -> Schema:
+        name = type(self).__name__
+        if roles.shared:
+            raise ModelError(f"Name the shared columns in the model: mb.{name}(..., shared=).")
         if columns:
-            name = type(self).__name__
             raise ModelError(f"{name} names its own columns, so columns= does not apply.")
         self._require_distinct(roles.attributes)
         used = [self.target, *self.features, *self.shared, *self.groups, *roles.attributes]
@@ -89,10 +91,6 @@ class TableModel(Model):
     def has_terms(self, roles: Roles) -> bool:
         return self.curves or bool(self.groups) or roles != Roles()
 
-    def support(self) -> str:
-        family = FAMILIES[self.family]
-        return "binary" if family.binary else "count" if family.discrete else "real"
-
     def with_time(self, time: Hashable | None) -> TableModel:
         """With every column that it takes as a feature listed."""
         return self
@@ -109,10 +107,13 @@ class TableModel(Model):
         return {"name": kind.__name__, "options": options}
 
     def required_columns(
-        self, table: Table, columns: Mapping[str, Any] | None, target: str | None
-    ) -> list[Hashable]:
+        self, table: Table, columns: Mapping[str, Any] | None, roles: Roles, target: str | None
+    ) -> Required:
         optional = [name for name in (self.trials, self.offset) if name is not None]
-        return [self.target, *self.features, *self.shared, *self.groups, *optional]
+        features = [*self.features, *self.shared, *self.groups, *optional, *roles.attributes]
+        family = FAMILIES[self.family]
+        support = None if family.binary else "count" if family.discrete else "real"
+        return Required([self.target], features, False, support)
 
     def category_columns(self, table: Table) -> list[Hashable]:
         inputs = (*self.features, *self.shared)

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ..data.labels import type_mismatch
+from ..data.attributes import read_attribute, with_unseen_level
+from ..data.encoding import Encoding, has_time_zone, learn_encoding, learn_time, require_times
 from ..data.table import Table
 from ..data.tasks import Ragged, Rows
-from ..errors import DataError, ModelError, count, listing, warn
+from ..errors import DataError, ModelError
 from ..kernels.axes import namespace
 from ..model.program import Program
 from ..model.protocol import Raw
 from ..model.terms import DENSE_LEVELS, Label, Roles, Terms
 from ..runtime.devices import gather, gather_plain, mean_and_sd, total
 from .design import Design, coefficient_terms
-from .encoding import Encoding, has_time_zone, learn_encoding, require_times
 from .families import FAMILIES
 
 MAX_LABEL_LEVELS = 100_000
@@ -51,8 +52,7 @@ class Panel(Design):
     def with_roles(cls, model: Any, table: Table, roles: Roles) -> Panel:
         time, harmonics, periods = None, [], []
         if roles.time is not None:
-            require_times(table, roles.time)
-            time = learn_encoding(table, roles.time, False)
+            time = learn_time(table, roles.time)
             harmonics = [_harmonics(time, table, period) for period in model.season]
             periods = _periods(time, table) if model.curves else []
         elif model.season:
@@ -136,59 +136,22 @@ class Panel(Design):
         return replace(self, held=held)
 
     def read(self, table: Table, name: Hashable) -> np.ndarray:
-        if name in self.roles.attributes:
-            return self._read_attribute(table, name)
+        if name in (names := self.roles.attributes):
+            read = partial(self._read, table, name)
+            return read_attribute(table, name, read, self.held, names.index(name))
         if self.time and name == self.time.name:
             require_times(table, name)
         return self._read(table, name)
 
     def _read(self, table: Table, name: Hashable) -> np.ndarray:
-        """An unseen level has the code after the last."""
-        values, levels = super().read(table, name), self.kind(name)[1]
-        if name not in self.random_labels:
-            return values
-        labels = table.column(name)
-        unseen = np.isnan(values) & labels.notna().to_numpy()
-        new = pd.Index(labels[unseen].unique(), dtype=object)
-        if hint := type_mismatch(pd.Index(levels, dtype=object), new):
-            warn(f"In column {name!r}, {listing(new)} count as levels not seen in training.{hint}")
-        return np.where(unseen, len(levels), values)
-
-    def _read_attribute(self, table: Table, name: Hashable) -> np.ndarray:
-        """A row without it takes it from its task's other rows, here or held."""
-        known = np.full(len(table.ids) + 1, np.nan)
-        if self.held is not None and self.held.attributes is not None:
-            column = self.held.attributes[:, self.roles.attributes.index(name)]
-            known[:-1] = np.append(column, np.nan)[self.held.ids.get_indexer(table.ids)]
-        if name not in table and not np.isnan(known[table.owner]).any():
-            return known[table.owner]
-        values = self._read(table, name).astype(float)
-        if not table.grouped:
-            return values
-        codes = pd.Series(pd.factorize(table.column(name))[0]).where(~np.isnan(values))
-        first = codes.groupby(table.owner).transform("first")
-        changed = np.abs(values - known[table.owner]) > 1e-9 * np.abs(values)
-        if (varies := np.asarray(((codes - first).abs() > 0) | changed) & (table.owner >= 0)).any():
-            row = np.argmax(varies)
-            raise DataError(
-                f"The attribute {name!r} varies within {count(len({*table.owner[varies]}), 'task')}"
-                f": it changes to {table.column(name).iloc[row]} in {table.where(row)}. An "
-                "attribute is constant in a task; make this column a feature, shared or a group."
-            )
-        filled = pd.Series(values).groupby(table.owner).transform("first").to_numpy()
-        filled = np.where(np.isnan(filled), known[table.owner], filled)
-        return np.where(table.owner >= 0, filled, values)
+        values, random = super().read(table, name), name in self.random_labels
+        return with_unseen_level(table, self.encodings[name], values) if random else values
 
     def tasks(self, program: Program, table: Table) -> Ragged:
         tasks = super().tasks(program, table)
         if not self.model.nugget:
             self._require_distinct_times(tasks)
-        if not self.attributes:
-            return tasks
-        values = np.column_stack([self.read(table, e.name) for e in self.attributes])
-        by_task = np.full((len(table.ids) + 1, values.shape[1]), np.nan)
-        by_task[table.owner] = values
-        return replace(tasks, attributes=by_task[:-1])
+        return tasks
 
     def _require_distinct_times(self, tasks: Ragged) -> None:
         rows = pd.DataFrame({"task": tasks.owner, "time": tasks.rows.columns["time"]})

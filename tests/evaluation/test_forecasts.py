@@ -8,6 +8,7 @@ from scipy import stats
 
 import metabayes_jax as mb
 from metabayes_jax.evaluation.summary import by_horizon
+from metabayes_jax.model.terms import Roles
 from metabayes_jax.tabular.families import FAMILIES, Family
 
 ROLES = {"task": "task", "time": "t", "attributes": ["kind"]}
@@ -114,4 +115,5 @@ def test_only_a_discrete_family_has_whole_naive_forecasts(monkeypatch):
     positive = Family(lambda eta, *_: dist.Exponential(eta), "log", "positive", lambda y, _: y > 0)
     monkeypatch.setitem(FAMILIES, "exponential", positive)
     families = ("exponential", "student_t", "negative_binomial")
-    assert [mb.Curves("y", family=k).support() for k in families] == ["real", "real", "count"]
+    found = [mb.Curves("y", family=k).required_columns(None, None, Roles(), None) for k in families]
+    assert [required.support for required in found] == ["real", "real", "count"]

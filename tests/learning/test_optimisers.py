@@ -1,14 +1,17 @@
-"""BFGS against SciPy, and the pooled fit against statsmodels."""
+"""BFGS against SciPy, the pooled fit against statsmodels, and any Optax optimiser."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import optax
 import pytest
 import statsmodels.api as sm
 from scipy import optimize
 
+import metabayes_jax as mb
+import models
 from metabayes_jax.data.tasks import Rows
 from metabayes_jax.learning.bfgs import BFGS
 from metabayes_jax.learning.pooling import fit_pooled
@@ -45,3 +48,35 @@ def test_the_pooled_fit_is_the_generalised_linear_model(written):
         fit = fit_pooled(program, rows, np.zeros(1), np.zeros(1), written=written)
     glm = sm.GLM(rows.columns["y"], sm.add_constant(x), sm.families.Poisson()).fit()
     np.testing.assert_allclose(np.append(fit.z, fit.params), glm.params, atol=1e-3)
+
+
+OPTAX = {
+    "lbfgs": optax.lbfgs(),
+    "plateau": optax.chain(optax.adam(0.05), optax.contrib.reduce_on_plateau(patience=20)),
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param("lbfgs", marks=pytest.mark.slow), "plateau"])
+def test_maml_takes_optimisers_that_need_the_loss(lines, name):
+    method = mb.baselines.MAML(shots=3, steps=100, rate=0.1, optimizer=OPTAX[name])
+    objective = mb.fit(models.line, lines().eval("y = y + 5"), method=method).info["objective"]
+    assert objective[-20:].mean() > objective[0] + 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OPTAX)
+def test_guides_take_them_too(lines, name):
+    model, rows = mb.Regression("y", "x", noise="shared"), lines(2)
+    found, exact = (
+        mb.fit(model, lines(), method=method).adapt(rows).summary()[["mean", "sd"]]
+        for method in (mb.Variational(steps=0, optimizer=OPTAX[name]), mb.Conjugate(steps=0))
+    )
+    np.testing.assert_allclose(found, exact, atol=0.08)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OPTAX)
+def test_and_so_do_many_shared_params(lines, name):
+    method = mb.Variational(steps=6, inner_steps=20, calibrate=False, shared_optimizer=OPTAX[name])
+    prior = mb.fit(mb.Regression("y", "x", hidden=(8, 8), noise="shared"), lines(), method=method)
+    assert prior.info["objective"][-1] > prior.info["objective"][0] + 1

@@ -36,11 +36,6 @@ def scaled_latent(x, y=None):
     numpyro.sample("y", dist.Normal(a, 1.0), obs=y)
 
 
-def nested(x, y=None):
-    spread = numpyro.sample("spread", dist.HalfNormal(2.0))
-    numpyro.sample("y", dist.Normal(numpyro.sample("a", dist.Normal(0.0, spread))), obs=y)
-
-
 def dropout(x, y=None):
     kept = jax.random.bernoulli(numpyro.prng_key(), 0.5)
     numpyro.sample("y", dist.Normal(latent() * kept), obs=y)
@@ -50,7 +45,6 @@ def dropout(x, y=None):
     ("model", "message"),
     [
         (scaled_latent, "'a' is under handlers.scale"),
-        (nested, "'a' depends on the latent 'spread'"),
         (dropout, "'y' depends on random numbers"),
     ],
 )
@@ -231,5 +225,5 @@ def test_a_call_under_a_jax_transformation_says_what_to_use(transform):
     def work(y):
         return prior.adapt(mb.Tasks.from_arrays(x=[y.ravel()], y=[y.ravel()]))
 
-    with pytest.raises(mb.ModelError, match=r"mb\.kernels"):
+    with pytest.raises(mb.ModelError, match=r"prior\.functions\(\)"):
         transform(work)(jnp.ones(2))

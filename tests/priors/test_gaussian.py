@@ -1,10 +1,6 @@
-"""The axes of a Gaussian prior, and a task's prior as a function of its attributes."""
-
-from dataclasses import replace
+"""The axes of a Gaussian prior."""
 
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
 import pytest
 
 import metabayes_jax as mb
@@ -42,22 +38,3 @@ def test_moments_match_draws():
     centre, factor = Gaussians(np.log(weights), mean, root).moments()
     np.testing.assert_allclose(centre, draws.mean(axis=0), atol=0.02)
     np.testing.assert_allclose(factor @ factor.T, np.cov(draws.T), atol=0.06)
-
-
-@pytest.mark.parametrize("method", [mb.Conjugate, mb.Laplace])
-def test_attributes_move_each_tasks_prior(method):
-    def level(y=None):
-        numpyro.sample("y", dist.Normal(numpyro.sample("level", dist.Normal(1.0, 2.0)), 1.0), obs=y)
-
-    y, attributes = (
-        np.array([[0.5, 1.5], [4.0, 3.0], [-1.0, 0.0]]),
-        np.array([[0.0], [1.0], [-2.0]]),
-    )
-    learned = learned_of(mb.fit(level, mb.Tasks.from_arrays(y=y), method=method(steps=0)))
-    learned = replace(learned, state=learned.state._replace(effects=np.array([[1.5]])))
-    with learned.computing():
-        tasks = replace(learned.tasks(mb.Tasks.from_arrays(y=y)), attributes=attributes)
-        tasks = tasks.take(np.array([0, 1])).join(tasks.take(np.array([2])))
-        found = learned.adapt(tasks).belief.body.mean.ravel()
-    expected = ((1 + 1.5 * attributes[:, 0]) / 4 + y.sum(axis=1)) / (1 / 4 + 2)
-    np.testing.assert_allclose(found, expected, atol=1e-6)

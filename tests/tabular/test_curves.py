@@ -277,5 +277,7 @@ def test_a_feature_has_one_effect_within_tasks_and_another_between_them():
     between = np.polyfit(*table(0).groupby("task").mean().T.to_numpy(), 1)[0]
     assert [means["x"], means["x"] + means["mean(x)"]] == pytest.approx([-1, between], abs=0.1)
     # With no rows, the best prediction is the regression over all tasks together.
-    slope = np.polyfit(new["x"], prior.predict(new, level=None)["mean"], 1)[0]
+    found = prior.predict(new)
+    assert new["y"].between(found["lower"], found["upper"]).mean() == pytest.approx(0.9, abs=0.05)
+    slope = np.polyfit(new["x"], found["mean"], 1)[0]
     assert slope == pytest.approx(np.polyfit(table(0)["x"], table(0)["y"], 1)[0], abs=0.1)

@@ -10,11 +10,11 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
 from ...api.prior import Posterior, Prior, learned_of
+from ...data.encoding import as_timestamps
 from ...data.table import Table
 from ...errors import DataError, ModelError
 from ...predictive.learned import Learned
 from ...predictive.prediction import target_argument
-from ...tabular.encoding import as_timestamps
 from .style import COLOURS, GREY, chosen, finish, layout, short, tidy_ticks
 
 _ID = "id of the task"  # a column of our own
@@ -44,7 +44,7 @@ class _Variables(NamedTuple):
         if "Categorical" in family or program.arguments[argument].shape:
             raise ModelError("This figure draws a target that is one number in each row.")
         inputs = [c for k, cs in schema.sources.items() if k not in program.targets for c in cs]
-        time, attributes = schema.roles
+        time, attributes, _ = schema.roles
         varying = [k for k in dict.fromkeys([time, *inputs]) if k not in (None, *attributes)]
         x = next(iter(varying), None) if x is None else x
         return cls(learned, x, schema.sources[argument][0], varying, "Bernoulli" in family)

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype
 
-from ..data.labels import require_exact, type_mismatch, warn_of_mixed_types
-from ..data.table import Table
 from ..errors import DataError, count, listing, warn
 from ..kernels.axes import namespace
 from ..runtime.devices import gather_plain, mean_and_sd, total
+from .labels import require_exact, type_mismatch, warn_of_mixed_types
+from .table import Table
 
 MAX_LEVELS = 1000
 _SKEWED = 1.0
@@ -161,6 +161,25 @@ def require_times(table: Table, name: Any) -> None:
             f"{values.iloc[row]!r}, in a column of type {values.dtype}. Correct it, and convert "
             "the column with pandas.to_numeric or to_datetime."
         )
+
+
+def learn_time(table: Table, name: Any) -> Encoding:
+    require_times(table, name)
+    if (time := learn_encoding(table, name, False)).kind == "number":
+        values = np.unique(time.read(table)).astype(float)
+        for spelling, digits in (
+            ("202401", values),
+            ("2024.01", values * 100),
+            ("20240131", values // 100),
+        ):
+            year, month = np.divmod(digits.round(4), 100)
+            dated = np.isin(month, np.arange(1, 13)) & (year >= 1900) & (year < 2100)
+            if dated.all() and len({*year}) > 1 and len({*month}) > 2:
+                warn(
+                    f"The time {name!r} is read as a number, but looks like dates written as "
+                    f"{spelling}, which jump at each new year. If so, write them as 2024-01-31."
+                )
+    return time
 
 
 def learn_encoding(table: Table, name: Any, categorical: bool, most: int = MAX_LEVELS) -> Encoding:

@@ -1,0 +1,40 @@
+"""Models with dynamics and nested priors, against peers. See docs/studies/dynamics.md."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+import metabayes_jax as mb
+
+from ..common import parser, publish
+from . import examples, gallery, ohio, theoph
+
+_PARTS = ("theoph", "phenobarb", "nuts", "ohio", "examples")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = parser("dynamics", __doc__)
+    arguments.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
+    given = arguments.parse_args(argv)
+    out, draws = given.out, 30 if given.quick else 1000
+    if "theoph" in given.parts:
+        methods = {"default": None, "maximum likelihood": mb.Laplace(calibrate=False)}
+        found = pd.concat({name: theoph.estimates(m) for name, m in methods.items()}, axis=1)
+        publish(found, "Theoph", out / "theoph.csv", 4)
+    if "phenobarb" in given.parts:
+        found = gallery.phenobarb_coverage(2 if given.quick else 5)
+        publish(found, "Phenobarb", out / "phenobarb.csv")
+    if "nuts" in given.parts:
+        records = {
+            name: gallery.against_nuts(case, draws) for name, case in gallery.cases().items()
+        }
+        records["eight schools"] = gallery.schools_against_nuts(draws)
+        publish(pd.DataFrame(records).T, "Against hierarchical NUTS", out / "nuts.csv")
+    if "ohio" in given.parts:
+        publish(ohio.against_nuts(2 * draws), "Largest gap from NUTS's rates", out / "ohio.csv", 4)
+    if "examples" in given.parts:
+        publish(examples.attempts(), "NumPyro's kinds of example", out / "examples.csv")
+
+
+if __name__ == "__main__":
+    main()

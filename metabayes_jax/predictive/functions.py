@@ -1,0 +1,200 @@
+"""A fitted prior as pure functions of one task, for the user's own JAX transformations."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array
+
+from ..data.series import TIME, UNKNOWN, TimeSeries, selection
+from ..data.table import Table
+from ..data.tasks import Rows
+from ..errors import DataError, ModelError, suggestion
+from ..kernels.axes import concatenate, take
+from ..methods.base import CONDITIONED, Method, State, shared_params
+from ..model.program import Program
+from ..model.rules import require_predictable
+from . import components
+from .distribution import Predictive
+from .learned import Learned
+from .prediction import target_argument
+
+
+class Functions(NamedTuple):
+    """Pure functions of one task. `rows` is a dict of arrays by column name, in the user's units.
+
+    Attributes:
+        adapt: `adapt(rows, mask=None)` gives a belief, a pytree with the task's `log_evidence`.
+            Rows where `mask` is False are absent, and may hold anything.
+        predict: `predict(belief, rows, *, target=None)` gives a NumPyro distribution for each row.
+        draw: `draw(belief, key)` gives one draw of the latents and params, by name.
+    """
+
+    adapt: Callable[..., Any]
+    predict: Callable[..., Any]
+    draw: Callable[..., Any]
+
+
+class TaskBelief(NamedTuple):
+    """`rows` and `present` are kept only if predictions need them."""
+
+    belief: Any
+    log_evidence: Array | None
+    attributes: dict[Any, Array]
+    rows: Rows | None
+    present: Array | None
+
+
+def functions(learned: Learned) -> Functions:
+    return Functions(*(partial(function, learned) for function in (_adapt, _predict, _draw)))
+
+
+def _adapt(learned: Learned, rows: Mapping[Any, Any], mask: Any = None) -> TaskBelief:
+    schema, program = learned.schema, learned.program
+    targets = [schema.sources[argument][0] for argument in program.targets]
+    if not any(name in rows for name in targets):
+        raise DataError(f"The rows have no {targets[0]!r}. For the prior alone, mask every row.")
+    encoded, present, attributes = _encoded(learned, rows, mask)
+    values = jnp.array([[attributes[name] for name in schema.roles.attributes]])
+    design = schema.attribute_design(values)
+    with jax.default_matmul_precision("highest"):
+        found = _infer(
+            learned.method, program, _state(learned), encoded, present, design and design[0][0]
+        )
+    evidence = found.log_evidence
+    if evidence is not None:
+        evidence -= encoded.real.sum() * float(np.log(schema.units()[1]))
+    kept = (
+        (encoded, present) if program.series or learned.method.conditions_on_rows else (None, None)
+    )
+    return TaskBelief(found.belief, evidence, attributes, *kept)
+
+
+def _predict(
+    learned: Learned, belief: TaskBelief, rows: Mapping[Any, Any], *, target: Any = None
+) -> Predictive:
+    require_predictable(program := learned.program)
+    if (argument := target_argument(learned, target)) not in program.targets:
+        raise ModelError(f"{target!r} is deterministic. Compute it from the sites that draw gives.")
+    asked = _encoded(learned, {**rows, **belief.attributes}, None)[0].masked(False)
+    with jax.default_matmul_precision("highest"):
+        return _predictive(
+            learned.method,
+            program,
+            argument,
+            learned.schema.units(),
+            _state(learned),
+            belief,
+            asked,
+        )
+
+
+def _draw(learned: Learned, belief: TaskBelief, key: Array) -> dict[str, Any]:
+    program, state = learned.program, _state(learned)
+    drawn = take(learned.method.draw(program, state, belief.belief, key, 1), 0)
+    values = program.shared(shared_params(state)) | drawn
+    values = {name: values[name] for name in program.latents | program.params}
+    return learned.schema.report(values | program.deterministic(values))
+
+
+def _state(learned: Learned) -> State:
+    """In the caller's precision."""
+
+    def cast(leaf: Any) -> Array:
+        return jnp.asarray(leaf, float if np.asarray(leaf).dtype.kind == "f" else None)
+
+    return jax.tree.map(cast, learned.state)
+
+
+def _encoded(learned: Learned, given: Mapping[Any, Any], mask: Any) -> tuple[Rows, Array, Any]:
+    """The model's rows, which of them are present, and the task's attributes."""
+    schema, targets = learned.schema, learned.program.targets
+    optional = {name: k for k in targets for name in schema.sources[k]}
+    raw = {}
+    for name in (name for names in schema.sources.values() for name in names):
+        if name in given:
+            raw[name] = _numbers(learned, name, given[name])
+        elif name not in optional:
+            raise DataError(f"The rows have no column {name!r}. {suggestion(name, given)}")
+    attributes = {name: raw[name].ravel()[0] * 1.0 for name in schema.roles.attributes}
+    lengths = {np.shape(column)[:1] for name, column in raw.items() if name not in attributes}
+    lengths = (lengths | {np.shape(mask)} - {()}) or {
+        np.shape(next(iter(given.values()), [0]))[:1] or (1,)
+    }
+    if len(lengths) > 1 or not min(lengths) > (0,):
+        raise DataError("The columns and the mask must be arrays with one length, of at least 1.")
+    ((n,),) = lengths
+    raw |= {name: jnp.full(n, value, raw[name].dtype) for name, value in attributes.items()}
+    present = jnp.ones(n, bool) & (True if mask is None else jnp.asarray(mask, bool))
+    seen = dict.fromkeys(targets, present)
+    for name, argument in optional.items():
+        shape = learned.program.arguments[argument].shape * (len(schema.sources[argument]) == 1)
+        y = raw.get(name, jnp.full((n, *shape), jnp.nan))
+        seen[argument] &= ~jnp.isnan(y).reshape(n, -1).any(axis=1)
+        raw[name] = y
+    # What is masked is replaced by a real value, since a NaN would reach the gradients.
+    raw = {k: _repaired(v, seen[optional[k]] if k in optional else present) for k, v in raw.items()}
+    return Rows(schema.encode(raw), seen), present, attributes
+
+
+def _numbers(learned: Learned, name: Any, column: Any) -> Array:
+    """Labels and dates are read on the host. A JAX array must hold their codes or days."""
+    if isinstance(column, jax.Array) or learned.schema.kind(name)[0] == "number":
+        return jnp.asarray(column)
+    table = Table.of(pd.DataFrame({name: column if np.ndim(column) else [column]}), None)
+    if np.isnan(values := learned.schema.read(table, name)).any():
+        raise DataError(f"The rows have {learned.schema.cause(table, [name])}.")
+    return jnp.asarray(values)
+
+
+def _repaired(column: Array, real: Array) -> Array:
+    filler = jnp.where(real.any(), column[real.argmax()], 1).astype(column.dtype)
+    return jnp.where(real.reshape(-1, *[1] * (column.ndim - 1)), column, filler)
+
+
+def _in_time_order(series: TimeSeries, rows: Rows, present: Array) -> tuple[Rows, Array]:
+    """As `Ragged.padded` gives them, and where each row has gone."""
+    order = jnp.argsort(jnp.where(present, rows.columns[TIME], jnp.inf))
+    slot, size = jnp.arange(max(len(order), series.narrowest)), jnp.maximum(present.sum(), 1)
+    rows = rows.at(order[jnp.minimum(slot, size - 1)]).masked(slot < size)
+    columns = series.advanced(rows.columns, slot + 1 - size)
+    if series.autoregressive:
+        columns[UNKNOWN] = selection(rows.incomplete & (slot < size), len(order))
+    return rows._replace(columns=columns), jnp.argsort(order)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _infer(
+    method: Method, program: Program, state: State, rows: Rows, present: Array, attributes: Any
+) -> Any:
+    rows = _in_time_order(program.series, rows, present)[0] if program.series else rows
+    return method.infer(program, method.task_prior(state, attributes), rows, jax.random.key(0))
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _predictive(
+    method: Method,
+    program: Program,
+    target: str,
+    units: Any,
+    state: State,
+    task: TaskBelief,
+    rows: Rows,
+) -> Predictive:
+    key, index = jax.random.key(0), jnp.arange(n := len(rows.real))
+    if task.rows is not None and task.present is not None:
+        both = concatenate(task.rows, rows)
+        if program.series:
+            rows, places = _in_time_order(
+                program.series, both, jnp.pad(task.present, (0, n), constant_values=True)
+            )
+            index = places[-n:]
+        else:
+            found = take(method.condition(program, state, both, key, None), slice(-n, None))
+            rows = rows._replace(columns=rows.columns | {CONDITIONED: found})
+    parts = components.predictive(method, program, state, task.belief, rows, target, key)
+    return Predictive(*parts, rows.columns[target].shape, index, units)

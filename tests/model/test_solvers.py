@@ -1,0 +1,61 @@
+"""Models that solve an ODE, against their closed forms."""
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from jax.experimental.ode import odeint
+
+import metabayes_jax as mb
+import models
+from experiments.dynamics import theoph
+from metabayes_jax.model.solvers import through_solvers
+
+
+def by_odeint(rate, times):
+    return odeint(lambda y, _: -rate * y, 1.0, times)
+
+
+def by_diffrax(rate, times):
+    term, control = diffrax.ODETerm(lambda _, y, __: -rate * y), diffrax.PIDController(1e-8, 1e-8)
+    options = {"saveat": diffrax.SaveAt(ts=times), "stepsize_controller": control, "throw": False}
+    return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0.0, times[-1], 0.1, 1.0, **options).ys
+
+
+@pytest.mark.parametrize("solve", [by_odeint, pytest.param(by_diffrax, marks=pytest.mark.slow)])
+def test_reverse_mode_over_a_hessian(solve):
+    def total(rate):
+        return through_solvers(solve, rate, jnp.arange(3.0)).sum()
+
+    with jax.enable_x64(True):
+        third = jax.jit(jax.grad(jax.hessian(total)))(0.7)
+    assert float(third) == pytest.approx(-np.exp(-0.7) - 8 * np.exp(-1.4), rel=1e-4)
+
+
+def test_repeated_doses_add_up_whether_given_or_queried():
+    rows = pd.DataFrame({"task": 0, "time": [0, 2, 12, 12, 24, 30.0], "dose": [20, 0, 0, 4, 4, 0]})
+    rows["concentration"] = [None, 18.0, 15.0, None, None, None]
+
+    def closed_form(time, dose, concentration=None):
+        clearance = numpyro.sample("clearance", dist.LogNormal(-4.0, 1.5))
+        volume = numpyro.sample("volume", dist.LogNormal(0.0, 1.5))
+        decay = jnp.exp(-clearance / volume * jnp.abs(time[:, None] - time))
+        level = numpyro.deterministic("level", jnp.tril(decay, -1) @ dose / volume)
+        numpyro.sample("concentration", dist.Normal(level, 2.0), obs=concentration)
+
+    found, expected = (
+        mb.fit(model, rows, time="time", steps=0).adapt(rows[:4]).predict(rows[4:], target="level")
+        for model in (models.repeated_doses, closed_form)
+    )
+    np.testing.assert_allclose(found, expected, rtol=2e-3)
+
+
+@pytest.mark.slow
+def test_theoph_as_an_ode_and_in_closed_form_agree_with_nlme():
+    found = theoph.estimates(mb.Laplace(calibrate=False))
+    np.testing.assert_allclose(found["odeint"], found["closed form"], rtol=0.01)
+    np.testing.assert_allclose(found["odeint"], found["nlme"], rtol=0.06)
