@@ -1,4 +1,4 @@
-"""Ten kinds of model from NumPyro's examples, each written for one task as a user would write it."""
+"""Ten kinds of model from the examples of NumPyro, each written afresh for one task."""
 
 import time
 import warnings

@@ -33,7 +33,7 @@ def _solved(ka: Any, ke: Any, time: Any) -> Any:
     def change(amounts: Any, _: Any) -> Any:
         return jnp.array([-ka * amounts[0], ka * amounts[0] - ke * amounts[1]])
 
-    return odeint(change, jnp.array([1.0, 0.0]), time, rtol=1e-6, atol=1e-6, mxstep=200)[:, 1]
+    return odeint(change, jnp.array([1.0, 0.0]), time)[:, 1]
 
 
 def _model(share_in_blood: Callable[..., Any]) -> Callable[..., None]:

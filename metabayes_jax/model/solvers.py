@@ -16,6 +16,7 @@ from jax.flatten_util import ravel_pytree
 from .dependence import inner_jaxprs
 
 _SOLVERS = re.compile(r"jax.experimental.ode\.py|diffrax._")
+_STEP_SIZES = ("initial_step_size", "optimal_step_size", "mean_error_ratio")
 
 
 def has_solver(jaxpr: Any) -> bool:
@@ -25,7 +26,8 @@ def has_solver(jaxpr: Any) -> bool:
 def through_solvers(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`, in either mode of differentiation. It must close over no tracer."""
     jaxpr, shapes = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
-    found = _by_jacobian(jaxpr_as_fun(_inlined(_pruned(jaxpr))))(*jax.tree.leaves(arguments))
+    flat = jaxpr_as_fun(_rewritten(_pruned(jaxpr), _inlined))
+    found = _by_jacobian(flat)(*jax.tree.leaves(arguments))
     return jax.tree.unflatten(jax.tree.structure(shapes), found)
 
 
@@ -36,11 +38,13 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
             yield from _equations(inner)
 
 
+def _frames(equation: Any) -> Any:
+    return getattr(equation.source_info.traceback, "frames", ())
+
+
 def _is_solver(equation: Any) -> bool:
-    if equation.primitive.name != "custom_vjp_call":
-        return False
-    frames = getattr(equation.source_info.traceback, "frames", ())
-    return any(_SOLVERS.search(frame.file_name) for frame in frames)
+    own_rule = equation.primitive.name == "custom_vjp_call"
+    return own_rule and any(_SOLVERS.search(frame.file_name) for frame in _frames(equation))
 
 
 def _pruned(closed: Any) -> Any:
@@ -53,22 +57,44 @@ def _pruned(closed: Any) -> Any:
     return closed.replace(jaxpr=closed.jaxpr.replace(eqns=kept[::-1]))
 
 
-def _inlined(value: Any) -> Any:
-    """A jaxpr, or any other parameter of an equation, without its solvers' own derivatives."""
+def _rewritten(value: Any, rewrite: Callable[[Any], list[Any]]) -> Any:
+    """A jaxpr with each equation replaced. Any other parameter of an equation stays as it is."""
     if type(value) is tuple:
-        return tuple(map(_inlined, value))
-    if not hasattr(value, "eqns") or not has_solver(value):
+        return tuple(_rewritten(part, rewrite) for part in value)
+    if not hasattr(value, "eqns"):
         return value
     if getattr(value, "jaxpr", value) is not value:
-        return value.replace(jaxpr=_inlined(value.jaxpr))
-    equations = []
-    for old in value.eqns:
-        new = old.replace(params={name: _inlined(part) for name, part in old.params.items()})
-        if _is_solver(old):
-            call = jax.jit(jaxpr_as_fun(inner := new.params["call_jaxpr"]))
-            (new,) = jax.make_jaxpr(call)(*inner.in_avals).eqns
-        equations.append(new.replace(invars=old.invars, outvars=old.outvars))
-    return value.replace(eqns=equations)
+        return value.replace(jaxpr=_rewritten(value.jaxpr, rewrite))
+    return value.replace(eqns=[new for old in value.eqns for new in rewrite(old)])
+
+
+def _inside(equation: Any, rewrite: Callable[[Any], list[Any]]) -> Any:
+    return equation.replace(params={k: _rewritten(v, rewrite) for k, v in equation.params.items()})
+
+
+def _inlined(equation: Any) -> list[Any]:
+    """A solver as a plain call, without its own rule for derivatives."""
+    if any(map(has_solver, inner_jaxprs(equation))):
+        equation = _inside(equation, _inlined)
+    if not _is_solver(equation):
+        return [equation]
+    inner = _rewritten(equation.params["call_jaxpr"], _with_fixed_steps)
+    (call,) = jax.make_jaxpr(jax.jit(jaxpr_as_fun(inner)))(*inner.in_avals).eqns
+    return [call.replace(invars=equation.invars, outvars=equation.outvars)]
+
+
+def _with_fixed_steps(equation: Any) -> list[Any]:
+    """The derivative of `odeint`'s step size is noise, so it is stopped, as Diffrax's is."""
+    if equation.primitive.name in ("scan", "while"):
+        return [_inside(equation, _with_fixed_steps)]
+    if not any(frame.function_name in _STEP_SIZES for frame in _frames(equation)):
+        return [equation]
+    stops, operands = [], list(equation.invars)
+    for i, operand in enumerate(operands):
+        for stop in jax.make_jaxpr(lambda x: jax.lax.stop_gradient(x))(operand.aval).eqns:
+            stops.append(stop.replace(invars=[operand]))
+            operands[i] = stop.outvars[0]
+    return [*stops, equation.replace(invars=operands)]
 
 
 def _by_jacobian(function: Callable[..., Any]) -> Callable[..., Any]:
