@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 from jax.scipy.special import logsumexp
@@ -21,8 +20,8 @@ from .results import Adapted
 
 POINTS = 1024
 _MISSED = 0.01  # nats of a written prior's mass that the points may miss
+_SOLVER_STEP = 3.0  # in prior SDs
 _WORTH_REPAIR, _POOR = 100, 20  # effective sample sizes
-_SOLVER_STEP = 3.0  # in prior SDs: much further, an ODE may be too stiff to solve
 
 
 def posterior(program: Program, prior: GaussianPrior, rows: Rows, repair: bool = False) -> Adapted:
@@ -66,21 +65,28 @@ def posterior(program: Program, prior: GaussianPrior, rows: Rows, repair: bool =
 
 
 def evidence(
-    program: Program, nodes: int, rows: Rows, mean: Array, root: Array, phi: Array
+    program: Program, nodes: int, pooled: tuple[Array, Array], rows: Rows, *gaussian: Array
 ) -> tuple[Array, Array]:
     """The log-evidence by `nodes` on each axis, differentiable through the mode; and the
-    curvature there.
+    curvature there. `pooled` is the origin and unit of the pooled fit.
     """
-    mode = _find(program, False, rows, *stop_gradient((mean, root, phi)))
-    density = whitened_density(program, rows, mean, root, phi)
-    return (
-        quadrature_evidence(density, mode, nodes) if nodes > 1 else laplace_evidence(density, mode)
-    )
+    mean, root, _ = fixed = stop_gradient(gaussian)
+    start, longest = jnp.zeros(program.size), None
+    if program.analysis.has_solver:
+        # A trial prior may be absurd, so the search starts and stays near the pooled fit.
+        design, gap = (jnp.linalg.solve(pooled[1], x) for x in (root, pooled[0] - mean))
+        start = jnp.linalg.solve(design.T @ design + jnp.eye(len(start)), gap @ design)
+        longest = _SOLVER_STEP / jnp.maximum(2 * jnp.abs(design).max(), 1.0)
+    mode = find_mode(whitened_density(program, rows, *fixed), start, longest)
+    density = whitened_density(program, rows, *gaussian)
+    if nodes > 1:
+        return quadrature_evidence(density, mode, nodes)
+    return laplace_evidence(density, mode)
 
 
 def _find(program: Program, written: bool, rows: Rows, *gaussian: Array) -> Mode:
     density = whitened_density(program, rows, *gaussian, written=written)
-    longest = _SOLVER_STEP if program.analysis.has_solver else np.inf
+    longest = _SOLVER_STEP if program.analysis.has_solver else None
     return find_mode(density, jnp.zeros(program.size), longest)
 
 

@@ -18,6 +18,7 @@ _STEPS = 100
 # In whitened coordinates the prior alone has curvature 1. With far less the density is nearly
 # flat, and the approximation's evidence would be unbounded.
 _LEAST_CURVATURE = 0.2
+_SOLVER_ERROR = 1e-3  # nats, by which a step may seem to lose
 
 
 class Mode(NamedTuple):
@@ -44,12 +45,13 @@ def invert(curvature: Array) -> tuple[Array, Array]:
     return -swept, log_determinant(pivots)
 
 
-def find_mode(log_density: Callable[[Array], Array], start: Array, longest: float = np.inf) -> Mode:
+def find_mode(log_density: Callable[[Array], Array], start: Array, longest: Any = None) -> Mode:
     """Newton's method. A step that lowers the density is shortened (backtracking).
 
-    No step moves a coordinate by more than `longest`.
+    `longest` is for a density that comes from solving an ODE: the most that a step may move a
+    coordinate, as the ODE may be stiff further off.
     """
-    eps = jnp.finfo(start.dtype).eps
+    eps, solver = jnp.finfo(start.dtype).eps, longest is not None
     # At a logit of exactly 0, the derivatives of NumPyro's Bernoulli are wrong.
     start += 1e-4 * jnp.cos(jnp.arange(len(start), dtype=start.dtype))
 
@@ -58,14 +60,16 @@ def find_mode(log_density: Callable[[Array], Array], start: Array, longest: floa
         value, gradient, curvature = expand(log_density, trial)
         inverse, _ = invert(curvature)
         newton = inverse @ gradient
-        better = (value >= best - 8 * eps * jnp.abs(best)) & jnp.isfinite(newton).all()
+        better = (value >= best - 8 * eps * jnp.abs(best) - solver * _SOLVER_ERROR) & jnp.isfinite(
+            newton
+        ).all()
         kept = jax.tree.map(
             lambda new, old: jnp.where(better, new, old),
             (value, trial, newton, gradient @ newton, inverse),
             (best, at, direction, gain, covariance),
         )
         length = jnp.where(better, jnp.minimum(4 * length, 1.0), length / 4)
-        if longest < np.inf:
+        if solver:
             length = jnp.minimum(length, longest / jnp.abs(kept[2]).max())
         return i + 1, kept[1] + length * kept[2], length, kept
 

@@ -107,8 +107,12 @@ class _Evidence:
     nodes: int
 
     def __call__(self, chunk: Rows, scaling: Scaling, *gaussian: Array) -> TaskEvidence:
+        pooled = scaling.origin, scaling.unit
+
         def one(rows: Rows) -> TaskEvidence:
-            evidence, curvature = laplace.evidence(self.program, self.nodes, rows, *gaussian)
+            evidence, curvature = laplace.evidence(
+                self.program, self.nodes, pooled, rows, *gaussian
+            )
             return TaskEvidence(evidence, jnp.trace(curvature) - len(curvature), rows.real.sum())
 
         return jax.vmap(one)(chunk)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Literal, jaxpr_as_fun
 from jax.flatten_util import ravel_pytree
@@ -16,6 +17,7 @@ from jax.flatten_util import ravel_pytree
 from .dependence import inner_jaxprs
 
 _SOLVERS = re.compile(r"jax.experimental.ode\.py|diffrax._")
+MOST_STEPS = 300  # of `odeint`, from one time to the next
 _STEP_SIZES = ("initial_step_size", "optimal_step_size", "mean_error_ratio")
 
 
@@ -84,9 +86,17 @@ def _inlined(equation: Any) -> list[Any]:
 
 
 def _with_fixed_steps(equation: Any) -> list[Any]:
-    """The derivative of `odeint`'s step size is noise, so it is stopped, as Diffrax's is."""
+    """The derivative of `odeint`'s step size is noise, so it is stopped, as Diffrax's is.
+
+    Its steps get a limit too, if they have none, or a stiff trial point would stall the fit.
+    """
     if equation.primitive.name in ("scan", "while"):
         return [_inside(equation, _with_fixed_steps)]
+    if equation.primitive.name == "lt" and getattr(equation.invars[1], "val", 0) == np.inf:
+        taken, limit = equation.invars
+        return [
+            equation.replace(invars=[taken, Literal(limit.aval.dtype.type(MOST_STEPS), limit.aval)])
+        ]
     if not any(frame.function_name in _STEP_SIZES for frame in _frames(equation)):
         return [equation]
     stops, operands = [], list(equation.invars)
