@@ -9,12 +9,9 @@ import pandas as pd
 import metabayes_jax as mb
 
 from ..api.prior import learned_of
-from ..data.table import Table
 from ..errors import DataError, count, require_level, warn
 from ..evaluation import splits
 from ..evaluation.candidates import OURS, standard
-from ..model.function import as_model
-from ..model.terms import Roles
 from . import messages, writing
 from .models import Problem, load_model, locating_errors, model_file, read_problem, roles_of
 from .options import Dialect, Request
@@ -127,14 +124,8 @@ def evaluate(
         settings["split"] = settings["split"] or splits.default(request.time)
         methods = None
         if problem.method is not None:
-            roles = Roles.of(
-                *(problem.options[k] for k in ("time", "attributes", "task", "shared"))
-            )
-            view = Table.of(problem.data, request.task), problem.options["columns"]
-            required = as_model(problem.model).required_columns(
-                *view, roles, settings.get("target")
-            )
-            applying = standard(problem.model, roles, settings["split"], required)
+            required = problem.required(settings["target"])
+            applying = standard(problem.model, problem.column_roles, settings["split"], required)
             methods = {name: name for name in applying} | {OURS: problem.method}
         options = problem.options | settings
         result = mb.evaluate(problem.model, problem.data, methods=methods, **options)

@@ -13,8 +13,11 @@ import pandas as pd
 
 import metabayes_jax as mb
 
+from ..data.table import Table
 from ..errors import DataError, ModelError, listing, require_choice, suggestion
 from ..model.function import as_model
+from ..model.protocol import Required
+from ..model.terms import Roles
 from ..predictive.learned import Learned
 from ..tabular.families import FAMILIES
 from .options import METHODS, Dialect, Request, names, periods
@@ -36,6 +39,14 @@ class Problem(NamedTuple):
     roles: dict[Any, Role]
     method: Any
     options: dict[str, Any]
+
+    @property
+    def column_roles(self) -> Roles:
+        return Roles.of(*(self.options[name] for name in ("time", "attributes", "task", "shared")))
+
+    def required(self, target: Any) -> Required:
+        table, columns = Table.of(self.data, self.options["task"]), self.options["columns"]
+        return as_model(self.model).required_columns(table, columns, self.column_roles, target)
 
 
 def read_problem(table: Path, request: Request, dialect: Dialect) -> Problem:

@@ -53,8 +53,12 @@ def examples(problem: Problem, settings: dict[str, Any], shots: int) -> Examples
     """Hold out a few tasks at random, as the evaluation did, and adapt to them."""
     task, test, shots = problem.options["task"], settings.get("test"), max(shots, 1)
     random = np.random.default_rng(problem.options["seed"])
-    pool = (problem.data if test is None else test).dropna()
-    sizes = pool.groupby(task, observed=True, sort=False).size()
+    pool, required = (
+        problem.data if test is None else test,
+        problem.required(settings.get("target")),
+    )
+    pool = pool if required.series else pool.dropna()
+    sizes = pool.dropna().groupby(task, observed=True, sort=False).size()
     ids = random.permutation(sizes.index[sizes > min(shots, sizes.max() - 1)].to_numpy())
     ids = ids[: _EXAMPLES if test is not None else np.clip(len(sizes) // 3, 1, _EXAMPLES)]
     held = pool[pool[task].isin(ids)]
@@ -64,9 +68,12 @@ def examples(problem: Problem, settings: dict[str, Any], shots: int) -> Examples
         for unseen in splits.unseen_categories(problem.model, *views).values():
             held = held.drop(views[1].index[unseen], errors="ignore")
         order = held.sample(frac=1, random_state=random)
-        if settings["split"] == "first":
-            order = held.sort_values(time) if (time := problem.options["time"]) else held
-        given = order.groupby(task, observed=True).head(shots)
+        if settings["split"] == "first" or required.series:
+            order = (
+                held.sort_values(time, kind="stable") if (time := problem.options["time"]) else held
+            )
+        observed = order[required.targets].notna().all(axis=1)
+        given = order[observed.groupby(order[task], observed=True).cumsum() - observed < shots]
         prior = mb.fit(problem.model, training, method=problem.method, **problem.options)
         return Examples(prior.adapt(given), given, held.drop(given.index))
 

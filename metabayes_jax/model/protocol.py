@@ -71,6 +71,8 @@ class Model(ABC):
         scored = [
             k for k, site in program.targets.items() if target in (None, k, site, *sources[k])
         ]
+        if not scored:
+            raise ModelError(f"The model observes {listing(program.targets)}, not {target!r}.")
         features = [k for k in sources if k not in program.targets]
         targets, others = ([name for k in ks for name in sources[k]] for ks in (scored, features))
         discrete = {*scored} <= {*program.analysis.discrete}

@@ -40,6 +40,8 @@ class _Variables(NamedTuple):
             learned.program,
             target_argument(learned, target),
         )
+        if argument not in program.targets:
+            raise ModelError(f"This figure draws an observed target, and {target!r} is not one.")
         family = program.analysis.families[argument].__name__
         if "Categorical" in family or program.arguments[argument].shape:
             raise ModelError("This figure draws a target that is one number in each row.")
@@ -185,8 +187,14 @@ def _finished(axes: Any, legend: dict[str, Any]) -> Figure:
 
 
 def _typical(variables: _Variables, rows: pd.DataFrame) -> pd.DataFrame:
-    """A new task's rows, evenly spaced. `rows` are sorted by `x`."""
+    """A new task's rows, evenly spaced; for a time series, those of the longest task.
+
+    `rows` are sorted by `x`.
+    """
     x, schema = variables.x, variables.learned.schema
+    if variables.learned.program.series:
+        longest = rows[rows[_ID].isin(rows[_ID].value_counts().index[:1])]
+        return longest.drop(columns=variables.y, errors="ignore")
     query = pd.DataFrame({x: _between(variables, rows[x])})
     at, along = (schema.read(Table.of(frame[[x]], None), x) for frame in (query, rows))
     bins = np.minimum(np.searchsorted(along, along) * _BINS // len(along), _BINS - 1)
@@ -243,7 +251,9 @@ def _panels(
         at = pd.Series(rows.index + 1) if x is None else rows[x]
         at = at if at.dtype.kind in "iufMm" else at.astype(str)
         query, where = rows.drop(columns=y, errors="ignore"), at
-        if smooth := variables.varying == [x] and variables.is_continuous(at):
+        # Further rows would change what a time series predicts at these.
+        alone = variables.varying == [x] and not variables.learned.program.series
+        if smooth := alone and variables.is_continuous(at):
             where = _between(variables, at)
             query = query.bfill().iloc[[0] * len(where)].copy()
             query[x] = where
