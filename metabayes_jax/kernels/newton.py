@@ -14,7 +14,7 @@ from jax import Array
 
 from .sweep import log_determinant, sweep
 
-_STEPS = 100
+_STEPS, _SOLVER_STEPS = 100, 30
 # In whitened coordinates the prior alone has curvature 1. With far less the density is nearly
 # flat, and the approximation's evidence would be unbounded.
 _LEAST_CURVATURE = 0.2
@@ -75,7 +75,8 @@ def find_mode(log_density: Callable[[Array], Array], start: Array, longest: Any 
 
     def unfinished(carry: Any) -> Array:
         i, _, length, (_, _, _, gain, _) = carry
-        return (i < _STEPS) & (gain > eps**0.75) & (length > eps**0.75)
+        steps, least = (_SOLVER_STEPS, eps**0.6) if solver else (_STEPS, eps**0.75)
+        return (i < steps) & (gain > least) & (length > least)
 
     infinity, identity = jnp.array(jnp.inf, start.dtype), jnp.eye(len(start), dtype=start.dtype)
     nothing = (-infinity, start, 0 * start, infinity, identity)

@@ -60,8 +60,10 @@ def add_tails(
     program: Program, prior: GaussianPrior, unit: np.ndarray, n: float, low_rank: bool
 ) -> GaussianPrior:
     body = merge_axes(prior.body)
-    # A diagonal prior is large, and each further Gaussian costs a run of SVI.
-    chosen = _LOW_RANK if low_rank else _TAILS[:1] if body.diagonal else _TAILS
+    # A diagonal prior is large, and each further Gaussian costs a run of SVI. In the widest tail,
+    # an ODE may be too stiff to solve.
+    one = body.diagonal or program.analysis.has_solver
+    chosen = _LOW_RANK if low_rank else _TAILS[:1] if one else _TAILS
     scale, unit_share, tasks, log_variance, log_shift = np.array(chosen).T[..., None]
     weights, log_scale = np.exp(body.log_weights), constrained(program.latents)
     gaps = body.mean - (centre := weights @ body.mean)
