@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         found = pd.concat({name: theoph.estimates(m) for name, m in methods.items()}, axis=1)
         publish(found, "Theoph", out / "theoph.csv", 4)
     if "phenobarb" in given.parts:
-        found = gallery.phenobarb_coverage(2 if given.quick else 5)
+        found = gallery.phenobarb_coverage(2 if given.quick else 3)
         publish(found, "Phenobarb", out / "phenobarb.csv")
     if "nuts" in given.parts:
         records = {

@@ -180,6 +180,8 @@ def _sampled_moments(program: Program, prior: GaussianPrior, rows: Rows) -> Arra
         which, standard, log_weights = gaussian.points(_POINTS)
         z, weights = gaussian.at(which, standard), jnp.exp(log_weights)
         means, variances, *_ = jax.vmap(at, (0, None), 1)(z, phi)
+        if program.analysis.has_solver:  # predictions leave out what cannot be solved
+            means, variances = jnp.where(jnp.isnan(means), usual, means), jnp.nan_to_num(variances)
         first = jnp.where(positive, weights @ means, jnp.nan)
         return jnp.log(jnp.stack([first, weights @ ((means - usual) ** 2 + variances)]))
 

@@ -25,7 +25,7 @@ from numpyro.distributions import biject_to
 
 from ..data.series import UNKNOWN, TimeSeries
 from ..data.tasks import Rows
-from ..distributions import corrected, draw, log_density, plain
+from ..distributions import COMMON, corrected, draw, log_density, plain
 from ..errors import ModelError
 from . import series
 from .analysis import analyse
@@ -333,16 +333,24 @@ class Program:
 
     def distributions(self, values: Values, columns: dict[str, Any]) -> dict[str, Any]:
         """Each target's distribution, without plates; its parameters broadcast to the rows."""
-        trace = self.trace(lambda site: values.get(site["name"]), columns)
-        return {argument: plain(trace[name]["fn"]) for argument, name in self.targets.items()}
+
+        def run(values: Values, columns: dict[str, Any]) -> dict[str, Any]:
+            trace = self.trace(lambda site: values.get(site["name"]), columns)
+            return {argument: plain(trace[name]["fn"]) for argument, name in self.targets.items()}
+
+        pytrees = {*self.analysis.families.values()} <= {*COMMON}
+        return self.differentiably(run, values, columns) if pytrees else run(values, columns)
 
     def deterministic(self, values: Values, columns: Any = None) -> Values:
         """Those sites; without `columns`, only the ones that depend on none."""
-        trace = self.trace(lambda site: values.get(site["name"]), columns)
-        return {
-            name: trace[name]["value"]
-            for name in (self.derived if columns is None else self.analysis.deterministic)
-        }
+        names = self.derived if columns is None else self.analysis.deterministic
+
+        def run(values: Values, columns: Any) -> Values:
+            trace = self.trace(lambda site: values.get(site["name"]), columns)
+            return {name: trace[name]["value"] for name in names}
+
+        found = self.differentiably(run, values, columns)
+        return {name: found[name] for name in names}
 
     @property
     def derived(self) -> list[str]:

@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Literal, jaxpr_as_fun
 from jax.flatten_util import ravel_pytree
@@ -17,8 +19,9 @@ from jax.flatten_util import ravel_pytree
 from .dependence import inner_jaxprs
 
 _SOLVERS = re.compile(r"jax.experimental.ode\.py|diffrax._")
+_UNSOLVED = 0.01  # the most weight that may be left out
 MOST_STEPS = 300  # of `odeint`, from one time to the next
-_STEP_SIZES = ("initial_step_size", "optimal_step_size", "mean_error_ratio")
+_STEP_SIZES = {"initial_step_size", "optimal_step_size", "mean_error_ratio"}
 
 
 def has_solver(jaxpr: Any) -> bool:
@@ -31,6 +34,14 @@ def through_solvers(function: Callable[..., Any], *arguments: Any) -> Any:
     flat = jaxpr_as_fun(_rewritten(_pruned(jaxpr), _inlined))
     found = _by_jacobian(flat)(*jax.tree.leaves(arguments))
     return jax.tree.unflatten(jax.tree.structure(shapes), found)
+
+
+def without_unsolved(log_weights: Array, results: Any) -> Array:
+    """The weights of points, less a few whose ODE was too stiff to give finite `results`."""
+    parts = (x.reshape(len(x), -1) for x in jax.tree.leaves(results))
+    kept = jnp.where(jnp.isfinite(jnp.hstack([*parts])).all(axis=1), log_weights, -jnp.inf)
+    few = jnp.exp(kept).sum() > 1 - _UNSOLVED
+    return jnp.where(few, jax.nn.log_softmax(kept), log_weights)
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:
@@ -80,31 +91,34 @@ def _inlined(equation: Any) -> list[Any]:
         equation = _inside(equation, _inlined)
     if not _is_solver(equation):
         return [equation]
-    inner = _rewritten(equation.params["call_jaxpr"], _with_fixed_steps)
-    (call,) = jax.make_jaxpr(jax.jit(jaxpr_as_fun(inner)))(*inner.in_avals).eqns
-    return [call.replace(invars=equation.invars, outvars=equation.outvars)]
+    return [_as_call(jaxpr_as_fun(_rewritten(equation.params["call_jaxpr"], _amended)), equation)]
 
 
-def _with_fixed_steps(equation: Any) -> list[Any]:
-    """The derivative of `odeint`'s step size is noise, so it is stopped, as Diffrax's is.
+def _amended(equation: Any) -> list[Any]:
+    """Three changes to `odeint`, after which it behaves as Diffrax does."""
+    name, operands = equation.primitive.name, list(equation.invars)
+    callers = [f.function_name for f in _frames(equation) if _SOLVERS.search(f.file_name)]
+    if name in ("scan", "while"):
+        return [_inside(equation, _amended)]
+    if name == "lt" and getattr(operands[1], "val", 0) == np.inf:
+        # Its steps get a limit, or one stiff point would stall all those solved with it.
+        operands[1] = Literal(operands[1].aval.dtype.type(MOST_STEPS), operands[1].aval)
+    elif name == "div" and callers and callers[0].endswith("scan_fun"):
+        # Past the limit it would extrapolate, and gives NaN instead.
+        return [_as_call(lambda a, b: jnp.where(a > 1.001 * b, jnp.nan, a / b), equation)]
+    elif {*callers} & _STEP_SIZES:
+        # The derivative of its step size is only noise.
+        def stopped(*given: Any) -> Any:
+            return equation.primitive.bind(*jax.lax.stop_gradient(given), **equation.params)
 
-    Its steps get a limit too, if they have none, or a stiff trial point would stall the fit.
-    """
-    if equation.primitive.name in ("scan", "while"):
-        return [_inside(equation, _with_fixed_steps)]
-    if equation.primitive.name == "lt" and getattr(equation.invars[1], "val", 0) == np.inf:
-        taken, limit = equation.invars
-        return [
-            equation.replace(invars=[taken, Literal(limit.aval.dtype.type(MOST_STEPS), limit.aval)])
-        ]
-    if not any(frame.function_name in _STEP_SIZES for frame in _frames(equation)):
-        return [equation]
-    stops, operands = [], list(equation.invars)
-    for i, operand in enumerate(operands):
-        for stop in jax.make_jaxpr(lambda x: jax.lax.stop_gradient(x))(operand.aval).eqns:
-            stops.append(stop.replace(invars=[operand]))
-            operands[i] = stop.outvars[0]
-    return [*stops, equation.replace(invars=operands)]
+        return [_as_call(stopped, equation)]
+    return [equation.replace(invars=operands)]
+
+
+def _as_call(function: Callable[..., Any], old: Any) -> Any:
+    """An equation that calls `function` in place of an old one."""
+    (new,) = jax.make_jaxpr(jax.jit(function))(*(v.aval for v in old.invars)).eqns
+    return new.replace(invars=old.invars, outvars=old.outvars)
 
 
 def _by_jacobian(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -15,6 +15,7 @@ from ..kernels.axes import take
 from ..methods.base import Method, State, shared_params
 from ..model import series
 from ..model.program import Program, Values
+from ..model.solvers import without_unsolved
 
 _PATHS = 2048
 
@@ -31,7 +32,8 @@ def predictive(
     """`Method.predictive`, given the targets seen in `rows` if others depend on them."""
     closed_form = target in program.analysis.joint or program.gaussian_autoregression
     if not (closed_form or program.lagged):
-        return method.predictive(program, state, belief, rows.columns, target, key)
+        log_weights, fns = method.predictive(program, state, belief, rows.columns, target, key)
+        return _solved(program, log_weights, fns), fns
     atoms, shared = method.atoms(program, state, belief, key), program.shared(shared_params(state))
     if closed_form:
         given = partial(series.conditional, program, rows=rows, target=target)
@@ -80,7 +82,12 @@ def deterministic(
     """Log-weights of atoms, and the site's value at each atom and row."""
     atoms = method.atoms(program, state, belief, key)
     log_weights, values = _for_paths(atoms) if program.lagged else atoms
-    return log_weights, _paths(program, state, values, rows, site, key, len(log_weights))
+    found = _paths(program, state, values, rows, site, key, len(log_weights))
+    return _solved(program, log_weights, found), found
+
+
+def _solved(program: Program, log_weights: Array, results: Any) -> Array:
+    return without_unsolved(log_weights, results) if program.analysis.has_solver else log_weights
 
 
 def _paths(

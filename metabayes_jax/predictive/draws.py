@@ -32,7 +32,8 @@ def draw_rows(
 ) -> np.ndarray:
     """Draws of the target led by (draw, row), in the user's units."""
     if learned.program.series:
-        return sample_predictive(learned, query, ROW_DRAWS, argument, seed)
+        draws = sample_predictive(learned, query, ROW_DRAWS, argument, seed)
+        return np.where(np.isnan(draws), np.nanmedian(draws, axis=0), draws)  # after a warning
     rows, _ = learned.schema.knowing(query.given).rows(learned.program, query.table)
     rows = conditioned(learned, query, rows, seed)
     noise = {_NOISE: random.standard_normal((len(query.table), 2, ROW_DRAWS))}

@@ -14,6 +14,7 @@ from jax import Array
 
 from ..data.chunks import Chunk, blocks, chunk_length, map_tasks
 from ..data.screening import warn_of_extrapolation
+from ..data.table import by_row
 from ..data.tasks import Ragged, Rows
 from ..distributions import CLASSES, COMMON, draw, each, first
 from ..errors import DataError, ModelError, count, listing, require_choice, require_level, warn
@@ -110,6 +111,11 @@ def sample_predictive(learned: Learned, query: Query, n: int, target: Any, seed:
     draws = _map_rows(compiled, learned, query, rows, argument, seed, n, n)
     if (units := learned.schema.units()) != (0.0, 1.0):
         draws = draws.astype(float) * units[1] + units[0]
+    if (undefined := complete & by_row(np.isnan(draws))).any():
+        warn(
+            f"Some draws are undefined (NaN) for {count(undefined.sum(), 'row')}, first "
+            f"{query.table.where(np.argmax(undefined))}: the model fails at their latents."
+        )
     if not complete.all():
         draws = np.where(complete, draws.T, np.nan).T
     return np.moveaxis(draws, 1, 0)

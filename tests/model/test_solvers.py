@@ -36,6 +36,11 @@ def test_reverse_mode_over_a_hessian(solve):
     assert float(third) == pytest.approx(-np.exp(-0.7) - 8 * np.exp(-1.4), rel=1e-4)
 
 
+def test_a_stiff_point_is_given_up_on():
+    found = jax.vmap(lambda rate: through_solvers(by_odeint, rate, jnp.arange(3.0)))
+    np.testing.assert_allclose(found(jnp.array([1.0, 1e9]))[:, -1], [np.exp(-2), np.nan], rtol=1e-4)
+
+
 def test_repeated_doses_add_up_whether_given_or_queried():
     rows = pd.DataFrame({"task": 0, "time": [0, 2, 12, 12, 24, 30.0], "dose": [20, 0, 0, 4, 4, 0]})
     rows["concentration"] = [None, 18.0, 15.0, None, None, None]
