@@ -179,11 +179,12 @@ def _describe(belief: Any, level: float, as_json: bool) -> None:
         return
     by = " and ".join(map(str, learned_of(prior).task_names))
     source = f" from {', '.join(map(str, inputs))}" * bool(inputs)
+    tasks = "tasks with average attributes" if prior.attributes else "tasks"
     print(
         f"A prior for {', '.join(map(str, targets))}{source}, by {by}: "
         f"{info['method']}, on {count(info['tasks'], 'task')} and {count(info['rows'], 'row')}.",
         writing.as_text(summary),
-        "\n".join([f"{100 * level:g}% of tasks lie between lower and upper.", *info["notes"]]),
+        "\n".join([f"{100 * level:g}% of {tasks} lie between lower and upper.", *info["notes"]]),
         *([writing.as_text(belief.summary(level=level))] if adapted else []),
         sep="\n\n",
     )

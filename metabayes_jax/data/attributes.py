@@ -53,12 +53,13 @@ def read_attribute(
 
 
 def design_matrix(encodings: Sequence[Encoding], values: np.ndarray) -> np.ndarray:
-    """Standardised numbers and an indicator for every level; then, for each label, "unseen"."""
+    """Standardised numbers and centred indicators of all levels; then each label's "unseen"."""
     xp, seen, unseen = namespace([values]), [], []
     for e, column in zip(encodings, values.T):
         if e.levels is None:
             seen += e.standardise(column)
         else:
-            seen += [column == code for code in range(len(e.levels))]
-            unseen += [column == len(e.levels)]
+            shares = [1 - sum(e.centres), *e.centres]
+            seen += [(column == code) - share for code, share in enumerate(shares)]
+            unseen += [(column >= len(shares)) | (column < 0)]
     return xp.nan_to_num(xp.stack(seen + unseen, axis=1).astype(float))

@@ -48,6 +48,8 @@ class TimeSeries(NamedTuple):
             if time.dtype.kind == "f":
                 span = xp.maximum(last - time[..., :1], 1e-4 * abs(last))
                 step = xp.where(span > 0, span, 1.0) / (4 * time.shape[-1])
+                # A power of two, so that a time rounds alike wherever XLA computes it.
+                step = step / xp.frexp(step)[0] / 2
             moved[name] = (time + xp.maximum(beyond, 0) * step).astype(time.dtype)
         return columns | moved
 

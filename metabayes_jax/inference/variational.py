@@ -119,7 +119,7 @@ def _optimised(svi: Any, optimizer: Any, steps: int, key: Array) -> Any:
 
 def _precondition(density: Any, prior_root: Array, mean_field: bool) -> tuple[Array, Array]:
     """The Laplace approximation. For a mean-field guide, it keeps the model's own axes."""
-    mode = jax.lax.stop_gradient(find_mode(density, jnp.zeros(len(prior_root))))
+    mode = find_mode(density, jnp.zeros(len(prior_root)))
     factor = jnp.linalg.cholesky(mode.covariance)
     if mean_field:
         whiten = jnp.linalg.inv(prior_root)

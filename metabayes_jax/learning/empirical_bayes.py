@@ -50,11 +50,12 @@ def estimate_prior(
             f"{MAX_PARAMS:,}. Use Variational."
         )
     if form.attributes:
-        if form.length + len(scaling.params) > MAX_HESSIAN or not form.size:
+        if not form.size:
+            raise ModelError("Every latent keeps its nested prior, so attributes= can move none.")
+        if form.length + len(scaling.params) > MAX_HESSIAN:
             raise ModelError(
                 f"The attributes make {form.attributes * form.size:,} effects, one for each column "
-                f"or level and each latent with a learned prior. There must be some, and at most "
-                f"{MAX_HESSIAN} parameters in all."
+                f"or level and each latent. The prior may have {MAX_HESSIAN} parameters in all."
             )
         scaling = scaling._replace(effect_sd=np.full((form.attributes, form.size), FIRST_SD))
         likelihood = replace(likelihood, scaling=scaling)

@@ -42,6 +42,7 @@ class Method(ABC):
     precision: str = "float64"
     learns_prior: ClassVar[bool] = False  # whether a distribution replaces the written prior
     hierarchical: ClassVar[bool] = False  # whether it keeps nested priors, and takes attributes
+    differentiable: ClassVar[bool] = True  # whether `infer` has derivatives in the rows
     conditions_on_rows: ClassVar[bool] = False  # whether predictions need `condition`
     compiles_slowly: ClassVar[bool] = False  # whether compiling costs more than running
 

@@ -65,6 +65,7 @@ class GaussianProcess(Method):
     learns_prior: ClassVar[bool] = True
     conditions_on_rows: ClassVar[bool] = True
     compiles_slowly: ClassVar[bool] = True
+    differentiable: ClassVar[bool] = False
 
     def fit(self, program: Program, training: Training) -> tuple[ProcessPrior, dict[str, Any]]:
         if training.steps == 0:

@@ -1,7 +1,7 @@
 """`Variational`: SVI on each task, alternating with the closed-form prior step."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +43,7 @@ class Variational(GaussianMethod):
     inner_steps: int = 150
     tasks_per_step: int | None = None
     shared_optimizer: Any = None
+    differentiable: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

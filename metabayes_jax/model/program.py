@@ -460,7 +460,8 @@ class Program:
         if self.traits.clocks is None and self.lagged:
             raise ModelError(
                 f"The distribution of a row depends on the target {self.lagged[0]!r}. If that is "
-                "its value in earlier rows, name the column that orders them, with time=."
+                "its value in earlier rows, name the column that orders them, with time=. "
+                "A value in the same row must come as a feature, in an argument of its own."
             )
         for target in self.analysis.joint:
             if self.traits.clocks is None:

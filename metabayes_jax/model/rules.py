@@ -116,8 +116,9 @@ def require_no_later_rows(
         if (differs := ~same.all(axis=(1, 2)) & (places >= 0)).any():
             raise ModelError(
                 f"{_subject(site)} of a row depends on later rows, on the number of rows or on "
-                f"the row's own target, as in task {tasks.ids[places[differs.argmax()]]}. That is "
-                "so with x - x.mean(), len(x) and jnp.roll. For a lag, use jnp.pad(y, (1, 0))[:-1]."
+                f"a target in the same row, as in task {tasks.ids[places[differs.argmax()]]}. That "
+                "is so with x - x.mean(), len(x) and jnp.roll. For a lag, use "
+                "jnp.pad(y, (1, 0))[:-1]. A value in the same row must come as a feature."
             )
 
 

@@ -156,6 +156,20 @@ def _repaired(column: Array, real: Array) -> Array:
     return jnp.where(real.reshape(-1, *[1] * (column.ndim - 1)), column, filler)
 
 
+def _guarded(method: Method, inputs: Any) -> Any:
+    """`inputs`, with an error in place of a derivative that would be wrong."""
+
+    def refuse(*_: Any) -> Any:
+        raise ModelError(
+            f"{type(method).__name__} has no derivatives in a task's rows. Conjugate, Laplace, "
+            "Grid and MAML do."
+        )
+
+    identity = jax.custom_jvp(lambda inputs: inputs)
+    identity.defjvp(refuse)
+    return inputs if method.differentiable else identity(inputs)
+
+
 def _in_time_order(series: TimeSeries, rows: Rows, present: Array) -> tuple[Rows, Array]:
     """As `Ragged.padded` gives them, and where each row has gone."""
     order = jnp.argsort(jnp.where(present, rows.columns[TIME], jnp.inf))
@@ -171,6 +185,7 @@ def _in_time_order(series: TimeSeries, rows: Rows, present: Array) -> tuple[Rows
 def _infer(
     method: Method, program: Program, state: State, rows: Rows, present: Array, attributes: Any
 ) -> Any:
+    rows, attributes = _guarded(method, (rows, attributes))
     rows = _in_time_order(program.series, rows, present)[0] if program.series else rows
     return method.infer(program, method.task_prior(state, attributes), rows, jax.random.key(0))
 
@@ -194,7 +209,9 @@ def _predictive(
             )
             index = places[-n:]
         else:
-            found = take(method.condition(program, state, both, key, None), slice(-n, None))
+            found = take(
+                method.condition(program, state, _guarded(method, both), key, None), slice(-n, None)
+            )
             rows = rows._replace(columns=rows.columns | {CONDITIONED: found})
     parts = components.predictive(method, program, state, task.belief, rows, target, key)
     return Predictive(*parts, rows.columns[target].shape, index, units)

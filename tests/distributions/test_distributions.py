@@ -197,7 +197,7 @@ REFUSED = {
     "Unit": (d.Unit, ()),
 }
 # From fit to prediction, each takes seconds to compile. These take different paths through it.
-QUICK = {"BetaBinomial", "FoldedDistribution", "MultivariateNormal", "OrderedLogistic", "Pareto"}
+QUICK = {"FoldedDistribution", "MultivariateNormal", "OrderedLogistic", "Pareto"}
 ATOMS, X = np.array([0.9, 1.2]), np.array([0.0, 0.3])
 
 

@@ -128,7 +128,9 @@ def test_the_diagnosis_matches_the_variance_components(lines):
     assert "Conjugate was chosen" in str(prior) and "worth about 0.4 rows" in str(prior)
 
 
-@pytest.mark.parametrize("kind", [mb.Conjugate, mb.Variational])
+@pytest.mark.parametrize(
+    "kind", [mb.Conjugate, pytest.param(mb.Variational, marks=pytest.mark.slow)]
+)
 def test_a_mixture_finds_two_kinds_of_task(kind):
     random = np.random.default_rng(0)
     levels = np.where(np.arange(100) < 30, -3, 2) + random.normal(0, 0.3, 100)

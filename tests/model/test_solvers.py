@@ -64,3 +64,20 @@ def test_theoph_as_an_ode_and_in_closed_form_agree_with_nlme():
     found = theoph.estimates(mb.Laplace(calibrate=False))
     np.testing.assert_allclose(found["odeint"], found["closed form"], rtol=0.01)
     np.testing.assert_allclose(found["odeint"], found["nlme"], rtol=0.06)
+
+
+@pytest.mark.slow
+def test_diffrax_from_fit_to_forecast():
+    def decay(solve):
+        def model(t, y=None):
+            rate = numpyro.sample("rate", dist.LogNormal(-1.0, 0.5))
+            numpyro.sample("y", dist.Normal(solve(rate, t), 0.05), obs=y)
+
+        return model
+
+    rows = pd.DataFrame({"task": 0, "t": np.arange(6) + 0.5}).eval("y = 0.7 ** t")
+    found, expected = (
+        mb.fit(decay(solve), rows, time="t", steps=0).adapt(rows[:3]).predict(rows[3:])
+        for solve in (by_diffrax, lambda rate, t: jnp.exp(-rate * t))
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-4)

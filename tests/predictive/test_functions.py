@@ -59,6 +59,10 @@ def test_gradients_under_vmap_are_those_of_finite_differences(prior, lines):
         fn = predict(adapt({"x": x, "y": y, "kind": "a"}), {"x": np.ones(1)})
         return (fn.mean + fn.variance).sum()
 
+    if not prior.method.differentiable:
+        with pytest.raises(mb.ModelError, match="no derivatives"):
+            jax.grad(spread)(x[0], y[0])
+        return
     with jax.enable_x64(True):
         both, step = jax.jit(jax.vmap(jax.value_and_grad(spread))), 1e-5 * np.eye(6)[0]
         (here, gradient), (there, _) = jax.device_get((both(x, y), both(x + step, y)))

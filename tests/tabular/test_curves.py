@@ -162,7 +162,11 @@ def test_a_power_above_one_leaves_the_mean_sensible(curves):
 
 @pytest.mark.filterwarnings("ignore:For ")
 @pytest.mark.parametrize(
-    "fault", ["flat task", "repeated rows", pytest.param("constant", marks=pytest.mark.slow)]
+    "fault",
+    [
+        "flat task",
+        *(pytest.param(k, marks=pytest.mark.slow) for k in ("repeated rows", "constant")),
+    ],
 )
 def test_rows_without_noise_take_no_variance_to_zero(curves, fault):
     frame = curves(70)
@@ -178,7 +182,8 @@ def test_rows_without_noise_take_no_variance_to_zero(curves, fault):
     assert later["y"].between(found["lower"], found["upper"]).mean() > 0.8
 
 
-@pytest.mark.parametrize("n", [60, pytest.param(120, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("n", [60, 120])
 def test_forecasts_past_all_training_times_allow_for_shared_shocks(n):
     task, t = np.divmod(np.arange(16 * n), n)
     month, covered = pd.period_range("2020-01", periods=n, freq="M")[t], []
