@@ -25,7 +25,7 @@ def repeated_doses(time: Array, dose: Array, concentration: Array | None = None)
         amount = odeint(change, amount, jnp.array([0.0, 1.0]), rtol=1e-5, atol=1e-5, mxstep=200)[1]
         return amount + dose, amount
 
-    _, amounts = jax.lax.scan(advance, 0.0, (jnp.diff(time, prepend=time[0]), dose))
+    _, amounts = jax.lax.scan(advance, jnp.zeros(()), (jnp.diff(time, prepend=time[0]), dose))
     level = numpyro.deterministic("level", amounts / volume)
     numpyro.deterministic("half_life", jnp.log(2.0) * volume / clearance)
     numpyro.sample("concentration", dist.Normal(level, noise), obs=concentration)

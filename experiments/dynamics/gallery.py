@@ -55,7 +55,12 @@ def against_nuts(case: Case, draws: int) -> dict[str, float]:
     prior = mb.fit(case.model, table[~new], time="time", attributes=case.attributes)
     fitting, given, asked = time.perf_counter() - started, table[new & ~later], table[new & later]
     ours = prior.adapt(given).predict(asked, level=None)["log_prob"].dropna()
-    theirs, chain = nuts.hierarchical(prior, table, (new & later & observed).to_numpy(), draws)
+    theirs, chain = nuts.hierarchical(
+        prior,
+        table,
+        (new & later & observed).to_numpy(),
+        draws // 2 if case.model is models.repeated_doses else draws,
+    )
     one = given[given["task"] == ids[0]]
     return _record(ours.to_numpy(), theirs, prior, one, chain, ("centre", "spread")) | {
         "fit s": fitting

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -73,9 +74,9 @@ def hierarchical(
             centre += design[0] @ numpyro.sample("effects", dist.Normal(0.0, sd).expand(shape))
         raw = numpyro.sample("raw", dist.Normal().expand([len(tasks), len(sd)]))
         z = numpyro.deterministic("z", centre + raw @ factor.T)
-        shared = numpyro.sample("phi", dist.Normal(phi, 2.5)) if len(phi) else phi
+        shared: Any = numpyro.sample("phi", dist.Normal(phi, 2.5)) if len(phi) else phi
         each = jax.vmap(lambda z, rows: program.log_likelihood(program.values(z, shared), rows))
-        numpyro.factor("rows", each(z, fitted).sum())
+        numpyro.factor("rows", each(z, jax.tree.map(jnp.asarray, fitted)).sum())
 
     def densities(z: Any, rows: Any, y: Any, phi: Any) -> Any:
         values = program.values(z, phi)

@@ -39,7 +39,10 @@ def calibrate(
     prior, likelihood, theta = estimate.prior, estimate.likelihood, estimate.theta
     n = estimate.tasks or training.n_tasks
     if likelihood and theta is not None and n <= _PLUG_IN and len(theta) <= MAX_HESSIAN:
-        prior = _averaged(prior, likelihood, theta, draws if n <= _ASYMPTOTIC else min(draws, 16))
+        # A multivariate normal over rows takes time cubic in their number.
+        cost = training.task_size**2 if program.series and program.series.joint else 1.0
+        draws = draws if n <= _ASYMPTOTIC else min(draws, 16)
+        prior = _averaged(prior, likelihood, theta, draws, cost)
     else:
         # The mean and the variance are each estimated from n tasks.
         inflated = prior.body.root * np.sqrt(1 + 2 / max(n - 1, 2 / 3))
@@ -63,10 +66,10 @@ def calibrate_grid(
 
 
 def _averaged(
-    prior: GaussianPrior, likelihood: MarginalLikelihood, mode: np.ndarray, draws: int
+    prior: GaussianPrior, likelihood: MarginalLikelihood, mode: np.ndarray, draws: int, cost: float
 ) -> GaussianPrior:
-    """The prior as a mixture over draws from the posterior of `theta`."""
-    small = likelihood.tasks <= _ASYMPTOTIC and likelihood.totals(mode).rows <= 50_000
+    """The prior as a mixture over draws from the posterior of `theta`. `cost` is a row's."""
+    small = likelihood.tasks <= _ASYMPTOTIC and cost * likelihood.totals(mode).rows <= 50_000
     with np.errstate(all="ignore"):
         covariance = definite_inverse((likelihood.subsample or likelihood).curvature(mode))
         density = likelihood.log_posteriors if small else None
