@@ -88,6 +88,7 @@ def hierarchical(
     y = np.zeros(real.shape)
     y[real] = table[column].fillna(0)
     with learned.computing():
+        rows, y = jax.device_put((rows, y))
         by_draw = jax.lax.map(
             lambda draw: jax.vmap(partial(densities, phi=draw[1]))(draw[0], rows, y),
             (chain.draws["z"], chain.draws.get("phi", np.zeros((n, 0)))),
