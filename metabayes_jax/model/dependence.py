@@ -65,9 +65,15 @@ def propagate(jaxpr: Any, inputs: Sequence[Dependence]) -> list[Dependence]:
 
 def _through_scan(equation: Any, operands: list[Dependence]) -> list[Dependence]:
     """Repeat the body until its carry depends on nothing new."""
-    first, n = equation.params["num_consts"], equation.params["num_carry"]
+    body = equation.params["jaxpr"]
+    # What is neither constant nor carried has one more axis outside the body than inside it.
+    unstacked, n = (
+        sum(outer.aval.ndim == inner.ndim for outer, inner in zip(*pair))
+        for pair in ((equation.invars, body.in_avals), (equation.outvars, body.out_avals))
+    )
+    first = unstacked - n
     while True:
-        results = propagate(equation.params["jaxpr"], operands)
+        results = propagate(body, operands)
         carry = [merge(pair) for pair in zip(operands[first : first + n], results)]
         if carry == operands[first : first + n]:
             return carry + results[n:]
