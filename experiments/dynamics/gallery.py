@@ -103,6 +103,7 @@ def _record(
         "NUTS s": chain.sampling,
         "NUTS compiling s": chain.compiling,
         "ratio": chain.sampling / adapting,
+        "ratio with compiling": (chain.compiling + chain.sampling) / adapting,
         "least ESS": chain.least_effective_size(*sites),
     }
 
