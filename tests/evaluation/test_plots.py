@@ -6,6 +6,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import metabayes_jax as mb
+import models
 
 ODD = r"_$\nope{$"  # a legend hides a leading underscore, and mathtext fails on the rest
 
@@ -77,6 +78,17 @@ def test_band_along_another_column_has_a_bar_for_each_row(data, posterior, x):
     bars = drawn(mb.plots.band(posterior, rows, x="when")).axes[0].collections[1]
     expected = posterior.predict(rows)[["lower", "upper"]]
     np.testing.assert_allclose(np.array(bars.get_segments())[..., 1], expected)
+
+
+@pytest.mark.parametrize(
+    ("model", "roles"), [(models.autoregression, {"time": "x"}), (models.line, {})]
+)
+def test_curve_goes_along_consecutive_whole_numbers(data, model, roles):
+    table = data.assign(x=data[ODD].astype(int))
+    prior = mb.fit(model, table, task="shop", steps=0, **roles)
+    x, median = mb.plots.curve(prior, table).axes[0].lines[-1].get_data()
+    assert list(x) == list(range(8))
+    np.testing.assert_allclose(median, prior.predict(table[:8].drop(columns="y"))["median"])
 
 
 def test_prior_shows_each_tasks_posterior(posterior):

@@ -67,9 +67,12 @@ class _Variables(NamedTuple):
     def observed(self, rows: pd.DataFrame) -> np.ndarray:
         return self.learned.schema.read(Table.of(rows, self.learned.task), self.y)
 
-    def is_continuous(self, at: pd.Series) -> bool:
+    def is_ordered(self, at: pd.Series) -> bool:
         numeric = at.dtype.kind in "iufMm" and at.nunique() > 1
-        return numeric and self.learned.schema.is_continuous(self.x, at)
+        return numeric and self.learned.schema.kind(self.x)[0] != "category"
+
+    def is_continuous(self, at: pd.Series) -> bool:
+        return self.is_ordered(at) and self.learned.schema.is_continuous(self.x, at)
 
 
 class _Panel(NamedTuple):
@@ -156,7 +159,7 @@ def curve(
     """
     variables = _Variables.of(prior, x, target)
     rows, x, schema = variables.frame(data), variables.x, variables.learned.schema
-    if x is None or not variables.is_continuous(rows[x]):
+    if x is None or not variables.is_ordered(rows[x]):
         raise ModelError("curve needs a time or a feature that holds numbers or dates.")
     rows = rows.dropna(subset=x).sort_values(x)
     _, (axes,) = layout(1, (7.6, 4.4))
@@ -273,10 +276,11 @@ def _panels(
 
 
 def _between(variables: _Variables, at: pd.Series) -> Any:
-    """Evenly spaced values. Many times are kept as they are, since a season needs them all."""
-    if variables.x == variables.learned.schema.roles.time and at.nunique() > _CURVE_POINTS:
-        times = at.drop_duplicates().sort_values()
-        return times.array[:: len(times) // _MOST_TIMES + 1]
+    """Evenly spaced values, or those in `at` where a season needs them all or they are an index."""
+    many_times = variables.x == variables.learned.schema.roles.time and at.nunique() > _CURVE_POINTS
+    if many_times or not variables.is_continuous(at):
+        values = at.drop_duplicates().sort_values()
+        return values.array[:: len(values) // _MOST_TIMES + 1]
     spaced: Any = {"M": pd.date_range, "m": pd.timedelta_range}.get(at.dtype.kind, np.linspace)
     return spaced(at.min(), at.max(), _CURVE_POINTS)
 
