@@ -190,7 +190,8 @@ def _smoothed(program: Program, values: Values, rows: Rows) -> tuple[Array, Arra
         rows = rows._replace(columns=rows.columns | {UNKNOWN: np.zeros((len(rows.real), 1), bool)})
     y, scale, residuals, slopes, _ = _linearised(program, values, rows)
     # Not the normal equations, which an explosive series would make singular.
-    q, r = jnp.linalg.qr(jnp.vstack([slopes, jnp.diag(_unused(rows))]))
+    q = jnp.linalg.qr(stacked := jnp.vstack([slopes, jnp.diag(_unused(rows))]))[0]
+    r = q.T @ stacked  # so that its solve waits for `q`: see `runtime.devices._start_backend`
     q, unknown = q[: len(y)], rows.columns[UNKNOWN].astype(y.dtype)
     root = _by_row(rows.real, -scale[:, None] * q, solve_triangular(r, unknown.T, trans=1).T)
     own = rows.real * scale

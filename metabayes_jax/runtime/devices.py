@@ -5,9 +5,11 @@ add up small results, or in a compiled loop over arrays that span them all.
 """
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import jax
@@ -19,6 +21,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ..errors import ModelError
 
 _JOINT: ContextVar[bool] = ContextVar("joint", default=False)
+_LEAST_THREADS = 16  # an autoregression with gaps makes 12 concurrent calls
 
 # The older code generator takes half as long, and its code is as fast. Later releases lack it.
 QUICK_COMPILATION = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
@@ -122,12 +125,28 @@ def require_untraced(values: Any) -> None:
         )
 
 
+@cache
+def _start_backend() -> None:
+    """In JAX 0.10, a batched LAPACK call on a CPU waits for other threads of the pool that it runs
+    in, so as many concurrent calls as threads are a deadlock. Spare threads prevent that.
+    """
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    affected = jax.__version_info__ < (0, 11) and 1 < (cores or 1) < _LEAST_THREADS
+    if affected and "PJRT_NPROC" not in os.environ:
+        os.environ["PJRT_NPROC"] = str(_LEAST_THREADS)
+        try:
+            jax.devices()
+        finally:
+            del os.environ["PJRT_NPROC"]
+
+
 @contextmanager
 def precision(name: str) -> Iterator[None]:
     """Compute in `float32` or `float64` without changing JAX's global settings.
 
     A TPU has no float64. Accelerators would round float32 products to fewer bits by default.
     """
+    _start_backend()
     require_untraced(jax.device_put(0))
     double = name == "float64" and jax.default_backend() != "tpu"
     with jax.enable_x64(double), jax.default_matmul_precision("highest"):
