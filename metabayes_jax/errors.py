@@ -61,8 +61,20 @@ def require_count(option: str, value: Any, least: int = 1) -> None:
 
 
 def require_level(level: Any) -> None:
-    if not (isinstance(level, numbers.Real) and 0 < float(level) < 1):
-        raise ModelError(f"level must lie between 0 and 1, such as 0.9, not {level!r}.")
+    require_probability("level", level)
+
+
+def require_probability(option: str, value: Any) -> None:
+    if not (isinstance(value, numbers.Real) and 0 < float(value) < 1):
+        raise ModelError(f"{option} must lie between 0 and 1, such as 0.9, not {value!r}.")
+
+
+def require_finite(option: str, value: Any, wanted: str = "a number") -> None:
+    if not (isinstance(value, numbers.Real) and math.isfinite(value)):
+        shown = (
+            repr(value) if isinstance(value, str | numbers.Real) else f"a {type(value).__name__}"
+        )
+        raise ModelError(f"{option} must be {wanted}, not {shown}.")
 
 
 def require_positive(option: str, value: Any) -> None:

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
+from ..data.frames import as_pandas, backend_of
 from ..data.screening import screen_columns
 from ..data.table import DEFAULT_TASK, Table, Task, task_columns
 from ..data.tasks import Rows, Tasks
@@ -42,7 +42,7 @@ _SAMPLED_NUMBERS = 2**22
 
 def fit(
     model: Any,
-    data: pd.DataFrame | Tasks | Callable[[Any], Mapping[str, Any]],
+    data: Any,
     *,
     task: Task | None = None,
     time: Hashable | None = None,
@@ -60,7 +60,8 @@ def fit(
 
     Args:
         model: `Curves`, a `Regression`, or a NumPyro function for one task.
-        data: A frame, `Tasks`, or a traceable `sampler(key)` that returns one task's arrays.
+        data: A pandas, Polars or Arrow frame, `Tasks`, or a traceable `sampler(key)` that returns
+            one task's arrays.
         task: The frame's column that says which task a row belongs to, or a list of columns.
         time: The column of numbers or dates that orders a task's rows.
         attributes: Columns that are constant in a task, and known before its first row.
@@ -68,7 +69,7 @@ def fit(
         columns: The column, or list of columns, for each argument not named after its own.
         method: By default `Conjugate` for a linear-Gaussian model, else the best that applies.
         steps: Overrides the method's own. 0 keeps the written prior, uncalibrated.
-        progress: Whether a long fit shows a bar; by default it does in a terminal.
+        progress: False keeps a long fit from showing how far it has come.
         checkpoint: A file that a long fit keeps its progress in, resumes from, and removes.
         check: Whether to test the residuals, and warn if the model is wrong for the data.
     """
@@ -79,6 +80,7 @@ def fit(
     if steps is not None:
         require_count("steps", steps, 0)
     require_count("seed", seed, 0)
+    backend, data = backend_of(data), as_pandas(data)
     sampler = data if callable(data) else None
     if sampler is not None and steps is None:
         raise ModelError("A task sampler never runs out, so give steps=.")
@@ -107,10 +109,11 @@ def fit(
             warn(problem)
         require_fittable(program, method.learns_prior and steps != 0)
         draw = None if sampler is None else _encoded(sampler, schema, program)
-        shown = sys.stderr.isatty() if progress is None else progress
         design = schema.attribute_design(tasks.attributes)
         moved = None if design is None else Attributes(*design)
-        training = Training(tasks, draw, params, steps, seed, moved, progress=shown)
+        training = Training(
+            tasks, draw, params, steps, seed, moved, progress=progress in (None, True)
+        )
         if checkpoint is not None:
             identity = _identity(program, method, training)
             training = replace(training, checkpoint=Path(checkpoint), identity=identity)
@@ -123,7 +126,7 @@ def fit(
         n_tasks, n_rows = total(np.array([len(tasks), tasks.counts.sum()])).tolist()
         info = {"method": type(method).__name__, "tasks": n_tasks, "rows": n_rows} | info
         if "log_evidence" in info:
-            jacobian = n_rows * np.log(schema.units()[1])
+            jacobian = total(np.array(tasks.rows.density_weights.sum())) * np.log(schema.units()[1])
             info |= {k: info[k] - jacobian for k in ("log_evidence", "objective") if k in info}
         if check and steps != 0:
             for finding in check_residuals(schema, program, method, state, tasks):
@@ -137,7 +140,7 @@ def fit(
     info = diagnose(info)
     info |= {"notes": reasons + info["notes"] + problems, "seconds": perf_counter() - started}
     state = jax.device_get(state)
-    return Prior(Learned(schema, program, method, state, task, info, ranges, reference))
+    return Prior(Learned(schema, program, method, state, task, info, ranges, reference), backend)
 
 
 def _with_method(

@@ -12,31 +12,39 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
+from ..data.frames import as_pandas, backend_of, to_backend
 from ..data.labels import type_mismatch
 from ..data.screening import warn_of_repeated_rows
 from ..data.table import Table, Task
-from ..data.tasks import Ragged, Rows, Tasks
-from ..errors import ModelError, count, listing, require_count, require_level, warn
+from ..data.tasks import Ragged, Rows
+from ..errors import ModelError, count, listing, require_finite, require_level, warn
 from ..inference.results import Belief
 from ..kernels.axes import concatenate, take
 from ..methods.base import Method
 from ..model.program import Values
-from ..predictive import prediction, summaries
+from ..predictive import summaries
 from ..predictive.draws import draw_rows
 from ..predictive.functions import Functions, functions
 from ..predictive.learned import Learned
+from ..predictive.population import mean_intervals
 from ..predictive.query import Query
 from ..storage import files
+from .answers import Answers, led_by_task
 from .diagnosis import adapt_and_warn, task_diagnostics
+from .exports import as_arviz, as_html, reading
 
-Data: TypeAlias = pd.DataFrame | Tasks
+Data: TypeAlias = Any  # a pandas, Polars or Arrow frame, or `Tasks`
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Prior:
-    """What many tasks have in common. It holds no training rows; `print` it for a diagnosis."""
+class Prior(Answers):
+    """What many tasks have in common. It holds no training rows; `print` it for a diagnosis.
+
+    Its `predict`, `compare` and `suggest` are for tasks of which nothing is known yet.
+    """
 
     _learned: Learned
+    _backend: Any = None  # the kind of frame that it was fitted on
 
     @property
     def model(self) -> Any:
@@ -74,39 +82,39 @@ class Prior:
         """The posterior of each task in `data`, given its rows."""
         with self._learned.computing():
             tasks = self._learned.tasks(data)
-            return Posterior(self, tasks, *_adapt(self._learned, tasks))
-
-    def predict(
-        self, data: Data, *, level: float | None = 0.9, target: Any = None, seed: int = 0
-    ) -> pd.DataFrame:
-        """Predict for tasks of which nothing is known yet. See `Posterior.predict`."""
-        with self._learned.computing():
-            return _frame(self._learned, self._query(data), level, target, seed)
+            return Posterior(self, tasks, *_adapt(self._learned, tasks), backend_of(data))
 
     def _query(self, data: Data) -> Query:
-        learned = self._learned
+        learned, data = self._learned, as_pandas(data)
         columns = {*data, *data.index.names} if isinstance(data, pd.DataFrame) else set()
         table = Table.of(data, learned.task if columns >= {*learned.task_names} else None)
         return Query.of(learned, table, None, None)
 
-    def log_evidence(self, data: Data) -> pd.Series:
-        """The log marginal likelihood of each task's rows."""
+    def log_evidence(self, data: Data) -> Any:
+        """The log marginal likelihood of each task's rows: a Series, or a frame if not pandas."""
         learned = self._learned
         with learned.computing():
             tasks = learned.tasks(data)
             evidence = adapt_and_warn(learned, tasks, conflicts=False).log_evidence
         if evidence is None:
             raise ModelError(f"{type(self.method).__name__} has no evidence. Use predict instead.")
-        values = np.asarray(evidence, float) - tasks.sizes * np.log(learned.schema.units()[1])
-        return pd.Series(values, learned.labelled(tasks.ids), name="log_evidence")
+        jacobian = tasks.sums(tasks.rows.density_weights) * np.log(learned.schema.units()[1])
+        values = np.asarray(evidence, float) - jacobian
+        found = pd.Series(values, learned.labelled(tasks.ids), name="log_evidence")
+        backend = backend_of(data)
+        return found if backend is None else to_backend(found.reset_index(), backend)
 
-    def summary(self, *, level: float = 0.9) -> pd.DataFrame:
-        """A row for each site: its mean, SD and central interval over tasks.
+    def summary(self, *, level: float = 0.9) -> Any:
+        """A row for each site: its mean, SD and central interval over tasks; and an interval for
+        that mean, from `mean_lower` to `mean_upper`.
 
         `scope` is `task` for a latent and `shared` for a param. A calibrated prior has very
         long tails, so its mean and SD are winsorised. The diagnosis in words is in the frame's
         `attrs["notes"]`, and in `info["notes"]`.
         """
+        return to_backend(self._summary(level), self._backend)
+
+    def _summary(self, level: float = 0.9) -> pd.DataFrame:
         require_level(level)
         learned = self._learned
         with learned.computing():
@@ -118,13 +126,18 @@ class Prior:
         frame["scope"] = ["shared" if summaries.is_shared(learned, s) else "task" for s in sites]
         for site, effect in summaries.effects(learned, level).items():
             frame.loc[len(frame)] = [site, *effect, "shared"]
+        with learned.computing():
+            frame[["mean_lower", "mean_upper"]] = mean_intervals(learned, frame, level)
         frame.attrs["notes"] = list(learned.info["notes"])
         return frame
 
-    def correlation(self) -> pd.DataFrame:
+    def correlation(self) -> Any:
         """How the latents vary together from task to task."""
         with self._learned.computing():
-            return summaries.correlation(self._learned)
+            found = summaries.correlation(self._learned)
+        if self._backend is None:
+            return found
+        return to_backend(led_by_task(found, {"site": found.index}), self._backend)
 
     def sample(self, n: int, seed: int = 0) -> dict[str, Any]:
         """The latents of `n` simulated tasks by site, with the params if those are uncertain."""
@@ -156,7 +169,7 @@ class Prior:
         """The same fit, adapting under other options of its method, as `load(method=)` gives."""
         if type(method) is not type(self.method):
             raise ModelError(f"The prior was fitted with {type(self.method).__name__}: {method!r}.")
-        return Prior(replace(self._learned, method=method))
+        return Prior(replace(self._learned, method=method), self._backend)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         files.write(path, self._learned)
@@ -167,23 +180,31 @@ class Prior:
         return f"Prior({info['method']}, {source})"
 
     def __str__(self) -> str:
-        table = self.summary().to_string(index=False, float_format="{:.5g}".format, max_rows=60)
+        table = self._summary().to_string(index=False, float_format="{:.5g}".format, max_rows=60)
         return "\n".join([repr(self), "", table, "", *self._learned.info["notes"]])
+
+    def _repr_html_(self) -> str:
+        return as_html(repr(self), self._summary(), [reading(0.9), *self._learned.info["notes"]])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Posterior:
+class Posterior(Answers):
     """A prior adapted to a batch of tasks. It holds their rows, so `update` is exact."""
 
     prior: Prior
     _tasks: Ragged
     _beliefs: Belief
     _conflict: np.ndarray
+    _backend: Any = None  # the kind of frame that it was adapted on
+
+    @property
+    def _learned(self) -> Learned:  # type: ignore[override]
+        return self.prior._learned
 
     @property
     def tasks(self) -> pd.Index:
         """The ids, in the order of `sample`'s task axis."""
-        return self.prior._learned.labelled(self._tasks.ids)
+        return self._learned.labelled(self._tasks.ids)
 
     @property
     def conflicts(self) -> pd.Index:
@@ -192,7 +213,7 @@ class Posterior:
 
     def update(self, data: Data) -> Posterior:
         """Add rows, of these tasks or new ones."""
-        learned, known = self.prior._learned, len(self._tasks)
+        learned, known = self._learned, len(self._tasks)
         with learned.computing():
             added = learned.tasks(data, self._tasks)
             held, new = (part.observed() for part in (self._tasks, added))
@@ -205,70 +226,55 @@ class Posterior:
         source = np.arange(len(tasks))
         source[touched] = known + np.arange(len(touched))
         merged = take(concatenate((self._beliefs, self._conflict), fresh), source)
-        return Posterior(self.prior, tasks, *merged)
+        return Posterior(self.prior, tasks, *merged, backend_of(data))
 
-    def predict(
-        self, data: Data, *, level: float | None = 0.9, target: Any = None, seed: int = 0
-    ) -> pd.DataFrame:
-        """Predict a new observation at each row of `data`, keeping its index and order.
+    def summary(self, *, level: float = 0.9, above: float | None = None) -> Any:
+        """A row for each task and latent, and whether the task conflicts with the prior.
 
-        The columns are the task, `n_rows` (the rows adapted on), `mean`, `median`, `sd`,
-        `lower`, `upper`, and `log_prob` if `data` has the target. A categorical target has a
-        `p_<class>` column for each class instead.
-
-        Args:
-            level: The probability between `lower` and `upper`. None skips the quantiles.
-            target: Which one to predict, if the model observes several; or a deterministic site.
-            seed: Matters only where a method or family must be sampled.
+        `above` adds `p_above`, the chance that the latent exceeds it.
         """
-        learned = self.prior._learned
-        with learned.computing():
-            return _frame(learned, self._query(data), level, target, seed)
-
-    def sample_predictive(
-        self, data: Data, n: int, seed: int = 0, *, target: Any = None
-    ) -> np.ndarray:
-        """Draws led by (draw, row). They are joint within a task, so they can be summed."""
-        require_count("n", n)
-        learned = self.prior._learned
-        with learned.computing():
-            return prediction.sample_predictive(learned, self._query(data), n, target, seed)
-
-    def summary(self, *, level: float = 0.9) -> pd.DataFrame:
-        """A row for each task and latent, and whether the task conflicts with the prior."""
         require_level(level)
-        learned = self.prior._learned
+        if above is not None:
+            require_finite("above", above)
+        learned = self._learned
         with learned.computing():
-            labels, values = summaries.statistics(learned, self._beliefs, level)
+            labels, values = summaries.statistics(learned, self._beliefs, level, above=above)
         kept = [i for i, label in enumerate(labels) if not summaries.is_shared(learned, label)]
         sites = [labels[i] for i in kept]
-        frame = pd.DataFrame(values[:, kept].reshape(-1, 4), columns=summaries.STATISTICS)
+        names = summaries.STATISTICS + ["p_above"] * (above is not None)
+        frame = pd.DataFrame(values[:, kept].reshape(-1, len(names)), columns=names)
         frame["conflict"] = self._conflict.repeat(len(sites))
         frame.insert(0, "site", sites * len(self._tasks))
-        return _led_by_task(frame, self.tasks.repeat(len(sites)).to_frame())
+        return to_backend(
+            led_by_task(frame, self.tasks.repeat(len(sites)).to_frame()), self._backend
+        )
 
-    def diagnostics(self) -> pd.DataFrame:
+    def diagnostics(self) -> Any:
         """For each task: whether inference `converged`, and the `effective_size` and `pareto_k`
         of its importance sample. Those two are missing where the method takes none.
         """
-        learned = self.prior._learned
+        learned = self._learned
         with learned.computing():
             frame = task_diagnostics(learned, self._tasks)
-        return _led_by_task(frame, self.tasks.to_frame())
+        return to_backend(led_by_task(frame, self.tasks.to_frame()), self._backend)
 
     def sample(self, n: int, seed: int = 0) -> dict[str, Any]:
         """Draws of the latents, and of any uncertain params, by site and led by (draw, task)."""
-        with self.prior._learned.computing():
-            return summaries.sample(self.prior._learned, self._beliefs, n, seed)
+        with self._learned.computing():
+            return summaries.sample(self._learned, self._beliefs, n, seed)
+
+    def to_arviz(self, n: int = 1000, seed: int = 0) -> Any:
+        """The draws of `sample` as one chain for ArviZ, with a dimension of tasks."""
+        return as_arviz(self.sample(n, seed), self.tasks)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the prior and these tasks' rows."""
         tasks = self._tasks
         saved = {"rows": tuple(tasks.rows), "sizes": tasks.sizes, "ids": tasks.ids}
-        files.write(path, self.prior._learned, saved | {"attributes": tasks.attributes})
+        files.write(path, self._learned, saved | {"attributes": tasks.attributes})
 
     def _query(self, data: Data) -> Query:
-        learned = self.prior._learned
+        learned = self._learned
         table = Table.of(data, learned.task)
         new = table.ids[self._tasks.ids.get_indexer(table.ids) < 0]
         if unseen := [*new, *[None] * bool(table.owner.min() < 0)]:
@@ -281,7 +287,7 @@ class Posterior:
     def __repr__(self) -> str:
         source = f"{count(len(self._tasks), 'task')}, {count(self._tasks.counts.sum(), 'row')}"
         conflicts = f"; conflicts: {listing(self.conflicts)}" * bool(self._conflict.any())
-        return f"Posterior({self.prior._learned.info['method']}, {source}{conflicts})"
+        return f"Posterior({self._learned.info['method']}, {source}{conflicts})"
 
 
 def load(
@@ -305,7 +311,7 @@ def load(
 
 def learned_of(fitted: Prior | Posterior) -> Learned:
     """For the layers above this one."""
-    return (fitted.prior if isinstance(fitted, Posterior) else fitted)._learned
+    return fitted._learned
 
 
 def independent_draws(fitted: Prior | Posterior, data: Data, *options: Any) -> np.ndarray:
@@ -318,28 +324,3 @@ def _adapt(learned: Learned, tasks: Ragged, *, quiet: bool = False) -> tuple[Bel
     adapted = learned.adapt(tasks) if quiet else adapt_and_warn(learned, tasks)
     conflict = (adapted.flags or {}).get("conflict", np.zeros(len(tasks), bool))
     return adapted.belief, np.asarray(conflict)
-
-
-def _frame(
-    learned: Learned, query: Query, level: float | None, target: Any, seed: int
-) -> pd.DataFrame:
-    table = query.table
-    columns = {"n_rows": query.n_rows} | prediction.predict(learned, query, level, target, seed)
-    frame = pd.DataFrame(columns, index=table.index)
-    if not isinstance(table.source, pd.DataFrame):
-        return _led_by_task(frame, learned.labelled(table.ids)[table.owner].to_frame())
-    indexed = {*table.index.names} - {None} if learned.task is not None else set()
-    named = {
-        name: table.column(name) if name in table else table.index.get_level_values(name)
-        for name in learned.task_names
-        if name in table or name in indexed
-    }
-    return _led_by_task(frame, named)
-
-
-def _led_by_task(frame: pd.DataFrame, columns: Any) -> pd.DataFrame:
-    for place, (name, ids) in enumerate(columns.items()):
-        # Tasks are often called sites, as a summary's latents are.
-        other = "task" if len([*columns]) == 1 else f"task_{name}"
-        frame.insert(place, other if name in frame else name, ids.array)
-    return frame

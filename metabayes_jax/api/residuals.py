@@ -18,7 +18,7 @@ from jax import Array
 from scipy.sparse import csr_array
 from scipy.special import chdtrc
 
-from ..data.tasks import Ragged
+from ..data.tasks import CENSORED, Ragged
 from ..distributions import corrected, moments
 from ..methods.base import Method, State, shared_params
 from ..model.program import Program
@@ -50,7 +50,7 @@ def check_residuals(
     """What the first process's tasks show. It is empty for a method or model with no check."""
     prior, findings = method.prior_moments(program, state), list[Finding]()
     by_row = not (program.series or program.analysis.has_solver or program.weighted_sites)
-    if prior is None or not by_row or roughness(program):
+    if prior is None or not by_row or CENSORED in program.arguments or roughness(program):
         return findings
     sample = _sample(tasks)
     targets = {k: schema.sources[k][0] for k in program.targets if not program.arguments[k].shape}
@@ -196,7 +196,8 @@ def _overdispersion(fit: _Fit, target: Hashable) -> Iterator[Finding]:
         yield Finding(
             f"{target!r} is overdispersed: within a task it has {dispersion:,.1f} times the "
             "variance that the likelihood allows, so intervals will be too narrow. For counts use "
-            "family='negative_binomial'; for a number out of so many trials, a BetaBinomial.",
+            "family='negative_binomial', or its zero-inflated form; for a number out of so many "
+            "trials, a BetaBinomial.",
             bool(dispersion > _DISPERSION[1]),
         )
 

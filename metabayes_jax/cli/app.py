@@ -67,21 +67,78 @@ def fit(
 def predict(
     prior: o.PriorFile,
     query: Annotated[Path, o.argument("QUERY", "A table of the rows to predict.")],
-    given: Annotated[Path | None, o.option("ROWS", "A table of those tasks' known rows.")] = None,
+    given: o.Given = None,
     level: o.Level = 0.9,
-    out: Annotated[Path | None, o.option("FILE", "A csv, tsv, xlsx, parquet or json file.")] = None,
+    quantiles: Annotated[o.Texts, o.option("0.1,0.99", "Further quantiles to add.")] = None,
+    above: Annotated[
+        o.Text, o.option("X", "Add the chance of exceeding a number, a column or a rating.")
+    ] = None,
+    expected: Annotated[
+        bool, typer.Option("--expected", help="Describe the expected value, without the noise.")
+    ] = False,
+    out: o.Out = None,
     model: o.ModelFile = None,
-    target: Annotated[o.Text, o.option("COL", "Which target, if --model has several.")] = None,
+    target: o.Target = None,
     seed: o.Seed = 0,
     *,
     dialect: o.Dialect,
     as_json: o.Json = False,
 ) -> None:
     """Predict rows, with intervals. Prints CSV unless --out is given."""
-    from . import commands
+    settings: dict[str, Any] = {"level": level, "noise": not expected, "target": target}
+    settings |= {"quantiles": o.numbers("--quantiles", quantiles, "0.1,0.99"), "seed": seed}
+    from . import asking
 
-    settings: dict[str, Any] = {"level": level, "target": target, "seed": seed}
-    commands.predict(prior, query, given, model, dialect, settings, out, as_json)
+    asking.predict(
+        asking.Files(prior, query, given, model, dialect, out, as_json), above, **settings
+    )
+
+
+@app.command()
+@o.grouped
+def compare(
+    prior: o.PriorFile,
+    query: Annotated[Path, o.argument("QUERY", "A table of the rows to rank.")],
+    given: o.Given = None,
+    by: Annotated[o.Texts, o.option("A,B", "Rank within each value of these columns.")] = None,
+    best: Annotated[str, o.option("B", "Whether the best is the max or the min.")] = "max",
+    level: o.Level = 0.9,
+    out: o.Out = None,
+    model: o.ModelFile = None,
+    target: o.Target = None,
+    seed: o.Seed = 0,
+    *,
+    dialect: o.Dialect,
+    as_json: o.Json = False,
+) -> None:
+    """Rank rows by expected value, with each one's chance of being the best."""
+    from . import asking
+
+    files = asking.Files(prior, query, given, model, dialect, out, as_json)
+    asking.compare(files, o.names(by), best=best.lower(), level=level, target=target, seed=seed)
+
+
+@app.command()
+@o.grouped
+def suggest(
+    prior: o.PriorFile,
+    candidates: Annotated[Path, o.argument("CANDIDATES", "The rows that could be measured.")],
+    given: o.Given = None,
+    rows: Annotated[int, o.option("N", "How many to choose in each task.", min=1)] = 1,
+    goal: Annotated[str, o.option("G", "learn the most, or find the max or the min.")] = "learn",
+    out: o.Out = None,
+    model: o.ModelFile = None,
+    target: o.Target = None,
+    seed: o.Seed = 0,
+    *,
+    dialect: o.Dialect,
+    as_json: o.Json = False,
+) -> None:
+    """Choose the rows of each task to measure next."""
+    from . import asking
+
+    files = asking.Files(prior, candidates, given, model, dialect, out, as_json)
+    asking.suggest(files, n=rows, goal=goal.lower(), target=target, seed=seed)
 
 
 @app.command()
@@ -112,10 +169,22 @@ def evaluate(
 
 
 @app.command()
+@o.grouped
 def show(
-    prior: o.PriorFile, model: o.ModelFile = None, level: o.Level = 0.9, as_json: o.Json = False
+    prior: o.PriorFile,
+    given: Annotated[
+        Path | None, o.option("ROWS", "Also describe the tasks in this table.")
+    ] = None,
+    above: Annotated[
+        float | None, o.option("X", "Add the chance that each of their terms exceeds this.")
+    ] = None,
+    model: o.ModelFile = None,
+    level: o.Level = 0.9,
+    *,
+    dialect: o.Dialect,
+    as_json: o.Json = False,
 ) -> None:
     """Describe a saved prior in plain words."""
     from . import commands
 
-    commands.show(prior, model, level, as_json)
+    commands.show(prior, given, model, dialect, level, above, as_json)

@@ -1,6 +1,5 @@
 """What the commands do. Results go to standard output, and progress to standard error."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +7,15 @@ import pandas as pd
 
 import metabayes_jax as mb
 
+from ..api.exports import reading
 from ..api.prior import learned_of
-from ..errors import DataError, count, require_level, warn
+from ..errors import ModelError, count
 from ..evaluation import splits
 from ..evaluation.candidates import OURS, standard
-from . import messages, writing
+from . import asking, messages, writing
 from .models import Problem, load_model, locating_errors, model_file, read_problem, roles_of
 from .options import Dialect, Request
-from .reading import Role, read_table, warn_of_lookalikes
+from .reading import read_table
 from .sheets import key
 from .verdict import horizon_text, judge, score_table
 
@@ -24,84 +24,28 @@ def fit(table: Path, request: Request, dialect: Dialect, out: Path, as_json: boo
     writing.check_outputs([out], [table, model_file(request.model)])
     with locating_errors(request.model):
         problem = _read_problem(table, request, dialect)
-        prior = mb.fit(problem.model, problem.data, method=problem.method, **problem.options)
+        prior = _fit(problem)
         prior.save(out)
         messages.say(f"Wrote {out}.")
         _describe(prior, 0.9, as_json)
 
 
-def show(file: Path, model: str | None, level: float, as_json: bool) -> None:
-    with locating_errors(model):
-        _describe(mb.load(file, model=model and load_model(model)), level, as_json)
-
-
-def predict(
+def show(
     file: Path,
-    query: Path,
     given: Path | None,
     model: str | None,
     dialect: Dialect,
-    settings: dict[str, Any],
-    out: Path | None,
+    level: float,
+    above: float | None,
     as_json: bool,
 ) -> None:
-    require_level(settings["level"])
-    writing.check_outputs([out], [file, query, given, model_file(model)])
-    writing.check_table_path(out)
     with locating_errors(model):
         belief = mb.load(file, model=model and load_model(model))
-        adapted = isinstance(belief, mb.Posterior)
-        learned = learned_of(belief)
-        (roles, targets), names = roles_of(learned), learned.task_names
-        ids = belief.tasks.to_frame() if isinstance(belief, mb.Posterior) else {}
-        roles = {name: Role("task", list(ids.get(name, ()))) for name in names} | roles
-        held = learned.schema.roles.attributes * (adapted or given is not None)
-        rows = read_table(query, roles, dialect, [*targets, *held, *names * (not adapted)])
-        writing.check_table_path(out, len(rows))
-        asked = rows
         if given is not None:
-            optional = targets * (len(targets) > 1) + [k for k in names if k not in rows]
-            known = read_table(given, roles, dialect, [*optional, *held * adapted])
-            for name in names:
-                known, asked = _same_tasks(known, asked, name, query)
-            belief = (
-                belief.update(known) if isinstance(belief, mb.Posterior) else belief.adapt(known)
-            )
-        elif not adapted:
-            messages.say("With no --given rows, these are predictions for a task not yet seen.")
-        result = beside(rows, belief.predict(asked, **settings))
-    if out is not None:
-        writing.write_table(result, out)
-        messages.say(f"Wrote {count(len(result), 'row')} to {out}.")
-    if as_json:
-        writing.print_json({"level": settings["level"], "predictions": result})
-    elif out is None:
-        sys.stdout.write(writing.as_csv(result))
-
-
-def _same_tasks(
-    known: pd.DataFrame, rows: pd.DataFrame, task: Any, query: Path
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Both tables with a task column, which may be left out for a single new task."""
-    if task in rows:
-        warn_of_lookalikes(task, [*known[task].dropna().unique(), *rows[task].dropna().unique()])
-        return known, rows
-    if task not in known:
-        warn(f"Neither table has a column {task!r}, so all their rows are taken as one task.")
-        known = known.copy()
-        known[task] = "new"
-    if len(ids := known[task].dropna().unique()) != 1:
-        raise DataError(f"{query} has no column {task!r} to say which task each row is for.")
-    rows = rows.copy()
-    rows[task] = ids[0]
-    return known, rows
-
-
-def beside(rows: pd.DataFrame, predicted: pd.DataFrame) -> pd.DataFrame:
-    """The query's columns, then the predictions."""
-    predicted = predicted.loc[:, "n_rows":]
-    rows = rows.rename(columns=lambda name: f"{name}_input" if name in predicted else name)
-    return pd.concat([rows, predicted], axis=1)
+            belief = asking.adapted(belief, asking.read_given(belief, given, dialect, []))
+        if above is not None and not isinstance(belief, mb.Posterior):
+            raise ModelError("--above is for each task's terms. Give the tasks' rows with --given.")
+        _describe(belief, level, as_json, above)
 
 
 def evaluate(
@@ -134,7 +78,9 @@ def evaluate(
             from .report import examples, write_report
 
             shown = examples(problem, settings, verdict.shots)
-            write_report(report, table.name, problem, settings, result, verdict, shown)
+            write_report(
+                report, table.name, problem, settings, result, verdict, shown, _fit(problem)
+            )
             messages.say(f"Wrote {report}.")
     if out is not None:
         writing.write_table(result, out)
@@ -147,6 +93,10 @@ def evaluate(
     else:
         by_horizon = [horizon_text(result)] if ahead else []
         print(verdict, writing.as_text(score_table(result)), *by_horizon, *result.notes, sep="\n\n")
+
+
+def _fit(problem: Problem) -> mb.Prior:
+    return mb.fit(problem.model, problem.data, method=problem.method, **problem.options)
 
 
 def _read_problem(table: Path, request: Request, dialect: Dialect) -> Problem:
@@ -163,7 +113,7 @@ def _read_problem(table: Path, request: Request, dialect: Dialect) -> Problem:
     return problem
 
 
-def _describe(belief: Any, level: float, as_json: bool) -> None:
+def _describe(belief: Any, level: float, as_json: bool, above: float | None = None) -> None:
     adapted = isinstance(belief, mb.Posterior)
     prior = belief.prior if adapted else belief
     info, summary = prior.info, prior.summary(level=level)
@@ -174,7 +124,7 @@ def _describe(belief: Any, level: float, as_json: bool) -> None:
         columns = {"task": prior.task, "targets": targets, "inputs": inputs}
         columns |= {"time": prior.time, "attributes": prior.attributes}
         found = {"level": level, "summary": summary, "notes": info["notes"]}
-        adaptation = {"posterior": belief.summary(level=level)} if adapted else {}
+        adaptation = {"posterior": belief.summary(level=level, above=above)} if adapted else {}
         writing.print_json(facts | columns | found | adaptation)
         return
     by = " and ".join(map(str, learned_of(prior).task_names))
@@ -184,7 +134,7 @@ def _describe(belief: Any, level: float, as_json: bool) -> None:
         f"A prior for {', '.join(map(str, targets))}{source}, by {by}: "
         f"{info['method']}, on {count(info['tasks'], 'task')} and {count(info['rows'], 'row')}.",
         writing.as_text(summary),
-        "\n".join([f"{100 * level:g}% of {tasks} lie between lower and upper.", *info["notes"]]),
-        *([writing.as_text(belief.summary(level=level))] if adapted else []),
+        "\n".join([reading(level, tasks), *info["notes"]]),
+        *([writing.as_text(belief.summary(level=level, above=above))] if adapted else []),
         sep="\n\n",
     )

@@ -13,7 +13,7 @@ import metabayes_jax as mb
 from ..evaluation import plots
 from ..runtime.files import write_atomically
 from . import messages, writing
-from .commands import beside
+from .asking import beside
 from .models import read_problem
 from .options import Dialect, Request
 from .report import Examples, write_report
@@ -57,7 +57,7 @@ def run_demo(out: Path, as_json: bool) -> None:
     write_atomically(paths["band.png"], image.getvalue())
     shown = Examples(posterior, given, query)
     write_report(
-        paths["report.html"], "Gapminder", problem, settings, result, verdict, shown, CREDIT
+        paths["report.html"], "Gapminder", problem, settings, result, verdict, shown, prior, CREDIT
     )
 
     if as_json:

@@ -20,13 +20,15 @@ from ..model.protocol import Required
 from ..model.terms import Roles
 from ..predictive.learned import Learned
 from ..tabular.families import FAMILIES
-from .options import METHODS, Dialect, Request, names, periods
+from ..tabular.observation import SIDES
+from .options import METHODS, Dialect, Request, names, numbers
 from .reading import Role, read_table
 from .sheets import key
 
 _BUILT_IN_ONLY = (
     *("categorical", "family", "noise", "trials", "offset"),
     *("groups", "curves", "season", "transform"),
+    *("se", "weights", "censored", "reference", "levels"),
 )
 _TRANSFORMS = {"auto": "auto", "log": "log", "none": None}
 
@@ -58,7 +60,10 @@ def read_problem(table: Path, request: Request, dialect: Dialect) -> Problem:
         )
     roles = {request.task: Role("task")} | roles
     data = read_table(table, roles, dialect, optional)
-    if data[request.task].nunique() == len(data) > 2:
+    if request.levels:
+        data[request.target] = _ordered(table, data[request.target], names(request.levels))
+    # One row is enough for a task if it says how precise it is.
+    if data[request.task].nunique() == len(data) > 2 and not (request.se or request.trials):
         raise DataError(
             f"Every row has a different {request.task!r}. --task should name the column that "
             "groups the rows, such as a shop or a patient."
@@ -71,6 +76,27 @@ def read_problem(table: Path, request: Request, dialect: Dialect) -> Problem:
     options["shared"] = names(request.shared) if request.model else []
     roles = {name: role for name, role in roles.items() if name in data}
     return Problem(model, data, roles, method, options | {"seed": request.seed})
+
+
+def _ordered(table: Path, ratings: pd.Series, levels: list[str]) -> pd.Series:
+    if len({*levels}) < len(levels):
+        raise ModelError(f"--levels names a label twice: {listing(levels, 20)}.")
+    if (stray := ratings.notna() & ~ratings.isin(levels)).any():
+        raise DataError(
+            f"{table}: Column {ratings.name!r} is {ratings[stray.idxmax()]!r} in row "
+            f"{stray.idxmax()}, which is not among --levels. Add it, or correct the cell."
+        )
+    return ratings.cat.set_categories(levels, ordered=True)
+
+
+def _references(request: Request, spelled: dict[str, str]) -> dict[str, str]:
+    found = {}
+    for pair in request.reference or []:
+        name, equals, level = (part.strip() for part in pair.partition("="))
+        if not equals:
+            raise ModelError(f"--reference takes COL=LEVEL, such as arm=placebo, not {pair!r}.")
+        found[spelled.get(key(name), name)] = level
+    return found
 
 
 def _built_in(request: Request) -> tuple[Any, dict[Any, Role], list[str], None]:
@@ -88,22 +114,47 @@ def _built_in(request: Request) -> tuple[Any, dict[Any, Role], list[str], None]:
         [time.get(key(name), name) for name in names(values)]
         for values in (request.features, request.shared, request.groups, request.attributes)
     )
-    spelled = {key(name): name for name in (request.target, *features, *shared, *attributes)}
+    whole = [request.target, *features, *shared, *attributes, *groups, request.task, *time.values()]
+    factors = [k.strip() for term in (*features, *shared) if ":" in term for k in term.split(":")]
+    spelled = {key(name): name for name in (*factors, *whole)}
+    features, shared = (
+        [
+            ":".join(spelled[key(k)] for k in term.split(":")) if ":" in term else term
+            for term in terms
+        ]
+        for terms in (features, shared)
+    )
     categorical = [spelled.get(key(name), name) for name in names(request.categorical)]
     options: dict[str, Any] = {"shared": shared, "categorical": categorical, "groups": groups}
-    options |= {"trials": request.trials, "offset": request.offset}
+    numeric = {name: getattr(request, name) for name in ("trials", "offset", "se", "weights")}
+    options |= numeric | {"censored": request.censored, "reference": _references(request, spelled)}
     options["family"] = (request.family or "normal").lower().replace("-", "_")
     if request.curves:
         require_choice("--transform", (request.transform or "auto").lower(), _TRANSFORMS)
         options["transform"] = _TRANSFORMS[(request.transform or "auto").lower()]
-        model: Any = mb.Curves(request.target, features, season=periods(request.season), **options)
+        model: Any = mb.Curves(
+            request.target,
+            features,
+            season=numbers("--season", request.season, "7,365.25"),
+            **options,
+        )
     else:
         model = mb.Regression(request.target, features, noise=request.noise or "task", **options)
-    roles = {model.target: Role("outcome" if FAMILIES[model.family].binary else "number")}
-    roles |= dict.fromkeys([*features, *shared, *attributes], Role("any"))
+    family, factors = FAMILIES[model.family], [spelled[key(name)] for name in factors]
+    roles = {model.target: Role("outcome" if family.binary or family.ordered else "number")}
+    if request.levels:
+        if not family.ordered:
+            raise ModelError("--levels goes with --family ordinal.")
+        roles = {model.target: Role("category", names(request.levels))}
+    # A term with a colon is a column if the table has one by that name, and else an interaction.
+    optional = [k for k in (*features, *shared) if ":" in k] + [
+        k for k in factors if k not in whole
+    ]
+    roles |= {k: Role("any") for k in (*features, *shared, *factors, *attributes) if k not in roles}
     roles |= dict.fromkeys([*categorical, *groups], Role("category"))
-    roles |= dict.fromkeys(filter(None, (model.trials, model.offset)), Role("number"))
-    return model, roles | dict.fromkeys(time.values(), Role("time")), [], None
+    roles |= dict.fromkeys(filter(None, numeric.values()), Role("number"))
+    roles |= {request.censored: Role("category", list(SIDES))} if request.censored else {}
+    return model, roles | dict.fromkeys(time.values(), Role("time")), optional, None
 
 
 def _own(request: Request) -> tuple[Any, dict[Any, Role], list[str], dict[str, Any]]:

@@ -12,7 +12,10 @@ import typer
 from ..errors import DataError, ModelError, require_choice
 
 METHODS = ("auto", "conjugate", "laplace", "variational", "grid")
-_FAMILIES = "normal (default), student_t, bernoulli, binomial, poisson or negative_binomial."
+_FAMILIES = (
+    "normal (default), student_t, lognormal, gamma, beta, bernoulli, binomial, ordinal, poisson, "
+    "negative_binomial, zero_inflated_poisson or zero_inflated_negative_binomial."
+)
 _SEPARATORS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
 
 
@@ -29,6 +32,9 @@ Texts = list[str] | None
 TableFile = Annotated[Path, argument("TABLE", "A CSV, TSV, Parquet or xlsx file.")]
 PriorFile = Annotated[Path, argument("PRIOR", "A file written by fit.")]
 ModelFile = Annotated[Text, option("FILE.py:NAME", "Your own NumPyro model. The file is run.")]
+Given = Annotated[Path | None, option("ROWS", "A table of those tasks' known rows.")]
+Out = Annotated[Path | None, option("FILE", "A csv, tsv, xlsx, parquet or json file.")]
+Target = Annotated[Text, option("COL", "Which target, if --model has several.")]
 Seed = Annotated[int, option("N", "The random seed.", min=0, max=2**31 - 1)]
 Level = Annotated[float, option("P", "The probability that an interval holds.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
@@ -62,7 +68,9 @@ class Request(NamedTuple):
 
     task: Annotated[str, option("COL", "The column that says which task a row belongs to.")]
     target: Annotated[Text, option("COL", "The column to predict.")] = None
-    features: Annotated[Texts, option("A,B", "Columns whose effects differ by task.")] = None
+    features: Annotated[
+        Texts, option("A,B", "Columns whose effects differ by task. A:B is an interaction.")
+    ] = None
     shared: Annotated[
         Texts,
         option("A,B", "Columns with one effect for all tasks; with --model, sites that all share."),
@@ -81,6 +89,15 @@ class Request(NamedTuple):
     trials: Annotated[Text, option("COL", "The number of trials, for the binomial family.")] = None
     offset: Annotated[
         Text, option("COL", "Added to the linear predictor, such as log exposure.")
+    ] = None
+    se: Annotated[Text, option("COL", "The target's known standard errors.")] = None
+    weights: Annotated[Text, option("COL", "How many rows each row counts as.")] = None
+    censored: Annotated[Text, option("COL", "left, right or none for each target.")] = None
+    reference: Annotated[
+        Texts, option("COL=LEVEL", "The reference level of a category; repeatable.")
+    ] = None
+    levels: Annotated[
+        Texts, option("LOW,HIGH", "The labels of an ordinal target, from the lowest.")
     ] = None
     model: ModelFile = None
     column: Annotated[
@@ -116,11 +133,11 @@ def names(values: list[str] | None) -> list[str]:
     return [part.replace("\0", ",").strip() for part in parts if part.strip()]
 
 
-def periods(values: list[str] | None) -> list[float]:
+def numbers(flag: str, values: list[str] | None, example: str) -> list[float]:
     try:
         return [float(part) for part in names(values)]
     except ValueError:
-        raise ModelError(f"--season must be numbers such as 7,365.25, not {values!r}.") from None
+        raise ModelError(f"{flag} must be numbers such as {example}, not {values!r}.") from None
 
 
 def counts(text: str) -> list[int]:

@@ -1,4 +1,4 @@
-"""One self-contained HTML page: the verdict, then the evidence."""
+"""One self-contained HTML page: the answer, the verdict, then the evidence."""
 
 import base64
 import io
@@ -16,12 +16,13 @@ import pandas as pd
 
 import metabayes_jax as mb
 
+from ..api.exports import reading
 from ..api.prior import learned_of
 from ..data.table import Table
 from ..errors import DataError, ModelError, count
 from ..evaluation import Evaluation, plots, splits
 from ..runtime.files import write_atomically
-from . import messages
+from . import findings, messages
 from .models import Problem, roles_of
 from .verdict import TIMES_SEEN, Verdict, score_table
 from .writing import figure
@@ -57,8 +58,9 @@ def examples(problem: Problem, settings: dict[str, Any], shots: int) -> Examples
         problem.data if test is None else test,
         problem.required(settings.get("target")),
     )
-    pool = pool if required.series else pool.dropna()
-    sizes = pool.dropna().groupby(task, observed=True, sort=False).size()
+    complete = pool.dropna(subset=[task, *required.targets, *required.features])
+    pool = pool if required.series else complete
+    sizes = complete.groupby(task, observed=True, sort=False).size()
     ids = random.permutation(sizes.index[sizes > min(shots, sizes.max() - 1)].to_numpy())
     ids = ids[: _EXAMPLES if test is not None else np.clip(len(sizes) // 3, 1, _EXAMPLES)]
     held = pool[pool[task].isin(ids)]
@@ -86,11 +88,13 @@ def write_report(
     result: Evaluation,
     verdict: Verdict,
     shown: Examples,
+    prior: mb.Prior,
     credit: str = "",
 ) -> None:
-    prior, task, data = shown.posterior.prior, problem.options["task"], problem.data
+    task, data = problem.options["task"], problem.data
     roles, targets = roles_of(learned_of(prior))
-    inputs = ", ".join(str(name) for name in roles if name not in targets)
+    others = [*targets, *learned_of(prior).schema.defaults(False)]
+    inputs = ", ".join(str(name) for name in roles if name not in others)
     target = settings.get("target") or targets[0]
     scheme = "The test table's tasks were" if settings.get("test") is not None else "Each task was"
     which = "its first rows" if settings["split"] == "first" else "a few of its rows, at random"
@@ -100,6 +104,8 @@ def write_report(
     text = {
         "title": f"Predicting {target}{f' from {inputs}' * bool(inputs)}, by {task}",
         "source": f"{source}: {count(len(data), 'row')}, {count(data[task].nunique(), 'task')}",
+        "precision": findings.precision(result, verdict.shots, task, target),
+        "reading": reading(result.level),
         "helps": _TONES.get(verdict.helps, "open"),
         "holds": _TONES.get(verdict.intervals, "open"),
         "protocol": f"{scheme} held out from fitting, then seen through {which} and scored on "
@@ -108,6 +114,7 @@ def write_report(
     } | {name: getattr(verdict, name) for name in ("headline", "gain", "trust_headline", "trust")}
     summary = prior.summary(level=result.level)
     markup = {
+        "effects": _list(findings.effects(prior, result.level)),
         "pictures": "\n".join(pictures),
         "scores": _table(score_table(result)),
         "methods": "\n".join(

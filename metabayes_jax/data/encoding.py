@@ -1,18 +1,19 @@
 """One column of numbers, dates or labels as standardised numbers."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype
 
-from ..errors import DataError, count, listing, warn
+from ..errors import DataError, count, listing, suggestion, warn
 from ..kernels.axes import namespace
 from ..runtime.devices import gather_plain, mean_and_sd, total
 from .labels import require_exact, type_mismatch, warn_of_mixed_types
 from .table import Table
 
-MAX_LEVELS = 1000
+MAX_LEVELS, _MAX_RATINGS = 1000, 50
 _SKEWED = 1.0
 _DATES = ("datetime64", "datetime", "date", "period")
 
@@ -38,6 +39,32 @@ class Encoding(NamedTuple):
         if self.levels is None:
             return [str(self.name) if self.floor is None else f"log({self.name})"]
         return [f"{self.name}[{level}]" for level in self.levels[1:]]
+
+    @property
+    def factors(self) -> list["Encoding"]:
+        """The columns that it is made from, as for an `Interaction`."""
+        return [self]
+
+    def design(self, raw: Mapping[Any, Any]) -> list[Any]:
+        return self.standardise(raw[self.name])
+
+    def with_reference(self, level: Any) -> "Encoding":
+        """With that level first. Its text is enough to name it."""
+        if self.levels is None:
+            raise DataError(
+                f"reference names {self.name!r}, which holds {self.kind}s. If they are labels, "
+                "list it in categorical."
+            )
+        texts = [str(known) for known in self.levels]
+        if (text := str(_label(level))) not in texts:
+            raise DataError(
+                f"Column {self.name!r} has no level {level!r} to be the reference. "
+                f"{suggestion(level, self.levels)}"
+            )
+        order = np.argsort(np.array(texts) != text, kind="stable")
+        shares = [1 - sum(self.centres), *self.centres]
+        centres = [shares[i] for i in order[1:]]
+        return self._replace(levels=[self.levels[i] for i in order], centres=centres)
 
     def read(self, table: Table) -> np.ndarray:
         if self.kind == "number":
@@ -227,6 +254,28 @@ def binary_levels(table: Table, name: Any) -> list[Any]:
         raise DataError(
             f"A bernoulli target needs two levels, but {name!r} has {len(levels)}: "
             f"{listing(levels)}."
+        )
+    return levels
+
+
+def ordered_levels(table: Table, name: Any) -> list[Any]:
+    """The levels of an ordinal target, from the lowest: numbers, or ordered categories."""
+    values = table.column(name)
+    if getattr(values.dtype, "ordered", False):
+        levels = [_label(level) for level in values.dtype.categories]
+    elif kind_of(values) == "number":
+        levels = learn_encoding(table, name, True).levels or []
+    else:
+        row = np.argmax(values.notna().to_numpy())
+        raise DataError(
+            f"Column {name!r} is {str(values.iloc[row])!r} in {table.where(row)}, but its labels "
+            f"({listing(values.dropna().unique(), 8)}) have no order. Use numbers, or give the "
+            "order: pandas.Categorical(column, levels, ordered=True), a Polars Enum, or --levels."
+        )
+    if not 2 <= len(levels) <= _MAX_RATINGS:
+        raise DataError(
+            f"An ordinal target needs from 2 to {_MAX_RATINGS} levels, but {name!r} has "
+            f"{len(levels):,}: {listing(levels)}. Group its values, or choose another family."
         )
     return levels
 

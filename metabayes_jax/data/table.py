@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import jax
@@ -12,6 +12,7 @@ import pandas as pd
 
 from ..errors import DataError, count, suggestion
 from ..runtime.devices import require_untraced
+from .frames import as_pandas
 from .labels import require_exact, warn_of_mixed_types
 from .tasks import Tasks
 
@@ -40,7 +41,7 @@ class Table:
     @classmethod
     def of(cls, data: Any, task: Task | None) -> Table:
         """View `data`. A frame with no `task` to split it by is a single task."""
-        if isinstance(data, Tasks):
+        if isinstance(data := as_pandas(data), Tasks):
             owner = np.repeat(np.arange(len(data)), data.sizes)
             table = cls(data.columns, owner, data.ids, pd.RangeIndex(len(owner)))
         elif isinstance(data, pd.DataFrame):
@@ -48,18 +49,20 @@ class Table:
             if task is None and DEFAULT_TASK in data:
                 task = DEFAULT_TASK
             if task is not None:
-                table = cls(data, *table._tasks(task), data.index)
+                table = cls(data, *table.groups(task), data.index)
         else:
             require_untraced(jax.tree.leaves(data))
-            raise DataError(f"Expected a pandas DataFrame or Tasks, not {type(data).__name__}.")
+            raise DataError(
+                f"Expected a pandas, Polars or Arrow frame, or Tasks, not {type(data).__name__}."
+            )
         if not len(table):
             raise DataError("The data have no rows.")
         return table
 
-    def _tasks(self, task: Task) -> tuple[np.ndarray, pd.Index]:
-        """`owner` and `ids`. The id of a task named by several columns is a tuple."""
+    def groups(self, task: Task) -> tuple[np.ndarray, pd.Index]:
+        """`owner` and `ids` for these columns. An id made of several columns is a tuple."""
         if isinstance(task, list):
-            codes, levels = zip(*map(self._tasks, task))
+            codes, levels = zip(*map(self.groups, task))
             named = np.min(codes, axis=0) >= 0
             owner = np.full(len(self), -1)
             owner[named], ids = pd.MultiIndex(levels, codes)[named].factorize()
@@ -75,6 +78,11 @@ class Table:
         require_exact(task, ids)
         warn_of_mixed_types(task, ids)
         return owner, ids
+
+    def without(self, names: list[Hashable]) -> Table:
+        if isinstance(self.source, pd.DataFrame):
+            return replace(self, source=self.source.drop(columns=names, errors="ignore"))
+        return replace(self, source={k: v for k, v in self.source.items() if k not in names})
 
     def __len__(self) -> int:
         return len(self.owner)

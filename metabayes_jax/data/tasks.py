@@ -19,6 +19,9 @@ from ..runtime.devices import gather, require_untraced
 from .labels import require_exact, warn_of_mixed_types
 from .series import TIME, UNKNOWN, TimeSeries, matching_rows, selection
 
+# Columns that change a row's likelihood, under names that no argument can have.
+WEIGHTS, CENSORED = "weight of the row", "side of the censoring"
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Tasks:
@@ -113,6 +116,20 @@ class Rows(NamedTuple):
         return sum(self.seen.values()) > 0
 
     @property
+    def weights(self) -> Any:
+        """How many rows each counts as: 0 if it observes no target."""
+        return self.real * self.columns[WEIGHTS] if WEIGHTS in self.columns else self.real
+
+    @property
+    def density_weights(self) -> Any:
+        """Those of the rows whose likelihood is a density, and so changes with the units."""
+        return self.weights * (self.columns.get(CENSORED, 0) == 0)
+
+    def unweighted(self) -> Rows:
+        ones = {name: 0 * x + 1 for name, x in self.columns.items() if name == WEIGHTS}
+        return Rows(self.columns | ones, self.seen)
+
+    @property
     def incomplete(self) -> Any:
         """Which rows lack any target."""
         return sum(self.seen.values()) < len(self.seen)
@@ -158,6 +175,10 @@ class Ragged:
     def counts(self) -> np.ndarray:
         """How many of each task's rows have a target."""
         return self.sizes if self.series is None else self._count(self.rows.real)
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """Of a value for each row, by task."""
+        return np.bincount(self.owner, values, len(self))
 
     def _count(self, flags: np.ndarray) -> np.ndarray:
         return np.bincount(self.owner[flags], minlength=len(self))

@@ -1,9 +1,11 @@
 """The density, CDF, moments and draws of any NumPyro distribution."""
 
+from .censoring import censored_log_density
 from .operations import (
     CLASSES,
     cdf,
     draw,
+    expectation,
     is_builtin,
     least_value,
     log_density,

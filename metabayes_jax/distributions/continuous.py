@@ -10,6 +10,7 @@ from jax import Array
 from jax.scipy.special import gammaln, log_ndtr
 from numpyro.distributions import constraints
 
+from ..kernels.counts import incomplete_beta, incomplete_gamma
 from . import inversion
 from .operations import cdf
 
@@ -46,6 +47,19 @@ class StudentT(dist.StudentT):
                 top, bottom = top + even * bottom, top
         area = jnp.exp(self.log_prob(value)) * self.scale * t * bottom / (2 * a * top)
         return jnp.where(central, 0.5 + area, (t > 0) - area)
+
+
+class Gamma(dist.Gamma):
+    """This CDF and the next are several times faster than JAX's, and within 1e-6 of them."""
+
+    def cdf(self, value: Any) -> Array:
+        return incomplete_gamma(jnp.asarray(self.concentration, float), self.rate * value * 1.0)
+
+
+class Beta(dist.Beta):
+    def cdf(self, value: Any) -> Array:
+        a, b, x = (jnp.asarray(v, float) for v in (self.concentration1, self.concentration0, value))
+        return incomplete_beta(a, b, x, 1 - x)
 
 
 class Truncated(dist.Distribution):

@@ -68,6 +68,16 @@ def moments(fn: Any) -> tuple[Array, Array] | None:
     return _attempt(fn, ("mean", "variance"), lambda: (fn.mean, fn.variance))
 
 
+def expectation(fn: Any, shape: tuple[int, ...], scores: Any = None) -> tuple[Array, Array]:
+    """`moments` at each row. Those of ordered classes are of their `scores`."""
+    if scores is not None:
+        mean = fn.probs @ jnp.array(scores)
+        found = mean, (fn.probs * (jnp.array(scores) - mean[..., None]) ** 2).sum(axis=-1)
+    elif isinstance(fn, CLASSES) or (found := moments(fn)) is None:  # type: ignore[assignment]
+        raise NotImplementedError("it has no mean. Name a deterministic site with target=.")
+    return jnp.broadcast_to(found[0] * 1.0, shape), jnp.broadcast_to(found[1] * 1.0, shape)
+
+
 def cdf(fn: Any, x: Array) -> Array | None:
     """The CDF at any real `x`, if the distribution is scalar and has one."""
     if fn.event_dim:

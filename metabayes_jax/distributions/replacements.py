@@ -22,6 +22,8 @@ _SUBCLASSES = {
     dist.MultinomialProbs: counts.Multinomial,
     dist.MultinomialLogits: counts.MultinomialLogits,
     dist.DirichletMultinomial: counts.DirichletMultinomial,
+    dist.Gamma: continuous.Gamma,
+    dist.Beta: continuous.Beta,
     dist.StudentT: continuous.StudentT,
     dist.MixtureGeneral: continuous.MixtureGeneral,
     dist.MixtureSameFamily: continuous.MixtureSameFamily,

@@ -1,7 +1,6 @@
 """`evaluate`: fit each method without some tasks, and score it on them."""
 
 import re
-import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -10,8 +9,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from rich.console import Console
-from rich.progress import track
 
 from ..data.table import Table, Task, task_columns
 from ..errors import (
@@ -28,6 +25,7 @@ from ..errors import (
 from ..model.function import as_model
 from ..model.protocol import Required
 from ..model.terms import Roles
+from ..runtime.progress import tracking
 from . import splits
 from .candidates import DRIFT, NAIVE, Candidate, Fitter, candidates
 from .naive import Naive, Series
@@ -75,7 +73,7 @@ def evaluate(
         queries: The most rows scored in one task.
         level: The probability that the intervals should hold.
         target: Which observed site to score, if the model has several.
-        progress: Whether to show a bar on standard error; by default, on a terminal.
+        progress: False keeps it from showing how far it has come.
 
     Returns:
         A row for each method and number of shots. A `_se` column is a standard error over
@@ -133,21 +131,17 @@ def evaluate(
     options = {"task": task, "columns": columns, "seed": seed, "progress": False}
     fitters = (Fitter(training(kept), table, steps, roles, **options) for kept, _ in cuts)
     work = ((f, cut, label) for f, (_, cut) in zip(fitters, cuts) for label in list(results))
-    quiet = not (sys.stderr.isatty() if progress is None else progress)
-    bar: Any = {
-        "total": len(cuts) * len(compared),
-        "console": Console(stderr=True),
-        "disable": quiet,
-    }
-    for fitter, cut, label in track(work, "Evaluating", transient=True, **bar):
-        try:
-            with _noting(notes, label):
-                results[label] += _scored(scorer, fitter, compared[label], cut, required)
-        except (DataError, ModelError) as error:
-            if label == next(iter(compared)) or not isinstance(compared[label].method, str):
-                raise
-            del results[label]
-            warn(f"The baseline {label!r} is left out, since it failed: {error}")
+    with tracking("Evaluating", len(cuts) * len(compared), progress in (None, True)) as show:
+        for done, (fitter, cut, label) in enumerate(work, 1):
+            try:
+                with _noting(notes, label):
+                    results[label] += _scored(scorer, fitter, compared[label], cut, required)
+            except (DataError, ModelError) as error:
+                if label == next(iter(compared)) or not isinstance(compared[label].method, str):
+                    raise
+                del results[label]
+                warn(f"The baseline {label!r} is left out, since it failed: {error}")
+            show(done)
     return _collect(results, held_out, list(notes.values()), level)
 
 

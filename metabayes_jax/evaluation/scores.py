@@ -10,7 +10,8 @@ import pandas as pd
 
 from ..api.prior import Prior, independent_draws, learned_of
 from ..data.table import Table
-from ..predictive.prediction import target_argument
+from ..data.tasks import CENSORED, WEIGHTS
+from ..predictive.rows import target_argument
 from .candidates import timed
 from .naive import Naive, Series
 from .splits import Split, Times, subset, with_targets_of
@@ -84,22 +85,38 @@ class Scorer:
             found |= class_scores(predicted.filter(regex="^p_").to_numpy(float), log_prob)
         else:
             view = Table.of(query, prior.task)
-            parts = [learned.schema.read(view, name) for name in learned.schema.sources[argument]]
+            parts = [
+                learned.schema.observed(view, name) for name in learned.schema.sources[argument]
+            ]
             observed = np.stack(parts, axis=-1).astype(float)
             found |= interval_scores(predicted, observed)
-            random = self._random(rows)
+            random, censored = self._random(rows), learned.schema.sources.get(CENSORED)
+            side = learned.schema.read(view, censored[0]) if censored else np.zeros(len(rows))
 
             def draw(block: slice) -> np.ndarray:
                 asked = subset(table, rows[block])
-                return independent_draws(belief, asked, argument, self.seed, random)
+                draws = independent_draws(belief, asked, argument, self.seed, random)
+                return _as_censored(draws, observed[block, 0], side[block]) if censored else draws
 
             found |= _by_draws(draw, observed, random)
+            if censored:
+                errors = _as_censored(found["mean"], observed[:, 0], side) - observed[:, 0]
+                inside = np.abs(2 * found["quantile"] - 1) <= self.level
+                found["squared_error"] = errors**2
+                found["covered"] = np.where(side == 0, found["covered"], inside)
             if (
                 "Bernoulli" in learned.program.analysis.families[argument].__name__
                 and "mean" in found
             ):
                 found |= class_scores(np.stack([1 - found["mean"], found["mean"]], 1), log_prob)
+        if weighted := learned.schema.sources.get(WEIGHTS):
+            found["weight"] = table.numbers(weighted[0])[rows]
         return Scored(shots, pd.DataFrame(found), fit_seconds, fit_seconds + adapting + predicting)
+
+
+def _as_censored(values: np.ndarray, limits: np.ndarray, side: np.ndarray) -> np.ndarray:
+    """All values on a censored row's side of its limit are equally right, and so tie with it."""
+    return np.where(side * (values - limits) > 0, limits, values)
 
 
 def _by_draws(

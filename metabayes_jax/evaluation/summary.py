@@ -96,11 +96,12 @@ def pooled_horizons(evaluation: Any, shots: int | None) -> pd.DataFrame:
 
 
 def _terms(scores: pd.DataFrame, owner: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-    sizes = np.bincount(owner)
+    weights = np.asarray(scores.get("weight", np.ones(len(owner))), float)
+    sizes = np.bincount(owner, weights)
 
     def by_task(values: Any) -> np.ndarray:
         # Not a pandas mean, which would skip a NaN and so favour a method that failed.
-        return np.bincount(owner, np.asarray(values, float)) / sizes
+        return np.bincount(owner, weights * np.asarray(values, float)) / sizes
 
     if "squared_error" in scores:
         squared = by_task(scores["squared_error"])
@@ -114,7 +115,7 @@ def _terms(scores: pd.DataFrame, owner: np.ndarray) -> Iterator[tuple[str, np.nd
         bins = confidence_bins(scores["confidence"])
         yield (
             "calibration_error",
-            by_task(np.sign(np.bincount(bins, gap / sizes[owner]))[bins] * gap),
+            by_task(np.sign(np.bincount(bins, weights * gap / sizes[owner]))[bins] * gap),
         )
 
 

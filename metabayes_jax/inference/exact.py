@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import logsumexp
 
@@ -67,9 +68,17 @@ def posterior(program: Program, prior: GaussianPrior, rows: Rows) -> Adapted:
 
 
 def predictive(
-    program: Program, prior: GaussianPrior, belief: ExactBelief, columns: Any, target: str
+    program: Program,
+    prior: GaussianPrior,
+    belief: ExactBelief,
+    columns: Any,
+    target: str,
+    noisy: bool = True,
 ) -> tuple[Array, Any]:
-    """Log-weights and distributions of variance `x' S x + noise^2`, led by (Gaussian, node)."""
+    """Log-weights and distributions of variance `x' S x + noise^2`, led by (Gaussian, node).
+
+    If not `noisy`, they are of the expected value.
+    """
     linear, flat = require_linear(program), join(*belief)
     coefficients = linear.coefficients(program.size)
     centre = prior.body.mean[0, 0, coefficients]
@@ -81,7 +90,11 @@ def predictive(
             moved = location + jnp.tensordot(mean[coefficients] - centre, slopes, 1)
             variance = (jnp.tensordot(root.T, slopes, 1) ** 2).sum(axis=0)
             noise = scale if linear.noise is None else scale * jnp.exp(mean[linear.noise])
-            return family(moved, jnp.sqrt(variance + noise**2))
+            if noisy:
+                return family(moved, jnp.sqrt(variance + noise**2))
+            # The floor keeps a value that is known exactly from having no density.
+            sd = jnp.sqrt(variance) + 8 * jnp.finfo(moved.dtype).eps * (jnp.abs(moved) + noise)
+            return family(moved + noise**2 / 2 * (family is dist.LogNormal), sd)
 
         return jax.vmap(one)(mean, root)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,14 @@ from jax.scipy.special import ndtr
 from jaxtyping import Bool, Float
 
 from ..data.tasks import Rows
-from ..kernels.axes import choose
+from ..kernels.axes import choose, choose_coupled, sigma_points, take
 from ..model.likelihood import task_log_likelihood
 from ..model.program import Program, Values
 from ..priors.gaussian import GaussianPrior, Gaussians, join, scale
 from .results import Atoms
 
 _CONFLICT = 1e-3  # the prior's tail probability
+_POPULATION_POINTS = 256
 
 
 class GaussianBelief(NamedTuple):
@@ -85,11 +86,51 @@ def atoms_of(program: Program, prior: GaussianPrior, posterior: Gaussians, n: in
 
 
 def draws_of(
-    program: Program, prior: GaussianPrior, posterior: Gaussians, key: Array, n: int
+    program: Program,
+    prior: GaussianPrior,
+    posterior: Gaussians,
+    key: Array,
+    n: int,
+    shared: Array | None = None,
 ) -> Values:
     first, second = jax.random.split(key)
     standard = jax.random.normal(second, (n, program.size), posterior.mean.dtype)
-    return _sites(program, prior, posterior, choose(first, posterior.log_weights, n), standard)
+    if shared is None:
+        which = choose(first, posterior.log_weights, n)
+    else:
+        each = len(posterior.mean) // len(prior.flat().mean)
+        gaussian = np.arange(len(posterior.mean)) // each
+        which = choose_jointly(prior, posterior.log_weights, gaussian, first, shared, n)
+    return _sites(program, prior, posterior, which, standard)
+
+
+def choose_jointly(
+    prior: GaussianPrior, log_weights: Array, gaussian: Any, key: Array, shared: Array, n: int
+) -> Array:
+    """Points, each from that `gaussian` of the prior. Tasks agree on its draw, not its tails."""
+    draws, components = prior.body.log_weights.shape
+    group = jnp.minimum(gaussian // components, draws)
+    return choose_coupled(key, shared, log_weights, group, draws, n)
+
+
+def population_of(program: Program, prior: GaussianPrior) -> Atoms | None:
+    """`Method.population`, from the prior's draws or else from its standard errors."""
+    body, phis = prior.body, prior.param_draws
+    if len(body.mean) == 1:
+        if prior.mean_root is None:
+            return None
+        shifts, phis = jnp.split(sigma_points(prior.mean_root), [program.size], axis=1)
+        body, phis = take(body, np.zeros(len(shifts), int)), prior.params + phis
+        body = body._replace(mean=body.mean + shifts[:, None])
+
+    def one(components: Gaussians, phi: Array) -> Atoms:
+        which, standard, log_weights = components.points(_POPULATION_POINTS)
+        z = components.at(which, standard)
+        return Atoms(log_weights, jax.vmap(program.values, (0, None))(z, phi))
+
+    return jax.vmap(one)(
+        body, jnp.tile(prior.params, (len(body.mean), 1)) if phis is None else phis
+    )
 
 
 def _sites(

@@ -4,12 +4,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from ..data.tasks import Rows
+from ..data.tasks import WEIGHTS, Rows
 from ..kernels import kalman
-from ..kernels.axes import choose, merge_axes
+from ..kernels.axes import choose, merge_axes, normals
 from ..kernels.scale_mixture import NODES, Spectrum
 from ..priors.gaussian import Gaussians
 from ..priors.process import Columns, Levels, Process, SharedWeights, coefficient_design, matrix
@@ -42,9 +43,11 @@ class Observed(NamedTuple):
     """Rows as a Gaussian likelihood.
 
     Attributes:
+        log_jacobian: With what the `weights` add, which is no function of the linear predictor.
         nugget: The variance of the linear predictor's own white noise.
         noise: That of the observation about the linear predictor, before any `Working` weight.
-        variance: All that the filter takes as white noise.
+            Under a link it is the overdispersion, and part of the nugget.
+        variance: All that is white noise in one row. The filter takes it over the row's weight.
     """
 
     response: Array
@@ -52,6 +55,7 @@ class Observed(NamedTuple):
     nugget: Array
     noise: Array
     variance: Array
+    weights: Array
 
 
 def observe(process: Process, rows: Rows, working: Working | None, nugget: Array) -> Observed:
@@ -59,10 +63,16 @@ def observe(process: Process, rows: Rows, working: Working | None, nugget: Array
     if process.terms.noise is None:
         assert working is not None and working.response is not None
         response, nugget = jnp.where(seen, working.response, 0.0), nugget + white
-        return Observed(response, jnp.zeros(()), nugget, 0 * white, nugget + 1 / working.weight)
-    response, log_jacobian = (jnp.where(seen, x, 0.0) for x in process.transformed(rows.columns))
-    variance = nugget + (white if working is None else white / working.weight)
-    return Observed(response, log_jacobian.sum(), nugget, white, variance)
+        log_jacobian, variance = jnp.zeros_like(white), nugget + 1 / working.weight
+    else:
+        transformed = process.transformed(rows.columns)
+        response, log_jacobian = (jnp.where(seen, x, 0.0) for x in transformed)
+        variance = nugget + (white if working is None else white / working.weight)
+    if WEIGHTS not in rows.columns:
+        return Observed(response, log_jacobian.sum(), nugget, white, variance, jnp.ones(()))
+    weights = jnp.where(seen, rows.columns[WEIGHTS], 1.0)
+    constant = weights * log_jacobian - ((weights - 1) * jnp.log(variance) + jnp.log(weights)) / 2
+    return Observed(response, constant.sum(), nugget, white, variance, weights)
 
 
 class Posterior(NamedTuple):
@@ -79,6 +89,7 @@ class Posterior(NamedTuple):
         mean, shrinkage: `v` has the mean `axes @ mean`, and the covariance
             `prior_variance * (I - axes @ diag(shrinkage) @ axes.T)`.
         offset, design: The linear predictor is `offset + design @ v` plus the processes.
+        common: Which coefficients are the same for all tasks.
     """
 
     log_terms: Float[Array, " node"]
@@ -92,10 +103,11 @@ class Posterior(NamedTuple):
     model: kalman.StateSpace
     observed: Observed
     seen: Bool[Array, " row"]
+    common: Bool[np.ndarray, " coefficient"]
 
     def marginals(self, widening: Any = 1.0) -> Marginals:
         """`widening` multiplies the SDs at each row and node."""
-        response, _, nugget, noise, white = self.observed
+        response, _, nugget, noise, white, _ = self.observed
         columns = jnp.column_stack([self.design, response - self.offset])
         residuals, spread = kalman.smooth(self.model, self.seen, columns)
         design, scale = residuals[:, :-1], jnp.exp(2 * self.log_scale)
@@ -108,24 +120,34 @@ class Posterior(NamedTuple):
         variance = kept**2 * variance + kept * nugget[:, None]
         return Marginals(mean, widening**2 * variance, widening**2 * scale * noise[:, None])
 
-    def sample(self, key: Array, n: int, widening: Any) -> tuple[Float[Array, "row draw"], Array]:
-        """Joint draws of the linear predictor, by Matheron's rule; and the noise's variance."""
-        keys = jax.random.split(key, 5)
+    def sample(
+        self, key: Array, n: int, widening: Any, shared: Array, linked: bool
+    ) -> tuple[Float[Array, "row draw"], Array]:
+        """Joint draws of the linear predictor, by Matheron's rule; and the noise's variance.
+
+        `shared` is a key that all tasks have, for the coefficients that are common to them. If
+        `linked`, the overdispersion is left to the noise.
+        """
+        keys = jax.random.split(key, 4)
         node = choose(keys[0], jax.nn.log_softmax(self.log_terms), n)
-        response, _, nugget, noise, white = self.observed
-        standard = jax.random.normal(keys[1], (n, len(self.axes)))
-        shrinkage = self.shrinkage[node]
+        response, _, nugget, noise, white, weights = self.observed
+        # The coefficients are many, so their normals are projected before anything else is done.
+        loadings, rows = jnp.hstack([self.design.T, self.axes]), len(response)
+        own, common = np.flatnonzero(~self.common), np.flatnonzero(self.common)
+        projected = normals(keys[1], (n, len(own))) @ loadings[own]
+        projected += normals(shared, (n, len(common))) @ loadings[common]
+        shrinkage, sd = self.shrinkage[node], jnp.sqrt(self.prior_variance[node, None])
         remaining = jnp.maximum(1 - shrinkage * (self.axes**2).sum(axis=0), 0.0)
-        root = shrinkage / (1 + jnp.sqrt(remaining))
-        deviation = standard - (root * (standard @ self.axes)) @ self.axes.T
-        v = self.mean[node] @ self.axes.T + jnp.sqrt(self.prior_variance[node, None]) * deviation
-        scale, shape = jnp.exp(self.log_scale[node]), (len(response), n)
-        prior = self.offset[:, None] + self.design @ v.T
+        along = self.mean[node] - sd * shrinkage / (1 + jnp.sqrt(remaining)) * projected[:, rows:]
+        prior = (
+            self.offset[:, None] + self.design @ self.axes @ along.T + (sd * projected[:, :rows]).T
+        )
+        scale, standard = jnp.exp(self.log_scale[node]), normals(keys[3], (rows, n))
         prior += scale * kalman.simulate(self.model, keys[2], n)
-        errors = scale * jnp.sqrt(white)[:, None] * jax.random.normal(keys[3], shape)
-        gaps = response[:, None] - prior - errors
+        gaps = response[:, None] - prior - scale * jnp.sqrt(white / weights)[:, None] * standard
         latent = prior + gaps - kalman.smooth(self.model, self.seen, gaps)[0]
-        latent += jnp.sqrt(nugget)[:, None] * jax.random.normal(keys[4], shape)
+        # Only unseen rows are asked about, and their normals have had no other use.
+        latent += jnp.sqrt(jnp.maximum(nugget - linked * noise, 0.0))[:, None] * standard
         mean = self.marginals().mean
         mean, widening = mean[:, node], jnp.broadcast_to(widening, mean.shape)[:, node]
         return mean + widening * (latent - mean), (widening * scale) ** 2 * noise[:, None]
@@ -170,14 +192,16 @@ def posterior(
     observed = observe(process, rows, working, crossed + left_out)
     offset = shared @ weights.mean + level_mean
     of_levels = nested * coefficient_design(columns)[:, : process.terms.moved]
-    design = jnp.hstack([process.own_design(columns), beyond, of_levels, shared @ weights.root])
-    model = process.state_space(columns, observed.variance)
+    parts = [process.own_design(columns), beyond, of_levels, shared @ weights.root]
+    design = jnp.hstack(parts)
+    common = np.repeat([False, True, False, True], [x.shape[1] for x in parts])
+    model = process.state_space(columns, observed.variance / observed.weights)
     stacked = jnp.column_stack([design, process.rounding_error(seen), observed.response - offset])
     white, log_determinant = kalman.whiten(model, seen, stacked)
     left, singular, right = jnp.linalg.svd(white[:, :-2], full_matrices=False)
     error, rotated = white[:, -2:].T @ left
     squares, projections = (white[:, -2:] ** 2).sum(), singular**2 * (error**2 + rotated**2)
-    spectrum = Spectrum(seen.sum() * 1.0, squares, singular**2, projections)
+    spectrum = Spectrum(rows.weights.sum() * 1.0, squares, singular**2, projections)
 
     def nodes(width: Array, weight: Array) -> tuple[Array, ...]:
         prior = process.scale_prior._replace(width=width)
@@ -190,7 +214,7 @@ def posterior(
     log_terms, log_scale, variance, shrinkage = merge_axes(jax.vmap(nodes)(*jnp.array(mixture)))
     by_node = log_terms, log_scale, variance
     coefficients = (right.T * singular, shrinkage * rotated, shrinkage)
-    return Posterior(*by_node, *coefficients, offset, design, model, observed, seen)
+    return Posterior(*by_node, *coefficients, offset, design, model, observed, seen, common)
 
 
 def coefficients(

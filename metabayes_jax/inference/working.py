@@ -99,7 +99,7 @@ def correction(
         terms = weights @ (
             real - jax.scipy.stats.norm.logpdf(points, working.response, 1 / precision)
         )
-    return jnp.where(rows.real, terms, 0.0).sum()
+    return jnp.where(rows.real, rows.weights * terms, 0.0).sum()
 
 
 def _squared_residuals(found: Posterior) -> Array:
@@ -116,7 +116,8 @@ def _quadrature(found: Posterior) -> tuple[Array, Array]:
 
 
 def _log_likelihood(program: Program, phi: Array, rows: Rows, predictor: Array) -> Array:
-    return program.log_likelihood(at_predictor(program, phi, predictor), rows)
+    """Of a single row, since its weight applies to the working row."""
+    return program.log_likelihood(at_predictor(program, phi, predictor), rows.unweighted())
 
 
 def _derivatives(program: Program, phi: Array, rows: Rows, predictor: Array) -> tuple[Array, Array]:

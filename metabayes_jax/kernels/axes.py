@@ -29,9 +29,36 @@ def merge_axes(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), tree)
 
 
+def normals(key: Array, shape: tuple[int, ...]) -> Array:
+    """Standard normal draws. They are made in float32, which is several times faster."""
+    return jax.random.normal(key, shape, jnp.float32).astype(float)
+
+
 def choose(key: Array, log_weights: Array, n: int) -> Array:
     """`n` positions drawn by weight, in memory that does not grow with `n` times the weights."""
     return jax.random.choice(key, len(log_weights), (n,), p=jnp.exp(log_weights))
+
+
+def choose_coupled(
+    key: Array, shared: Array, log_weights: Array, group: Any, groups: int, n: int
+) -> Array:
+    """`choose`, such that callers with one `shared` key pick the same group as often as they can.
+
+    `group` is ascending. Positions in group `groups` are picked independently. The coupling is by
+    the Gumbel-max trick, which leaves each caller's own probabilities as they are.
+    """
+    first, second = jax.random.split(key)
+    weights = jnp.exp(log_weights)
+    mass = jax.ops.segment_sum(weights, group, groups + 1)
+    noise = jnp.hstack([jax.random.gumbel(shared, (n, groups)), jax.random.gumbel(first, (n, 1))])
+    chosen = jnp.argmax(jnp.log(mass) + noise, axis=1)
+    at = jnp.cumsum(mass)[chosen] - mass[chosen] * jax.random.uniform(second, (n,))
+    return jnp.searchsorted(jnp.cumsum(weights), at).clip(max=len(weights) - 1)
+
+
+def sigma_points(root: Any) -> Array:
+    """Points of equal weight, led by the point axis, with mean 0 and covariance `root @ root.T`."""
+    return jnp.concatenate([root.T, -root.T]) * root.shape[1] ** 0.5
 
 
 def systematic(weights: np.ndarray, n: int) -> np.ndarray:

@@ -68,6 +68,26 @@ def poisson_cdf(k: Array, mean: Array) -> Array:
     return jnp.where((k < _LARGE) | (mean == 0), exact, approximation)
 
 
+def incomplete_gamma(a: Array, x: Array) -> Array:
+    """The regularised lower incomplete gamma function: by its series, by Legendre's continued
+    fraction, or for a large `a` as a Poisson tail.
+    """
+    small, low = jnp.minimum(a, _LARGE + 1), x < a + 8
+    near, far = jnp.minimum(x, small + 8), jnp.clip(x, small + 8, 1e4)
+
+    def terms(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        (series, rest), m = carry, (_DEPTH - i).astype(near.dtype)
+        for j in range(4):
+            series = 1 + series * near / (small + 4 * m - j)
+        return series, m * (small - m) / (far + 2 * m + 1 - small + rest)
+
+    series, rest = jax.lax.fori_loop(0, _DEPTH, terms, (jnp.ones_like(near), 0 * near))
+    at = jnp.where(low, near, far)
+    factor = jnp.exp(xlogy(small, at) - at - gammaln(small + 1))
+    exact = jnp.where(low, factor * series, 1 - factor * small / (far + 1 - small + rest))
+    return jnp.where(a > _LARGE + 1, 1 - poisson_cdf(jnp.maximum(a - 1, _LARGE), x), exact)
+
+
 def incomplete_beta(a: Array, b: Array, x: Array, y: Array) -> Array:
     """The regularised incomplete beta function `I_x(a, b)`, where `y = 1 - x`."""
     # The fraction converges quickly below the mean, and I_x(a, b) = 1 - I_y(b, a).

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
+from .axes import normals
+
 
 class StateSpace(NamedTuple):
     """A stationary state of identity covariance, seen at each row through `loading`, with noise.
@@ -97,7 +99,7 @@ def simulate(model: StateSpace, key: Array, n: int) -> Float[Array, "row draw"]:
 
     def step(state: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
         transition, root, h, key = row
-        state = _product(transition, state) + _product(root, jax.random.normal(key, (size, n)))
+        state = _product(transition, state) + _product(root, normals(key, (size, n)))
         return state, (h[:, None] * state).sum(axis=0)
 
     steps = (transition, roots, model.loading, jax.random.split(key, rows))

@@ -22,6 +22,7 @@ from .bfgs import definite_inverse
 from .empirical_bayes import Estimate
 from .grid.table import LikelihoodTable
 from .marginal import MAX_HESSIAN, MarginalLikelihood
+from .standard_errors import with_standard_errors
 from .training import Training
 
 _ASYMPTOTIC = 200  # tasks, past which the posterior of `theta` is taken to be Gaussian
@@ -45,6 +46,7 @@ def calibrate(
         prior = _averaged(prior, likelihood, theta, draws, cost)
     else:
         # The mean and the variance are each estimated from n tasks.
+        prior = with_standard_errors(estimate)
         inflated = prior.body.root * np.sqrt(1 + 2 / max(n - 1, 2 / 3))
         prior = prior._replace(body=prior.body._replace(root=inflated))
     prior = tails.add_tails(program, prior, estimate.unit, n, estimate.low_rank)

@@ -38,7 +38,7 @@ def estimate_linear(
 ) -> Estimate:
     tasks, k = training.tasks, program.size - (by_task := linear.noise is not None)
     widths = sum(math.prod(program.arguments[name].shape) for name in program.targets)
-    if linear.learns_noise and gather(tasks.counts.max()).max() * widths <= k:
+    if linear.learns_noise and gather(tasks.sums(tasks.rows.weights).max()).max() * widths <= k:
         warn(
             f"No task has more rows than its {k} coefficients, so noise and the spread between "
             "tasks are hard to separate. Treat both estimates with care."

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from scipy.optimize import minimize
 
-from ..data.tasks import Ragged, Rows
+from ..data.tasks import WEIGHTS, Ragged, Rows
 from ..errors import DataError, ModelError
 from ..model.program import Program, Values
 from ..model.sites import constrained
@@ -130,7 +130,7 @@ def pooled_scaling(program: Program, training: Training) -> Scaling:
     information, scatter = (np.asarray(part, float)[:size] for part in found[2:])
     # The quasi-likelihood dispersion: pooled counts vary more than a Poisson allows.
     dispersion = np.vdot(definite_inverse(information[:, :size]), scatter[:, :size]) / size
-    information = information / rows.real.sum() / max(dispersion, 1.0)
+    information = information / rows.weights.sum() / max(dispersion, 1.0)
     # A written prior that conflicts with the data says nothing about scale.
     plausible = np.maximum(written.root, np.abs(fit.z - written.mean))
     # Latents that keep their written prior are standard normal, and are left so.
@@ -201,7 +201,7 @@ def pooled_derivatives(program: Program, rows: Rows, held: Array, x: Array) -> t
         return (terms, gradient), (terms.sum(), gradient)
 
     (scores, hessian), (value, gradient) = jax.jacfwd(first_order, has_aux=True)(x)
-    return value, gradient, -hessian, scores.T @ scores
+    return value, gradient, -hessian, scores.T / rows.columns.get(WEIGHTS, 1.0) @ scores
 
 
 @partial(jax.jit, static_argnums=0)

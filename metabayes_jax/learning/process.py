@@ -53,6 +53,7 @@ class Objective:
     scales: list[Scales]
     working: list[Any]
     weights: SharedWeights = field(init=False)
+    mean_root: Any = None
     penalty: float = 0.0
     correction: float = 0.0
 
@@ -104,7 +105,7 @@ class Objective:
             for c, *rest in zip(self.parts, self._rows, self.working, self.scales)
         )
         gram = sum_chunks(lambda rest: compiled(*rest), parts)
-        self.weights, flat = solve(self.form, self.setting, theta, gram)
+        self.weights, self.mean_root, flat = solve(self.form, self.setting, theta, gram)
         self.penalty = float((flat := np.asarray(flat, float))[0])
         return flat[1:]
 
@@ -157,7 +158,9 @@ def fit_process(
     if calibrate and small and terms.noise == "normal":
         draws = _draws(objective, theta)
     tail = np.array(min(0.01, 1 / (n + 1))) if calibrate and terms.noise else None
-    return ProcessPrior(objective.phi, basis, *draws, levels, tail, means), info
+    return ProcessPrior(
+        objective.phi, basis, *draws, levels, tail, means, objective.mean_root
+    ), info
 
 
 def _maximise(

@@ -61,6 +61,7 @@ class Form(NamedTuple):
         # A row's information: about that of its noise for a group, and less for an attribute.
         nested = np.array([x.attribute for x in terms.labels], bool)[label]
         variance = jnp.exp(2 * process.h.get("noise", -np.inf)) if terms.noise else 2.0
+        variance += 0.5 * terms.known_noise
         variance += jnp.exp(2 * process.h["drift_sd"]) if terms.time else 0.0
         variance += nested * jnp.exp(2 * process.h["coefficient_sd"][0])
         unit = jax.lax.rsqrt(1 + prior**2 * setting.level_rows / variance)
@@ -94,7 +95,7 @@ def _whitened(
         response -= levels.mean[at].sum(axis=1)
         probes = (levels.sd[at, None] * setting.probes[at]).sum(axis=1)
     own, shared = process.own_design(columns), process.shared_design(columns)
-    model = process.state_space(columns, observed.variance)
+    model = process.state_space(columns, observed.variance / observed.weights)
     stacked = jnp.column_stack([own, shared, response, probes, process.rounding_error(rows.real)])
     white, log_determinant = kalman.whiten(model, rows.real, stacked)
     own, shared, probes = jnp.split(white, np.cumsum([own.shape[1], shared.shape[1] + 1]), axis=1)
@@ -125,27 +126,34 @@ def normal_equations(
 
 
 @partial(jax.jit, static_argnums=0, compiler_options=QUICK_COMPILATION)
-def solve(form: Form, setting: Setting, theta: Array, gram: Array) -> tuple[SharedWeights, Array]:
-    """The weights' posterior; and the bound's terms that belong to no task, with a gradient."""
+def solve(
+    form: Form, setting: Setting, theta: Array, gram: Array
+) -> tuple[SharedWeights, Any, Array]:
+    """The weights' posterior; its `mean_root`; and the bound's terms that belong to no task, with
+    a gradient.
+    """
     random = form.random(len(gram) - 1)
     both, identity = random & random[:, None], jnp.eye(len(random))
 
-    def terms(theta: Array) -> tuple[Array, tuple[Array, SharedWeights]]:
+    def terms(theta: Array) -> tuple[Array, tuple[Array, SharedWeights, Any]]:
         process, _, divergence = form.unpack(setting, theta)
         prior = process.precision() * both
         precision = gram[:-1, :-1] + stop_gradient(prior)
         precision += 100 * jnp.finfo(gram.dtype).eps * identity * (jnp.diag(precision) + 1)
-        mean = cho_solve((jnp.linalg.cholesky(precision), True), gram[:-1, -1])
+        mean = cho_solve((whole := jnp.linalg.cholesky(precision), True), gram[:-1, -1])
+        mean_root = None if form.penalised else solve_triangular(whole, identity, lower=True).T
         factor = jnp.linalg.cholesky(jnp.where(both, precision, identity))
         root = solve_triangular(factor, identity * random, lower=True).T
         prior_factor = jnp.linalg.cholesky(jnp.where(both, prior, identity))
         divergence += (mean @ prior @ mean + (root * (prior @ root)).sum() - random.sum()) / 2
         divergence += jnp.log(jnp.diag(factor) / jnp.diag(prior_factor)).sum()
         penalty = form.penalised * setting.hyperprior.log_density(process.h)
-        return penalty - divergence, (penalty, SharedWeights(mean, root))
+        return penalty - divergence, (penalty, SharedWeights(mean, root), mean_root)
 
-    (value, (penalty, weights)), gradient = jax.value_and_grad(terms, has_aux=True)(theta)
-    return weights, jnp.concatenate([jnp.stack([penalty, value]), gradient])
+    (value, (penalty, weights, mean_root)), gradient = jax.value_and_grad(terms, has_aux=True)(
+        theta
+    )
+    return weights, mean_root, jnp.concatenate([jnp.stack([penalty, value]), gradient])
 
 
 @partial(jax.jit, static_argnums=0, compiler_options=QUICK_COMPILATION)
@@ -171,7 +179,9 @@ def task_terms(
         change = axes.T @ (gram - stop_gradient(gram)) @ axes
         cross = axes.T @ (own.T @ residuals)
         cross, eigenvalues = cross @ cross.T, jnp.abs(eigenvalues) + jnp.diag(change)
-        task = Spectrum(rows.real.sum() * 1.0, (residuals**2).sum(), eigenvalues, jnp.diag(cross))
+        task = Spectrum(
+            rows.weights.sum() * 1.0, (residuals**2).sum(), eigenvalues, jnp.diag(cross)
+        )
         nodes, log_terms = process.scale_prior.quadrature(task)
         shrinkage = process.scale_prior.shrinkage(nodes, eigenvalues) * jnp.exp(-nodes)[:, None]
         off_diagonal = cross * change * (1 - jnp.eye(len(change)))

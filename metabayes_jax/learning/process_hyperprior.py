@@ -66,13 +66,14 @@ def hyperprior(terms: Terms, basis: Basis, tasks: Ragged) -> Hyperprior:
         table["linear_from"] = (0.5, 1.5)
     if terms.time:
         gap, span = _gap_and_span(tasks)
-        table["drift_sd"] = (-2.0 if terms.nugget or not terms.noise else 0.0, 1.5)
+        only_serial = terms.noise and not (terms.nugget or terms.known_noise)
+        table["drift_sd"] = (0.0 if only_serial else -2.0, 1.5)
         table["drift_range"] = (np.log(1.4 * (gap * span) ** 0.5), 1.5)
     if terms.curves and terms.time:
         table |= {"smooth_sd": (-2.0, 1.5), "smooth_range": (np.log(span / 2), 1.2)}
         table |= {"curve_sd": (-1.5, 1.5), "curve_range": (0.3, 1.2), "shock_sd": (-4.0, 1.5)}
         table["drift_bumps"] = (zeros(BUMPS), 0.2)
-    if terms.curves and terms.noise is not None:
+    if terms.curves and terms.scale_by_task:
         table["scale_power"] = (0.7, 0.4)
         table["noise_slopes"] = (zeros(k + terms.shared), 0.3)
         table["noise_bumps"] = (zeros(BUMPS), 0.4)
@@ -113,7 +114,9 @@ def choose_basis(terms: Terms, tasks: Ragged, penalised: bool) -> Basis:
             inducing = _cluster(points, _INDUCING[terms.features + terms.shared > 3])
         if terms.features > terms.time:
             own = _cluster(points[:, int(terms.time) : terms.features], _OWN_INDUCING)
-    rounding = np.array(_rounding(tasks) if penalised and terms.noise else 0.0)
+    rounding = np.array(
+        _rounding(tasks) if penalised and terms.noise and not terms.known_noise else 0.0
+    )
     span = np.array(_gap_and_span(tasks)[1] if terms.time else 1.0)
     return Basis(
         knots,

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from jax import Array
 
 from ..data.chunks import Chunk
 from ..data.tasks import Ragged, Rows
-from ..runtime.devices import span
+from ..runtime.devices import span, total
 from ..runtime.loop import Control
 from .effects import Attributes
 
@@ -42,5 +43,5 @@ class Training(Control):
 
     @property
     def task_size(self) -> float:
-        """The mean number of rows in a task, over all processes."""
-        return span(int(self.tasks.counts.sum()))[1] / self.n_tasks
+        """The mean number of rows in a task, counting their weights, over all processes."""
+        return float(total(np.array(self.tasks.rows.weights.sum()))) / self.n_tasks

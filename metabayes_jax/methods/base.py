@@ -26,6 +26,11 @@ def shared_params(state: State) -> Any:
     return state["params"] if isinstance(state, Mapping) else state.params
 
 
+def shared_key(seed: Any) -> Array:
+    """For the draws that all tasks have in common. No task's position gives it."""
+    return jax.random.fold_in(jax.random.key(seed), 2**31 - 2)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Method(ABC):
     """A way to learn a prior and adapt it. Subclasses are frozen dataclasses of options.
@@ -72,12 +77,13 @@ class Method(ABC):
         return None
 
     def condition(
-        self, program: Program, state: State, rows: Rows, key: Array, n: int | None
+        self, program: Program, state: State, rows: Rows, key: Array, shared: Array, n: int | None
     ) -> Any:
         """What a task's rows say of each of its masked rows, where no belief can summarise them.
 
         The arrays are led by rows. `predictive` then finds them in its columns as `CONDITIONED`,
-        and so does `joint_predictive`, for which `n` is the number of draws.
+        and so does `joint_predictive`, for which `n` is the number of draws and `shared` a key that
+        all tasks have.
         """
         return None
 
@@ -123,6 +129,49 @@ class Method(ABC):
         atoms = self.atoms(program, state, belief, key)
         chosen = choose(jax.random.fold_in(key, 1), atoms.log_weights, n)
         return take(atoms.values, chosen)
+
+    def joint_draw(
+        self, program: Program, state: State, belief: Belief, key: Array, shared: Array, n: int
+    ) -> Values:
+        """`draw`, such that tasks with one `shared` key agree on what is unknown of the prior."""
+        return self.draw(program, state, belief, key, n)
+
+    def expected(
+        self,
+        program: Program,
+        state: State,
+        belief: Belief,
+        columns: dict[str, Any],
+        target: str,
+        key: Array,
+    ) -> tuple[Array, Any]:
+        """`predictive` for the target's expected value. An array stands for point masses."""
+        log_weights, fns = self.predictive(program, state, belief, columns, target, key)
+        return log_weights, program.moments(fns, columns[target].shape)[0]
+
+    def joint_expected(
+        self,
+        program: Program,
+        state: State,
+        belief: Belief,
+        columns: dict[str, Any],
+        target: str,
+        key: Array,
+        shared: Array,
+        n: int,
+    ) -> tuple[Array, Array]:
+        """The target's mean and variance at each row, under each draw of `joint_draw`."""
+        params = program.shared(shared_params(state))
+        fns = stack(
+            lambda values: program.distributions(params | values, columns)[target],
+            self.joint_draw(program, state, belief, key, shared, n),
+            program.analysis.families[target],
+        )
+        return program.moments(fns, columns[target].shape)
+
+    def population(self, program: Program, state: State) -> Atoms | None:
+        """The prior as atoms, under each of some equally likely values of its own parameters."""
+        return None
 
     def estimates(self, program: Program, state: State) -> Values:
         """What tasks share beyond the program's params, for the schema to report."""

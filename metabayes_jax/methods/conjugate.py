@@ -18,6 +18,7 @@ from ..learning.episodes import require_optimizer
 from ..learning.features import estimate_features
 from ..learning.hyperprior import Parameterisation
 from ..learning.linear import estimate_linear
+from ..learning.standard_errors import with_standard_errors
 from ..learning.training import Training
 from ..model.program import Program, Values
 from ..model.rules import require_independent
@@ -74,7 +75,7 @@ class Conjugate(GaussianMethod):
             form = Parameterisation.of(program, training, self.components, self.calibrate)
             estimate = estimate_linear(program, linear, training, form)
         if not self.calibrate:
-            return estimate.prior, estimate.info
+            return with_standard_errors(estimate), estimate.info
         draws = 64 if len(linear.coefficients(program.size)) <= 16 else 8
         return calibrate(program, estimate, training, draws, closed_form=True), estimate.info
 
@@ -91,6 +92,17 @@ class Conjugate(GaussianMethod):
         key: Array,
     ) -> tuple[Array, Any]:
         return merge_axes(exact.predictive(program, state, belief, columns, target))
+
+    def expected(
+        self,
+        program: Program,
+        state: GaussianPrior,
+        belief: ExactBelief,
+        columns: dict[str, Any],
+        target: str,
+        key: Array,
+    ) -> tuple[Array, Any]:
+        return merge_axes(exact.predictive(program, state, belief, columns, target, noisy=False))
 
     def joint_predictive(
         self,
@@ -114,6 +126,17 @@ class Conjugate(GaussianMethod):
         self, program: Program, state: GaussianPrior, belief: ExactBelief, key: Array, n: int
     ) -> Values:
         return draws_of(program, state, exact.smoothed(program, belief), key, n)
+
+    def joint_draw(
+        self,
+        program: Program,
+        state: GaussianPrior,
+        belief: ExactBelief,
+        key: Array,
+        shared: Array,
+        n: int,
+    ) -> Values:
+        return draws_of(program, state, exact.smoothed(program, belief), key, n, shared)
 
     def row_cost(self, state: GaussianPrior) -> int:
         return (state.body.root.size + state.tails.root.size) * exact.NODES // 2

@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 from ..errors import ModelError, listing, require_count
-from ..inference.gaussian import GaussianBelief
+from ..inference.gaussian import GaussianBelief, population_of
+from ..inference.results import Atoms
 from ..kernels.axes import merge_axes
 from ..learning.training import Training
 from ..model.program import Program
@@ -56,6 +57,9 @@ class GaussianMethod(Method):
 
     def task_prior(self, state: GaussianPrior, attributes: Array | None) -> GaussianPrior:
         return state.given(attributes)
+
+    def population(self, program: Program, state: GaussianPrior) -> Atoms | None:
+        return population_of(program, state)
 
     def log_importance(self, belief: Any) -> Any:
         return getattr(belief, "log_importance", None)

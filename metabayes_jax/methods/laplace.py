@@ -12,15 +12,17 @@ from ..data.chunks import chunks, preload
 from ..data.tasks import Rows
 from ..errors import ModelError, count, require_count
 from ..inference import laplace
-from ..inference.gaussian import GaussianBelief, atoms_of, or_written
+from ..inference.gaussian import GaussianBelief, atoms_of, choose_jointly, or_written
 from ..inference.results import Adapted, Atoms, Belief
+from ..kernels.axes import take
 from ..learning.calibration import calibrate
 from ..learning.empirical_bayes import estimate_prior
 from ..learning.hyperprior import Parameterisation, Scaling
 from ..learning.marginal import MarginalLikelihood, TaskEvidence
 from ..learning.pooling import pooled_scaling
+from ..learning.standard_errors import with_standard_errors
 from ..learning.training import Training
-from ..model.program import Program
+from ..model.program import Program, Values
 from ..priors.gaussian import GaussianPrior
 from ..runtime.devices import gather
 from .gaussian import GaussianMethod, is_poorly_sampled, keep_written
@@ -64,7 +66,7 @@ class Laplace(GaussianMethod):
         estimate = estimate_prior(likelihood, training)
         info = estimate.info | {"coefficients": size, "quadrature": nodes}
         if not self.calibrate:
-            return estimate.prior, info
+            return with_standard_errors(estimate), info
         return calibrate(program, estimate, training, draws=32 if size <= 16 else 8), info
 
     def _nodes(self, program: Program, training: Training) -> int:
@@ -94,6 +96,23 @@ class Laplace(GaussianMethod):
         atoms = Atoms(jax.nn.log_softmax(truncated), values)
         return or_written(program, state, belief, atoms, jax.random.key(0))
 
+    def joint_draw(
+        self,
+        program: Program,
+        state: GaussianPrior,
+        belief: Belief,
+        key: Array,
+        shared: Array,
+        n: int,
+    ) -> Values:
+        atoms, gaussian = (
+            self.atoms(program, state, belief, key),
+            belief.flat().points(laplace.POINTS)[0],
+        )
+        return take(
+            atoms.values, choose_jointly(state, atoms.log_weights, gaussian, key, shared, n)
+        )
+
     def low_sample_size(self, program: Program, belief: GaussianBelief, sample_size: Any) -> Any:
         return is_poorly_sampled(belief, sample_size)
 
@@ -113,6 +132,6 @@ class _Evidence:
             evidence, curvature = laplace.evidence(
                 self.program, self.nodes, pooled, rows, *gaussian
             )
-            return TaskEvidence(evidence, jnp.trace(curvature) - len(curvature), rows.real.sum())
+            return TaskEvidence(evidence, jnp.trace(curvature) - len(curvature), rows.weights.sum())
 
         return jax.vmap(one)(chunk)

@@ -19,7 +19,8 @@ from ..errors import ModelError
 from ..inference import working
 from ..inference.process import Marginals, Posterior, coefficients, in_time_order, posterior
 from ..inference.results import Adapted, Atoms
-from ..kernels.axes import choose, merge_axes, take
+from ..kernels.axes import choose, merge_axes, sigma_points, take
+from ..kernels.scale_mixture import normal_nodes
 from ..learning.process import ROW_COST, fit_process
 from ..learning.training import Training
 from ..model.program import Program, Values
@@ -39,7 +40,7 @@ _LINEAR_PART = (
 _MEANS = "A row mean(x) is how far the effect of x between tasks exceeds its effect within one."
 _POINTS = 2048
 _LINK_NODES = np.linspace(-5.5, 5.5, 192)  # SDs of the linear predictor
-_FEW_NODES = 3.0
+_FEW_NODES, _NOISE_NODES = 3.0, 9
 _PRECISION_NODES = np.linspace(-9.0, 2.25, 16)  # the log of Student-t noise's precision
 _CONFLICT, _LEAST_EXPLAINED = 1e-3, 0.1
 
@@ -92,27 +93,35 @@ class GaussianProcess(Method):
         return Adapted(belief, log_evidence, flags)
 
     def condition(
-        self, program: Program, state: ProcessPrior, rows: Rows, key: Array, n: int | None
+        self,
+        program: Program,
+        state: ProcessPrior,
+        rows: Rows,
+        key: Array,
+        shared: Array,
+        n: int | None,
     ) -> Any:
-        rows, back = _prepared(state, rows)
+        (rows, back), linked = _prepared(state, rows), program.terms.noise is None
 
         def one(process: Process, weights: SharedWeights, found: Posterior) -> Any:
             reverts = self.calibrate and program.terms.time and program.terms.scale_by_task
             widening = found.reversion(process, rows.columns["time"]) if reverts else 1.0
             if n is None:
                 return found.log_terms, found.marginals(widening)
-            return found.log_terms, found.sample(key, n, widening)
+            return found.log_terms, found.sample(key, n, widening, shared, linked)
 
         log_terms, found = _each_draw(program, state, rows, one)
         if n is None:
             log_weights = jnp.tile(jax.nn.log_softmax(log_terms.ravel()), (len(back), 1))
             return log_weights, jax.tree.map(lambda x: x.swapaxes(0, 1)[back], found)
-        draw = choose(jax.random.fold_in(key, 1), jax.nn.log_softmax(logsumexp(log_terms, 1)), n)
+        gumbel = jax.random.gumbel(jax.random.fold_in(shared, 1), (n, len(log_terms)))
+        draw = jnp.argmax(logsumexp(log_terms, 1) + gumbel, axis=1)
         predictor, noise = (x[draw, :, jnp.arange(n)].T[back] for x in found)
+        errors = jax.random.normal(jax.random.fold_in(key, 3), noise.shape) if linked else None
         if program.terms.noise == "student_t":
             half = program.shared(state.params)["df"] / 2
             noise *= half / jax.random.gamma(jax.random.fold_in(key, 2), half, noise.shape)
-        return jnp.tile(draw, (len(back), 1)), predictor, noise
+        return jnp.tile(draw, (len(back), 1)), predictor, noise, errors
 
     def predictive(
         self,
@@ -123,10 +132,7 @@ class GaussianProcess(Method):
         target: str,
         key: Array,
     ) -> tuple[Array, Any]:
-        log_weights, marginals = columns[CONDITIONED]
-        mean, variance, noise = Marginals(*(x.reshape(len(x), -1).T for x in marginals))
-        log_weights, draws = log_weights[0], len(state.weights.mean)
-        draw: Any = np.arange(len(mean)) // (len(mean) // draws)
+        log_weights, draw, (mean, variance, noise) = _components(state, columns)
         if program.terms.noise is None:
             predictor = mean[0] + jnp.sqrt(variance[0]) * _LINK_NODES.copy()[:, None]
             log_weights = jax.nn.log_softmax(-(_LINK_NODES**2) / 2)
@@ -153,10 +159,54 @@ class GaussianProcess(Method):
         key: Array,
         n: int,
     ) -> Any:
-        draw, predictor, noise = (x.T for x in columns[CONDITIONED])
+        draw, predictor, noise, errors = jax.tree.map(jnp.transpose, columns[CONDITIONED])
         if program.terms.noise is None:
-            return _linked(program, state, columns, predictor)
+            return _linked(program, state, columns, predictor + jnp.sqrt(noise) * errors)
         return _normal(program, state, columns, draw[:, 0], predictor, noise)
+
+    def expected(
+        self,
+        program: Program,
+        state: ProcessPrior,
+        belief: ProcessBelief,
+        columns: dict[str, Any],
+        target: str,
+        key: Array,
+    ) -> tuple[Array, Any]:
+        log_weights, draw, (mean, variance, noise) = _components(state, columns)
+        if program.terms.noise is None:
+            variance = jnp.maximum(variance - noise, 0.0)
+        elif state.basis.box_cox is None:
+            return log_weights, _normal(program, state, columns, draw, mean, variance + 1e-24)
+        ones = jnp.ones((len(mean), 1))
+        which, standard, log_weights = Gaussians(log_weights, 0 * ones, ones).points(_POINTS)
+        predictor = mean[which] + jnp.sqrt(variance[which]) * standard
+        return log_weights, _moments(program, state, columns, draw[which], predictor, noise[which])[
+            0
+        ]
+
+    def joint_expected(
+        self,
+        program: Program,
+        state: ProcessPrior,
+        belief: ProcessBelief,
+        columns: dict[str, Any],
+        target: str,
+        key: Array,
+        shared: Array,
+        n: int,
+    ) -> tuple[Array, Array]:
+        draw, predictor, noise, _ = jax.tree.map(jnp.transpose, columns[CONDITIONED])
+        return _moments(program, state, columns, draw[:, 0], predictor, noise)
+
+    def population(self, program: Program, state: ProcessPrior) -> Atoms:
+        roots = state.weights.root if state.mean_root is None else state.mean_root[None]
+        weights = merge_axes(state.weights.mean[:, None] + jax.vmap(sigma_points)(roots))
+        log_noise = jax.vmap(lambda h: typical_log_noise(h) * 1.0)(state.hyperparameters)
+        log_noise = jnp.repeat(log_noise, len(weights) // len(log_noise))
+        coefficients = weights[:, : 1 + program.terms.features + program.terms.shared]
+        values = _named(program, state, coefficients, log_noise, weights)
+        return take(Atoms(jnp.zeros(len(weights)), values), np.s_[:, None])
 
     def atoms(
         self, program: Program, state: ProcessPrior, belief: ProcessBelief, key: Array
@@ -172,7 +222,7 @@ class GaussianProcess(Method):
         return _sites(program, state, belief, choose(keys[1], log_weights, n), standard, keys[2])
 
     def estimates(self, program: Program, state: ProcessPrior) -> Values:
-        terms, unit = program.terms, _unit(state)
+        terms, unit = program.terms, _scale(program, state)[1]
         h, weights = jax.tree.map(lambda x: x.mean(axis=0), (state.hyperparameters, state.weights))
         found = {"label_sd": unit * jnp.exp(h["label_sd"])}
         for name in {"drift", "smooth"} & {k.removesuffix("_sd") for k in h}:
@@ -228,10 +278,15 @@ def _p_value(process: Process, found: Posterior) -> Array:
     return jnp.minimum(p_value, 2 * ndtr(-(weights @ found.log_scale) / sd))
 
 
-def _unit(state: ProcessPrior) -> Any:
-    """Of the transformed target, in those of the target itself near its geometric mean."""
-    box_cox = state.basis.box_cox
-    return 1.0 if box_cox is None else box_cox.centre * box_cox.unit
+def _scale(program: Program, state: ProcessPrior) -> tuple[Any, Any]:
+    """The origin and unit of the transformed target, on the scale of the program's coefficients:
+    the log for a log-normal, and else the target's own near its geometric mean.
+    """
+    if (box_cox := state.basis.box_cox) is None:
+        return 0.0, 1.0
+    if program.analysis.families["y"] is dist.LogNormal:
+        return jnp.log(box_cox.centre), box_cox.unit
+    return box_cox.centre, box_cox.centre * box_cox.unit
 
 
 def _effects(program: Program, weights: Array) -> Values:
@@ -252,30 +307,66 @@ def _sites(
     standard: Array,
     key: Array,
 ) -> Values:
-    terms, unit, (gaussians, log_noise) = program.terms, _unit(state), merge_axes(belief)
-    intercept, slopes, shared = jnp.split(
-        unit * gaussians.at(which, standard), [1, 1 + terms.features], axis=1
-    )
-    centre = 0.0 if state.basis.box_cox is None else state.basis.box_cox.centre
-    draw = which // belief.log_noise.shape[1]
+    (gaussians, log_noise), draw = merge_axes(belief), which // belief.log_noise.shape[1]
     noise = jax.random.normal(key, (len(which), state.weights.mean.shape[1]))
     weights = state.weights.mean[:, None] + noise @ state.weights.root.mT
+    weights = weights[draw, jnp.arange(len(which))]
+    return _named(program, state, gaussians.at(which, standard), log_noise[which], weights)
+
+
+def _named(
+    program: Program, state: ProcessPrior, coefficients: Array, log_noise: Array, weights: Array
+) -> Values:
+    terms, (centre, unit) = program.terms, _scale(program, state)
+    intercept, slopes, shared = jnp.split(unit * coefficients, [1, 1 + terms.features], axis=1)
     values = {"intercept": centre + intercept[:, 0], "slopes": slopes, "shared": shared}
-    values["noise"] = unit * jnp.exp(log_noise[which])
+    values |= {"noise": unit * jnp.exp(log_noise)} if terms.noise else {}
     sites = {name: values[name] for name in values if name in program.latents | program.params}
-    return sites | _effects(program, unit * weights[draw, jnp.arange(len(which))])
+    return sites | _effects(program, unit * weights)
 
 
 @jax.jit(static_argnums=0)
 def _mean_sites(program: Program, state: ProcessPrior) -> Array:
     """`phi`, with the shared coefficients and any shared noise at their estimates."""
     terms, pieces = program.terms, program.split(state.params, program.params)
+    unit = _scale(program, state)[1]
     if "shared" in pieces:
         mean = state.weights.mean.mean(axis=0)
-        pieces["shared"] = _unit(state) * mean[1 + terms.features :][: terms.shared]
-    if "noise" in pieces:
-        pieces["noise"] = typical_log_noise(state.hyperparameters).mean()
+        pieces["shared"] = unit * mean[1 + terms.features :][: terms.shared]
+    if "noise" in pieces and terms.noise:
+        pieces["noise"] = typical_log_noise(state.hyperparameters).mean() + jnp.log(unit)
     return jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, pieces.values())])
+
+
+def _components(state: ProcessPrior, columns: dict[str, Any]) -> tuple[Array, Any, Marginals]:
+    """The log-weight of each node, its draw of the hyperparameters, and its `Marginals`."""
+    log_weights, marginals = columns[CONDITIONED]
+    n, draws = log_weights.shape[1], len(state.weights.mean)
+    found = Marginals(*(x.reshape(len(x), -1).T for x in marginals))
+    return log_weights[0], jnp.arange(n) // (n // draws), found
+
+
+def _moments(
+    program: Program,
+    state: ProcessPrior,
+    columns: dict[str, Any],
+    draw: Array,
+    predictor: Array,
+    noise: Array,
+) -> tuple[Array, Array]:
+    """The target's mean and variance, given its linear predictor less the white noise."""
+    terms, shape = program.terms, columns["y"].shape
+    if terms.noise is not None:
+        return program.moments(_normal(program, state, columns, draw, predictor, noise), shape)
+
+    def at(node: Array) -> tuple[Array, Array]:
+        fns = _linked(program, state, columns, predictor + node * jnp.sqrt(noise))
+        return program.moments(fns, shape)
+
+    nodes, weights = normal_nodes(_NOISE_NODES if terms.nugget else 1)
+    means, variances = jax.vmap(at)(jnp.asarray(nodes))
+    mean = jnp.tensordot(weights, means, 1)
+    return mean, jnp.tensordot(weights, variances + (means - mean) ** 2, 1)
 
 
 def _linked(program: Program, state: ProcessPrior, columns: dict[str, Any], at: Array) -> Any:
@@ -301,4 +392,5 @@ def _normal(
     each: Any = jax.vmap(lambda h: Process(program.terms, state.basis, h).box_cox)(
         state.hyperparameters
     )
-    return jax.vmap(BoxCoxNormal)(mean, sd, take(each, draw))
+    offset = Process(program.terms, state.basis, {}).offset(columns)
+    return jax.vmap(BoxCoxNormal)(mean + offset, sd, take(each, draw))

@@ -16,6 +16,7 @@ from ..inference.variational import GuideFit, is_guide, require_spread
 from ..learning.calibration import calibrate
 from ..learning.episodes import require_optimizer
 from ..learning.pooling import pooled_scaling
+from ..learning.standard_errors import with_standard_errors
 from ..learning.training import Training
 from ..learning.variational_em import VariationalEM
 from ..model.program import Program, Values
@@ -79,7 +80,7 @@ class Variational(GaussianMethod):
             self.components
         )
         if not self.calibrate:
-            return estimate.prior, estimate.info
+            return with_standard_errors(estimate), estimate.info
         return calibrate(program, estimate, training, draws=16), estimate.info
 
     def infer(self, program: Program, state: GaussianPrior, rows: Rows, key: Array) -> Adapted:
@@ -92,7 +93,18 @@ class Variational(GaussianMethod):
     def draw(
         self, program: Program, state: GaussianPrior, belief: Belief, key: Array, n: int
     ) -> Values:
-        draws = Atoms(jnp.zeros(n), draws_of(program, state, belief.flat(), key, n))
+        return self.joint_draw(program, state, belief, key, None, n)
+
+    def joint_draw(
+        self,
+        program: Program,
+        state: GaussianPrior,
+        belief: Belief,
+        key: Array,
+        shared: Array | None,
+        n: int,
+    ) -> Values:
+        draws = Atoms(jnp.zeros(n), draws_of(program, state, belief.flat(), key, n, shared))
         return or_written(program, state, belief, draws, key).values
 
     def low_sample_size(self, program: Program, belief: GaussianBelief, sample_size: Any) -> Any:

@@ -18,7 +18,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
-from ..data.tasks import Rows
+from ..data.tasks import WEIGHTS, Rows
 from ..kernels import grid_table
 from ..kernels.linear import Statistics
 from .program import Program, Values
@@ -72,11 +72,14 @@ def standardised_design(
     ).items():
         y = rows.columns[target].astype(location.dtype)
         seen = jnp.broadcast_to(rows.seen[target].reshape(-1, *[1] * (y.ndim - 1)), y.shape)
+        weights, precision = seen, jnp.ones(())
+        if WEIGHTS in rows.columns:
+            weights, precision = seen * rows.columns[WEIGHTS], jnp.sqrt(rows.columns[WEIGHTS])
         if family is dist.LogNormal:
             y = jnp.log(jnp.where(seen, y, 1.0))
-            constant -= y.sum()
-        design = jnp.concatenate([slopes, (location - y)[None]]) / scale
+            constant -= (weights * y).sum()
+        design = jnp.concatenate([slopes, (location - y)[None]]) / (scale / precision)
         designs.append(jnp.where(seen, design, 0.0).reshape(len(design), -1))
-        count += seen.sum()
-        constant -= jnp.where(seen, jnp.log(scale) + 0.5 * np.log(2 * np.pi), 0.0).sum()
+        count += weights.sum()
+        constant -= jnp.where(seen, weights * (jnp.log(scale) + np.log(2 * np.pi) / 2), 0.0).sum()
     return jnp.concatenate(designs, axis=1), count, constant

@@ -24,8 +24,8 @@ from numpyro import handlers
 from numpyro.distributions import biject_to
 
 from ..data.series import UNKNOWN, TimeSeries
-from ..data.tasks import Rows
-from ..distributions import COMMON, corrected, draw, log_density, plain
+from ..data.tasks import CENSORED, WEIGHTS, Rows
+from ..distributions import COMMON, censored_log_density, corrected, draw, each, expectation, plain
 from ..errors import ModelError
 from . import series
 from .analysis import analyse
@@ -59,6 +59,7 @@ class Traits(NamedTuple):
         clocks: The arguments that hold the time. None if the rows have no time.
         shared: The `sample` sites that all tasks share. They count as params.
         non_centred: Whether a latent whose prior depends on other sites keeps that prior.
+        scores: The number that each class of the target stands for, if they have an order.
     """
 
     network: bool | None = None
@@ -68,6 +69,7 @@ class Traits(NamedTuple):
     clocks: tuple[str, ...] | None = None
     shared: tuple[str, ...] = ()
     non_centred: bool = False
+    scores: tuple[float, ...] | None = None
 
 
 class Program:
@@ -133,6 +135,7 @@ class Program:
         return (
             self.analysis.fingerprint,
             self.traits.terms,
+            self.traits.scores,
             self.series,
             self.kept,
             self.shared_sites,
@@ -341,6 +344,10 @@ class Program:
         pytrees = {*self.analysis.families.values()} <= {*COMMON}
         return self.differentiably(run, values, columns) if pytrees else run(values, columns)
 
+    def moments(self, fns: Any, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        """The mean and variance of each in a stack of a target's distributions."""
+        return each(partial(expectation, shape=shape, scores=self.traits.scores), fns)
+
     def deterministic(self, values: Values, columns: Any = None) -> Values:
         """Those sites; without `columns`, only the ones that depend on none."""
         names = self.derived if columns is None else self.analysis.deterministic
@@ -386,11 +393,13 @@ class Program:
             fn, y, seen = plain(site["fn"], keep_mask=True), site["value"], at.real
             if not is_factor(site):
                 y, seen = at.columns[arguments[name]], at.seen[arguments[name]]
-            joint = arguments.get(name) in self.analysis.joint
-            terms = (series.joint_log_densities if joint else log_density)(corrected(fn), y, seen)
+            if arguments.get(name) in self.analysis.joint:
+                terms = series.joint_log_densities(corrected(fn), y, seen)
+            else:
+                terms = censored_log_density(corrected(fn), y, seen, at.columns.get(CENSORED))
             terms = terms if site["scale"] is None else terms * site["scale"]
             total += terms.reshape(len(seen), -1).sum(axis=1)
-        return total
+        return total * at.columns[WEIGHTS] if WEIGHTS in at.columns else total
 
     def outside(self, rows: Rows) -> dict[str, tuple[np.ndarray, str]]:
         """The rows outside each target's support, where that is the same for all latents."""

@@ -227,7 +227,33 @@ class Schema(ABC):
         """Labels of the target's classes, if it has any."""
         return None
 
-    def rows(self, program: Program, table: Table) -> tuple[Rows, np.ndarray]:
+    def scores(self) -> np.ndarray | None:
+        """The number that each class stands for, if the classes have an order."""
+        return None
+
+    def in_units(self, targets: np.ndarray) -> np.ndarray:
+        """Values of the model's target, in the user's units."""
+        if (scores := self.scores()) is not None:
+            return scores[targets.astype(int)]
+        shift, scale = self.units()
+        return targets if (shift, scale) == (0, 1) else targets.astype(float) * scale + shift
+
+    def observed(self, table: Table, name: Hashable) -> np.ndarray:
+        """A target's column in the units of its predictions."""
+        values, scores = self.read(table, name), self.scores()
+        return values if scores is None else np.interp(values, np.arange(len(scores)), scores)
+
+    def defaults(self, noise: bool) -> dict[Hashable, float]:
+        """What `read` would give for the columns that a query need not have."""
+        return {}
+
+    def per_unit(self, rows: Rows) -> Rows:
+        """With one trial and one unit of exposure, so that their expected values are rates."""
+        return rows
+
+    def rows(
+        self, program: Program, table: Table, defaults: Mapping[Hashable, float] | None = None
+    ) -> tuple[Rows, np.ndarray]:
         """Encode every row, in the table's order, and say which have all their features."""
         raw: Raw = {}
         seen: dict[str, np.ndarray] = {}
@@ -240,6 +266,11 @@ class Schema(ABC):
                 if argument in seen and name not in table:
                     trailing = program.arguments[argument].shape if len(names) == 1 else ()
                     values = np.full((len(table), *trailing), np.nan)
+                elif defaults and name in defaults:
+                    values = (
+                        self.read(table, name) if name in table else np.full(len(table), np.nan)
+                    )
+                    values = np.nan_to_num(values, nan=defaults[name])
                 else:
                     values = self.read(table, name)
                 if values.dtype.kind == "f" and (gaps := np.isnan(values)).any():

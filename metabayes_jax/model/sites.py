@@ -53,6 +53,10 @@ class Site(NamedTuple):
     def constrained(self) -> bool:
         return _kind(self.support) != "Real"
 
+    @property
+    def link(self) -> str:
+        return _LINKS.get(_kind(self.support), "unconstrained")
+
     def abstract(self) -> Any:
         dtype = jnp.result_type(float if self.levels is None else int)
         leaves = [jax.ShapeDtypeStruct(shape, dtype) for shape in self.shapes]
@@ -60,9 +64,8 @@ class Site(NamedTuple):
 
     def free_labels(self, name: str) -> list[str]:
         """A name for each of its numbers in `z`."""
-        link = _LINKS.get(_kind(self.support), "unconstrained")
         labels = [f"{name}{list(at) if at else ''}" for at in np.ndindex(self.free_shapes[0])]
-        return [f"{link}({label})" for label in labels] if self.constrained else labels
+        return [f"{self.link}({label})" for label in labels] if self.constrained else labels
 
     def describe(self) -> str:
         return f"{_kind(self.support)} {' '.join(str(list(shape)) for shape in self.shapes)}"

@@ -10,6 +10,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
+from ..data.tasks import CENSORED
 from ..distributions import parts, plain
 from .dependence import Dependence, propagate
 from .program import Program
@@ -47,6 +48,8 @@ def linear_structure(program: Program) -> Linear | str:
         return "its targets depend on each other"
     if program.analysis.has_solver:
         return "it calls an ODE solver"
+    if CENSORED in program.arguments:
+        return "the target is censored"
     obstacles = []
 
     def moments(values: dict[str, Any], columns: dict[str, Any]) -> Any:

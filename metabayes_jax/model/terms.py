@@ -39,18 +39,20 @@ class Label(NamedTuple):
 class Terms(NamedTuple):
     """What a model's columns hold, and which parts it has. All of it is fixed when compiling.
 
-    The columns are `y`, `features`, `shared`, `offset`, `trials`, `time`, `phases` (one for each
-    season), `attributes` (the numeric ones) and `labels` (codes). Any but `y` may be absent.
+    The columns are `y`, `features`, `shared`, `offset`, `trials`, `se`, `time`, `phases` (one for
+    each season), `attributes` (the numeric ones) and `labels` (codes). Any but `y` may be absent.
 
     Attributes:
         curves: Whether the mean and each task's departure are nonlinear. Time is then the first
             feature.
-        noise: `normal` or `student_t`; None for a family with a link.
+        noise: `normal` or `student_t`. None if the program gives the likelihood, as for a family
+            with a link or a censored target.
         transform: `auto` for a Box-Cox transformation with a learned power, `log` or None.
         nugget: Whether there is white noise. Under a link it is in the linear predictor, and so
             is overdispersion.
         features, shared, attributes: The number of columns in each.
         harmonics: How many each season has.
+        known_noise: Whether the white noise has the SD in the column `se`, and is no nugget.
     """
 
     curves: bool
@@ -64,6 +66,7 @@ class Terms(NamedTuple):
     attributes: int
     labels: tuple[Label, ...]
     harmonics: tuple[int, ...]
+    known_noise: bool = False
 
     @property
     def means(self) -> int:

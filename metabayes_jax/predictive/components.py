@@ -11,7 +11,7 @@ from jax import Array
 from ..data.tasks import Rows
 from ..distributions import stack
 from ..inference.results import Atoms, Belief
-from ..kernels.axes import take
+from ..kernels.axes import choose, take
 from ..methods.base import Method, State, shared_params
 from ..model import series
 from ..model.program import Program, Values
@@ -70,20 +70,47 @@ def joint_predictive(
     return _paths(program, state, values, rows, target, key, n)
 
 
-def deterministic(
+def expected(
     method: Method,
     program: Program,
     state: State,
     belief: Belief,
     rows: Rows,
-    site: str,
+    name: str,
     key: Array,
-) -> tuple[Array, Array]:
-    """Log-weights of atoms, and the site's value at each atom and row."""
-    atoms = method.atoms(program, state, belief, key)
-    log_weights, values = _for_paths(atoms) if program.lagged else atoms
-    found = _paths(program, state, values, rows, site, key, len(log_weights))
+) -> tuple[Array, Any]:
+    """`Method.expected`, given the targets seen in `rows`; or the same for a deterministic site."""
+    if name not in program.targets:
+        atoms = method.atoms(program, state, belief, key)
+        log_weights, values = _for_paths(atoms) if program.lagged else atoms
+        found = _paths(program, state, values, rows, name, key, len(log_weights))
+    elif name in program.analysis.joint or program.lagged:
+        log_weights, fns = predictive(method, program, state, belief, rows, name, key)
+        found = program.moments(fns, rows.columns[name].shape)[0]
+    else:
+        log_weights, found = method.expected(program, state, belief, rows.columns, name, key)
     return _solved(program, log_weights, found), found
+
+
+def joint_expected(
+    method: Method,
+    program: Program,
+    state: State,
+    belief: Belief,
+    rows: Rows,
+    name: str,
+    key: Array,
+    shared: Array,
+    n: int,
+) -> tuple[Array, Array]:
+    """`Method.joint_expected`, likewise. A deterministic site has no variance."""
+    if name not in program.targets:
+        values = method.joint_draw(program, state, belief, key, shared, n)
+        return (found := _paths(program, state, values, rows, name, key, n)), 0 * found
+    if not (name in program.analysis.joint or program.lagged):
+        return method.joint_expected(program, state, belief, rows.columns, name, key, shared, n)
+    log_weights, fns = predictive(method, program, state, belief, rows, name, key)
+    return take(program.moments(fns, rows.columns[name].shape), choose(key, log_weights, n))
 
 
 def _solved(program: Program, log_weights: Array, results: Any) -> Array:

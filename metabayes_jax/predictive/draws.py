@@ -1,8 +1,4 @@
-"""Draws from the mixture that `predict` summarises, each row by itself.
-
-Joint draws would serve too, but JAX's random numbers are slow to compile, and an evaluation
-compiles once for each method. So the noise comes from the host wherever the family allows.
-"""
+"""Draws of new observations: joint within a task, or each row by itself."""
 
 from functools import partial
 from typing import Any
@@ -13,34 +9,59 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
+from ..data.table import by_row
 from ..data.tasks import Rows
 from ..distributions import draw, each
+from ..errors import count, warn
 from ..inference.results import Belief
 from ..kernels.axes import take
 from ..methods.base import Method, State
 from ..model.program import Program
+from . import components
 from .learned import Learned
-from .prediction import map_tiles, sample_predictive
 from .query import Query, conditioned
+from .rows import map_rows, map_tiles, naming_site, query_rows, require_drawable, target_argument
 
 ROW_DRAWS = 400
 _NOISE = "noise of the draws"  # passed among the columns, under a name no argument can have
 
 
+def sample_predictive(learned: Learned, query: Query, n: int, target: Any, seed: int) -> np.ndarray:
+    """Draws led by (draw, row). The rows of a task share each draw of its latents."""
+    require_drawable(n * len(query.table))
+    argument = target_argument(learned, target)
+    rows, complete = query_rows(learned, query)
+    compiled = partial(learned.bind(_sample), argument, n, seed)
+    draws = map_rows(compiled, learned, query, rows, argument, seed, n, n)
+    draws = learned.schema.in_units(draws)
+    if (undefined := complete & by_row(np.isnan(draws))).any():
+        warn(
+            f"Some draws are undefined (NaN) for {count(undefined.sum(), 'row')}, first "
+            f"{query.table.where(np.argmax(undefined))}: the model fails at their latents."
+        )
+    if not complete.all():
+        draws = np.where(complete, draws.T, np.nan).T
+    return np.moveaxis(draws, 1, 0)
+
+
 def draw_rows(
     learned: Learned, query: Query, argument: str, seed: int, random: np.random.Generator
 ) -> np.ndarray:
-    """Draws of the target led by (draw, row), in the user's units."""
+    """Draws of the target led by (draw, row), in the user's units, each row by itself.
+
+    Joint draws would serve too, but JAX's random numbers are slow to compile, and an evaluation
+    compiles once for each method. So the noise comes from the host wherever the family allows.
+    """
     if learned.program.series:
         draws = sample_predictive(learned, query, ROW_DRAWS, argument, seed)
         return np.where(np.isnan(draws), np.nanmedian(draws, axis=0), draws)  # after a warning
-    rows, _ = learned.schema.knowing(query.given).rows(learned.program, query.table)
+    schema = learned.schema.knowing(query.given)
+    rows, _ = schema.rows(learned.program, query.table, schema.defaults(True))
     rows = conditioned(learned, query, rows, seed)
     noise = {_NOISE: random.standard_normal((len(query.table), 2, ROW_DRAWS))}
     compiled, cost = partial(learned.bind(_draws), argument, seed), learned.row_cost + 8 * ROW_DRAWS
     draws = map_tiles(compiled, query, Rows(rows.columns | noise, rows.seen), cost)
-    shift, scale = learned.schema.units()
-    return np.moveaxis(draws, 1, 0).astype(float) * scale + shift
+    return schema.in_units(np.moveaxis(draws, 1, 0).astype(float))
 
 
 @partial(jax.jit, static_argnums=(0, 1, 3))
@@ -62,3 +83,21 @@ def _draws(
         return each(partial(draw, shape=shape), fns, keys, out_axes=1)
 
     return jax.vmap(one)(*tiles)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 3, 4))
+def _sample(
+    method: Method, program: Program, state: State, target: str, n: int, seed: int, *tiles: Any
+) -> Array:
+    by_task, by_tile = jax.random.split(jax.random.key(seed))
+
+    def one(belief: Belief, rows: Rows, task: Array, tile: Array) -> Array:
+        key = jax.random.fold_in(by_task, task)
+        fns = components.joint_predictive(method, program, state, belief, rows, target, key, n)
+        if isinstance(fns, jax.Array):
+            return jnp.moveaxis(fns, 0, 1)
+        keys = jax.random.split(jax.random.fold_in(by_tile, tile), n)
+        return each(partial(draw, shape=rows.columns[target].shape), fns, keys, out_axes=1)
+
+    with naming_site(program, target):
+        return jax.vmap(one)(*tiles)

@@ -21,7 +21,7 @@ from ..model.rules import require_predictable
 from . import components
 from .distribution import Predictive
 from .learned import Learned
-from .prediction import target_argument
+from .rows import target_argument
 
 
 class Functions(NamedTuple):
@@ -58,7 +58,7 @@ def _adapt(learned: Learned, rows: Mapping[Any, Any], mask: Any = None) -> TaskB
     targets = [schema.sources[argument][0] for argument in program.targets]
     if not any(name in rows for name in targets):
         raise DataError(f"The rows have no {targets[0]!r}. For the prior alone, mask every row.")
-    encoded, present, attributes = _encoded(learned, rows, mask)
+    encoded, present, attributes = _encoded(learned, rows, mask, {})
     values = jnp.array([[attributes[name] for name in schema.roles.attributes]])
     design = schema.attribute_design(values)
     with jax.default_matmul_precision("highest"):
@@ -67,7 +67,7 @@ def _adapt(learned: Learned, rows: Mapping[Any, Any], mask: Any = None) -> TaskB
         )
     evidence = found.log_evidence
     if evidence is not None:
-        evidence -= encoded.real.sum() * float(np.log(schema.units()[1]))
+        evidence -= encoded.density_weights.sum() * float(np.log(schema.units()[1]))
     kept = (
         (encoded, present) if program.series or learned.method.conditions_on_rows else (None, None)
     )
@@ -80,7 +80,7 @@ def _predict(
     require_predictable(program := learned.program)
     if (argument := target_argument(learned, target)) not in program.targets:
         raise ModelError(f"{target!r} is deterministic. Compute it from the sites that draw gives.")
-    asked = _encoded(learned, {**rows, **belief.attributes}, None)[0].masked(False)
+    asked = _encoded(learned, {**rows, **belief.attributes}, None, learned.schema.defaults(True))
     with jax.default_matmul_precision("highest"):
         return _predictive(
             learned.method,
@@ -89,7 +89,7 @@ def _predict(
             learned.schema.units(),
             _state(learned),
             belief,
-            asked,
+            asked[0].masked(False),
         )
 
 
@@ -110,7 +110,9 @@ def _state(learned: Learned) -> State:
     return jax.tree.map(cast, learned.state)
 
 
-def _encoded(learned: Learned, given: Mapping[Any, Any], mask: Any) -> tuple[Rows, Array, Any]:
+def _encoded(
+    learned: Learned, given: Mapping[Any, Any], mask: Any, defaults: Mapping[Any, float]
+) -> tuple[Rows, Array, Any]:
     """The model's rows, which of them are present, and the task's attributes."""
     schema, targets = learned.schema, learned.program.targets
     optional = {name: k for k in targets for name in schema.sources[k]}
@@ -118,7 +120,7 @@ def _encoded(learned: Learned, given: Mapping[Any, Any], mask: Any) -> tuple[Row
     for name in (name for names in schema.sources.values() for name in names):
         if name in given:
             raw[name] = _numbers(learned, name, given[name])
-        elif name not in optional:
+        elif name not in optional and name not in defaults:
             raise DataError(f"The rows have no column {name!r}. {suggestion(name, given)}")
     attributes = {name: raw[name].ravel()[0] * 1.0 for name in schema.roles.attributes}
     lengths = {np.shape(column)[:1] for name, column in raw.items() if name not in attributes}
@@ -129,6 +131,7 @@ def _encoded(learned: Learned, given: Mapping[Any, Any], mask: Any) -> tuple[Row
         raise DataError("The columns and the mask must be arrays with one length, of at least 1.")
     ((n,),) = lengths
     raw |= {name: jnp.full(n, value, raw[name].dtype) for name, value in attributes.items()}
+    raw = {name: jnp.full(n, value) for name, value in defaults.items()} | raw
     present = jnp.ones(n, bool) & (True if mask is None else jnp.asarray(mask, bool))
     seen = dict.fromkeys(targets, present)
     for name, argument in optional.items():
@@ -210,7 +213,8 @@ def _predictive(
             index = places[-n:]
         else:
             found = take(
-                method.condition(program, state, _guarded(method, both), key, None), slice(-n, None)
+                method.condition(program, state, _guarded(method, both), key, key, None),
+                slice(-n, None),
             )
             rows = rows._replace(columns=rows.columns | {CONDITIONED: found})
     parts = components.predictive(method, program, state, task.belief, rows, target, key)

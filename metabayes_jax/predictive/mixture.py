@@ -10,7 +10,16 @@ from jax import Array
 from jax.scipy.special import logsumexp, ndtri
 from numpyro.distributions import constraints
 
-from ..distributions import cdf, draw, each, first, least_value, log_density, moments
+from ..distributions import (
+    cdf,
+    censored_log_density,
+    draw,
+    each,
+    first,
+    least_value,
+    log_density,
+    moments,
+)
 from ..kernels.axes import choose, take
 
 DRAWS = 4096  # for a family that has no CDF or no moments
@@ -43,13 +52,20 @@ class Mixture(NamedTuple):
         variance = self.expect(lambda fn: fn.variance + (fn.mean - mean) ** 2)
         return mean, jnp.where(jnp.isinf(mean), jnp.inf, jnp.sqrt(variance))
 
-    def log_densities(self, value: Array, seen: Array) -> Array:
-        """Each atom's log-density of each row."""
+    def log_densities(self, value: Array, seen: Array, side: Array | None = None) -> Array:
+        """Each atom's log-density of each row, which `side` may censor."""
 
         def by_row(fn: Any) -> Array:
-            return log_density(fn, value, seen).reshape(len(seen), -1).sum(axis=1)
+            return censored_log_density(fn, value, seen, side).reshape(len(seen), -1).sum(axis=1)
 
         return each(by_row, self.components)
+
+    def survival(self, x: Array, key: Array) -> Array:
+        """The chance of a value above `x`."""
+        if cdf(one := first(self.components), x) is None:
+            return (self.sample(key, DRAWS) > x).mean(axis=0)
+        x = jnp.floor(x) if one.support.is_discrete else x
+        return 1 - self.expect(partial(cdf, x=x))  # type: ignore[arg-type]
 
     def sample(self, key: Array, n: int) -> Array:
         keys = jax.random.split(key, n + 1)

@@ -15,7 +15,7 @@ from ..data.table import Table
 from ..data.tasks import Ragged, Rows
 from ..inference.results import Belief
 from ..kernels.axes import concatenate, take
-from ..methods.base import CONDITIONED, Method, State
+from ..methods.base import CONDITIONED, Method, State, shared_key
 from ..model.program import Program
 from ..model.rules import warn_of_gaps
 from ..runtime.devices import QUICK_COMPILATION, shard
@@ -72,10 +72,12 @@ class Query(NamedTuple):
         return counts[self.which.clip(max=len(counts) - 1)]
 
 
-def merged(learned: Learned, query: Query, rows: Rows) -> tuple[Ragged, np.ndarray, np.ndarray]:
+def merged(
+    learned: Learned, query: Query, rows: Rows, extra: dict[str, np.ndarray]
+) -> tuple[Ragged, np.ndarray, np.ndarray]:
     """Time series of the given and queried rows; each one's belief; and where the query's are.
 
-    The query's own targets are not seen, and are kept among the columns as `ASKED`.
+    The query's own targets are not seen, and are kept with `extra` among the columns as `ASKED`.
     """
     _, first, owner = np.unique(query.owner, return_index=True, return_inverse=True)
     which, order, ids = (
@@ -97,7 +99,7 @@ def merged(learned: Learned, query: Query, rows: Rows) -> tuple[Ragged, np.ndarr
     tasks, places = replace(held, ids=ids).merge(replace(asked, ids=ids))
     places, source = places[np.argsort(order)], np.zeros(len(tasks.owner), int)
     source[places] = np.arange(len(places))
-    targets = Rows({name: rows.columns[name] for name in rows.seen}, rows.seen).at(source)
+    targets = Rows({name: rows.columns[name] for name in rows.seen} | extra, rows.seen).at(source)
     warn_of_gaps(learned.program, tasks)
     columns = tasks.rows.columns | {ASKED: targets}
     return replace(tasks, rows=tasks.rows._replace(columns=columns)), which, places
@@ -153,6 +155,6 @@ def _condition(
     def one(rows: Rows, task: Array) -> Any:
         # Past the positions of the tasks, which seed the noise of the observations.
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), 2**31 - 1), task)
-        return method.condition(program, state, rows, key, n)
+        return method.condition(program, state, rows, key, shared_key(seed), n)
 
     return jax.vmap(one)(*tasks)

@@ -15,7 +15,7 @@ from ..inference.results import Atoms, Belief
 from ..methods.base import Method, State, shared_params
 from ..model.program import Program, Values
 from .learned import Learned
-from .prediction import require_drawable
+from .rows import require_drawable
 
 STATISTICS = ["mean", "sd", "lower", "upper"]
 _LISTED = 64  # a larger shared param, such as a network, is left to `Prior.params`
@@ -55,21 +55,32 @@ def is_shared(learned: Learned, label: str) -> bool:
 
 
 def statistics(
-    learned: Learned, beliefs: Belief, level: float, *, winsorise: bool = False
+    learned: Learned,
+    beliefs: Belief,
+    level: float,
+    *,
+    winsorise: bool = False,
+    above: float | None = None,
 ) -> tuple[list[str], np.ndarray]:
-    """The label of each scalar in the sites, and a (task, scalar, statistic) array."""
+    """The label of each scalar in the sites, and a (task, scalar, statistic) array.
+
+    After the `STATISTICS` comes the chance of exceeding `above`, if that is given.
+    """
     labels: list[str] = []
     compiled, params = learned.bind(_atoms), learned.shared
 
     def describe(part: Belief, _: Any) -> np.ndarray:
-        labels[:], weights, values = _scalars(learned, params, jax.device_get(compiled(part)))
+        labels[:], weights, values = scalars(learned, params, jax.device_get(compiled(part)))
         bounds = _interval(weights, values, level)
+        chance = (
+            [] if above is None else [(weights * (values > above)).sum(2, keepdims=True).clip(0, 1)]
+        )
         values = _winsorised(weights, values) if winsorise else values
         heaviest = np.take_along_axis(values, weights.argmax(axis=2, keepdims=True), axis=2)
         gaps = np.where(weights > 0, values - heaviest, 0.0)  # a constant has an SD of exactly 0
         mean = (weights * gaps).sum(axis=2, keepdims=True)
         sd = np.sqrt((weights * (gaps - mean) ** 2).sum(axis=2, keepdims=True))
-        return np.concatenate([heaviest + mean, sd, bounds], axis=2)
+        return np.concatenate([heaviest + mean, sd, bounds, *chance], axis=2)
 
     return labels, learned.map_beliefs(describe, beliefs, _ATOMS * (learned.program.size + 1))
 
@@ -100,7 +111,7 @@ def correlation(learned: Learned) -> pd.DataFrame:
     atoms = learned.map_beliefs(
         lambda part, _: compiled(part), learned.prior_belief, _ATOMS * (learned.program.size + 1)
     )
-    labels, weights, values = _scalars(learned, learned.shared, atoms)
+    labels, weights, values = scalars(learned, learned.shared, atoms)
     values = _winsorised(weights, values) if learned.method.has_tails(learned.state) else values
     derived = [label.partition("[")[0] in learned.program.derived for label in labels]
     kept = [i for i, label in enumerate(labels) if not (derived[i] or is_shared(learned, label))]
@@ -135,7 +146,7 @@ def _report(learned: Learned, params: Values, values: Values) -> Values:
     return learned.schema.report({name: both[name] for name in sites if name in both} | both)
 
 
-def _scalars(learned: Learned, params: Values, atoms: Atoms) -> tuple[list[str], Any, Any]:
+def scalars(learned: Learned, params: Values, atoms: Atoms) -> tuple[list[str], Any, Any]:
     """Labels, and the weights and values of a chunk's atoms as (task, scalar, atom) arrays."""
     lead = atoms.log_weights.shape
     params = jax.tree.map(lambda leaf: np.broadcast_to(leaf, lead + leaf.shape), params)
@@ -159,12 +170,12 @@ def _scalars(learned: Learned, params: Values, atoms: Atoms) -> tuple[list[str],
 def _atoms(method: Method, program: Program, state: State, beliefs: Belief) -> Atoms:
     def one(belief: Belief) -> Atoms:
         log_weights, values = method.atoms(program, state, belief, jax.random.key(0))
-        return Atoms(log_weights, _with_derived(program, state, values))
+        return Atoms(log_weights, with_derived(program, state, values))
 
     return jax.vmap(one)(beliefs)
 
 
-def _with_derived(program: Program, state: State, values: Values) -> Values:
+def with_derived(program: Program, state: State, values: Values) -> Values:
     if not program.derived or not values:
         return values
     shared = program.shared(shared_params(state))
@@ -177,6 +188,6 @@ def _sample(
 ) -> Values:
     def one(belief: Belief, task: Array) -> Values:
         key = jax.random.fold_in(jax.random.key(seed), task)
-        return _with_derived(program, state, method.draw(program, state, belief, key, n))
+        return with_derived(program, state, method.draw(program, state, belief, key, n))
 
     return jax.vmap(one)(beliefs, tasks)

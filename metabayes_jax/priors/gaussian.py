@@ -87,6 +87,7 @@ class GaussianPrior(NamedTuple):
             posterior of the prior's own parameters. A point estimate is a single draw.
         tails: Led by (tail,): wide Gaussians of low weight, for a task unlike those seen.
         param_draws: `phi` under each draw, if it is uncertain. The tails use `params`.
+        mean_root: For a point estimate, a root of the covariance of its mean and `phi` together.
     """
 
     params: Float[Any, " param"]
@@ -94,6 +95,7 @@ class GaussianPrior(NamedTuple):
     tails: Gaussians
     param_draws: Float[Any, "draw param"] | None = None
     effects: Effects | None = None
+    mean_root: Float[Any, "estimate rank"] | None = None
 
     @classmethod
     def of(cls, params: np.ndarray, components: Gaussians) -> Self:

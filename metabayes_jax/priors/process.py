@@ -73,6 +73,8 @@ class ProcessPrior(NamedTuple):
     Attributes:
         params: The program's `phi`.
         tail: The weight of a component with much wider coefficients, or None.
+        mean_root: Under maximum likelihood, the root that `weights` would have if the fixed
+            effects were not taken as known.
     """
 
     params: Any
@@ -82,6 +84,7 @@ class ProcessPrior(NamedTuple):
     levels: Levels
     tail: Any = None
     means: TaskMeans | None = None
+    mean_root: Any = None
 
 
 class Process(NamedTuple):
@@ -108,8 +111,14 @@ class Process(NamedTuple):
 
     def transformed(self, columns: Columns) -> tuple[Array, Array]:
         """The target less any offset, on the model's scale; and each row's log-Jacobian."""
-        y = columns["y"] - columns.get("offset", 0.0)
-        return (y, jnp.zeros_like(y)) if self.box_cox is None else self.box_cox(y)
+        y = columns["y"]
+        y, log_jacobian = (y, jnp.zeros_like(y)) if self.box_cox is None else self.box_cox(y)
+        return y - self.offset(columns), log_jacobian
+
+    def offset(self, columns: Columns) -> Any:
+        """On the model's scale. The only transformation that goes with one is the log."""
+        box_cox = self.basis.box_cox
+        return columns.get("offset", 0.0) / (1.0 if box_cox is None else box_cox.unit)
 
     def shared_design(self, columns: Columns) -> Float[Array, "row weight"]:
         """`X`."""
@@ -210,6 +219,8 @@ class Process(NamedTuple):
 
     def white_noise(self, columns: Columns) -> Float[Array, " row"]:
         """Its variance, for a task of scale 1."""
+        if self.terms.known_noise:
+            return columns["se"] ** 2
         if not self.terms.nugget:
             return jnp.full_like(columns["y"], _LEAST_NOISE**2 if self.terms.noise else 0.0)
         log_sd = self.h["noise"] + self.log_scale(columns)

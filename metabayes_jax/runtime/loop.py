@@ -9,15 +9,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import safetensors.numpy
-from rich.console import Console
-from rich.progress import Progress
 
 from ..errors import DataError, ModelError
 from .devices import gather, is_joint
 from .files import write_atomically
+from .progress import tracking
 
 CHECKPOINT_SECONDS = 30.0
-_QUIET_SECONDS = 1.0  # a shorter fit shows no progress bar
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,10 +57,8 @@ def run(
     if control.checkpoint is not None and _can_resume(control.checkpoint):
         carry, traces[0], converged = _restore(control, carry)
     done = len(traces[0])
-    started = saved = time.monotonic()
-    bar = Progress(console=Console(stderr=True), transient=True)
-    line = bar.add_task("Fitting", total=steps)
-    try:
+    saved = time.monotonic()
+    with tracking("Fitting", steps, control.progress) as show:
         while done < steps and not converged:
             carry, objective, converged = advance(carry, done, steps - done)
             traces.append(np.atleast_1d(np.asarray(objective, float)))
@@ -73,15 +69,10 @@ def run(
                     "values and the scale of the data, or lower the learning rate."
                 )
             done, converged, now = done + len(traces[-1]), bool(converged), time.monotonic()
-            if control.progress and now - started > _QUIET_SECONDS:
-                bar.update(line, completed=done)
-                bar.start()
+            show(done)
             if control.checkpoint and gather(now - saved >= CHECKPOINT_SECONDS)[0]:
                 _save(control, Run(carry, np.concatenate(traces), converged))
                 saved = now
-    finally:
-        if bar.live.is_started:
-            bar.stop()
     return Run(jax.device_get(carry), np.concatenate(traces), converged)
 
 

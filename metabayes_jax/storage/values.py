@@ -13,6 +13,7 @@ import pandas as pd
 from ..baselines.encoders import EncoderState
 from ..baselines.maml import Initialisation
 from ..data.encoding import Encoding
+from ..data.interactions import Interaction
 from ..distributions.box_cox import BoxCox
 from ..methods.prototypes import PrototypePrior
 from ..priors.gaussian import Effects, GaussianPrior, Gaussians, WrittenPrior
@@ -26,7 +27,7 @@ _RECORDS: dict[str, Any] = {
     kind.__name__: kind
     for kind in (
         *(Gaussians, GaussianPrior, WrittenPrior, GridPrior, PlacedAxes, PrototypePrior),
-        *(Effects, Initialisation, EncoderState, Encoding),
+        *(Effects, Initialisation, EncoderState, Encoding, Interaction),
         *(ProcessPrior, Basis, SharedWeights, Levels, BoxCox, TaskMeans),
     )
 }

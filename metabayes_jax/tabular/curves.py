@@ -32,7 +32,7 @@ class Curves(TableModel):
         groups: Columns of labels crossed with tasks. Each level has one shrunk effect.
         season: A period, or several, in the units of time. For dates, days or a `Timedelta`.
         transform: `"auto"` learns a Box-Cox power if the target is positive; `"log"`; or None.
-        family, trials, offset: As for `Regression`.
+        family, trials, offset, se, weights, censored, reference: As for `Regression`.
     """
 
     _: KW_ONLY
@@ -50,6 +50,11 @@ class Curves(TableModel):
             raise ModelError(f"Family {self.family!r} has a link of its own. Drop transform='log'.")
         if self.transform == "log" and self.offset is not None:
             raise ModelError("transform='log' takes no offset. Divide the target by its exposure.")
+        if self.transform == "log" and {self.se, self.censored} != {None}:
+            raise ModelError(
+                "transform='log' takes no se= or censored=. For a censored target use "
+                "family='lognormal'; give standard errors for a target that is already logged."
+            )
         given = self.season if pd.api.types.is_list_like(self.season) else [self.season]
         periods = [_days(period) for period in given if period is not None]
         for period in periods:

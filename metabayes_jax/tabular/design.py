@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -14,18 +16,29 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 
-from ..data.encoding import Encoding, binary_levels, has_time_zone, kind_of, learn_encoding
+from ..data.encoding import (
+    Encoding,
+    binary_levels,
+    has_time_zone,
+    kind_of,
+    learn_encoding,
+    ordered_levels,
+)
+from ..data.interactions import Interaction, factor_names
 from ..data.screening import no_events, redundant_columns, separation
 from ..data.table import Table
-from ..data.tasks import Ragged, Rows
-from ..distributions import corrected
+from ..data.tasks import CENSORED, WEIGHTS, Ragged, Rows
+from ..distributions import censored_log_density, corrected
 from ..errors import DataError, ModelError, listing
 from ..kernels.axes import namespace
 from ..model.program import Program, Traits, Values
 from ..model.protocol import Raw, Schema
 from ..model.terms import Terms
 from ..runtime.devices import mean_and_sd, total
-from .families import FAMILIES, Family, Predictor
+from .families import FAMILIES, GAPS, Family, Predictor
+from .observation import SIDES, read_censoring, read_positive
+
+Term = Encoding | Interaction
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,18 +50,33 @@ class Design(Schema):
         zoned: Whether each column of dates had a time zone. Older files do not say.
     """
 
-    features: list[Encoding]
-    shared: list[Encoding]
+    features: list[Term]
+    shared: list[Term]
     target: Encoding
     offset_centre: float
     zoned: dict[Any, bool]
 
     @classmethod
     def learn(cls, model: Any, table: Table) -> Design:
-        features, shared = (
-            [learn_encoding(table, name, name in model.categorical) for name in names]
-            for names in (model.features, model.shared)
-        )
+        reference = model.reference or {}
+
+        def referenced(e: Encoding) -> Encoding:
+            return e.with_reference(reference[e.name]) if e.name in reference else e
+
+        columns = {
+            name: referenced(learn_encoding(table, name, name in model.categorical))
+            for name in model.input_columns(table)
+        }
+        factors = {k: factor_names(k, table.source) for k in (*model.features, *model.shared)}
+        listed = {*map(frozenset, factors.values())}
+
+        def term(name: Any) -> Term:
+            parts = [columns[k] for k in factors[name]]
+            return (
+                columns[name] if name in columns else Interaction.learn(table, name, parts, listed)
+            )
+
+        features, shared = ([*map(term, names)] for names in (model.features, model.shared))
         target = Encoding(model.target, "number", [0.0])
         offset = None if model.offset is None else table.numbers(model.offset)
         offset_centre = 0.0 if offset is None else mean_and_sd(offset)[0]
@@ -56,30 +84,36 @@ class Design(Schema):
         if family.binary:
             if labelled or kind_of(table.column(model.target)) == "category":
                 target = target._replace(kind="category", levels=binary_levels(table, model.target))
+            elif model.target in reference:
+                raise ModelError(f"For a reference level, list {model.target!r} in categorical.")
+            target = referenced(target)
+        elif family.ordered:
+            target = target._replace(kind="category", levels=ordered_levels(table, model.target))
         elif labelled:
-            raise ModelError("A categorical target needs family='bernoulli'.")
+            raise ModelError("A categorical target needs family='bernoulli' or 'ordinal'.")
         elif family.link == "identity":
             y = target.read(table)
             centre, scale = mean_and_sd(y if offset is None else y - offset)
+            if model.se is not None:  # estimates may agree far better than their errors promise
+                scale = max(scale, mean_and_sd(read_positive(table, model.se, "standard error"))[0])
             target = target._replace(centres=[centre], scale=scale or abs(centre) or 1.0)
         elif family.link == "log":
             half_an_event = 0.5 / total(np.array(len(table)))
             centre = np.log(max(mean_and_sd(target.read(table))[0], 0) or half_an_event)
             target = target._replace(centres=[centre])
         zoned = {
-            e.name: bool(has_time_zone(table, e.name))
-            for e in features + shared
-            if e.kind == "date"
+            e.name: bool(has_time_zone(table, e.name)) for e in columns.values() if e.kind == "date"
         }
         return cls(model, features, shared, target, offset_centre, zoned)
 
     @property
     def sources(self) -> dict[str, list[Any]]:
         model = self.model
-        optional = {"offset": model.offset, "trials": model.trials}
+        optional = {"offset": model.offset, "trials": model.trials, "se": model.se}
+        optional |= {WEIGHTS: model.weights, CENSORED: model.censored}
         return {
-            "features": [e.name for e in self.features],
-            "shared": [e.name for e in self.shared],
+            "features": [e.name for e in _factors(self.features)],
+            "shared": [e.name for e in _factors(self.shared)],
             **{argument: [name] for argument, name in optional.items() if name is not None},
             "y": [model.target],
         }
@@ -89,8 +123,16 @@ class Design(Schema):
         return FAMILIES[self.model.family]
 
     @property
+    def _inputs(self) -> list[Encoding]:
+        return _factors([*self.features, *self.shared])
+
+    @property
+    def noise(self) -> str:
+        return self.model.noise
+
+    @property
     def encodings(self) -> dict[Any, Encoding]:
-        return {e.name: e for e in (*self.features, *self.shared, self.target)}
+        return {e.name: e for e in (*self._inputs, self.target)}
 
     @property
     def terms(self) -> Terms | None:
@@ -99,10 +141,25 @@ class Design(Schema):
     def program(self) -> Program:
         raw = {name: np.zeros(1) for names in self.sources.values() for name in names}
         shapes = tuple((name, values.shape[1:]) for name, values in self.encode(raw).items())
-        predictor = Predictor(self.family, self.model.noise, tuple(self.model.hidden))
-        return _program(predictor, shapes, self.terms, bool(jax.enable_x64.value))
+        classes = len(self.target.levels or ()) if self.family.ordered else None
+        predictor = Predictor(self.family, self.noise, tuple(self.model.hidden), classes=classes)
+        scores = None if classes is None else tuple(np.array(self.scores()).tolist())
+        traits = Traits(
+            bool(predictor.hidden),
+            generalised_linear=True,
+            standardised=True,
+            terms=self.terms,
+            scores=scores,
+        )
+        return _program(predictor, shapes, traits, bool(jax.enable_x64.value))
 
     def read(self, table: Table, name: Hashable) -> np.ndarray:
+        if name == self.model.censored:
+            return read_censoring(table, name)
+        if name == self.model.weights:
+            return read_positive(table, name, "weight")
+        if name == self.model.se:
+            return read_positive(table, name, "standard error")
         if name == self.target.name and (unseen := self.target.unseen(table)):
             raise DataError(f"The data have {unseen}.")
         if name in self.zoned and has_time_zone(table, name) == (not self.zoned[name]):
@@ -114,8 +171,21 @@ class Design(Schema):
         return self.encodings.get(name, Encoding(name, "number", [])).read(table)
 
     def kind(self, name: Hashable) -> tuple[str, list[Any]]:
+        if name == self.model.censored:
+            return "category", list(SIDES)
         found = self.encodings.get(name)
         return super().kind(name) if found is None else (found.kind, found.levels or [])
+
+    def defaults(self, noise: bool) -> dict[Hashable, float]:
+        model = self.model
+        found = {model.weights: 1.0, model.censored: SIDES["none"]}
+        found |= {} if noise else {model.se: self.target.scale, model.trials: 1.0}
+        return {name: value for name, value in found.items() if name is not None}
+
+    def per_unit(self, rows: Rows) -> Rows:
+        levels = {"trials": 1.0, "offset": self._link_centre - self.offset_centre}
+        names = rows.columns.keys() & {"trials", *["offset"] * (self.family.link == "log")}
+        return Rows(rows.columns | {k: 0 * rows.columns[k] + levels[k] for k in names}, rows.seen)
 
     def is_continuous(self, name: Hashable, values: pd.Series) -> bool:
         return name != self.model.trials and super().is_continuous(name, values)
@@ -137,9 +207,10 @@ class Design(Schema):
 
     def _in_user_units(self, program: Program, sample: Any, /, **columns: Any) -> None:
         values, target, raw = sample(), self.model.target, dict[Any, Any]()
+        defaults = self.defaults(True) if columns.get(target) is None else {}
         for name in (name for names in self.sources.values() for name in names):
             if (column := columns.get(name)) is None:
-                if name != target:
+                if name != target and name not in defaults:
                     raise DataError(f"Pass the column {name!r} to the model, by name.")
             elif isinstance(column, jax.Array):
                 raw[name] = column
@@ -148,8 +219,10 @@ class Design(Schema):
                 if np.isnan(raw[name]).any():
                     raise DataError(f"Drop the rows with {self.cause(table, [name])} first.")
         observed, n = raw.get(target), max((len(column) for column in raw.values()), default=1)
-        encoded = jax.tree.map(jnp.asarray, self.encode({target: np.zeros(n)} | raw))
-        fn = corrected(program.distributions(values, encoded)["y"]).expand([n])
+        absent = {name: np.full(n, value) for name, value in (defaults | {target: 0.0}).items()}
+        encoded = jax.tree.map(jnp.asarray, self.encode(absent | raw))
+        plain = corrected(program.distributions(values, encoded)["y"])
+        fn, weights = plain.expand([n]), encoded.get(WEIGHTS)
         if self.family.link == "identity":
             fn = dist.TransformedDistribution(fn, dist.transforms.AffineTransform(*self.units()))
         elif observed is not None and program.analysis.discrete:
@@ -158,18 +231,25 @@ class Design(Schema):
         for name, value in self.report(values).items():
             if name not in shared:
                 numpyro.deterministic(name, value)
-        numpyro.sample(str(target), fn, obs=observed)
+        with ExitStack() as stack:
+            if observed is not None and weights is not None:
+                stack.enter_context(numpyro.handlers.scale(scale=weights))
+            if observed is not None and (side := encoded.get(CENSORED)) is not None:
+                tails = censored_log_density(plain, encoded["y"], side != 0, side)
+                numpyro.factor(f"{target} censored", tails)
+                fn = fn.mask(side == 0)
+            numpyro.sample(str(target), fn, obs=observed)
 
     def unseen(self, table: Table) -> list[str]:
-        return [found for e in (*self.features, *self.shared) if (found := e.unseen(table))]
+        return [found for e in self._inputs if (found := e.unseen(table))]
 
     def numeric_features(self, targets: Collection[Hashable]) -> list[Any]:
-        return [e.name for e in (*self.features, *self.shared) if e.levels is None]
+        return [e.name for e in self._inputs if e.levels is None]
 
-    def encoded_column(self, columns: dict[str, Any], name: Hashable) -> np.ndarray:
+    def encoded_column(self, columns: dict[str, Any], name: Hashable) -> np.ndarray | None:
         argument = "features" if name in self.model.features else "shared"
         names = [e.name for e in getattr(self, argument) for _ in e.terms]
-        return columns[argument][:, names.index(name)]
+        return columns[argument][:, names.index(name)] if name in names else None
 
     def problems(self, program: Program, rows: Rows) -> Iterator[str]:
         # A network is not linear in its inputs, so they may depend on each other.
@@ -179,6 +259,11 @@ class Design(Schema):
         blocks = [rows.columns[argument] for argument in arguments]
         names = [term for k in arguments for term, _, _ in coefficient_terms(getattr(self, k))]
         yield from redundant_columns(blocks, names)
+        if CENSORED in rows.columns and not total(rows.density_weights.sum()):
+            yield (
+                f"Every row is censored, so the data bound {self.model.target!r} but hardly show "
+                f"its level or its noise. Check column {self.model.censored!r}."
+            )
         if not program.analysis.discrete:
             return
         y, classes = rows.columns["y"], self.classes()
@@ -187,7 +272,7 @@ class Design(Schema):
             yield no_events(self.model.target, repr(classes[0]) if classes else "0")
         elif not total(others.sum()):
             yield no_events(
-                self.model.target, repr(classes[1]) if classes else "equal to its trials"
+                self.model.target, repr(classes[-1]) if classes else "equal to its trials"
             )
         elif blocks:
             yield from separation(self.model.target, events, others, np.hstack(blocks), names)
@@ -195,7 +280,7 @@ class Design(Schema):
     def encode(self, raw: Raw) -> dict[str, Any]:
         model, xp, encoded = self.model, namespace(raw.values()), {}
         for argument, encodings in (("features", self.features), ("shared", self.shared)):
-            if terms := [term for e in encodings for term in e.standardise(raw[e.name])]:
+            if terms := [term for e in encodings for term in e.design(raw)]:
                 encoded[argument] = xp.stack(terms, axis=-1).astype(float, copy=False)
         shift, scale = self.units()
         encoded["y"] = (raw[model.target] - shift) / scale
@@ -204,6 +289,12 @@ class Design(Schema):
             encoded["offset"] = (offset - self.offset_centre) / scale + self._link_centre
         if model.trials is not None:
             encoded["trials"] = raw[model.trials].astype(float)
+        for argument, name, unit in (
+            ("se", model.se, scale),
+            (WEIGHTS, model.weights, 1.0),
+            (CENSORED, model.censored, 1.0),
+        ):
+            encoded |= {} if name is None else {argument: raw[name] / unit}
         return encoded
 
     @property
@@ -219,6 +310,13 @@ class Design(Schema):
     def classes(self) -> list[Any] | None:
         return self.target.levels
 
+    def scores(self) -> np.ndarray | None:
+        """Ratings that are numbers stand for themselves, and labels for their rank from 1."""
+        if not self.family.ordered or (levels := self.target.levels) is None:
+            return None
+        numbers = not any(isinstance(level, str) for level in levels) and levels == sorted(levels)
+        return np.array(levels if numbers else range(1, len(levels) + 1), float)
+
     def outside(self, program: Program, rows: Rows) -> dict[str, tuple[np.ndarray, str]]:
         if self.family.contains is None:
             return {}
@@ -228,7 +326,9 @@ class Design(Schema):
         return {"y": (~inside, f"family {self.model.family!r} needs {self.family.support}{limit}")}
 
     def _upper_bound(self, rows: Rows) -> Any:
-        return 1 if self.family.binary else rows.columns.get("trials", np.inf)
+        if self.family.binary or self.family.ordered:
+            return len(self.target.levels or (0, 1)) - 1
+        return rows.columns.get("trials", np.inf)
 
     def report(self, values: dict[str, Any]) -> dict[str, Any]:
         scale, values, named = self.target.scale, dict(values), {}
@@ -245,22 +345,35 @@ class Design(Schema):
                     intercept = intercept - named[term] * centre
         if "noise" in values:
             named["noise"] = scale * values.pop("noise")
+        if GAPS in values:
+            cutpoints = values.pop(GAPS).cumsum(axis=-1)
+            named |= {name: cutpoints[..., i] for i, name in enumerate(self._cutpoints)}
         return {"intercept": intercept, **named, **values}
 
-    def reported(self, encodings: Sequence[Encoding]) -> list[tuple[str, float, float]]:
+    @property
+    def _cutpoints(self) -> list[str]:
+        """The names of those after the first, which is 0."""
+        pairs = itertools.pairwise((self.target.levels or [])[1:])
+        return [f"cutpoint({below}|{above})" for below, above in pairs]
+
+    def reported(self, encodings: Sequence[Term]) -> list[tuple[str, float, float]]:
         """Each term, how far its centre lies from where the intercept is reported, and its unit."""
         return coefficient_terms(encodings)
 
     def shared_names(self, params: Iterable[str]) -> list[str]:
-        terms = [term for term, _, _ in coefficient_terms(self.shared)]
-        return [name for site in params for name in (terms if site == "shared" else [site])]
+        names = {"shared": [term for term, _, _ in coefficient_terms(self.shared)]}
+        names[GAPS] = self._cutpoints
+        return [name for site in params for name in names.get(site, [site])]
 
 
-def coefficient_terms(encodings: Sequence[Encoding]) -> list[tuple[str, float, float]]:
+def _factors(terms: Sequence[Term]) -> list[Encoding]:
+    return [*{e.name: e for term in terms for e in term.factors}.values()]
+
+
+def coefficient_terms(encodings: Sequence[Term]) -> list[tuple[str, float, float]]:
     return [(term, centre, e.scale) for e in encodings for term, centre in zip(e.terms, e.centres)]
 
 
 @lru_cache(maxsize=64)
-def _program(predictor: Predictor, shapes: Any, terms: Terms | None, x64: bool) -> Program:
-    traits = Traits(bool(predictor.hidden), generalised_linear=True, standardised=True, terms=terms)
+def _program(predictor: Predictor, shapes: Any, traits: Traits, x64: bool) -> Program:
     return Program(predictor, dict(shapes), traits=traits)

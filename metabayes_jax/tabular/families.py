@@ -15,22 +15,34 @@ from numpyro.distributions import constraints
 
 from ..model.sites import tracing
 
+GAPS = "gaps between cutpoints"
+
 
 def _whole_numbers(y: np.ndarray, upper: Any) -> np.ndarray:
     return (y >= 0) & (y <= upper) & (y % 1 == 0) & (np.floor(upper) == upper)
+
+
+def _positive(y: np.ndarray, upper: Any) -> np.ndarray:
+    return y > 0
+
+
+def _share(y: np.ndarray, upper: Any) -> np.ndarray:
+    return (y > 0) & (y < 1)
 
 
 class Family(NamedTuple):
     """A distribution for the target, given the linear predictor.
 
     Attributes:
-        distribution: Takes the predictor, a function that gives the noise scale, and the trials.
-            It may declare params of its own.
+        distribution: Takes the predictor, a function that gives the noise scale, and the trials
+            or the number of ordered classes. It may declare params of its own.
         link: `identity`, `log` or `logit`. It decides how the target is standardised.
         support: The values that the target may take, in words.
         contains: Which targets are such values, given their upper bound: the trials, or infinity.
         binary: Whether the target is one of two classes, which may be labels.
         trials: Whether it needs a column of trials.
+        ordered: Whether the target is one of several classes that have an order.
+        errors: `normal` or `student_t`, if the target or its log is the predictor plus such noise.
     """
 
     distribution: Callable[[Any, Callable[[], Any], Any], dist.Distribution]
@@ -39,6 +51,8 @@ class Family(NamedTuple):
     contains: Callable[[np.ndarray, Any], np.ndarray] | None = None
     binary: bool = False
     trials: bool = False
+    ordered: bool = False
+    errors: str | None = None
 
     @property
     def builtin(self) -> bool:
@@ -47,7 +61,7 @@ class Family(NamedTuple):
     @property
     def discrete(self) -> bool:
         with tracing():
-            return self.distribution(0.0, lambda: 1.0, 1).support.is_discrete
+            return self.distribution(0.0, lambda: 1.0, 2).support.is_discrete
 
 
 def _normal(predictor: Any, noise: Any, trials: Any) -> dist.Distribution:
@@ -77,13 +91,64 @@ def _negative_binomial(predictor: Any, noise: Any, trials: Any) -> dist.Distribu
     return dist.NegativeBinomial2(jnp.exp(predictor), concentration)
 
 
+def _lognormal(predictor: Any, noise: Any, trials: Any) -> dist.Distribution:
+    return dist.LogNormal(predictor, noise())
+
+
+def _gamma(predictor: Any, noise: Any, trials: Any) -> dist.Distribution:
+    shape = numpyro.param("shape", 5.0, constraint=constraints.positive)
+    return dist.Gamma(shape, shape * jnp.exp(-predictor))
+
+
+def _beta(predictor: Any, noise: Any, trials: Any) -> dist.Distribution:
+    precision = numpyro.param("precision", 10.0, constraint=constraints.positive)
+    return dist.Beta(precision * jax.nn.sigmoid(predictor), precision * jax.nn.sigmoid(-predictor))
+
+
+def _ordinal(predictor: Any, noise: Any, classes: int) -> dist.Distribution:
+    """The cumulative logit model. The first cutpoint is 0, since tasks have an intercept."""
+    gaps = jnp.zeros(0)
+    if classes > 2:
+        start = np.full(classes - 2, 4 / classes)
+        gaps = numpyro.param(GAPS, start, constraint=constraints.positive)
+    above = jnp.asarray(predictor)[..., None] - jnp.pad(jnp.cumsum(gaps), (1, 0))
+    # sigmoid(a) - sigmoid(b) = sigmoid(a) sigmoid(-b) (1 - exp(b - a)), which does not cancel.
+    edges = [(0, 0)] * (above.ndim - 1)
+    logits = jnp.pad(jax.nn.log_sigmoid(above), [*edges, (1, 0)])
+    logits += jnp.pad(jax.nn.log_sigmoid(-above), [*edges, (0, 1)])
+    return dist.Categorical(logits=logits + jnp.pad(jnp.log(-jnp.expm1(-gaps)), 1))
+
+
+def _zero_inflated(counts: dist.Distribution) -> dist.Distribution:
+    share = numpyro.param("zero_share", 0.2, constraint=constraints.unit_interval)
+    return dist.ZeroInflatedDistribution(counts, gate=share)
+
+
+def _zero_inflated_poisson(predictor: Any, noise: Any, trials: Any) -> dist.Distribution:
+    return _zero_inflated(_poisson(predictor, noise, trials))
+
+
+def _zero_inflated_negative_binomial(predictor: Any, noise: Any, trials: Any) -> dist.Distribution:
+    return _zero_inflated(_negative_binomial(predictor, noise, trials))
+
+
+_COUNTS = ("log", "whole numbers from 0", _whole_numbers)
+_POSITIVE = ("log", "positive numbers (for a zero, give a limit and use censored=)", _positive)
+_SHARES = "shares strictly between 0 and 1 (divide percentages by 100; censor a 0 or 1 at a limit)"
+
 FAMILIES = {
-    "normal": Family(_normal, "identity"),
-    "student_t": Family(_student_t, "identity"),
+    "normal": Family(_normal, "identity", errors="normal"),
+    "student_t": Family(_student_t, "identity", errors="student_t"),
     "bernoulli": Family(_bernoulli, "logit", "0 or 1", _whole_numbers, binary=True),
     "binomial": Family(_binomial, "logit", "whole numbers", _whole_numbers, trials=True),
-    "poisson": Family(_poisson, "log", "whole numbers from 0", _whole_numbers),
-    "negative_binomial": Family(_negative_binomial, "log", "whole numbers from 0", _whole_numbers),
+    "poisson": Family(_poisson, *_COUNTS),
+    "negative_binomial": Family(_negative_binomial, *_COUNTS),
+    "zero_inflated_poisson": Family(_zero_inflated_poisson, *_COUNTS),
+    "zero_inflated_negative_binomial": Family(_zero_inflated_negative_binomial, *_COUNTS),
+    "lognormal": Family(_lognormal, *_POSITIVE, errors="normal"),
+    "gamma": Family(_gamma, *_POSITIVE),
+    "beta": Family(_beta, "logit", _SHARES, _share),
+    "ordinal": Family(_ordinal, "logit", ordered=True),
 }
 
 
@@ -96,6 +161,7 @@ class Predictor:
     hidden: tuple[int, ...] = ()
     prior_scale: float = 1.0
     site: str = "y"
+    classes: int | None = None
 
     def __call__(
         self,
@@ -104,6 +170,7 @@ class Predictor:
         offset: Any = None,
         trials: Any = None,
         y: Any = None,
+        se: Any = None,
         **_: Any,  # the columns of the parts that `Terms` describes
     ) -> None:
         predictor = numpyro.sample("intercept", dist.Normal(0.0, 2.0 * self.prior_scale))
@@ -115,9 +182,9 @@ class Predictor:
             predictor += shared @ numpyro.param("shared", np.zeros(shared.shape[-1]))
         if offset is not None:
             predictor += offset
-        numpyro.sample(
-            self.site, self.family.distribution(predictor, cache(self._noise), trials), obs=y
-        )
+        noise = cache(self._noise) if se is None else lambda: se
+        fn = self.family.distribution(predictor, noise, self.classes or trials)
+        numpyro.sample(self.site, fn, obs=y)
 
     def _noise(self) -> Any:
         if self.noise == "task":

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
 
 from ..data.encoding import kind_of
+from ..data.interactions import factor_names
 from ..data.table import Table
 from ..errors import ModelError, listing, require_choice
 from ..model.protocol import Model, Required, Schema
 from ..model.terms import Roles
 from .design import Design
-from .families import FAMILIES
+from .families import FAMILIES, Family
 from .panel import Panel
 
 _RESERVED = ("intercept", "noise", "df", "concentration")
-_SINCE_VERSION_2 = {"groups": (), "nugget": True}  # older files do not have these options
+# Older files do not have these options.
+_SINCE_VERSION_2: dict[str, Any] = {"groups": (), "nugget": True}
+_SINCE_VERSION_2 |= dict.fromkeys(("se", "weights", "censored", "reference"))
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,10 @@ class TableModel(Model):
     family: str = "normal"
     trials: Any = None
     offset: Any = None
+    se: Any = None
+    weights: Any = None
+    censored: Any = None
+    reference: Mapping[Any, Any] | None = field(default=None, hash=False)
     curves: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -47,6 +54,31 @@ class TableModel(Model):
         if FAMILIES[self.family].trials != (self.trials is not None):
             name = self.family if self.trials is None else "binomial"
             raise ModelError(f"family={name!r} and trials= go together: give both or neither.")
+        self._check_observation(FAMILIES[self.family])
+        if not isinstance(self.reference, Mapping | None):
+            raise ModelError(f"reference must be {{'column': 'level'}}, not {self.reference!r}.")
+        object.__setattr__(self, "reference", dict(self.reference or {}) or None)
+
+    def _check_observation(self, family: Family) -> None:
+        used = [self.target, *self.features, *self.shared, *self.groups, self.trials, self.offset]
+        for option in ("se", "weights", "censored"):
+            if not isinstance(name := getattr(self, option), Hashable):
+                raise ModelError(f"{option} must be the name of a column, not its values.")
+            if name is not None and name in used:
+                raise ModelError(f"{name!r} is the column of {option}=. For another use, copy it.")
+            used.append(name)
+        if self.se is not None and not (family.errors and family.link == "identity"):
+            raise ModelError(
+                f"se= is for the normal and student_t families, not {self.family!r}. Give "
+                "estimates and standard errors on a scale such as the log."
+            )
+        if self.censored is not None and (family.binary or family.ordered):
+            raise ModelError(f"A target of family {self.family!r} is a class: it has no censoring.")
+
+    def input_columns(self, table: Table) -> list[Any]:
+        """Those that the features and shared terms are made from."""
+        terms = (*self.features, *self.shared)
+        return [*dict.fromkeys(k for term in terms for k in factor_names(term, table.source))]
 
     def _as_tuples(self, *options: str) -> None:
         for option in options:
@@ -74,10 +106,18 @@ class TableModel(Model):
         if columns:
             raise ModelError(f"{name} names its own columns, so columns= does not apply.")
         self._require_distinct(roles.attributes)
-        used = [self.target, *self.features, *self.shared, *self.groups, *roles.attributes]
+        if self.target in (inputs := self.input_columns(table)):
+            raise ModelError(f"The target {self.target!r} cannot be part of an interaction.")
+        used = [self.target, *inputs, *self.groups, *roles.attributes]
         if stray := [name for name in self.categorical if name not in used]:
             raise ModelError(
                 f"categorical names {listing(stray)}; add it to features, shared or attributes."
+            )
+        contrasted = [*inputs, *[self.target] * FAMILIES[self.family].binary]
+        if stray := [name for name in self.reference or () if name not in contrasted]:
+            raise ModelError(
+                f"reference names {listing(stray)}, but only features, shared columns and a "
+                "binary target have a reference level."
             )
         if roles.time in (self.target, *self.categorical, *self.groups, *roles.attributes):
             raise ModelError(
@@ -109,14 +149,15 @@ class TableModel(Model):
     def required_columns(
         self, table: Table, columns: Mapping[str, Any] | None, roles: Roles, target: str | None
     ) -> Required:
-        optional = [name for name in (self.trials, self.offset) if name is not None]
-        features = [*self.features, *self.shared, *self.groups, *optional, *roles.attributes]
+        optional = [k for k in (self.trials, self.offset, self.se, self.weights) if k is not None]
+        features = [*self.input_columns(table), *self.groups, *optional, *roles.attributes]
         family = FAMILIES[self.family]
-        support = None if family.binary else "count" if family.discrete else "real"
-        return Required([self.target], features, False, support)
+        plain = not (family.binary or family.ordered) and self.censored is None
+        support = "count" if family.discrete else "real"
+        return Required([self.target], features, False, support if plain else None)
 
     def category_columns(self, table: Table) -> list[Hashable]:
-        inputs = (*self.features, *self.shared)
+        inputs = self.input_columns(table)
         return [
             k for k in inputs if k in self.categorical or kind_of(table.column(k)) == "category"
         ]

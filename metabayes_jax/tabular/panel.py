@@ -20,12 +20,12 @@ from ..model.program import Program
 from ..model.protocol import Raw
 from ..model.terms import DENSE_LEVELS, Label, Roles, Terms
 from ..runtime.devices import gather, gather_plain, mean_and_sd, total
-from .design import Design, coefficient_terms
+from .design import Design, Term, coefficient_terms
 from .families import FAMILIES
 
 MAX_LABEL_LEVELS = 100_000
 _HARMONICS, _SHARING = 10, 3
-_NO_DISPERSION = ("poisson", "binomial")
+_NO_DISPERSION = ("poisson", "zero_inflated_poisson", "binomial")
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,12 +70,16 @@ class Panel(Design):
             if e and e.kind == "date"
         }
         if model.curves and model.transform is not None:
+            # An interaction is a product in the columns' own units, and its main effects match it.
+            products = [e for e in (*design.features, *design.shared) if len(e.factors) > 1]
+            fixed = {roles.time, *(e.name for term in products for e in (term, *term.factors))}
+            parts: Any = design.features, design.shared, attributes
             fields["features"], fields["shared"], attributes = (
-                [e if e.name == roles.time else e.unskewed(table) for e in encodings]
-                for encodings in (design.features, design.shared, attributes)
+                [e if e.name in fixed else e.unskewed(table) for e in part] for part in parts
             )
         if transform := _transform(model, table):
             scale = abs(mean_and_sd(table.numbers(model.target))[0]) or 1.0
+            scale = scale if design.family.link == "identity" else 1.0
             fields["target"] = design.target._replace(centres=[0.0], scale=scale)
         fields |= {"time": time, "attributes": attributes, "groups": groups}
         return cls(model, **fields, transform=transform, harmonics=harmonics, periods=periods)
@@ -88,26 +92,34 @@ class Panel(Design):
         return Roles(self.time and self.time.name, tuple(e.name for e in self.attributes))
 
     @property
+    def noise(self) -> str:
+        """A censored likelihood is the program's own, which has no scale for each task here."""
+        return super().noise if self.model.censored is None else "shared"
+
+    @property
     def terms(self) -> Terms:
-        model, identity = self.model, self.family.link == "identity"
-        if identity and not self.family.builtin:
+        model, known = self.model, self.model.se is not None
+        errors = self.family.errors if model.censored is None else None
+        if self.family.link == "identity" and not self.family.builtin:
             raise ModelError(
                 f"Family {model.family!r} has an identity link, which time, attributes and groups "
                 "allow for normal and student_t only."
             )
+        overdispersed = model.curves and model.family in _NO_DISPERSION
         labels = [Label(len(e.levels or ()), e in self.attributes) for e in self._labels]
         return Terms(
             curves=model.curves,
             time=self.time is not None,
-            noise=model.family if identity else None,
-            scale_by_task=identity and model.noise == "task",
+            noise=errors,
+            scale_by_task=errors is not None and model.noise == "task" and not known,
             transform=self.transform,
-            nugget=model.nugget if identity else model.curves and model.family in _NO_DISPERSION,
+            nugget=model.nugget and not known if errors else overdispersed,
             features=len(coefficient_terms(self.features)),
             shared=len(coefficient_terms(self.shared)),
             attributes=len(self._numbers),
             labels=tuple(labels + [Label(len(self.periods), False)] * bool(self.periods)),
             harmonics=tuple(self.harmonics),
+            known_noise=known and errors is not None,
         )
 
     @property
@@ -183,7 +195,7 @@ class Panel(Design):
         return super().numeric_features(targets) + [e.name for e in self._numbers]
 
     def outside(self, program: Program, rows: Rows) -> dict[str, tuple[np.ndarray, str]]:
-        if self.transform == "log":
+        if self.model.transform == "log":
             return {"y": (rows.columns["y"] <= 0, "transform='log' needs positive numbers")}
         return super().outside(program, rows)
 
@@ -196,7 +208,7 @@ class Panel(Design):
                 named |= dict(zip(labels, np.moveaxis(found, -1, 0)))
         return named
 
-    def reported(self, encodings: Sequence[Encoding]) -> list[tuple[str, float, float]]:
+    def reported(self, encodings: Sequence[Term]) -> list[tuple[str, float, float]]:
         """A curve's linear part means nothing at the year 0, so it is given at the centre."""
         return [
             (k, at * (not self.model.curves), unit) for k, at, unit in super().reported(encodings)
@@ -253,9 +265,12 @@ class Panel(Design):
 
 
 def _transform(model: Any, table: Table) -> str | None:
+    family = FAMILIES[model.family]
+    if family.link != "identity":
+        return "log" if family.errors and model.censored is None else None
     if model.transform != "auto":
         return model.transform
-    if FAMILIES[model.family].link != "identity" or model.offset is not None:
+    if {model.offset, model.se, model.censored} != {None}:
         return None
     y = table.numbers(model.target)
     return None if total(np.sum(y <= 0)) or not mean_and_sd(y)[1] else "auto"

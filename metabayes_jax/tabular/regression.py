@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
+from ..data.interactions import factor_names
 from ..data.table import Table
 from ..errors import ModelError, require_choice, require_count
 from ..model.protocol import Model, Schema
@@ -22,7 +24,8 @@ class Regression(TableModel):
 
     Columns are scaled internally and results come back in their own units. Text, Boolean and
     `categorical` columns are categories, with the first sorted level as the reference. Dates
-    become elapsed days. With the `time=` of `fit`, a task's deviations are serially correlated.
+    become elapsed days. A term `"a:b"` is an interaction, unless a column has that name. With the
+    `time=` of `fit`, a task's deviations are serially correlated.
 
     Args:
         target: The column to predict.
@@ -30,11 +33,16 @@ class Regression(TableModel):
         shared: Columns with one coefficient for all tasks.
         categorical: Those features, shared columns and attributes whose numbers are only labels.
         groups: Columns of labels crossed with tasks. Each level has one shrunk effect.
-        family: `normal`, `student_t`, `bernoulli`, `binomial`, `poisson` or `negative_binomial`.
+        family: `normal`, `student_t`, `lognormal`, `gamma`, `beta`, `bernoulli`, `binomial`,
+            `ordinal`, `poisson`, `negative_binomial`, or `zero_inflated_` and one of those two.
         noise: Whether each `"task"` has a noise scale of its own, or one is `"shared"` as in
-            the classical mixed model. It matters for `normal` and `student_t`.
+            the classical mixed model. It matters for `normal`, `student_t` and `lognormal`.
         trials: The column with the number of trials, for `binomial`.
         offset: A column added to the linear predictor, such as log exposure.
+        se: A column of known standard errors, which are then the noise, as in a meta-analysis.
+        weights: A column of frequency weights: a row of weight 2 counts as two rows.
+        censored: A column of `left`, `right` or `none`. A censored row's target is its limit.
+        reference: The reference level of any category, as `{"column": "level"}`.
         hidden: Layer widths of a shared network that turns `features` into learned ones.
         nugget: With `time=`, whether there is white noise beside the serial correlation. False
             is a pure continuous-time AR(1), for the normal family.
@@ -55,20 +63,31 @@ class Regression(TableModel):
             require_count("Each hidden width", width)
         if not self.nugget and self.family != "normal":
             raise ModelError("nugget=False is for the normal family.")
+        if not self.nugget and {self.se, self.weights, self.censored} != {None}:
+            raise ModelError("nugget=False leaves no noise for se, weights or censored to act on.")
         if self.hidden and not self.features:
             raise ModelError("hidden= needs features to learn from.")
 
     def __call__(self, **columns: Any) -> None:
         """Run as a plain NumPyro model for one task: numeric columns, unscaled, vague priors."""
+        if FAMILIES[self.family].ordered or {self.weights, self.censored} != {None}:
+            raise ModelError(
+                "Ordinal, weighted and censored targets are read from a table, so this model "
+                "cannot run by itself. Fit it, and use prior.numpyro_model()."
+            )
 
-        def matrix(names: Sequence[Any]) -> Any:
-            return jnp.stack([jnp.asarray(columns[k], float) for k in names], -1) if names else None
+        def product(term: Any) -> Any:
+            return math.prod(jnp.asarray(columns[k], float) for k in factor_names(term, columns))
+
+        def matrix(terms: Sequence[Any]) -> Any:
+            return jnp.stack([*map(product, terms)], -1) if terms else None
 
         Predictor(FAMILIES[self.family], self.noise, tuple(self.hidden), 100.0, self.target)(
             features=matrix(self.features),
             shared=matrix(self.shared),
             offset=columns.get(self.offset),
             trials=columns.get(self.trials),
+            se=columns.get(self.se),
             y=columns.get(self.target),
         )
 
@@ -81,8 +100,9 @@ class Regression(TableModel):
 
     def classical(self, roles: Roles, *, mixed: bool) -> tuple[Model, Roles]:
         attributes = roles.attributes if mixed else ()
-        categorical = [k for k in self.categorical if k in attributes or k not in roles.attributes]
-        groups = self.groups if mixed else ()
-        categorical = [k for k in categorical if k not in self.groups]
+        groups, terms = self.groups if mixed else (), (*self.features, *self.shared)
+        factors = {name.strip() for term in terms for name in str(term).split(":")}
+        dropped = {*roles.attributes, *self.groups} - {*attributes} - factors
+        categorical = [k for k in self.categorical if k not in dropped]
         model = replace(self, noise="shared", nugget=True, groups=groups, categorical=categorical)
         return model, Roles(None, attributes)

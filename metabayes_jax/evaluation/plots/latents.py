@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ...api.prior import Posterior
+from ...data.frames import as_pandas
 from ...errors import ModelError, require_choice
 from .style import COLOURS, GREY, chosen, finish, layout, short
 
@@ -25,7 +26,7 @@ def prior(
         sites: Names from `posterior.summary()`; by default the first four.
         tasks: An id or a list of ids; by default up to 25, spread over the first site's range.
     """
-    found = posterior.summary(level=level)
+    found = as_pandas(posterior.summary(level=level))
     if found.empty:
         raise ModelError("The model has no latents to draw.")
     found.index = posterior.tasks.to_flat_index().repeat(len(found) // len(posterior.tasks))
@@ -36,7 +37,7 @@ def prior(
     ranked = found[found["site"] == sites[0]].sort_values("mean").index
     spread = np.unique(np.linspace(0, len(ranked) - 1, 25).round().astype(int))
     ids = ranked[spread] if tasks is None else chosen(tasks, ranked, 0)
-    before = posterior.prior.summary(level=level).set_index("site")
+    before = as_pandas(posterior.prior.summary(level=level)).set_index("site")
     size = (3.1 if len(sites) > 1 else 5, 1.4 + 0.17 * len(ids))
     figure, panels = layout(len(sites), size, share_y=True, across=4)
     legend: dict[str, Any] = {}

@@ -14,7 +14,7 @@ from ...data.encoding import as_timestamps
 from ...data.table import Table
 from ...errors import DataError, ModelError
 from ...predictive.learned import Learned
-from ...predictive.prediction import target_argument
+from ...predictive.rows import target_argument
 from .style import COLOURS, GREY, chosen, finish, layout, short, tidy_ticks
 
 _ID = "id of the task"  # a column of our own
@@ -43,11 +43,13 @@ class _Variables(NamedTuple):
         if argument not in program.targets:
             raise ModelError(f"This figure draws an observed target, and {target!r} is not one.")
         family = program.analysis.families[argument].__name__
-        if "Categorical" in family or program.arguments[argument].shape:
+        unordered = "Categorical" in family and schema.scores() is None
+        if unordered or program.arguments[argument].shape:
             raise ModelError("This figure draws a target that is one number in each row.")
         inputs = [c for k, cs in schema.sources.items() if k not in program.targets for c in cs]
         time, attributes, _ = schema.roles
-        varying = [k for k in dict.fromkeys([time, *inputs]) if k not in (None, *attributes)]
+        others = (None, *attributes, *schema.defaults(True))
+        varying = [k for k in dict.fromkeys([time, *inputs]) if k not in others]
         x = next(iter(varying), None) if x is None else x
         return cls(learned, x, schema.sources[argument][0], varying, "Bernoulli" in family)
 
@@ -65,7 +67,7 @@ class _Variables(NamedTuple):
         return pd.DataFrame(ids | columns)[table.owner >= 0]
 
     def observed(self, rows: pd.DataFrame) -> np.ndarray:
-        return self.learned.schema.read(Table.of(rows, self.learned.task), self.y)
+        return self.learned.schema.observed(Table.of(rows, self.learned.task), self.y)
 
     def is_ordered(self, at: pd.Series) -> bool:
         numeric = at.dtype.kind in "iufMm" and at.nunique() > 1

@@ -1,0 +1,136 @@
+"""What a prior and a posterior can both be asked about some rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..data.frames import like
+from ..data.table import Task
+from ..errors import require_count, require_level
+from ..predictive import decisions, draws, prediction
+from ..predictive.learned import Learned
+from ..predictive.prediction import Request
+from ..predictive.query import Query
+
+
+class Answers(ABC):
+    """`data` is a pandas, Polars or Arrow frame, or `Tasks`. A result is a frame of that kind."""
+
+    _learned: Learned
+
+    @abstractmethod
+    def _query(self, data: Any) -> Query: ...
+
+    def predict(
+        self,
+        data: Any,
+        *,
+        level: float | None = 0.9,
+        quantiles: Sequence[float] = (),
+        above: Any = None,
+        noise: bool = True,
+        target: Any = None,
+        seed: int = 0,
+    ) -> Any:
+        """Predict a new observation at each row of `data`, keeping its index and order.
+
+        The columns are the task, `n_rows` (the rows adapted on), `mean`, `median`, `sd`,
+        `lower`, `upper`, and `log_prob` if `data` has the target. A categorical target has a
+        `p_<class>` column for each class.
+
+        Args:
+            level: The probability between `lower` and `upper`. None skips those and the median.
+            quantiles: Probabilities such as 0.99, each of which adds a column such as `q0.99`.
+            above: A number or a column's name. It adds `p_above`, the chance of exceeding that.
+            noise: False describes the expected value, and not a new observation.
+            target: Which one to predict, if the model observes several; or a deterministic site.
+            seed: Matters only where a method or family must be sampled.
+        """
+        learned, request = self._learned, Request(level, quantiles, above, noise, target, seed)
+        with learned.computing():
+            found = prediction.predict(learned, query := self._query(data), request)
+        frame = _by_row(learned, query, {"n_rows": query.n_rows} | found)
+        return like(frame, data, {*learned.task_names} - {"n_rows", *found})
+
+    def sample_predictive(
+        self, data: Any, n: int, seed: int = 0, *, target: Any = None
+    ) -> np.ndarray:
+        """Draws led by (draw, row). They are joint within a task, so they can be summed."""
+        require_count("n", n)
+        with self._learned.computing():
+            return draws.sample_predictive(self._learned, self._query(data), n, target, seed)
+
+    def compare(
+        self,
+        data: Any,
+        *,
+        by: Task | None = None,
+        best: str = "max",
+        level: float = 0.9,
+        target: Any = None,
+        seed: int = 0,
+    ) -> Any:
+        """Rank the rows of `data` by their expected values, keeping its index and order.
+
+        The columns are the task, `by`, the expected value's `mean`, `lower` and `upper`; `p_best`,
+        the chance that it is the best; `rank`, by the mean and from 1; and `expected_loss`, how far
+        it is expected to fall short of the best. The last two of these rest on joint draws.
+
+        Args:
+            by: A column, or a list of them. Rows are compared within each of its values.
+            best: Whether the best is the `max` or the `min`.
+        """
+        require_level(level)
+        learned, request = self._learned, Request(level, noise=False, target=target, seed=seed)
+        with learned.computing():
+            found = decisions.compare(learned, query := self._query(data), by, best, request)
+        names = [by] if isinstance(by, Hashable) else list(by)
+        copied = [k for k in names if k in query.table and k not in (*learned.task_names, *found)]
+        frame = _by_row(learned, query, {k: query.table.column(k).array for k in copied} | found)
+        return like(frame, data, {*learned.task_names, *copied} - {*found})
+
+    def suggest(
+        self, candidates: Any, *, n: int = 1, goal: str = "learn", target: Any = None, seed: int = 0
+    ) -> Any:
+        """The `n` rows of `candidates` to measure next in each task, with two further columns.
+
+        `order` counts from 1, and `gain` is what a row is expected to add to those before it.
+
+        Args:
+            goal: `learn` chooses the rows that say most about all the task's candidates; the gain
+                is in nats. `max` and `min` seek the best row, by expected improvement on the best
+                that has been measured; the gain is in the target's units.
+        """
+        learned = self._learned
+        with learned.computing():
+            query = self._query(candidates)
+            rows, found = decisions.suggest(learned, query, n, goal, target, seed)
+        if not isinstance(source := query.table.source, pd.DataFrame):
+            source = _by_row(learned, query, {k: [*v] for k, v in source.items()})
+        found = {f"suggested_{k}" if k in source else k: values for k, values in found.items()}
+        return like(source.iloc[rows].assign(**found), candidates, source, rows)
+
+
+def _by_row(learned: Learned, query: Query, columns: dict[Any, Any]) -> pd.DataFrame:
+    table = query.table
+    frame = pd.DataFrame(columns, index=table.index)
+    if not isinstance(table.source, pd.DataFrame):
+        return led_by_task(frame, learned.labelled(table.ids)[table.owner].to_frame())
+    indexed = {*table.index.names} - {None} if learned.task is not None else set()
+    named = {
+        name: table.column(name) if name in table else table.index.get_level_values(name)
+        for name in learned.task_names
+        if name in table or name in indexed
+    }
+    return led_by_task(frame, named)
+
+
+def led_by_task(frame: pd.DataFrame, columns: Any) -> pd.DataFrame:
+    for place, (name, ids) in enumerate(columns.items()):
+        # Tasks are often called sites, as a summary's latents are.
+        other = "task" if len([*columns]) == 1 else f"task_{name}"
+        frame.insert(place, other if name in frame else name, ids.array)
+    return frame

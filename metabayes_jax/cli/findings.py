@@ -1,0 +1,66 @@
+"""What a report leads with: how well a new task is predicted, and each effect, in users' units."""
+
+from typing import Any
+
+import numpy as np
+
+from ..api.prior import Prior, learned_of
+from ..errors import count
+from ..evaluation import Evaluation
+from ..tabular.design import Design
+from .writing import figure
+
+_MOST_EFFECTS = 6
+
+
+def precision(result: Evaluation, shots: int, task: Any, target: Any) -> str:
+    ours = result[result["shots"] == shots].iloc[0]
+    given = f"From {count(shots, 'row')} of a new {task}"
+    if "accuracy" in result:
+        return f"{given}, {target} is predicted correctly {ours['accuracy']:.0%} of the time."
+    return (
+        f"{given}, {target} is predicted with a typical error of {figure(ours['rmse'], 3)}. Its "
+        f"{100 * result.level:g}% intervals are {figure(ours['width'], 3)} wide."
+    )
+
+
+def effects(prior: Prior, level: float) -> list[str]:
+    """A sentence for each coefficient of a `Regression`, or for its mean if it has none."""
+    schema = learned_of(prior).schema
+    if not isinstance(schema, Design) or schema.model.curves or schema.model.hidden:
+        return []
+    summary, target = prior.summary(level=level).set_index("site"), schema.model.target
+    link, percent = schema.family.link, f"{100 * level:g}%"
+    changed = f"the odds of {'a higher ' * schema.family.ordered}{target}"
+    changed = changed if link == "logit" else str(target)
+    if link == "logit" and (labels := schema.classes()) and schema.family.binary:
+        changed = f"the odds that {target} is {labels[1]}"
+
+    def shown(row: Any, value: Any, end: str) -> str:
+        names = ["mean", "mean_lower", "mean_upper", "lower", "upper"]
+        mean, low, high, least, most = (figure(value(row[name]), 3) for name in names)
+        spread = f" For {percent} of tasks it lies between {least} and {most}."
+        interval = f"{mean}{end} ({percent} interval {low} to {high})."
+        return interval + spread * (row["scope"] == "task")
+
+    found, terms = [], [*schema.features, *schema.shared]
+    for term in terms:
+        for name in term.terms:
+            verb, value = ("changes", float) if link == "identity" else ("multiplies", np.exp)
+            row = summary.loc[name]
+            size = shown(row, value, " on average" * (row["scope"] == "task"))
+            found.append(f"{_cause(term, name)} {verb} {changed} by {size}")
+    if not terms and not schema.family.ordered and schema.model.offset is None:
+        inverse: Any = {"identity": float, "log": np.exp}.get(link, lambda x: 1 / (1 + np.exp(-x)))
+        what = "rate" if link == "logit" else "level"
+        size = shown(summary.loc["intercept"], inverse, "")
+        found.append(f"In a typical task, the {what} of {target} is {size}")
+    return found[:_MOST_EFFECTS]
+
+
+def _cause(term: Any, name: str) -> str:
+    if len(term.factors) > 1:
+        return f"The interaction {name}"
+    if term.levels is not None:
+        return f"{name}, in place of {term.levels[0]},"
+    return f"One {'unit' if term.kind == 'number' else 'day'} more of {name}"

@@ -1,0 +1,49 @@
+"""Polars, Arrow and other frames, through Narwhals. Inside the library every frame is pandas."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import pandas as pd
+
+from ..errors import DataError
+
+
+def _foreign(data: Any) -> Any:
+    """A Narwhals frame, or None for pandas and for what is no frame."""
+    if isinstance(data, pd.DataFrame):
+        return None
+    frame = nw.from_native(data, pass_through=True)
+    if isinstance(frame, nw.LazyFrame):
+        raise DataError(f"A {type(data).__name__} holds no rows yet. Collect it first.")
+    return frame if isinstance(frame, nw.DataFrame) else None
+
+
+def as_pandas(data: Any) -> Any:
+    return data if (frame := _foreign(data)) is None else frame.to_pandas()
+
+
+def backend_of(data: Any) -> Any:
+    """The library whose frame `data` is, unless that is pandas."""
+    return None if (frame := _foreign(data)) is None else frame.implementation
+
+
+def to_backend(frame: pd.DataFrame, backend: Any) -> Any:
+    """The index is dropped, and NaN becomes null."""
+    return frame if backend is None else _converted(frame, backend).to_native()
+
+
+def like(frame: pd.DataFrame, source: Any, copied: Iterable[Any], rows: Any = slice(None)) -> Any:
+    """As the kind that `source` is. The `copied` columns are its `rows`, and keep their types."""
+    if (original := _foreign(source)) is None:
+        return frame
+    copied = [name for name in copied if name in frame and name in original.columns]
+    own = _converted(frame.drop(columns=copied), original.implementation)
+    return own.with_columns(*(original[k][rows] for k in copied)).select([*frame]).to_native()
+
+
+def _converted(frame: pd.DataFrame, backend: Any) -> Any:
+    import pyarrow as pa  # slow to import
+
+    table = pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata()
+    return nw.from_arrow(table, backend=backend)

@@ -1,0 +1,36 @@
+"""Wald standard errors for a point estimate of a Gaussian prior."""
+
+import numpy as np
+
+from ..priors.gaussian import GaussianPrior
+from ..runtime.devices import epsilon
+from .bfgs import definite_inverse, finite_differences
+from .empirical_bayes import Estimate
+
+_MOST = 256
+
+
+def with_standard_errors(estimate: Estimate) -> GaussianPrior:
+    """The prior with a `mean_root`. As in lme4 and metafor, its covariance is taken as known."""
+    prior, likelihood, theta = estimate.prior, estimate.likelihood, estimate.theta
+    if likelihood is None or theta is None or (form := likelihood.form).components > 1:
+        return prior
+    free = np.r_[: form.size, form.of_effects.start : len(theta)]
+    if not 0 < len(free) <= _MOST:
+        return prior
+
+    def moved(x: np.ndarray) -> np.ndarray:
+        whole = theta.copy()
+        whole[free] = x
+        return whole
+
+    def means(x: np.ndarray) -> np.ndarray:
+        body, phi = form.gaussians(likelihood.scaling, moved(x))
+        return np.append(body.mean, phi)
+
+    sample, at = likelihood.subsample or likelihood, theta[free]
+    with np.errstate(all="ignore"):
+        found = finite_differences(lambda x: sample.log_posterior(moved(x))[1][free], at, epsilon())
+        variances, axes = np.linalg.eigh(definite_inverse(found))
+    steps = (axes * np.sqrt(np.abs(variances))).T
+    return prior._replace(mean_root=np.column_stack([means(at + x) - means(at) for x in steps]))

@@ -1,0 +1,146 @@
+"""`compare` and `suggest`: which row is best, and which to measure next."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..data.chunks import chunks
+from ..data.table import Table, task_columns
+from ..data.tasks import Ragged, Rows
+from ..errors import DataError, ModelError, count, require_choice, require_count, warn
+from ..kernels.acquisition import by_improvement, by_information
+from .expected import Expected, draw_expected, require_decidable
+from .learned import Learned
+from .prediction import Request, describe, expected_means
+from .query import Query
+from .rows import query_rows, target_argument
+
+MAX_SUGGESTED = 100
+_DRAWS, _FEWER_DRAWS = 8192, 2048
+_SIGNS = {"max": 1.0, "min": -1.0}
+
+
+def compare(
+    learned: Learned, query: Query, by: Any, best: str, request: Request
+) -> dict[str, np.ndarray]:
+    """The columns of `compare`. A row that cannot be predicted is NaN, and takes no part."""
+    require_choice("best", best, _SIGNS)
+    require_decidable(len(table := query.table))
+    group, argument = _groups(table, by), target_argument(learned, request.target)
+    rows, complete = query_rows(learned, query, noise=False)
+    most = _FEWER_DRAWS if learned.method.conditions_on_rows else _DRAWS  # which cost more each
+    expected = draw_expected(learned, query, rows, argument, most, request.seed)
+    found = describe(learned, query, rows, complete, request)
+    columns = {name: found[name] for name in ("mean", "lower", "upper")}
+    order = np.flatnonzero(complete)[np.argsort(group[complete], kind="stable")]
+    _, starts, owner = np.unique(group[order], return_index=True, return_inverse=True)
+    if len(order) > 1 and len(starts) == len(order):
+        warn(f"Each value of {by!r} has one row, so no row is compared with another.")
+    _warn_of_unequal_trials(learned, rows, order, owner)
+    draws = _SIGNS[best] * _defined(table, expected, order).draws
+    loss = np.maximum.reduceat(draws, starts)[owner] - draws
+    # Rows that are the same but for rounding share the chance.
+    tied = loss <= 1e-9 * np.abs(draws)
+    rank = pd.Series(-_SIGNS[best] * found["mean"][order]).groupby(owner).rank(method="min")
+    for name, values in {
+        "p_best": (tied / np.add.reduceat(tied, starts, dtype=np.float32)[owner]).mean(1, float),
+        "rank": rank.to_numpy(),
+        "expected_loss": loss.mean(axis=1),
+    }.items():
+        columns[name] = np.full(len(table), np.nan)
+        columns[name][order] = values
+    return columns | ({"rank": columns["rank"].astype(int)} if complete.all() else {})
+
+
+def suggest(
+    learned: Learned, query: Query, n: int, goal: str, target: Any, seed: int
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The positions of the rows chosen, task by task; and their `order` and `gain`."""
+    require_choice("goal", goal, ("learn", *_SIGNS))
+    require_count("n", n)
+    if n > MAX_SUGGESTED:
+        raise ModelError(f"n is {n:,}; the limit is {MAX_SUGGESTED}. Measure some, then ask again.")
+    require_decidable(len(table := query.table))
+    argument, learning = target_argument(learned, target), goal == "learn"
+    if learning and argument not in learned.program.targets:
+        raise ModelError(f"{target!r} is deterministic, so it cannot be measured to learn from.")
+    rows, complete = query_rows(learned, query, noise=learning)
+    rows = rows if learning else learned.schema.per_unit(rows)
+    expected = draw_expected(learned, query, rows, argument, _FEWER_DRAWS, seed)
+    draws, noise = _defined(table, expected, usable := np.flatnonzero(complete))
+    if learning and not np.ptp(draws, axis=1).any():
+        raise ModelError(
+            f"{type(learned.method).__name__} has no uncertainty about these rows, so none would "
+            "teach it more than another. Use a Bayesian method."
+        )
+    _, first, owner = np.unique(table.owner[usable], return_index=True, return_inverse=True)
+    columns = {"draws": draws * _SIGNS.get(goal, 1.0), "noise": noise, "position": usable}
+    candidates = Rows(columns, {"draws": np.ones(len(usable), bool)})
+    if not learning:
+        best = _incumbents(learned, query, query.which[usable[first]], argument, _SIGNS[goal], seed)
+    parts = []
+    for places, padded in chunks(Ragged.group(candidates, owner, pd.RangeIndex(len(first)))):
+        (draws, noise, position), real = (padded.columns[name] for name in columns), padded.real
+        most = min(n, int(real.sum(axis=1).max()))
+        if learning:
+            picks, gains = by_information(draws, noise, real, most)
+        else:
+            picks, gains = by_improvement(draws, best[places], real, most)
+        task, order = np.nonzero(gains > -np.inf)
+        parts.append((places[task], position[task, picks[task, order]], order, gains[task, order]))
+    task, position, order, gain = map(np.concatenate, zip(*parts))
+    by_task = np.lexsort((order, task))
+    return position[by_task], {"order": order[by_task] + 1, "gain": gain[by_task]}
+
+
+def _groups(table: Table, by: Any) -> np.ndarray:
+    if (by := task_columns(by)) is None:
+        return np.zeros(len(table), int)
+    if (group := table.groups(by)[0]).min() < 0:
+        raise DataError(
+            f"{by!r} is missing in {table.where(np.argmin(group))}, so the row has none to be "
+            f"compared with. Fill it in, or drop the {count((group < 0).sum(), 'row')} like it."
+        )
+    return group
+
+
+def _defined(table: Table, expected: Expected, kept: np.ndarray) -> Expected:
+    """The `kept` rows. A draw at which the model fails is replaced by the row's median."""
+    if not len(kept):
+        raise DataError("No row can be predicted: every row has a missing feature.")
+    draws = expected.draws[kept]
+    if (failed := ~np.isfinite(draws)).any():
+        where = table.where(kept[np.argmax(failed.mean(axis=1))])
+        if failed.mean(axis=1).max() > 0.5:
+            raise ModelError(f"The target has no finite expected value in {where}.")
+        warn(f"Some draws are undefined (NaN), most in {where}: the model fails at their latents.")
+        medians = np.nanmedian(np.where(failed, np.nan, draws), axis=1, keepdims=True)
+        draws = np.where(failed, medians, draws)
+    return Expected(draws, expected.noise[kept])
+
+
+def _warn_of_unequal_trials(learned: Learned, rows: Rows, order: np.ndarray, owner: Any) -> None:
+    name = getattr(learned.schema.model, "trials", None)
+    if name is not None and np.diff(rows.columns["trials"][order])[np.diff(owner) == 0].any():
+        warn(
+            f"The rows differ in {name!r}, so it is their expected counts that are compared. To "
+            "compare their rates, leave that column out."
+        )
+
+
+def _incumbents(
+    learned: Learned, query: Query, which: np.ndarray, argument: str, sign: float, seed: int
+) -> np.ndarray:
+    """For each belief, the best posterior mean among the rows measured; NaN if there are none."""
+    found, given = np.full(len(which), np.nan), query.given
+    if given is None or not len(known := np.flatnonzero((which >= 0) & (which < len(given)))):
+        return found
+    if not len(owner := (measured := given.take(which[known])).owner):
+        return found
+    table = Table({}, owner, measured.ids, pd.RangeIndex(len(owner)))
+    asked = query._replace(table=table, which=which[known][owner])
+    rows = learned.schema.per_unit(measured.rows)
+    means = np.where(rows.real, sign * expected_means(learned, asked, rows, argument, seed), np.nan)
+    np.fmax.at(found, known[owner], means)
+    return found
