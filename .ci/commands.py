@@ -24,6 +24,7 @@ TABLES = {
     "binomial": ("lme4", "cbpp", "herd", "incidence", "--trials size"),
     "poisson": ("MASS", "epil", "subject", "y", "--shared period"),
     "negative_binomial": ("lme4", "grouseticks", "LOCATION", "TICKS", ""),
+    "ordinal": ("ordinal", "wine", "judge", "rating", "--shared temp,contact"),
 }
 
 

@@ -20,10 +20,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     given = arguments.parse_args(argv)
     with warnings.catch_warnings(action="ignore", category=mb.MetaBayesWarning):
         if "calibration" in given.parts:
-            found = calibration.study(10 if given.quick else 400)
-            publish(
-                found, "Largest gap between chance and frequency", given.out / "calibration.csv"
-            )
+            found = calibration.study(10 if given.quick else 300)
+            publish(found, "Gap between chance and frequency", given.out / "calibration.csv")
         if "replay" in given.parts:
             names = [*given.tables][: 1 if given.quick else None]
             tasks = {name: replay.study(name, 1 if given.quick else 3) for name in names}

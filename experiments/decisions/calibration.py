@@ -9,7 +9,7 @@ from scipy.special import expit
 
 import metabayes_jax as mb
 
-_NEW, _GROUP, _BINS = 64, 4, 5
+_NEW, _GROUP, _BINS = 16, 4, 5
 Chances = Iterator[tuple[str, Any, Any]]  # a question, its chances, and whether each came true
 
 
@@ -28,17 +28,23 @@ def lines(random: np.random.Generator, training: int, method: Any) -> Chances:
         return found.assign(truth=level + slope * x, y=random.normal(level + slope * x, noise))
 
     model = mb.Regression("y", ["x"], noise="task" if method is None else "shared")
-    prior = mb.fit(model, tasks(training, 8), method=method, check=False)
+    prior = mb.fit(model, history := tasks(training, 8), method=method, check=False)
     new = tasks(_NEW, 4)
     asked = new[3::4].assign(group=lambda rows: rows["task"] // _GROUP)
     posterior = prior.adapt(new.drop(asked.index))
-    for name, noise, truth in (("a new row", True, "y"), ("its expected value", False, "truth")):
-        found = posterior.predict(asked, level=None, above=0.5, noise=noise)
-        yield f"lines: p_above, {name}", found["p_above"], asked[truth] > 0.5
-    slopes = posterior.summary(above=0).query("site == 'x'")
-    yield "lines: p_above, a slope", slopes["p_above"], asked["slope"] > 0
-    found = posterior.compare(asked, by="group")
-    yield "lines: p_best of four tasks", found["p_best"], _is_best(asked["truth"], asked["group"])
+    # A fixed limit lies near the true mean in every replicate, which no prior is told.
+    pooled = np.polyfit(history["x"], history["y"], 1)
+    asked = asked.assign(fixed=0.5, past=np.polyval(pooled, asked["x"]))
+    for limit, slope in (("fixed", 0.0), ("past", pooled[0])):
+        for name, noise, truth in (("a new row", True, "y"), ("its mean", False, "truth")):
+            found = posterior.predict(asked, level=None, above=limit, noise=noise)["p_above"]
+            yield f"lines, {limit}: p_above, {name}", found, asked[truth] > asked[limit]
+        found = posterior.summary(above=slope).query("site == 'x'")["p_above"]
+        yield f"lines, {limit}: p_above, a slope", found, asked["slope"] > slope
+    at_one = asked.assign(x=1.0, truth=asked["truth"] + asked["slope"] * (1 - asked["x"]))
+    for name, rows in (("at one x", at_one), ("each at its own x", asked)):
+        found = posterior.compare(rows, by="group")["p_best"]
+        yield f"lines: p_best of four tasks, {name}", found, _is_best(rows["truth"], rows["group"])
 
 
 def rates(random: np.random.Generator, training: int, method: Any) -> Chances:
@@ -60,28 +66,30 @@ def rates(random: np.random.Generator, training: int, method: Any) -> Chances:
     yield "rates: p_best of two arms", found["p_best"], _is_best(new["truth"], new["task"])
 
 
-def largest_gaps(
+def gaps(
     simulate: Callable[..., Chances], training: int, replicates: int, method: Any = None
-) -> pd.Series:
-    """For each question, between the mean chance and the frequency in five bins of equal width."""
+) -> pd.DataFrame:
+    """For each question, between the mean chance and the frequency in five bins of equal width:
+    the mean gap over all chances (the expected calibration error), and the largest.
+    """
     records = pd.concat(
         pd.DataFrame({"question": name, "chance": np.array(p), "true": np.array(happened)})
         for seed in range(replicates)
         for name, p, happened in simulate(np.random.default_rng(seed), training, method)
     )
     bins = np.minimum(records["chance"].to_numpy() * _BINS, _BINS - 1).astype(int)
-    gaps = (records["true"] - records["chance"]).groupby([records["question"].to_numpy(), bins])
-    return gaps.mean().abs().groupby(level=0).max()
+    errors = (records["true"] - records["chance"]).groupby([records["question"].to_numpy(), bins])
+    mean = errors.sum().abs().groupby(level=0).sum() / errors.size().groupby(level=0).sum()
+    return pd.DataFrame({"mean": mean, "largest": errors.mean().abs().groupby(level=0).max()})
 
 
 def study(replicates: int) -> pd.DataFrame:
     plug_in = {lines: mb.Conjugate(calibrate=False), rates: mb.Laplace(calibrate=False)}
     columns = {
         f"{label}, {n} tasks": pd.concat(
-            largest_gaps(simulate, n, replicates, method if label == "mixed model" else None)
+            gaps(simulate, n, replicates, method if label == "mixed model" else None)
             for simulate, method in plug_in.items()
         )
-        for n in (5, 200)
-        for label in ("default", "mixed model")
+        for label, n in (("default", 5), ("mixed model", 5), ("default", 200))
     }
-    return pd.DataFrame(columns)
+    return pd.concat(columns, axis=1)

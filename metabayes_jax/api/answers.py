@@ -100,7 +100,7 @@ class Answers(ABC):
         `order` counts from 1, and `gain` is what a row is expected to add to those before it.
 
         Args:
-            goal: `learn` chooses the rows that say most about all the task's candidates; the gain
+            goal: `learn` chooses the rows with the most expected information; the gain
                 is in nats. `max` and `min` seek the best row, by expected improvement on the best
                 that has been measured; the gain is in the target's units.
         """

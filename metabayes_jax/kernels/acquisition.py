@@ -7,7 +7,6 @@ chosen, and what each adds to those before it. Past a task's last `real` candida
 import numpy as np
 from jaxtyping import Bool, Float
 
-_TARGETS = 128
 _EXCHANGED, _PASSES = 10, 2
 _WINSORISED = 0.005
 
@@ -18,31 +17,23 @@ def by_information(
     real: Bool[np.ndarray, "task candidate"],
     n: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The expected predictive information gain (Bickford Smith and others, 2023), in nats.
+    """The expected information (Lindley, 1956) about the candidates' expected values, in nats.
 
-    It is the mutual information between the rows chosen and a new observation at a random
-    candidate, with all taken to be jointly normal. A greedy design is improved by coordinate
-    exchange.
+    Those and the noise are taken to be normal, which makes the design Bayesian D-optimal. A greedy
+    design is improved by coordinate exchange.
     """
     draws = np.clip(draws, *np.quantile(draws, [_WINSORISED, 1 - _WINSORISED], 2, keepdims=True))
     draws = (draws - draws.mean(axis=2, keepdims=True)) / np.sqrt(draws.shape[2])
     variance, task, sizes = (draws**2).sum(axis=2), np.arange(len(draws))[:, None], real.sum(axis=1)
     noise = noise + 1e-6 * variance + np.finfo(float).tiny ** 0.25
-    slot, counted = np.arange(min(real.shape[1], _TARGETS)), np.clip(sizes, 1, _TARGETS)[:, None]
-    targets = np.minimum((slot + 0.5) * sizes[:, None] // counted, sizes[:, None] - 1).astype(int)
-    weights, cross = (slot < counted) / counted, draws @ draws[task, targets].mT
 
     def best(
         chosen: np.ndarray, columns: np.ndarray, allowed: np.ndarray
     ) -> tuple[np.ndarray, ...]:
         """The candidate that adds most to `chosen`, whose covariances with all are `columns`."""
         own = columns[task, chosen] + noise[task, chosen, None] * np.eye(chosen.shape[1])
-        slopes = np.linalg.solve(own, columns.mT).mT
-        total = variance + noise - (slopes * columns).sum(axis=2)
-        shared = cross - slopes @ columns[task, targets].mT
-        squares = shared**2 / total[..., None] / total[task, targets][:, None]
-        gain = -(np.log1p(-np.minimum(squares, 1 - 1e-9)) @ weights[..., None])[..., 0] / 2
-        gain = np.where(allowed, gain, -np.inf)
+        left = variance - (np.linalg.solve(own, columns.mT).mT * columns).sum(axis=2)
+        gain = np.where(allowed, np.log1p(np.maximum(left, 0) / noise) / 2, -np.inf)
         gain[task, chosen] = -np.inf
         pick = gain.argmax(axis=1)[:, None]
         return pick, draws @ draws[task, pick].mT, gain[task, pick]

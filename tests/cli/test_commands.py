@@ -289,3 +289,48 @@ def test_an_interrupted_write_keeps_the_old_file(command, monkeypatch):
     monkeypatch.setattr(os, "fsync", interrupt)
     command("predict", "prior", "query.csv", "--out", "out.csv", status=130)
     assert set(Path().iterdir()) == before and Path("out.csv").read_text() == "old"
+
+
+def test_chances_rankings_and_suggestions_are_the_librarys(command, data, fitted):
+    new, files = data[:32], ("prior", "query.csv", "--given", "given.csv")
+    posterior, query = fitted[0].adapt(new[new.week < 3]), new[new.week > 5].drop(columns="sales")
+    for arguments, expected in (
+        (
+            "predict --above Week --quantiles 0.99 --expected",
+            posterior.predict(query, above="week", quantiles=[0.99], noise=False),
+        ),
+        ("compare --by WEEK --best min", posterior.compare(query, by="week", best="min")),
+        ("suggest --rows 2 --goal max", posterior.suggest(query, n=2, goal="max")),
+    ):
+        found = table(command(*arguments.split(), *files).out)
+        np.testing.assert_allclose(found[expected.columns[1:]], expected.iloc[:, 1:], rtol=1e-6)
+    shown = json.loads(command("show", "prior", *files[2:], "--above", 1, "--json").out)
+    expected = posterior.summary(above=1)["p_above"]
+    np.testing.assert_allclose([row["p_above"] for row in shown["posterior"]], expected)
+
+
+def test_errors_weights_interactions_and_references_are_the_librarys(command, data):
+    rows = data.assign(se=1 + data.week / 8, n=1 + data.week % 2, arm=["b", "a", "a"] * 40)
+    rows.to_csv("rows.csv", index=False)
+    options = "--shared week,arm,Week:ARM --se SE --weights n --reference arm=b --out p --json"
+    found = json.loads(command("fit", "rows.csv", *LINE[:4], *options.split()).out)["summary"]
+    terms = {"shared": ["week", "arm", "week:arm"], "reference": {"arm": "b"}}
+    expected = mb.fit(
+        mb.Regression("sales", se="SE", weights="n", **terms),
+        rows.rename(columns={"se": "SE"}),
+        task="shop",
+    ).summary()
+    pd.testing.assert_frame_equal(pd.DataFrame(found), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--family ordinal", "have no order"),
+        ("--family ordinal --levels low,high", "'mid' in row 3, which is not among --levels"),
+        ("--levels low,mid,high", "--levels goes with --family ordinal"),
+    ],
+)
+def test_ratings_need_their_order(command, data, options, words):
+    data.assign(sales=["low", "mid", "high"] * 40).to_csv("rated.csv", index=False)
+    assert words in command("fit", "rated.csv", *LINE, *options.split(), "--out", "p", status=1).err
