@@ -7,6 +7,7 @@ chosen, and what each adds to those before it. Past a task's last `real` candida
 import numpy as np
 from jaxtyping import Bool, Float
 
+_TARGETS = 128  # the most candidates that the mean is taken over
 _EXCHANGED, _PASSES = 10, 2
 _WINSORISED = 0.005
 
@@ -17,26 +18,38 @@ def by_information(
     real: Bool[np.ndarray, "task candidate"],
     n: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The expected information (Lindley, 1956) about the candidates' expected values, in nats.
+    """The expected information about a new observation at a random candidate, in nats.
 
-    Those and the noise are taken to be normal, which makes the design Bayesian D-optimal. A greedy
-    design is improved by coordinate exchange.
+    With all taken to be jointly normal, that is the mean of `-log(1 - R^2) / 2` over candidates,
+    where `R^2` is the share of a candidate's variance that the rows chosen explain. This maximises
+    Jensen's lower bound, the same function of the mean `R^2`, which a few rows of very low noise
+    cannot dominate. A greedy design is improved by coordinate exchange.
     """
     draws = np.clip(draws, *np.quantile(draws, [_WINSORISED, 1 - _WINSORISED], 2, keepdims=True))
     draws = (draws - draws.mean(axis=2, keepdims=True)) / np.sqrt(draws.shape[2])
     variance, task, sizes = (draws**2).sum(axis=2), np.arange(len(draws))[:, None], real.sum(axis=1)
     noise = noise + 1e-6 * variance + np.finfo(float).tiny ** 0.25
+    slot, counted = np.arange(min(real.shape[1], _TARGETS)), np.clip(sizes, 1, _TARGETS)[:, None]
+    targets = np.minimum((slot + 0.5) * sizes[:, None] // counted, sizes[:, None] - 1).astype(int)
+    weights = (slot < counted) / counted / (variance + noise)[task, targets]
+    cross = draws @ draws[task, targets].mT
 
     def best(
         chosen: np.ndarray, columns: np.ndarray, allowed: np.ndarray
     ) -> tuple[np.ndarray, ...]:
         """The candidate that adds most to `chosen`, whose covariances with all are `columns`."""
         own = columns[task, chosen] + noise[task, chosen, None] * np.eye(chosen.shape[1])
-        left = variance - (np.linalg.solve(own, columns.mT).mT * columns).sum(axis=2)
-        gain = np.where(allowed, np.log1p(np.maximum(left, 0) / noise) / 2, -np.inf)
+        slopes = np.linalg.solve(own, columns.mT).mT
+        left = variance + noise - (slopes * columns).sum(axis=2)
+        shares = (cross - slopes @ columns[task, targets].mT) ** 2 @ weights[..., None]
+        gain = np.where(allowed, shares[..., 0] / left, -np.inf)
         gain[task, chosen] = -np.inf
         pick = gain.argmax(axis=1)[:, None]
         return pick, draws @ draws[task, pick].mT, gain[task, pick]
+
+    def in_nats(shares: np.ndarray) -> np.ndarray:
+        bound = -np.log1p(-shares.clip(0).cumsum(axis=1)) / 2
+        return np.where(shares > -np.inf, np.diff(bound, prepend=0), -np.inf)
 
     def greedy(allowed: np.ndarray) -> tuple[np.ndarray, ...]:
         found: tuple[np.ndarray, ...] = (task[:, :0], draws[..., :0], noise[:, :0])
@@ -47,14 +60,14 @@ def by_information(
 
     chosen, columns, gains = greedy(real)
     if not 1 < n <= _EXCHANGED:
-        return chosen, gains
+        return chosen, in_nats(gains)
     for i in np.tile(np.arange(n), _PASSES):
         pick, column, _ = best(np.delete(chosen, i, 1), np.delete(columns, i, 2), real)
         chosen[:, [i]], columns[..., [i]] = pick, column
     kept = np.zeros_like(real)
     kept[task, chosen] = True
     chosen, _, gains = greedy(real & (kept | (sizes <= n)[:, None]))
-    return chosen, gains
+    return chosen, in_nats(gains)
 
 
 def by_improvement(

@@ -10,8 +10,9 @@ from metabayes_jax.kernels.acquisition import by_improvement, by_information
 
 
 def information(covariance, noise, chosen):
-    ratios = (covariance / noise)[np.ix_(chosen, chosen)]
-    return np.linalg.slogdet(np.eye(len(chosen)) + ratios)[1] / 2
+    whole, cross = covariance + np.diag(noise), covariance[list(chosen)]
+    explained = (cross * np.linalg.solve(whole[np.ix_(chosen, chosen)], cross)).sum(axis=0)
+    return -np.log1p(-np.mean(explained / np.diag(whole))) / 2
 
 
 @pytest.mark.parametrize("seed", range(5))
