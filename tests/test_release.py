@@ -48,13 +48,13 @@ def test_a_method_written_for_the_first_release_fits_the_same():
     assert isinstance(method, mb.Method)
 
 
-def test_every_method_and_family_has_a_saved_file():
+def test_every_released_method_and_family_has_a_saved_file():
     released = {name.rpartition(".")[2] for name in INTERFACE if "steps" in str(INTERFACE[name])}
     methods = {name for name in released if name[0].isupper()} - {"Method"}
     assert len(methods) == 18
     assert methods <= {type(method).__name__ for _, method in record.CASES.values()}
     families = {getattr(model, "family", None) for model, _ in record.CASES.values()}
-    assert len(families - {None}) == 6
+    assert len(families - {None}) == 7
 
 
 def test_released_calls_keep_their_meaning():

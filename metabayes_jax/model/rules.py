@@ -11,7 +11,7 @@ from jax import Array
 
 from ..data.chunks import chunks
 from ..data.series import TIME, UNKNOWN
-from ..data.tasks import Ragged, Rows
+from ..data.tasks import WEIGHTS, Ragged, Rows
 from ..distributions import corrected
 from ..errors import ModelError, count, warn
 from ..runtime.devices import epsilon
@@ -58,6 +58,8 @@ def require_unweighted(program: Program, method: str) -> None:
     """For a method that counts each row of a class once."""
     for name in program.weighted_sites:
         raise ModelError(f"{method} cannot use the factor, scale or mask at site {name!r}.")
+    if WEIGHTS in program.arguments:
+        raise ModelError(f"{method} cannot use weights. Repeat the rows, or use another method.")
 
 
 def require_independent(program: Program, method: str) -> None:

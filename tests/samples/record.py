@@ -114,6 +114,20 @@ CASES = {
     ),
     "curves": (mb.Curves("size", "x", groups="colour", season=365.25), None),
     "serial_counts": (mb.Regression("count", family="poisson", offset="exposure"), None),
+    "ratings": (
+        mb.Regression(
+            "rating",
+            shared=["x:colour"],
+            family="ordinal",
+            weights="weight",
+            reference={"colour": "red"},
+        ),
+        mb.Laplace(calibrate=False),
+    ),
+    "censored_errors": (
+        mb.Regression("y", se="weight", censored="side"),
+        mb.Laplace(calibrate=False),
+    ),
     "function": (decay, None),
     "Laplace": (LINE, mb.Laplace(calibrate=False)),
     "Variational": (LINE, mb.Variational(calibrate=False, inner_steps=30, steps=5)),
@@ -162,6 +176,8 @@ def split():
     """The training rows, and the first and last rows of two other tasks."""
     rows = pd.read_csv(ROWS, parse_dates=["day", "zoned"])
     rows["region"] = np.array(["north", "south"])[pd.factorize(rows["shop"])[0] % 2]
+    rows["rating"] = pd.cut(rows["y"], [-9, 0.5, 1.5, 9], labels=["low", "middle", "high"])
+    rows["weight"], rows["side"] = rows["tries"] / 20, np.where(rows["y"] < 0, "left", "none")
     new = rows[96:].groupby("shop")
     return rows[:96], new.head(3), new.tail(2)
 
