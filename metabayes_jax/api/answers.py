@@ -88,8 +88,9 @@ class Answers(ABC):
         with learned.computing():
             found = decisions.compare(learned, query := self._query(data), by, best, request)
         names = [by] if isinstance(by, Hashable) else list(by)
-        copied = [k for k in names if k in query.table and k not in (*learned.task_names, *found)]
-        frame = _by_row(learned, query, {k: query.table.column(k).array for k in copied} | found)
+        copied = [k for k in names if k in query.table and k not in learned.task_names]
+        groups = {f"by_{k}" if k in found else k: query.table.column(k).array for k in copied}
+        frame = _by_row(learned, query, groups | found)
         return like(frame, data, {*learned.task_names, *copied} - {*found})
 
     def suggest(

@@ -27,6 +27,7 @@ from ..predictive.draws import draw_rows
 from ..predictive.functions import Functions, functions
 from ..predictive.learned import Learned
 from ..predictive.population import mean_intervals
+from ..predictive.prediction import warn_if_certain
 from ..predictive.query import Query
 from ..storage import files
 from .answers import Answers, led_by_task
@@ -243,6 +244,8 @@ class Posterior(Answers):
         sites = [labels[i] for i in kept]
         names = summaries.STATISTICS + ["p_above"] * (above is not None)
         frame = pd.DataFrame(values[:, kept].reshape(-1, len(names)), columns=names)
+        if above is not None:
+            warn_if_certain(learned, frame["sd"].to_numpy())
         frame["conflict"] = self._conflict.repeat(len(sites))
         frame.insert(0, "site", sites * len(self._tasks))
         return to_backend(

@@ -1,5 +1,6 @@
 """The commands that ask a saved prior about some rows: `predict`, `compare` and `suggest`."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ import pandas as pd
 import metabayes_jax as mb
 
 from ..api.prior import learned_of
-from ..errors import DataError, count, require_level, warn
+from ..errors import DataError, ModelError, count, require_level, warn
 from . import messages, writing
 from .models import load_model, locating_errors, model_file, roles_of
 from .options import Dialect
@@ -129,6 +130,8 @@ def _threshold(belief: Any, text: str | None) -> tuple[Any, dict[str, Role]]:
     try:
         return float(text), {}
     except ValueError:
+        if re.fullmatch(r"[-+]?\d*(,\d+)+", text):
+            raise ModelError(f"Write --above with a decimal point and no comma: {text}.") from None
         return text, {text: Role("number")}
 
 

@@ -104,7 +104,8 @@ def _read_problem(table: Path, request: Request, dialect: Dialect) -> Problem:
     data, kinds = problem.data, []
     for name in list(data)[1:]:
         if isinstance(data[name].dtype, pd.CategoricalDtype):
-            kinds.append(f" {name!r} is read as {data[name].nunique():,} categories.")
+            n = data[name].nunique()
+            kinds.append(f" {name!r} is read as {n:,} categor{'y' if n == 1 else 'ies'}.")
         elif data[name].dtype.kind == "M":
             first, last = data[name].min(), data[name].max()
             kinds.append(f" {name!r} is read as dates, {first:%d %b %Y} to {last:%d %b %Y}.")

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..api.prior import Prior, learned_of
-from ..errors import count
+from ..errors import count, listing
 from ..evaluation import Evaluation
 from ..tabular.design import Design
 from .writing import figure
@@ -44,7 +44,8 @@ def effects(prior: Prior, level: float) -> list[str]:
         return interval + spread * (row["scope"] == "task")
 
     found, terms = [], [*schema.features, *schema.shared]
-    for term in terms:
+    interacting = dict.fromkeys(e.name for t in terms if len(t.factors) > 1 for e in t.factors)
+    for term in (t for t in terms if len(t.factors) == 1 and t.name not in interacting):
         for name in term.terms:
             verb, value = ("changes", float) if link == "identity" else ("multiplies", np.exp)
             row = summary.loc[name]
@@ -55,12 +56,17 @@ def effects(prior: Prior, level: float) -> list[str]:
         what = "rate" if link == "logit" else "level"
         size = shown(summary.loc["intercept"], inverse, "")
         found.append(f"In a typical task, the {what} of {target} is {size}")
-    return found[:_MOST_EFFECTS]
+    if (left := len(found) - _MOST_EFFECTS) > 0:
+        found[_MOST_EFFECTS:] = [f"The table of the prior, below, has {left:,} more."]
+    if interacting:
+        found.append(
+            f"The model has interactions of {listing(interacting, 12)}, so no one figure gives "
+            "their effects. The table of the prior, below, has the coefficients."
+        )
+    return found
 
 
 def _cause(term: Any, name: str) -> str:
-    if len(term.factors) > 1:
-        return f"The interaction {name}"
     if term.levels is not None:
         return f"{name}, in place of {term.levels[0]},"
     return f"One {'unit' if term.kind == 'number' else 'day'} more of {name}"

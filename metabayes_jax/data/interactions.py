@@ -68,8 +68,13 @@ class Interaction(NamedTuple):
 
 def factor_names(term: Any, columns: Collection[Any]) -> Sequence[Any]:
     """The columns that a term multiplies. A column's own name is never split."""
-    if term in columns or not isinstance(term, str) or ":" not in term:
+    if term in columns or not isinstance(term, str) or not {":", "*"} & {*term}:
         return [term]
+    if "*" in term:
+        raise DataError(
+            f"The data have no column {term!r}, and no formula is evaluated. For a*b, list 'a', "
+            "'b' and 'a:b'."
+        )
     names = [name.strip() for name in term.split(":")]
     for name in (name for name in names if name not in columns):
         raise DataError(

@@ -101,7 +101,8 @@ class Table:
 
     def where(self, row: Any) -> str:
         """Name a row, given its position, as the user knows it."""
-        task = f" (task {self.ids[self.owner[row]]})" if self.owner[row] >= 0 else ""
+        named = self.grouped and self.owner[row] >= 0
+        task = f" (task {self.ids[self.owner[row]]})" if named else ""
         return f"row {self.index[row]}{task}"
 
     def numbers(self, name: Hashable) -> np.ndarray:

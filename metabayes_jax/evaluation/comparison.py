@@ -190,7 +190,7 @@ def _check_sizes(cuts: list[splits.Split], table: Table, shots: list[int], held_
         largest = max(int(cut.rank.max(initial=-1)) for cut in cuts) + 1
         raise DataError(
             f"No task has a row left to score after {count(shots[-1], 'shot')}: the largest has "
-            f"{count(largest, 'usable row')}. Ask for fewer shots."
+            f"{count(largest, 'usable row')}. Ask for fewer shots, at most {max(largest - 1, 0)}."
         )
     if short := [
         f"{held_out - k:,} at {count(n, 'shot')}" for n, k in scored.items() if k < held_out

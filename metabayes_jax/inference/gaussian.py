@@ -113,12 +113,11 @@ def choose_jointly(
     return choose_coupled(key, shared, log_weights, group, draws, n)
 
 
-def population_of(program: Program, prior: GaussianPrior) -> Atoms | None:
-    """`Method.population`, from the prior's draws or else from its standard errors."""
+def population_of(program: Program, prior: GaussianPrior) -> Atoms:
+    """`Method.population`, from the prior's standard errors or else from its draws."""
     body, phis = prior.body, prior.param_draws
-    if len(body.mean) == 1:
-        if prior.mean_root is None:
-            return None
+    if prior.mean_root is not None:
+        body = jax.tree.map(lambda leaf: leaf.mean(axis=0, keepdims=True), body)
         shifts, phis = jnp.split(sigma_points(prior.mean_root), [program.size], axis=1)
         body, phis = take(body, np.zeros(len(shifts), int)), prior.params + phis
         body = body._replace(mean=body.mean + shifts[:, None])

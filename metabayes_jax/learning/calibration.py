@@ -22,7 +22,7 @@ from .bfgs import definite_inverse
 from .empirical_bayes import Estimate
 from .grid.table import LikelihoodTable
 from .marginal import MAX_HESSIAN, MarginalLikelihood
-from .standard_errors import with_standard_errors
+from .standard_errors import posterior_root, with_standard_errors
 from .training import Training
 
 _ASYMPTOTIC = 200  # tasks, past which the posterior of `theta` is taken to be Gaussian
@@ -75,7 +75,8 @@ def _averaged(
     with np.errstate(all="ignore"):
         covariance = definite_inverse((likelihood.subsample or likelihood).curvature(mode))
         density = likelihood.log_posteriors if small else None
-        thetas = importance_resample(mode, covariance, density, draws)
+        thetas, *sample = importance_resample(mode, covariance, density, draws)
+        prior = prior._replace(mean_root=posterior_root(likelihood, *sample))
     each = [likelihood.form.gaussians(likelihood.scaling, theta) for theta in thetas]
     body, phis = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
     body = body._replace(log_weights=body.log_weights - np.log(draws))
@@ -91,16 +92,17 @@ def importance_resample(
     covariance: np.ndarray,
     log_density: Callable[[np.ndarray], np.ndarray] | None,
     n: int,
-) -> np.ndarray:
-    """`n` draws. Without `log_density`, from the Gaussian at the mode."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """`n` draws; and a larger sample with its weights. Without `log_density`, they are of the
+    Gaussian at the mode.
+    """
     random, size = np.random.default_rng(0), len(mode)
     sd = np.sqrt(np.diag(covariance))
     root = sd[:, None] * np.linalg.cholesky(covariance / sd / sd[:, None] + 1e-10 * np.eye(size))
     if log_density is None or size > _MAX_DIMENSION:
-        half = random.normal(size=(n // 2, size))
-        left, _, right = np.linalg.svd(half, full_matrices=False)
-        half = left @ right * np.sqrt(max(half.shape))
-        return mode + np.vstack([half, -half]) @ root.T
+        draws = mode + _balanced(random, n // 2, size) @ root.T
+        points = mode + _balanced(random, max(_BATCH // 2, size), size) @ root.T
+        return draws, points, np.ones(len(points))
     # Adaptive multiple importance sampling, in whitened coordinates: each round's proposal has
     # the moments of all draws so far, and every draw is weighted against all proposals.
     proposals, points, densities = [(np.zeros(size), np.eye(size))], np.zeros((0, size)), []
@@ -121,7 +123,14 @@ def importance_resample(
         spread = np.atleast_2d(np.cov(points.T, aweights=weights, ddof=0))
         spread = shrinkage * spread + (1 - shrinkage) * factor @ factor.T
         proposals.append((weights @ points, np.linalg.cholesky(spread)))
-    return mode + _resample(points, weights, n, random) @ root.T
+    return mode + _resample(points, weights, n, random) @ root.T, mode + points @ root.T, weights
+
+
+def _balanced(random: np.random.Generator, pairs: int, size: int) -> np.ndarray:
+    """Antithetic draws of a standard normal, whose covariance is as near to exact as can be."""
+    left, _, right = np.linalg.svd(random.normal(size=(pairs, size)), full_matrices=False)
+    half = left @ right * np.sqrt(max(pairs, size))
+    return np.vstack([half, -half])
 
 
 def _log_student(points: np.ndarray, centre: np.ndarray, factor: np.ndarray) -> np.ndarray:

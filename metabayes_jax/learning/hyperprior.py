@@ -55,7 +55,7 @@ class Scaling(NamedTuple):
 
     def shifts(self, means: Any, phi: Any) -> Any:
         """From the origin, in the latents' own units."""
-        moved = 0.0 if self.origin_slope is None else self.origin_slope @ (phi - self.params)
+        moved = 0.0 if self.origin_slope is None else (phi - self.params) @ self.origin_slope.T
         return means @ self.unit[:, : means.shape[1]].T + moved
 
 
@@ -161,6 +161,13 @@ class Parameterisation(NamedTuple):
             factors += np.diag(np.arange(self.size + self.kept) >= self.size)
         mean = scaling.origin + scaling.shifts(means, phi)
         return Gaussians(log_weights, mean, scaling.unit @ factors), phi
+
+    def locations(self, scaling: Scaling, thetas: np.ndarray) -> np.ndarray:
+        """For each of `thetas`, the one component's mean followed by `phi`."""
+        blocks, phis = thetas[:, : self.block], thetas[:, self.length :]
+        many = self._replace(components=len(thetas), attributes=0)
+        means = many.unpack(scaling, np.append(np.zeros(len(thetas) - 1), blocks))[1]
+        return np.hstack([scaling.origin + scaling.shifts(means, phis), phis])
 
     def log_hyperprior(self, scaling: Scaling, theta: Array) -> Array:
         """The log-density of `theta`, up to a constant."""

@@ -1,4 +1,4 @@
-"""Wald standard errors for a point estimate of a Gaussian prior."""
+"""Standard errors for the mean of a Gaussian prior, and for its params."""
 
 import numpy as np
 
@@ -6,12 +6,13 @@ from ..priors.gaussian import GaussianPrior
 from ..runtime.devices import epsilon
 from .bfgs import definite_inverse, finite_differences
 from .empirical_bayes import Estimate
+from .marginal import MarginalLikelihood
 
 _MOST = 256
 
 
 def with_standard_errors(estimate: Estimate) -> GaussianPrior:
-    """The prior with a `mean_root`. As in lme4 and metafor, its covariance is taken as known."""
+    """With Wald's `mean_root`. As in lme4 and metafor, the covariance is taken as known."""
     prior, likelihood, theta = estimate.prior, estimate.likelihood, estimate.theta
     if likelihood is None or theta is None or (form := likelihood.form).components > 1:
         return prior
@@ -24,13 +25,26 @@ def with_standard_errors(estimate: Estimate) -> GaussianPrior:
         whole[free] = x
         return whole
 
-    def means(x: np.ndarray) -> np.ndarray:
-        body, phi = form.gaussians(likelihood.scaling, moved(x))
-        return np.append(body.mean, phi)
-
     sample, at = likelihood.subsample or likelihood, theta[free]
     with np.errstate(all="ignore"):
         found = finite_differences(lambda x: sample.log_posterior(moved(x))[1][free], at, epsilon())
         variances, axes = np.linalg.eigh(definite_inverse(found))
     steps = (axes * np.sqrt(np.abs(variances))).T
-    return prior._replace(mean_root=np.column_stack([means(at + x) - means(at) for x in steps]))
+    found = form.locations(likelihood.scaling, np.array([theta, *map(moved, at + steps)]))
+    return prior._replace(mean_root=(found[1:] - found[0]).T)
+
+
+def posterior_root(
+    likelihood: MarginalLikelihood, thetas: np.ndarray, weights: np.ndarray
+) -> np.ndarray | None:
+    """`mean_root` from a weighted sample, which is far larger than the draws that a prior keeps."""
+    if (form := likelihood.form).components > 1 or form.size + len(
+        likelihood.scaling.params
+    ) > _MOST:
+        return None
+    kept = weights > 1e-6 * weights.max()
+    found, weights = (
+        form.locations(likelihood.scaling, thetas[kept]),
+        weights[kept] / weights[kept].sum(),
+    )
+    return np.transpose(np.linalg.qr(np.sqrt(weights)[:, None] * (found - weights @ found), "r"))

@@ -12,7 +12,7 @@ from ..errors import DataError, ModelError, count, require_choice, require_count
 from ..kernels.acquisition import by_improvement, by_information
 from .expected import Expected, draw_expected, require_decidable
 from .learned import Learned
-from .prediction import Request, describe, expected_means
+from .prediction import Request, describe, expected_means, warn_if_certain
 from .query import Query
 from .rows import query_rows, target_argument
 
@@ -33,6 +33,7 @@ def compare(
     expected = draw_expected(learned, query, rows, argument, most, request.seed)
     found = describe(learned, query, rows, complete, request)
     columns = {name: found[name] for name in ("mean", "lower", "upper")}
+    warn_if_certain(learned, found["sd"][complete])
     order = np.flatnonzero(complete)[np.argsort(group[complete], kind="stable")]
     _, starts, owner = np.unique(group[order], return_index=True, return_inverse=True)
     if len(order) > 1 and len(starts) == len(order):

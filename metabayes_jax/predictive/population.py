@@ -27,8 +27,8 @@ def mean_intervals(learned: Learned, summary: pd.DataFrame, level: float) -> np.
     with np.errstate(all="ignore"):
         found = np.where(positive.to_numpy()[:, None], at * np.exp(reach / at), at + reach)
         found[share] = expit(logit(at) + reach / at / (1 - at))[share]
-    # A shared value is its own mean, and may have an interval already.
-    own = (summary["scope"] == "shared") & (summary["lower"] < summary["upper"])
+    # A shared value is its own mean, and may have an interval but no standard error.
+    own = (summary["scope"] == "shared") & (summary["lower"] < summary["upper"]) & np.isnan(known)
     return np.where(own.to_numpy()[:, None], summary[["lower", "upper"]], found)
 
 

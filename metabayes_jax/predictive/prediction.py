@@ -22,6 +22,7 @@ from ..errors import (
     require_finite,
     require_level,
     require_probability,
+    suggestion,
     warn,
 )
 from ..inference.results import Belief
@@ -100,6 +101,8 @@ def describe(
             "distribution has no mean."
         )
     if above is not None:
+        if not observed:
+            warn_if_certain(learned, found["sd"][complete])
         chances = np.where(np.isnan(above), np.nan, found["p_above"].T.astype(float).clip(0, 1))
         if (taken := _by_component("p_above", chances.T)).keys() & columns.keys():
             raise ModelError("A class is called 'above', so its column would be p_above too.")
@@ -108,6 +111,14 @@ def describe(
         jacobian = rows.density_weights * np.log(scale)
         columns["log_prob"] = np.where(seen, log_prob - jacobian, np.nan)
     return {name: np.where(complete, values, np.nan) for name, values in columns.items()}
+
+
+def warn_if_certain(learned: Learned, sd: np.ndarray) -> None:
+    if sd.size and not sd.any():
+        warn(
+            f"{type(learned.method).__name__} has no uncertainty about these values, so every "
+            "chance is 0 or 1. For chances that hold, use a Bayesian method."
+        )
 
 
 def expected_means(learned: Learned, query: Query, rows: Rows, name: str, seed: int) -> np.ndarray:
@@ -142,6 +153,10 @@ def _thresholds(learned: Learned, table: Table, above: Any) -> np.ndarray | None
     if isinstance(above, numbers.Real) or not isinstance(above, Hashable):
         require_finite("above", above, "a number, or the name of a column")
         return np.full(len(table), above, float)
+    if scores is not None and above not in table:
+        raise ModelError(
+            f"above is {above!r}, which is no level or column. {suggestion(above, labels)}"
+        )
     if (missing := np.isnan(values := table.numbers(above).astype(float))).ndim > 1:
         raise DataError(f"above needs one number in each row of {above!r}.")
     if missing.any():

@@ -39,6 +39,9 @@ class Query(NamedTuple):
     @classmethod
     def of(cls, learned: Learned, table: Table, given: Ragged | None, beliefs: Belief) -> "Query":
         """`beliefs` are those of `given`. The prior serves for any other task."""
+        if given is None and not table.grouped and (names := learned.schema.roles.attributes):
+            owner, ids = table.groups([*names])  # rows that differ in them are not of one task
+            table = replace(table, owner=owner, ids=ids)
         position = (
             np.full(len(table.ids), -1) if given is None else given.ids.get_indexer(table.ids)
         )

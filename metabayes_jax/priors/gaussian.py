@@ -87,7 +87,7 @@ class GaussianPrior(NamedTuple):
             posterior of the prior's own parameters. A point estimate is a single draw.
         tails: Led by (tail,): wide Gaussians of low weight, for a task unlike those seen.
         param_draws: `phi` under each draw, if it is uncertain. The tails use `params`.
-        mean_root: For a point estimate, a root of the covariance of its mean and `phi` together.
+        mean_root: A root of the covariance of what is known of its mean and `phi` together.
     """
 
     params: Float[Any, " param"]

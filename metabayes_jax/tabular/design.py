@@ -128,7 +128,8 @@ class Design(Schema):
 
     @property
     def noise(self) -> str:
-        return self.model.noise
+        """A log-normal with a log-normal scale has no mean, unless bounded as in `Curves`."""
+        return "shared" if self.family.link == "log" and not self.model.curves else self.model.noise
 
     @property
     def encodings(self) -> dict[Any, Encoding]:

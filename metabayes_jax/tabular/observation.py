@@ -36,6 +36,7 @@ def read_censoring(table: Table, name: Any) -> np.ndarray:
         raise DataError(
             f"Column {name!r} is {str(words[codes[row]])!r} in {table.where(row)} "
             f"({count(bad.sum(), 'row')} like it). Write 'left' if the true value is at most the "
-            "target, 'right' if it is at least the target, and 'none' if it is the target."
+            "target, 'right' if it is at least the target, and 'none' if it is the target. "
+            "For a survival status, an event is 'none' and the rest are 'right'."
         )
     return values

@@ -111,7 +111,7 @@ class Panel(Design):
             curves=model.curves,
             time=self.time is not None,
             noise=errors,
-            scale_by_task=errors is not None and model.noise == "task" and not known,
+            scale_by_task=errors is not None and self.noise == "task" and not known,
             transform=self.transform,
             nugget=model.nugget and not known if errors else overdispersed,
             features=len(coefficient_terms(self.features)),

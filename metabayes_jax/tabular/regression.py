@@ -36,7 +36,7 @@ class Regression(TableModel):
         family: `normal`, `student_t`, `lognormal`, `gamma`, `beta`, `bernoulli`, `binomial`,
             `ordinal`, `poisson`, `negative_binomial`, or `zero_inflated_` and one of those two.
         noise: Whether each `"task"` has a noise scale of its own, or one is `"shared"` as in
-            the classical mixed model. It matters for `normal`, `student_t` and `lognormal`.
+            the classical mixed model. It matters for `normal` and `student_t`.
         trials: The column with the number of trials, for `binomial`.
         offset: A column added to the linear predictor, such as log exposure.
         se: A column of known standard errors, which are then the noise, as in a meta-analysis.
