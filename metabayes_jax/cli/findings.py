@@ -7,7 +7,6 @@ import numpy as np
 from ..api.prior import Prior, learned_of
 from ..errors import count, listing
 from ..evaluation import Evaluation
-from ..tabular.design import Design
 from .writing import figure
 
 _MOST_EFFECTS = 6
@@ -27,13 +26,14 @@ def precision(result: Evaluation, shots: int, task: Any, target: Any) -> str:
 def effects(prior: Prior, level: float) -> list[str]:
     """A sentence for each coefficient of a `Regression`, or for its mean if it has none."""
     schema = learned_of(prior).schema
-    if not isinstance(schema, Design) or schema.model.curves or schema.model.hidden:
+    if (linear := schema.linear_terms()) is None:
         return []
     summary, target = prior.summary(level=level).set_index("site"), schema.model.target
-    link, percent = schema.family.link, f"{100 * level:g}%"
-    changed = f"the odds of {'a higher ' * schema.family.ordered}{target}"
+    (link, terms), ordered = linear, schema.scores() is not None
+    percent = f"{100 * level:g}%"
+    changed = f"the odds of {'a higher ' * ordered}{target}"
     changed = changed if link == "logit" else str(target)
-    if link == "logit" and (labels := schema.classes()) and schema.family.binary:
+    if link == "logit" and (labels := schema.classes()) and not ordered:
         changed = f"the odds that {target} is {labels[1]}"
 
     def shown(row: Any, value: Any, end: str) -> str:
@@ -43,7 +43,7 @@ def effects(prior: Prior, level: float) -> list[str]:
         interval = f"{mean}{end} ({percent} interval {low} to {high})."
         return interval + spread * (row["scope"] == "task")
 
-    found, terms = [], [*schema.features, *schema.shared]
+    found = []
     interacting = dict.fromkeys(e.name for t in terms if len(t.factors) > 1 for e in t.factors)
     for term in (t for t in terms if len(t.factors) == 1 and t.name not in interacting):
         for name in term.terms:
@@ -51,7 +51,7 @@ def effects(prior: Prior, level: float) -> list[str]:
             row = summary.loc[name]
             size = shown(row, value, " on average" * (row["scope"] == "task"))
             found.append(f"{_cause(term, name)} {verb} {changed} by {size}")
-    if not terms and not schema.family.ordered and schema.model.offset is None:
+    if not terms and not ordered and schema.model.offset is None:
         inverse: Any = {"identity": float, "log": np.exp}.get(link, lambda x: 1 / (1 + np.exp(-x)))
         what = "rate" if link == "logit" else "level"
         size = shown(summary.loc["intercept"], inverse, "")

@@ -227,6 +227,10 @@ class Schema(ABC):
         """Labels of the target's classes, if it has any."""
         return None
 
+    def linear_terms(self) -> tuple[str, list[Any]] | None:
+        """The link and the terms, if each coefficient is the effect of one on the target."""
+        return None
+
     def scores(self) -> np.ndarray | None:
         """The number that each class stands for, if the classes have an order."""
         return None

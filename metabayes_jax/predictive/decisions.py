@@ -122,8 +122,9 @@ def _defined(table: Table, expected: Expected, kept: np.ndarray) -> Expected:
 
 
 def _warn_of_unequal_trials(learned: Learned, rows: Rows, order: np.ndarray, owner: Any) -> None:
-    name = getattr(learned.schema.model, "trials", None)
-    if name is not None and np.diff(rows.columns["trials"][order])[np.diff(owner) == 0].any():
+    name, *_ = learned.schema.sources.get("trials") or [None]
+    optional = name in learned.schema.defaults(False)
+    if optional and np.diff(rows.columns["trials"][order])[np.diff(owner) == 0].any():
         warn(
             f"The rows differ in {name!r}, so it is their expected counts that are compared. To "
             "compare their rates, leave that column out."

@@ -311,6 +311,10 @@ class Design(Schema):
     def classes(self) -> list[Any] | None:
         return self.target.levels
 
+    def linear_terms(self) -> tuple[str, list[Any]] | None:
+        linear = not (self.model.curves or self.model.hidden)
+        return (self.family.link, [*self.features, *self.shared]) if linear else None
+
     def scores(self) -> np.ndarray | None:
         """Ratings that are numbers stand for themselves, and labels for their rank from 1."""
         if not self.family.ordered or (levels := self.target.levels) is None:

@@ -100,7 +100,7 @@ def _gamma(predictor: Any, noise: Any, trials: Any) -> dist.Distribution:
     return dist.Gamma(shape, shape * jnp.exp(-predictor))
 
 
-def _beta(predictor: Any, noise: Any, trials: Any) -> dist.Distribution:
+def _beta_by_mean(predictor: Any, noise: Any, trials: Any) -> dist.Distribution:
     precision = numpyro.param("precision", 10.0, constraint=constraints.positive)
     return dist.Beta(precision * jax.nn.sigmoid(predictor), precision * jax.nn.sigmoid(-predictor))
 
@@ -147,7 +147,7 @@ FAMILIES = {
     "zero_inflated_negative_binomial": Family(_zero_inflated_negative_binomial, *_COUNTS),
     "lognormal": Family(_lognormal, *_POSITIVE, errors="normal"),
     "gamma": Family(_gamma, *_POSITIVE),
-    "beta": Family(_beta, "logit", _SHARES, _share),
+    "beta": Family(_beta_by_mean, "logit", _SHARES, _share),
     "ordinal": Family(_ordinal, "logit", ordered=True),
 }
 
