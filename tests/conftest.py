@@ -13,10 +13,10 @@ FLAGS = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split
 FLAGS += ["--xla_llvm_disable_expensive_passes=true", os.environ.get("XLA_FLAGS", "")]
 if version("jaxlib").startswith("0.10."):  # later releases refuse the flag
     FLAGS.append("--xla_cpu_use_fusion_emitters=false")
-    os.environ["PJRT_NPROC"] = "16"  # as the library would, but a test may start JAX before it
 os.environ["XLA_FLAGS"] = " ".join(FLAGS)
 os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
-os.environ["OPENBLAS_NUM_THREADS"] = "1"  # each worker has one core
+# Each worker has one core. One thread also cannot deadlock (docs/scale.md, "Threads").
+os.environ["OPENBLAS_NUM_THREADS"] = os.environ["PJRT_NPROC"] = "1"
 gc.set_threshold(100_000)
 
 

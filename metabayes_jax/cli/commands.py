@@ -129,7 +129,8 @@ def _describe(belief: Any, level: float, as_json: bool, above: float | None = No
         writing.print_json(facts | columns | found | adaptation)
         return
     by = " and ".join(map(str, learned_of(prior).task_names))
-    source = f" from {', '.join(map(str, inputs))}" * bool(inputs)
+    features = [name for name in inputs if name not in learned_of(prior).schema.defaults(False)]
+    source = f" from {', '.join(map(str, features))}" * bool(features)
     tasks = "tasks with average attributes" if prior.attributes else "tasks"
     print(
         f"A prior for {', '.join(map(str, targets))}{source}, by {by}: "

@@ -33,13 +33,14 @@ def to_backend(frame: pd.DataFrame, backend: Any) -> Any:
     return frame if backend is None else _converted(frame, backend).to_native()
 
 
-def like(frame: pd.DataFrame, source: Any, copied: Iterable[Any], rows: Any = slice(None)) -> Any:
+def like(frame: pd.DataFrame, source: Any, copied: Iterable[Any], rows: Any = None) -> Any:
     """As the kind that `source` is. The `copied` columns are its `rows`, and keep their types."""
     if (original := _foreign(source)) is None:
         return frame
     copied = [name for name in copied if name in frame and name in original.columns]
     own = _converted(frame.drop(columns=copied), original.implementation)
-    return own.with_columns(*(original[k][rows] for k in copied)).select([*frame]).to_native()
+    original = original if rows is None else original[rows]
+    return own.with_columns(*map(original.get_column, copied)).select([*frame]).to_native()
 
 
 def _converted(frame: pd.DataFrame, backend: Any) -> Any:

@@ -53,7 +53,7 @@ class Table:
         else:
             require_untraced(jax.tree.leaves(data))
             raise DataError(
-                f"Expected a DataFrame (pandas, Polars or Arrow) or Tasks, not {type(data).__name__}."
+                f"Expected a pandas or other DataFrame, or Tasks, not {type(data).__name__}."
             )
         if not len(table):
             raise DataError("The data have no rows.")

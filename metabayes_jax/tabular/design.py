@@ -29,7 +29,7 @@ from ..data.screening import no_events, redundant_columns, separation
 from ..data.table import Table
 from ..data.tasks import CENSORED, WEIGHTS, Ragged, Rows
 from ..distributions import censored_log_density, corrected
-from ..errors import DataError, ModelError, listing
+from ..errors import DataError, ModelError, listing, warn
 from ..kernels.axes import namespace
 from ..model.program import Program, Traits, Values
 from ..model.protocol import Raw, Schema
@@ -58,6 +58,8 @@ class Design(Schema):
 
     @classmethod
     def learn(cls, model: Any, table: Table) -> Design:
+        if model.censored is not None and table.column(model.censored).isna().all():
+            warn(f"Column {model.censored!r} is empty, so no row is taken to be censored.")
         reference = model.reference or {}
 
         def referenced(e: Encoding) -> Encoding:

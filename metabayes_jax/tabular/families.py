@@ -95,7 +95,7 @@ def _lognormal(predictor: Any, noise: Any, trials: Any) -> dist.Distribution:
     return dist.LogNormal(predictor, noise())
 
 
-def _gamma(predictor: Any, noise: Any, trials: Any) -> dist.Distribution:
+def _gamma_by_mean(predictor: Any, noise: Any, trials: Any) -> dist.Distribution:
     shape = numpyro.param("shape", 5.0, constraint=constraints.positive)
     return dist.Gamma(shape, shape * jnp.exp(-predictor))
 
@@ -146,7 +146,7 @@ FAMILIES = {
     "zero_inflated_poisson": Family(_zero_inflated_poisson, *_COUNTS),
     "zero_inflated_negative_binomial": Family(_zero_inflated_negative_binomial, *_COUNTS),
     "lognormal": Family(_lognormal, *_POSITIVE, errors="normal"),
-    "gamma": Family(_gamma, *_POSITIVE),
+    "gamma": Family(_gamma_by_mean, *_POSITIVE),
     "beta": Family(_beta_by_mean, "logit", _SHARES, _share),
     "ordinal": Family(_ordinal, "logit", ordered=True),
 }

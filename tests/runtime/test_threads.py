@@ -17,5 +17,6 @@ assert "PJRT_NPROC" not in os.environ
 
 
 def test_concurrent_factorisations_do_not_deadlock():
+    """In a process of its own, as the tests run JAX with one thread."""
     environment = {k: v for k, v in os.environ.items() if k != "PJRT_NPROC"}
     subprocess.run([sys.executable, "-c", SCRIPT], env=environment, timeout=120, check=True)
