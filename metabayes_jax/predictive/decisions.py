@@ -27,7 +27,7 @@ def compare(
     """The columns of `compare`. A row that cannot be predicted is NaN, and takes no part."""
     require_choice("best", best, _SIGNS)
     require_decidable(len(table := query.table))
-    group, argument = _groups(table, by), target_argument(learned, request.target)
+    group, argument = _groups(learned, table, by), target_argument(learned, request.target)
     rows, complete = query_rows(learned, query, noise=False)
     most = _FEWER_DRAWS if learned.method.conditions_on_rows else _DRAWS  # which cost more each
     expected = draw_expected(learned, query, rows, argument, most, request.seed)
@@ -95,10 +95,12 @@ def suggest(
     return position[by_task], {"order": order[by_task] + 1, "gain": gain[by_task]}
 
 
-def _groups(table: Table, by: Any) -> np.ndarray:
+def _groups(learned: Learned, table: Table, by: Any) -> np.ndarray:
     if (by := task_columns(by)) is None:
         return np.zeros(len(table), int)
-    if (group := table.groups(by)[0]).min() < 0:
+    # `Tasks` know their tasks without a column for them.
+    by_task = table.grouped and (by if isinstance(by, list) else [by]) == learned.task_names
+    if (group := table.owner if by_task else table.groups(by)[0]).min() < 0:
         raise DataError(
             f"{by!r} is missing in {table.where(np.argmin(group))}, so the row has none to be "
             f"compared with. Fill it in, or drop the {count((group < 0).sum(), 'row')} like it."

@@ -168,3 +168,10 @@ def test_rows_that_differ_in_their_attributes_are_different_tasks(curves):
     found, expected = prior.compare(rows), prior.compare(rows.assign(task=[1, 2, 3]))
     np.testing.assert_allclose(found["p_best"], expected["p_best"], atol=0.04)
     assert found["p_best"].max() < 0.95
+
+
+def test_tasks_from_arrays_are_compared_and_suggested_as_a_frame_is(known, lines):
+    frame, posterior = lines(2, 3)[["task", "x"]], known[0]
+    arrays = mb.Tasks.from_arrays(x=frame.x.to_numpy().reshape(2, 3))
+    for ask in (partial(posterior.compare, by="task"), posterior.suggest):
+        pd.testing.assert_frame_equal(ask(arrays), ask(frame))
