@@ -56,7 +56,6 @@ def test_bcg_with_latitude_against_metafor(bcg):
         ({}, EXACT, {}, 1e-4),
         ({}, None, {}, 0.03),
         ({"family": "poisson"}, LAPLACE, {}, 1e-4),
-        pytest.param({}, EXACT, {"time": "x"}, 2e-3, marks=pytest.mark.slow),
         pytest.param({"family": "poisson"}, LAPLACE, {"time": "x"}, 0.01, marks=pytest.mark.slow),
     ],
 )
@@ -73,6 +72,20 @@ def test_a_row_of_weight_two_is_two_rows(lines, options, method, roles, toleranc
             [prior.info["log_evidence"], *prior.log_evidence(rows), *predicted.values.flat]
         )
     np.testing.assert_allclose(*results, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["normal", "student_t"])
+def test_curves_adapt_to_a_row_of_weight_two_as_to_two_rows(curves, family):
+    table = curves().assign(w=1)
+    prior = mb.fit(mb.Curves("y", weights="w", family=family), table, time="t")
+    weighted = table[:24:2].assign(w=[1, 2, 3] * 4)
+    copied = weighted.loc[weighted.index.repeat(weighted.w)].assign(w=1)
+    found, expected = (
+        [*prior.log_evidence(rows), *prior.adapt(rows).predict(table[1:24:2]).values.flat]
+        for rows in (weighted, copied)
+    )
+    np.testing.assert_allclose(found, expected, rtol=0.01, atol=0.02)
 
 
 @pytest.mark.parametrize(
