@@ -82,7 +82,10 @@ def test_curves_adapt_to_a_row_of_weight_two_as_to_two_rows(curves, family):
     weighted = table[:24:2].assign(w=[1, 2, 3] * 4)
     copied = weighted.loc[weighted.index.repeat(weighted.w)].assign(w=1)
     found, expected = (
-        [*prior.log_evidence(rows), *prior.adapt(rows).predict(table[1:24:2]).values.flat]
+        [
+            *prior.log_evidence(rows),
+            *prior.adapt(rows).predict(table[1:24:2]).iloc[:, 2:].values.flat,
+        ]
         for rows in (weighted, copied)
     )
     np.testing.assert_allclose(found, expected, rtol=0.01, atol=0.02)
