@@ -127,6 +127,7 @@ def test_no_events_at_all_give_a_rate_that_the_rows_support(events, method):
     assert 0.1 < 256 * prior.predict(events[1:2], level=None)["mean"].iloc[0] < 3
 
 
+@pytest.mark.slow
 def test_the_weak_prior_does_not_depend_on_where_zero_lies(events):
     """Nor on the units: a slope per year must not be held at 0 because years are near 2000."""
 

@@ -406,6 +406,7 @@ def test_a_density_holds_on_the_way_to_its_limit(name):
     np.testing.assert_allclose(slopes[3:], 0, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_counts_of_a_billion_from_fit_to_prediction():
     """The rows' own noise is then nothing, so a new task's count follows the log-normal prior."""
     random, task = np.random.default_rng(0), np.repeat(np.arange(30), 3)

@@ -152,6 +152,7 @@ def test_a_correlation_near_one_is_reached():
     assert mb.fit(mb.Regression("y", ["x"], noise="shared"), rows).info["converged"]
 
 
+@pytest.mark.slow
 def test_a_component_that_no_task_needs_stays_in_bounds(lines):
     rows = lines(30).assign(y=lambda d: np.random.default_rng(0).normal(d.x * d.task / 20, 0.02))
     prior = mb.fit(mb.Regression("y", ["x"]), rows, method=mb.Conjugate(components=2))

@@ -92,6 +92,7 @@ def test_loss_is_the_predictive_density_of_a_mixture_with_task_noise():
     assert float(found) == pytest.approx((evidence([0, 1]) - evidence([0, 1, 3, 4])) / 2, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_fixed_tasks_stop_early_and_their_intervals_hold():
     model = mb.Regression("y", ["x"], hidden=(16,))
     prior = mb.fit(model, mb.Tasks.from_arrays(**waves(0, 30, 10)), steps=800)
@@ -103,6 +104,7 @@ def test_fixed_tasks_stop_early_and_their_intervals_hold():
     assert 0.86 < found["y"].between(found["lower"], found["upper"]).mean() < 0.96
 
 
+@pytest.mark.slow
 def test_an_equinox_network_learns_exact_tasks_without_the_noise_collapsing():
     network = eqx.nn.MLP(1, 8, 16, 1, jnp.tanh, jnp.tanh, key=jax.random.key(0))
 

@@ -89,6 +89,7 @@ def test_the_pure_functions_forecast_too(prior):
     np.testing.assert_allclose(forecast.variance, np.diag(covariance)[10:], rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_skipped_step_is_warned_of_if_the_model_cannot_see_it():
     posterior = mb.fit(lagged, FRAME, time="t", steps=0).adapt(FRAME[FRAME.t < 10])
     with pytest.warns(mb.MetaBayesWarning, match="times skip in 3 tasks"):

@@ -27,6 +27,7 @@ def test_moves_are_clipped_and_an_episode_ends_at_the_goal():
     assert paths.running.sum(axis=0).tolist() == [3, 3, 3]
 
 
+@pytest.mark.slow
 def test_the_meta_gradient_includes_how_the_trajectories_depend_on_the_policy():
     """Finite differences draw new trajectories for each policy, so they see the whole effect."""
     settings = learning.Settings(paths=200_000, horizon=4, discount=0.9, memory=1.0)

@@ -152,6 +152,7 @@ def test_a_skewed_input_enters_as_its_logarithm():
 
 
 @pytest.mark.filterwarnings("ignore:For task")
+@pytest.mark.slow
 def test_a_power_above_one_leaves_the_mean_sensible(curves):
     frame = curves(70).assign(y=lambda rows: np.cbrt(rows["y"] - rows["y"].min() + 1e-9))
     prior = mb.fit(mb.Curves("y"), frame, **ROLES)
@@ -165,9 +166,11 @@ def test_a_power_above_one_leaves_the_mean_sensible(curves):
     "fault",
     [
         "flat task",
-        *(pytest.param(k, marks=pytest.mark.slow) for k in ("repeated rows", "constant")),
+        "repeated rows",
+        "constant",
     ],
 )
+@pytest.mark.slow
 def test_rows_without_noise_take_no_variance_to_zero(curves, fault):
     frame = curves(70)
     if fault == "flat task":
@@ -212,6 +215,7 @@ def test_the_first_step_of_a_fit_is_short(curves):
     assert 0 < np.abs(tried[1]).max() < 1
 
 
+@pytest.mark.slow
 def test_a_season_is_carried_forward_and_a_feature_is_nonlinear():
     random, (task, t) = np.random.default_rng(0), np.divmod(np.arange(80 * 32), 32)
     x, week = random.uniform(-2, 2, len(t)), np.array([0, 0, 1, 0, -1, 3, 4])
@@ -270,6 +274,7 @@ def test_bad_input_names_its_column_and_task(curves, call, column, value, model,
         call(model, frame, **ROLES)
 
 
+@pytest.mark.slow
 def test_a_feature_has_one_effect_within_tasks_and_another_between_them():
     def table(seed):
         random, task = np.random.default_rng(seed), np.repeat(np.arange(60), 8)

@@ -66,6 +66,7 @@ def test_pastes_with_tasks_nested_in_an_attribute():
     assert [new["mean"], new["sd"]] == pytest.approx([60.053333, spread], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_thousand_levels_are_near_their_exact_posterior():
     random, n = np.random.default_rng(0), 12_000
     task, rater = random.integers(600, size=n), random.integers(1000, size=n)
