@@ -63,7 +63,9 @@ def run_workers(folder, *roles):
 @pytest.fixture(scope="module")
 def four_devices(tmp_path_factory):
     folder = tmp_path_factory.mktemp("devices")
-    assert run_workers(folder, "devices") == [0]
+    # JAX gives each device a thread, and so one thread in all is no longer safe from deadlock.
+    with mock.patch.dict(os.environ, PJRT_NPROC="16"):
+        assert run_workers(folder, "devices") == [0]
     return dict(np.load(folder / "0.npz"))
 
 
