@@ -119,7 +119,9 @@ def _built_in(request: Request) -> tuple[Any, dict[Any, Role], list[str], None]:
     spelled = {key(name): name for name in (*factors, *whole)}
     features, shared = (
         [
-            ":".join(spelled[key(k)] for k in term.split(":")) if ":" in term else term
+            ":".join(k.replace(k.strip(), spelled[key(k)]) for k in term.split(":"))
+            if ":" in term
+            else term
             for term in terms
         ]
         for terms in (features, shared)

@@ -334,3 +334,9 @@ def test_errors_weights_interactions_and_references_are_the_librarys(command, da
 def test_ratings_need_their_order(command, data, options, words):
     data.assign(sales=["low", "mid", "high"] * 40).to_csv("rated.csv", index=False)
     assert words in command("fit", "rated.csv", *LINE, *options.split(), "--out", "p", status=1).err
+
+
+def test_a_column_with_a_colon_keeps_its_name(command, data):
+    data.assign(**{"Q1: size": data.week % 2}).to_csv("rows.csv", index=False)
+    options = ["--shared", "Q1: size", "--categorical", "Q1: size", "--out", "p", "--json"]
+    assert json.loads(command("fit", "rows.csv", *LINE[:4], *options).out)["inputs"] == ["Q1: size"]
