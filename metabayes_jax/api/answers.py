@@ -77,7 +77,7 @@ class Answers(ABC):
 
         The columns are the task, `by`, the expected value's `mean`, `lower` and `upper`; `p_best`,
         the chance that it is the best; `rank`, by the mean and from 1; and `expected_loss`, how far
-        it is expected to fall short of the best. The last two of these rest on joint draws.
+        it is expected to fall short of the best. The chance and the loss rest on joint draws.
 
         Args:
             by: A column, or a list of them. Rows are compared within each of its values.

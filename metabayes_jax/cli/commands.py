@@ -13,7 +13,15 @@ from ..errors import ModelError, count
 from ..evaluation import splits
 from ..evaluation.candidates import OURS, standard
 from . import asking, messages, writing
-from .models import Problem, load_model, locating_errors, model_file, read_problem, roles_of
+from .models import (
+    Problem,
+    load_model,
+    locating_errors,
+    model_file,
+    predictors,
+    read_problem,
+    roles_of,
+)
 from .options import Dialect, Request
 from .reading import read_table
 from .sheets import key
@@ -129,8 +137,7 @@ def _describe(belief: Any, level: float, as_json: bool, above: float | None = No
         writing.print_json(facts | columns | found | adaptation)
         return
     by = " and ".join(map(str, learned_of(prior).task_names))
-    features = [name for name in inputs if name not in learned_of(prior).schema.defaults(False)]
-    source = f" from {', '.join(map(str, features))}" * bool(features)
+    source = predictors(learned_of(prior))
     tasks = "tasks with average attributes" if prior.attributes else "tasks"
     print(
         f"A prior for {', '.join(map(str, targets))}{source}, by {by}: "

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from scipy.special import expit
 
 from ..api.prior import Prior, learned_of
 from ..errors import count, listing
@@ -52,7 +53,7 @@ def effects(prior: Prior, level: float) -> list[str]:
             size = shown(row, value, " on average" * (row["scope"] == "task"))
             found.append(f"{_cause(term, name)} {verb} {changed} by {size}")
     if not terms and not ordered and schema.model.offset is None:
-        inverse: Any = {"identity": float, "log": np.exp}.get(link, lambda x: 1 / (1 + np.exp(-x)))
+        inverse: Any = {"identity": float, "log": np.exp}.get(link, expit)
         what = "rate" if link == "logit" else "level"
         size = shown(summary.loc["intercept"], inverse, "")
         found.append(f"In a typical task, the {what} of {target} is {size}")

@@ -250,6 +250,14 @@ def locating_errors(reference: str | None) -> Iterator[None]:
         raise ModelError(f"{file}, line {lines[-1]}: {type(error).__name__}: {cause}") from None
 
 
+def predictors(learned: Learned) -> str:
+    """The end of a title that names what the targets are predicted from, if anything."""
+    roles, targets = roles_of(learned)
+    others = [*targets, *learned.schema.defaults(False)]
+    listed = ", ".join(str(name) for name in roles if name not in others)
+    return f" from {listed}" * bool(listed)
+
+
 def roles_of(learned: Learned) -> tuple[dict[Any, Role], list[Any]]:
     """The columns that a prior reads, other than the task, and those of them that are targets."""
     schema = learned.schema

@@ -23,7 +23,7 @@ from ..errors import DataError, ModelError, count
 from ..evaluation import Evaluation, plots, splits
 from ..runtime.files import write_atomically
 from . import findings, messages
-from .models import Problem, roles_of
+from .models import Problem, predictors, roles_of
 from .verdict import TIMES_SEEN, Verdict, score_table
 from .writing import figure
 
@@ -92,9 +92,7 @@ def write_report(
     credit: str = "",
 ) -> None:
     task, data = problem.options["task"], problem.data
-    roles, targets = roles_of(learned_of(prior))
-    others = [*targets, *learned_of(prior).schema.defaults(False)]
-    inputs = ", ".join(str(name) for name in roles if name not in others)
+    _, targets = roles_of(learned := learned_of(prior))
     target = settings.get("target") or targets[0]
     scheme = "The test table's tasks were" if settings.get("test") is not None else "Each task was"
     which = "its first rows" if settings["split"] == "first" else "a few of its rows, at random"
@@ -102,7 +100,7 @@ def write_report(
     with warnings.catch_warnings(action="ignore"):
         pictures = _pictures(result, verdict, shown, data, settings.get("target"))
     text = {
-        "title": f"Predicting {target}{f' from {inputs}' * bool(inputs)}, by {task}",
+        "title": f"Predicting {target}{predictors(learned)}, by {task}",
         "source": f"{source}: {count(len(data), 'row')}, {count(data[task].nunique(), 'task')}",
         "precision": findings.precision(result, verdict.shots, task, target),
         "reading": reading(result.level),

@@ -50,7 +50,7 @@ class StudentT(dist.StudentT):
 
 
 class Gamma(dist.Gamma):
-    """This CDF and the next are several times faster than JAX's, and within 1e-6 of them."""
+    """This CDF and the next are several times faster than JAX's, and within 2e-6 of them."""
 
     def cdf(self, value: Any) -> Array:
         return incomplete_gamma(jnp.asarray(self.concentration, float), self.rate * value * 1.0)

@@ -97,17 +97,8 @@ class Method(ABC):
         key: Array,
     ) -> tuple[Array, Any]:
         """A mixture for the target at each row: log-weights, and a stack of distributions."""
-        atoms, shared = (
-            self.atoms(program, state, belief, key),
-            program.shared(shared_params(state)),
-        )
-
-        def distribution(values: Values) -> Any:
-            return program.distributions(shared | values, columns)[target]
-
-        return atoms.log_weights, stack(
-            distribution, atoms.values, program.analysis.families[target]
-        )
+        atoms = self.atoms(program, state, belief, key)
+        return atoms.log_weights, _distributions(program, state, atoms.values, columns, target)
 
     def joint_predictive(
         self,
@@ -161,12 +152,8 @@ class Method(ABC):
         n: int,
     ) -> tuple[Array, Array]:
         """The target's mean and variance at each row, under each draw of `joint_draw`."""
-        params = program.shared(shared_params(state))
-        fns = stack(
-            lambda values: program.distributions(params | values, columns)[target],
-            self.joint_draw(program, state, belief, key, shared, n),
-            program.analysis.families[target],
-        )
+        draws = self.joint_draw(program, state, belief, key, shared, n)
+        fns = _distributions(program, state, draws, columns, target)
         return program.moments(fns, columns[target].shape)
 
     def population(self, program: Program, state: State) -> Atoms | None:
@@ -207,3 +194,15 @@ class Method(ABC):
     def sample_prior(self, program: Program, state: State) -> Callable[[], Any] | None:
         """A NumPyro function that samples `z`, or a dict of sites, from the learned prior."""
         return None
+
+
+def _distributions(
+    program: Program, state: State, points: Values, columns: dict[str, Any], target: str
+) -> Any:
+    """A stack of the target's distributions, one at each of `points`."""
+    params = program.shared(shared_params(state))
+
+    def distribution(values: Values) -> Any:
+        return program.distributions(params | values, columns)[target]
+
+    return stack(distribution, points, program.analysis.families[target])
