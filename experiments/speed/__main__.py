@@ -9,44 +9,54 @@ import sys
 import zipfile
 from collections.abc import Sequence
 from importlib.metadata import version
+from pathlib import Path
 
 import pandas as pd
 
 from .. import common
-from . import grids, maml, mixed
+from . import answers, binary, curves, grids, maml, mixed
 from .harness import beside, measure
 
+RELEASE = "32f37bf"
 _FORMATS = {"ratio": "{:.1f}", "peak MB": "{:,.0f}", "answer": "{:,.4f}", "check": "{}"}
 
 
 def markdown(title: str, table: pd.DataFrame) -> str:
     lines = [["", *table], ["---", *["---:"] * table.shape[1]]]
     for name, row in table.iterrows():
-        cells = ("" if pd.isna(v) else _FORMATS.get(k, "{:.3f}").format(v) for k, v in row.items())
+        cells = ("" if pd.isna(v) else _FORMATS.get(k, "{:.3g}").format(v) for k, v in row.items())
         lines.append([name, *cells])
     return f"### {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
+def _extracted(commit: str, folder: Path) -> bool:
+    command = ["git", "archive", "--format=zip", commit, "metabayes_jax"]
+    archive = subprocess.run(command, capture_output=True)
+    if not archive.returncode:
+        shutil.rmtree(folder, ignore_errors=True)
+        zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(folder)
+    return not archive.returncode
+
+
 def main(argv: Sequence[str] | None = None) -> dict[str, pd.DataFrame]:
     def workloads(shrink: int) -> dict:
-        return {w.name: w for group in (mixed, grids, maml) for w in group.workloads(shrink)}
+        groups = (answers, mixed, binary, curves, grids, maml)
+        return {w.name: w for group in groups for w in group.workloads(shrink)}
 
     parser = common.parser("speed", __doc__)
     parser.add_argument("--only", action="append", choices=list(workloads(1)), help="repeatable")
     parser.add_argument("--without", action="append", default=[], help="a peer to leave out")
-    parser.add_argument("--beside", metavar="COMMIT", help="also time the library at this commit")
+    parser.add_argument("--beside", metavar="COMMIT", help="time every row at this commit too")
     parser.add_argument("--repeats", type=int, default=3, help="calls after the first")
     arguments = parser.parse_args(argv)
     shrink, repeats = (100, 1) if arguments.quick else (1, arguments.repeats)
     available, tables = workloads(shrink), {}
-    if commit := arguments.beside:
-        package = (arguments.out / "beside").resolve()
-        archive = subprocess.check_output(
-            ["git", "archive", "--format=zip", commit, "metabayes_jax"]
-        )
-        shutil.rmtree(package, ignore_errors=True)
-        zipfile.ZipFile(io.BytesIO(archive)).extractall(package)
-        available = {name: beside(w, str(package), commit) for name, w in available.items()}
+    commit, package = arguments.beside or RELEASE, (arguments.out / "beside").resolve()
+    if _extracted(commit, package):
+        every = bool(arguments.beside)
+        available = {k: beside(w, str(package), commit, every) for k, w in available.items()}
+    else:
+        print(f"This checkout's history lacks {commit}, so nothing is timed at it.")
     sections = [
         f"{os.cpu_count()} CPUs ({platform.machine()}), Python {platform.python_version()}, "
         f"JAX {version('jax')}\n"

@@ -46,6 +46,7 @@ class Contender:
         once: Too slow to repeat, and with nothing to compile.
         share: The part of the workload that one run does. Its times are scaled up to the whole.
         checked: Whether it must reach the answer of the workload's first contender.
+        released: Whether it is always timed under the first release too.
         package: A folder with another version of the library, for it to import instead.
     """
 
@@ -55,12 +56,16 @@ class Contender:
     once: bool = False
     share: float = 1.0
     checked: bool = True
+    released: bool = False
     package: str | None = None
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Contenders, ours first, whose answers must lie from `below` under ours to `above` over."""
+    """Contenders, ours first, whose answers must lie from `below` under ours to `above` over.
+
+    If an answer is `expected`, it takes the place of ours.
+    """
 
     name: str
     title: str
@@ -68,14 +73,15 @@ class Workload:
     above: float = 0.01
     below: float = 0.01
     one_core: bool = False
+    expected: float | None = None
 
 
-def beside(workload: Workload, package: str, label: str) -> Workload:
-    """With each contender that needs no peer followed by its twin under another version."""
+def beside(workload: Workload, package: str, label: str, every: bool) -> Workload:
+    """With a twin under another version after each `released` contender, or `every` one of ours."""
     contenders = []
     for one in workload.contenders:
         twin = replace(one, name=f"{one.name}, at {label}", package=package)
-        contenders += [one] if one.needs else [one, twin]
+        contenders += [one, twin] if one.released or (every and not one.needs) else [one]
     return replace(workload, contenders=contenders)
 
 
@@ -132,7 +138,8 @@ def measure(workload: Workload, repeats: int, without: Collection[str] = ()) -> 
     table = pd.DataFrame.from_dict(rows, orient="index")
     table = table.reindex([contender.name for contender in workload.contenders])
     table.insert(3, "ratio", table["later calls, s"] / table["later calls, s"].iloc[0])
-    gaps = table["answer"] - table["answer"].iloc[0]
+    expected = table["answer"].iloc[0] if workload.expected is None else workload.expected
+    gaps = table["answer"] - expected
     table["check"] = [
         _verdict(workload, contender, gap) if contender in present else "not run"
         for contender, gap in zip(workload.contenders, gaps)
@@ -141,7 +148,7 @@ def measure(workload: Workload, repeats: int, without: Collection[str] = ()) -> 
 
 
 def _verdict(workload: Workload, contender: Contender, gap: float) -> str:
-    if contender is workload.contenders[0] or not contender.checked:
+    if (contender is workload.contenders[0] and workload.expected is None) or not contender.checked:
         return ""
     return "passed" if -workload.below <= gap <= workload.above else "FAILED"
 

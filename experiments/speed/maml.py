@@ -4,6 +4,7 @@ Each library draws its own random tasks while it is timed. For the answer, all t
 the same weights on one fixed task, and give the last step's squared error.
 """
 
+import os
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -71,12 +72,11 @@ def _torch_func(module: Any, x: Any, y: Any) -> Any:
     def error(weights: Any, x: Any, y: Any) -> Any:
         return ((_network(weights, x, torch.relu) - y) ** 2).mean()
 
-    def adapted_error(x: Any, y: Any) -> Any:
-        weights = list(module.weights)
+    def adapted_error(weights: Any, x: Any, y: Any) -> Any:
         slopes = torch.func.grad(error)(weights, x[:SHOTS], y[:SHOTS])
         return error([w - RATE * s for w, s in zip(weights, slopes)], x[SHOTS:], y[SHOTS:])
 
-    return torch.func.vmap(adapted_error)(x, y).mean()
+    return torch.func.vmap(adapted_error, (None, 0, 0))(list(module.weights), x, y).mean()
 
 
 def _higher(module: Any, x: Any, y: Any) -> Any:
@@ -91,10 +91,13 @@ def _higher(module: Any, x: Any, y: Any) -> Any:
     return torch.stack(errors).mean()
 
 
-def _peer(meta_loss: Callable[..., Any], steps: int, folder: Path) -> Trial:
+def _peer(meta_loss: Callable[..., Any], steps: int, folder: Path, compiled: bool = False) -> Trial:
     import torch
 
     torch.set_num_threads(1)
+    if compiled:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+        meta_loss = torch.compile(meta_loss, fullgraph=True)
 
     class Network(torch.nn.Module):
         def __init__(self) -> None:
@@ -125,8 +128,10 @@ def _peer(meta_loss: Callable[..., Any], steps: int, folder: Path) -> Trial:
 
 def workloads(shrink: int) -> list[Workload]:
     steps = max(10_000 // shrink, 200)
+    compiled = partial(_peer, _torch_func, compiled=True)
     contenders = [
-        Contender("metabayes", partial(_ours, steps)),
+        Contender("metabayes, published rates", partial(_ours, steps)),
+        Contender("torch.compile", partial(compiled, steps // 5), "torch", share=1 / 5),
         Contender("torch.func", partial(_peer, _torch_func, steps // 20), "torch", share=1 / 20),
         Contender("higher", partial(_peer, _higher, steps // 200), "higher", share=1 / 200),
     ]

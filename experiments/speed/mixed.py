@@ -38,11 +38,14 @@ def _formula(coefficients: int) -> str:
     return f"y ~ {terms} + ({terms} | g)"
 
 
-def _ours(
-    tasks: int, d: int, folder: Path, calibrate: bool = False, noise: str = "shared", **shape: int
-) -> Trial:
-    frame, model = simulate(tasks, d, **shape), mb.Regression("y", _features(d), noise=noise)
-    fit = partial(mb.fit, model, frame, task="g", method=mb.Conjugate(calibrate=calibrate))
+def _default(tasks: int, d: int, folder: Path, **shape: int) -> Trial:
+    frame, model = simulate(tasks, d, **shape), mb.Regression("y", _features(d))
+    return Trial(partial(mb.fit, model, frame, task="g"), lambda prior: prior.info["log_evidence"])
+
+
+def _maximum_likelihood(tasks: int, d: int, folder: Path) -> Trial:
+    frame, model = simulate(tasks, d), mb.Regression("y", _features(d), noise="shared")
+    fit = partial(mb.fit, model, frame, task="g", method=mb.Conjugate(calibrate=False))
     return Trial(fit, lambda prior: prior.info["log_evidence"])
 
 
@@ -79,38 +82,41 @@ def _command(tasks: int, ours: bool, folder: Path) -> Trial:
     return Trial(run, rows_fitted)
 
 
-def _beside_peers(tasks: int, d: int, *others: Contender) -> Workload:
+def _beside_peers(tasks: int, d: int) -> Workload:
     contenders = [
-        Contender("metabayes", partial(_ours, tasks, d)),
-        *others,
-        Contender("mixedlm", partial(_mixedlm, tasks, d, True), "mixedlm"),
-        Contender("mixedlm, default", partial(_mixedlm, tasks, d, False), "mixedlm", once=True),
+        Contender("metabayes, maximum likelihood", partial(_maximum_likelihood, tasks, d)),
+        Contender("metabayes, default", partial(_default, tasks, d), checked=False),
+        Contender("mixedlm, tuned", partial(_mixedlm, tasks, d, True), "mixedlm"),
+        Contender("mixedlm", partial(_mixedlm, tasks, d, False), "mixedlm", once=True),
         Contender("lme4", partial(_lme4, tasks, d), "R:lme4", once=True),
     ]
-    title = f"Mixed model by maximum likelihood: {tasks:,} tasks x 10 rows x {d} coefficients"
+    title = f"Linear mixed model: {tasks:,} tasks x 10 rows x {d} coefficients"
     return Workload(f"mixed-{d}", title, contenders)
 
 
 def workloads(shrink: int) -> list[Workload]:
     n, other = 100_000 // shrink, partial(Contender, checked=False)
-    calibrated = partial(_ours, n, 3, calibrate=True)
-    sizes = [other(f"{tasks:,} tasks", partial(_ours, tasks, 3)) for tasks in (n, 10 * n)]
+    sizes = [other(f"{tasks:,} tasks", partial(_default, tasks, 3)) for tasks in (n, 10 * n)]
+    half = partial(_default, n // 2, 3)
     shapes = [
-        other(f"{n // 2:,} tasks of 12 rows", partial(_ours, n // 2, 3, rows=12)),
-        other(f"{n // 2:,} of 10 rows and one of {n:,}", partial(_ours, n // 2, 3, long_task=n)),
+        other(f"{n // 2:,} tasks of 10 rows", half),
+        other(f"{n // 2:,} of 8 rows and one of {n:,}", partial(half, rows=8, long_task=n)),
     ]
+    wide = partial(_default, few := max(n // 50, 100), 51)
     commands = [
         other("import and pandas.read_csv", partial(_command, n, False)),
         other("metabayes fit", partial(_command, n, True)),
     ]
     return [
-        _beside_peers(
-            n,
-            3,
-            other("metabayes, calibrated", calibrated),
-            other("metabayes, calibrated, noise by task", partial(calibrated, noise="task")),
-        ),
+        _beside_peers(n, 3),
         _beside_peers(max(n // 10, 300), 8),
+        Workload(
+            "wide",
+            f"50 features on {few:,} tasks of 20 rows",
+            [Contender("metabayes", partial(wide, rows=20), released=True)],
+            above=1.0,
+            below=np.inf,
+        ),
         Workload("growth", "Ten times the tasks", sizes),
         Workload("ragged", "One long task among short ones", shapes),
         Workload("csv", f"The command line on a CSV file of {10 * n:,} rows", commands),

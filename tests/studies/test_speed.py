@@ -33,12 +33,12 @@ def test_the_quick_study_agrees_with_its_peers(tmp_path):
     only = ["--only=table", "--only=mixed-8", "--without=lme4"]
     tables = study.main(["--quick", "--out", str(tmp_path), *only])
     assert tables["table"]["check"].tolist() == ["", "passed", "passed"]
-    assert tables["mixed-8"]["check"].tolist() == ["", "passed", "passed", "not run"]
-    assert "| mixedlm |" in (tmp_path / "speed.md").read_text()
+    assert tables["mixed-8"]["check"].tolist() == ["", "", "passed", "passed", "not run"]
+    assert "| mixedlm, tuned |" in (tmp_path / "speed.md").read_text()
 
 
 def test_the_long_task_is_compared_with_an_even_table_of_its_size():
-    even, ragged = mixed.simulate(50, 3, rows=12), mixed.simulate(50, 3, long_task=100)
+    even, ragged = mixed.simulate(50, 3), mixed.simulate(50, 3, rows=8, long_task=100)
     assert len(even) == len(ragged) and ragged["g"].value_counts().max() == 100
 
 
