@@ -20,7 +20,7 @@ from .harness import Contender, Timed, Trial, Workload
 
 FAMILIES = ("normal", "poisson", "negative_binomial", "gamma", "beta")
 _TRAINING_TASKS, _GIVEN, _ASKED = 100, 3, 10
-_CHECKED_ROWS, _DRAWS = 10, 2_000_000
+_CHECKED_ROWS, _SEEDS, _DRAWS = 10, 40, 50_000
 _CALLS = 20  # in one timing of something that takes milliseconds
 
 _IMPORTS = "import jax, numpyro, pandas"
@@ -38,7 +38,9 @@ def simulate(family: str, tasks: int, rows: int, seed: int) -> pd.DataFrame:
     draw: dict[str, Any] = {
         "normal": lambda: random.normal(at, random.lognormal(-0.7, 0.3, tasks)[owner]),
         "poisson": lambda: random.poisson(np.exp(at + 1)),
-        "negative_binomial": lambda: random.poisson(np.exp(at + 1) * random.gamma(4, 1 / 4, len(x))),
+        "negative_binomial": lambda: random.poisson(
+            np.exp(at + 1) * random.gamma(4, 1 / 4, len(x))
+        ),
         "gamma": lambda: random.gamma(4, np.exp(at) / 4),
         "beta": lambda: random.beta(20 * expit(at - 1), 20 * expit(1 - at)),
     }
@@ -50,7 +52,9 @@ def _script(code: str, folder: Path) -> Trial:
     # No compilation is kept between runs, but bytecode is, as in any installed package.
     dropped = ("JAX_COMPILATION_CACHE_DIR", "PYTHONDONTWRITEBYTECODE")
     environment = {name: value for name, value in os.environ.items() if name not in dropped}
-    run = partial(subprocess.check_output, [sys.executable, "-c", code], cwd=folder, env=environment)
+    run = partial(
+        subprocess.check_output, [sys.executable, "-c", code], cwd=folder, env=environment
+    )
     return Trial(run, lambda printed: float(printed or "nan"))
 
 
@@ -65,7 +69,8 @@ def _intervals(family: str, rows: int, folder: Path) -> Trial:
 
     def error(found: pd.DataFrame) -> float:
         rows = query[:: len(query) // _CHECKED_ROWS]
-        draws, found = posterior.sample_predictive(rows, _DRAWS), found.loc[rows.index]
+        draws = np.vstack([posterior.sample_predictive(rows, _DRAWS, i) for i in range(_SEEDS)])
+        found = found.loc[rows.index]
         # Where a count's CDF is within sampling error of the level, either neighbour is right.
         slack = 5e-4 * (family in ("poisson", "negative_binomial"))
         low, high = (
@@ -150,6 +155,8 @@ def workloads(shrink: int) -> list[Workload]:
     return [
         Workload("first", "A new process: import, fit, adapt and predict on sleepstudy", scripts),
         Workload("intervals", f"Intervals for {rows:,} rows", families, expected=0.0),
-        Workload("one-task", "One task's adapt and predict, from frames", one, above=0.1, below=0.1),
+        Workload(
+            "one-task", "One task's adapt and predict, from frames", one, above=0.1, below=0.1
+        ),
         *streams,
     ]

@@ -83,4 +83,7 @@ def _beside_peers(name: str, family: str, tasks: int) -> Workload:
 
 def workloads(shrink: int) -> list[Workload]:
     tasks = 20_000 // shrink
-    return [_beside_peers("logistic", "bernoulli", tasks), _beside_peers("counts", "poisson", tasks)]
+    return [
+        _beside_peers("logistic", "bernoulli", tasks),
+        _beside_peers("counts", "poisson", tasks),
+    ]

@@ -50,7 +50,8 @@ def _gpboost(tasks: int, folder: Path) -> Trial:
 
     def run() -> Any:
         model, new = (
-            gpboost.GPModel(**effects(rows), cov_function="exponential") for rows in (history, given)
+            gpboost.GPModel(**effects(rows), cov_function="exponential")
+            for rows in (history, given)
         )
         options = {"learning_rate": 0.1, "line_search_step_length": True, "num_leaves": 12}
         data = gpboost.Dataset(history[["t"]], history["y"])

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -30,8 +31,8 @@ from ..model.protocol import Schema
 from ..model.rules import require_fittable, warn_of_gaps
 from ..model.terms import Roles
 from ..predictive.learned import Learned
+from ..runtime.compilation import SMALL_ROWS, effort
 from ..runtime.devices import gather, is_joint, jointly, precision, total
-from ..storage.files import VERSION
 from .diagnosis import diagnose
 from .prior import Prior
 from .residuals import check_residuals
@@ -86,11 +87,15 @@ def fit(
         raise ModelError("A task sampler never runs out, so give steps=.")
     if isinstance(data, pd.DataFrame) and task is None and DEFAULT_TASK not in data and steps != 0:
         raise DataError("Say which column tells the tasks apart, with task=.")
-    with precision("float64" if method is None else method.precision), jointly():
+    with ExitStack() as stack:
+        stack.enter_context(precision("float64" if method is None else method.precision))
+        stack.enter_context(jointly())
         table = Table.of(data if sampler is None else _sample_tasks(sampler, seed), task)
         roles = Roles.of(time, attributes, task, shared)
         bound = as_model(model).bind_roles(table, columns, roles)
         schema, program, method, reasons = _with_method(bound, method, steps)
+        few = total(np.array(len(table))) <= SMALL_ROWS
+        stack.enter_context(effort(small=few and method.runs_quickly(program)))
         tasks, params = schema.tasks(program, table), program.initial_params(seed)
         if not tasks.counts.any():
             raise DataError("No row has a target.")
@@ -196,6 +201,8 @@ def _encoded(sampler: Any, schema: Schema, program: Program) -> Sampler:
 
 def _identity(program: Program, method: Method, training: Training) -> str:
     """A digest of all that a fit depends on, the same in every process and run."""
+    from ..storage.files import VERSION  # which imports every method
+
     options = ADDRESS.sub("", f"{VERSION}{method}{training.steps}{training.seed}")
     options += str(program.traits.terms or "") + "".join(
         [*program.kept, *sorted(program.shared_sites)]

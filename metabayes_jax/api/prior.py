@@ -6,6 +6,7 @@ import copy
 import os
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
@@ -29,7 +30,6 @@ from ..predictive.learned import Learned
 from ..predictive.population import mean_intervals
 from ..predictive.prediction import warn_if_certain
 from ..predictive.query import Query
-from ..storage import files
 from .answers import Answers, led_by_task
 from .diagnosis import adapt_and_warn, task_diagnostics
 from .exports import as_arviz, as_html, reading
@@ -173,7 +173,7 @@ class Prior(Answers):
         return Prior(replace(self._learned, method=method), self._backend)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        files.write(path, self._learned)
+        _files().write(path, self._learned)
 
     def __repr__(self) -> str:
         info = self._learned.info
@@ -274,7 +274,7 @@ class Posterior(Answers):
         """Write the prior and these tasks' rows."""
         tasks = self._tasks
         saved = {"rows": tuple(tasks.rows), "sizes": tasks.sizes, "ids": tasks.ids}
-        files.write(path, self._learned, saved | {"attributes": tasks.attributes})
+        _files().write(path, self._learned, saved | {"attributes": tasks.attributes})
 
     def _query(self, data: Data) -> Query:
         learned = self._learned
@@ -303,13 +303,19 @@ def load(
             `Curves` need none.
         method: Needed only if it was fitted with a method, guide or optimiser of your own.
     """
-    learned, saved = files.read(path, model, method)
+    learned, saved = _files().read(path, model, method)
     if saved is None:
         return Prior(learned)
     tasks = Ragged(Rows(*saved["rows"]), saved["sizes"], saved["ids"], saved.get("attributes"))
     tasks = tasks.as_series(learned.program.series)
     with learned.computing():
         return Posterior(Prior(learned), tasks, *_adapt(learned, tasks, quiet=True))
+
+
+def _files() -> ModuleType:
+    from ..storage import files  # which imports every method
+
+    return files
 
 
 def learned_of(fitted: Prior | Posterior) -> Learned:

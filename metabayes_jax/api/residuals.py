@@ -7,7 +7,7 @@ right, whatever the prior. A finding must be both significant and large enough t
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +24,7 @@ from ..methods.base import Method, State, shared_params
 from ..model.program import Program
 from ..model.protocol import Schema
 from ..model.structure import roughness
+from ..runtime.compilation import jit
 from ..runtime.devices import epsilon, gather_plain
 
 _ROWS = 4096  # in the sample that is checked
@@ -167,7 +168,7 @@ def _linearise(
     return _Fit(rows[kept], owner, basis[kept], pearson[kept], discrete, binary)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@jit(0, 1)
 def _pearson(program: Program, target: str, z: Array, phi: Array, columns: Any) -> Array | None:
     """Each row's residual, then its mean's slopes in the row's `z`, all over its SD."""
 

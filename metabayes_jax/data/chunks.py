@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from ..runtime.devices import shard, total
+from ..runtime.threads import in_parallel
 from .tasks import Ragged
 
 _NARROWEST = 8
@@ -38,7 +39,7 @@ def budget() -> int:
 
 def chunk_length(n: int, cost: int) -> int:
     """Tasks per chunk, for `n` tasks that each take `cost` numbers: a power of four."""
-    most = max(min(max(2 * n, 4), budget() // max(cost, 1)), 1)
+    most = max(min(2 * n, budget() // max(cost, 1)), 1)
     length, devices = 4 ** (most.bit_length() - 1 >> 1), jax.local_device_count()
     return -(-length // devices) * devices if n > 1 else length
 
@@ -80,24 +81,13 @@ def chunks(
 def map_tasks(fn: Callable[[Chunk], Any], parts: Iterable[Chunk], n: int) -> Any:
     """Run `fn` on each chunk and collect its task-led results on the host, in task order."""
     collected = None
-    for index, result in prefetch((c.places, fn(shard(c))) for c in parts):
-        result = jax.device_get(result)
+    for index, result in in_parallel(lambda chunk: (chunk.places, fn(shard(chunk))), parts):
         if collected is None:
             collected = jax.tree.map(lambda x: np.empty((n, *x.shape[1:]), x.dtype), result)
         real = np.count_nonzero(index >= 0)
         for whole, part in zip(jax.tree.leaves(collected), jax.tree.leaves(result)):
             whole[index[:real]] = part[:real]
     return collected
-
-
-def prefetch(items: Iterable[Any]) -> Iterator[Any]:
-    """Yield each item after the next has been started, so that host and device overlap."""
-    waiting = []
-    for item in items:
-        waiting.append(item)
-        if len(waiting) > 1:
-            yield waiting.pop(0)
-    yield from waiting
 
 
 def preload(parts: Iterable[Chunk], axis: int = 0) -> list[Chunk]:
@@ -113,7 +103,7 @@ def preload(parts: Iterable[Chunk], axis: int = 0) -> list[Chunk]:
 def sum_chunks(fn: Callable[[Any], Any], parts: Iterable[Chunk]) -> Any:
     """The sum of `fn(chunk.rows)` over all chunks of all processes, on the host in float64."""
     summed = None
-    for result in prefetch(fn(chunk.rows) for chunk in parts):
+    for result in in_parallel(fn, (chunk.rows for chunk in parts)):
         result = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), result)
         summed = result if summed is None else jax.tree.map(np.add, summed, result)
     return total(summed)

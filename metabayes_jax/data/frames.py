@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-import narwhals.stable.v2 as nw
 import pandas as pd
 
 from ..errors import DataError
@@ -13,6 +12,8 @@ def _foreign(data: Any) -> Any:
     """A Narwhals frame, or None for pandas and for what is no frame."""
     if isinstance(data, pd.DataFrame):
         return None
+    import narwhals.stable.v2 as nw  # slow to import
+
     frame = nw.from_native(data, pass_through=True)
     if isinstance(frame, nw.LazyFrame):
         raise DataError(f"A {type(data).__name__} holds no rows yet. Collect it first.")
@@ -44,7 +45,8 @@ def like(frame: pd.DataFrame, source: Any, copied: Iterable[Any], rows: Any = No
 
 
 def _converted(frame: pd.DataFrame, backend: Any) -> Any:
-    import pyarrow as pa  # slow to import
+    import narwhals.stable.v2 as nw
+    import pyarrow as pa
 
     table = pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata()
     return nw.from_arrow(table, backend=backend)

@@ -1,5 +1,6 @@
 """NumPyro's continuous distributions, where their formulas fail or are missing."""
 
+import math
 from typing import Any
 
 import jax
@@ -26,7 +27,7 @@ class StudentT(dist.StudentT):
         direct = gammaln(half + 0.5) - gammaln(half) - jnp.log(half) / 2
         constant = jnp.where(df < _LARGE_DF, direct, (large**-2 / 24 - 1 / 4) / large)
         kernel = -(df + 1) / 2 * jnp.log1p(t**2 / df)
-        return constant + kernel - jnp.log(self.scale) - np.log(2 * np.pi) / 2
+        return constant + kernel - jnp.log(self.scale) - math.log(2 * np.pi) / 2
 
     def cdf(self, value: Any) -> Array:
         """The incomplete beta function's continued fraction, on the side where it converges.
@@ -53,12 +54,14 @@ class Gamma(dist.Gamma):
     """This CDF and the next are several times faster than JAX's, and within 2e-6 of them."""
 
     def cdf(self, value: Any) -> Array:
-        return incomplete_gamma(jnp.asarray(self.concentration, float), self.rate * value * 1.0)
+        x = self.rate * value * 1.0
+        return incomplete_gamma(jnp.asarray(self.concentration, jnp.result_type(x)), x)
 
 
 class Beta(dist.Beta):
     def cdf(self, value: Any) -> Array:
-        a, b, x = (jnp.asarray(v, float) for v in (self.concentration1, self.concentration0, value))
+        given = self.concentration1, self.concentration0, value
+        a, b, x = (jnp.asarray(v, jnp.result_type(*given, 1.0)) for v in given)
         return incomplete_beta(a, b, x, 1 - x)
 
 

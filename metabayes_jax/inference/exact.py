@@ -11,7 +11,7 @@ from jax.scipy.special import logsumexp
 
 from ..data.tasks import Rows
 from ..errors import ModelError
-from ..kernels.axes import merge_axes
+from ..kernels.axes import merge_axes, product, squared_norms
 from ..kernels.linear import nodes
 from ..kernels.sweep import condition
 from ..model.likelihood import task_statistics
@@ -87,8 +87,8 @@ def predictive(
         location, slopes, scale, family = linearise(program, linear, centre, phi, columns)[target]
 
         def one(mean: Array, root: Array) -> Any:
-            moved = location + jnp.tensordot(mean[coefficients] - centre, slopes, 1)
-            variance = (jnp.tensordot(root.T, slopes, 1) ** 2).sum(axis=0)
+            moved = location + product((mean[coefficients] - centre)[None], slopes)[0]
+            variance = squared_norms(product(root.T, slopes))
             noise = scale if linear.noise is None else scale * jnp.exp(mean[linear.noise])
             if noisy:
                 return family(moved, jnp.sqrt(variance + noise**2))

@@ -1,6 +1,8 @@
 """Indexing, joining and resampling the leading axis of arrays and pytrees."""
 
+import operator
 from collections.abc import Iterable
+from functools import reduce
 from typing import Any, TypeVar
 
 import jax
@@ -9,6 +11,7 @@ import numpy as np
 from jax import Array
 
 Tree = TypeVar("Tree")
+_TINY = 4
 
 
 def namespace(arrays: Iterable[Any]) -> Any:
@@ -27,6 +30,22 @@ def concatenate(*trees: Tree) -> Tree:
 def merge_axes(tree: Tree) -> Tree:
     """The first two axes as one."""
     return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), tree)
+
+
+def product(small: Array, other: Array) -> Array:
+    """Over `small`'s columns and `other`'s first axis.
+
+    On a batch of tiny matrices, elementwise operations are much faster than a matrix product.
+    """
+    if len(other) > _TINY:
+        return jnp.tensordot(small, other, 1)
+    columns = small.T.reshape(len(other), -1, *[1] * (other.ndim - 1))
+    return reduce(operator.add, (columns[j] * other[j] for j in range(len(other))))
+
+
+def squared_norms(x: Array) -> Array:
+    """Over the first axis, likewise."""
+    return (x**2).sum(axis=0) if len(x) > _TINY else reduce(operator.add, x**2)
 
 
 def normals(key: Array, shape: tuple[int, ...]) -> Array:

@@ -5,13 +5,16 @@ probability. These use the saddle-point form (Loader 2000), in which nothing can
 `p` comes with `q = 1 - p`, since either may be too near 1 to give the other.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import gammaln, ndtr, xlogy
 
-_LARGE = 32  # from here on, Stirling's series and the normal approximations hold to about 1e-6
+_LARGE = 32  # from here on, the normal approximations hold to about 1e-6
+_SHIFT = 10  # and from here Stirling's series holds to 1e-13
 _DEPTH = 16  # of the continued fraction
 _NORMAL_VARIANCE = 1000.0  # above this, a corrected normal draw has a CDF within 1e-5
 
@@ -40,13 +43,19 @@ def dirichlet_multinomial_log_pmf(k: Array, concentration: Array) -> Array:
 
 
 def _saturated(k: Array) -> Array:
-    """The Poisson log-probability of `k` at a mean of `k`."""
-    small, large = jnp.where(k > 0, jnp.minimum(k, _LARGE), 1), jnp.maximum(k, _LARGE)
-    direct = small * jnp.log(small) - small - gammaln(small + 1)
-    square = large**-2
-    series = (1 / 12 - (1 / 360 - (1 / 1260 - square / 1680) * square) * square) / large
-    stirling = -jnp.log(2 * np.pi * large) / 2 - series
-    return jnp.where(k > 0, jnp.where(k < _LARGE, direct, stirling), 0)
+    """The Poisson log-probability of `k` at a mean of `k`, by Stirling's series.
+
+    A small `k` is first raised by the gamma function's recurrence. XLA's log-gamma is far slower.
+    """
+    small, raised = jnp.where(k > 0, jnp.minimum(k, _SHIFT), 1), jnp.where(k < _SHIFT, k + _SHIFT, k)
+    top = small + _SHIFT
+    ratio = math.prod((small + j) * (1 / top) for j in range(1, _SHIFT))
+    recurrence = small * jnp.log(small / top) + _SHIFT + jnp.log(ratio)
+    square = (1 / raised) ** 2
+    series = 1 / 1260 - (1 / 1680 - square / 1188) * square
+    series = (1 / 12 - (1 / 360 - series * square) * square) / raised
+    stirling = -jnp.log(2 * np.pi * raised) / 2 - series
+    return jnp.where(k > 0, stirling + jnp.where(k < _SHIFT, recurrence, 0), 0)
 
 
 def _half_deviance(k: Array, mean: Array) -> Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
-from .axes import normals
+from .axes import normals, product
 
 
 class StateSpace(NamedTuple):
@@ -76,11 +76,11 @@ def smooth(
     def step(carry: tuple[Array, Array], row: tuple[Array, ...]) -> tuple[Any, Any]:
         (score, information), (transition, h, cross, precision, innovation) = carry, row
         kept = jnp.eye(size) - precision * h[:, None] * cross
-        score = precision * h[:, None] * innovation + _product(kept, score)
+        score = precision * h[:, None] * innovation + product(kept, score)
         information = precision * h[:, None] * h + _congruence(kept, information)
         residual = innovation - (cross[:, None] * score).sum(axis=0)
         spread = (cross * h).sum() - (cross[:, None] * information * cross).sum()
-        earlier = _product(transition.T, score), _congruence(transition.T, information)
+        earlier = product(transition.T, score), _congruence(transition.T, information)
         return earlier, (residual, jnp.maximum(spread, 0.0))
 
     start = jnp.zeros((size, columns.shape[1])), jnp.zeros((size, size))
@@ -99,7 +99,7 @@ def simulate(model: StateSpace, key: Array, n: int) -> Float[Array, "row draw"]:
 
     def step(state: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
         transition, root, h, key = row
-        state = _product(transition, state) + _product(root, normals(key, (size, n)))
+        state = product(transition, state) + product(root, normals(key, (size, n)))
         return state, (h[:, None] * state).sum(axis=0)
 
     steps = (transition, roots, model.loading, jax.random.split(key, rows))
@@ -120,7 +120,7 @@ def _filter(model: StateSpace, seen: Array, columns: Array) -> tuple[Array, Arra
 
     def innovate(mean: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
         transition, h, gain, observed = row
-        mean = _product(transition, mean)
+        mean = product(transition, mean)
         innovation = observed - (h[:, None] * mean).sum(axis=0)
         return mean + gain[:, None] * innovation, innovation
 
@@ -129,12 +129,5 @@ def _filter(model: StateSpace, seen: Array, columns: Array) -> tuple[Array, Arra
     return jax.lax.scan(innovate, jnp.zeros((size, columns.shape[1])), rows)[1], variance, cross
 
 
-def _product(small: Array, other: Array) -> Array:
-    """A matrix product as elementwise operations, which are much faster on a batch of tiny ones."""
-    return sum(
-        (small[:, j, None] * other[j] for j in range(1, len(other))), small[:, :1] * other[0]
-    )
-
-
 def _congruence(small: Array, symmetric: Array) -> Array:
-    return _product(small, _product(small, symmetric).T)
+    return product(small, product(small, symmetric).T)

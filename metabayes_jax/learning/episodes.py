@@ -14,7 +14,7 @@ from jax.tree_util import Partial
 
 from ..data.series import TIME
 from ..data.tasks import Ragged, Rows
-from ..errors import DataError, ModelError
+from ..errors import DataError
 from ..kernels.axes import take
 from ..kernels.descent import descend
 from ..runtime.devices import gather, is_joint, mesh_devices, span, task_sharding, total
@@ -152,13 +152,6 @@ def _adam_update(gradient: Any, state: Any, weights: Any = None) -> Any:
     direction, moments = _DIRECTION.update(gradient, moments)
     decay = _LAST_RATE + (1 - _LAST_RATE) * (1 + jnp.cos(schedule[1] * step)) / 2
     return optax.tree.scale(-schedule[0] * decay, direction), (moments, schedule, step + 1)
-
-
-def require_optimizer(value: Any, option: str = "optimizer") -> None:
-    if value is not None and not isinstance(value, optax.GradientTransformation):
-        raise ModelError(
-            f"{option} must be an Optax optimiser such as optax.adam(1e-3): {value!r}."
-        )
 
 
 class _Progress(NamedTuple):

@@ -1,6 +1,7 @@
 """The pooled fit and the evidence of a linear-Gaussian model, from sufficient statistics."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import logsumexp
 
-from ..data.chunks import Chunk, chunk_length, chunks, prefetch, preload
+from ..data.chunks import Chunk, chunk_length, chunks, preload
 from ..data.tasks import Rows
 from ..errors import warn
 from ..kernels.linear import Statistics, nodes
@@ -20,7 +21,9 @@ from ..model.likelihood import task_statistics
 from ..model.program import Program
 from ..model.sites import constrained
 from ..model.structure import Linear, linearise
+from ..runtime.compilation import jit
 from ..runtime.devices import epsilon, gather, shard, span, total
+from ..runtime.threads import in_parallel
 from .bfgs import definite_inverse
 from .empirical_bayes import Estimate, collapsed_noise, estimate_prior
 from .hyperprior import PARAM_SCALE, Parameterisation, Scaling, triangular_unit
@@ -66,8 +69,8 @@ def least_squares(
     k, centre = len(coefficients), np.zeros(len(coefficients))
     for refined in (False, True):
         reduce = partial(_flat_statistics, program, linear, centre, phi)
-        results = ((c.size, reduce(shard(c.rows))) for c in chunks(tasks, per_row=4 * (k + 1)))
-        flat = np.hstack([np.asarray(part)[:, :size] for size, part in prefetch(results)])
+        results = in_parallel(partial(_sized, reduce), chunks(tasks, per_row=4 * (k + 1)))
+        flat = np.hstack([part[:, :size] for size, part in results])
         summed = Statistics.unflatten(total(flat.sum(axis=1, dtype=float)), k)
         gram, count = np.asarray(summed.gram[..., 0]), summed.observed
         covariance = definite_inverse(gram[:k, :k])
@@ -99,7 +102,11 @@ def least_squares(
     return flat, scaling
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+def _sized(reduce: Callable[[Rows], Array], chunk: Chunk) -> tuple[int, Array]:
+    return chunk.size, reduce(shard(chunk.rows))
+
+
+@jit(0, 1)
 def _flat_statistics(
     program: Program, linear: Linear, centre: Array, phi: Array, rows: Rows
 ) -> Array:

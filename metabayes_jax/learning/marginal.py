@@ -17,6 +17,7 @@ from jaxtyping import Float
 from ..data.chunks import Chunk, sum_chunks
 from ..data.tasks import Rows
 from ..kernels.axes import take
+from ..runtime.compilation import jit
 from ..runtime.devices import epsilon, total
 from .bfgs import BFGS, finite_differences
 from .hyperprior import Parameterisation, Scaling
@@ -152,7 +153,7 @@ def _shifted(
     return jax.vmap(one, (axis, 0))(chunk, shifts)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@jit(0, 1)
 def _totals(
     evidence: Evidence, form: Parameterisation, scaling: Scaling, theta: Array, chunk: Any
 ) -> Array:
@@ -161,19 +162,19 @@ def _totals(
     return jnp.concatenate([value[None], rest, gradient])
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@jit(0, 1)
 def _values(
     evidence: Evidence, form: Parameterisation, scaling: Scaling, thetas: Array, chunk: Any
 ) -> Array:
     return jax.lax.map(lambda theta: _sums(evidence, form, scaling, theta, chunk)[0], thetas)
 
 
-@partial(jax.jit, static_argnums=0)
+@jit(0)
 def _hyperprior(form: Parameterisation, scaling: Scaling, theta: Array) -> Array:
     value, gradient = jax.value_and_grad(partial(form.log_hyperprior, scaling))(theta)
     return jnp.concatenate([value[None], gradient])
 
 
-@partial(jax.jit, static_argnums=0)
+@jit(0)
 def _hyperpriors(form: Parameterisation, scaling: Scaling, thetas: Array) -> Array:
     return jax.vmap(partial(form.log_hyperprior, scaling))(thetas)

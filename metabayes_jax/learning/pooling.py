@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.optimize import minimize
 
 from ..data.tasks import WEIGHTS, Ragged, Rows
 from ..errors import DataError, ModelError
 from ..model.program import Program, Values
 from ..model.sites import constrained
 from ..model.written import written_gaussian
+from ..runtime.compilation import jit
 from ..runtime.devices import span, total
 from .bfgs import BFGS, Objective, definite_inverse
 from .hyperprior import PARAM_SCALE, Scaling, triangular_unit
@@ -111,6 +111,8 @@ def _moved(phi: np.ndarray) -> int:
 
 
 def _lbfgs(objective: Objective, start: np.ndarray, unit: np.ndarray) -> _Mode:
+    from scipy.optimize import minimize  # slow to import
+
     def loss(u: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = objective(start + unit * u)
         return (-value, -unit * gradient) if np.isfinite(value + gradient.sum()) else (1e100, 0 * u)
@@ -187,7 +189,7 @@ def _site_values(site: Any) -> Any:
     return itertools.product(site.levels, repeat=int(np.prod(site.shape)))
 
 
-@partial(jax.jit, static_argnums=0)
+@jit(0)
 def pooled_derivatives(program: Program, rows: Rows, held: Array, x: Array) -> tuple[Array, ...]:
     """The log-likelihood, its gradient, minus its Hessian, and the rows' squared scores."""
 
@@ -204,7 +206,7 @@ def pooled_derivatives(program: Program, rows: Rows, held: Array, x: Array) -> t
     return value, gradient, -hessian, scores.T / rows.columns.get(WEIGHTS, 1.0) @ scores
 
 
-@partial(jax.jit, static_argnums=0)
+@jit(0)
 def _log_joint(program: Program, rows: Rows, held: Array, x: Array) -> tuple[Array, ...]:
     """The log-likelihood plus the written log-prior, its gradient, and the discrete posterior."""
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..data.chunks import GENEROUS_PADDING, Chunk, chunks, prefetch, preload, sum_chunks
+from ..data.chunks import GENEROUS_PADDING, Chunk, chunks, preload, sum_chunks
 from ..data.tasks import Ragged, Rows
 from ..errors import ModelError, warn
 from ..inference import working
@@ -20,8 +20,10 @@ from ..model.program import Program
 from ..model.terms import Terms
 from ..priors.process import ProcessPrior, SharedWeights, level_positions
 from ..priors.task_means import TaskMeans
-from ..runtime.devices import QUICK_COMPILATION, epsilon, span, total
+from ..runtime.compilation import jit
+from ..runtime.devices import epsilon, span, total
 from ..runtime.loop import Advance, Control, Run, run
+from ..runtime.threads import in_parallel
 from .bfgs import definite_inverse
 from .empirical_bayes import UNCONVERGED
 from .hyperprior import PARAM_SCALE
@@ -82,7 +84,7 @@ class Objective:
         for _ in range(3):
             flat, old = self.solve(theta), self.scales
             compiled = partial(task_terms, self.form, self.setting, theta, self.weights)
-            found = jax.device_get([*prefetch(map(compiled, self._rows, self.working))])
+            found = [*in_parallel(lambda part: compiled(*part), zip(self._rows, self.working))]
             flat = flat + total(sum(np.asarray(terms, float) for terms, _ in found))
             if not np.isfinite(flat).all():
                 self.scales = before
@@ -300,18 +302,18 @@ def _mean(scales: Scales) -> np.ndarray:
     return (scales.nodes * scales.weights).sum(axis=1)
 
 
-@partial(jax.jit, static_argnums=0, compiler_options=QUICK_COMPILATION)
+@jit(0)
 def _unpack(form: Form, setting: Setting, theta: Array) -> Any:
     process, levels, _ = form.unpack(setting, theta)
     return process.h, levels
 
 
-@partial(jax.jit, static_argnums=0, compiler_options=QUICK_COMPILATION)
+@jit(0)
 def _start(program: Program, phi: Array, rows: Rows) -> Working | None:
     return jax.vmap(partial(working.start, program, phi))(rows)
 
 
-@partial(jax.jit, static_argnums=(0, 1), compiler_options=QUICK_COMPILATION)
+@jit(0, 1)
 def _refresh(
     program: Program,
     form: Form,

@@ -24,7 +24,7 @@ from ..kernels import kalman
 from ..kernels.scale_mixture import Spectrum
 from ..model.terms import Terms
 from ..priors.process import Basis, Levels, Process, SharedWeights, level_positions
-from ..runtime.devices import QUICK_COMPILATION
+from ..runtime.compilation import jit
 from .process_hyperprior import Hyperprior
 
 
@@ -106,7 +106,7 @@ def _whitened(
     return own, shared, probes, observed.log_jacobian - log_determinant
 
 
-@partial(jax.jit, static_argnums=0, compiler_options=QUICK_COMPILATION)
+@jit(0)
 def normal_equations(
     form: Form, setting: Setting, theta: Array, rows: Rows, working: Working | None, scales: Scales
 ) -> Array:
@@ -125,7 +125,7 @@ def normal_equations(
     return whole.T @ whole - explained.T @ explained
 
 
-@partial(jax.jit, static_argnums=0, compiler_options=QUICK_COMPILATION)
+@jit(0)
 def solve(
     form: Form, setting: Setting, theta: Array, gram: Array
 ) -> tuple[SharedWeights, Any, Array]:
@@ -156,7 +156,7 @@ def solve(
     return weights, mean_root, jnp.concatenate([jnp.stack([penalty, value]), gradient])
 
 
-@partial(jax.jit, static_argnums=0, compiler_options=QUICK_COMPILATION)
+@jit(0)
 def task_terms(
     form: Form,
     setting: Setting,

@@ -1,6 +1,5 @@
 """Where the fit of a Gaussian process starts: its inducing points, and its hyperprior."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +12,7 @@ from ..data.tasks import Ragged
 from ..distributions.box_cox import BoxCox
 from ..model.terms import DENSE_LEVELS, Terms
 from ..priors.process import BUMPS, Basis, Hyperparameters, inputs
+from ..runtime.compilation import jit
 from ..runtime.devices import gather, mean_and_sd, total
 
 _KNOTS = 32
@@ -156,7 +156,7 @@ def _spread_inputs(terms: Terms, columns: dict[str, np.ndarray]) -> np.ndarray:
     return np.vstack(gather(found.astype(float).round(6)))
 
 
-_inputs = partial(jax.jit, static_argnums=0)(inputs)
+_inputs = jit(0)(inputs)
 
 
 def _cluster(points: np.ndarray, n: int) -> np.ndarray:

@@ -16,6 +16,7 @@ from scipy.linalg import solve_triangular
 from ..data.tasks import Rows
 from ..distributions import CLASSES, corrected, log_density
 from ..model.program import Program
+from ..runtime.compilation import jit
 from ..runtime.devices import total
 
 _BLOCK = 1024
@@ -61,7 +62,7 @@ def link_contrasts(program: Program, rows: Rows, z: Any, phi: Any) -> np.ndarray
     return (np.sqrt(total((orthonormal**4).sum(axis=1))) * ~written)[:, None] * factor.T
 
 
-@partial(jax.jit, static_argnums=0)
+@jit(0)
 def _jacobian(program: Program, x: Array, columns: dict[str, Any]) -> Array:
     def natural(x: Array, columns: dict[str, Any]) -> Array:
         """`log P(k + 1) - log P(k)`: a binomial's log-odds and a Poisson's log-rate at k = 0."""

@@ -4,7 +4,6 @@ This is a robust mixture prior. A tail weighs as much as a fixed number of tasks
 falls as the training tasks grow in number.
 """
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +21,7 @@ from ..model.program import Program, Values
 from ..model.sites import constrained
 from ..priors.gaussian import GaussianPrior, Gaussians
 from ..priors.grid_points import GridPoints
+from ..runtime.compilation import jit
 from ..runtime.devices import gather, span
 from .grid.table import LikelihoodTable
 from .pooling import sample_rows
@@ -157,7 +157,7 @@ def _target_moments(program: Program, values: Values, columns: Any) -> Array:
     return jnp.hstack(found)
 
 
-@partial(jax.jit, static_argnums=0)
+@jit(0)
 def _unbounded_means(program: Program, points: Values, phi: Array, columns: Any) -> Array:
     def at(point: Values) -> Array:
         mean, _, positive, bounded = _target_moments(program, program.shared(phi) | point, columns)
@@ -166,7 +166,7 @@ def _unbounded_means(program: Program, points: Values, phi: Array, columns: Any)
     return jax.vmap(at)(points)
 
 
-@partial(jax.jit, static_argnums=0)
+@jit(0)
 def _sampled_moments(program: Program, prior: GaussianPrior, rows: Rows) -> Array:
     """The logs of each Gaussian's mean (NaN if it may be negative) and mean square, by row."""
 
@@ -188,7 +188,7 @@ def _sampled_moments(program: Program, prior: GaussianPrior, rows: Rows) -> Arra
     return prior.map(one).swapaxes(0, 1)
 
 
-@partial(jax.jit, static_argnums=0)
+@jit(0)
 def _lognormal_moments(program: Program, prior: GaussianPrior, rows: Rows) -> Array:
     """The same in closed form, which includes tails that no set of points reaches."""
     belief, found = exact.posterior(program, prior, rows.masked(False)).belief, []

@@ -9,6 +9,7 @@ from jax import Array
 
 from ..data.chunks import Chunk
 from ..data.tasks import Ragged, Rows
+from ..errors import ModelError
 from ..runtime.devices import span, total
 from ..runtime.loop import Control
 from .effects import Attributes
@@ -45,3 +46,14 @@ class Training(Control):
     def task_size(self) -> float:
         """The mean number of rows in a task, counting their weights, over all processes."""
         return float(total(np.array(self.tasks.rows.weights.sum()))) / self.n_tasks
+
+
+def require_optimizer(value: Any, option: str = "optimizer") -> None:
+    if value is None:
+        return
+    import optax  # slow to import
+
+    if not isinstance(value, optax.GradientTransformation):
+        raise ModelError(
+            f"{option} must be an Optax optimiser such as optax.adam(1e-3): {value!r}."
+        )

@@ -20,6 +20,7 @@ from ..model.program import Program
 from ..model.sites import constrained
 from ..model.written import written_gaussian
 from ..priors.gaussian import GaussianPrior, Gaussians
+from ..runtime.compilation import jit
 from ..runtime.devices import span, total
 from ..runtime.loop import Advance, run
 from .bfgs import definite_inverse
@@ -178,7 +179,7 @@ class VariationalEM:
         return mode._replace(prior=prior, info=estimate.info)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@jit(0, 1)
 def _expectations(
     svi: GuideFit, program: Program, prior: GaussianPrior, seed: int, chunk: Rows
 ) -> Expectations:

@@ -168,6 +168,10 @@ class Method(ABC):
         """The state that `infer` gets for a task with these attributes."""
         return state
 
+    def runs_quickly(self, program: Program) -> bool:
+        """Whether a few rows take so little work that optimising its code would not pay."""
+        return False
+
     def row_cost(self, state: State) -> int:
         """About how many numbers one row takes to adapt or predict; it sets chunk sizes."""
         return max(leaf.size for leaf in jax.tree.leaves(state))

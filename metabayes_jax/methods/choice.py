@@ -7,25 +7,27 @@ from ..model.written import written_gaussian
 from ..priors.gaussian import FULL_RANK
 from . import conjugate, laplace
 from .base import Method
-from .grid import Grid
 from .laplace import Laplace
-from .process import GaussianProcess
-from .variational import Variational
 
 _GRID_LATENTS = 3
 
 
 def choose_method(program: Program, steps: int | None, attributes: bool) -> tuple[Method, str]:
-    """The best method that applies, and the reason for it."""
+    """The best method that applies, and the reason for it. Few are imported before it is known."""
     if program.traits.terms:
+        from .process import GaussianProcess
+
         return GaussianProcess(), "the model has curves, time, attributes or groups"
-    if program.discrete:
-        return Grid(), "the model has discrete latents"
     linear = linear_structure(program)
     if not isinstance(linear, str) and program.size <= conjugate.MAX_LATENTS:
         if steps != 0 or written_gaussian(program, program.initial_params()).is_gaussian:
             return conjugate.Conjugate(), "the model is linear-Gaussian"
         linear = "the written prior is not Gaussian"
+    from .grid import Grid
+    from .variational import Variational
+
+    if program.discrete:
+        return Grid(), "the model has discrete latents"
     if (attributes or program.shared_sites) and program.size <= laplace.MAX_LATENTS:
         return Laplace(), f"the model has attributes or shared sites, and {linear}"
     if program.size > FULL_RANK or program.has_network:
@@ -40,7 +42,11 @@ def choose_method(program: Program, steps: int | None, attributes: bool) -> tupl
 
 def suited(method: Method, program: Program) -> Method:
     """The user's method, or the one that does its work for a model with `Terms`."""
-    if not program.traits.terms or isinstance(method, GaussianProcess):
+    if not program.traits.terms:
+        return method
+    from .process import GaussianProcess
+
+    if isinstance(method, GaussianProcess):
         return method
     plain = isinstance(method, conjugate.Conjugate | Laplace) and method.components == 1
     if plain and getattr(method, "quadrature", None) in (None, 1):

@@ -14,18 +14,16 @@ from ..inference.gaussian import atoms_of, draws_of
 from ..inference.results import Adapted, Atoms
 from ..kernels.axes import merge_axes
 from ..learning.calibration import calibrate
-from ..learning.episodes import require_optimizer
-from ..learning.features import estimate_features
 from ..learning.hyperprior import Parameterisation
 from ..learning.linear import estimate_linear
 from ..learning.standard_errors import with_standard_errors
-from ..learning.training import Training
+from ..learning.training import Training, require_optimizer
 from ..model.program import Program, Values
 from ..model.rules import require_independent
 from ..priors.gaussian import GaussianPrior
 from .gaussian import GaussianMethod, keep_written
 
-MAX_LATENTS = 256
+MAX_LATENTS, _FEW_LATENTS = 256, 6
 _POINTS = 2048
 
 
@@ -70,6 +68,8 @@ class Conjugate(GaussianMethod):
             require_independent(program, "Training on episodes")
             if training.attributes or program.shared_sites:
                 raise ModelError("Training on episodes takes no attributes= or shared=.")
+            from ..learning.features import estimate_features  # Optax is slow to import
+
             estimate = estimate_features(self, program, linear, training)
         else:
             form = Parameterisation.of(program, training, self.components, self.calibrate)
@@ -137,6 +137,9 @@ class Conjugate(GaussianMethod):
         n: int,
     ) -> Values:
         return draws_of(program, state, exact.smoothed(program, belief), key, n, shared)
+
+    def runs_quickly(self, program: Program) -> bool:
+        return program.size <= _FEW_LATENTS and not program.has_network
 
     def row_cost(self, state: GaussianPrior) -> int:
         return (state.body.root.size + state.tails.root.size) * exact.NODES // 2

@@ -31,6 +31,7 @@ from ..priors.process import (
     SharedWeights,
     typical_log_noise,
 )
+from ..runtime.compilation import jit
 from .base import CONDITIONED, Method
 
 _LINEAR_PART = (
@@ -239,6 +240,9 @@ class GaussianProcess(Method):
     def low_sample_size(self, program: Program, belief: ProcessBelief, sample_size: Any) -> Any:
         return program.terms.noise is None and sample_size < _FEW_NODES
 
+    def runs_quickly(self, program: Program) -> bool:
+        return program.terms.noise == "normal"
+
     def row_cost(self, state: ProcessPrior) -> int:
         return ROW_COST
 
@@ -325,7 +329,7 @@ def _named(
     return sites | _effects(program, unit * weights)
 
 
-@jax.jit(static_argnums=0)
+@jit(0)
 def _mean_sites(program: Program, state: ProcessPrior) -> Array:
     """`phi`, with the shared coefficients and any shared noise at their estimates."""
     terms, pieces = program.terms, program.split(state.params, program.params)

@@ -14,10 +14,9 @@ from ..inference.gaussian import GaussianBelief, atoms_of, draws_of, or_written
 from ..inference.results import Adapted, Atoms, Belief
 from ..inference.variational import GuideFit, is_guide, require_spread
 from ..learning.calibration import calibrate
-from ..learning.episodes import require_optimizer
 from ..learning.pooling import pooled_scaling
 from ..learning.standard_errors import with_standard_errors
-from ..learning.training import Training
+from ..learning.training import Training, require_optimizer
 from ..learning.variational_em import VariationalEM
 from ..model.program import Program, Values
 from ..priors.gaussian import FULL_RANK, GaussianPrior

@@ -27,6 +27,7 @@ from ..data.series import UNKNOWN, TimeSeries
 from ..data.tasks import CENSORED, WEIGHTS, Rows
 from ..distributions import COMMON, censored_log_density, corrected, draw, each, expectation, plain
 from ..errors import ModelError
+from ..runtime.compilation import jit
 from . import series
 from .analysis import analyse
 from .identity import Sampler
@@ -485,7 +486,7 @@ class Program:
                 )
 
 
-@partial(jax.jit, static_argnums=0)
+@jit(0)
 def _draw(sampler: Sampler, seed: int) -> Array:
     return sampler(jax.random.key(seed))
 
@@ -514,7 +515,7 @@ def _initial_params(program: Program, key: Array) -> Array:
     return jnp.where(program.has_written_prior, medians, drawn(key))
 
 
-@partial(jax.jit, static_argnums=0)
+@jit(0)
 def _inside(program: Program, columns: dict[str, Any]) -> dict[str, Array]:
     return {
         argument: corrected(fn).support.check(columns[argument]).reshape(_BLOCK, -1).all(axis=1)

@@ -1,7 +1,6 @@
 """Refusing the parts of a model that a fit or a prediction would otherwise ignore."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ from ..data.series import TIME, UNKNOWN
 from ..data.tasks import WEIGHTS, Ragged, Rows
 from ..distributions import corrected
 from ..errors import ModelError, count, warn
+from ..runtime.compilation import jit
 from ..runtime.devices import epsilon
 from .program import Program, Values
 
@@ -210,7 +210,7 @@ def _by_row(program: Program, site: str | None, values: Values, columns: Any, at
     return found.reshape(len(at.real) if by_row else 1, -1).sum(axis=1) + jnp.zeros(len(at.real))
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@jit(0, 1)
 def _together_and_alone(
     program: Program, site: str | None, z: Array, phi: Array, rows: Rows
 ) -> Array:
@@ -225,14 +225,14 @@ def _together_and_alone(
     return jnp.hstack([*map(at, _at_extreme_levels(program, z, phi))])
 
 
-@partial(jax.jit, static_argnums=0)
+@jit(0)
 def _as_series(program: Program, z: Array, phi: Array, rows: Rows) -> Array:
     values = next(_at_extreme_levels(program, z, phi))
     whole = _all_seen(program, values, rows)
     return program.log_densities(values, rows.columns, whole)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@jit(0, 1)
 def _whole_and_cut(
     program: Program, site: str | None, z: Array, phi: Array, rows: Rows, sizes: Array
 ) -> Array:

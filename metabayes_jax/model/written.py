@@ -1,6 +1,5 @@
 """The prior written in the model, as a Gaussian on `z` to start from."""
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -11,6 +10,7 @@ from jax import Array
 from scipy.linalg import block_diag
 
 from ..distributions import plain
+from ..runtime.compilation import jit
 from .program import Program
 
 _DRAWS = 512
@@ -45,7 +45,7 @@ def written_gaussian(program: Program, phi: np.ndarray, *, diagonal: bool = Fals
     return Written(np.concatenate(means), root, not draws and not program.kept)
 
 
-@partial(jax.jit, static_argnums=0)
+@jit(0)
 def _gaussian_sites(program: Program, phi: Array) -> dict[str, tuple[Array, Array]]:
     values = program.placeholder() | program.shared(phi)
     trace = program.trace(lambda site: values.get(site["name"]))
@@ -64,7 +64,7 @@ def _gaussian_sites(program: Program, phi: Array) -> dict[str, tuple[Array, Arra
     return found
 
 
-@partial(jax.jit, static_argnums=0)
+@jit(0)
 def _draws(program: Program, phi: Array) -> dict[str, Array]:
     def draw(key: Array) -> dict[str, Array]:
         z = program.unconstrain(program.shared(phi) | program.draw_written(phi, key))

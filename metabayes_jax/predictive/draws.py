@@ -17,6 +17,7 @@ from ..inference.results import Belief
 from ..kernels.axes import take
 from ..methods.base import Method, State
 from ..model.program import Program
+from ..runtime.compilation import jit
 from . import components
 from .learned import Learned
 from .query import Query, conditioned
@@ -64,7 +65,7 @@ def draw_rows(
     return schema.in_units(np.moveaxis(draws, 1, 0).astype(float))
 
 
-@partial(jax.jit, static_argnums=(0, 1, 3))
+@jit(0, 1, 3)
 def _draws(
     method: Method, program: Program, state: State, target: str, seed: int, *tiles: Any
 ) -> Array:
@@ -85,7 +86,7 @@ def _draws(
     return jax.vmap(one)(*tiles)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 3, 4))
+@jit(0, 1, 3, 4)
 def _sample(
     method: Method, program: Program, state: State, target: str, n: int, seed: int, *tiles: Any
 ) -> Array:

@@ -13,6 +13,7 @@ from ..errors import DataError, ModelError
 from ..inference.results import Belief
 from ..methods.base import Method, State, shared_key
 from ..model.program import Program
+from ..runtime.compilation import jit
 from . import components
 from .learned import Learned
 from .query import Query
@@ -49,7 +50,7 @@ def draw_expected(
     return Expected(draws * scale + shift, noise * scale**2)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 3, 4))
+@jit(0, 1, 3, 4)
 def _draw(
     method: Method, program: Program, state: State, name: str, n: int, seed: int, *tiles: Any
 ) -> tuple[Array, Array]:

@@ -1,7 +1,7 @@
 """The result of a fit, and the compiled calls that map its method over tasks."""
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -30,7 +30,8 @@ from ..methods.base import Method, State, shared_params
 from ..model.program import Program, Values
 from ..model.protocol import Schema
 from ..priors.gaussian import WrittenPrior
-from ..runtime.devices import QUICK_COMPILATION, precision
+from ..runtime.compilation import SMALL_ROWS, effort, jit
+from ..runtime.devices import precision
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +51,10 @@ class Learned:
     def computing(self) -> Iterator[None]:
         with precision(self.method.precision), self.program.watched():
             yield
+
+    def effort(self, rows: int) -> AbstractContextManager[None]:
+        """For compiling work on so many rows."""
+        return effort(small=rows <= SMALL_ROWS and self.method.runs_quickly(self.program))
 
     @property
     def task_names(self) -> list[Hashable]:
@@ -81,7 +86,8 @@ class Learned:
     @cached_property
     def shared(self) -> Values:
         """The params in their own units, and the method's other estimates."""
-        return jax.device_get(self.bind(_shared)())
+        with effort(small=True):
+            return jax.device_get(self.bind(_shared)())
 
     def tasks(self, data: Any, held: Ragged | None = None) -> Ragged:
         tasks = self.schema.knowing(held).tasks(self.program, Table.of(data, self.task))
@@ -91,7 +97,15 @@ class Learned:
 
     def bind(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """Give `fn` its first three arguments: the method, the program and the state."""
-        return partial(fn, self.method, self.program, jax.device_put(self.state))
+        return partial(fn, self.method, self.program, self._on_device)
+
+    @cached_property
+    def _on_device(self) -> State:
+        return jax.device_put(self.state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickling would round JAX's arrays to float32."""
+        return {name: value for name, value in vars(self).items() if name != "_on_device"}
 
     def adapt(self, tasks: Ragged) -> Adapted:
         """Every task's posterior, as host arrays led by the task axis."""
@@ -103,13 +117,14 @@ class Learned:
         return adapted
 
     def _adapt(self, tasks: Ragged, how: str) -> Adapted:
-        compiled = self.bind(_adapt_compiled_quickly if self.method.compiles_slowly else _adapt)
+        compiled = self.bind(_adapt_tasks)
         design, _ = self.schema.attribute_design(tasks.attributes) or (None, None)
         parts = (
             Chunk(places, (rows, take(design, places)))
             for places, rows in chunks(tasks, self.row_cost, free_padding=self.free_padding)
         )
-        return map_tasks(lambda chunk: compiled(how, *chunk.rows), parts, len(tasks))
+        with self.effort(tasks.sizes.sum()):
+            return map_tasks(lambda chunk: compiled(how, *chunk.rows), parts, len(tasks))
 
     @cached_property
     def prior_belief(self) -> Belief:
@@ -141,7 +156,7 @@ class Learned:
         return map_tasks(lambda chunk: fn(chunk.rows, chunk.places), parts(), n)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@jit(0, 1)
 def _shared(method: Method, program: Program, state: State) -> Values:
     values = program.shared(shared_params(state))
     if names := [
@@ -154,6 +169,7 @@ def _shared(method: Method, program: Program, state: State) -> Values:
     return values | method.estimates(program, state)
 
 
+@jit(0, 1, 3)
 def _adapt_tasks(method: Method, program: Program, state: State, how: str, *tasks: Any) -> Adapted:
     def one(rows: Rows, attributes: Array | None) -> Adapted:
         # One key for all, so that a task's posterior does not depend on the other tasks.
@@ -162,9 +178,3 @@ def _adapt_tasks(method: Method, program: Program, state: State, how: str, *task
         )
 
     return jax.vmap(one)(*tasks)
-
-
-_adapt = jax.jit(_adapt_tasks, static_argnums=(0, 1, 3))
-_adapt_compiled_quickly = jax.jit(
-    _adapt_tasks, static_argnums=(0, 1, 3), compiler_options=QUICK_COMPILATION
-)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import logsumexp, ndtri
+from jax.scipy.special import logsumexp
 from numpyro.distributions import constraints
 
 from ..distributions import (
@@ -21,14 +21,17 @@ from ..distributions import (
     moments,
 )
 from ..kernels.axes import choose, take
+from .search import invert
 
 DRAWS = 4096  # for a family that has no CDF or no moments
-_SEARCH_STEPS = 200
 _COUNTED = (256, 4096)  # the most counts to add up, with a CDF to turn to and without
 
 
 class Mixture(NamedTuple):
-    """`components` is a stack with an entry for each atom; `shape` is the target's, led by rows."""
+    """`components` is a stack with an entry for each atom; `shape` is the target's, led by rows.
+
+    The weights are those of the atoms, or of each atom at each row.
+    """
 
     log_weights: Array
     components: Any
@@ -73,21 +76,22 @@ class Mixture(NamedTuple):
         picked = take(self.components, chosen)
         return each(partial(draw, shape=self.shape), picked, keys[1:])
 
+    def evaluate(self, x: Array) -> tuple[Array, Array]:
+        """The CDF, and the density or mass."""
+        density = self.expect(lambda fn: jnp.exp(log_density(fn, x)))
+        return self.expect(partial(cdf, x=x)), density  # type: ignore[arg-type]
+
     def quantiles(self, levels: Array, mean: Array, sd: Array, key: Array) -> Array:
         """The least values at which the CDF reaches `levels`, which lead the result."""
         one, by_level = first(self.components), levels.reshape(-1, *[1] * len(self.shape))
         discrete, invertible = one.support.is_discrete, cdf(one, mean) is not None
+        if one.support is constraints.boolean:
+            return (1 - mean < by_level - 64 * jnp.finfo(mean.dtype).eps) + 0 * mean
         found = jnp.full((len(levels), *self.shape), jnp.nan, mean.dtype)
         if discrete and not one.event_dim and least_value(one) is not None:
             found = self._count_up(by_level, mean, _COUNTED[not invertible])
-        if one.support is constraints.boolean:
-            return found
         if invertible:
-
-            def evaluate(x: Array) -> Array:
-                return self.expect(lambda fn: jnp.array([cdf(fn, x), jnp.exp(log_density(fn, x))]))
-
-            return _invert(evaluate, by_level, mean, sd, discrete, found)
+            return invert(self.evaluate, by_level, mean, sd, one.support, found)
         method = "nearest" if discrete else "linear"
         sampled = jnp.quantile(self.sample(key, DRAWS) * 1.0, levels, axis=0, method=method)
         return jnp.where(jnp.isnan(found), sampled, found)
@@ -100,7 +104,8 @@ class Mixture(NamedTuple):
         one, zeros = first(self.components), jnp.zeros(self.shape, levels.dtype)
         least = each(lambda fn: zeros + least_value(fn), self.components).min(axis=0)
         levels -= 64 * jnp.finfo(levels.dtype).eps
-        weights = jnp.exp(self.log_weights).reshape(-1, *[1] * zeros.ndim)
+        weights = jnp.exp(self.log_weights)
+        weights = weights.reshape(weights.shape + (1,) * (1 + zeros.ndim - weights.ndim))
         # These rise slowly enough that a product which underflows is restarted in time.
         by_ratio = hasattr(one, "ratio")
 
@@ -138,48 +143,3 @@ def average_density(log_weights: Array, log_densities: Array) -> tuple[Array, Ar
     )
     total = logsumexp(terms, axis=0)
     return total, jnp.where(jnp.isfinite(total), 1 / jnp.exp(2 * (terms - total)).sum(axis=0), 0)
-
-
-def _invert(
-    evaluate: Any, levels: Array, mean: Array, sd: Array, discrete: bool, found: Array
-) -> Array:
-    """Fill the NaNs in `found` by Newton's method on the CDF's probit, in a shrinking bracket.
-
-    A quantile too large to square is given as infinite.
-    """
-    limits = jnp.finfo(mean.dtype)
-    goal, eps, largest = ndtri(levels), limits.eps, limits.max**0.45
-    usable = jnp.abs(mean) < largest
-    mean, sd = jnp.where(usable, mean, 0.0), jnp.where(usable & (sd < largest) & (sd > 0), sd, 1.0)
-    start = jnp.round(mean + sd * goal) if discrete else mean + sd * goal
-
-    def step(carry: Any) -> Any:
-        i, x, low, high, done = carry
-        mass, density = evaluate(x)
-        above = mass >= levels - 64 * eps
-        low, high = jnp.where(above, low, x), jnp.where(above, x, high)
-        probit = ndtri(jnp.clip(mass, 0, 1))
-        newton = x + (goal - probit) * jax.scipy.stats.norm.pdf(probit) / density
-        # Bisection on a logarithmic scale crosses orders of magnitude in a few steps.
-        unit = 1.0 if discrete else 1e-3 * sd
-        middle = unit * jnp.sinh((jnp.arcsinh(low / unit) + jnp.arcsinh(high / unit)) / 2)
-        expansion = (sd + 1.0 * discrete) * 4.0 ** (i + jnp.maximum(i - 8, 0) ** 2)
-        fallback = jnp.where(
-            jnp.isfinite(high - low), middle, x + jnp.where(above, -1, 1) * expansion
-        )
-        accepted = (newton >= low) & (newton <= high) & ((i < 8) | (i % 2 == 0))
-        moved = jnp.clip(jnp.where(accepted, newton, fallback), -largest, largest)
-        if discrete:
-            closed = high - low <= jnp.maximum(1, 256 * eps * jnp.abs(x))
-            converged = closed | (above & (mass - density < levels))
-            moved = jnp.where(converged, high, jnp.clip(jnp.ceil(moved), low + 1, high - 1))
-        else:
-            converged = (jnp.abs(mass - levels) < eps**0.4) | (high - low <= 8 * eps * jnp.abs(x))
-            moved = jnp.where(converged & ~accepted, x, moved)
-        beyond = (low >= largest) | (high <= -largest)
-        moved = jnp.where(jnp.isnan(mass), jnp.nan, jnp.where(beyond, x * jnp.inf, moved))
-        return i + 1, jnp.where(done, x, moved), low, high, done | converged | ~jnp.isfinite(moved)
-
-    infinite = jnp.full_like(start, jnp.inf)
-    carry = (0, jnp.where(jnp.isnan(found), start, found), -infinite, infinite, ~jnp.isnan(found))
-    return jax.lax.while_loop(lambda c: (c[0] < _SEARCH_STEPS) & ~c[4].all(), step, carry)[1]

@@ -10,6 +10,7 @@ from scipy.special import expit, logit, ndtri
 from ..inference.results import Atoms
 from ..methods.base import Method, State
 from ..model.program import Program
+from ..runtime.compilation import jit
 from .learned import Learned
 from .summaries import scalars, with_derived
 
@@ -48,7 +49,7 @@ def _standard_errors(learned: Learned) -> dict[str, float]:
     return dict(zip(labels, (means - means[0]).std(axis=0)))
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@jit(0, 1)
 def _population(method: Method, program: Program, state: State) -> Atoms | None:
     if (atoms := method.population(program, state)) is None:
         return None

@@ -26,16 +26,20 @@ from ..errors import (
     warn,
 )
 from ..inference.results import Belief
+from ..kernels.axes import merge_axes
 from ..methods.base import Method, State, shared_params
 from ..model.program import Program
+from ..runtime.compilation import SMALL_ROWS, jit
 from . import components
 from .learned import Learned
 from .mixture import DRAWS, Mixture, average_density
 from .query import ASKED, Query
+from .reduction import LEAST_TAIL, binned, is_normal, normal_quantiles
 from .rows import map_rows, naming_site, query_rows, target_argument
 
 _ABOVE = "threshold of the row"  # passed among the columns, under a name no argument can have
 _NOTICEABLE = 0.03  # nats
+_LARGE = 512  # numbers for each row
 
 
 class Request(NamedTuple):
@@ -75,11 +79,19 @@ def describe(
     above = _thresholds(learned, query.table, request.above)
     extra = {} if above is None else {_ABOVE: (np.nan_to_num(above) - shift) / scale}
     probabilities = np.array([*levels.values()]) if levels else None
-    compiled = learned.bind(_predict if observed else _underlying)
+    bound = learned.bind(_predict if observed else _underlying)
+    extreme = any(min(p, 1 - p) < LEAST_TAIL * 0.999 for p in levels.values())
+    many = len(query.table) > SMALL_ROWS
+    # Without a target there is no density to find, but a few rows are not worth compiling again.
+    scored = not many or (observed and bool(rows.seen[argument].any()))
     sampled = learned.program.analysis.families.get(argument) not in COMMON
-    compiled, cost = partial(compiled, argument, probabilities, request.seed), DRAWS * sampled
-    found = map_rows(compiled, learned, query, rows, argument, request.seed, None, cost, extra)
-    seen, log_prob = rows.seen.get(argument, False), found.pop("log_prob", np.zeros(0))
+    quick = many and bool(levels) and not (extreme or learned.program.series)
+    options, cost = (argument, scored, probabilities, request.seed), DRAWS * sampled
+    compiled, exact = partial(bound, quick, *options), partial(bound, False, *options)
+    with learned.effort(query.size):
+        given = learned, query, rows, argument, request.seed
+        found = map_rows(compiled, *given, None, cost, extra, exact)
+    seen, log_prob = rows.seen.get(argument, False), found.pop("log_prob", np.zeros(len(complete)))
     if len(unreliable := np.flatnonzero(seen & found.get("unreliable", False))):
         ratios = _evidence_ratios(learned, query, _only(rows, argument), unreliable)
         better = np.isfinite(ratios) & ~(np.abs(ratios - log_prob[unreliable]) < _NOTICEABLE)
@@ -122,7 +134,7 @@ def warn_if_certain(learned: Learned, sd: np.ndarray) -> None:
 
 
 def expected_means(learned: Learned, query: Query, rows: Rows, name: str, seed: int) -> np.ndarray:
-    compiled = partial(learned.bind(_underlying), name, None, seed)
+    compiled = partial(learned.bind(_underlying), False, name, False, None, seed)
     shift, scale = learned.schema.units()
     return map_rows(compiled, learned, query, rows, name, seed, None, 0)["mean"] * scale + shift
 
@@ -174,8 +186,8 @@ def _evidence_ratios(learned: Learned, query: Query, rows: Rows, chosen: np.ndar
     sizes = np.pad(given.sizes, (0, n - len(given)))
     given = Ragged(given.rows, sizes, pd.RangeIndex(n), query.attributes)
     which = query.which[chosen] % len(given)
-    # A few at a time go through the code that is already compiled for the fewest tasks.
-    step = 4 if len(chosen) < 256 else 1024
+    # One at a time, a few go through the code that is compiled for a single task.
+    step = 1 if len(chosen) < 256 else 1024
 
     def evidence(tasks: Callable[[np.ndarray], Ragged], n: int) -> np.ndarray:
         batches = np.split(np.arange(n), range(step, n, step))
@@ -196,23 +208,34 @@ def _only(rows: Rows, target: str) -> Rows:
     return Rows(rows.columns, {name: seen & (name == target) for name, seen in rows.seen.items()})
 
 
-@partial(jax.jit, static_argnums=(0, 1, 3))
+@jit(0, 1, 3, 4, 5)
 def _predict(
     method: Method,
     program: Program,
     state: State,
+    quick: bool,
     target: str,
+    scored: bool,
     levels: Array | None,
     seed: int,
     *tiles: Any,
 ) -> dict[str, Array]:
     key = jax.random.key(seed)
 
-    def one(belief: Belief, rows: Rows, *_: Array) -> dict[str, Array]:
+    def one(belief: Belief, rows: Rows, *_: Array) -> dict[str, Any]:
         parts = components.predictive(method, program, state, belief, rows, target, key)
         rows = rows.columns.get(ASKED, rows)
-        side = rows.columns.get(CENSORED)
-        mixture = Mixture(*parts, (observed := rows.columns[target]).shape)
+        mixture = Mixture(*parts, shape := rows.columns[target].shape)
+        found = score(belief, rows, mixture) if scored else {}
+        if isinstance(first(mixture.components), CLASSES):
+            if len(shape) > 1:
+                raise DataError("predict needs one class in each row of a categorical target.")
+            probs = mixture.expect(lambda fn: fn.probs)
+            return found | {"p": jnp.broadcast_to(probs, (*shape, probs.shape[-1]))}
+        return found | _of_mixture(mixture, quick, levels, rows.columns.get(_ABOVE), key)
+
+    def score(belief: Belief, rows: Rows, mixture: Mixture) -> dict[str, Array]:
+        observed, side = rows.columns[target], rows.columns.get(CENSORED)
         if program.targets[target] in program.weighted_sites and not program.series:
             values = method.atoms(program, state, belief, key).values
             shared, own = program.shared(shared_params(state)), _only(rows, target)
@@ -222,21 +245,23 @@ def _predict(
         log_prob, sample_size = average_density(mixture.log_weights, densities)
         # A ratio of evidences would leave out the queried rows that this one depends on.
         unreliable = not program.series and method.low_sample_size(program, belief, sample_size)
-        found = {"log_prob": log_prob, "unreliable": jnp.broadcast_to(unreliable, log_prob.shape)}
-        if isinstance(first(mixture.components), CLASSES):
-            if observed.ndim > 1:
-                raise DataError("predict needs one class in each row of a categorical target.")
-            probs = mixture.expect(lambda fn: fn.probs)
-            return found | {"p": jnp.broadcast_to(probs, (len(observed), probs.shape[-1]))}
-        return found | _of_mixture(mixture, levels, rows.columns.get(_ABOVE), key)
+        return {"log_prob": log_prob, "unreliable": jnp.broadcast_to(unreliable, log_prob.shape)}
 
     with naming_site(program, target):
-        return jax.vmap(one)(*tiles)
+        return _each_tile(one, tiles, method.breadth(state), levels, key)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 3))
+@jit(0, 1, 3, 4, 5)
 def _underlying(
-    method: Method, program: Program, state: State, name: str, levels: Any, seed: int, *tiles: Any
+    method: Method,
+    program: Program,
+    state: State,
+    quick: bool,
+    name: str,
+    scored: bool,
+    levels: Any,
+    seed: int,
+    *tiles: Any,
 ) -> dict[str, Array]:
     """`_predict` for a target's expected value, or for a deterministic site."""
     key = jax.random.key(seed)
@@ -246,23 +271,44 @@ def _underlying(
         above = rows.columns.get(ASKED, rows).columns.get(_ABOVE)
         if not isinstance(values, jax.Array):
             mixture = Mixture(log_weights, values, rows.columns[name].shape)
-            return _of_mixture(mixture, levels, above, key)
+            return _of_mixture(mixture, quick, levels, above, key)
         weights = jnp.broadcast_to(jnp.exp(log_weights), values.T.shape).T
         return _of_points(jnp, weights, jnp.where(weights > 0, values, 0.0), levels, above)
 
     with naming_site(program, name):
-        return jax.vmap(one)(*tiles)
+        return _each_tile(one, tiles, method.breadth(state), levels, key)
 
 
-def _of_mixture(mixture: Mixture, levels: Any, above: Any, key: Array) -> dict[str, Array]:
+def _of_mixture(
+    mixture: Mixture, quick: bool, levels: Any, above: Any, key: Array
+) -> dict[str, Any]:
     mean, sd = mixture.moments(key)
-    found = {"mean": mean, "sd": sd}
-    if levels is not None:
-        found["quantiles"] = mixture.quantiles(levels.astype(mean.dtype), mean, sd, key).swapaxes(
-            0, 1
-        )
+    found: dict[str, Any] = {"mean": mean, "sd": sd}
+    if quick and is_normal(mixture):
+        found["quantiles"] = normal_quantiles(mixture, levels).T
+        found["doubtful"] = ~jnp.isfinite(found["quantiles"]).all(axis=1)
+    elif quick and (bins := binned(mixture, sd)):
+        found["bins"] = bins
+    elif levels is not None:
+        quantiles = mixture.quantiles(levels.astype(mean.dtype), mean, sd, key)
+        found["quantiles"] = quantiles.swapaxes(0, 1)
     if above is not None:
         found["p_above"] = mixture.survival(jnp.broadcast_to(above, mean.T.shape).T, key)
+    return found
+
+
+def _each_tile(one: Any, tiles: Any, row_cost: int, levels: Any, key: Array) -> dict[str, Array]:
+    """A CPU takes large mixtures one at a time. Each then fits in its cache, and a row that takes
+    many steps delays few others. Bins are small, and so are inverted all at once.
+    """
+    if jax.default_backend() == "cpu" and row_cost >= _LARGE and jax.local_device_count() == 1:
+        found = jax.lax.map(lambda tile: one(*tile), tiles)
+    else:
+        found = jax.vmap(one)(*tiles)
+    if bins := found.pop("bins", None):
+        quantiles, doubtful = merge_axes(bins).quantiles(levels, key)
+        found["quantiles"] = quantiles.T.reshape(*found["mean"].shape, -1)
+        found["doubtful"] = doubtful.reshape(found["mean"].shape)
     return found
 
 

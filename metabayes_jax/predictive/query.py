@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from ..data.chunks import chunks, prefetch
+from ..data.chunks import chunks
 from ..data.table import Table
 from ..data.tasks import Ragged, Rows
 from ..inference.results import Belief
@@ -18,7 +18,9 @@ from ..kernels.axes import concatenate, take
 from ..methods.base import CONDITIONED, Method, State, shared_key
 from ..model.program import Program
 from ..model.rules import warn_of_gaps
-from ..runtime.devices import QUICK_COMPILATION, shard
+from ..runtime.compilation import jit
+from ..runtime.devices import shard
+from ..runtime.threads import in_parallel
 from .learned import Learned
 
 ASKED = "targets of the query"  # passed among the columns, under a name no argument can have
@@ -67,6 +69,12 @@ class Query(NamedTuple):
             return self.table.owner + 1
         pairs = np.column_stack([self.table.owner, self.which])
         return np.unique(pairs, axis=0, return_inverse=True)[1].ravel()
+
+    @property
+    def size(self) -> int:
+        """How many rows a prediction works on: the given ones too, if there is no belief."""
+        conditions = self.beliefs is None and self.given is not None
+        return len(self.table) + (self.n_rows.max() * len(self.table.ids) if conditions else 0)
 
     @property
     def n_rows(self) -> np.ndarray:
@@ -138,8 +146,7 @@ def conditioned(
     compiled, order = partial(learned.bind(_condition), n, seed), np.argsort(owner, kind="stable")
     parts = chunks(tasks, learned.row_cost + 8 * (n or 0), free_padding=learned.free_padding)
     collected = None
-    for places, found in prefetch((c.places, compiled(*shard((c.rows, c.places)))) for c in parts):
-        found = jax.device_get(found)
+    for places, found in in_parallel(lambda c: (c.places, compiled(*shard(c[::-1]))), parts):
         if collected is None:
             collected = jax.tree.map(lambda x: np.empty((len(owner), *x.shape[2:]), x.dtype), found)
         width = jax.tree.leaves(found)[0].shape[1]
@@ -151,7 +158,7 @@ def conditioned(
     return Rows(rows.columns | {CONDITIONED: collected}, rows.seen)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 3), compiler_options=QUICK_COMPILATION)
+@jit(0, 1, 3)
 def _condition(
     method: Method, program: Program, state: State, n: int | None, seed: int, *tasks: Any
 ) -> Any:

@@ -19,6 +19,9 @@ from .learned import Learned
 from .query import Query, conditioned, map_series, merged
 
 MAX_DRAWN = 2**30  # numbers in one array of draws
+_WIDTHS = np.array([1, 3, 5, 8, 12, 16, 32])  # of a tile; fewer than `_MANY_ROWS` always have 8
+_MANY_ROWS = 2**12
+_TILE_COST = 4  # of the work on a tile's belief, in rows
 
 
 def require_drawable(numbers: int) -> None:
@@ -81,10 +84,12 @@ def map_rows(
     n: int | None,
     cost: int,
     extra: dict[str, np.ndarray] | None = None,
+    exact: Callable[..., Any] | None = None,
 ) -> Any:
     """Run `compiled` on the query's rows, together with whatever rows they depend on.
 
-    `extra` are further columns of the query's own.
+    `extra` are further columns of the query's own. `exact` does again the rows that `compiled`
+    finds `doubtful`.
     """
     program, per_row = learned.program, learned.row_cost + cost
     site = None if target in program.targets else target
@@ -96,15 +101,22 @@ def map_rows(
     if program.analysis.may_couple:  # in a way that the training rows did not show
         require_independent_rows(program, rows, learned.params, site)
     rows = conditioned(learned, query, rows, seed, n)
-    return map_tiles(compiled, query, Rows(rows.columns | (extra or {}), rows.seen), per_row)
+    rows = Rows(rows.columns | (extra or {}), rows.seen)
+    result = map_tiles(compiled, query, rows, per_row)
+    if exact and len(chosen := np.flatnonzero(result.pop("doubtful", False))):
+        for name, values in map_tiles(exact, query, rows, per_row, chosen).items():
+            result[name][chosen] = values
+    return result
 
 
-def map_tiles(compiled: Callable[..., Any], query: Query, rows: Rows, per_row: int) -> Any:
-    """Run `compiled(beliefs, rows, task, tile)` on tiles of one task's rows each."""
-    owner = query.owner
+def map_tiles(
+    compiled: Callable[..., Any], query: Query, rows: Rows, per_row: int, chosen: Any = slice(None)
+) -> Any:
+    """Run `compiled(beliefs, rows, task, tile)` on tiles of one task's `chosen` rows each."""
+    owner, which, rows = query.owner[chosen], query.which[chosen], rows.at(chosen)
     order, sizes = np.argsort(owner, kind="stable"), np.bincount(owner)
-    typical, many = len(owner) / np.count_nonzero(sizes), len(owner) > 2**12
-    width = 1 if many and typical < 3 else 32 if many and typical > 48 else 8
+    widths = _WIDTHS if len(query.table) > _MANY_ROWS else _WIDTHS[3:4]
+    width = int(widths[np.argmin(-(sizes // -widths[:, None]).sum(axis=1) * (widths + _TILE_COST))])
     tiles = -(-sizes // width)
     task = np.repeat(np.arange(len(sizes)), tiles)
     within = (np.arange(len(task)) - (np.cumsum(tiles) - tiles)[task])[:, None] * width
@@ -115,7 +127,7 @@ def map_tiles(compiled: Callable[..., Any], query: Query, rows: Rows, per_row: i
 
     def parts() -> Iterator[Chunk]:
         for index in blocks(np.arange(len(task)), chunk_length(len(task), width * per_row)):
-            beliefs = take(query.beliefs, query.which[source[index, 0]])
+            beliefs = take(query.beliefs, which[source[index, 0]])
             yield Chunk(index, (beliefs, rows.at(source[index]), task[index]))
 
     found = map_tasks(lambda chunk: compiled(*chunk.rows, chunk.places), parts(), len(task))

@@ -14,6 +14,7 @@ from ..errors import require_count
 from ..inference.results import Atoms, Belief
 from ..methods.base import Method, State, shared_params
 from ..model.program import Program, Values
+from ..runtime.compilation import jit
 from .learned import Learned
 from .rows import require_drawable
 
@@ -166,7 +167,7 @@ def scalars(learned: Learned, params: Values, atoms: Atoms) -> tuple[list[str], 
     return list(found), weights / weights.sum(axis=2, keepdims=True), values
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@jit(0, 1)
 def _atoms(method: Method, program: Program, state: State, beliefs: Belief) -> Atoms:
     def one(belief: Belief) -> Atoms:
         log_weights, values = method.atoms(program, state, belief, jax.random.key(0))
@@ -182,7 +183,7 @@ def with_derived(program: Program, state: State, values: Values) -> Values:
     return values | jax.vmap(lambda point: program.deterministic(shared | point))(values)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 3))
+@jit(0, 1, 3)
 def _sample(
     method: Method, program: Program, state: State, n: int, seed: int, beliefs: Belief, tasks: Array
 ) -> Values:

@@ -19,12 +19,10 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..errors import ModelError
+from .compilation import is_traced
 
 _JOINT: ContextVar[bool] = ContextVar("joint", default=False)
 _LEAST_THREADS = 16  # an autoregression with gaps makes 12 concurrent calls
-
-# The older code generator takes half as long, and its code is as fast. Later releases lack it.
-QUICK_COMPILATION = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 
 
 @contextmanager
@@ -125,13 +123,17 @@ def require_untraced(values: Any) -> None:
         )
 
 
+def cores() -> int:
+    """How many this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 @cache
 def _start_backend() -> None:
     """In JAX 0.10, a batched LAPACK call on a CPU waits for other threads of the pool that it runs
     in, so as many concurrent calls as threads are a deadlock. Spare threads prevent that.
     """
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    affected = jax.__version_info__ < (0, 11) and 1 < (cores or 1) < _LEAST_THREADS
+    affected = jax.__version_info__ < (0, 11) and 1 < cores() < _LEAST_THREADS
     if affected and "PJRT_NPROC" not in os.environ:
         os.environ["PJRT_NPROC"] = str(_LEAST_THREADS)
         try:
@@ -147,7 +149,8 @@ def precision(name: str) -> Iterator[None]:
     A TPU has no float64. Accelerators would round float32 products to fewer bits by default.
     """
     _start_backend()
-    require_untraced(jax.device_put(0))
+    if is_traced():
+        require_untraced(jax.device_put(0))
     double = name == "float64" and jax.default_backend() != "tpu"
     with jax.enable_x64(double), jax.default_matmul_precision("highest"):
         yield

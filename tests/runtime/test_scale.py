@@ -16,6 +16,7 @@ import scale_worker as worker
 
 import metabayes_jax as mb
 from metabayes_jax.learning import episodes
+from metabayes_jax.runtime.compilation import Jitted
 
 # Sums are taken in another order. Adam magnifies that rounding, and MAML works in float32.
 TOLERANCE = {"Grid": 1e-9, "Conjugate": 1e-6, "Variational": 1e-3, "MAML": 1e-4, "Curves": 0.01}
@@ -30,17 +31,17 @@ def unbroken(name):
     def recording(function):
         def call(*args, **kwargs):
             if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))):
-                calls.setdefault(function, (args, kwargs))
+                calls.setdefault(getattr(function, "plain", function), (args, kwargs))
             return function(*args, **kwargs)
 
         return call
 
-    assert mb.fit  # loads the modules that are patched below
+    assert all(getattr(mb, name) for name in mb.__all__)  # loads the modules that are patched
     modules = [module for key, module in sys.modules.items() if key.startswith("metabayes_jax")]
     with ExitStack() as stack:
         for module in modules:
             for attribute, value in list(vars(module).items()):
-                if isinstance(value, JITTED):
+                if isinstance(value, JITTED | Jitted):
                     stack.enter_context(mock.patch.object(module, attribute, recording(value)))
         prior = worker.fit(name, worker.table())
         worker.predictions(prior)

@@ -16,6 +16,7 @@ from ...kernels.axes import systematic, take
 from ...model.likelihood import task_log_likelihood
 from ...model.program import Program, Values
 from ...priors.grid_points import latents_at
+from ...runtime.compilation import jit
 from ...runtime.devices import total
 from .table import LikelihoodTable
 
@@ -117,7 +118,7 @@ def _draws(table: LikelihoodTable, log_prior: np.ndarray) -> tuple[np.ndarray, n
     return np.concatenate(chosen), np.concatenate(shares)
 
 
-@partial(jax.jit, static_argnums=0)
+@jit(0)
 def _gain(
     program: Program, expected: Array, x: Array, root: Array, *tasks: Any
 ) -> tuple[Array, Array, Array]:

@@ -18,6 +18,7 @@ from ...data.tasks import Ragged, Rows
 from ...model.likelihood import likelihood_table
 from ...model.program import Program, Values
 from ...priors.grid_points import GridPoints
+from ...runtime.compilation import jit
 from ...runtime.devices import gather, shard_everywhere, span, total
 from ..separation import log_f, log_f_gradient
 
@@ -130,6 +131,6 @@ class LikelihoodTable:
         return float(n * max(slope - np.log(n), 0.0))
 
 
-@partial(jax.jit, static_argnums=0)
+@jit(0)
 def _table(program: Program, points: Values, valid: Array, phi: Array, rows: Rows) -> Array:
     return jnp.where(valid, likelihood_table(program, points, phi, rows), -jnp.inf)

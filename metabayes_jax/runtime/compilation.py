@@ -1,0 +1,103 @@
+"""Compiling with an effort that suits the job. A small one waits for XLA, and not for its code."""
+
+import gc
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from functools import cache, partial, update_wrapper, wraps
+from typing import Any
+
+import jax
+from jax.extend.core import find_top_trace
+
+SMALL_ROWS = 256  # on more, unoptimised code loses what its compilation saves
+_SMALL: ContextVar[bool] = ContextVar("small", default=False)
+_THREADED: ContextVar[bool] = ContextVar("threaded", default=False)
+# All threads share NumPyro's stack of handlers. For LAPACK, see `devices._start_backend`.
+_TRACING, _LAPACK = threading.RLock(), threading.RLock()
+
+# For a CPU. On arrays that fit in the cache, YNNPACK's reductions are slower than XLA's own, and
+# splitting an operation between threads gains nothing. The older code generator, which later
+# releases lack, takes half as long.
+_ALWAYS: dict[str, Any] = {
+    "xla_cpu_experimental_ynn_fusion_type": "",
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
+_ALWAYS |= {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_OPTIMISED = _ALWAYS | {"xla_cpu_prefer_vector_width": 512}
+_UNOPTIMISED = _ALWAYS | {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
+
+
+def effort(*, small: bool) -> AbstractContextManager[None]:
+    """Inside, a small job's functions are compiled without optimising the machine code."""
+    return _setting(_SMALL, bool(small))
+
+
+def sharing_threads() -> AbstractContextManager[None]:
+    """Inside, other threads may be running compiled code too."""
+    return _setting(_THREADED, True)
+
+
+@contextmanager
+def _setting(variable: ContextVar[bool], value: bool) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+class Jitted:
+    """`jax.jit` at the `effort` in force. `plain` is the function with XLA's own options."""
+
+    def __init__(self, function: Callable[..., Any], static: tuple[int, ...]) -> None:
+        @wraps(function)
+        def locked(*arguments: Any) -> Any:
+            with _TRACING:
+                return function(*arguments)
+
+        under = partial(jax.jit, locked, static_argnums=static)
+        self.plain, self._static = under(), static
+        self._by_size = under(compiler_options=_OPTIMISED), under(compiler_options=_UNOPTIMISED)
+        self._factorises: dict[int, bool] = {}
+        update_wrapper(self, function)
+
+    def __call__(self, *arguments: Any) -> Any:
+        if is_traced() or jax.default_backend() != "cpu":
+            return self.plain(*arguments)
+        compiled, collecting = self._by_size[_SMALL.get()], gc.isenabled()
+        # Tracing makes so many objects that the collector would go through the whole heap.
+        gc.disable()
+        try:
+            if _THREADED.get() and self._may_deadlock(compiled, arguments):
+                with _LAPACK:
+                    return jax.block_until_ready(compiled(*arguments))
+            return compiled(*arguments)
+        finally:
+            if collecting:
+                gc.enable()
+
+    def _may_deadlock(self, compiled: Any, arguments: tuple[Any, ...]) -> bool:
+        if (key := hash(tuple(arguments[i] for i in self._static))) not in self._factorises:
+            self._factorises[key] = "@lapack" in compiled.lower(*arguments).as_text()
+        return self._factorises[key]
+
+
+def jit(*static: int) -> Callable[[Callable[..., Any]], Jitted]:
+    """A decorator, given the positions of the static arguments."""
+    return partial(Jitted, static=static)
+
+
+def is_traced() -> bool:
+    """Whether this runs under a JAX transformation."""
+    return find_top_trace(()) is not _eager()
+
+
+@cache
+def _eager() -> Any:
+    with jax.core.eval_context():
+        return find_top_trace(())

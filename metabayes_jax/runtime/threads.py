@@ -1,0 +1,54 @@
+"""Running compiled code on many chunks. On a CPU each core takes chunks of its own.
+
+That is faster than XLA's splitting of each operation, since a chunk fits in one core's cache.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from itertools import chain, islice
+from typing import Any
+
+import jax
+import numpy as np
+
+from .compilation import sharing_threads
+from .devices import cores
+
+_MOST_THREADS = 8  # more would wait for the interpreter's lock
+
+
+def in_parallel(fn: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    """`fn` of each item in order, as host arrays. Whatever it traces must be `Jitted`."""
+    first = list(islice(items := iter(items), 2))
+    alone = jax.default_backend() == "cpu" and jax.local_device_count() == 1
+    threads, items = min(cores(), _MOST_THREADS) if alone else 1, chain(first, items)
+    if threads == 1 or len(first) < 2:
+        yield from map(_on_host, _ahead(map(fn, items), 1))
+        return
+    # JAX keeps these settings for each thread.
+    double, products = jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
+
+    def work(item: Any) -> Any:
+        with jax.enable_x64(double), jax.default_matmul_precision(products), sharing_threads():
+            return _on_host(fn(item))
+
+    with ThreadPoolExecutor(threads) as pool:
+        started = (pool.submit(copy_context().run, work, item) for item in items)
+        for future in _ahead(started, 2 * threads):
+            yield future.result()
+
+
+def _on_host(tree: Any) -> Any:
+    return jax.tree.map(np.asarray, tree)
+
+
+def _ahead(items: Iterable[Any], n: int) -> Iterator[Any]:
+    """Yield each item after `n` more have been started, so that the work on them overlaps."""
+    waiting: deque[Any] = deque()
+    for item in items:
+        waiting.append(item)
+        if len(waiting) > n:
+            yield waiting.popleft()
+    yield from waiting
