@@ -50,18 +50,22 @@ def diagnose(info: dict[str, Any]) -> dict[str, Any]:
 
 def adapt_and_warn(learned: Learned, tasks: Ragged, *, conflicts: bool = True) -> Adapted:
     warn_of_gaps(learned.program, tasks)
-    adapted = learned.adapt(tasks)
+    return checked(learned.adapt(tasks), tasks.ids, conflicts=conflicts)
+
+
+def checked(adapted: Adapted, ids: pd.Index, *, conflicts: bool = True) -> Adapted:
+    """Raise or warn of its flags."""
     flags = dict(adapted.flags or {})
     if not conflicts:
         flags.pop("conflict", None)
     if np.any(impossible := flags.get("impossible", False)):
         raise DataError(
-            f"Under the prior, the rows of {_named(tasks.ids[impossible])} are impossible: their "
+            f"Under the prior, the rows of {_named(ids[impossible])} are impossible: their "
             "likelihood is zero or undefined at every point. Check the rows, or widen the prior."
         )
     for flag, wording in _WARNINGS.items():
         if np.any(raised := flags.get(flag, False)):
-            warn(f"For {_named(tasks.ids[raised])}, {wording}.")
+            warn(f"For {_named(ids[raised])}, {wording}.")
     return adapted
 
 

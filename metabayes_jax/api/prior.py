@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -19,19 +19,20 @@ from ..data.screening import warn_of_repeated_rows
 from ..data.table import Table, Task
 from ..data.tasks import Ragged, Rows
 from ..errors import ModelError, count, listing, require_finite, require_level, warn
-from ..inference.results import Belief
+from ..inference.results import Adapted, Belief
 from ..kernels.axes import concatenate, take
 from ..methods.base import Method
 from ..model.program import Values
-from ..predictive import summaries
+from ..predictive import streaming, summaries
 from ..predictive.draws import draw_rows
 from ..predictive.functions import Functions, functions
 from ..predictive.learned import Learned
 from ..predictive.population import mean_intervals
 from ..predictive.prediction import warn_if_certain
 from ..predictive.query import Query
+from ..predictive.streaming import Kept
 from .answers import Answers, led_by_task
-from .diagnosis import adapt_and_warn, task_diagnostics
+from .diagnosis import adapt_and_warn, checked, task_diagnostics
 from .exports import as_arviz, as_html, reading
 
 Data: TypeAlias = Any  # a pandas, Polars or Arrow frame, or `Tasks`
@@ -83,7 +84,8 @@ class Prior(Answers):
         """The posterior of each task in `data`, given its rows."""
         with self._learned.computing():
             tasks = self._learned.tasks(data)
-            return Posterior(self, tasks, *_adapt(self._learned, tasks), backend_of(data))
+            adapted = adapt_and_warn(self._learned, tasks)
+        return Posterior(self, tasks, *_beliefs(adapted, len(tasks)), backend_of(data))
 
     def _query(self, data: Data) -> Query:
         learned, data = self._learned, as_pandas(data)
@@ -197,6 +199,7 @@ class Posterior(Answers):
     _beliefs: Belief
     _conflict: np.ndarray
     _backend: Any = None  # the kind of frame that it was adapted on
+    _kept: Kept = field(default_factory=dict)
 
     @property
     def _learned(self) -> Learned:  # type: ignore[override]
@@ -213,7 +216,11 @@ class Posterior(Answers):
         return self.tasks[self._conflict]
 
     def update(self, data: Data) -> Posterior:
-        """Add rows, of these tasks or new ones."""
+        """Add rows, of these tasks or new ones.
+
+        With normal noise and independent rows or `Curves`, the cost does not grow with the rows
+        held, as long as a task's rows come in time order.
+        """
         learned, known = self._learned, len(self._tasks)
         with learned.computing():
             added = learned.tasks(data, self._tasks)
@@ -223,11 +230,15 @@ class Posterior(Answers):
                 warn(f"The added rows are taken to be of new tasks ({listing(added.ids)}).{hint}")
             tasks = self._tasks.join(added)
             touched = tasks.ids.get_indexer(added.ids)
-            fresh = _adapt(learned, tasks.take(touched))
+            if streamed := streaming.update(learned, tasks, touched, added, self._kept):
+                adapted, kept = checked(streamed[0], added.ids), streamed[1]
+            else:
+                adapted, kept = adapt_and_warn(learned, tasks.take(touched)), {}
+            fresh = _beliefs(adapted, len(touched))
         source = np.arange(len(tasks))
         source[touched] = known + np.arange(len(touched))
         merged = take(concatenate((self._beliefs, self._conflict), fresh), source)
-        return Posterior(self.prior, tasks, *merged, backend_of(data))
+        return Posterior(self.prior, tasks, *merged, backend_of(data), kept)
 
     def summary(self, *, level: float = 0.9, above: float | None = None) -> Any:
         """A row for each task and latent, and whether the task conflicts with the prior.
@@ -285,7 +296,7 @@ class Posterior(Answers):
                 f"The posterior has no rows for {count(len(unseen), 'task')} ({listing(unseen)}), "
                 f"so the prior alone predicts there.{type_mismatch(self._tasks.ids, new)}"
             )
-        return Query.of(learned, table, self._tasks, self._beliefs)
+        return Query.of(learned, table, self._tasks, self._beliefs)._replace(kept=self._kept)
 
     def __repr__(self) -> str:
         source = f"{count(len(self._tasks), 'task')}, {count(self._tasks.counts.sum(), 'row')}"
@@ -309,7 +320,7 @@ def load(
     tasks = Ragged(Rows(*saved["rows"]), saved["sizes"], saved["ids"], saved.get("attributes"))
     tasks = tasks.as_series(learned.program.series)
     with learned.computing():
-        return Posterior(Prior(learned), tasks, *_adapt(learned, tasks, quiet=True))
+        return Posterior(Prior(learned), tasks, *_beliefs(learned.adapt(tasks), len(tasks)))
 
 
 def _files() -> ModuleType:
@@ -329,7 +340,6 @@ def independent_draws(fitted: Prior | Posterior, data: Data, *options: Any) -> n
         return draw_rows(learned, fitted._query(data), *options)
 
 
-def _adapt(learned: Learned, tasks: Ragged, *, quiet: bool = False) -> tuple[Belief, np.ndarray]:
-    adapted = learned.adapt(tasks) if quiet else adapt_and_warn(learned, tasks)
-    conflict = (adapted.flags or {}).get("conflict", np.zeros(len(tasks), bool))
-    return adapted.belief, np.asarray(conflict)
+def _beliefs(adapted: Adapted, n: int) -> tuple[Belief, np.ndarray]:
+    """And which of the `n` tasks conflict with the prior."""
+    return adapted.belief, np.asarray((adapted.flags or {}).get("conflict", np.zeros(n, bool)))

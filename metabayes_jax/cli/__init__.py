@@ -1,15 +1,13 @@
 """The `metabayes` command."""
 
-import os
 import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from ..errors import DataError, MetaBayesWarning, ModelError
-from . import messages
+from . import cache, messages
 from .app import app
 
 __all__ = ["main", "run"]
@@ -17,13 +15,13 @@ __all__ = ["main", "run"]
 
 def main() -> None:
     """Set up this process for a command, and run it."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache / "metabayes"))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    cache.enable()
     # Ending as on Ctrl-C lets a half-written file be removed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    cache.trim(cache.default_folder())
+    sys.exit(status)
 
 
 def run(arguments: Sequence[Any]) -> int:

@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+from . import cache
+
 warned: list[str] = []  # this command's warnings, which JSON and the report repeat
 
 
@@ -11,6 +13,6 @@ def say(message: str) -> None:
 
 
 def show_warning(message: Any, *_: Any, **__: Any) -> None:
-    if str(message) not in warned:
+    if not cache.discard_unreadable(str(message)) and str(message) not in warned:
         warned.append(str(message))
         say(f"Warning: {message}")

@@ -9,7 +9,7 @@ import pandas as pd
 from ..errors import count, listing, warn
 from ..runtime.devices import gather, total
 from .table import Table, gross_outliers
-from .tasks import Ragged
+from .tasks import Ragged, Rows
 
 _LEAST_REPEATS, _LONG_REPEAT = 3, 30
 Reader = Callable[[Table, Hashable], np.ndarray]  # a schema's `read`
@@ -34,6 +34,8 @@ def warn_of_repeated_rows(held: Ragged, added: Ragged, continuous: bool) -> None
     position = held.ids.get_indexer(added.ids)
     if not len(known := np.flatnonzero(position >= 0)):
         return
+    if not _may_repeat(held.rows, added.rows):
+        return
     old, new = _row_hashes(held.take(position[known])), _row_hashes(added.take(known))
     repeats = new.isin(old)
     if old.is_unique and new.is_unique:
@@ -48,6 +50,18 @@ def warn_of_repeated_rows(held: Ragged, added: Ragged, continuous: bool) -> None
             f"The posterior already holds {count(repeats.sum(), 'row')} identical to those added, "
             f"in task {listing(tasks)}. They now count twice; give update only the new rows."
         )
+
+
+def _may_repeat(held: Rows, added: Rows) -> bool:
+    """Whether a held row has an added row's value in each column. Far quicker than hashing."""
+    index: Any = slice(None)
+    for name in sorted(added.columns, key=lambda name: name not in added.seen):
+        if np.all(added.seen.get(name, True)) and (values := added.columns[name]).size:
+            first = (slice(None), *[0] * (values.ndim - 1))
+            equal = np.flatnonzero(np.isin(held.columns[name][first][index], values[first]))
+            if not len(index := equal if isinstance(index, slice) else index[equal]):
+                return False
+    return True
 
 
 def _row_hashes(tasks: Ragged) -> pd.Index:

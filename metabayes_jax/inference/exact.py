@@ -1,5 +1,6 @@
 """The exact posterior of a linear-Gaussian task. A noise latent is integrated by quadrature."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from jax.scipy.special import logsumexp
 from ..data.tasks import Rows
 from ..errors import ModelError
 from ..kernels.axes import merge_axes, product, squared_norms
-from ..kernels.linear import nodes
+from ..kernels.linear import Statistics, nodes
 from ..kernels.sweep import condition
 from ..model.likelihood import task_statistics
 from ..model.program import Program
@@ -39,21 +40,37 @@ def require_linear(program: Program) -> Linear:
     return linear
 
 
-def posterior(program: Program, prior: GaussianPrior, rows: Rows) -> Adapted:
+def statistics(
+    program: Program, prior: GaussianPrior, rows: Rows, earlier: Statistics | None
+) -> Statistics:
+    """Led by the prior's Gaussians, if those differ in `phi`."""
+    linear = require_linear(program)
+    centre = prior.body.mean[0, 0, linear.coefficients(program.size)]
+    at = partial(task_statistics, program, linear, centre, rows=rows.at(None))
+    found = at(prior.params) if prior.param_draws is None else jax.vmap(at)(prior.flat_params())
+    return found if earlier is None else jax.tree.map(jnp.add, earlier, found)
+
+
+def posterior(
+    program: Program, prior: GaussianPrior, rows: Rows, earlier: Statistics | None = None
+) -> Adapted:
     linear = require_linear(program)
     coefficients = linear.coefficients(program.size)
     centre = prior.body.mean[0, 0, coefficients]
 
-    def update(mean: Array, root: Array, phi: Array) -> tuple[Array, ...]:
-        statistics = task_statistics(program, linear, centre, phi, rows.at(None))
-        found = nodes(statistics, mean.at[coefficients].add(-centre), root, linear.noise, NODES)
+    def update(mean: Array, root: Array, sums: Statistics) -> tuple[Array, ...]:
+        sums = sums.with_residuals(linear.noise)
+        found = nodes(sums, mean.at[coefficients].add(-centre), root, linear.noise, NODES)
         value, v, covariance = condition(found.quadratic[..., 0])
         u, jitter = found.position[:, 0], 1 + 8 * jnp.finfo(v.dtype).eps * jnp.eye(len(v))
         z = (mean + u[:, None] * found.shift).at[:, coefficients].add((found.root @ v).T)
         factor = found.root @ jnp.linalg.cholesky(covariance.T * jitter)
         return found.log_weights[:, 0] + value, z, factor, (v**2).sum(axis=0) + u**2
 
-    evidence, mean, root, distance = prior.map(update)
+    each = jax.vmap(update, (0, 0, None if prior.param_draws is None else 0))
+    evidence, mean, root, distance = each(
+        *prior.flat()[1:], statistics(program, prior, rows, earlier)
+    )
     # In float32, rounding can make a very wide Gaussian's result NaN. It then gets no weight.
     finite = jnp.isfinite(evidence + distance + root.sum(axis=(2, 3)))
     joint = jnp.where(finite, prior.flat().log_weights[:, None] + evidence, -1e30)

@@ -1,5 +1,6 @@
 """One task's posterior under a Gaussian process prior: in closed form, given its scale."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -75,6 +76,24 @@ def observe(process: Process, rows: Rows, working: Working | None, nugget: Array
     return Observed(response, constant.sum(), nugget, white, variance, weights)
 
 
+class Past(NamedTuple):
+    """Sufficient statistics of a task's rows, for rows that come no earlier. Zeros stand for none.
+
+    Their columns are those of `_Regression`, with the task's means at zero, and a column of ones.
+
+    Attributes:
+        root: The R of a QR decomposition of the whitened columns.
+        count, weight: The number of rows, and the sum of their weights.
+    """
+
+    filtered: kalman.Filtered
+    root: Float[Array, "column column"]
+    time: Array
+    count: Array
+    weight: Array
+    log_constant: Array
+
+
 class Posterior(NamedTuple):
     """A mixture over nodes, each a value of the task's scale in the prior's body or tail.
 
@@ -90,6 +109,8 @@ class Posterior(NamedTuple):
             `prior_variance * (I - axes @ diag(shrinkage) @ axes.T)`.
         offset, design: The linear predictor is `offset + design @ v` plus the processes.
         common: Which coefficients are the same for all tasks.
+        start: The filter's state before the rows, for the columns of `marginals`.
+        latest: The time of the last row seen, which is minus infinity if there is none.
     """
 
     log_terms: Float[Array, " node"]
@@ -104,12 +125,14 @@ class Posterior(NamedTuple):
     observed: Observed
     seen: Bool[Array, " row"]
     common: Bool[np.ndarray, " coefficient"]
+    start: kalman.Filtered | None
+    latest: Array
 
     def marginals(self, widening: Any = 1.0) -> Marginals:
         """`widening` multiplies the SDs at each row and node."""
         response, _, nugget, noise, white, _ = self.observed
         columns = jnp.column_stack([self.design, response - self.offset])
-        residuals, spread = kalman.smooth(self.model, self.seen, columns)
+        residuals, spread = kalman.smooth(self.model, self.seen, columns, self.start)
         design, scale = residuals[:, :-1], jnp.exp(2 * self.log_scale)
         along = design @ self.axes
         left = (design**2).sum(axis=1, keepdims=True) - along**2 @ self.shrinkage.T
@@ -128,6 +151,7 @@ class Posterior(NamedTuple):
         `shared` is a key that all tasks have, for the coefficients that are common to them. If
         `linked`, the overdispersion is left to the noise.
         """
+        assert self.start is None
         keys = jax.random.split(key, 4)
         node = choose(keys[0], jax.nn.log_softmax(self.log_terms), n)
         response, _, nugget, noise, white, weights = self.observed
@@ -157,7 +181,7 @@ class Posterior(NamedTuple):
 
         Its logarithm reverts part of the way to the prior, so a calm past promises less.
         """
-        lead = jnp.maximum(time - jnp.where(self.seen, time, -jnp.inf).max(), 0.0)
+        lead = jnp.maximum(time - self.latest, 0.0)
         correlation = 1 + _REVERSION * jnp.expm1(-4 * lead / process.basis.span)[:, None, None]
         nodes = self.log_scale.reshape(-1, NODES)  # the prior's body, and its tail
         weights = jax.nn.softmax(self.log_terms.reshape(nodes.shape), axis=1)
@@ -177,6 +201,65 @@ class Posterior(NamedTuple):
         return Gaussians(self.log_terms, offset + self.mean @ along.T, root)
 
 
+class _Regression(NamedTuple):
+    """Rows as a linear model with correlated errors.
+
+    `columns` are the design, the rounding error, and the response less the offset.
+    """
+
+    offset: Float[Array, " row"]
+    columns: Float[Array, "row column"]
+    common: Bool[np.ndarray, " coefficient"]
+    model: kalman.StateSpace
+    observed: Observed
+
+
+def _regression(
+    process: Process,
+    weights: SharedWeights,
+    levels: Levels,
+    rows: Rows,
+    working: Working | None,
+    past: Past | None,
+) -> _Regression:
+    columns, (since, count) = rows.columns, (past.time, past.count) if past else (None, 0)
+    level_mean, crossed, nested = process.level_effects(weights, levels, columns)
+    shared, beyond, left_out = process.extrapolation(columns)
+    observed = observe(process, rows, working, crossed + left_out)
+    offset = shared @ weights.mean + level_mean
+    of_levels = nested * coefficient_design(columns)[:, : process.terms.moved]
+    parts = [process.own_design(columns), beyond, of_levels, shared @ weights.root]
+    common = np.repeat([False, True, False, True], [x.shape[1] for x in parts])
+    model = process.state_space(columns, observed.variance / observed.weights, since)
+    parts += [process.rounding_error(rows.real, count), observed.response - offset]
+    return _Regression(offset, jnp.column_stack(parts), common, model, observed)
+
+
+def _without_means(process: Process, rows: Rows) -> Rows:
+    zeros = jnp.zeros((len(rows.real), process.terms.means))
+    return rows._replace(columns=rows.columns | {"means": zeros, "means_variance": zeros})
+
+
+def _latest(rows: Rows, past: Past | None) -> Array:
+    latest = jnp.where(rows.real, rows.columns.get("time", 0.0), -jnp.inf).max()
+    return jnp.maximum(latest, jnp.where(past.count > 0, past.time, -jnp.inf)) if past else latest
+
+
+def extended(
+    process: Process, weights: SharedWeights, levels: Levels, rows: Rows, past: Past | None
+) -> Past:
+    """`past` with further rows, which are in time order and have normal noise."""
+    found = _regression(process, weights, levels, _without_means(process, rows), None, past)
+    columns = jnp.pad(found.columns, [(0, 0), (0, 1)], constant_values=1.0)
+    white, log_determinant, end = kalman.whiten(
+        found.model, rows.real, columns, past and past.filtered
+    )
+    root = past.root if past else jnp.zeros((columns.shape[1],) * 2)
+    sums = rows.real.sum(), rows.weights.sum(), found.observed.log_jacobian - log_determinant
+    sums = jnp.array(sums) + jnp.array(past[3:] if past else 0.0)
+    return Past(end, jnp.linalg.qr(jnp.vstack([root, white]), "r"), _latest(rows, past), *sums)
+
+
 def posterior(
     process: Process,
     weights: SharedWeights,
@@ -184,29 +267,33 @@ def posterior(
     rows: Rows,
     working: Working | None,
     tail: Array | None = None,
+    past: Past | None = None,
 ) -> Posterior:
     """`rows` are in time order. `tail` is the prior weight of much wider coefficients."""
-    columns, seen = rows.columns, rows.real
-    level_mean, crossed, nested = process.level_effects(weights, levels, columns)
-    shared, beyond, left_out = process.extrapolation(columns)
-    observed = observe(process, rows, working, crossed + left_out)
-    offset = shared @ weights.mean + level_mean
-    of_levels = nested * coefficient_design(columns)[:, : process.terms.moved]
-    parts = [process.own_design(columns), beyond, of_levels, shared @ weights.root]
-    design = jnp.hstack(parts)
-    common = np.repeat([False, True, False, True], [x.shape[1] for x in parts])
-    model = process.state_space(columns, observed.variance / observed.weights)
-    stacked = jnp.column_stack([design, process.rounding_error(seen), observed.response - offset])
-    white, log_determinant = kalman.whiten(model, seen, stacked)
+    regression = partial(_regression, process, weights, levels, working=working, past=past)
+    offset, columns, common, model, observed = regression(rows)
+    start, weight, constant = None, rows.weights.sum() * 1.0, observed.log_jacobian
+    if past:
+        # The task's means move each column by the same amount in every row.
+        shift = 0.0
+        if process.terms.means:
+            shift = columns[0] - regression(_without_means(process, rows)).columns[0]
+        root, mean = (x[:, :-1] + x[:, -1:] * shift for x in (past.root, past.filtered.mean))
+        start = past.filtered._replace(mean=mean)
+        weight, constant = weight + past.weight, constant + past.log_constant
+    white, log_determinant, _ = kalman.whiten(model, rows.real, columns, start)
+    if start:
+        white = jnp.vstack([root, white])
+        start = start._replace(mean=jnp.hstack([mean[:, :-2], mean[:, -1:]]))
     left, singular, right = jnp.linalg.svd(white[:, :-2], full_matrices=False)
     error, rotated = white[:, -2:].T @ left
     squares, projections = (white[:, -2:] ** 2).sum(), singular**2 * (error**2 + rotated**2)
-    spectrum = Spectrum(rows.weights.sum() * 1.0, squares, singular**2, projections)
+    spectrum = Spectrum(weight, squares, singular**2, projections)
 
-    def nodes(width: Array, weight: Array) -> tuple[Array, ...]:
+    def nodes(width: Array, share: Array) -> tuple[Array, ...]:
         prior = process.scale_prior._replace(width=width)
         log_scale, log_terms = prior.quadrature(spectrum)
-        log_terms += jnp.log(weight) + observed.log_jacobian - log_determinant
+        log_terms += jnp.log(share) + constant - log_determinant
         shrinkage = prior.shrinkage(log_scale, spectrum.eigenvalues)
         return log_terms, log_scale, prior.coefficient_variance(log_scale), shrinkage
 
@@ -214,7 +301,8 @@ def posterior(
     log_terms, log_scale, variance, shrinkage = merge_axes(jax.vmap(nodes)(*jnp.array(mixture)))
     by_node = log_terms, log_scale, variance
     coefficients = (right.T * singular, shrinkage * rotated, shrinkage)
-    return Posterior(*by_node, *coefficients, offset, design, model, observed, seen, common)
+    by_row = offset, columns[:, :-2], model, observed, rows.real
+    return Posterior(*by_node, *coefficients, *by_row, common, start, _latest(rows, past))
 
 
 def coefficients(
@@ -227,7 +315,7 @@ def coefficients(
     unit = jnp.eye(n)
     at = jax.tree.map(lambda column: jnp.repeat(column[:1], n, axis=0), columns)
     at |= {"shared": unit[:, own:]}
-    known = found.seen.any()
+    known = found.latest > -jnp.inf
     if terms.labels:
         groups = jnp.array([not label.attribute for label in terms.labels])
         unseen = jnp.array([label.levels for label in terms.labels])

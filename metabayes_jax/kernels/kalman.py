@@ -24,17 +24,26 @@ class StateSpace(NamedTuple):
     noise: Float[Array, " row"]  # a variance
 
 
+class Filtered(NamedTuple):
+    """What the rows so far say of the state at the last of them. Zeros stand for no rows."""
+
+    explained: Float[Array, "state state"]  # the identity less its covariance
+    mean: Float[Array, "state column"]
+
+
 def state_space(
     time: Float[Array, " row"],
     noise: Float[Array, " row"],
     exponential: tuple[Array, Array] | None = None,
     matern: tuple[Array, Array] | None = None,
+    since: Array | None = None,
 ) -> StateSpace:
     """White noise, plus an Ornstein-Uhlenbeck and a Matern 3/2 process, each an (SD, range).
 
-    An SD may differ from row to row.
+    An SD may differ from row to row. `since` is the time of a `Filtered` state to start from.
     """
-    gaps, zeros = jnp.diff(time, prepend=time[:1]), jnp.zeros_like(time)
+    before = time[:1] if since is None else jnp.minimum(since, time[:1])
+    gaps, zeros = jnp.diff(time, prepend=before), jnp.zeros_like(time)
     blocks, loading = [], []
     if exponential is not None:
         blocks.append([[jnp.exp(-gaps / exponential[1])]])
@@ -46,30 +55,38 @@ def state_space(
         loading += [matern[0] + zeros, zeros]
     entries: list[list[Array]] = []
     for block in blocks:
-        before, after = len(entries), len(loading) - len(entries) - len(block)
-        entries += [[zeros] * before + row + [zeros] * after for row in block]
+        left, right = len(entries), len(loading) - len(entries) - len(block)
+        entries += [[zeros] * left + row + [zeros] * right for row in block]
     n, size = len(time), len(loading)
     transition = jnp.array(entries, time.dtype).reshape(size, size, n).transpose(2, 0, 1)
     return StateSpace(transition, jnp.array(loading, time.dtype).reshape(size, n).T, noise)
 
 
 def whiten(
-    model: StateSpace, seen: Bool[Array, " row"], columns: Float[Array, "row column"]
-) -> tuple[Float[Array, "row column"], Array]:
-    """`inv(L) @ columns` and `log det L`, where `L L'` is the covariance of the rows seen."""
-    innovations, variance, _ = _filter(model, seen, columns)
+    model: StateSpace,
+    seen: Bool[Array, " row"],
+    columns: Float[Array, "row column"],
+    start: Filtered | None = None,
+) -> tuple[Float[Array, "row column"], Array, Filtered]:
+    """`inv(L) @ columns` and `log det L`, where `L L'` is the covariance of the rows seen; and
+    the state to go on from.
+    """
+    innovations, variance, _, end = _filter(model, seen, columns, start)
     weight = jnp.where(seen, jax.lax.rsqrt(variance), 0.0)
-    return innovations * weight[:, None], jnp.where(seen, jnp.log(variance), 0.0).sum() / 2
+    return innovations * weight[:, None], jnp.where(seen, jnp.log(variance), 0.0).sum() / 2, end
 
 
 def smooth(
-    model: StateSpace, seen: Bool[Array, " row"], columns: Float[Array, "row column"]
+    model: StateSpace,
+    seen: Bool[Array, " row"],
+    columns: Float[Array, "row column"],
+    start: Filtered | None = None,
 ) -> tuple[Float[Array, "row column"], Float[Array, " row"]]:
     """At every row, the columns less the process's posterior mean; and its posterior variance.
 
     This is the backward recursion of Durbin and Koopman (2012, 4.4), which inverts no matrix.
     """
-    innovations, variance, cross = _filter(model, seen, columns)
+    innovations, variance, cross, _ = _filter(model, seen, columns, start)
     if not (size := model.loading.shape[1]):
         return columns, jnp.zeros_like(variance)
 
@@ -83,9 +100,9 @@ def smooth(
         earlier = product(transition.T, score), _congruence(transition.T, information)
         return earlier, (residual, jnp.maximum(spread, 0.0))
 
-    start = jnp.zeros((size, columns.shape[1])), jnp.zeros((size, size))
+    last = jnp.zeros((size, columns.shape[1])), jnp.zeros((size, size))
     rows = (model.transition, model.loading, cross, seen / variance, innovations)
-    return jax.lax.scan(step, start, rows, reverse=True)[1]
+    return jax.lax.scan(step, last, rows, reverse=True)[1]
 
 
 def simulate(model: StateSpace, key: Array, n: int) -> Float[Array, "row draw"]:
@@ -106,14 +123,18 @@ def simulate(model: StateSpace, key: Array, n: int) -> Float[Array, "row draw"]:
     return jax.lax.scan(step, jnp.zeros((size, n)), steps)[1]
 
 
-def _filter(model: StateSpace, seen: Array, columns: Array) -> tuple[Array, Array, Array]:
-    """Each row's innovations, their variance, and their covariance with the state."""
-    if not (size := model.loading.shape[1]):
-        return columns, model.noise, model.loading
+def _filter(
+    model: StateSpace, seen: Array, columns: Array, start: Filtered | None
+) -> tuple[Array, Array, Array, Filtered]:
+    """Each row's innovations, their variance and their covariance with the state; and the end."""
+    size = model.loading.shape[1]
+    start = start or Filtered(jnp.zeros((size, size)), jnp.zeros((size, columns.shape[1])))
+    if not size:
+        return columns, model.noise, model.loading, start
 
     def spread(explained: Array, row: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
         transition, h, noise, seen = row
-        explained = _congruence(transition, explained)  # the identity less the state's covariance
+        explained = _congruence(transition, explained)
         cross = h - (explained * h).sum(axis=1)
         variance = jnp.maximum((cross * h).sum(), 0.0) + noise
         return explained + seen / variance * cross[:, None] * cross, (variance, cross)
@@ -124,9 +145,10 @@ def _filter(model: StateSpace, seen: Array, columns: Array) -> tuple[Array, Arra
         innovation = observed - (h[:, None] * mean).sum(axis=0)
         return mean + gain[:, None] * innovation, innovation
 
-    variance, cross = jax.lax.scan(spread, jnp.zeros((size, size)), (*model, seen))[1]
+    explained, (variance, cross) = jax.lax.scan(spread, start.explained, (*model, seen))
     rows = (model.transition, model.loading, cross * (seen / variance)[:, None], columns)
-    return jax.lax.scan(innovate, jnp.zeros((size, columns.shape[1])), rows)[1], variance, cross
+    mean, innovations = jax.lax.scan(innovate, start.mean, rows)
+    return innovations, variance, cross, Filtered(explained, mean)
 
 
 def _congruence(small: Array, symmetric: Array) -> Array:

@@ -51,7 +51,10 @@ class Statistics(NamedTuple):
         constant = self.constant - self.observed * jnp.log(times)
         return self._replace(scale=times, constant=constant, residual=residual)
 
-    def with_residuals(self) -> "Statistics":
+    def with_residuals(self, noise: int | None) -> "Statistics":
+        """If there is a `noise` latent, whose nodes need them."""
+        if noise is None:
+            return self
         gram, k = jax.lax.stop_gradient(self.gram), len(self.gram) - 1
         limits = jnp.finfo(gram.dtype)
         ridge = 100 * limits.eps * jnp.diagonal(gram).T + limits.tiny**0.25

@@ -110,7 +110,9 @@ def _sized(reduce: Callable[[Rows], Array], chunk: Chunk) -> tuple[int, Array]:
 def _flat_statistics(
     program: Program, linear: Linear, centre: Array, phi: Array, rows: Rows
 ) -> Array:
-    return task_statistics(program, linear, centre, phi, rows).flatten()
+    return (
+        task_statistics(program, linear, centre, phi, rows).with_residuals(linear.noise).flatten()
+    )
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,7 @@ class LinearEvidence:
         coefficients = linear.coefficients(len(mean))
         if not linear.fixed:
             statistics = task_statistics(program, linear, scaling.centre, phi, chunk)
+            statistics = statistics.with_residuals(linear.noise)
         elif program.params:
             times = self.noise(phi) / self.noise(scaling.params)
             statistics = Statistics.unflatten(chunk, len(coefficients)).rescaled(times)

@@ -84,7 +84,7 @@ class Objective:
         for _ in range(3):
             flat, old = self.solve(theta), self.scales
             compiled = partial(task_terms, self.form, self.setting, theta, self.weights)
-            found = [*in_parallel(lambda part: compiled(*part), zip(self._rows, self.working))]
+            found = [*in_parallel(compiled, self._rows, self.working)]
             flat = flat + total(sum(np.asarray(terms, float) for terms, _ in found))
             if not np.isfinite(flat).all():
                 self.scales = before

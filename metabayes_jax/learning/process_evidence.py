@@ -97,7 +97,7 @@ def _whitened(
     own, shared = process.own_design(columns), process.shared_design(columns)
     model = process.state_space(columns, observed.variance / observed.weights)
     stacked = jnp.column_stack([own, shared, response, probes, process.rounding_error(rows.real)])
-    white, log_determinant = kalman.whiten(model, rows.real, stacked)
+    white, log_determinant, _ = kalman.whiten(model, rows.real, stacked)
     own, shared, probes = jnp.split(white, np.cumsum([own.shape[1], shared.shape[1] + 1]), axis=1)
     if len(own) < own.shape[1]:  # only `Z Z'` matters, and a square root of it is smaller
         gram = own @ own.T

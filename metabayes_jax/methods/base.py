@@ -72,18 +72,40 @@ class Method(ABC):
         """`infer` at greater cost, for a task for which it raised the flag `repair`."""
         return self.infer(program, state, rows, key)
 
+    def has_statistics(self, program: Program) -> bool:
+        """Whether it has `statistics` and `infer_after`, so that `update` reads no row twice."""
+        return False
+
+    def statistics(self, program: Program, state: State, rows: Rows, earlier: Any) -> Any:
+        """Sufficient statistics of `rows` and those before them in time, as arrays of floats.
+
+        `earlier` are the statistics of those before. Zeros and None both stand for no rows.
+        """
+        raise NotImplementedError
+
+    def infer_after(self, program: Program, state: State, rows: Rows, earlier: Any) -> Adapted:
+        """`infer`, given the `statistics` of earlier rows too."""
+        raise NotImplementedError
+
     def log_importance(self, belief: Belief) -> Any:
         """The log-weights of a belief's importance sample, if it has one."""
         return None
 
     def condition(
-        self, program: Program, state: State, rows: Rows, key: Array, shared: Array, n: int | None
+        self,
+        program: Program,
+        state: State,
+        rows: Rows,
+        key: Array,
+        shared: Array,
+        n: int | None,
+        earlier: Any = None,
     ) -> Any:
         """What a task's rows say of each of its masked rows, where no belief can summarise them.
 
         The arrays are led by rows. `predictive` then finds them in its columns as `CONDITIONED`,
         and so does `joint_predictive`, for which `n` is the number of draws and `shared` a key that
-        all tasks have.
+        all tasks have. `earlier` is as for `infer_after`, and never comes with `n`.
         """
         return None
 

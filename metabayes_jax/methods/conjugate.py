@@ -82,6 +82,17 @@ class Conjugate(GaussianMethod):
     def infer(self, program: Program, state: GaussianPrior, rows: Rows, key: Array) -> Adapted:
         return exact.posterior(program, state, rows)
 
+    def has_statistics(self, program: Program) -> bool:
+        return program.series is None and type(self).infer is Conjugate.infer
+
+    def statistics(self, program: Program, state: GaussianPrior, rows: Rows, earlier: Any) -> Any:
+        return exact.statistics(program, state, rows, earlier)
+
+    def infer_after(
+        self, program: Program, state: GaussianPrior, rows: Rows, earlier: Any
+    ) -> Adapted:
+        return exact.posterior(program, state, rows, earlier)
+
     def predictive(
         self,
         program: Program,

@@ -17,7 +17,15 @@ from ..distributions import stack
 from ..distributions.box_cox import BoxCoxNormal
 from ..errors import ModelError
 from ..inference import working
-from ..inference.process import Marginals, Posterior, coefficients, in_time_order, posterior
+from ..inference.process import (
+    Marginals,
+    Past,
+    Posterior,
+    coefficients,
+    extended,
+    in_time_order,
+    posterior,
+)
 from ..inference.results import Adapted, Atoms
 from ..kernels.axes import choose, merge_axes, sigma_points, take
 from ..kernels.scale_mixture import normal_nodes
@@ -53,6 +61,11 @@ class ProcessBelief(NamedTuple):
     log_noise: Float[Array, "draw node"]
 
 
+class ProcessStatistics(NamedTuple):
+    past: Past  # led by the draws of the hyperparameters
+    sums: Any  # for `TaskMeans`
+
+
 @dataclass(frozen=True, kw_only=True)
 class GaussianProcess(Method):
     """A Gaussian process for each task, about a shared mean, in time linear in the rows.
@@ -78,15 +91,35 @@ class GaussianProcess(Method):
         return prior._replace(params=point), info | {"notes": notes}
 
     def infer(self, program: Program, state: ProcessPrior, rows: Rows, key: Array) -> Adapted:
-        rows = _prepared(state, rows)[0]
+        return self.infer_after(program, state, rows, None)
+
+    def has_statistics(self, program: Program) -> bool:
+        return program.terms.noise == "normal" and type(self).infer is GaussianProcess.infer
+
+    def statistics(
+        self, program: Program, state: ProcessPrior, rows: Rows, earlier: ProcessStatistics | None
+    ) -> ProcessStatistics:
+        def one(draw: Any) -> Past:
+            h, weights, past = draw
+            process = Process(program.terms, state.basis, h)
+            return extended(process, weights, state.levels, rows, past)
+
+        past, sums = earlier or (None, 0.0)
+        past = jax.lax.map(one, (state.hyperparameters, state.weights, past))
+        return ProcessStatistics(past, state.means and sums + state.means.sums(rows))
+
+    def infer_after(
+        self, program: Program, state: ProcessPrior, rows: Rows, earlier: ProcessStatistics | None
+    ) -> Adapted:
+        rows = _prepared(state, rows, earlier)[0]
 
         def one(process: Process, weights: SharedWeights, found: Posterior) -> Any:
             gaussians = coefficients(process, weights, state.levels, rows.columns, found)
-            attributes = rows.real.any() * process.log_scale(rows.columns)[0]
+            attributes = (found.latest > -jnp.inf) * process.log_scale(rows.columns)[0]
             log_noise = typical_log_noise(process.h) + attributes + found.log_scale
             return ProcessBelief(gaussians, log_noise), _p_value(process, found)
 
-        (gaussians, log_noise), p_values = _each_draw(program, state, rows, one)
+        (gaussians, log_noise), p_values = _each_draw(program, state, rows, earlier, one)
         log_terms = gaussians.log_weights - np.log(len(log_noise))
         log_weights = log_terms - (log_evidence := logsumexp(log_terms))
         belief = ProcessBelief(gaussians._replace(log_weights=log_weights), log_noise)
@@ -101,8 +134,9 @@ class GaussianProcess(Method):
         key: Array,
         shared: Array,
         n: int | None,
+        earlier: ProcessStatistics | None = None,
     ) -> Any:
-        (rows, back), linked = _prepared(state, rows), program.terms.noise is None
+        (rows, back), linked = _prepared(state, rows, earlier), program.terms.noise is None
 
         def one(process: Process, weights: SharedWeights, found: Posterior) -> Any:
             reverts = self.calibrate and program.terms.time and program.terms.scale_by_task
@@ -111,7 +145,7 @@ class GaussianProcess(Method):
                 return found.log_terms, found.marginals(widening)
             return found.log_terms, found.sample(key, n, widening, shared, linked)
 
-        log_terms, found = _each_draw(program, state, rows, one)
+        log_terms, found = _each_draw(program, state, rows, earlier, one)
         if n is None:
             log_weights = jnp.tile(jax.nn.log_softmax(log_terms.ravel()), (len(back), 1))
             return log_weights, jax.tree.map(lambda x: x.swapaxes(0, 1)[back], found)
@@ -247,23 +281,33 @@ class GaussianProcess(Method):
         return ROW_COST
 
 
-def _prepared(state: ProcessPrior, rows: Rows) -> tuple[Rows, Array]:
-    return in_time_order(rows if state.means is None else state.means.in_task(rows))
+def _prepared(
+    state: ProcessPrior, rows: Rows, earlier: ProcessStatistics | None
+) -> tuple[Rows, Array]:
+    if state.means is not None:
+        rows = state.means.in_task(rows, earlier.sums if earlier else 0)
+    return in_time_order(rows)
 
 
-def _each_draw(program: Program, state: ProcessPrior, rows: Rows, fn: Callable[..., Any]) -> Any:
+def _each_draw(
+    program: Program,
+    state: ProcessPrior,
+    rows: Rows,
+    earlier: ProcessStatistics | None,
+    fn: Callable[..., Any],
+) -> Any:
     """`fn(process, weights, posterior)` under each draw of the hyperparameters."""
 
     def one(draw: Any) -> Any:
         process, weights = Process(program.terms, state.basis, draw[0]), draw[1]
         rest = working.converge(program, process, weights, state.levels, state.params, rows)
-        found = posterior(process, weights, state.levels, rows, rest, state.tail)
+        found = posterior(process, weights, state.levels, rows, rest, state.tail, draw[2])
         if rest is not None:
             correction = working.correction(program, state.params, rows, rest, found)
             found = found._replace(log_terms=found.log_terms + correction)
         return fn(process, weights, found)
 
-    return jax.lax.map(one, (state.hyperparameters, state.weights))
+    return jax.lax.map(one, (state.hyperparameters, state.weights, earlier and earlier.past))
 
 
 def _p_value(process: Process, found: Posterior) -> Array:

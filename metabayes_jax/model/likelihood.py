@@ -39,8 +39,7 @@ def task_statistics(
         design, count, constant = standardised_design(program, linear, centre, phi, rows)
         return design @ design.T, count, constant
 
-    statistics = Statistics(*jax.vmap(one, out_axes=-1)(rows))
-    return statistics if linear.noise is None else statistics.with_residuals()
+    return Statistics(*jax.vmap(one, out_axes=-1)(rows))
 
 
 def likelihood_table(program: Program, points: Values, phi: Array, rows: Rows) -> Array:

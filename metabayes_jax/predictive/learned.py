@@ -116,9 +116,24 @@ class Learned:
                 whole[poor] = part
         return adapted
 
+    @cached_property
+    def statistics_size(self) -> int:
+        """How many numbers a task's `Method.statistics` are."""
+        statistics = partial(self.method.statistics, self.program)
+        shapes = jax.eval_shape(statistics, self.state, self._unseen_rows(1), None)
+        return sum(leaf.size for leaf in jax.tree.leaves(shapes))
+
+    def _unseen_rows(self, n: int) -> Rows:
+        unseen = dict.fromkeys(self.program.targets, np.zeros(n, bool))
+        return Rows(jax.device_get(self.program.example(n)), unseen)
+
+    def design(self, attributes: np.ndarray | None) -> np.ndarray | None:
+        """Each task's row for `Method.task_prior`."""
+        return (self.schema.attribute_design(attributes) or (None,))[0]
+
     def _adapt(self, tasks: Ragged, how: str) -> Adapted:
         compiled = self.bind(_adapt_tasks)
-        design, _ = self.schema.attribute_design(tasks.attributes) or (None, None)
+        design = self.design(tasks.attributes)
         parts = (
             Chunk(places, (rows, take(design, places)))
             for places, rows in chunks(tasks, self.row_cost, free_padding=self.free_padding)
@@ -138,11 +153,8 @@ class Learned:
                 f"The written prior of {listing(improper)} is improper, so results for a task "
                 "with no rows have no meaning. Learn a prior, or write a proper one."
             )
-        n, program = 1 if attributes is None else len(attributes), self.program
-        rows = Rows(
-            jax.device_get(program.example(n)), dict.fromkeys(program.targets, np.zeros(n, bool))
-        )
-        tasks = Ragged(rows, np.ones(n, int), pd.RangeIndex(n), attributes, program.series)
+        rows = self._unseen_rows(n := 1 if attributes is None else len(attributes))
+        tasks = Ragged(rows, np.ones(n, int), pd.RangeIndex(n), attributes, self.program.series)
         return self.adapt(tasks).belief
 
     def map_beliefs(self, fn: Callable[[Belief, Any], Any], beliefs: Belief, cost: int) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from ..data.chunks import chunks
+from ..data.chunks import Chunk, chunks
 from ..data.table import Table
 from ..data.tasks import Ragged, Rows
 from ..inference.results import Belief
@@ -22,6 +22,7 @@ from ..runtime.compilation import jit
 from ..runtime.devices import shard
 from ..runtime.threads import in_parallel
 from .learned import Learned
+from .streaming import Kept, before, unravel
 
 ASKED = "targets of the query"  # passed among the columns, under a name no argument can have
 
@@ -30,6 +31,7 @@ class Query(NamedTuple):
     """Rows to predict, and for each the position of its task's belief and `given` rows.
 
     Beliefs past those of `given` have no rows. `attributes` has a row for each, if they differ.
+    `kept` are any statistics of the given rows.
     """
 
     table: Table
@@ -37,6 +39,7 @@ class Query(NamedTuple):
     which: np.ndarray
     given: Ragged | None = None
     attributes: np.ndarray | None = None
+    kept: Kept | None = None
 
     @classmethod
     def of(cls, learned: Learned, table: Table, given: Ragged | None, beliefs: Belief) -> "Query":
@@ -73,7 +76,7 @@ class Query(NamedTuple):
     @property
     def size(self) -> int:
         """How many rows a prediction works on: the given ones too, if there is no belief."""
-        conditions = self.beliefs is None and self.given is not None
+        conditions = self.beliefs is None and self.given is not None and not self.kept
         return len(self.table) + (self.n_rows.max() * len(self.table.ids) if conditions else 0)
 
     @property
@@ -139,14 +142,19 @@ def conditioned(
         return rows
     _, first, owner = np.unique(query.table.owner, return_index=True, return_inverse=True)
     tasks = asked = Ragged.group(rows.masked(False), owner, pd.RangeIndex(len(first)))
-    if query.given is not None:
+    earlier = None if n else before(learned, query.kept or {}, query.which[first], asked)
+    if query.given is not None and earlier is None:
         known = np.flatnonzero(query.which[first] >= 0)
         held = query.given.take(query.which[first[known]])
         tasks = asked.join(replace(held, ids=pd.Index(known), attributes=None))
     compiled, order = partial(learned.bind(_condition), n, seed), np.argsort(owner, kind="stable")
     parts = chunks(tasks, learned.row_cost + 8 * (n or 0), free_padding=learned.free_padding)
+
+    def run(chunk: Chunk) -> Any:
+        return chunk.places, compiled(*shard((*chunk, take(earlier, chunk.places))))
+
     collected = None
-    for places, found in in_parallel(lambda c: (c.places, compiled(*shard(c[::-1]))), parts):
+    for places, found in in_parallel(run, parts):
         if collected is None:
             collected = jax.tree.map(lambda x: np.empty((len(owner), *x.shape[2:]), x.dtype), found)
         width = jax.tree.leaves(found)[0].shape[1]
@@ -162,9 +170,10 @@ def conditioned(
 def _condition(
     method: Method, program: Program, state: State, n: int | None, seed: int, *tasks: Any
 ) -> Any:
-    def one(rows: Rows, task: Array) -> Any:
+    def one(task: Array, rows: Rows, flat: Array | None) -> Any:
         # Past the positions of the tasks, which seed the noise of the observations.
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), 2**31 - 1), task)
-        return method.condition(program, state, rows, key, shared_key(seed), n)
+        earlier = None if flat is None else unravel(method, program, state, rows, flat)
+        return method.condition(program, state, rows, key, shared_key(seed), n, earlier)
 
     return jax.vmap(one)(*tasks)

@@ -158,9 +158,9 @@ class Process(NamedTuple):
         shocks = jnp.exp(2 * self.h["shock_sd"]) * np.diag(np.arange(len(points)) < knots)
         return jnp.exp(2 * self.h["curve_sd"]) * _gram(points, self.h["curve_range"]) + shocks
 
-    def rounding_error(self, seen: Array) -> Float[Array, " row"]:
+    def rounding_error(self, seen: Array, earlier: Any = 0) -> Float[Array, " row"]:
         """Its signs alternate, so that no smooth part of the model can fit it."""
-        return self.basis.rounding * (1 - 2 * (jnp.cumsum(seen) % 2))
+        return self.basis.rounding * (1 - 2 * ((earlier + jnp.cumsum(seen)) % 2))
 
     def linear_design(self, coefficients: Array, columns: Columns) -> Array:
         """The first columns of `X`: mean coefficients, `shared`, attributes and task means."""
@@ -231,7 +231,7 @@ class Process(NamedTuple):
             log_sd += _bumps(columns) @ self.h["noise_bumps"]
         return jnp.exp(2 * log_sd) + _LEAST_NOISE**2
 
-    def state_space(self, columns: Columns, noise: Array) -> StateSpace:
+    def state_space(self, columns: Columns, noise: Array, since: Array | None = None) -> StateSpace:
         h, log_sd = self.h, self.log_scale(columns)
         if "drift_bumps" in h:
             log_sd += _bumps(columns) @ h["drift_bumps"]
@@ -240,7 +240,7 @@ class Process(NamedTuple):
             for name in ("drift", "smooth")
             if f"{name}_sd" in h
         ]
-        return state_space(columns.get("time", log_sd), noise, *parts)
+        return state_space(columns.get("time", log_sd), noise, *parts, since=since)
 
     def level_effects(
         self, weights: SharedWeights, levels: Levels, columns: Columns

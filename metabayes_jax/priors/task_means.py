@@ -48,14 +48,19 @@ class TaskMeans(NamedTuple):
         sums = np.add.reduceat(deviations, tasks.starts)
         return self._added(tasks.rows, sums[owner], tasks.sizes[owner])
 
-    def in_task(self, rows: Rows) -> Rows:
-        """From the rows seen. With none, each row has only its own features to go by.
+    def sums(self, rows: Rows) -> Any:
+        """The number of rows seen, and the sums of their deviations from the line."""
+        return jnp.append(rows.real.sum(), rows.real @ self._deviations(rows))
+
+    def in_task(self, rows: Rows, earlier: Any = 0) -> Rows:
+        """From the rows seen, and the `sums` of earlier ones. With none, each row has only its own
+        features to go by.
 
         The spread between tasks already holds the error that the means had in training, so only
         the excess over that is given, as `means_variance`.
         """
-        deviations, n = self._deviations(rows), rows.real.sum()
-        sums = jnp.where(n > 0, rows.real @ deviations, deviations)
+        sums = self.sums(rows) + earlier
+        sums = jnp.where((n := sums[0]) > 0, sums[1:], self._deviations(rows))
         rows = self._added(rows, sums, n := jnp.full(len(sums), jnp.maximum(n, 1)))
         excess = jnp.maximum(self._error(n[:, None]) - self._error(self.rows), 0.0)
         return rows._replace(columns=rows.columns | {"means_variance": excess})

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
-from itertools import chain, islice
+from itertools import chain, islice, starmap
 from typing import Any
 
 import jax
@@ -19,20 +19,21 @@ from .devices import cores
 _MOST_THREADS = 8  # more would wait for the interpreter's lock
 
 
-def in_parallel(fn: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
-    """`fn` of each item in order, as host arrays. Whatever it traces must be `Jitted`."""
-    first = list(islice(items := iter(items), 2))
+def in_parallel(fn: Callable[..., Any], *arguments: Iterable[Any]) -> Iterator[Any]:
+    """As `map`, giving host arrays. Whatever `fn` traces must be `Jitted`."""
+    items: Iterator[Any] = zip(*arguments)
+    first = list(islice(items, 2))
     alone = jax.default_backend() == "cpu" and jax.local_device_count() == 1
     threads, items = min(cores(), _MOST_THREADS) if alone else 1, chain(first, items)
     if threads == 1 or len(first) < 2:
-        yield from map(_on_host, _ahead(map(fn, items), 1))
+        yield from map(_on_host, _ahead(starmap(fn, items), 1))
         return
     # JAX keeps these settings for each thread.
     double, products = jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
 
     def work(item: Any) -> Any:
         with jax.enable_x64(double), jax.default_matmul_precision(products), sharing_threads():
-            return _on_host(fn(item))
+            return _on_host(fn(*item))
 
     with ThreadPoolExecutor(threads) as pool:
         started = (pool.submit(copy_context().run, work, item) for item in items)

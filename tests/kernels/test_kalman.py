@@ -35,7 +35,7 @@ def test_the_filter_and_smoother_equal_a_dense_gaussian_process(seed):
     model, seen, columns, covariance = series(seed)
     observed = (covariance + np.diag(model.noise))[seen][:, seen]
     root = np.linalg.cholesky(observed)
-    white, log_determinant = jax.jit(kalman.whiten)(model, seen, columns)
+    white, log_determinant, _ = jax.jit(kalman.whiten)(model, seen, columns)
     np.testing.assert_allclose(white[seen], np.linalg.solve(root, columns[seen]), atol=1e-10)
     assert log_determinant == pytest.approx(np.log(np.diag(root)).sum())
     gain = np.linalg.solve(observed, covariance[seen]).T

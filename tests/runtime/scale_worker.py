@@ -72,6 +72,13 @@ def predictions(prior):
     return prior.adapt(table()).predict(table(), level=None)[["mean", "sd"]].to_numpy()
 
 
+def streamed(prior):
+    """Long tasks, updated from their statistics; and quantiles at many rows."""
+    rows = table().assign(task=lambda f: f.task % 2, day=lambda f: f.day.max())
+    posterior = prior.adapt(rows[:1]).update(rows[1:])
+    return posterior.predict(pd.concat([rows] * 2))["upper"].to_numpy()
+
+
 @contextmanager
 def stopping(stop):
     """Write a checkpoint at every chance, and call `stop` after the second."""
@@ -113,7 +120,7 @@ def main(folder, role, index="0", port=None):
         prior = fit(name, frame, checkpoint=checkpoint)
         results[name] = answer(prior)
         if name == "Conjugate":
-            results["predictions"] = predictions(prior)
+            results["predictions"], results["streamed"] = predictions(prior), streamed(prior)
     results["Curves"] = predictions(fit("Curves", frame))
     np.savez(Path(folder, f"{index}.npz"), devices=jax.device_count(), **results)
 

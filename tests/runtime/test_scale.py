@@ -6,16 +6,19 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from unittest import mock
 
 import jax
 import numpy as np
+import numpyro.distributions as dist
 import pytest
 import scale_worker as worker
 
 import metabayes_jax as mb
 from metabayes_jax.learning import episodes
+from metabayes_jax.predictive.mixture import Mixture
+from metabayes_jax.predictive.reduction import binned
 from metabayes_jax.runtime.compilation import Jitted
 
 # Sums are taken in another order. Adam magnifies that rounding, and MAML works in float32.
@@ -45,6 +48,8 @@ def unbroken(name):
                     stack.enter_context(mock.patch.object(module, attribute, recording(value)))
         prior = worker.fit(name, worker.table())
         worker.predictions(prior)
+        if name in ("Conjugate", "Curves"):
+            worker.streamed(prior)
     return prior, calls
 
 
@@ -86,6 +91,7 @@ def assert_one_device_answer(name, results):
     np.testing.assert_allclose(results[name], answer(prior), **close)
     if name == "Conjugate":
         np.testing.assert_allclose(results["predictions"], worker.predictions(prior), **close)
+        np.testing.assert_allclose(results["streamed"], worker.streamed(prior), atol=1e-4)
 
 
 @pytest.mark.parametrize("name", [*worker.SPREAD, "Curves"])
@@ -162,6 +168,15 @@ def test_the_kernels_lower_for_cuda_and_tpu():
     }
     for name in mb.kernels.__all__:
         assert_lowers(jax.jit(getattr(mb.kernels, name)), examples[name], {})
+
+
+@pytest.mark.parametrize("family", [dist.Poisson, partial(dist.Gamma, 2.0)])
+def test_the_quantiles_of_reduced_mixtures_lower_for_cuda_and_tpu(family):
+    def quantiles(values):
+        mixture = Mixture(jax.nn.log_softmax(values[:, 0]), jax.vmap(family)(values), (3,))
+        return binned(mixture, values[0]).quantiles(values[0], jax.random.key(0))
+
+    assert_lowers(jax.jit(quantiles), (np.ones((256, 3)),), {})
 
 
 @pytest.mark.parametrize("name", [*worker.CASES, "Curves"])

@@ -1,0 +1,138 @@
+"""`update` from sufficient statistics, at a cost that does not grow with the rows held.
+
+Rows go through compiled code in blocks of one width, so a growing task compiles nothing anew.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..data.chunks import Chunk, blocks, chunk_length, map_tasks
+from ..data.tasks import Ragged, Rows
+from ..inference.results import Adapted
+from ..kernels.axes import concatenate, take
+from ..methods.base import Method, State
+from ..model.program import Program
+from ..runtime.compilation import jit
+from .learned import Learned
+
+_BLOCK = 64  # rows; a task with no more keeps no statistics, as it has one block to read anyway
+_FEW_TASKS = 16  # if more are updated at once and all are short, adapting anew is quicker
+_MOST_KEPT = 2**26  # numbers
+
+
+class Statistics(NamedTuple):
+    """One task's, as a vector; and the time of its last row."""
+
+    flat: np.ndarray
+    latest: float
+
+
+Kept = dict[int, Statistics]  # by the task's position
+
+
+def update(
+    learned: Learned, tasks: Ragged, touched: np.ndarray, added: Ragged, kept: Kept
+) -> tuple[Adapted, Kept] | None:
+    """The posteriors of the `touched` tasks, which now hold the `added` rows; and what to keep.
+
+    None if they must be adapted anew. A task is read in full if nothing was kept for it, or if a
+    row is added before its last.
+    """
+    long = tasks.sizes[touched] > _BLOCK
+    quicker = long.any() or len(touched) <= _FEW_TASKS
+    if not (quicker and learned.method.has_statistics(learned.program)):
+        return None
+    design = learned.design(take(tasks.attributes, touched))
+    if (size := learned.statistics_size) * len(touched) > _MOST_KEPT:
+        return None
+    empty = Statistics(np.zeros(size), -np.inf)
+    earlier, latest = map(np.array, zip(*(kept.get(task, empty) for task in touched.tolist())))
+    anew = np.isinf(latest) | (added.sizes == 0) | (_times(learned, added, np.minimum) < latest)
+    earlier[anew] = 0
+    unread = _in_time_order(learned, _replaced(added, anew, tasks.take(touched[anew])))
+    length = chunk_length(len(touched), size + _BLOCK * learned.row_cost)
+    parts = (
+        Chunk(index, (earlier[index], take(design, index)))
+        for index in blocks(np.argsort(-unread.sizes, kind="stable"), length)
+    )
+    flat, adapted = map_tasks(partial(_read, learned, unread), parts, len(touched))
+    found = map(Statistics, flat[long], _times(learned, unread, np.maximum)[long])
+    others = kept if size * (len(kept) + len(touched)) <= _MOST_KEPT else {}
+    return adapted, others | dict(zip(touched[long].tolist(), found))
+
+
+def before(learned: Learned, kept: Kept, tasks: np.ndarray, asked: Ragged) -> np.ndarray | None:
+    """The statistics of these tasks, if all have them and no `asked` row is before their last."""
+    if not kept.keys() >= {*tasks.tolist()}:
+        return None
+    flat, latest = map(np.array, zip(*map(kept.__getitem__, tasks.tolist())))
+    return flat if np.all(_times(learned, asked, np.minimum) >= latest) else None
+
+
+def unravel(method: Method, program: Program, state: State, rows: Rows, flat: Array) -> Any:
+    """A vector as the method's own statistics."""
+    shapes = jax.eval_shape(partial(method.statistics, program), state, rows, None)
+    leaves, structure = jax.tree.flatten(shapes)
+    pieces = jnp.split(flat.astype(float), np.cumsum([leaf.size for leaf in leaves[:-1]]))
+    return structure.unflatten(x.reshape(leaf.shape) for x, leaf in zip(pieces, leaves))
+
+
+def _read(learned: Learned, unread: Ragged, chunk: Chunk) -> tuple[Array, Adapted]:
+    (flat, design), index = chunk.rows, np.asarray(chunk.places)
+    index = np.where(index < 0, index[0], index)
+    sizes, starts = unread.sizes[index, None], unread.starts[index, None]
+    for first in range(0, sizes.max(), _BLOCK):
+        slot = np.arange(first, first + _BLOCK)
+        rows = unread.rows.at(starts + np.minimum(slot, sizes - 1)).masked(slot < sizes)
+        flat = learned.bind(_accumulate)(flat, design, rows)
+    return flat, learned.bind(_conclude)(flat, design, rows.at(np.s_[:, -1:]).masked(False))
+
+
+def _time(learned: Learned, tasks: Ragged) -> np.ndarray:
+    """Zeros, if the order of the rows does not matter."""
+    ordered = learned.schema.roles.time is not None and learned.method.conditions_on_rows
+    return tasks.rows.columns["time"] if ordered else np.zeros(tasks.sizes.sum())
+
+
+def _times(learned: Learned, tasks: Ragged, extreme: np.ufunc) -> np.ndarray:
+    """The least or greatest in each task."""
+    found = np.full(len(tasks), np.inf if extreme is np.minimum else -np.inf)
+    extreme.at(found, tasks.owner, _time(learned, tasks))
+    return found
+
+
+def _in_time_order(learned: Learned, tasks: Ragged) -> Ragged:
+    return replace(tasks, rows=tasks.rows.at(np.lexsort((_time(learned, tasks), tasks.owner))))
+
+
+def _replaced(tasks: Ragged, chosen: np.ndarray, others: Ragged) -> Ragged:
+    """With the rows of the `chosen` tasks taken from `others`."""
+    owner = np.append(tasks.owner, np.flatnonzero(chosen)[others.owner])
+    kept = np.append(~chosen[tasks.owner], np.ones(len(others.owner), bool))
+    return Ragged.group(concatenate(tasks.rows, others.rows).at(kept), owner[kept], tasks.ids)
+
+
+@jit(0, 1)
+def _accumulate(method: Method, program: Program, state: State, *tasks: Any) -> Array:
+    def one(flat: Array, attributes: Array | None, rows: Rows) -> Array:
+        prior = method.task_prior(state, attributes)
+        earlier = unravel(method, program, prior, rows, flat)
+        found = method.statistics(program, prior, rows, earlier)
+        return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(found)])
+
+    return jax.vmap(one)(*tasks)
+
+
+@jit(0, 1)
+def _conclude(method: Method, program: Program, state: State, *tasks: Any) -> Adapted:
+    def one(flat: Array, attributes: Array | None, rows: Rows) -> Adapted:
+        prior = method.task_prior(state, attributes)
+        return method.infer_after(program, prior, rows, unravel(method, program, prior, rows, flat))
+
+    return jax.vmap(one)(*tasks)
