@@ -85,7 +85,7 @@ def _intervals(family: str, rows: int, folder: Path) -> Trial:
 
 def _median_of(call: Any) -> Timed:
     """The first call is slow only once, and is then the one that is reported."""
-    taken = []
+    taken: list[tuple[float, float]] = []
     while len(taken) < _CALLS and sum(wall for wall, _ in taken) < 0.5:
         wall, cpu = time.perf_counter(), time.process_time()
         result = call()

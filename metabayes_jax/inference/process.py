@@ -83,13 +83,13 @@ class Past(NamedTuple):
 
     Attributes:
         root: The R of a QR decomposition of the whitened columns.
-        count, weight: The number of rows, and the sum of their weights.
+        rows, weight: The number of rows, and the sum of their weights.
     """
 
     filtered: kalman.Filtered
     root: Float[Array, "column column"]
     time: Array
-    count: Array
+    rows: Array
     weight: Array
     log_constant: Array
 
@@ -222,7 +222,7 @@ def _regression(
     working: Working | None,
     past: Past | None,
 ) -> _Regression:
-    columns, (since, count) = rows.columns, (past.time, past.count) if past else (None, 0)
+    columns, (since, count) = rows.columns, (past.time, past.rows) if past else (None, 0)
     level_mean, crossed, nested = process.level_effects(weights, levels, columns)
     shared, beyond, left_out = process.extrapolation(columns)
     observed = observe(process, rows, working, crossed + left_out)
@@ -242,7 +242,7 @@ def _without_means(process: Process, rows: Rows) -> Rows:
 
 def _latest(rows: Rows, past: Past | None) -> Array:
     latest = jnp.where(rows.real, rows.columns.get("time", 0.0), -jnp.inf).max()
-    return jnp.maximum(latest, jnp.where(past.count > 0, past.time, -jnp.inf)) if past else latest
+    return jnp.maximum(latest, jnp.where(past.rows > 0, past.time, -jnp.inf)) if past else latest
 
 
 def extended(
@@ -255,8 +255,8 @@ def extended(
         found.model, rows.real, columns, past and past.filtered
     )
     root = past.root if past else jnp.zeros((columns.shape[1],) * 2)
-    sums = rows.real.sum(), rows.weights.sum(), found.observed.log_jacobian - log_determinant
-    sums = jnp.array(sums) + jnp.array(past[3:] if past else 0.0)
+    added = rows.real.sum(), rows.weights.sum(), found.observed.log_jacobian - log_determinant
+    sums = jnp.array(added) + jnp.array(past[3:] if past else 0.0)
     return Past(end, jnp.linalg.qr(jnp.vstack([root, white]), "r"), _latest(rows, past), *sums)
 
 
@@ -275,7 +275,7 @@ def posterior(
     start, weight, constant = None, rows.weights.sum() * 1.0, observed.log_jacobian
     if past:
         # The task's means move each column by the same amount in every row.
-        shift = 0.0
+        shift: Any = 0.0
         if process.terms.means:
             shift = columns[0] - regression(_without_means(process, rows)).columns[0]
         root, mean = (x[:, :-1] + x[:, -1:] * shift for x in (past.root, past.filtered.mean))
@@ -299,10 +299,11 @@ def posterior(
 
     mixture = [[1.0], [1.0]] if tail is None else [[1.0, _TAIL_WIDTH], [1 - tail, tail]]
     log_terms, log_scale, variance, shrinkage = merge_axes(jax.vmap(nodes)(*jnp.array(mixture)))
-    by_node = log_terms, log_scale, variance
     coefficients = (right.T * singular, shrinkage * rotated, shrinkage)
     by_row = offset, columns[:, :-2], model, observed, rows.real
-    return Posterior(*by_node, *coefficients, *by_row, common, start, _latest(rows, past))
+    return Posterior(
+        log_terms, log_scale, variance, *coefficients, *by_row, common, start, _latest(rows, past)
+    )
 
 
 def coefficients(

@@ -145,7 +145,8 @@ def _filter(
         innovation = observed - (h[:, None] * mean).sum(axis=0)
         return mean + gain[:, None] * innovation, innovation
 
-    explained, (variance, cross) = jax.lax.scan(spread, start.explained, (*model, seen))
+    rows: tuple[Array, ...] = (*model, seen)
+    explained, (variance, cross) = jax.lax.scan(spread, start.explained, rows)
     rows = (model.transition, model.loading, cross * (seen / variance)[:, None], columns)
     mean, innovations = jax.lax.scan(innovate, start.mean, rows)
     return innovations, variance, cross, Filtered(explained, mean)

@@ -128,6 +128,41 @@ def nodes(
     )
 
 
+def in_row_space(
+    design: Float[Array, "task k1 row"], mean: Array, root: Array, noise: int | None
+) -> tuple[Float[Array, "r1 r1 task"], Array, Array, int | None]:
+    """A `gram`, a mean, a root and the noise's place that give the same evidence, with about as
+    many coefficients as rows. The gram of all coefficients would be `design @ design.T`.
+    """
+    others = np.arange(len(mean)) if noise is None else np.delete(np.arange(len(mean)), noise)
+    shift, rest = (None, root) if noise is None else _reflect(root, noise)
+    slopes, parts = design[:, :-1].mT, []
+    loadings = slopes @ rest[others]
+    # A change of the loadings outside their span has no effect to the first order.
+    parts.append(loadings @ jax.vmap(_orthonormal)(jax.lax.stop_gradient(loadings)).mT)
+    n = design.shape[2]
+    centre, unit = jnp.zeros(n), jnp.eye(n)
+    if shift is not None:  # the noise latent also moves the coefficients, and so acts as one
+        parts.append((slopes @ shift[others])[..., None])
+        centre = jnp.zeros(n + 2).at[-1].set(mean[noise])
+        unit = jnp.eye(n + 2).at[-1].set(shift[noise] * (np.arange(n + 2) == n))
+    reduced = jnp.concatenate([*parts, (slopes @ mean[others] + design[:, -1])[..., None]], axis=2)
+    gram = jnp.moveaxis(reduced.mT @ reduced, 0, -1)
+    return gram, centre, unit, None if noise is None else n + 1
+
+
+def _orthonormal(rows: Float[Array, "row k"]) -> Float[Array, "row k"]:
+    """By modified Gram-Schmidt. A row that depends on those before it gives zeros."""
+    least = jnp.finfo(rows.dtype).eps * (rows**2).sum(axis=1)
+
+    def step(rest: Array, j: Array) -> tuple[Array, Array]:
+        square = rest[j] @ rest[j]
+        unit = jnp.where(square > least[j], rest[j] * jax.lax.rsqrt(square), 0.0)
+        return rest - (rest * unit).sum(axis=1, keepdims=True) * unit, unit
+
+    return jax.lax.scan(step, rows, jnp.arange(len(rows)))[1]
+
+
 def _floor_noise(log_noise: Array) -> Array:
     """With much less noise than this, rounding in the sweep would look like a perfect fit."""
     return jnp.maximum(log_noise, float(np.log(jnp.finfo(log_noise.dtype).eps)) / 3)

@@ -39,7 +39,7 @@ def calibrate(
     """`closed_form` says that predictions will be in closed form, and not from weighted points."""
     prior, likelihood, theta = estimate.prior, estimate.likelihood, estimate.theta
     n = estimate.tasks or training.n_tasks
-    if likelihood and theta is not None and n <= _PLUG_IN and len(theta) <= MAX_HESSIAN:
+    if likelihood and theta is not None and _worth_averaging(n, len(theta)):
         # A multivariate normal over rows takes time cubic in their number.
         cost = training.task_size**2 if program.series and program.series.joint else 1.0
         draws = draws if n <= _ASYMPTOTIC else min(draws, 16)
@@ -67,16 +67,24 @@ def calibrate_grid(
     return log_weights, log_tail, facts | {"wide_weight": 1 / (n + 1)}
 
 
+def _worth_averaging(tasks: float, parameters: int) -> bool:
+    """Each parameter costs a pass over the tasks."""
+    many = parameters > _MAX_DIMENSION and tasks > 10 * parameters
+    return tasks <= _PLUG_IN and parameters <= MAX_HESSIAN and not many
+
+
 def _averaged(
     prior: GaussianPrior, likelihood: MarginalLikelihood, mode: np.ndarray, draws: int, cost: float
 ) -> GaussianPrior:
     """The prior as a mixture over draws from the posterior of `theta`. `cost` is a row's."""
     small = likelihood.tasks <= _ASYMPTOTIC and cost * likelihood.totals(mode).rows <= 50_000
     with np.errstate(all="ignore"):
-        covariance = definite_inverse((likelihood.subsample or likelihood).curvature(mode))
+        sample = likelihood.subsample or likelihood
+        sample = sample if sample.tasks >= 8 * len(mode) else likelihood
+        covariance = definite_inverse(sample.curvature(mode))
         density = likelihood.log_posteriors if small else None
-        thetas, *sample = importance_resample(mode, covariance, density, draws)
-        prior = prior._replace(mean_root=posterior_root(likelihood, *sample))
+        thetas, *weighted = importance_resample(mode, covariance, density, draws)
+        prior = prior._replace(mean_root=posterior_root(likelihood, *weighted))
     each = [likelihood.form.gaussians(likelihood.scaling, theta) for theta in thetas]
     body, phis = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
     body = body._replace(log_weights=body.log_weights - np.log(draws))

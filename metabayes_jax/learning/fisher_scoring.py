@@ -19,7 +19,7 @@ from .bfgs import BFGS, Iterate, finite_differences
 from .marginal import MarginalLikelihood
 
 _DIFFERENCE = 1e-4
-_STEPS, _INNER_STEPS = 8, 50
+_STEPS, _FAILURES, _INNER_STEPS = 60, 5, 50
 
 
 class _Moments(NamedTuple):
@@ -32,7 +32,8 @@ class _Moments(NamedTuple):
 
 @dataclass(frozen=True)
 class FisherScoring:
-    """BFGS takes over once a step gains under a quarter of what was expected.
+    """Each step corrects the information by a secant update. If several steps running gain under
+    a quarter of what was expected, BFGS takes over.
 
     Attributes:
         subsample: Gives the Hessian's rows for the mean and `phi`, at `start`. Those for the
@@ -51,36 +52,55 @@ class FisherScoring:
         def advance(at: Iterate, done: int, left: int) -> Advance:
             if at.age >= 0:
                 return bfgs.step(at)
-            proposal = self._propose(at, bfgs.tolerance / 3)
+            # Until BFGS takes over, `inverse` holds the information, and `age` counts failures.
+            information = at.inverse if at.inverse.any() else self._information(at.position)
+            proposal = self._propose(at, information, bfgs.tolerance / 3)
             if proposal.value < bfgs.tolerance:
-                return Advance(at, at.value, True)
-            value, gradient = bfgs.objective(proposal.position)
-            gain = value - at.value if np.isfinite(gradient).all() else -1
-            moved = at._replace(position=proposal.position, value=value, gradient=gradient)
-            if not (gain > proposal.value / 4 and done < _STEPS):
-                better = form.at_least((moved if gain > 0 else at).position, self.least_sd)
-                moved = bfgs.restart(bfgs.start(better))
-            return Advance(moved, moved.value)
+                return Advance(at._replace(inverse=0 * information), at.value, True)
+            moved = Iterate(proposal.position, *bfgs.objective(proposal.position), information, -1)
+            gain = moved.value - at.value if np.isfinite(moved.gradient).all() else np.nan
+            better, failed = moved if gain > 0 else at, not gain > proposal.value / 4
+            if (failed and at.age <= -_FAILURES) or np.isnan(gain) or done >= _STEPS:
+                better = bfgs.restart(bfgs.start(form.at_least(better.position, self.least_sd)))
+            else:
+                better = better._replace(
+                    inverse=self._secant(at, moved), age=at.age - 1 if failed else -1
+                )
+            return Advance(better, better.value)
 
         return bfgs.finish(run(advance, bfgs.start(self.start), steps, control or Control()))
 
-    def _propose(self, at: Iterate, tolerance: float) -> Iterate:
+    def _score(self, at: Iterate) -> tuple[np.ndarray, np.ndarray]:
+        """The moments, and the gradient of the evidence in them."""
+        values, jacobian, _ = self._moments(at.position)
+        return values, _solve(
+            jacobian, at.gradient - self.likelihood.log_hyperprior(at.position)[1]
+        )
+
+    def _secant(self, at: Iterate, moved: Iterate) -> np.ndarray:
+        """The information after a step, by Powell's damped BFGS update."""
+        (before, score), (after, new_score) = self._score(at), self._score(moved)
+        s, y, information = after - before, score - new_score, moved.inverse
+        expected = s @ (along := information @ s)
+        if s @ y < expected / 5:
+            y = along + 0.8 * expected / (expected - s @ y) * (y - along)
+        return information + np.outer(y, y) / (s @ y) - np.outer(along, along) / expected
+
+    def _propose(self, at: Iterate, information: np.ndarray, tolerance: float) -> Iterate:
         """The maximum of the quadratic approximation, whose value is the gain to expect."""
-        here, information = self._moments(at.position), self._information(at.position)
         hyperprior, form = self.likelihood.log_hyperprior, self.likelihood.form
-        before, prior_gradient = hyperprior(at.position)
-        score = _solve(here.jacobian, at.gradient - prior_gradient)
+        (here, score), before = self._score(at), hyperprior(at.position)[0]
 
         def objective(theta: np.ndarray) -> tuple[float, np.ndarray]:
             there, (after, prior_gradient) = self._moments(theta), hyperprior(theta)
-            move = there.values - here.values
+            move = there.values - here
             value = move @ (score - information @ move / 2) + after - before
             return value, there.jacobian @ (score - information @ move) + prior_gradient
 
         def curvature(theta: np.ndarray) -> np.ndarray:
             values, jacobian, second = self._moments(theta)
             # The Gauss-Newton term vanishes where a variance is zero, so keep the other too.
-            rest = np.maximum(second @ (information @ (values - here.values) - score), 0)
+            rest = np.maximum(second @ (information @ (values - here) - score), 0)
             prior = finite_differences(lambda at: hyperprior(at)[1], theta, 1e-8)
             return jacobian @ information @ jacobian.T + np.diag(rest) + prior
 
@@ -123,18 +143,33 @@ class FisherScoring:
         return factor @ factor.T
 
     def _moments(self, theta: np.ndarray) -> _Moments:
-        n, jacobian = self.likelihood.form.length, np.eye(len(theta))
-        blocks = theta[:n] + _DIFFERENCE * np.vstack([np.eye(n), -np.eye(n), np.zeros(n)])
+        """By central differences. An entry of `theta` moves one latent's mean and row of the
+        factor, so one entry of each latent is moved at a time.
+        """
+        form, (i, j) = self.likelihood.form, self._entries()
+        n, size = form.length, form.size
+        latent = np.append(np.arange(size), i)
+        group = np.concatenate([np.zeros(size, int), np.where(i == j, 1, 2 + j)])
+        moves = _DIFFERENCE * (group == np.arange(groups := group.max() + 1)[:, None])
+        blocks = theta[:n] + np.vstack([moves, -moves, np.zeros(n)])
         # Unpacked all at once, as the components of a mixture.
-        mixture = self.likelihood.form._replace(components=len(blocks))
-        _, means, factors, _ = mixture.unpack(
-            self.likelihood.scaling, np.append(np.zeros(2 * n), blocks)
+        _, means, factors, _ = form._replace(components=len(blocks)).unpack(
+            self.likelihood.scaling, np.append(np.zeros(2 * groups), blocks)
         )
-        moments = np.hstack([means, (factors @ factors.mT)[:, *self._entries()]])
-        ahead, behind, centre, second = moments[:n], moments[n:-1], moments[-1], 0 * jacobian
+        mean, factor, own = means[-1], factors[-1], latent[:, None] == np.arange(size)
+
+        def change(block: np.ndarray) -> np.ndarray:
+            rows = factors[block, latent] - factor[latent]
+            cross = rows @ factor.T + own * (rows**2).sum(axis=1, keepdims=True) / 2
+            of_covariance = own[:, i] * cross[:, j] + own[:, j] * cross[:, i]
+            return np.hstack([own * (means[block] - mean), of_covariance])
+
+        ahead, behind = change(group), change(groups + group)
+        jacobian, second = np.eye(len(theta)), np.zeros((len(theta),) * 2)
         jacobian[:n, :n] = (ahead - behind) / (2 * _DIFFERENCE)
-        second[:n, :n] = (ahead + behind - 2 * centre) / _DIFFERENCE**2
-        return _Moments(np.append(centre, theta[n:]), jacobian, second)
+        second[:n, :n] = (ahead + behind) / _DIFFERENCE**2
+        values = np.concatenate([mean, (factor @ factor.T)[i, j], theta[n:]])
+        return _Moments(values, jacobian, second)
 
 
 def _solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:

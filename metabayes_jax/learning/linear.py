@@ -15,9 +15,9 @@ from jax.scipy.special import logsumexp
 from ..data.chunks import Chunk, chunk_length, chunks, preload
 from ..data.tasks import Rows
 from ..errors import warn
-from ..kernels.linear import Statistics, nodes
+from ..kernels.linear import Statistics, in_row_space, nodes
 from ..kernels.sweep import integrate
-from ..model.likelihood import task_statistics
+from ..model.likelihood import standardised_design, task_statistics
 from ..model.program import Program
 from ..model.sites import constrained
 from ..model.structure import Linear, linearise
@@ -32,6 +32,7 @@ from .training import Training
 
 _NOISE_UNIT = 0.5**0.5  # the standard error of the log of a Normal's SD, from one row
 _NOISE_MAX_SD = 1.5
+_MANY = 16  # coefficients
 _FAR = 4.0  # in the log of the noise's variance
 FITTING_NODES = 5  # of the quadrature over a noise latent
 
@@ -47,13 +48,13 @@ def estimate_linear(
             "tasks are hard to separate. Treat both estimates with care."
         )
     flat, scaling = least_squares(program, linear, training)
-    linear = linear._replace(fixed=linear.fixed and not training.attributes)
+    short = _are_short(training.task_size * widths, k)
+    linear = linear._replace(fixed=linear.fixed and not (training.attributes or short))
     if linear.fixed:
         parts = statistics_chunks(flat, FITTING_NODES if by_task else 1)
     else:
-        parts = preload(
-            training.with_attributes(chunks(tasks, (k + 1) * 4, (k + 1) ** 2 * FITTING_NODES))
-        )
+        costs = (k + 1) * 4, 0 if short else (k + 1) ** 2 * FITTING_NODES
+        parts = preload(training.with_attributes(chunks(tasks, *costs)))
     evidence = LinearEvidence(program, linear)
     likelihood = MarginalLikelihood(evidence, parts, scaling, form, approximate=by_task)
     fallback = replace(evidence, exact_gradient=True) if by_task else None
@@ -102,6 +103,11 @@ def least_squares(
     return flat, scaling
 
 
+def _are_short(rows: float, coefficients: int) -> bool:
+    """Whether tasks are integrated more quickly in the space of their rows."""
+    return coefficients >= _MANY and rows <= 0.7 * coefficients
+
+
 def _sized(reduce: Callable[[Rows], Array], chunk: Chunk) -> tuple[int, Array]:
     return chunk.size, reduce(shard(chunk.rows))
 
@@ -128,16 +134,21 @@ class LinearEvidence:
     ) -> TaskEvidence:
         program, linear = self.program, self.linear
         coefficients = linear.coefficients(len(mean))
+        centred, noise = mean.at[coefficients].add(-scaling.centre), linear.noise
         if not linear.fixed:
-            statistics = task_statistics(program, linear, scaling.centre, phi, chunk)
-            statistics = statistics.with_residuals(linear.noise)
+            one = partial(standardised_design, program, linear, scaling.centre, phi)
+            design, *sums = jax.vmap(one)(chunk)
+            if _are_short(design.shape[2], len(coefficients)):
+                gram, centred, root, noise = in_row_space(design, centred, root, noise)
+            else:
+                gram = jnp.moveaxis(design @ design.mT, 0, -1)
+            statistics = Statistics(gram, *sums).with_residuals(noise)
         elif program.params:
             times = self.noise(phi) / self.noise(scaling.params)
             statistics = Statistics.unflatten(chunk, len(coefficients)).rescaled(times)
         else:
             statistics = Statistics.unflatten(chunk, len(coefficients))
-        centred = mean.at[coefficients].add(-scaling.centre)
-        return linear_evidence(statistics, centred, root, linear.noise, self.exact_gradient)
+        return linear_evidence(statistics, centred, root, noise, self.exact_gradient)
 
     def noise(self, phi: Array) -> Array:
         program, centre = self.program, jnp.zeros(len(self.linear.coefficients(self.program.size)))

@@ -23,7 +23,7 @@ from .bfgs import BFGS, finite_differences
 from .hyperprior import Parameterisation, Scaling
 
 MAX_HESSIAN = 700  # the most parameters whose whole Hessian is computed
-_SUBSAMPLE = 256  # the fewest tasks in a subsample
+_SUBSAMPLE = 240  # tasks
 
 
 class TaskEvidence(NamedTuple):
@@ -72,10 +72,14 @@ class MarginalLikelihood:
 
     @cached_property
     def subsample(self) -> MarginalLikelihood | None:
-        """One chunk weighted to stand for all, if it is large and yet a small share of them."""
-        one = replace(self, chunks=[max(self.chunks, key=lambda chunk: chunk.size)])
-        small = _SUBSAMPLE <= one.tasks <= self.tasks / 3
-        return replace(one, weight=self.tasks / one.tasks) if small else None
+        """A few chunks weighted to stand for all, if they hold enough tasks and yet a small share."""
+        largest = max(self.chunks, key=lambda chunk: chunk.size)
+        needed = max(_SUBSAMPLE, 2 * (self.form.length + len(self.scaling.params)))
+        n = -(-needed // max(largest.size, 1))
+        spread = self.chunks[:: max(len(self.chunks) // n, 1)][:n]
+        few = replace(self, chunks=[largest] if n == 1 else spread)
+        small = needed / 2 <= few.tasks <= self.tasks / 3
+        return replace(few, weight=self.tasks / few.tasks) if small else None
 
     def totals(self, theta: np.ndarray) -> Totals:
         if (key := theta.tobytes()) not in self._latest:

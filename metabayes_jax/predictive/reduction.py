@@ -189,7 +189,7 @@ class Bins:
         mean, square, within = (moment / mass for moment in moments)
         found = [sums[0], mean, within + jnp.maximum(square - mean**2, 0), self.trials + 0 * mean]
         if self.zeros is not None:  # as a count whose mean is nearly zero
-            nothing = self.zeros, 1e-12, 1e-12, 1.0
+            nothing: Any = self.zeros, 1e-12, 1e-12, 1.0
             found = [jnp.vstack([x, value + 0 * x[0]]) for x, value in zip(found, nothing)]
         weights, *given = (x if self.discrete else x.astype(jnp.float32) for x in found)
         return Mixture(jnp.log(weights), jax.vmap(self.matched)(*given), self.sd.shape)

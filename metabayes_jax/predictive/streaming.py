@@ -80,7 +80,7 @@ def unravel(method: Method, program: Program, state: State, rows: Rows, flat: Ar
     shapes = jax.eval_shape(partial(method.statistics, program), state, rows, None)
     leaves, structure = jax.tree.flatten(shapes)
     pieces = jnp.split(flat.astype(float), np.cumsum([leaf.size for leaf in leaves[:-1]]))
-    return structure.unflatten(x.reshape(leaf.shape) for x, leaf in zip(pieces, leaves))
+    return jax.tree.unflatten(structure, [x.reshape(k.shape) for x, k in zip(pieces, leaves)])
 
 
 def _read(learned: Learned, unread: Ragged, chunk: Chunk) -> tuple[Array, Adapted]:

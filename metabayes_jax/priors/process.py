@@ -235,12 +235,13 @@ class Process(NamedTuple):
         h, log_sd = self.h, self.log_scale(columns)
         if "drift_bumps" in h:
             log_sd += _bumps(columns) @ h["drift_bumps"]
-        parts = [
+        exponential, matern = (
             (jnp.exp(h[f"{name}_sd"] + log_sd), jnp.exp(h[f"{name}_range"]))
-            for name in ("drift", "smooth")
             if f"{name}_sd" in h
-        ]
-        return state_space(columns.get("time", log_sd), noise, *parts, since=since)
+            else None
+            for name in ("drift", "smooth")
+        )
+        return state_space(columns.get("time", log_sd), noise, exponential, matern, since)
 
     def level_effects(
         self, weights: SharedWeights, levels: Levels, columns: Columns

@@ -29,7 +29,7 @@ def in_parallel(fn: Callable[..., Any], *arguments: Iterable[Any]) -> Iterator[A
         yield from map(_on_host, _ahead(starmap(fn, items), 1))
         return
     # JAX keeps these settings for each thread.
-    double, products = jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
+    double, products = jax.enable_x64.value, jax.default_matmul_precision.value
 
     def work(item: Any) -> Any:
         with jax.enable_x64(double), jax.default_matmul_precision(products), sharing_threads():
