@@ -43,15 +43,6 @@ def _default(tasks: int, d: int, folder: Path, **shape: int) -> Trial:
     return Trial(partial(mb.fit, model, frame, task="g"), lambda prior: prior.info["log_evidence"])
 
 
-def _shared(tasks: int, features: int, folder: Path) -> Trial:
-    """One feature's slope differs between tasks, and the others' are the same for all."""
-    frame, names = simulate(tasks, 2, 20), [f"s{i}" for i in range(1, features)]
-    x = np.random.default_rng(1).normal(size=(len(frame), len(names)))
-    frame = frame.assign(**dict(zip(names, x.T)), y=frame["y"] + x.sum(axis=1) / 2)
-    fit = partial(mb.fit, mb.Regression("y", ["x1"], shared=names), frame, task="g")
-    return Trial(fit, lambda prior: prior.info["log_evidence"])
-
-
 def _maximum_likelihood(tasks: int, d: int, folder: Path) -> Trial:
     frame, model = simulate(tasks, d), mb.Regression("y", _features(d), noise="shared")
     fit = partial(mb.fit, model, frame, task="g", method=mb.Conjugate(calibrate=False))

@@ -117,21 +117,25 @@ class Answers(ABC):
 
 def _by_row(learned: Learned, query: Query, columns: dict[Any, Any]) -> pd.DataFrame:
     table = query.table
-    frame = pd.DataFrame(columns, index=table.index)
-    if not isinstance(table.source, pd.DataFrame):
-        return led_by_task(frame, learned.labelled(table.ids)[table.owner].to_frame())
-    indexed = {*table.index.names} - {None} if learned.task is not None else set()
-    named = {
-        name: table.column(name) if name in table else table.index.get_level_values(name)
-        for name in learned.task_names
-        if name in table or name in indexed
-    }
-    return led_by_task(frame, named)
+    if isinstance(table.source, pd.DataFrame):
+        indexed = {*table.index.names} - {None} if learned.task is not None else set()
+        named = {
+            name: table.column(name) if name in table else table.index.get_level_values(name)
+            for name in learned.task_names
+            if name in table or name in indexed
+        }
+    else:
+        named = learned.labelled(table.ids)[table.owner].to_frame()
+    return pd.DataFrame(_task_columns(named, columns) | columns, index=table.index, copy=False)
 
 
 def led_by_task(frame: pd.DataFrame, columns: Any) -> pd.DataFrame:
-    for place, (name, ids) in enumerate(columns.items()):
-        # Tasks are often called sites, as a summary's latents are.
-        other = "task" if len([*columns]) == 1 else f"task_{name}"
-        frame.insert(place, other if name in frame else name, ids.array)
+    for place, (name, ids) in enumerate(_task_columns(columns, frame).items()):
+        frame.insert(place, name, ids)
     return frame
+
+
+def _task_columns(columns: Any, taken: Any) -> dict[Any, Any]:
+    """Renamed if need be: tasks are often called sites, as a summary's latents are."""
+    other = "task" if len([*columns]) == 1 else "task_{}"
+    return {other.format(k) if k in taken else k: ids.array.copy() for k, ids in columns.items()}

@@ -36,6 +36,7 @@ class Table:
     ids: pd.Index
     index: pd.Index
     grouped: bool = True
+    _columns: dict[Hashable, Any] = field(default_factory=dict, init=False)
     _numbers: dict[Hashable, np.ndarray] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -92,12 +93,16 @@ class Table:
 
     def column(self, name: Hashable) -> Any:
         """A Series, or an array where each row holds an array."""
+        if name in self._columns:
+            return self._columns[name]
         if name not in self:
             raise DataError(f"The data have no column {name!r}. {suggestion(name, self.source)}")
         values = self.source[name]
         if isinstance(values, pd.DataFrame):
             raise DataError(f"The data have {values.shape[1]} columns named {name!r}; keep one.")
-        return pd.Series(values, copy=False) if values.ndim == 1 else values
+        if values.ndim == 1 and not isinstance(values, pd.Series):
+            values = pd.Series(values, copy=False)
+        return self._columns.setdefault(name, values)
 
     def where(self, row: Any) -> str:
         """Name a row, given its position, as the user knows it."""

@@ -80,7 +80,7 @@ def _averaged(
     small = likelihood.tasks <= _ASYMPTOTIC and cost * likelihood.totals(mode).rows <= 50_000
     with np.errstate(all="ignore"):
         sample = likelihood.subsample or likelihood
-        sample = sample if sample.tasks >= 8 * len(mode) else likelihood
+        sample = sample if sample.tasks >= 4 * len(mode) else likelihood
         covariance = definite_inverse(sample.curvature(mode))
         density = likelihood.log_posteriors if small else None
         thetas, *weighted = importance_resample(mode, covariance, density, draws)

@@ -81,9 +81,13 @@ class MarginalLikelihood:
         small = needed / 2 <= few.tasks <= self.tasks / 3
         return replace(few, weight=self.tasks / few.tasks) if small else None
 
+    @cached_property
+    def _on_device(self) -> Scaling:
+        return jax.device_put(self.scaling)
+
     def totals(self, theta: np.ndarray) -> Totals:
         if (key := theta.tobytes()) not in self._latest:
-            compiled = partial(_totals, self.evidence, self.form, self.scaling, theta)
+            compiled = partial(_totals, self.evidence, self.form, self._on_device, theta)
             self._latest.clear()
             self._latest[key] = self.weight * sum_chunks(compiled, self.chunks)
         flat = self._latest[key]
@@ -92,7 +96,7 @@ class MarginalLikelihood:
     def log_hyperprior(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
         if not self.form.has_hyperprior:
             return 0.0, np.zeros(len(theta))
-        flat = np.asarray(_hyperprior(self.form, self.scaling, theta))
+        flat = np.asarray(_hyperprior(self.form, self._on_device, theta))
         return flat[0], flat[1:]
 
     def log_posterior(self, theta: np.ndarray) -> tuple[float, np.ndarray]:

@@ -59,7 +59,7 @@ class Laplace(GaussianMethod):
         if training.steps == 0:
             return keep_written(program, training)
         size, nodes = program.size, self._nodes(program, training)
-        scaling, per_row = pooled_scaling(program, training), 4 * (size + 1) + nodes**size - 1
+        scaling, per_row = pooled_scaling(program, training), 12 * (size + 1) + nodes**size - 1
         parts = preload(training.with_attributes(chunks(training.tasks, per_row, size**2)))
         form = Parameterisation.of(program, training, self.components, self.calibrate)
         likelihood = MarginalLikelihood(_Evidence(program, nodes), parts, scaling, form, True)

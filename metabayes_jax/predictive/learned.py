@@ -1,5 +1,6 @@
 """The result of a fit, and the compiled calls that map its method over tasks."""
 
+import itertools
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ from ..methods.base import Method, State, shared_params
 from ..model.program import Program, Values
 from ..model.protocol import Schema
 from ..priors.gaussian import WrittenPrior
-from ..runtime.compilation import SMALL_ROWS, effort, jit
+from ..runtime.compilation import SMALL_CALLS, SMALL_ROWS, effort, jit
 from ..runtime.devices import precision
 
 
@@ -53,8 +54,13 @@ class Learned:
             yield
 
     def effort(self, rows: int) -> AbstractContextManager[None]:
-        """For compiling work on so many rows."""
-        return effort(small=rows <= SMALL_ROWS and self.method.runs_quickly(self.program))
+        """For compiling work on so many rows. Many small calls add up to a large job."""
+        small = rows <= SMALL_ROWS and self.method.runs_quickly(self.program)
+        return effort(small=small and next(self._calls) < SMALL_CALLS)
+
+    @cached_property
+    def _calls(self) -> Iterator[int]:
+        return itertools.count()
 
     @property
     def task_names(self) -> list[Hashable]:
@@ -105,7 +111,7 @@ class Learned:
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickling would round JAX's arrays to float32."""
-        return {name: value for name, value in vars(self).items() if name != "_on_device"}
+        return {name: value for name, value in vars(self).items() if name not in ("_on_device", "_calls")}
 
     def adapt(self, tasks: Ragged) -> Adapted:
         """Every task's posterior, as host arrays led by the task axis."""

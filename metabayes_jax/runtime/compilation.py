@@ -12,6 +12,7 @@ import jax
 from jax.extend.core import find_top_trace
 
 SMALL_ROWS = 256  # on more, unoptimised code loses what its compilation saves
+SMALL_CALLS = 500  # and likewise in more calls
 _SMALL: ContextVar[bool] = ContextVar("small", default=False)
 _THREADED: ContextVar[bool] = ContextVar("threaded", default=False)
 # All threads share NumPyro's stack of handlers. For LAPACK, see `devices._start_backend`.
