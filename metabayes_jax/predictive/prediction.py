@@ -87,6 +87,8 @@ def describe(
     sampled = learned.program.analysis.families.get(argument) not in COMMON
     quick = many and bool(levels) and not (extreme or learned.program.series)
     options, cost = (argument, scored, probabilities, request.seed), DRAWS * sampled
+    if quick and _one_at_a_time(learned.row_cost):  # so that a call can take more tiles
+        cost -= learned.row_cost * 3 // 4
     compiled, exact = partial(bound, quick, *options), partial(bound, False, *options)
     with learned.effort(query.size):
         given = learned, query, rows, argument, request.seed
@@ -297,11 +299,16 @@ def _of_mixture(
     return found
 
 
-def _each_tile(one: Any, tiles: Any, row_cost: int, levels: Any, key: Array) -> dict[str, Array]:
-    """A CPU takes large mixtures one at a time. Each then fits in its cache, and a row that takes
-    many steps delays few others. Bins are small, and so are inverted all at once.
+def _one_at_a_time(row_cost: int) -> bool:
+    """A CPU takes large mixtures tile by tile. Each then fits in its cache, and a row that takes
+    many steps delays few others.
     """
-    if jax.default_backend() == "cpu" and row_cost >= _LARGE and jax.local_device_count() == 1:
+    return jax.default_backend() == "cpu" and row_cost >= _LARGE and jax.local_device_count() == 1
+
+
+def _each_tile(one: Any, tiles: Any, row_cost: int, levels: Any, key: Array) -> dict[str, Array]:
+    """Bins are small, and so are inverted all at once."""
+    if _one_at_a_time(row_cost):
         found = jax.lax.map(lambda tile: one(*tile), tiles)
     else:
         found = jax.vmap(one)(*tiles)

@@ -45,8 +45,9 @@ def normal_quantiles(mixture: Mixture, levels: Array) -> Float[Array, "level row
     (loc, scale), weights = each(parts, mixture.components), jnp.exp(mixture.log_weights)
     shift, unit = loc[jnp.argmax(weights)], scale[jnp.argmax(weights)]
     weights, levels = weights.astype(jnp.float32), levels.astype(jnp.float32)[:, None]
+    # Transposed once they are small. Left to itself, XLA would compute them in that order.
     mean, precision = (
-        jnp.where(weights > 0, x.astype(jnp.float32).T, 1)
+        jax.lax.optimization_barrier(jnp.where(weights[:, None] > 0, x, 1).astype(jnp.float32)).T
         for x in ((loc - shift) / unit, unit / scale)
     )
 

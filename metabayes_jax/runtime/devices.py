@@ -19,6 +19,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..errors import ModelError
+from .blas import one_blas_thread
 from .compilation import is_traced
 
 _JOINT: ContextVar[bool] = ContextVar("joint", default=False)
@@ -152,7 +153,7 @@ def precision(name: str) -> Iterator[None]:
     if is_traced():
         require_untraced(jax.device_put(0))
     double = name == "float64" and jax.default_backend() != "tpu"
-    with jax.enable_x64(double), jax.default_matmul_precision("highest"):
+    with jax.enable_x64(double), jax.default_matmul_precision("highest"), one_blas_thread():
         yield
 
 
