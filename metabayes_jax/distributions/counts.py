@@ -14,7 +14,8 @@ _LOGIT_LIMIT = 60.0  # beyond it a probability may underflow, and its log is lin
 
 
 def _floats(*values: Any) -> list[Array]:
-    return [jnp.asarray(value, jnp.result_type(float)) for value in values]
+    single = all(jnp.result_type(value) == jnp.float32 for value in values)
+    return [jnp.asarray(value, jnp.float32 if single else float) for value in values]
 
 
 class Poisson(dist.Poisson):

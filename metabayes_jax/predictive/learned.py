@@ -111,7 +111,11 @@ class Learned:
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickling would round JAX's arrays to float32."""
-        return {name: value for name, value in vars(self).items() if name not in ("_on_device", "_calls")}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("_on_device", "_calls")
+        }
 
     def adapt(self, tasks: Ragged) -> Adapted:
         """Every task's posterior, as host arrays led by the task axis."""

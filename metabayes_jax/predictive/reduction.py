@@ -8,6 +8,7 @@ mean and dispersion, and a bin becomes one distribution of the same weight, mean
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +26,7 @@ from .search import invert
 
 LEAST_TAIL = 0.005  # a quantile further out is of the mixture as it is
 _LONGEST_STEP = 0.015  # in SDs, from a quantile of the wider bins to that of the narrower
+_ROUNDING, _MOST_COUNT = 2e-5, 2**16  # of a count's CDF in float32, and where that holds
 _REACH = 2.0  # in SDs, beyond which the bins widen quickly
 _LOG_ROOT_TAU = math.log(math.tau) / 2
 # Of the normal's tail, within 1e-7 (Abramowitz and Stegun, 26.2.17).
@@ -45,9 +47,8 @@ def normal_quantiles(mixture: Mixture, levels: Array) -> Float[Array, "level row
     (loc, scale), weights = each(parts, mixture.components), jnp.exp(mixture.log_weights)
     shift, unit = loc[jnp.argmax(weights)], scale[jnp.argmax(weights)]
     weights, levels = weights.astype(jnp.float32), levels.astype(jnp.float32)[:, None]
-    # Transposed once they are small. Left to itself, XLA would compute them in that order.
     mean, precision = (
-        jax.lax.optimization_barrier(jnp.where(weights[:, None] > 0, x, 1).astype(jnp.float32)).T
+        jnp.where(weights > 0, x.astype(jnp.float32).T, 1)
         for x in ((loc - shift) / unit, unit / scale)
     )
 
@@ -156,9 +157,8 @@ class Bins:
         if m > 1:
             index += _bin_index(weights, jnp.log(dispersion[:1].astype(jnp.float32)), m)
         terms = jnp.stack([weights * x for x in (ones[:, None], mean, mean**2, variance)], axis=-1)
-        index += n * m * jnp.arange(len(sd), dtype=index.dtype)[:, None]
-        given = terms.reshape(-1, 4), index.ravel(), len(sd) * n * m
-        sums = jax.ops.segment_sum(*given, mode="promise_in_bounds").reshape(-1, n, m, 4)
+        add = partial(jax.ops.segment_sum, num_segments=n * m, mode="promise_in_bounds")
+        sums = jax.vmap(add)(terms, index).reshape(-1, n, m, 4)
         return cls(sums, trials, zeros, unit, sd, family.matched)
 
     def quantiles(self, levels: Array, key: Array) -> tuple[Array, Array]:
@@ -174,8 +174,11 @@ class Bins:
         found = wide.quantiles(levels := levels.astype(mean.dtype), mean, sd, key)
         (mass, density), levels = narrow.evaluate(found), levels[:, None]
         if self.discrete:
-            error = jnp.abs(mass - wide.evaluate(found)[0]) / 2
+            error = jnp.abs(mass - wide.evaluate(found)[0]) / 2 + _ROUNDING
             sure = (mass - error >= levels) & (mass - density + error < levels)
+            # Among large counts, a neighbour is near enough.
+            sure |= jnp.abs(mass - levels) + error < _LONGEST_STEP / 2 * self.sd * density - density
+            sure &= found < _MOST_COUNT
         else:
             found += (step := (levels - mass) / density)
             sure = jnp.abs(step) * self.unit < _LONGEST_STEP * self.sd
@@ -192,7 +195,7 @@ class Bins:
         if self.zeros is not None:  # as a count whose mean is nearly zero
             nothing: Any = self.zeros, 1e-12, 1e-12, 1.0
             found = [jnp.vstack([x, value + 0 * x[0]]) for x, value in zip(found, nothing)]
-        weights, *given = (x if self.discrete else x.astype(jnp.float32) for x in found)
+        weights, *given = (x.astype(jnp.float32) for x in found)
         return Mixture(jnp.log(weights), jax.vmap(self.matched)(*given), self.sd.shape)
 
 
