@@ -72,7 +72,7 @@ class MarginalLikelihood:
 
     @cached_property
     def subsample(self) -> MarginalLikelihood | None:
-        """A few chunks weighted to stand for all, if they hold enough tasks and yet a small share."""
+        """A few chunks weighted to stand for all, if they hold enough tasks yet a small share."""
         largest = max(self.chunks, key=lambda chunk: chunk.size)
         needed = max(_SUBSAMPLE, 2 * (self.form.length + len(self.scaling.params)))
         n = -(-needed // max(largest.size, 1))

@@ -206,8 +206,9 @@ def binned(mixture: Mixture, sd: Array) -> Bins | None:
         return None
     if isinstance(one, counts.ZeroInflated | counts.ZeroInflatedLogits):
         one, gates = plain(one.base_dist), each(lambda fn: fn.gate, mixture.components)
-        if gates.ndim > 1 or not isinstance(one, counts.Poisson | counts.NegativeBinomial):
+        if gates[0].size > 1 or not isinstance(one, counts.Poisson | counts.NegativeBinomial):
             return None
+        gates = gates.ravel()
     family = _FAMILIES.get(type(one))
     if family is None or np.prod(family.bins) >= len(mixture.log_weights):
         return None

@@ -63,7 +63,9 @@ def test_a_quantile_that_is_not_in_doubt_is_within_a_hundredth_of_an_sd(family):
     assert right[:, ~doubtful].all() and doubtful.mean() < 0.25
 
 
-@pytest.mark.parametrize("family", ["normal", "poisson"])
+@pytest.mark.parametrize(
+    "family", ["normal", "poisson", pytest.param("zero_inflated_poisson", marks=pytest.mark.slow)]
+)
 def test_many_rows_get_the_intervals_of_few(family, lines):
     rows = lines(tasks=50).assign(y=lambda f: np.floor(np.exp(f.y / 2 + 1)))
     posterior = mb.fit(mb.Regression("y", ["x"], family=family), rows[:96]).adapt(rows[::2])
@@ -72,4 +74,4 @@ def test_many_rows_get_the_intervals_of_few(family, lines):
     pd.testing.assert_frame_equal(many[["mean", "sd", "log_prob"]], few[["mean", "sd", "log_prob"]])
     bounds = ["lower", "median", "upper"]
     gaps = (many[bounds] - few[bounds]).abs().div(few["sd"], axis=0).to_numpy()
-    assert (gaps > 0.01).sum() <= (2 if family == "poisson" else 0)
+    assert (gaps > 0.01).sum() <= (0 if family == "normal" else 2)
