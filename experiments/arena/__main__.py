@@ -18,6 +18,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments.add_argument("--data", type=Path, help="the folder of the three published tables")
     arguments.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
     arguments.add_argument("--development", action="store_true", help="the tables for tuning")
+    arguments.add_argument(
+        "--without", action="append", default=[], help="a few-shot contender to leave out"
+    )
     given = arguments.parse_args(argv)
     tables, out = list(DEVELOPMENT if given.development else ARENA), given.out
     tables = [t for t in ARENA if t.name == "sleepstudy"] if given.quick else tables
@@ -29,9 +32,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         publish(pd.DataFrame(times).T, "Time and memory", out / "timing.csv", 1)
     if "few-shot" in given.parts:
         seeds = 1 if given.quick else 5
-        found = few_shot.by_table(
-            few_shot.measure(tables, [*few_shot.CONTENDERS], seeds, out / "runs")
-        )
+        names = [name for name in few_shot.CONTENDERS if name not in given.without]
+        found = few_shot.by_table(few_shot.measure(tables, names, seeds, out / "runs"))
         found.to_csv(out / "by-table.csv")
         ours = found.loc[few_shot.CURVES].sort_index(level=0, sort_remaining=False)
         publish(ours, "Curves on each table", out / "curves.csv", 2)

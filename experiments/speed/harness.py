@@ -64,7 +64,8 @@ class Contender:
 class Workload:
     """Contenders, ours first, whose answers must lie from `below` under ours to `above` over.
 
-    If an answer is `expected`, it takes the place of ours.
+    If an answer is `expected`, it takes the place of ours. `twins_once` is `Contender.once` for
+    the twins under another version.
     """
 
     name: str
@@ -74,6 +75,7 @@ class Workload:
     below: float = 0.01
     one_core: bool = False
     expected: float | None = None
+    twins_once: bool = False
 
 
 def beside(workload: Workload, package: str, label: str, every: bool) -> Workload:
@@ -81,6 +83,7 @@ def beside(workload: Workload, package: str, label: str, every: bool) -> Workloa
     contenders = []
     for one in workload.contenders:
         twin = replace(one, name=f"{one.name}, at {label}", package=package)
+        twin = replace(twin, once=twin.once or workload.twins_once)
         contenders += [one, twin] if one.released or (every and not one.needs) else [one]
     return replace(workload, contenders=contenders)
 

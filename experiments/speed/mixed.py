@@ -116,6 +116,7 @@ def workloads(shrink: int) -> list[Workload]:
             [Contender("metabayes", partial(wide, rows=20), released=True)],
             above=1.0,
             below=np.inf,
+            twins_once=True,
         ),
         Workload("growth", "Ten times the tasks", sizes),
         Workload("ragged", "One long task among short ones", shapes),

@@ -80,11 +80,11 @@ class _Family(NamedTuple):
     dispersion: Callable[[Any], Any] = lambda fn: 1.0
 
 
-def _gamma(mean: Array, variance: Array, _: Array) -> Any:
+def _matched_gamma(mean: Array, variance: Array, _: Array) -> Any:
     return dist.Gamma(mean**2 / variance, mean / variance)
 
 
-def _beta(mean: Array, variance: Array, _: Array) -> Any:
+def _matched_beta(mean: Array, variance: Array, _: Array) -> Any:
     precision = mean * (1 - mean) / variance - 1
     return dist.Beta(mean * precision, (1 - mean) * precision)
 
@@ -101,9 +101,9 @@ def _binomial(mean: Array, variance: Array, trials: Array) -> Any:
 
 _BINOMIAL = _Family(_binomial, jnp.positive, (128, 1))
 _FAMILIES: dict[type, _Family] = {
-    continuous.Gamma: _Family(_gamma, jnp.log, (20, 4), lambda fn: fn.concentration),
+    continuous.Gamma: _Family(_matched_gamma, jnp.log, (20, 4), lambda fn: fn.concentration),
     continuous.Beta: _Family(
-        _beta, logit, (16, 4), lambda fn: fn.concentration0 + fn.concentration1
+        _matched_beta, logit, (16, 4), lambda fn: fn.concentration0 + fn.concentration1
     ),
     counts.Poisson: _Family(_negative_binomial, jnp.log, (40, 1)),
     counts.NegativeBinomial: _Family(
@@ -150,7 +150,7 @@ class Bins:
         if gates is not None:
             weights, zeros = weights * (1 - gates), weights @ gates * ones
         # Standardised, so that float32 is enough to find the bins and to invert a CDF.
-        unit = mean[:, jnp.argmax(weights)] if family.matched is _gamma else ones
+        unit = mean[:, jnp.argmax(weights)] if family.matched is _matched_gamma else ones
         mean, variance = mean / unit[:, None], variance / unit[:, None] ** 2
         n, m = family.bins
         index = m * _bin_index(weights, family.link(mean.astype(jnp.float32)), n)

@@ -105,7 +105,7 @@ def test_no_prior_gains_evidence_from_rounding():
         statistics = Statistics(
             jnp.einsum("itr,jtr->ijt", design, design), rows.sum(1), np.zeros(4)
         )
-        return linear_evidence(statistics.with_residuals(), mean, root, 2).log_evidence[-1]
+        return linear_evidence(statistics.with_residuals(2), mean, root, 2).log_evidence[-1]
 
     with jax.enable_x64(True):
         found = np.asarray(jax.jit(jax.vmap(evidence))(random.normal(0, 2, (500, 3)), roots))
