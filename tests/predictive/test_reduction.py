@@ -64,7 +64,11 @@ def test_a_quantile_that_is_not_in_doubt_is_within_a_hundredth_of_an_sd(family):
 
 
 @pytest.mark.parametrize(
-    "family", ["normal", "poisson", pytest.param("zero_inflated_poisson", marks=pytest.mark.slow)]
+    "family",
+    [
+        "normal",
+        *(pytest.param(k, marks=pytest.mark.slow) for k in ("poisson", "zero_inflated_poisson")),
+    ],
 )
 def test_many_rows_get_the_intervals_of_few(family, lines):
     rows = lines(tasks=50).assign(y=lambda f: np.floor(np.exp(f.y / 2 + 1)))

@@ -78,7 +78,7 @@ def test_a_newton_step_from_the_default_fit_gains_under_half_a_nat(family):
 
 
 @pytest.mark.filterwarnings("ignore:No task has more rows")
-@pytest.mark.parametrize("noise", ["shared", "task"])
+@pytest.mark.parametrize("noise", ["shared", pytest.param("task", marks=pytest.mark.slow)])
 def test_tasks_with_fewer_rows_than_coefficients_fit_alike_in_their_row_space(noise):
     random, names = np.random.default_rng(0), [*"abcd"]
     task = np.repeat(np.arange(60), random.integers(1, 9, 60))

@@ -23,6 +23,7 @@ from .table import LikelihoodTable
 _DRAWS = (32, 256)  # the least and most points that stand for a posterior
 _DRAWN_ROWS = 2**17  # draws times rows, where that leaves enough draws
 _REFIT_STEPS = 3
+_NEGLIGIBLE = 1e-4  # nats
 
 
 def better_params(table: LikelihoodTable, log_prior: np.ndarray) -> tuple[np.ndarray, float]:
@@ -43,6 +44,8 @@ def expanded_step(
         The params, the shift, and the gain in the expected log-likelihood.
     """
     x, gain = _maximise(table, _draws(proposal, log_prior), root, expected=True)
+    if gain < _NEGLIGIBLE:  # where the likelihood is flat, the shift has no bound
+        return table.phi, np.zeros(len(root)), gain
     return x[: len(table.phi)], x[len(table.phi) :], gain
 
 
