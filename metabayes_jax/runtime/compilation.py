@@ -18,13 +18,11 @@ _THREADED: ContextVar[bool] = ContextVar("threaded", default=False)
 # All threads share NumPyro's stack of handlers. For LAPACK, see `devices._start_backend`.
 _TRACING, _LAPACK = threading.RLock(), threading.RLock()
 
-# For a CPU. On arrays that fit in the cache, YNNPACK's reductions are slower than XLA's own, and
-# splitting an operation between threads gains nothing. The older code generator, which later
-# releases lack, takes half as long.
-_ALWAYS: dict[str, Any] = {
-    "xla_cpu_experimental_ynn_fusion_type": "",
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-}
+# For a CPU. On arrays that fit in the cache, splitting an operation between threads gains nothing,
+# and YNNPACK's reductions are slower than XLA's own. The older code generator takes half as long.
+# XLA refuses an option that it has dropped, so those two are for releases known to have them.
+_ALWAYS: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_ALWAYS |= {"xla_cpu_experimental_ynn_fusion_type": ""} if jax.__version_info__ < (0, 13) else {}
 _ALWAYS |= {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 _OPTIMISED = _ALWAYS | {"xla_cpu_prefer_vector_width": 512}
 _UNOPTIMISED = _ALWAYS | {
