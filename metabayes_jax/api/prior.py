@@ -192,7 +192,7 @@ class Prior(Answers):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Posterior(Answers):
-    """A prior adapted to a batch of tasks. It holds their rows, so `update` is exact."""
+    """A prior adapted to a batch of tasks. It holds their rows, so `update` approximates nothing."""
 
     prior: Prior
     _tasks: Ragged
@@ -233,7 +233,8 @@ class Posterior(Answers):
             if streamed := streaming.update(learned, tasks, touched, added, self._kept):
                 adapted, kept = checked(streamed[0], added.ids), streamed[1]
             else:
-                adapted, kept = adapt_and_warn(learned, tasks.take(touched)), {}
+                adapted = adapt_and_warn(learned, tasks.take(touched))
+                kept = streaming.without(self._kept, touched)
             fresh = _beliefs(adapted, len(touched))
         source = np.arange(len(tasks))
         source[touched] = known + np.arange(len(touched))

@@ -142,9 +142,10 @@ def conditioned(
         return rows
     _, first, owner = np.unique(query.table.owner, return_index=True, return_inverse=True)
     tasks = asked = Ragged.group(rows.masked(False), owner, pd.RangeIndex(len(first)))
-    earlier = None if n else before(learned, query.kept or {}, query.which[first], asked)
-    if query.given is not None and earlier is None:
-        known = np.flatnonzero(query.which[first] >= 0)
+    # Joint draws need the rows themselves.
+    earlier, anew = before(learned, {} if n else query.kept or {}, query.which[first], asked)
+    if query.given is not None:
+        known = np.flatnonzero((query.which[first] >= 0) & anew)
         held = query.given.take(query.which[first[known]])
         tasks = asked.join(replace(held, ids=pd.Index(known), attributes=None))
     compiled, order = partial(learned.bind(_condition), n, seed), np.argsort(owner, kind="stable")

@@ -27,6 +27,7 @@ from .search import invert
 LEAST_TAIL = 0.005  # a quantile further out is of the mixture as it is
 _LONGEST_STEP = 0.015  # in SDs, from a quantile of the wider bins to that of the narrower
 _ROUNDING, _MOST_COUNT = 2e-5, 2**16  # of a count's CDF in float32, and where that holds
+_TAIL_ERROR = 0.02  # relative
 _REACH = 2.0  # in SDs, beyond which the bins widen quickly
 _LOG_ROOT_TAU = math.log(math.tau) / 2
 # Of the normal's tail, within 1e-7 (Abramowitz and Stegun, 26.2.17).
@@ -173,16 +174,19 @@ class Bins:
         mean, sd = wide.moments(key)
         found = wide.quantiles(levels := levels.astype(mean.dtype), mean, sd, key)
         (mass, density), levels = narrow.evaluate(found), levels[:, None]
+        # A skewed mixture's SD is far wider than its interval, so the tail's mass must agree too.
+        near = jnp.abs(mass - levels) < _TAIL_ERROR * jnp.minimum(levels, 1 - levels)
         if self.discrete:
             error = jnp.abs(mass - wide.evaluate(found)[0]) / 2 + _ROUNDING
             sure = (mass - error >= levels) & (mass - density + error < levels)
             # Among large counts, a neighbour is near enough.
-            sure |= jnp.abs(mass - levels) + error < _LONGEST_STEP / 2 * self.sd * density - density
+            counts_off = 1 + (jnp.abs(mass - levels) + error) / density
+            sure |= near & (counts_off < _LONGEST_STEP / 2 * self.sd)
             sure &= found < _MOST_COUNT
         else:
             found += (step := (levels - mass) / density)
             sure = jnp.abs(step) * self.unit < _LONGEST_STEP * self.sd
-            sure &= first(wide.components).support.check(found)
+            sure &= near & first(wide.components).support.check(found)
         return self.unit * found, ~sure.all(axis=0)
 
     def _mixture(self, sums: Array) -> Mixture:

@@ -51,10 +51,7 @@ def update(
     design = learned.design(take(tasks.attributes, touched))
     if (size := learned.statistics_size) * len(touched) > _MOST_KEPT:
         return None
-    empty = Statistics(np.zeros(size), -np.inf)
-    earlier, latest = map(np.array, zip(*(kept.get(task, empty) for task in touched.tolist())))
-    anew = np.isinf(latest) | (added.sizes == 0) | (_times(learned, added, np.minimum) < latest)
-    earlier[anew] = 0
+    earlier, anew = _usable(learned, kept, touched, added)
     unread = _in_time_order(learned, _replaced(added, anew, tasks.take(touched[anew])))
     length = chunk_length(len(touched), size + _BLOCK * learned.row_cost)
     parts = (
@@ -67,12 +64,29 @@ def update(
     return adapted, others | dict(zip(touched[long].tolist(), found))
 
 
-def before(learned: Learned, kept: Kept, tasks: np.ndarray, asked: Ragged) -> np.ndarray | None:
-    """The statistics of these tasks, if all have them and no `asked` row is before their last."""
-    if not kept.keys() >= {*tasks.tolist()}:
-        return None
-    flat, latest = map(np.array, zip(*map(kept.__getitem__, tasks.tolist())))
-    return flat if np.all(_times(learned, asked, np.minimum) >= latest) else None
+def without(kept: Kept, tasks: np.ndarray) -> Kept:
+    return {task: kept[task] for task in kept.keys() - {*tasks.tolist()}}
+
+
+def before(
+    learned: Learned, kept: Kept, tasks: np.ndarray, asked: Ragged
+) -> tuple[np.ndarray | None, np.ndarray]:
+    """The statistics of these tasks for their `asked` rows, and which must be read in full."""
+    if kept.keys().isdisjoint(tasks.tolist()) or learned.statistics_size * len(tasks) > _MOST_KEPT:
+        return None, np.ones(len(tasks), bool)
+    earlier, anew = _usable(learned, kept, tasks, asked)
+    return None if anew.all() else earlier, anew
+
+
+def _usable(
+    learned: Learned, kept: Kept, tasks: np.ndarray, rows: Ragged
+) -> tuple[np.ndarray, np.ndarray]:
+    """Zeros for a task that has none, or whose `rows` do not all follow; and which those are."""
+    empty = Statistics(np.zeros(learned.statistics_size), -np.inf)
+    earlier, latest = map(np.array, zip(*(kept.get(task, empty) for task in tasks.tolist())))
+    anew = np.isinf(latest) | (rows.sizes == 0) | (_times(learned, rows, np.minimum) < latest)
+    earlier[anew] = 0
+    return earlier, anew
 
 
 def unravel(method: Method, program: Program, state: State, rows: Rows, flat: Array) -> Any:

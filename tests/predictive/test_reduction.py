@@ -21,6 +21,10 @@ FAMILIES = {
         lambda x, m, k: stats.lognorm.cdf(x, 1 / k, scale=m),
     ),
     "gamma": (lambda m, k: dist.Gamma(k, k / m), lambda x, m, k: stats.gamma.cdf(x * k / m, k)),
+    "skewed gamma": (
+        lambda m, k: dist.Gamma(k / 16, m**-4),
+        lambda x, m, k: stats.gamma.cdf(x / m**4, k / 16),
+    ),
     "beta": (lambda m, k: dist.Beta(m, k), stats.beta.cdf),
     "poisson": (lambda m, k: dist.Poisson(m), lambda x, m, k: stats.poisson.cdf(x, m)),
     "negative binomial": (
@@ -60,7 +64,10 @@ def test_a_quantile_that_is_not_in_doubt_is_within_a_hundredth_of_an_sd(family):
     )
     # A count's CDF may be within rounding of the level, and then either neighbour is right.
     right = (below < LEVELS[:, None] + 2e-4) & (LEVELS[:, None] - 2e-4 < above)
-    assert right[:, ~doubtful].all() and doubtful.mean() < 0.25
+    assert right[:, ~doubtful].all() and doubtful.mean() < (1 if "skewed" in family else 0.25)
+    if "gamma" in family:  # whose SD may dwarf its interval
+        mass = weights @ cdf(found[:, None], location, shape)
+        assert np.abs(mass - LEVELS[:, None])[::2, ~doubtful].max() < 1e-3
 
 
 @pytest.mark.parametrize(

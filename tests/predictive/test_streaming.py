@@ -71,6 +71,8 @@ def test_rows_in_any_batches_and_order_give_the_posterior_of_all(name):
     assert posterior._kept.keys() == {0, 1}
     assert_same(pickle.loads(pickle.dumps(posterior)), whole, future)
     assert_same(posterior, whole, rows[place >= 112])  # these need the rows themselves
+    mixed = rows[place >= np.where(rows.task == 0, 120, 112)]
+    assert_same(posterior, whole, mixed)
     assert_same(branch.update(batches[-1]), whole, future)  # it was left as it was
 
 
@@ -109,6 +111,12 @@ def test_statistics_past_the_limit_are_not_kept():
         posterior = posterior.update(rows.loc[[69, 139]])
     assert not posterior._kept
     assert_same(posterior, prior.adapt(rows), rows[:3])
+
+
+def test_adapting_many_short_tasks_leaves_the_statistics_of_a_long_one():
+    long, short = table(1, 70, 5), table(21, 2, 6)[2:]
+    posterior = prior_of("task noise").adapt(long[:1]).update(long[1:]).update(short)
+    assert posterior._kept.keys() == {0}
 
 
 def test_a_subclass_with_its_own_inference_is_not_bypassed():
