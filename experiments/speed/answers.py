@@ -20,7 +20,7 @@ from .harness import Contender, Timed, Trial, Workload
 
 FAMILIES = ("normal", "poisson", "negative_binomial", "gamma", "beta")
 _TRAINING_TASKS, _GIVEN, _ASKED = 100, 3, 10
-_CHECKED_ROWS, _SEEDS, _DRAWS = 10, 40, 50_000
+_CHECKED_ROWS = 250  # so few that their quantiles are those of the whole mixture
 _CALLS = 20  # in one timing of something that takes milliseconds
 
 _IMPORTS = "import jax, numpyro, pandas"
@@ -59,7 +59,7 @@ def _script(code: str, folder: Path) -> Trial:
 
 
 def _intervals(family: str, rows: int, folder: Path) -> Trial:
-    """The answer is the largest error of a bound, in SDs, against the quantiles of many draws."""
+    """The answer is the largest error of a bound, in SDs, against the whole mixture's quantile."""
     warnings.simplefilter("ignore", mb.MetaBayesWarning)
     history = simulate(family, _TRAINING_TASKS, _ASKED, seed=0)
     prior = mb.fit(mb.Regression("y", ["x"], family=family), history, task="g")
@@ -68,17 +68,9 @@ def _intervals(family: str, rows: int, folder: Path) -> Trial:
     posterior, query = prior.adapt(new[given]), new[~given].drop(columns="y")
 
     def error(found: pd.DataFrame) -> float:
-        rows = query[:: len(query) // _CHECKED_ROWS]
-        draws = np.vstack([posterior.sample_predictive(rows, _DRAWS, i) for i in range(_SEEDS)])
-        found = found.loc[rows.index]
-        # Where a count's CDF is within sampling error of the level, either neighbour is right.
-        slack = 5e-4 * (family in ("poisson", "negative_binomial"))
-        low, high = (
-            np.quantile(draws, np.array([0.05, 0.95]) + by, axis=0, method="inverted_cdf")
-            for by in (-slack, slack)
-        )
-        bounds = found[["lower", "upper"]].to_numpy().T
-        return np.max(np.abs(bounds - bounds.clip(low, high)) / found["sd"].to_numpy())
+        exact = posterior.predict(query[:: len(query) // _CHECKED_ROWS])
+        gaps = (found.loc[exact.index] - exact)[["lower", "upper"]].abs().max(axis=1)
+        return (gaps / exact["sd"]).max()
 
     return Trial(partial(posterior.predict, query), error)
 

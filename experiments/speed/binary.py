@@ -76,6 +76,8 @@ def _beside_peers(name: str, family: str, tasks: int) -> Workload:
         Contender("GPBoost, uncorrelated", partial(_gpboost, *given), "gpboost", checked=False),
         Contender("lme4", partial(_lme4, *given), "R:lme4", once=True),
     ]
+    if family == "poisson":  # mixedlm 1.3.0 then asks for over 20 GB
+        del contenders[2]
     title = f"Mixed model, family {family}: {tasks:,} tasks x 10 rows x 2 coefficients"
     # lme4 stops its search for the modes early, which costs it a little of the likelihood.
     return Workload(name, title, contenders, below=1e-4 * tasks)

@@ -113,7 +113,7 @@ def workloads(shrink: int) -> list[Workload]:
         Workload(
             "wide",
             f"50 features on {few:,} tasks of 20 rows",
-            [Contender("metabayes", partial(wide, rows=20), released=True)],
+            [Contender("metabayes", partial(wide, rows=20))],
             above=1.0,
             below=np.inf,
             twins_once=True,

@@ -192,7 +192,7 @@ class Prior(Answers):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Posterior(Answers):
-    """A prior adapted to a batch of tasks. It holds their rows, so `update` approximates nothing."""
+    """A prior adapted to a batch of tasks. It holds their rows, so `update` loses nothing."""
 
     prior: Prior
     _tasks: Ragged

@@ -113,5 +113,14 @@ def quadrature_evidence(
     (points, weights), k = np.polynomial.hermite_e.hermegauss(nodes), len(curvature)
     grid = np.indices([nodes] * k).reshape(k, -1).T
     log_weights = (np.log(weights / weights.sum()) + points**2 / 2)[grid].sum(axis=1)
-    u = mode.position + points[grid] @ jnp.linalg.cholesky(mode.covariance).T
+    u = mode.position + points[grid] @ _small_cholesky(mode.covariance).T
     return jax.nn.logsumexp(log_weights + jax.vmap(log_density)(u)) - log_det / 2, curvature
+
+
+def _small_cholesky(matrix: Array) -> Array:
+    """Under `vmap` this is elementwise, and faster than a LAPACK call for each task."""
+    columns = []
+    for j in range(len(matrix)):
+        columns.append((np.arange(len(matrix)) >= j) * matrix[j] * jax.lax.rsqrt(matrix[j, j]))
+        matrix -= jnp.outer(columns[-1], columns[-1])
+    return jnp.stack(columns, axis=1)
