@@ -72,7 +72,7 @@ def _beside_peers(name: str, family: str, tasks: int) -> Workload:
     contenders = [
         Contender("metabayes, maximum likelihood", partial(_ours, *given, False)),
         Contender("metabayes, default", partial(_ours, *given, True), checked=False),
-        Contender("mixedlm", partial(_mixedlm, *given), "mixedlm", once=True),
+        Contender("mixedlm, tuned", partial(_mixedlm, *given), "mixedlm", once=True),
         Contender("GPBoost, uncorrelated", partial(_gpboost, *given), "gpboost", checked=False),
         Contender("lme4", partial(_lme4, *given), "R:lme4", once=True),
     ]

@@ -3,7 +3,7 @@
 The evidence of many tasks is nearly quadratic in the prior's *moments*: its mean, the entries
 of its covariance, and `phi`. That holds up to a singular covariance, where it is far from
 quadratic in `theta`. So each step maximises that quadratic times the hyperprior.
-SciPy's BFGS and L-BFGS-B take 1.5 to 1.9 times as long (`python -m experiments.optimisers`).
+SciPy's BFGS and L-BFGS-B take 1.5 to 2.1 times as long (`python -m experiments.optimisers`).
 """
 
 from dataclasses import dataclass
