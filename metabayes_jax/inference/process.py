@@ -299,11 +299,9 @@ def posterior(
 
     mixture = [[1.0], [1.0]] if tail is None else [[1.0, _TAIL_WIDTH], [1 - tail, tail]]
     log_terms, log_scale, variance, shrinkage = merge_axes(jax.vmap(nodes)(*jnp.array(mixture)))
-    coefficients = (right.T * singular, shrinkage * rotated, shrinkage)
+    by_node = log_terms, log_scale, variance, right.T * singular, shrinkage * rotated, shrinkage
     by_row = offset, columns[:, :-2], model, observed, rows.real
-    return Posterior(
-        log_terms, log_scale, variance, *coefficients, *by_row, common, start, _latest(rows, past)
-    )
+    return Posterior._make((*by_node, *by_row, common, start, _latest(rows, past)))
 
 
 def coefficients(

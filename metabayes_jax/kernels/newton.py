@@ -121,6 +121,6 @@ def _small_cholesky(matrix: Array) -> Array:
     """Under `vmap` this is elementwise, and faster than a LAPACK call for each task."""
     columns = []
     for j in range(len(matrix)):
-        columns.append((np.arange(len(matrix)) >= j) * matrix[j] * jax.lax.rsqrt(matrix[j, j]))
+        columns.append(matrix[j] * (np.arange(len(matrix)) >= j) * jax.lax.rsqrt(matrix[j, j]))
         matrix -= jnp.outer(columns[-1], columns[-1])
     return jnp.stack(columns, axis=1)
