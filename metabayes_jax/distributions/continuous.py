@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from jax.scipy.special import gammaln, log_ndtr
+from jax.scipy.special import log_ndtr
 from numpyro.distributions import constraints
 
 from ..kernels.counts import incomplete_beta, incomplete_gamma
+from ..kernels.gamma import log_gamma
 from . import inversion
 from .operations import cdf
 
@@ -24,7 +25,7 @@ class StudentT(dist.StudentT):
         """The constant's log-gammas cancel at a large `df`, so Stirling's series takes over."""
         df, t = self.df, (value - self.loc) / self.scale
         half, large = jnp.minimum(df, _LARGE_DF) / 2, jnp.maximum(df, _LARGE_DF) * 1.0
-        direct = gammaln(half + 0.5) - gammaln(half) - jnp.log(half) / 2
+        direct = log_gamma(half + 0.5) - log_gamma(half) - jnp.log(half) / 2
         constant = jnp.where(df < _LARGE_DF, direct, (large**-2 / 24 - 1 / 4) / large)
         kernel = -(df + 1) / 2 * jnp.log1p(t**2 / df)
         return constant + kernel - jnp.log(self.scale) - math.log(2 * np.pi) / 2
@@ -59,9 +60,22 @@ class Gamma(dist.Gamma):
 
 
 class Beta(dist.Beta):
-    def cdf(self, value: Any) -> Array:
+    def _arguments(self, value: Any) -> list[Array]:
         given = self.concentration1, self.concentration0, value
-        a, b, x = (jnp.asarray(v, jnp.result_type(*given, 1.0)) for v in given)
+        return [jnp.asarray(v, jnp.result_type(*given, 1.0)) for v in given]
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        """NumPyro's is computed twice, for the ends of the support, and is slow to compile."""
+        a, b, x = self._arguments(value)
+        inside = (x > 0) & (x < 1)
+        near, far = jax.lax.stop_gradient((jnp.where(x > 0, b, a), jnp.where(x > 0, a, b)))
+        at_end = jnp.where(near == 1, jnp.log(far), (1 - near) * jnp.inf)
+        x = jnp.where(inside, x, 0.5)
+        kernel = (a - 1) * jnp.log(x) + (b - 1) * jnp.log1p(-x)
+        return jnp.where(inside, kernel - log_gamma(a) - log_gamma(b) + log_gamma(a + b), at_end)
+
+    def cdf(self, value: Any) -> Array:
+        a, b, x = self._arguments(value)
         return incomplete_beta(a, b, x, 1 - x)
 
 

@@ -11,7 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import gammaln, ndtr, xlogy
+from jax.scipy.special import ndtr, xlogy
+
+from .gamma import log_gamma
 
 _LARGE = 32  # from here on, the normal approximations hold to about 1e-6
 _SHIFT = 10  # and from here Stirling's series holds to 1e-13
@@ -42,6 +44,7 @@ def dirichlet_multinomial_log_pmf(k: Array, concentration: Array) -> Array:
     return terms[..., :-1].sum(axis=-1) - terms[..., -1]
 
 
+@jax.jit  # so that it is traced and differentiated once
 def _saturated(k: Array) -> Array:
     """The Poisson log-probability of `k` at a mean of `k`, by Stirling's series.
 
@@ -61,6 +64,7 @@ def _saturated(k: Array) -> Array:
     return jnp.where(k > 0, stirling + jnp.where(k < _SHIFT, recurrence, 0), 0)
 
 
+@jax.jit
 def _half_deviance(k: Array, mean: Array) -> Array:
     """`k log(k / mean) + mean - k`."""
     ratio = jnp.where(k > 0, mean, 1) / jnp.where(k > 0, k, 1)
@@ -95,7 +99,7 @@ def incomplete_gamma(a: Array, x: Array) -> Array:
 
     series, rest = jax.lax.fori_loop(0, _DEPTH, terms, (jnp.ones_like(near), 0 * near))
     at = jnp.where(low, near, far)
-    factor = jnp.exp(xlogy(small, at) - at - gammaln(small + 1))
+    factor = jnp.exp(xlogy(small, at) - at - log_gamma(small + 1))
     exact = jnp.where(low, factor * series, 1 - factor * small / (far + 1 - small + rest))
     return jnp.where(a > _LARGE + 1, 1 - poisson_cdf(jnp.maximum(a - 1, _LARGE), x), exact)
 

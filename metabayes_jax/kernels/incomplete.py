@@ -12,7 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
-from jax.scipy.special import gammaln, logsumexp
+from jax.scipy.special import logsumexp
+
+from .gamma import log_gamma
 
 _GRID, _STEP = np.linspace(-3.0, 5.0, 48, retstep=True)
 
@@ -24,7 +26,7 @@ def log_gamma_tails(a: Array, log_x: Array) -> tuple[Array, Array]:
     def log_density(u: Array) -> Array:
         return a * u - jnp.exp(jnp.minimum(u, 60.0))
 
-    return _log_tails(log_density, gammaln(a), log_x, a - jnp.exp(log_x), jnp.exp(log_x))
+    return _log_tails(log_density, log_gamma(a), log_x, a - jnp.exp(log_x), jnp.exp(log_x))
 
 
 def log_beta_tails(a: Array, b: Array, logit_x: Array) -> tuple[Array, Array]:
@@ -34,7 +36,7 @@ def log_beta_tails(a: Array, b: Array, logit_x: Array) -> tuple[Array, Array]:
     def log_density(u: Array) -> Array:
         return a * u - (a + b) * jax.nn.softplus(u)
 
-    x, constant = jax.nn.sigmoid(logit_x), gammaln(a) + gammaln(b) - gammaln(a + b)
+    x, constant = jax.nn.sigmoid(logit_x), log_gamma(a) + log_gamma(b) - log_gamma(a + b)
     return _log_tails(log_density, constant, logit_x, a - (a + b) * x, (a + b) * x * (1 - x))
 
 

@@ -31,7 +31,7 @@ from ..methods.base import Method, State, shared_params
 from ..model.program import Program, Values
 from ..model.protocol import Schema
 from ..priors.gaussian import WrittenPrior
-from ..runtime.compilation import SMALL_CALLS, SMALL_ROWS, effort, jit
+from ..runtime.compilation import LARGE_ROWS, SMALL_CALLS, SMALL_ROWS, effort, jit
 from ..runtime.devices import precision
 
 
@@ -53,10 +53,11 @@ class Learned:
         with precision(self.method.precision), self.program.watched():
             yield
 
-    def effort(self, rows: int) -> AbstractContextManager[None]:
+    def effort(self, rows: int, *, quantiles: bool = False) -> AbstractContextManager[None]:
         """For compiling work on so many rows. Many small calls add up to a large job."""
         small = rows <= SMALL_ROWS and self.method.runs_quickly(self.program)
-        return effort(small=small and next(self._calls) < SMALL_CALLS)
+        large = quantiles and rows >= LARGE_ROWS
+        return effort(small=small and next(self._calls) < SMALL_CALLS, large=large)
 
     @cached_property
     def _calls(self) -> Iterator[int]:

@@ -90,7 +90,7 @@ def describe(
     if quick and _one_at_a_time(learned.row_cost):  # so that a call can take more tiles
         cost -= learned.row_cost * 3 // 4
     compiled, exact = partial(bound, quick, *options), partial(bound, False, *options)
-    with learned.effort(query.size):
+    with learned.effort(query.size, quantiles=quick):
         given = learned, query, rows, argument, request.seed
         found = map_rows(compiled, *given, None, cost, extra, exact)
     seen, log_prob = rows.seen.get(argument, False), found.pop("log_prob", np.zeros(len(complete)))

@@ -13,27 +13,31 @@ from jax.extend.core import find_top_trace
 
 SMALL_ROWS = 256  # on more, unoptimised code loses what its compilation saves
 SMALL_CALLS = 500  # and likewise in more calls
-_SMALL: ContextVar[bool] = ContextVar("small", default=False)
+LARGE_ROWS = 2**15  # from here, quantiles repay the slowest compilation
+_SIZE: ContextVar[str] = ContextVar("size", default="medium")
 _THREADED: ContextVar[bool] = ContextVar("threaded", default=False)
 # All threads share NumPyro's stack of handlers. For LAPACK, see `devices._start_backend`.
 _TRACING, _LAPACK = threading.RLock(), threading.RLock()
 
 # For a CPU. On arrays that fit in the cache, splitting an operation between threads gains nothing,
-# and YNNPACK's reductions are slower than XLA's own. The older code generator takes half as long.
-# XLA refuses an option that it has dropped, so those two are for releases known to have them.
+# and YNNPACK's reductions are slower than XLA's own. The older code generator takes half as long,
+# but does not vectorise a loop that updates an array in place. XLA refuses an option that it has
+# dropped, so those two are for releases known to have them.
 _ALWAYS: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 _ALWAYS |= {"xla_cpu_experimental_ynn_fusion_type": ""} if jax.__version_info__ < (0, 13) else {}
-_ALWAYS |= {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_OLDER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 _OPTIMISED = _ALWAYS | {"xla_cpu_prefer_vector_width": 512}
-_UNOPTIMISED = _ALWAYS | {
-    "xla_backend_optimization_level": 0,
-    "xla_cpu_parallel_codegen_split_count": 1,
+_UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+_OPTIONS = {
+    "small": _ALWAYS | _OLDER | _UNOPTIMISED,
+    "medium": _OPTIMISED | _OLDER,
+    "large": _OPTIMISED,
 }
 
 
-def effort(*, small: bool) -> AbstractContextManager[None]:
-    """Inside, a small job's functions are compiled without optimising the machine code."""
-    return _setting(_SMALL, bool(small))
+def effort(*, small: bool, large: bool = False) -> AbstractContextManager[None]:
+    """Inside, functions are compiled for a job of this size: a small one's without optimising."""
+    return _setting(_SIZE, "small" if small else "large" if large else "medium")
 
 
 def sharing_threads() -> AbstractContextManager[None]:
@@ -42,7 +46,7 @@ def sharing_threads() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def _setting(variable: ContextVar[bool], value: bool) -> Iterator[None]:
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield
@@ -61,14 +65,14 @@ class Jitted:
 
         under = partial(jax.jit, locked, static_argnums=static)
         self.plain, self._static = under(), static
-        self._by_size = under(compiler_options=_OPTIMISED), under(compiler_options=_UNOPTIMISED)
+        self._by_size = {size: under(compiler_options=given) for size, given in _OPTIONS.items()}
         self._factorises: dict[int, bool] = {}
         update_wrapper(self, function)
 
     def __call__(self, *arguments: Any) -> Any:
         if is_traced() or jax.default_backend() != "cpu":
             return self.plain(*arguments)
-        compiled, collecting = self._by_size[_SMALL.get()], gc.isenabled()
+        compiled, collecting = self._by_size[_SIZE.get()], gc.isenabled()
         # Tracing makes so many objects that the collector would go through the whole heap.
         gc.disable()
         try:
