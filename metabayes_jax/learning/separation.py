@@ -57,9 +57,9 @@ def link_contrasts(program: Program, rows: Rows, z: Any, phi: Any) -> np.ndarray
     gram = total(slopes.T @ slopes)
     ridge = np.diag(np.where(np.diag(gram) > 0, _RIDGE * np.diag(gram), 1))
     factor = np.linalg.cholesky(gram + ridge)
-    orthonormal = solve_triangular(factor, slopes.T, lower=True)
+    squares = solve_triangular(factor, slopes.T, lower=True, check_finite=False) ** 2
     written = np.append(np.arange(len(z)) >= len(z) - program.kept_size, program.has_written_prior)
-    return (np.sqrt(total((orthonormal**4).sum(axis=1))) * ~written)[:, None] * factor.T
+    return (np.sqrt(total(np.vecdot(squares, squares))) * ~written)[:, None] * factor.T
 
 
 @jit(0)

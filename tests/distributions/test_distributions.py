@@ -1,6 +1,7 @@
 """Every NumPyro distribution as a target, against its own samples; and counts against SciPy."""
 
 import inspect
+import re
 from dataclasses import dataclass
 
 import jax
@@ -198,6 +199,8 @@ REFUSED = {
 }
 # From fit to prediction, each takes seconds to compile. These take different paths through it.
 QUICK = {"FoldedDistribution", "MultivariateNormal", "OrderedLogistic", "Pareto"}
+# NumPyro's samplers for these are slow to compile, and none of them has a formula of ours.
+SLOW = re.compile("Sine|Hurdle|Truncated.*Gamma|Wishart|LKJ|CAR|Circulant|Gaussian|Euler|Asym|Dag")
 ATOMS, X = np.array([0.9, 1.2]), np.array([0.0, 0.3])
 
 
@@ -253,7 +256,9 @@ def skip_if_absent(name):
 
 
 @pytest.mark.filterwarnings("ignore:Out-of-support")  # of one component of a mixture
-@pytest.mark.parametrize("name", LAWS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(k, marks=pytest.mark.slow if SLOW.search(k) else []) for k in LAWS]
+)
 def test_each_distribution_agrees_with_its_own_samples(name):
     """All that a prediction asks of a distribution: its density, draws, moments and CDF."""
     skip_if_absent(name)

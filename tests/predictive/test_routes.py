@@ -34,7 +34,7 @@ def long_tails(x, y=None):
         (shared_slope, mb.Conjugate()),
         (shared_slope, mb.Laplace()),
         (shared_slope, mb.Grid(points=101)),
-        (long_tails, mb.Laplace(steps=0)),
+        pytest.param(long_tails, mb.Laplace(steps=0), marks=pytest.mark.slow),
         pytest.param(shared_slope, mb.Variational(), marks=pytest.mark.slow),
         pytest.param(shared_slope, mb.Conjugate(components=2), marks=pytest.mark.slow),
         pytest.param(long_tails, mb.Variational(steps=0), marks=pytest.mark.slow),

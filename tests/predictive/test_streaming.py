@@ -56,7 +56,9 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", ["task noise", "shared terms", pytest.param("curves", marks=pytest.mark.slow)]
+)
 def test_rows_in_any_batches_and_order_give_the_posterior_of_all(name):
     prior, rows = prior_of(name), table(2, 130, 1)
     place = rows.groupby("task").cumcount()

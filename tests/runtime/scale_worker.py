@@ -1,7 +1,7 @@
 """Small fits that the scale tests repeat on other devices, in other processes, and after a kill.
 
 python tests/runtime/scale_worker.py FOLDER devices
-python tests/runtime/scale_worker.py FOLDER process INDEX PORT
+python tests/runtime/scale_worker.py FOLDER process INDEX PORT NAME,NAME
 python tests/runtime/scale_worker.py FOLDER killed
 """
 
@@ -99,7 +99,7 @@ def interrupt(name, frame, checkpoint):
         raise AssertionError(f"{name} ended before its second checkpoint")
 
 
-def main(folder, role, index="0", port=None):
+def main(folder, role, index="0", port=None, names="Grid,Conjugate,Variational,MAML,Curves"):
     frame, checkpoint, results = table(), Path(folder, "checkpoint"), {}
     if role == "killed":
         with stopping(lambda: os.kill(os.getpid(), signal.SIGKILL)):
@@ -115,13 +115,15 @@ def main(folder, role, index="0", port=None):
             coordinator_bind_address=address,
         )
         frame = frame[(frame["task"] >= FIRST_PROCESS) == int(index)]
-    for name in SPREAD:
+    for name in names.split(","):
+        if name == "Curves":
+            results[name] = predictions(fit(name, frame))
+            continue
         interrupt(name, frame, checkpoint)
         prior = fit(name, frame, checkpoint=checkpoint)
         results[name] = answer(prior)
         if name == "Conjugate":
             results["predictions"], results["streamed"] = predictions(prior), streamed(prior)
-    results["Curves"] = predictions(fit("Curves", frame))
     np.savez(Path(folder, f"{index}.npz"), devices=jax.device_count(), **results)
 
 

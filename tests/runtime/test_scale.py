@@ -75,16 +75,6 @@ def four_devices(tmp_path_factory):
     return dict(np.load(folder / "0.npz"))
 
 
-@pytest.fixture(scope="module")
-def two_processes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("processes")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    assert run_workers(folder, f"process 0 {port}", f"process 1 {port}") == [0, 0]
-    return [dict(np.load(folder / f"{index}.npz")) for index in range(2)]
-
-
 def assert_one_device_answer(name, results):
     prior, close = unbroken(name)[0], {"rtol": TOLERANCE[name], "atol": TOLERANCE[name]}
     answer = worker.predictions if name == "Curves" else worker.answer
@@ -101,11 +91,18 @@ def test_four_devices_give_the_one_device_answer(name, four_devices):
     assert_one_device_answer(name, four_devices)
 
 
-@pytest.mark.parametrize("name", [*worker.SPREAD, "Curves"])
-def test_two_processes_give_the_one_device_answer(name, two_processes):
-    for results in two_processes:
+@pytest.mark.parametrize(
+    "names", ["Grid,Conjugate,MAML", pytest.param("Variational,Curves", marks=pytest.mark.slow)]
+)
+def test_two_processes_give_the_one_device_answer(names, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    assert run_workers(tmp_path, *(f"process {i} {port} {names}" for i in range(2))) == [0, 0]
+    for results in (np.load(tmp_path / f"{i}.npz") for i in range(2)):
         assert results["devices"] == 2
-        assert_one_device_answer(name, results)
+        for name in names.split(","):
+            assert_one_device_answer(name, results)
 
 
 @pytest.mark.parametrize("name", worker.CASES)

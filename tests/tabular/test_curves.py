@@ -233,7 +233,7 @@ def test_a_season_is_carried_forward_and_a_feature_is_nonlinear():
     "family",
     [
         "poisson",
-        "bernoulli",
+        pytest.param("bernoulli", marks=pytest.mark.slow),
         pytest.param("student_t", marks=pytest.mark.slow),
         pytest.param("negative_binomial", marks=pytest.mark.slow),
     ],
