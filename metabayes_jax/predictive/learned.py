@@ -53,10 +53,13 @@ class Learned:
         with precision(self.method.precision), self.program.watched():
             yield
 
-    def effort(self, rows: int, *, quantiles: bool = False) -> AbstractContextManager[None]:
-        """For compiling work on so many rows. Many small calls add up to a large job."""
+    def effort(self, rows: int, *, loops: bool = False) -> AbstractContextManager[None]:
+        """For compiling work on so many rows. Many small calls add up to a larger job.
+
+        `loops` says that its time goes on series or continued fractions.
+        """
         small = rows <= SMALL_ROWS and self.method.runs_quickly(self.program)
-        large = quantiles and rows >= LARGE_ROWS
+        large = loops and rows >= LARGE_ROWS
         return effort(small=small and next(self._calls) < SMALL_CALLS, large=large)
 
     @cached_property

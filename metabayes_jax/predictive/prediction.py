@@ -34,7 +34,7 @@ from . import components
 from .learned import Learned
 from .mixture import DRAWS, Mixture, average_density
 from .query import ASKED, Query
-from .reduction import LEAST_TAIL, binned, is_normal, normal_quantiles
+from .reduction import LEAST_TAIL, NORMAL, binned, is_normal, normal_quantiles
 from .rows import map_rows, naming_site, query_rows, target_argument
 
 _ABOVE = "threshold of the row"  # passed among the columns, under a name no argument can have
@@ -84,13 +84,13 @@ def describe(
     many = len(query.table) > SMALL_ROWS
     # Without a target there is no density to find, but a few rows are not worth compiling again.
     scored = not many or (observed and bool(rows.seen[argument].any()))
-    sampled = learned.program.analysis.families.get(argument) not in COMMON
+    family = learned.program.analysis.families.get(argument)
     quick = many and bool(levels) and not (extreme or learned.program.series)
-    options, cost = (argument, scored, probabilities, request.seed), DRAWS * sampled
+    options, cost = (argument, scored, probabilities, request.seed), DRAWS * (family not in COMMON)
     if quick and _one_at_a_time(learned.row_cost):  # so that a call can take more tiles
         cost -= learned.row_cost * 3 // 4
     compiled, exact = partial(bound, quick, *options), partial(bound, False, *options)
-    with learned.effort(query.size, quantiles=quick):
+    with learned.effort(query.size, loops=quick and family not in NORMAL):
         given = learned, query, rows, argument, request.seed
         found = map_rows(compiled, *given, None, cost, extra, exact)
     seen, log_prob = rows.seen.get(argument, False), found.pop("log_prob", np.zeros(len(complete)))

@@ -24,6 +24,7 @@ from ..distributions import continuous, counts, each, first, plain
 from .mixture import Mixture
 from .search import invert
 
+NORMAL = dist.Normal, dist.LogNormal
 LEAST_TAIL = 0.005  # a quantile further out is of the mixture as it is
 _LONGEST_STEP = 0.015  # in SDs, from a quantile of the wider bins to that of the narrower
 _ROUNDING, _MOST_COUNT = 2e-5, 2**16  # of a count's CDF in float32, and where that holds
@@ -35,8 +36,7 @@ _HASTINGS = 0.2316419, (1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.
 
 
 def is_normal(mixture: Mixture) -> bool:
-    kind = type(first(mixture.components))
-    return kind in (dist.Normal, dist.LogNormal) and len(mixture.shape) == 1
+    return type(first(mixture.components)) in NORMAL and len(mixture.shape) == 1
 
 
 def normal_quantiles(mixture: Mixture, levels: Array) -> Float[Array, "level row"]:
@@ -48,10 +48,9 @@ def normal_quantiles(mixture: Mixture, levels: Array) -> Float[Array, "level row
     (loc, scale), weights = each(parts, mixture.components), jnp.exp(mixture.log_weights)
     shift, unit = loc[jnp.argmax(weights)], scale[jnp.argmax(weights)]
     weights, levels = weights.astype(jnp.float32), levels.astype(jnp.float32)[:, None]
-    mean, precision = (
-        jnp.where(weights > 0, x.astype(jnp.float32).T, 1)
-        for x in ((loc - shift) / unit, unit / scale)
-    )
+    # Stacked, they are transposed as they are computed, and not by a copy.
+    standard = jnp.stack([((loc - shift) / unit).T, (unit / scale).T]).astype(jnp.float32)
+    mean, precision = jnp.where(weights > 0, standard, 1)
 
     def evaluate(x: Array) -> tuple[Array, Array]:
         z = (x[..., None] - mean) * precision

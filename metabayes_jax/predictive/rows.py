@@ -104,7 +104,7 @@ def map_rows(
     rows = Rows(rows.columns | (extra or {}), rows.seen)
     result = map_tiles(compiled, query, rows, per_row)
     if exact and len(chosen := np.flatnonzero(result.pop("doubtful", False))):
-        with learned.effort(len(chosen), quantiles=True):
+        with learned.effort(len(chosen), loops=True):
             for name, values in map_tiles(exact, query, rows, per_row, chosen).items():
                 result[name][chosen] = values
     return result

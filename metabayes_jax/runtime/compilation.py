@@ -13,7 +13,7 @@ from jax.extend.core import find_top_trace
 
 SMALL_ROWS = 256  # on more, unoptimised code loses what its compilation saves
 SMALL_CALLS = 500  # and likewise in more calls
-LARGE_ROWS = 2**15  # from here, quantiles repay the slowest compilation
+LARGE_ROWS = 2**15  # from here, CDFs that are summed in a loop repay the slowest compilation
 _SIZE: ContextVar[str] = ContextVar("size", default="medium")
 _THREADED: ContextVar[bool] = ContextVar("threaded", default=False)
 # All threads share NumPyro's stack of handlers. For LAPACK, see `devices._start_backend`.
