@@ -115,7 +115,8 @@ LAWS = {
     "HurdleProbs": lambda a: d.HurdleProbs(d.Poisson(3 * a), 0.3),
     "Independent": lambda a: d.Laplace(pair(a)).to_event(1),
     "InverseGamma": lambda a: d.InverseGamma(8.0, a),
-    "InverseWishart": lambda a: d.InverseWishart(14 * a, COVARIANCE),
+    # With few degrees of freedom, the SD of N draws has a standard error of 3% to 6%.
+    "InverseWishart": lambda a: d.InverseWishart(40 * a, COVARIANCE),
     "InverseWishartCholesky": lambda a: d.InverseWishartCholesky(14 * a, COVARIANCE),
     "Kumaraswamy": lambda a: d.Kumaraswamy(a, 2.0),
     "LKJ": lambda a: d.LKJ(2, a),

@@ -15,6 +15,7 @@ def test_random_regret_is_the_mean_over_all_samples():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:For task 30, the rows conflict")  # twice the mean sales
 def test_suggested_rows_beat_random_ones():
     found = {goal: tasks.mean() for goal, tasks in replay.study("Cigar", 1).items()}
     assert found["learn"]["suggest"] < found["learn"]["random"]
