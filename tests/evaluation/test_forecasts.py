@@ -86,6 +86,7 @@ def test_the_split_is_random_without_a_time(curves):
     pd.testing.assert_frame_equal(*found)
 
 
+@pytest.mark.slow
 def test_the_figures_show_the_predictions(result, curves):
     prior, new = mb.fit(MODEL, curves(70), **ROLES), curves(2, seed=1)
     given, later = new[new["t"] < 6], new[new["t"] >= 6].drop(columns="kind")

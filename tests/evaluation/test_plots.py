@@ -81,7 +81,8 @@ def test_band_along_another_column_has_a_bar_for_each_row(data, posterior, x):
 
 
 @pytest.mark.parametrize(
-    ("model", "roles"), [(models.autoregression, {"time": "x"}), (models.line, {})]
+    ("model", "roles"),
+    [pytest.param(models.autoregression, {"time": "x"}, marks=pytest.mark.slow), (models.line, {})],
 )
 def test_curve_goes_along_consecutive_whole_numbers(data, model, roles):
     table = data.assign(x=data[ODD].astype(int))

@@ -53,6 +53,7 @@ def test_pharmacokinetics_finds_the_known_rates():
     assert means["volume"] == pytest.approx(np.exp(-3.23 + 2.45), rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_conversion_rate_under_its_written_prior_is_beta_binomial():
     rows = pd.DataFrame({"task": 0, "visits": [30, 20], "sales": [2, 1]})
     prior = mb.fit(models.conversion, rows, steps=0)

@@ -41,6 +41,7 @@ def test_a_stiff_point_is_given_up_on():
     np.testing.assert_allclose(found(jnp.array([1.0, 1e9]))[:, -1], [np.exp(-2), np.nan], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_repeated_doses_add_up_whether_given_or_queried():
     rows = pd.DataFrame({"task": 0, "time": [0, 2, 12, 12, 24, 30.0], "dose": [20, 0, 0, 4, 4, 0]})
     rows["concentration"] = [None, 18.0, 15.0, None, None, None]

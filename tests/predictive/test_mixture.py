@@ -24,7 +24,10 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(k, marks=pytest.mark.slow) if k == "beta-binomial" else k for k in FAMILIES],
+)
 def test_mixture_quantiles_are_true_ones(family):
     ours, theirs = FAMILIES[family]
     weights, levels = np.array([0.6, 0.39, 0.01]), np.array([0.001, 0.05, 0.5, 0.95, 0.999])

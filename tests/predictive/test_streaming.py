@@ -78,7 +78,7 @@ def test_rows_in_any_batches_and_order_give_the_posterior_of_all(name):
     assert_same(branch.update(batches[-1]), whole, future)  # it was left as it was
 
 
-@pytest.mark.parametrize("name", ["task noise", "curves"])
+@pytest.mark.parametrize("name", ["task noise", pytest.param("curves", marks=pytest.mark.slow)])
 def test_a_growing_task_compiles_nothing_and_reads_only_its_new_rows(name):
     prior, rows = prior_of(name), table(1, 1100, 2)
     posterior = prior.adapt(rows[:3]).update(rows[3:4]).update(rows[4:70])

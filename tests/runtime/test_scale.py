@@ -91,9 +91,8 @@ def test_four_devices_give_the_one_device_answer(name, four_devices):
     assert_one_device_answer(name, four_devices)
 
 
-@pytest.mark.parametrize(
-    "names", ["Grid,Conjugate,MAML", pytest.param("Variational,Curves", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("names", ["Grid,Conjugate,MAML", "Variational,Curves"])
+@pytest.mark.slow
 def test_two_processes_give_the_one_device_answer(names, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -176,7 +175,7 @@ def test_the_quantiles_of_reduced_mixtures_lower_for_cuda_and_tpu(family):
     assert_lowers(jax.jit(quantiles), (np.ones((256, 3)),), {})
 
 
-@pytest.mark.parametrize("name", [*worker.CASES, "Curves"])
+@pytest.mark.parametrize("name", [*worker.CASES, pytest.param("Curves", marks=pytest.mark.slow)])
 def test_the_compiled_steps_lower_for_cuda_and_tpu(name):
     calls = unbroken(name)[1]
     assert len(calls) >= 3

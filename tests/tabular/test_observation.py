@@ -55,7 +55,7 @@ def test_bcg_with_latitude_against_metafor(bcg):
     [
         ({}, EXACT, {}, 1e-4),
         ({}, None, {}, 0.03),
-        ({"family": "poisson"}, LAPLACE, {}, 1e-4),
+        pytest.param({"family": "poisson"}, LAPLACE, {}, 1e-4, marks=pytest.mark.slow),
         pytest.param({"family": "poisson"}, LAPLACE, {"time": "x"}, 0.01, marks=pytest.mark.slow),
     ],
 )
