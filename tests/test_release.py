@@ -16,22 +16,33 @@ import metabayes_jax as mb
 from metabayes_jax.storage.files import VERSION
 
 VERSIONS = sorted(Path(record.__file__).parent.glob("v*"))
-PREDICTIONS = {folder.name: record.recorded(folder) for folder in VERSIONS}
-INTERFACE = json.loads((VERSIONS[0] / "interface.json").read_text())
+PREDICTIONS = {folder.name: record.expected(folder) for folder in VERSIONS}
+INTERFACES = {v.name: json.loads((v / "interface.json").read_text()) for v in VERSIONS}
+# Each of these compiles for several seconds, so all but two are among the long tests.
+LONG = {f"curves_{name}" for name in record.CURVES} - {"curves_seasons", "curves_poisson"}
+FILES = [
+    pytest.param(
+        folder / name, id=f"{folder.name}-{name}", marks=[pytest.mark.slow] * (name in LONG)
+    )
+    for folder in VERSIONS
+    for name in PREDICTIONS[folder.name]
+]
 
 
 @pytest.fixture(scope="module")
-def replayed():
-    """From a process that has fitted nothing."""
-    command = [sys.executable, record.__file__, "replay", *VERSIONS]
+def replayed(request):
+    """The cases that are selected, from a process that has fitted nothing."""
+    chosen = (test for test in request.session.items if "replayed" in test.fixturenames)
+    cases = [test.callspec.params["case"] for test in chosen]
+    command = [sys.executable, record.__file__, "replay", *cases]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
-@pytest.mark.parametrize(("version", "name"), [(v, k) for v in PREDICTIONS for k in PREDICTIONS[v]])
-def test_a_saved_file_gives_its_predictions_again(replayed, version, name):
-    single = getattr(record.CASES[name][1], "precision", None) == "float32"
-    for kind, expected in PREDICTIONS[version][name].items():
-        found = pd.DataFrame(replayed[version][name][kind])[list(expected)]
+@pytest.mark.parametrize("case", FILES)
+def test_a_saved_file_gives_its_predictions_again(replayed, case):
+    single = getattr(record.CASES[case.name][1], "precision", None) == "float32"
+    for kind, expected in PREDICTIONS[case.parent.name][case.name].items():
+        found = pd.DataFrame(replayed[str(case)][kind])[list(expected)]
         tolerance = 1e-4 if single else 1e-6
         pd.testing.assert_frame_equal(found, pd.DataFrame(expected), rtol=tolerance, atol=tolerance)
 
@@ -49,15 +60,17 @@ def test_a_method_written_for_the_first_release_fits_the_same():
 
 
 def test_every_released_method_and_family_has_a_saved_file():
-    released = {name.rpartition(".")[2] for name in INTERFACE if "steps" in str(INTERFACE[name])}
+    interface, cases = INTERFACES["v2"], record.CASES.values()
+    released = {name.rpartition(".")[2] for name in interface if "steps" in str(interface[name])}
     methods = {name for name in released if name[0].isupper()} - {"Method"}
-    assert len(methods) == 18
-    assert methods <= {type(method).__name__ for _, method in record.CASES.values()}
-    families = {getattr(model, "family", None) for model, _ in record.CASES.values()}
-    assert len(families - {None}) == 7
+    assert len(methods) == 19
+    assert methods <= {type(method).__name__ for _, method in cases} | {"GaussianProcess"}
+    assert {*PREDICTIONS["v1"], *PREDICTIONS["v2"]} == {*record.CASES}
+    assert len({model.family for model, _ in cases if isinstance(model, mb.Curves)}) == 12
 
 
-def test_released_calls_keep_their_meaning():
+@pytest.mark.parametrize("version", INTERFACES)
+def test_released_calls_keep_their_meaning(version):
     """Arguments keep their names, places and defaults, and any new one is optional."""
     today = record.interface()
     # The default of `split` is "random" without a time, as tests/evaluation checks.
@@ -66,7 +79,7 @@ def test_released_calls_keep_their_meaning():
         ("metabayes evaluate", "--split", "random"),
     ):
         today[name].append([split, "KEYWORD_ONLY", default])
-    for name, released in INTERFACE.items():
+    for name, released in INTERFACES[version].items():
         assert [p for p in released if p not in today[name]] == [], name
         assert [p for p in today[name] if p not in released and p[2] is None] == [], name
         old, new = ([p for p in ps if "POSITIONAL" in p[1]] for ps in (released, today[name]))

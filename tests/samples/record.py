@@ -1,7 +1,8 @@
 """Record what a release saves, predicts and exports, or replay the record with today's code.
 
-    python tests/samples/record.py write FOLDER NAME...   with the release on the path
-    python tests/samples/record.py replay FOLDER...       prints today's results as JSON
+    python tests/samples/record.py write FOLDER NAME...       with the release on the path
+    python tests/samples/record.py replay FOLDER/NAME...      prints today's results as JSON
+    python tests/samples/record.py correct FOLDER/NAME WHY    where the release's were wrong
 
 A case is never written again: its files stand for those that users hold.
 """
@@ -141,7 +142,38 @@ CASES = {
     },
 }
 
-ROLES = {"curves": {"time": "day", "attributes": "region"}, "serial_counts": {"time": "x"}}
+# `Curves` with each family, as its target and other options.
+FAMILIES = {
+    "normal": ("y", {}),
+    "student_t": ("y", {}),
+    "lognormal": ("size", {}),
+    "gamma": ("size", {}),
+    "beta": ("share", {}),
+    "bernoulli": ("answer", {}),
+    "binomial": ("hits", {"trials": "tries"}),
+    "ordinal": ("rating", {}),
+    "poisson": ("count", {"offset": "exposure"}),
+    "negative_binomial": ("count", {}),
+    "zero_inflated_poisson": ("sparse", {}),
+    "zero_inflated_negative_binomial": ("sparse", {}),
+}
+CURVES = {
+    **{k: mb.Curves(target, family=k, **rest) for k, (target, rest) in FAMILIES.items()},
+    "seasons": mb.Curves("size", season=[7, 365.25], transform="log"),
+    "weights": mb.Curves("y", weights="weight"),
+    "censored_errors": mb.Curves("y", se="weight", censored="side"),
+    "features": mb.Curves("size", "x", shared="colour", transform=None),
+}
+CASES |= {f"curves_{name}": (model, None) for name, model in CURVES.items()}
+CASES["crossed"] = (mb.Regression("y", "x", groups="colour"), None)
+
+ROLES = {f"curves_{name}": {"time": "x"} for name in CURVES} | {
+    "curves": {"time": "day", "attributes": "region"},
+    "curves_seasons": {"time": "day"},
+    "curves_features": {"attributes": "region"},
+    "crossed": {"attributes": "region"},
+    "serial_counts": {"time": "x"},
+}
 
 
 def simulate():
@@ -178,6 +210,8 @@ def split():
     rows["region"] = np.array(["north", "south"])[pd.factorize(rows["shop"])[0] % 2]
     rows["rating"] = pd.cut(rows["y"], [-9, 0.5, 1.5, 9], labels=["low", "middle", "high"])
     rows["weight"], rows["side"] = rows["tries"] / 20, np.where(rows["y"] < 0, "left", "none")
+    rows["share"] = (rows["hits"] + 0.5) / (rows["tries"] + 1)
+    rows["sparse"] = rows["count"] * (rows["tries"] % 4 > 0)
     new = rows[96:].groupby("shop")
     return rows[:96], new.head(3), new.tail(2)
 
@@ -252,13 +286,24 @@ def recorded(folder):
     return json.loads(path.read_text()) if path.exists() else {}
 
 
+def expected(folder):
+    """The release's predictions, or those that have replaced a wrong one."""
+    paths = (folder / "corrected").glob("*.json")
+    return recorded(folder) | {p.stem: json.loads(p.read_text())["results"] for p in paths}
+
+
+def correct(case, why):
+    (folder := case.parent / "corrected").mkdir(exist_ok=True)
+    found = {"why": why, "results": results(case.parent, case.name)}
+    (folder / f"{case.name}.json").write_text(json.dumps(found) + "\n")
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore", mb.MetaBayesWarning)
     action, *arguments = sys.argv[1:]
     if action == "write":
         write(Path(arguments[0]), arguments[1:] or CASES)
+    elif action == "correct":
+        correct(Path(arguments[0]), arguments[1])
     else:
-        folders = map(Path, arguments)
-        print(
-            json.dumps({f.name: {name: results(f, name) for name in recorded(f)} for f in folders})
-        )
+        print(json.dumps({str(p): results(p.parent, p.name) for p in map(Path, arguments)}))
