@@ -32,7 +32,7 @@ from ..model.rules import require_fittable, warn_of_gaps
 from ..model.terms import Roles
 from ..predictive.learned import Learned
 from ..runtime.compilation import SMALL_ROWS, effort
-from ..runtime.devices import gather, is_joint, jointly, precision, total
+from ..runtime.devices import agreed, gather, is_joint, jointly, precision, total
 from .diagnosis import diagnose
 from .prior import Prior
 from .residuals import check_residuals
@@ -123,6 +123,7 @@ def fit(
             identity = _identity(program, method, training)
             training = replace(training, checkpoint=Path(checkpoint), identity=identity)
         state, info = method.fit(program, training)
+        state = agreed(state)
         if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(jax.device_get(state))):
             raise ModelError(
                 f"{type(method).__name__} failed: the prior that it found is undefined (NaN). "

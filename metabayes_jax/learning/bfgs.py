@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import ModelError
+from ..runtime.devices import agreed
 from ..runtime.loop import Advance, Control, Run, run
 
 _TRIES = 30
@@ -33,7 +34,7 @@ class Iterate(NamedTuple):
     @property
     def gain(self) -> float:
         """What a Newton step is expected to gain."""
-        return self.gradient @ self.inverse @ self.gradient / 2
+        return agreed(self.gradient @ self.inverse @ self.gradient / 2)
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class BFGS:
 
     def start(self, position: np.ndarray) -> Iterate:
         """An iterate with no Hessian yet, which an age of -1 marks."""
-        value, gradient = self.objective(position)
+        value, gradient = agreed(self.objective(position := agreed(position)))
         if not np.isfinite(value) or not np.isfinite(gradient).all():
             raise ModelError(
                 "The likelihood is zero or undefined where the fit starts. Check that the "
@@ -82,7 +83,7 @@ class BFGS:
         if found is None:
             return Advance(self.restart(at), at.value)
         s, y = found.position - at.position, at.gradient - found.gradient
-        if s @ y <= 0 or (at.age >= _REFRESH and not self.reuse_hessian):
+        if agreed(s @ y) <= 0 or (at.age >= _REFRESH and not self.reuse_hessian):
             return Advance(self.restart(found), found.value)
         hy = at.inverse @ y
         inverse = at.inverse + np.outer(s, s) * (s @ y + y @ hy) / (s @ y) ** 2
@@ -98,15 +99,15 @@ class BFGS:
 
     def _line_search(self, at: Iterate) -> Iterate | None:
         """Expand the step while the slope stays high, or backtrack by quadratic interpolation."""
-        direction = at.inverse @ at.gradient
+        direction = agreed(at.inverse @ at.gradient)
         limit = self.max_step * np.maximum(np.abs(at.position) / _LARGE, 1)
         longest = 1 / max(np.max(np.abs(direction) / limit), 1e-12)
-        length, slope, best = min(1.0, longest), at.gradient @ direction, None
+        length, slope, best = min(1.0, longest), agreed(at.gradient @ direction), None
         wolfe = 0.8 if self.reuse_hessian else 0.3  # the constant of the curvature condition
         for _ in range(_TRIES):
             position = at.position + length * direction
             value, gradient = self.objective(position)
-            gain, new_slope = value - (best or at).value, gradient @ direction
+            gain, new_slope = agreed((value - (best or at).value, gradient @ direction))
             within_error = not best and gain > -self.value_error and abs(new_slope) < 0.8 * slope
             if np.isfinite(new_slope) and (gain > 0 or within_error):
                 best = at._replace(position=position, value=value, gradient=gradient)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lstsq
 
-from ..runtime.devices import epsilon
+from ..runtime.devices import agreed, epsilon
 from ..runtime.loop import Advance, Control, Run, run
 from .bfgs import BFGS, Iterate, finite_differences
 from .marginal import MarginalLikelihood
@@ -57,7 +57,8 @@ class FisherScoring:
             proposal = self._propose(at, information, bfgs.tolerance / 3)
             if proposal.value < bfgs.tolerance:
                 return Advance(at._replace(inverse=0 * information), at.value, True)
-            moved = Iterate(proposal.position, *bfgs.objective(proposal.position), information, -1)
+            reached = agreed(bfgs.objective(proposal.position))
+            moved = Iterate(proposal.position, *reached, information, -1)
             gain = moved.value - at.value if np.isfinite(moved.gradient).all() else np.nan
             better, failed = moved if gain > 0 else at, not gain > proposal.value / 4
             if (failed and at.age <= -_FAILURES) or np.isnan(gain) or done >= _STEPS:

@@ -20,6 +20,7 @@ from ..model.sites import constrained
 from ..model.written import written_gaussian
 from ..runtime.compilation import jit
 from ..runtime.devices import span, total
+from ..runtime.optimisation import minimize
 from .bfgs import BFGS, Objective, definite_inverse
 from .hyperprior import PARAM_SCALE, Scaling, triangular_unit
 from .separation import link_contrasts, log_f, log_f_curvature, log_f_gradient
@@ -111,14 +112,12 @@ def _moved(phi: np.ndarray) -> int:
 
 
 def _lbfgs(objective: Objective, start: np.ndarray, unit: np.ndarray) -> _Mode:
-    from scipy.optimize import minimize  # slow to import
-
     def loss(u: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = objective(start + unit * u)
         return (-value, -unit * gradient) if np.isfinite(value + gradient.sum()) else (1e100, 0 * u)
 
     options = {"maxiter": 500, "ftol": 1e-12}
-    end = minimize(loss, 0 * start, jac=True, method="L-BFGS-B", options=options)
+    end = minimize(loss, 0 * start, options=options)
     return _Mode(-end.fun, start + unit * end.x, end.nit, end.success)
 
 

@@ -23,6 +23,7 @@ from ..priors.task_means import TaskMeans
 from ..runtime.compilation import jit
 from ..runtime.devices import epsilon, span, total
 from ..runtime.loop import Advance, Control, Run, run
+from ..runtime.optimisation import minimize
 from ..runtime.threads import in_parallel
 from .bfgs import definite_inverse
 from .empirical_bayes import UNCONVERGED
@@ -174,8 +175,6 @@ def _maximise(
     held: int = 0,
 ) -> Run:
     """The carry is `theta` and `phi`. The first `held` coordinates stay as they are."""
-    from scipy.optimize import minimize  # slow to import
-
     form, scales = objective.form, objective.setting.hyperprior.scales
     unit = np.ones(len(theta))
     unit[: len(scales)] = (scales**-2 + objective.rows / 200) ** -0.5
@@ -222,8 +221,6 @@ def _maximise(
         found = minimize(
             negative,
             (theta / unit)[held:],
-            jac=True,
-            method="L-BFGS-B",
             bounds=np.column_stack([-limit, limit]),
             callback=record,
             options=options,

@@ -4,13 +4,14 @@ Each process holds its own tasks and shards them over its own devices. Processes
 add up small results, or in a compiled loop over arrays that span them all.
 """
 
+import io
 import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,7 @@ from ..errors import ModelError
 from .blas import one_blas_thread
 from .compilation import is_traced
 
+Tree = TypeVar("Tree")
 _JOINT: ContextVar[bool] = ContextVar("joint", default=False)
 _LEAST_THREADS = 16  # an autoregression with gaps makes 12 concurrent calls
 
@@ -62,6 +64,30 @@ def total(tree: Any) -> Any:
     if not is_joint():
         return tree
     return jax.tree.map(lambda leaf: leaf.sum(axis=0).astype(leaf.dtype), gather(tree))
+
+
+def agreed(tree: Tree) -> Tree:
+    """The first process's values of the numbers in `tree`, whose shapes all processes share.
+
+    Hosts may round differently. Whatever decides how often they meet must pass through this, or
+    come straight from `total`.
+    """
+    if not is_joint():
+        return tree
+    leaves, structure = jax.tree.flatten(tree)
+    own = {i: np.asarray(leaf) for i, leaf in enumerate(leaves) if _is_local_number(leaf)}
+    content = b"".join(array.tobytes() for array in own.values())
+    first = io.BytesIO(gather(np.frombuffer(content, np.uint8))[0].tobytes() if content else b"")
+    for i, array in own.items():
+        found = np.frombuffer(first.read(array.nbytes), array.dtype).reshape(array.shape).copy()
+        leaves[i] = type(leaves[i])(found) if np.isscalar(leaves[i]) else found
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _is_local_number(leaf: object) -> bool:
+    if isinstance(leaf, jax.Array):
+        return leaf.is_fully_addressable and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return isinstance(leaf, np.ndarray | np.number | np.bool_ | int | float)
 
 
 def mean_and_sd(values: np.ndarray) -> tuple[float, float]:

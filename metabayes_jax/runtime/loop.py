@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from ..errors import DataError, ModelError
-from .devices import gather, is_joint
+from .devices import agreed, gather, is_joint
 from .files import write_atomically
 from .progress import tracking
 
@@ -52,6 +52,7 @@ def run(
     """Call `advance(carry, steps done, steps left)` until it converges or the steps run out.
 
     `advance` must depend on its arguments alone, so that a resumed fit repeats an unbroken one.
+    After each call, all processes take the first one's result.
     """
     traces, converged = [np.zeros(0)], False
     if control.checkpoint is not None and _can_resume(control.checkpoint):
@@ -61,14 +62,16 @@ def run(
     with tracking("Fitting", steps, control.progress) as show:
         while done < steps and not converged:
             carry, objective, converged = advance(carry, done, steps - done)
-            traces.append(np.atleast_1d(np.asarray(objective, float)))
+            objective = np.atleast_1d(np.asarray(objective, float))
+            carry, objective, converged = agreed((carry, objective, bool(converged)))
+            traces.append(objective)
             if not np.isfinite(traces[-1]).all():
                 step = done + np.argmin(np.isfinite(traces[-1])) + 1
                 raise ModelError(
                     f"The objective is not finite at step {step}. Check the model's initial "
                     "values and the scale of the data, or lower the learning rate."
                 )
-            done, converged, now = done + len(traces[-1]), bool(converged), time.monotonic()
+            done, now = done + len(objective), time.monotonic()
             show(done)
             if control.checkpoint and gather(now - saved >= CHECKPOINT_SECONDS)[0]:
                 _save(control, Run(carry, np.concatenate(traces), converged))

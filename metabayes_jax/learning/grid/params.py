@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.optimize
 from jax import Array
 from jax.scipy.special import logsumexp
 
@@ -18,6 +17,7 @@ from ...model.program import Program, Values
 from ...priors.grid_points import latents_at
 from ...runtime.compilation import jit
 from ...runtime.devices import total
+from ...runtime.optimisation import minimize
 from .table import LikelihoodTable
 
 _DRAWS = (32, 256)  # the least and most points that stand for a posterior
@@ -83,9 +83,7 @@ def _maximise(
         scale *= max(0.3 / scale.max(), 1.0)
         for _ in range(4):  # L-BFGS stops at an infinite loss, so retry with shorter steps
             options = {"maxiter": 15, "ftol": 1e-7, "gtol": 1e-7}
-            found = scipy.optimize.minimize(
-                loss, 0 * start, (scale,), "L-BFGS-B", jac=True, options=options
-            )
+            found = minimize(partial(loss, scale=scale), 0 * start, options=options)
             if found.fun < 0:
                 return start + scale * found.x, -found.fun
             scale /= 30
