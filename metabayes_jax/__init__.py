@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .errors import DataError, MetaBayesWarning, ModelError
+from .runtime import forks as _forks
 
 if TYPE_CHECKING:
     from . import baselines, kernels, plots
@@ -64,6 +65,7 @@ _HOMES = {
     "fit": "api.fitting",
     "load": "api.prior",
 }
+_forks.watch()
 
 
 def __getattr__(name: str) -> Any:

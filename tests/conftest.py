@@ -15,7 +15,7 @@ if version("jaxlib").startswith("0.10."):  # later releases refuse the flag
     FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join(FLAGS)
 os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
-# Each worker has one core. One thread also cannot deadlock (docs/scale.md, "Threads").
+# Each worker has one core.
 os.environ["OPENBLAS_NUM_THREADS"] = os.environ["PJRT_NPROC"] = "1"
 gc.set_threshold(100_000)
 

@@ -33,6 +33,7 @@ from ..model.terms import Roles
 from ..predictive.learned import Learned
 from ..runtime.compilation import SMALL_ROWS, effort
 from ..runtime.devices import agreed, gather, is_joint, jointly, precision, total
+from ..runtime.progress import logging_progress
 from .diagnosis import diagnose
 from .prior import Prior
 from .residuals import check_residuals
@@ -56,6 +57,7 @@ def fit(
     progress: bool | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     check: bool = True,
+    joint: bool | None = None,
 ) -> Prior:
     """Learn a prior from many tasks.
 
@@ -73,6 +75,8 @@ def fit(
         progress: False keeps a long fit from showing how far it has come.
         checkpoint: A file that a long fit keeps its progress in, resumes from, and removes.
         check: Whether to test the residuals, and warn if the model is wrong for the data.
+        joint: With several JAX processes, False fits in this one alone. By default all fit
+            together, and must call `fit` within a minute of each other; True waits without limit.
     """
     started, task = perf_counter(), task_columns(task)
     if method is not None and not isinstance(method, Method):
@@ -89,7 +93,8 @@ def fit(
         raise DataError("Say which column tells the tasks apart, with task=.")
     with ExitStack() as stack:
         stack.enter_context(precision("float64" if method is None else method.precision))
-        stack.enter_context(jointly())
+        stack.enter_context(logging_progress("Fitting", progress in (None, True)))
+        stack.enter_context(jointly(joint))
         table = Table.of(data if sampler is None else _sample_tasks(sampler, seed), task)
         roles = Roles.of(time, attributes, task, shared)
         bound = as_model(model).bind_roles(table, columns, roles)

@@ -128,7 +128,7 @@ def evaluate(
 
     scorer = Scorer(table, times if split == "first" else None, shots, queries, level, target, seed)
     results: dict[Hashable, list[Scored]] = {label: [] for label in compared}
-    options = {"task": task, "columns": columns, "seed": seed, "progress": False}
+    options = {"task": task, "columns": columns, "seed": seed, "progress": False, "joint": False}
     fitters = (Fitter(training(kept), table, steps, roles, **options) for kept, _ in cuts)
     work = ((f, cut, label) for f, (_, cut) in zip(fitters, cuts) for label in list(results))
     with tracking("Evaluating", len(cuts) * len(compared), progress in (None, True)) as show:

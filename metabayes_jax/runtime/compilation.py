@@ -3,7 +3,7 @@
 import gc
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial, update_wrapper, wraps
 from typing import Any
@@ -11,21 +11,19 @@ from typing import Any
 import jax
 from jax.extend.core import find_top_trace
 
+Options = dict[str, str | int]
 SMALL_ROWS = 256  # on more, unoptimised code loses what its compilation saves
 SMALL_CALLS = 500  # and likewise in more calls
 LARGE_ROWS = 2**15  # from here, CDFs that are summed in a loop repay the slowest compilation
 _SIZE: ContextVar[str] = ContextVar("size", default="medium")
-_THREADED: ContextVar[bool] = ContextVar("threaded", default=False)
-# All threads share NumPyro's stack of handlers. For LAPACK, see `devices._start_backend`.
-_TRACING, _LAPACK = threading.RLock(), threading.RLock()
+_TRACING = threading.RLock()  # all threads share NumPyro's stack of handlers
 
 # For a CPU. On arrays that fit in the cache, splitting an operation between threads gains nothing,
 # and YNNPACK's reductions are slower than XLA's own. The older code generator takes half as long,
-# but does not vectorise a loop that updates an array in place. XLA refuses an option that it has
-# dropped, so those two are for releases known to have them.
-_ALWAYS: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-_ALWAYS |= {"xla_cpu_experimental_ynn_fusion_type": ""} if jax.__version_info__ < (0, 13) else {}
-_OLDER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+# but does not vectorise a loop that updates an array in place.
+_ALWAYS: Options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_ALWAYS |= {"xla_cpu_experimental_ynn_fusion_type": ""}
+_OLDER: Options = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 _OPTIMISED = _ALWAYS | {"xla_cpu_prefer_vector_width": 512}
 _UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
 _OPTIONS = {
@@ -35,23 +33,29 @@ _OPTIONS = {
 }
 
 
-def effort(*, small: bool, large: bool = False) -> AbstractContextManager[None]:
-    """Inside, functions are compiled for a job of this size: a small one's without optimising."""
-    return _setting(_SIZE, "small" if small else "large" if large else "medium")
+@cache
+def _accepted(size: str) -> Options:
+    """Less any option that this release of XLA has dropped, and so refuses."""
 
+    def accepts(options: Options) -> bool:
+        try:
+            jax.jit(lambda: 0, compiler_options=options).lower().compile()
+        except jax.errors.JaxRuntimeError:
+            return False
+        return True
 
-def sharing_threads() -> AbstractContextManager[None]:
-    """Inside, other threads may be running compiled code too."""
-    return _setting(_THREADED, True)
+    wanted = _OPTIONS[size]
+    return wanted if accepts(wanted) else {k: v for k, v in wanted.items() if accepts({k: v})}
 
 
 @contextmanager
-def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
+def effort(*, small: bool, large: bool = False) -> Iterator[None]:
+    """Inside, functions are compiled for a job of this size: a small one's without optimising."""
+    token = _SIZE.set("small" if small else "large" if large else "medium")
     try:
         yield
     finally:
-        variable.reset(token)
+        _SIZE.reset(token)
 
 
 class Jitted:
@@ -64,30 +68,21 @@ class Jitted:
                 return function(*arguments)
 
         under = partial(jax.jit, locked, static_argnums=static)
-        self.plain, self._static = under(), static
-        self._by_size = {size: under(compiler_options=given) for size, given in _OPTIONS.items()}
-        self._factorises: dict[int, bool] = {}
+        self.plain = under()
+        self._sized = cache(lambda size: under(compiler_options=_accepted(size)))
         update_wrapper(self, function)
 
     def __call__(self, *arguments: Any) -> Any:
         if is_traced() or jax.default_backend() != "cpu":
             return self.plain(*arguments)
-        compiled, collecting = self._by_size[_SIZE.get()], gc.isenabled()
+        compiled, collecting = self._sized(_SIZE.get()), gc.isenabled()
         # Tracing makes so many objects that the collector would go through the whole heap.
         gc.disable()
         try:
-            if _THREADED.get() and self._may_deadlock(compiled, arguments):
-                with _LAPACK:
-                    return jax.block_until_ready(compiled(*arguments))
             return compiled(*arguments)
         finally:
             if collecting:
                 gc.enable()
-
-    def _may_deadlock(self, compiled: Any, arguments: tuple[Any, ...]) -> bool:
-        if (key := hash(tuple(arguments[i] for i in self._static))) not in self._factorises:
-            self._factorises[key] = "@lapack" in compiled.lower(*arguments).as_text()
-        return self._factorises[key]
 
 
 def jit(*static: int) -> Callable[[Callable[..., Any]], Jitted]:

@@ -10,7 +10,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
 from typing import Any, TypeVar
 
 import jax
@@ -19,23 +18,46 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ..errors import ModelError
+from ..errors import DataError, ModelError
+from . import forks, rendezvous, workarounds
 from .blas import one_blas_thread
 from .compilation import is_traced
 
 Tree = TypeVar("Tree")
 _JOINT: ContextVar[bool] = ContextVar("joint", default=False)
-_LEAST_THREADS = 16  # an autoregression with gaps makes 12 concurrent calls
+
+
+class _PeerError(DataError):
+    """Another process has raised an error of its own."""
 
 
 @contextmanager
-def jointly() -> Iterator[None]:
-    """Mark work that all processes do together. Adapting and predicting stay local."""
-    token = _JOINT.set(jax.process_count() > 1)
+def jointly(joint: bool | None = True) -> Iterator[None]:
+    """Mark work that all processes do together. Adapting and predicting stay local.
+
+    With None it is refused unless they all arrive soon. An error in one is raised in all.
+    """
+    token = _JOINT.set(joint is not False and jax.process_count() > 1)
     try:
-        yield
+        if is_joint() and joint is None:
+            rendezvous.wait_for_all()
+        try:
+            yield
+        except (DataError, ModelError) as error:
+            if not isinstance(error, _PeerError):
+                _report(failed=True)
+            raise
+        _report(failed=False)
     finally:
         _JOINT.reset(token)
+
+
+def _report(*, failed: bool) -> None:
+    """Every exchange starts with this, so that none waits for a process that has failed."""
+    if is_joint():
+        failures = np.flatnonzero(multihost_utils.process_allgather(np.array(failed)))
+        if len(failures) and not failed:
+            raise _PeerError(f"The fit failed in process {failures[0]}. Its error gives the cause.")
 
 
 def is_joint() -> bool:
@@ -46,6 +68,7 @@ def gather(tree: Any) -> Any:
     """Each process's host arrays, stacked on a new first axis."""
     if not is_joint():
         return jax.tree.map(lambda leaf: np.asarray(leaf)[None], tree)
+    _report(failed=False)
     with jax.enable_x64(True):
         return multihost_utils.process_allgather(jax.tree.map(np.asarray, tree))
 
@@ -155,27 +178,14 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-@cache
-def _start_backend() -> None:
-    """In JAX 0.10, a batched LAPACK call on a CPU waits for other threads of the pool that it runs
-    in, so as many concurrent calls as threads are a deadlock. Spare threads prevent that.
-    """
-    affected = jax.__version_info__ < (0, 11) and 1 < cores() < _LEAST_THREADS
-    if affected and "PJRT_NPROC" not in os.environ:
-        os.environ["PJRT_NPROC"] = str(_LEAST_THREADS)
-        try:
-            jax.devices()
-        finally:
-            del os.environ["PJRT_NPROC"]
-
-
 @contextmanager
 def precision(name: str) -> Iterator[None]:
     """Compute in `float32` or `float64` without changing JAX's global settings.
 
     A TPU has no float64. Accelerators would round float32 products to fewer bits by default.
     """
-    _start_backend()
+    forks.require_own_threads()
+    workarounds.install()
     if is_traced():
         require_untraced(jax.device_put(0))
     double = name == "float64" and jax.default_backend() != "tpu"

@@ -13,7 +13,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from .compilation import sharing_threads
 from .devices import cores
 
 _MOST_THREADS = 8  # more would wait for the interpreter's lock
@@ -32,7 +31,7 @@ def in_parallel(fn: Callable[..., Any], *arguments: Iterable[Any]) -> Iterator[A
     double, products = jax.enable_x64.value, jax.default_matmul_precision.value
 
     def work(item: Any) -> Any:
-        with jax.enable_x64(double), jax.default_matmul_precision(products), sharing_threads():
+        with jax.enable_x64(double), jax.default_matmul_precision(products):
             return _on_host(fn(*item))
 
     with ThreadPoolExecutor(threads) as pool:

@@ -17,9 +17,10 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
+from jax.experimental import multihost_utils
 
 import metabayes_jax as mb
-from metabayes_jax.runtime import loop
+from metabayes_jax.runtime import loop, rendezvous
 
 TASKS, FIRST_PROCESS = 23, 9  # neither count divides by 2 or 4
 
@@ -99,6 +100,27 @@ def interrupt(name, frame, checkpoint):
         raise AssertionError(f"{name} ended before its second checkpoint")
 
 
+def alone(frame, index):
+    """The first process works by itself, then the second has bad rows, then both fit."""
+    model, results = mb.Regression("y"), {}
+    multihost_utils.sync_global_devices("started")
+    if not index:
+        try:
+            with mock.patch.object(rendezvous, "PATIENCE_SECONDS", 1):
+                mb.fit(model, frame)
+        except mb.ModelError as error:
+            results["refusal"] = str(error)
+        results["tasks alone"] = mb.fit(model, frame, joint=False).info["tasks"]
+        scores = mb.evaluate(model, frame, shots=1, folds=2, methods=["MetaBayes"])
+        results["tasks scored"] = scores.tasks[0]
+    multihost_utils.sync_global_devices("done alone")
+    try:
+        mb.fit(model, frame.assign(y=np.inf) if index else frame)
+    except mb.DataError as error:
+        results["error"] = str(error)
+    return results | {"tasks": mb.fit(model, frame).info["tasks"]}
+
+
 def main(folder, role, index="0", port=None, names="Grid,Conjugate,Variational,MAML,Curves"):
     frame, checkpoint, results = table(), Path(folder, "checkpoint"), {}
     if role == "killed":
@@ -116,6 +138,9 @@ def main(folder, role, index="0", port=None, names="Grid,Conjugate,Variational,M
         )
         frame = frame[(frame["task"] >= FIRST_PROCESS) == int(index)]
     for name in names.split(","):
+        if name == "alone":
+            results |= alone(frame, int(index))
+            continue
         if name == "Curves":
             results[name] = predictions(fit(name, frame))
             continue

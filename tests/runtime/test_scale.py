@@ -1,6 +1,7 @@
 """Several devices, several processes and a resumed fit all give the one-device answer."""
 
 import os
+import platform
 import signal
 import socket
 import subprocess
@@ -23,6 +24,7 @@ from metabayes_jax.runtime.compilation import Jitted
 
 # Sums are taken in another order. Adam magnifies that rounding, and MAML works in float32.
 TOLERANCE = {"Grid": 1e-9, "Conjugate": 1e-6, "Variational": 1e-3, "MAML": 1e-4, "Curves": 0.01}
+TOLERANCE["Laplace"] = 1e-5
 JITTED = type(jax.jit(abs))
 
 
@@ -60,7 +62,11 @@ def run_workers(folder, *roles):
         started = []
         for role in roles:
             command = [sys.executable, worker.__file__, folder, *role.split()]
-            process = subprocess.Popen(command, env=environment | {"JAX_PLATFORMS": "cpu"})
+            own = environment | {"JAX_PLATFORMS": "cpu"}
+            if role.startswith("process 1") and platform.machine() == "x86_64":
+                own["XLA_FLAGS"] += " --xla_cpu_max_isa=AVX"  # so that the two round differently
+                own["OPENBLAS_CORETYPE"] = "Nehalem"
+            process = subprocess.Popen(command, env=own)
             started.append(stack.enter_context(process))
             stack.callback(process.kill)
         return [process.wait(timeout=900) for process in started]
@@ -69,9 +75,7 @@ def run_workers(folder, *roles):
 @pytest.fixture(scope="module")
 def four_devices(tmp_path_factory):
     folder = tmp_path_factory.mktemp("devices")
-    # JAX gives each device a thread, and so one thread in all is no longer safe from deadlock.
-    with mock.patch.dict(os.environ, PJRT_NPROC="16"):
-        assert run_workers(folder, "devices") == [0]
+    assert run_workers(folder, "devices") == [0]
     return dict(np.load(folder / "0.npz"))
 
 
@@ -91,17 +95,31 @@ def test_four_devices_give_the_one_device_answer(name, four_devices):
     assert_one_device_answer(name, four_devices)
 
 
-@pytest.mark.parametrize("names", ["Grid,Conjugate,MAML", "Variational,Curves"])
-@pytest.mark.slow
-def test_two_processes_give_the_one_device_answer(names, tmp_path):
+def two_processes(folder, names):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    assert run_workers(tmp_path, *(f"process {i} {port} {names}" for i in range(2))) == [0, 0]
-    for results in (np.load(tmp_path / f"{i}.npz") for i in range(2)):
-        assert results["devices"] == 2
-        for name in names.split(","):
-            assert_one_device_answer(name, results)
+    assert run_workers(folder, *(f"process {i} {port} {names}" for i in range(2))) == [0, 0]
+    return [np.load(folder / f"{i}.npz") for i in range(2)]
+
+
+@pytest.mark.parametrize("names", ["Grid,Conjugate,MAML", "Variational,Laplace,Curves"])
+@pytest.mark.slow
+def test_two_processes_give_the_one_device_answer(names, tmp_path):
+    first, second = two_processes(tmp_path, names)
+    assert first["devices"] == 2
+    for name in names.split(","):
+        assert_one_device_answer(name, first)
+        np.testing.assert_allclose(second[name], first[name], rtol=1e-9 * (name == "Curves"))
+
+
+@pytest.mark.slow
+def test_one_process_of_two_works_alone_or_is_refused_and_its_error_reaches_both(tmp_path):
+    first, second = two_processes(tmp_path, "alone")
+    assert "joint=False" in str(first["refusal"])
+    assert first["tasks alone"] == first["tasks scored"] == worker.FIRST_PROCESS
+    assert "failed in process 1" in str(first["error"]) and "infinite" in str(second["error"])
+    assert first["tasks"] == second["tasks"] == worker.TASKS
 
 
 @pytest.mark.parametrize("name", worker.CASES)
@@ -140,13 +158,11 @@ def test_a_file_that_is_no_checkpoint_is_refused_and_kept(tmp_path):
 def assert_lowers(function, args, kwargs):
     """For CUDA in float64, and for TPU with no float64 anywhere."""
     args, kwargs = jax.device_get((args, kwargs))
-    for platform, double in (("cuda", True), ("tpu", False)):
+    for target, double in (("cuda", True), ("tpu", False)):
         with jax.enable_x64(double), jax.default_matmul_precision("highest"):
-            # JAX 0.10 remembers the precision in which it first saw a NumPy array.
-            fresh = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, args)
-            exported = jax.export.export(function, platforms=[platform])(*fresh, **kwargs)
+            exported = jax.export.export(function, platforms=[target])(*args, **kwargs)
         text = exported.mlir_module()
-        assert exported.platforms == (platform,) and "@lapack_" not in text
+        assert exported.platforms == (target,) and "@lapack_" not in text
         assert double or "f64>" not in text
 
 
