@@ -30,8 +30,9 @@ class Analysis(NamedTuple):
 
     Attributes:
         uses: For each (part, name), the (kind, name) of the inputs that it depends on. The parts
-            are a latent's `prior` and `bounds`, an observed site's `likelihood`, and a target's
-            `support`; the kinds are `site`, `column` and `key`.
+            are a latent's `prior` and `bounds`, an observed site's `likelihood`, a target's
+            `support` and a conditioned site's `condition`; the kinds are `site`, `column` and
+            `key`.
         families: The class of each target's distribution.
         supports: What each target's distribution allows, in words.
         discrete: The targets that are whole numbers, each with a probability of its own.
@@ -114,6 +115,8 @@ def _compute(
     for name, site in trace.items():
         if site["type"] == "deterministic":
             found["deterministic", name] = site["value"]
+        elif name in program.conditioned:
+            found["condition", name] = site["fn"].log_prob(site["value"])
         elif site["type"] == "param" and name in program.written_sites:
             found["constraint", name] = _bounds(program.written_sites[name].support, site["value"])
     fns = {argument: plain(trace[name]["fn"]) for argument, name in program.targets.items()}

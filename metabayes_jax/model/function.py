@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -23,6 +22,7 @@ from ..runtime.devices import gather, mean_and_sd, total
 from .program import Program, Traits
 from .protocol import Model, Raw, Schema
 from .terms import Roles
+from .wrappers import parameters_of
 
 _ATTRIBUTES = "attributes of the task"  # among the sources, under a name no argument can have
 _MAX_LEVELS = 128
@@ -82,7 +82,7 @@ class Arguments(Schema):
         columns: Mapping[str, Any] | None,
         roles: Roles = Roles(),  # noqa: B008
     ) -> Arguments:
-        parameters = inspect.signature(model).parameters.values()
+        parameters = parameters_of(model)
         named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
         mapping = {k: list(v) if isinstance(v, tuple) else v for k, v in (columns or {}).items()}
         if not any(p.kind is p.VAR_KEYWORD for p in parameters):

@@ -35,6 +35,7 @@ from .nested import non_centred
 from .sites import SURVEYED_ROWS, Site, is_factor, is_latent, observed_sites, survey, tracing
 from .solvers import through_solvers
 from .terms import Terms
+from .wrappers import Constants
 
 Values = dict[str, Any]
 _BLOCK = 1024  # rows per call when checking supports, so that one compilation serves any table
@@ -81,6 +82,7 @@ class Program:
         params: The `Site` of each `numpyro.param` that the likelihood uses.
         written_sites: The latents and all params, used or not.
         targets: The site that observes each target argument.
+        conditioned: The sites that the model itself conditions on a value.
         nested: The latents whose written prior depends on another latent or a shared site.
         kept: Those of them that keep it, and are non-centred. They come last in `z`.
         lagged: The targets that depend on earlier targets, or that later ones depend on.
@@ -97,7 +99,8 @@ class Program:
     ) -> None:
         self.model, self.traits = model, traits or Traits()
         self.arguments = {k: Argument(tuple(shape), k in whole) for k, shape in shapes.items()}
-        self.latents, params, self.targets = survey(model, self.example, self.traits.shared)
+        found = survey(model, self.example, self.traits.shared)
+        self.latents, params, self.targets, self.conditioned = found
         self.written_sites = self.latents | params
         self.analysis = analysis = analyse(self)
         sites = {part: analysis.sources(*part, "site") for part in analysis.uses}
@@ -156,6 +159,10 @@ class Program:
     @cached_property
     def gaussian_autoregression(self) -> bool:
         return bool(self.lagged) and series.is_gaussian_autoregression(self)
+
+    @cached_property
+    def can_impute(self) -> bool:
+        return series.can_impute(self)
 
     @property
     def terms(self) -> Terms:
@@ -216,7 +223,8 @@ class Program:
         if _UNCHECKED.get() is self:
             _UNCHECKED.set(None)
             self._require_unchanged()
-        model = handlers.substitute(handlers.seed(self.model, key), substitute_fn=choose)
+        model = handlers.seed(Constants(self.model, self.conditioned), key)
+        model = handlers.substitute(model, substitute_fn=choose)
         given = columns or self.example()
         with tracing():
             return handlers.trace(model).get_trace(
@@ -383,6 +391,8 @@ class Program:
             return self.log_densities(values, rows.columns, rows)
         if self.gaussian_autoregression:
             return series.marginal_log_densities(self, values, rows)
+        if not self.can_impute:
+            return series.log_densities_before_gaps(self, values, rows)
         return self.log_densities(values, series.imputed(self, values, rows), rows)
 
     def log_densities(self, values: Values, columns: dict[str, Any], at: Rows) -> Array:
@@ -398,7 +408,9 @@ class Program:
                 terms = series.joint_log_densities(corrected(fn), y, seen)
             else:
                 terms = censored_log_density(corrected(fn), y, seen, at.columns.get(CENSORED))
-            terms = terms if site["scale"] is None else terms * site["scale"]
+            if site["scale"] is not None:  # it has no axes for those that `to_event` sums
+                event = tuple(range(fn.event_dim - site["fn"].event_dim, 0))
+                terms *= jnp.expand_dims(jnp.asarray(site["scale"]), event)
             total += terms.reshape(len(seen), -1).sum(axis=1)
         return total * at.columns[WEIGHTS] if WEIGHTS in at.columns else total
 

@@ -12,7 +12,7 @@ from ..data.chunks import chunks
 from ..data.series import TIME, UNKNOWN
 from ..data.tasks import WEIGHTS, Ragged, Rows
 from ..distributions import corrected
-from ..errors import ModelError, count, warn
+from ..errors import DataError, ModelError, count, warn
 from ..runtime.compilation import jit
 from ..runtime.devices import epsilon
 from .program import Program, Values
@@ -45,6 +45,14 @@ def require_fittable(program: Program, learns_prior: bool) -> None:
                 f"The prior of {name!r} depends on the latent {min(parents)!r}, which this method "
                 "would lose. Laplace and Variational keep it, if no latent is discrete. steps=0 "
                 "keeps the whole prior as written."
+            )
+    for name in program.conditioned:
+        for parent in analysis.sources("condition", name, "site"):
+            raise ModelError(
+                f"Site {name!r} is observed once and not in each row, and its distribution "
+                f"depends on {parent!r}. That could be one observation in all, or one for each "
+                "task. Observe a whole column; or use handlers.substitute, which sets the value "
+                "and learns nothing from it."
             )
     for part, name in analysis.uses:
         if part in ("prior", "likelihood") and analysis.sources(part, name, "key"):
@@ -137,15 +145,30 @@ def warn_of_gaps(program: Program, tasks: Ragged) -> None:
             f"{tasks.ids[owner[skips.argmax()]]}, but the model does not read the time, so "
             "it takes each row as the next step. Add a row with no target for each step."
         )
-    last = np.zeros(len(tasks), int)
-    last[owner[rows.real]] = np.flatnonzero(rows.real)
-    gaps = rows.incomplete & (np.arange(len(owner)) < last[owner])
-    if program.lagged and not program.gaussian_autoregression and gaps.any():
+    require_imputable(program, tasks)
+    if program.lagged and not program.gaussian_autoregression and (gaps := _gaps(tasks)).any():
         warn(
             f"Later rows depend on {count(gaps.sum(), 'row')} with no target, first in task "
             f"{tasks.ids[owner[gaps.argmax()]]}. Each is filled in from the rows before it alone, "
             "which is approximate."
         )
+
+
+def require_imputable(program: Program, tasks: Ragged) -> None:
+    if program.lagged and (gaps := _gaps(tasks)).any() and not program.can_impute:
+        raise DataError(
+            f"Later rows depend on {count(gaps.sum(), 'row')} with no target, first in task "
+            f"{tasks.ids[tasks.owner[gaps.argmax()]]}. No mean can fill a gap, as the target has "
+            "none or the model takes only whole numbers for it. Drop those rows, or split the "
+            "task at each gap."
+        )
+
+
+def _gaps(tasks: Ragged) -> np.ndarray:
+    """The rows that lack a target, and come before one of their task that has it."""
+    owner, rows, last = tasks.owner, tasks.rows, np.zeros(len(tasks), int)
+    last[owner[rows.real]] = np.flatnonzero(rows.real)
+    return rows.incomplete & (np.arange(len(owner)) < last[owner])
 
 
 def _subject(site: str | None) -> str:

@@ -18,8 +18,7 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 
 from ..data.series import UNKNOWN
 from ..data.tasks import Rows
-from ..distributions import corrected, draw, moments
-from ..errors import DataError
+from ..distributions import CLASSES, corrected, draw, moments
 from .dependence import Dependence, propagate
 
 if TYPE_CHECKING:
@@ -83,20 +82,33 @@ def imputed(program: Program, values: Values, rows: Rows) -> dict[str, Any]:
     """The columns, with each `UNKNOWN` target at its mean given the rows before it."""
 
     def mean(fn: Any, target: str, _: Array) -> Array:
-        if (found := moments(fn)) is None or isinstance(fn, dist.CategoricalProbs):
-            raise DataError(
-                f"Later rows depend on {target!r}, which has gaps and no mean to fill them with. "
-                "Split the task at each gap."
-            )
+        if isinstance(fn, CLASSES) or (found := moments(fn)) is None:
+            raise TypeError(f"{target!r} has no mean")
         return found[0]
 
+    return _filled(program, values, rows, mean, as_floats=True)
+
+
+def can_impute(program: Program) -> bool:
+    """Whether the lagged targets have means, and the model takes those in their place."""
+
+    def attempt() -> dict[str, Any]:
+        unseen = jnp.zeros(len(next(iter((columns := program.example()).values()))), bool)
+        rows = Rows(columns | {UNKNOWN: unseen[:, None]}, dict.fromkeys(program.targets, unseen))
+        return imputed(program, program.placeholder(), rows)
+
     try:
-        return _filled(program, values, rows, mean, as_floats=True)
-    except TypeError as error:
-        raise DataError(
-            "Later rows depend on a target that has gaps, and the model takes only whole numbers "
-            "for it, so no mean can fill them. Split the task at each gap."
-        ) from error
+        jax.eval_shape(attempt)
+    except (TypeError, IndexError):
+        return False
+    return True
+
+
+def log_densities_before_gaps(program: Program, values: Values, rows: Rows) -> Array:
+    """For targets that cannot be imputed: a row that is seen after an `UNKNOWN` one is NaN."""
+    unknown = rows.columns[UNKNOWN].any(axis=1)
+    after_gap = rows.real & (jnp.cumsum(unknown) > unknown)
+    return jnp.where(after_gap, jnp.nan, program.log_densities(values, rows.columns, rows))
 
 
 def conditional(program: Program, values: Values, rows: Rows, target: str) -> dist.Normal:

@@ -16,6 +16,7 @@ from numpyro.distributions import biject_to, constraints
 
 from ..distributions import plain
 from ..errors import ModelError, suggestion
+from .wrappers import Constants
 
 # Two row counts that no model's own dimension is likely to share.
 SURVEYED_ROWS = (23, 29)
@@ -116,14 +117,29 @@ def tracing() -> Iterator[None]:
         yield
 
 
+class Survey(NamedTuple):
+    """A model's sites.
+
+    Attributes:
+        params: With the shared sites.
+        targets: The site of each target argument.
+        conditioned: The shape of each observed site whose value is part of the model.
+    """
+
+    latents: dict[str, Site]
+    params: dict[str, Site]
+    targets: dict[str, str]
+    conditioned: dict[str, tuple[int, ...]]
+
+
 def survey(
     model: Callable[..., Any], example: Callable[[int], dict[str, Any]], shared: Collection[str]
-) -> tuple[dict[str, Site], dict[str, Site], dict[str, str]]:
-    """The latents, the params with the `shared` sites, and the site of each target argument."""
-    (latents, params, targets), (others, other_params, _) = (
-        _survey(model, example, shared, n) for n in SURVEYED_ROWS
-    )
-    first, second = latents | params, others | other_params
+) -> Survey:
+    found, other = (_survey(model, example, shared, n) for n in SURVEYED_ROWS)
+    latents, params, targets, conditioned = found
+    for name, _ in conditioned.items() - other.conditioned.items():
+        raise _not_a_column(name)
+    first, second = latents | params, other.latents | other.params
     for name in first | second:
         if name not in first or name not in second or first[name].shapes != second[name].shapes:
             raise ModelError(
@@ -138,13 +154,11 @@ def survey(
         )
     if not targets:
         raise ModelError("The model observes nothing. Pass a column to numpyro.sample as obs=.")
-    return latents, params, targets
+    return found
 
 
-def _survey(
-    model: Any, example: Any, shared: Collection[str], n: int
-) -> tuple[dict[str, Site], dict[str, Site], Any]:
-    latents, params, targets = {}, {}, {}
+def _survey(model: Any, example: Any, shared: Collection[str], n: int) -> Survey:
+    latents, params, targets, conditioned = found = Survey({}, {}, {}, {})
 
     def run(columns: dict[str, Any]) -> None:
         trace = _feasible_trace(model, columns)
@@ -158,6 +172,9 @@ def _survey(
             elif is_latent(site):
                 latents[name] = _latent(site)
         for name, site in observed_sites(trace).items():
+            if not is_factor(site) and n not in jnp.shape(site["value"]):
+                conditioned[name] = jnp.shape(site["value"])
+                continue
             matches = [k for k, column in columns.items() if column is site["value"]]
             if not matches and "_control_flow_done" in site:
                 matches = _scanned_columns(model, columns, name)
@@ -175,11 +192,11 @@ def _survey(
         ) from error
     except Exception as error:
         raise ModelError(f"The model failed on a task of {n} rows: {headline(error)}") from error
-    return latents, params, targets
+    return found
 
 
 def _feasible_trace(model: Any, columns: dict[str, Any]) -> Any:
-    seeded = handlers.substitute(handlers.seed(model, 0), substitute_fn=_feasible)
+    seeded = handlers.substitute(handlers.seed(Constants(model), 0), substitute_fn=_feasible)
     with tracing():
         return handlers.trace(seeded).get_trace(**columns)
 
@@ -262,13 +279,17 @@ def _check_observed(site: Any, n: int, is_target: bool) -> None:
             f"{named[1]} broadcast to {named[2]} for n rows. Give both the same shape."
         )
     if not is_target:
-        raise ModelError(
-            f"Site {name!r} must observe a column of its own, unchanged: obs=<argument>. "
-            "Transform the column beforehand, or use a distribution such as LogNormal. For a lag, "
-            "observe all of y, and take its past as jnp.pad(y, (1, 0))[:-1]."
-        )
+        raise _not_a_column(name)
     if is_joint(site) and not (type(fn) in _JOINT and len(shape) == 1):
         raise ModelError(
             f"Site {name!r} treats all rows as one {type(fn).__name__} event, which only a "
             "MultivariateNormal may be. Give each row's distribution, given the earlier targets."
         )
+
+
+def _not_a_column(site: str) -> ModelError:
+    return ModelError(
+        f"Site {site!r} must observe a column of its own, unchanged: obs=<argument>. "
+        "Transform the column beforehand, or use a distribution such as LogNormal. For a lag, "
+        "observe all of y, and take its past as jnp.pad(y, (1, 0))[:-1]."
+    )

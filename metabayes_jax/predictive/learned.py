@@ -30,6 +30,7 @@ from ..kernels.axes import take
 from ..methods.base import Method, State, shared_params
 from ..model.program import Program, Values
 from ..model.protocol import Schema
+from ..model.rules import require_imputable
 from ..priors.gaussian import WrittenPrior
 from ..runtime.compilation import LARGE_ROWS, SMALL_CALLS, SMALL_ROWS, effort, jit
 from ..runtime.devices import precision
@@ -123,6 +124,7 @@ class Learned:
 
     def adapt(self, tasks: Ragged) -> Adapted:
         """Every task's posterior, as host arrays led by the task axis."""
+        require_imputable(self.program, tasks)
         adapted = self._adapt(tasks, "infer")
         if len(poor := np.flatnonzero((adapted.flags or {}).get("repair", False))):
             repaired = self._adapt(tasks.take(poor), "repair")

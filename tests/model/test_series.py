@@ -203,3 +203,24 @@ def test_a_missing_feature_and_a_task_past_the_limit_are_refused(totals):
     with pytest.raises(mb.DataError, match="513 rows"):
         long = pd.DataFrame({"task": 0, "time": range(513), "y": 0.5})
         mb.fit(models.gaussian_process, long, time="time")
+
+
+def win_stay(choice=None):
+    """The target is an index, so no mean can stand in for a missing one."""
+    stickiness = numpyro.sample("stickiness", dist.Normal(0.0, 1.0))
+    logits = stickiness * jnp.eye(3)[jnp.pad(choice, (1, 0))[:-1]]
+    numpyro.sample("choice", dist.Categorical(logits=logits), obs=choice)
+
+
+def test_a_model_of_choices_needs_no_imputation_but_for_a_gap():
+    rows = pd.DataFrame({"task": 0, "trial": range(6), "choice": [0, 0, 2, 2, 2, 1]})
+    prior = mb.fit(win_stay, rows, time="trial", steps=0)
+    assert prior.summary().loc[0, ["mean", "sd"]].tolist() == pytest.approx([0, 1], abs=0.01)
+    axis = np.linspace(-8, 8, 801)
+    weights = np.exp(4 * axis - axis**2 / 2) / (np.exp(axis) + 2) ** 5
+    posterior = prior.adapt(rows.assign(choice=rows.choice.where(rows.trial != 5)))
+    assert posterior.summary().loc[0, "mean"] == pytest.approx(
+        weights @ axis / weights.sum(), abs=0.02
+    )
+    with pytest.raises(mb.DataError, match="No mean can fill a gap"):
+        prior.adapt(rows.assign(choice=rows.choice.where(rows.trial != 2)))
