@@ -10,7 +10,7 @@ from ..data.table import Table, task_columns
 from ..data.tasks import Ragged, Rows
 from ..errors import DataError, ModelError, count, require_choice, require_count, warn
 from ..kernels.acquisition import by_improvement, by_information
-from .expected import Expected, draw_expected, require_decidable
+from .expected import draw_count, draw_expected, require_decidable
 from .learned import Learned
 from .prediction import Request, describe, expected_means, warn_if_certain
 from .query import Query
@@ -18,6 +18,8 @@ from .rows import query_rows, target_argument
 
 MAX_SUGGESTED = 100
 _DRAWS, _FEWER_DRAWS = 8192, 2048
+_SPREAD_DRAWS, _BLOCK = 16, 2**20  # draws that give a row's rough size; numbers worked on at once
+_LARGEST = float(np.finfo(np.float32).max)
 _SIGNS = {"max": 1.0, "min": -1.0}
 
 
@@ -30,28 +32,43 @@ def compare(
     group, argument = _groups(learned, table, by), target_argument(learned, request.target)
     rows, complete = query_rows(learned, query, noise=False)
     most = _FEWER_DRAWS if learned.method.conditions_on_rows else _DRAWS  # which cost more each
-    expected = draw_expected(learned, query, rows, argument, most, request.seed)
-    found = describe(learned, query, rows, complete, request)
-    columns = {name: found[name] for name in ("mean", "lower", "upper")}
-    warn_if_certain(learned, found["sd"][complete])
     order = np.flatnonzero(complete)[np.argsort(group[complete], kind="stable")]
     _, starts, owner = np.unique(group[order], return_index=True, return_inverse=True)
     if len(order) > 1 and len(starts) == len(order):
         warn(f"Each value of {by!r} has one row, so no row is compared with another.")
     _warn_of_unequal_trials(learned, rows, order, owner)
-    draws = _SIGNS[best] * _defined(table, expected, order).draws
-    loss = np.maximum.reduceat(draws, starts)[owner] - draws
-    # Rows that are the same but for rounding share the chance.
-    tied = loss <= 1e-9 * np.abs(draws)
+    n, wins, losses = draw_count(query, most), np.zeros(len(order)), np.zeros(len(order))
+    for batch in draw_expected(learned, query, rows, order, argument, n, request.seed):
+        won, lost = _contest(batch.draws, _SIGNS[best], starts, owner)
+        wins, losses = wins + won, losses + lost
+    found = describe(learned, query, rows, complete, request)
+    columns = {name: found[name] for name in ("mean", "lower", "upper")}
+    warn_if_certain(learned, found["sd"][complete])
     rank = pd.Series(-_SIGNS[best] * found["mean"][order]).groupby(owner).rank(method="min")
     for name, values in {
-        "p_best": (tied / np.add.reduceat(tied, starts, dtype=np.float32)[owner]).mean(1, float),
+        "p_best": wins / n,
         "rank": rank.to_numpy(),
-        "expected_loss": loss.mean(axis=1),
+        "expected_loss": losses / n * learned.schema.units()[1],
     }.items():
         columns[name] = np.full(len(table), np.nan)
         columns[name][order] = values
     return columns | ({"rank": columns["rank"].astype(int)} if complete.all() else {})
+
+
+def _contest(
+    draws: np.ndarray, sign: float, starts: np.ndarray, owner: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each row, how many draws it wins in its group, and the sum of its shortfalls."""
+    # Rows that are the same but for rounding share a win.
+    lower, upper = np.quantile(draws[:, :_SPREAD_DRAWS], [0.25, 0.75], axis=1)
+    rounding = 1e-6 * (upper - lower) + 16 * np.finfo(draws.dtype).eps * np.abs(upper)
+    wins, losses = np.zeros((2, len(draws)))
+    for part in np.array_split(draws, min(1 + draws.size // _BLOCK, draws.shape[1]), axis=1):
+        loss = np.maximum.reduceat(sign * part, starts)[owner] - sign * part
+        tied = loss <= rounding[:, None]
+        wins += (tied / np.add.reduceat(tied, starts, dtype=float)[owner]).sum(axis=1)
+        losses += loss.sum(axis=1, dtype=float)
+    return wins, losses
 
 
 def suggest(
@@ -68,26 +85,42 @@ def suggest(
         raise ModelError(f"{target!r} is deterministic, so it cannot be measured to learn from.")
     rows, complete = query_rows(learned, query, noise=learning)
     rows = rows if learning else learned.schema.per_unit(rows)
-    expected = draw_expected(learned, query, rows, argument, _FEWER_DRAWS, seed)
-    draws, noise = _defined(table, expected, usable := np.flatnonzero(complete))
-    if learning and not np.ptp(draws, axis=1).any():
+    usable, sign = np.flatnonzero(complete), _SIGNS.get(goal, 1.0)
+    usable, size = (
+        usable[np.argsort(table.owner[usable], kind="stable")],
+        draw_count(query, _FEWER_DRAWS),
+    )
+    # Single precision halves the memory, and is enough for a row's deviations from its centre.
+    deviations, log_noise = np.empty((len(usable), size), np.float32), np.zeros(len(usable))
+    for place, draws, noise in draw_expected(learned, query, rows, usable, argument, size, seed):
+        if not place.start:
+            centres = np.median(draws[:, :_SPREAD_DRAWS], axis=1)
+        draws -= centres[:, None]
+        deviations[:, place] = draws.clip(-_LARGEST, _LARGEST, out=draws)
+        log_noise += np.log(noise) * draws.shape[1] / size
+    deviations *= sign
+    if learning and not deviations.any():
         raise ModelError(
             f"{type(learned.method).__name__} has no uncertainty about these rows, so none would "
             "teach it more than another. Use a Bayesian method."
         )
     _, first, owner = np.unique(table.owner[usable], return_index=True, return_inverse=True)
-    columns = {"draws": draws * _SIGNS.get(goal, 1.0), "noise": noise, "position": usable}
-    candidates = Rows(columns, {"draws": np.ones(len(usable), bool)})
+    candidates = Rows({"row": np.arange(len(usable))}, {"row": np.ones(len(usable), bool)})
+    (shift, scale), parts = learned.schema.units(), []
     if not learning:
-        best = _incumbents(learned, query, query.which[usable[first]], argument, _SIGNS[goal], seed)
-    parts = []
-    for places, padded in chunks(Ragged.group(candidates, owner, pd.RangeIndex(len(first)))):
-        (draws, noise, position), real = (padded.columns[name] for name in columns), padded.real
-        most = min(n, int(real.sum(axis=1).max()))
+        best = _incumbents(learned, query, query.which[usable[first]], argument, sign, seed)
+        best = (best - sign * shift) / scale
+    for places, padded in chunks(Ragged.group(candidates, owner, pd.RangeIndex(len(first))), size):
+        row, real = padded.columns["row"], padded.real
+        if len(places) == 1:  # a long task's draws are too large to copy
+            row, real = row[real][None], real[real][None]
+        draws = deviations[None, row.min() : row.max() + 1] if len(places) == 1 else deviations[row]
+        position, most = usable[row], min(n, int(real.sum(axis=1).max()))
         if learning:
-            picks, gains = by_information(draws, noise, real, most)
+            picks, gains = by_information(draws, np.exp(log_noise[row]), real, most)
         else:
-            picks, gains = by_improvement(draws, best[places], real, most)
+            picks, gains = by_improvement(draws, best[places], real, most, sign * centres[row])
+            gains = gains * scale
         task, order = np.nonzero(gains > -np.inf)
         parts.append((places[task], position[task, picks[task, order]], order, gains[task, order]))
     task, position, order, gain = map(np.concatenate, zip(*parts))
@@ -106,21 +139,6 @@ def _groups(learned: Learned, table: Table, by: Any) -> np.ndarray:
             f"compared with. Fill it in, or drop the {count((group < 0).sum(), 'row')} like it."
         )
     return group
-
-
-def _defined(table: Table, expected: Expected, kept: np.ndarray) -> Expected:
-    """The `kept` rows. A draw at which the model fails is replaced by the row's median."""
-    if not len(kept):
-        raise DataError("No row can be predicted: every row has a missing feature.")
-    draws = expected.draws[kept]
-    if (failed := ~np.isfinite(draws)).any():
-        where = table.where(kept[np.argmax(failed.mean(axis=1))])
-        if failed.mean(axis=1).max() > 0.5:
-            raise ModelError(f"The target has no finite expected value in {where}.")
-        warn(f"Some draws are undefined (NaN), most in {where}: the model fails at their latents.")
-        medians = np.nanmedian(np.where(failed, np.nan, draws), axis=1, keepdims=True)
-        draws = np.where(failed, medians, draws)
-    return Expected(draws, expected.noise[kept])
 
 
 def _warn_of_unequal_trials(learned: Learned, rows: Rows, order: np.ndarray, owner: Any) -> None:

@@ -21,7 +21,15 @@ from ..runtime.compilation import jit
 from . import components
 from .learned import Learned
 from .query import Query, conditioned
-from .rows import map_rows, map_tiles, naming_site, query_rows, require_drawable, target_argument
+from .rows import (
+    draw_batches,
+    map_rows,
+    map_tiles,
+    naming_site,
+    query_rows,
+    require_drawable,
+    target_argument,
+)
 
 ROW_DRAWS = 400
 _NOISE = "noise of the draws"  # passed among the columns, under a name no argument can have
@@ -32,17 +40,25 @@ def sample_predictive(learned: Learned, query: Query, n: int, target: Any, seed:
     require_drawable(n * len(query.table))
     argument = target_argument(learned, target)
     rows, complete = query_rows(learned, query)
-    compiled = partial(learned.bind(_sample), argument, n, seed)
-    draws = map_rows(compiled, learned, query, rows, argument, seed, n, n)
-    draws = learned.schema.in_units(draws)
-    if (undefined := complete & by_row(np.isnan(draws))).any():
+    draws, undefined = None, np.zeros(len(complete), bool)
+    for batch in draw_batches(learned, query, n, seed):
+        size, own = batch.size, batch.seed
+        compiled = partial(learned.bind(_sample), argument, size, own)
+        found = map_rows(compiled, learned, query, rows, argument, own, size, size)
+        found = learned.schema.in_units(found[:, : batch.used])
+        undefined |= complete & by_row(np.isnan(found))
+        found = found if complete.all() else np.where(complete, found.T, np.nan).T
+        if draws is None:
+            require_drawable(n * found[:, 0].size)
+            draws = np.empty((n, *found[:, 0].shape), found.dtype)
+        draws[batch.place] = np.moveaxis(found, 1, 0)
+    if undefined.any():
         warn(
             f"Some draws are undefined (NaN) for {count(undefined.sum(), 'row')}, first "
             f"{query.table.where(np.argmax(undefined))}: the model fails at their latents."
         )
-    if not complete.all():
-        draws = np.where(complete, draws.T, np.nan).T
-    return np.moveaxis(draws, 1, 0)
+    assert draws is not None
+    return draws
 
 
 def draw_rows(

@@ -1,5 +1,6 @@
 """Joint draws of the expected value at a query's rows, which decisions are made from."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from ..data.tasks import Rows
-from ..errors import DataError, ModelError
+from ..errors import DataError, ModelError, warn
 from ..inference.results import Belief
 from ..methods.base import Method, State, shared_key
 from ..model.program import Program
@@ -17,18 +18,19 @@ from ..runtime.compilation import jit
 from . import components
 from .learned import Learned
 from .query import Query
-from .rows import map_rows, naming_site
+from .rows import draw_batches, map_rows, naming_site
 
 MAX_ROWS = 250_000
-_NUMBERS = 2**25  # the draws are made fewer to stay under this, down to `_FEWEST`
+_NUMBERS = 2**25  # to save time, the draws are made fewer to stay under this, down to `_FEWEST`
 _FEWEST = 512
 
 
 class Expected(NamedTuple):
-    """In the user's units. `noise` is the typical variance of an observation about its value."""
+    """A batch of the draws, in the model's units."""
 
+    place: slice
     draws: np.ndarray  # (row, draw)
-    noise: np.ndarray
+    noise: np.ndarray  # the typical variance of an observation about its value
 
 
 def require_decidable(rows: int) -> None:
@@ -36,18 +38,36 @@ def require_decidable(rows: int) -> None:
         raise DataError(f"That is {rows:,} rows; the limit is {MAX_ROWS:,}. Take them in parts.")
 
 
+def draw_count(query: Query, most: int) -> int:
+    while most > _FEWEST and most * len(query.table) > _NUMBERS:
+        most //= 4
+    return most
+
+
 def draw_expected(
-    learned: Learned, query: Query, rows: Rows, argument: str, most: int, seed: int
-) -> Expected:
-    n = most
-    while n > _FEWEST and n * len(query.table) > _NUMBERS:
-        n //= 4
-    compiled = partial(learned.bind(_draw), argument, n, seed)
-    draws, noise = map_rows(compiled, learned, query, rows, argument, seed, n, 2 * n)
-    if draws.ndim > 2:
-        raise ModelError(f"{argument!r} has several numbers in a row, so rows have no order.")
-    shift, scale = learned.schema.units()
-    return Expected(draws * scale + shift, noise * scale**2)
+    learned: Learned, query: Query, rows: Rows, kept: np.ndarray, argument: str, n: int, seed: int
+) -> Iterator[Expected]:
+    """At the `kept` rows. A draw at which the model fails is replaced by the row's median."""
+    if not len(kept):
+        raise DataError("No row can be predicted: every row has a missing feature.")
+    failures = np.zeros(len(kept))
+    for batch in draw_batches(learned, query, n, seed):
+        size, own = batch.size, batch.seed
+        compiled = partial(learned.bind(_draw), argument, size, own)
+        draws, noise = map_rows(compiled, learned, query, rows, argument, own, size, 2 * size)
+        if draws.ndim > 2:
+            raise ModelError(f"{argument!r} has several numbers in a row, so rows have no order.")
+        draws = draws[kept, : batch.used]
+        if (failed := ~np.isfinite(draws)).any():
+            failures += failed.sum(axis=1)
+            medians = np.ma.median(np.ma.array(draws, mask=failed), axis=1, keepdims=True)
+            draws = np.where(failed, medians.filled(0), draws)
+        yield Expected(batch.place, draws, noise[kept])
+    if failures.any():
+        where = query.table.where(kept[failures.argmax()])
+        if failures.max() > n / 2:
+            raise ModelError(f"The target has no finite expected value in {where}.")
+        warn(f"Some draws are undefined (NaN), most in {where}: the model fails at their latents.")
 
 
 @jit(0, 1, 3, 4)

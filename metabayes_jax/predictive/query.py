@@ -31,7 +31,8 @@ class Query(NamedTuple):
     """Rows to predict, and for each the position of its task's belief and `given` rows.
 
     Beliefs past those of `given` have no rows. `attributes` has a row for each, if they differ.
-    `kept` are any statistics of the given rows.
+    `kept` are any statistics of the given rows. `offset` is where a block starts in the whole
+    query, so that blocks draw different random numbers.
     """
 
     table: Table
@@ -40,6 +41,7 @@ class Query(NamedTuple):
     given: Ragged | None = None
     attributes: np.ndarray | None = None
     kept: Kept | None = None
+    offset: int = 0
 
     @classmethod
     def of(cls, learned: Learned, table: Table, given: Ragged | None, beliefs: Belief) -> "Query":
@@ -64,6 +66,11 @@ class Query(NamedTuple):
         found = (learned.prior_belief if priors is None else priors), attributes
         found = found if given is None else concatenate((beliefs, given.attributes), found)
         return cls(table, found[0], which, given, found[1])
+
+    def at(self, rows: np.ndarray, offset: int) -> "Query":
+        """A block of the rows, without their raw columns."""
+        table = Table({}, self.table.owner[rows], self.table.ids, self.table.index[rows])
+        return self._replace(table=table, which=self.which[rows], offset=offset)
 
     @property
     def owner(self) -> np.ndarray:
@@ -152,7 +159,8 @@ def conditioned(
     parts = chunks(tasks, learned.row_cost + 8 * (n or 0), free_padding=learned.free_padding)
 
     def run(chunk: Chunk) -> Any:
-        return chunk.places, compiled(*shard((*chunk, take(earlier, chunk.places))))
+        given = chunk.places + query.offset, chunk.rows, take(earlier, chunk.places)
+        return chunk.places, compiled(*shard(given))
 
     collected = None
     for places, found in in_parallel(run, parts):

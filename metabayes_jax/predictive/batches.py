@@ -1,0 +1,28 @@
+"""Many draws as several batches, since the work on a draw takes far more memory than its result."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+_MOST = 2**13
+
+
+class Batch(NamedTuple):
+    """`size` draws are made with `seed`. The first of them fill `place` among all the draws."""
+
+    size: int
+    seed: int
+    place: slice
+
+    @property
+    def used(self) -> int:
+        return self.place.stop - self.place.start
+
+
+def batches(n: int, most: int, seed: int) -> Iterator[Batch]:
+    """Of one size, up to `most`, so that they share compiled code."""
+    size = min(n, _MOST, 1 << max(int(most).bit_length() - 1, 0))
+    for i, start in enumerate(range(0, n, size)):
+        own = int(np.random.default_rng((seed, i)).integers(2**31)) if i else seed
+        yield Batch(size, own, slice(start, min(start + size, n)))
