@@ -27,7 +27,7 @@ from ..predictive import streaming, summaries
 from ..predictive.draws import draw_rows
 from ..predictive.functions import Functions, functions
 from ..predictive.learned import Learned
-from ..predictive.population import mean_intervals
+from ..predictive.population import between_tasks, prior_summary
 from ..predictive.prediction import warn_if_certain
 from ..predictive.query import Query
 from ..predictive.streaming import Kept
@@ -108,8 +108,8 @@ class Prior(Answers):
         return found if backend is None else to_backend(found.reset_index(), backend)
 
     def summary(self, *, level: float = 0.9) -> Any:
-        """A row for each site: its mean, SD and central interval over tasks; and an interval for
-        that mean, from `mean_lower` to `mean_upper`.
+        """A row for each site: its mean, SD and central interval over tasks; and intervals for
+        that mean and that SD, in `mean_lower`, `mean_upper`, `sd_lower` and `sd_upper`.
 
         `scope` is `task` for a latent and `shared` for a param. A calibrated prior has very
         long tails, so its mean and SD are winsorised. The diagnosis in words is in the frame's
@@ -119,25 +119,15 @@ class Prior(Answers):
 
     def _summary(self, level: float = 0.9) -> pd.DataFrame:
         require_level(level)
-        learned = self._learned
-        with learned.computing():
-            sites, (values,) = summaries.statistics(
-                learned, learned.prior_belief, level, winsorise=self.method.has_tails(learned.state)
-            )
-        frame = pd.DataFrame(values, columns=summaries.STATISTICS)
-        frame.insert(0, "site", sites)
-        frame["scope"] = ["shared" if summaries.is_shared(learned, s) else "task" for s in sites]
-        for site, effect in summaries.effects(learned, level).items():
-            frame.loc[len(frame)] = [site, *effect, "shared"]
-        with learned.computing():
-            frame[["mean_lower", "mean_upper"]] = mean_intervals(learned, frame, level)
-        frame.attrs["notes"] = list(learned.info["notes"])
+        with self._learned.computing():
+            frame = prior_summary(self._learned, level)
+        frame.attrs["notes"] = list(self._learned.info["notes"])
         return frame
 
     def correlation(self) -> Any:
         """How the latents vary together from task to task."""
         with self._learned.computing():
-            found = summaries.correlation(self._learned)
+            found = summaries.correlation(between_tasks(self._learned))
         if self._backend is None:
             return found
         return to_backend(led_by_task(found, {"site": found.index}), self._backend)

@@ -12,14 +12,15 @@ from jax.scipy.special import ndtr
 from jaxtyping import Bool, Float
 
 from ..data.tasks import Rows
-from ..kernels.axes import choose, choose_coupled, sigma_points, take
+from ..kernels.axes import choose_coupled, merge_axes, sigma_points, take
 from ..model.likelihood import task_log_likelihood
 from ..model.program import Program, Values
 from ..priors.gaussian import GaussianPrior, Gaussians, join, scale
-from .results import Atoms
+from .results import Atoms, SigmaPoints
+from .shared import moved_params
 
 _CONFLICT = 1e-3  # the prior's tail probability
-_POPULATION_POINTS = 256
+_POPULATION_POINTS = 128
 
 
 class GaussianBelief(NamedTuple):
@@ -86,22 +87,30 @@ def atoms_of(program: Program, prior: GaussianPrior, posterior: Gaussians, n: in
 
 
 def draws_of(
-    program: Program,
-    prior: GaussianPrior,
-    posterior: Gaussians,
-    key: Array,
-    n: int,
-    shared: Array | None = None,
+    program: Program, prior: GaussianPrior, posterior: Gaussians, key: Array, n: int, shared: Array
 ) -> Values:
     first, second = jax.random.split(key)
     standard = jax.random.normal(second, (n, program.size), posterior.mean.dtype)
-    if shared is None:
-        which = choose(first, posterior.log_weights, n)
-    else:
-        each = len(posterior.mean) // len(prior.flat().mean)
-        gaussian = np.arange(len(posterior.mean)) // each
-        which = choose_jointly(prior, posterior.log_weights, gaussian, first, shared, n)
-    return _sites(program, prior, posterior, which, standard)
+    gaussian = np.arange(len(posterior.mean)) // (len(posterior.mean) // len(prior.flat().mean))
+    which = choose_jointly(prior, posterior.log_weights, gaussian, first, shared, n)
+    return drawn_sites(program, prior, posterior, which, standard, shared)
+
+
+def drawn_sites(
+    program: Program,
+    prior: GaussianPrior,
+    posterior: Gaussians,
+    which: Array,
+    standard: Array,
+    shared: Array,
+) -> Values:
+    """Points of the Gaussians `which` as sites, with params from their whole posterior."""
+    if prior.sample is None or not len(prior.params):
+        return _sites(program, prior, posterior, which, standard)
+    shifts, phis = moved_params(
+        prior, prior.sample, posterior, which, jax.random.fold_in(shared, 1)
+    )
+    return jax.vmap(program.values)(posterior.at(which, standard) + shifts, phis)
 
 
 def choose_jointly(
@@ -114,22 +123,27 @@ def choose_jointly(
 
 
 def population_of(program: Program, prior: GaussianPrior) -> Atoms:
-    """`Method.population`, from the prior's standard errors or else from its draws."""
-    body, phis = prior.body, prior.param_draws
-    if prior.mean_root is not None:
+    """`Method.population`, from the prior's sample, its standard errors or its draws."""
+    body, phis, kind = prior.body, prior.param_draws, Atoms
+    if prior.sample is not None:
+        body, phis = prior.sample.components, prior.sample.params
+    elif prior.mean_root is not None:
         body = jax.tree.map(lambda leaf: leaf.mean(axis=0, keepdims=True), body)
         shifts, phis = jnp.split(sigma_points(prior.mean_root), [program.size], axis=1)
         body, phis = take(body, np.zeros(len(shifts), int)), prior.params + phis
-        body = body._replace(mean=body.mean + shifts[:, None])
+        body, kind = body._replace(mean=body.mean + shifts[:, None]), SigmaPoints
 
-    def one(components: Gaussians, phi: Array) -> Atoms:
-        which, standard, log_weights = components.points(_POPULATION_POINTS)
-        z = components.at(which, standard)
-        return Atoms(log_weights, jax.vmap(program.values, (0, None))(z, phi))
+    def of_component(component: Gaussians, phi: Array) -> tuple[Array, Values]:
+        which, standard, log_weights = (alone := take(component, None)).points(_POPULATION_POINTS)
+        values = jax.vmap(program.values, (0, None))(alone.at(which, standard), phi)
+        return component.log_weights + log_weights, values
 
-    return jax.vmap(one)(
-        body, jnp.tile(prior.params, (len(body.mean), 1)) if phis is None else phis
-    )
+    def of_draw(components: Gaussians, phi: Array) -> Atoms:
+        log_weights, values = merge_axes(jax.vmap(of_component, (0, None))(components, phi))
+        return kind(jax.nn.log_softmax(log_weights), values)
+
+    phis = jnp.tile(prior.params, (len(body.mean), 1)) if phis is None else phis
+    return jax.vmap(of_draw)(body, phis)
 
 
 def _sites(

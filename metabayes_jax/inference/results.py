@@ -35,3 +35,7 @@ class Atoms(NamedTuple):
     @classmethod
     def equal(cls, values: Values, n: int) -> "Atoms":
         return cls(jnp.full(n, -np.log(n)), values)
+
+
+class SigmaPoints(Atoms):
+    """A prior under values of its parameters that have only the right mean and covariance."""

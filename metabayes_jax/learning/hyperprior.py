@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.special import log_softmax
 
 from ..model.program import Program
 from ..priors.gaussian import FULL_RANK, Gaussians
@@ -162,12 +163,20 @@ class Parameterisation(NamedTuple):
         mean = scaling.origin + scaling.shifts(means, phi)
         return Gaussians(log_weights, mean, scaling.unit @ factors), phi
 
-    def locations(self, scaling: Scaling, thetas: np.ndarray) -> np.ndarray:
-        """For each of `thetas`, the one component's mean followed by `phi`."""
-        blocks, phis = thetas[:, : self.block], thetas[:, self.length :]
-        many = self._replace(components=len(thetas), attributes=0)
-        means = many.unpack(scaling, np.append(np.zeros(len(thetas) - 1), blocks))[1]
-        return np.hstack([scaling.origin + scaling.shifts(means, phis), phis])
+    def many_gaussians(self, scaling: Scaling, thetas: np.ndarray) -> tuple[Gaussians, np.ndarray]:
+        """`gaussians` for each row of `thetas`. Their blocks are unpacked as one mixture's."""
+        first, lead, phis = (
+            self.components - 1,
+            (len(thetas), self.components),
+            thetas[:, self.length :],
+        )
+        whole = self._replace(components=len(thetas) * self.components, attributes=0)
+        blocks = thetas[:, first : self.of_effects.start]
+        theta = np.concatenate([np.zeros(whole.components - 1), blocks.ravel(), scaling.params])
+        _, mean, root = whole.gaussians(scaling, theta)[0]
+        mean = mean.reshape(*lead, -1) + scaling.shifts(np.zeros((len(phis), 0)), phis)[:, None]
+        log_weights = log_softmax(np.pad(thetas[:, :first], [(0, 0), (1, 0)]), axis=1)
+        return Gaussians(log_weights, mean, root.reshape(*lead, *root.shape[1:])), phis
 
     def log_hyperprior(self, scaling: Scaling, theta: Array) -> Array:
         """The log-density of `theta`, up to a constant."""

@@ -81,6 +81,12 @@ class MarginalLikelihood:
         small = needed / 2 <= few.tasks <= self.tasks / 3
         return replace(few, weight=self.tasks / few.tasks) if small else None
 
+    @property
+    def for_standard_errors(self) -> MarginalLikelihood:
+        """The subsample, unless there are slopes: it may lack the rows of a rare category."""
+        has_slopes = self.form.attributes or not self.scaling.log_params.all()
+        return self if has_slopes or self.subsample is None else self.subsample
+
     @cached_property
     def _on_device(self) -> Scaling:
         return jax.device_put(self.scaling)

@@ -6,7 +6,6 @@ from ..priors.gaussian import GaussianPrior
 from ..runtime.devices import epsilon
 from .bfgs import definite_inverse, finite_differences
 from .empirical_bayes import Estimate
-from .marginal import MarginalLikelihood
 
 _MOST = 256
 
@@ -25,26 +24,13 @@ def with_standard_errors(estimate: Estimate) -> GaussianPrior:
         whole[free] = x
         return whole
 
-    sample, at = likelihood.subsample or likelihood, theta[free]
+    sample, at = likelihood.for_standard_errors, theta[free]
     with np.errstate(all="ignore"):
         found = finite_differences(lambda x: sample.log_posterior(moved(x))[1][free], at, epsilon())
         variances, axes = np.linalg.eigh(definite_inverse(found))
     steps = (axes * np.sqrt(np.abs(variances))).T
-    found = form.locations(likelihood.scaling, np.array([theta, *map(moved, at + steps)]))
-    return prior._replace(mean_root=(found[1:] - found[0]).T)
-
-
-def posterior_root(
-    likelihood: MarginalLikelihood, thetas: np.ndarray, weights: np.ndarray
-) -> np.ndarray | None:
-    """`mean_root` from a weighted sample, which is far larger than the draws that a prior keeps."""
-    if (form := likelihood.form).components > 1 or form.size + len(
-        likelihood.scaling.params
-    ) > _MOST:
-        return None
-    kept = weights > 1e-6 * weights.max()
-    found, weights = (
-        form.locations(likelihood.scaling, thetas[kept]),
-        weights[kept] / weights[kept].sum(),
+    components, phis = form.many_gaussians(
+        likelihood.scaling, np.array([theta, *map(moved, at + steps)])
     )
-    return np.transpose(np.linalg.qr(np.sqrt(weights)[:, None] * (found - weights @ found), "r"))
+    found = np.hstack([components.mean[:, 0], phis])
+    return prior._replace(mean_root=(found[1:] - found[0]).T)

@@ -59,7 +59,7 @@ _WORST_ROW = 4.0  # times that, in any one row
 def add_tails(
     program: Program, prior: GaussianPrior, unit: np.ndarray, n: float, low_rank: bool
 ) -> GaussianPrior:
-    body = merge_axes(prior.body)
+    body = merge_axes(prior.with_slopes(prior.params).body)
     # A diagonal prior is large, and each further Gaussian costs a run of SVI. In the widest tail,
     # an ODE may be too stiff to solve.
     one = body.diagonal or program.analysis.has_solver
@@ -173,7 +173,7 @@ def _sampled_moments(program: Program, prior: GaussianPrior, rows: Rows) -> Arra
     def at(z: Array, phi: Array) -> Array:
         return _target_moments(program, program.values(z, phi), rows.columns)
 
-    usual, _, positive, _ = at(jnp.median(prior.flat().mean, axis=0), prior.params)
+    usual, _, positive, _ = at(prior.tails.mean[0], prior.params)
 
     def one(mean: Array, root: Array, phi: Array) -> Array:
         gaussian = Gaussians(jnp.zeros(1), mean[None], root[None])

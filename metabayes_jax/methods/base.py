@@ -179,8 +179,15 @@ class Method(ABC):
         return program.moments(fns, columns[target].shape)
 
     def population(self, program: Program, state: State) -> Atoms | None:
-        """The prior as atoms, under each of some equally likely values of its own parameters."""
+        """The prior as atoms, under each of many draws from the posterior of its own parameters.
+
+        They are led by (draw, atom). `SigmaPoints` give standard errors alone.
+        """
         return None
+
+    def between_tasks(self, state: State) -> State:
+        """The state with its shared slopes at their estimates, for the spread between tasks."""
+        return state
 
     def estimates(self, program: Program, state: State) -> Values:
         """What tasks share beyond the program's params, for the schema to report."""

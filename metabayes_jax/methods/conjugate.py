@@ -133,11 +133,6 @@ class Conjugate(GaussianMethod):
     ) -> Atoms:
         return atoms_of(program, state, exact.smoothed(program, belief), _POINTS)
 
-    def draw(
-        self, program: Program, state: GaussianPrior, belief: ExactBelief, key: Array, n: int
-    ) -> Values:
-        return draws_of(program, state, exact.smoothed(program, belief), key, n)
-
     def joint_draw(
         self,
         program: Program,

@@ -4,15 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import jax
 import numpy as np
 from jax import Array
 
 from ..errors import ModelError, listing, require_count
 from ..inference.gaussian import GaussianBelief, population_of
-from ..inference.results import Atoms
+from ..inference.results import Atoms, Belief
 from ..kernels.axes import merge_axes
 from ..learning.training import Training
-from ..model.program import Program
+from ..model.program import Program, Values
 from ..model.written import written_gaussian
 from ..priors.gaussian import FULL_RANK, GaussianPrior, Gaussians, WrittenPrior, gaussian_sampler
 from .base import Method
@@ -61,6 +62,16 @@ class GaussianMethod(Method):
     def population(self, program: Program, state: GaussianPrior) -> Atoms | None:
         return population_of(program, state)
 
+    def between_tasks(self, state: GaussianPrior) -> GaussianPrior:
+        return (
+            state if state.sample is None else state.with_slopes(state.sample.params.mean(axis=0))
+        )
+
+    def draw(
+        self, program: Program, state: GaussianPrior, belief: Belief, key: Array, n: int
+    ) -> Values:
+        return self.joint_draw(program, state, belief, key, jax.random.fold_in(key, 3), n)
+
     def log_importance(self, belief: Any) -> Any:
         return getattr(belief, "log_importance", None)
 
@@ -72,7 +83,7 @@ class GaussianMethod(Method):
 
     def prior_moments(self, program: Program, state: GaussianPrior) -> tuple[Any, Any] | None:
         small = not state.body.diagonal and program.size <= FULL_RANK
-        return merge_axes(state.body).moments() if small else None
+        return merge_axes(state.with_slopes(state.params).body).moments() if small else None
 
 
 def keep_written(

@@ -12,9 +12,8 @@ from ..data.chunks import chunks, preload
 from ..data.tasks import Rows
 from ..errors import ModelError, count, require_count
 from ..inference import laplace
-from ..inference.gaussian import GaussianBelief, atoms_of, choose_jointly, or_written
+from ..inference.gaussian import GaussianBelief, atoms_of, choose_jointly, drawn_sites, or_written
 from ..inference.results import Adapted, Atoms, Belief
-from ..kernels.axes import take
 from ..learning.calibration import calibrate
 from ..learning.empirical_bayes import estimate_prior
 from ..learning.hyperprior import Parameterisation, Scaling
@@ -105,13 +104,11 @@ class Laplace(GaussianMethod):
         shared: Array,
         n: int,
     ) -> Values:
-        atoms, gaussian = (
-            self.atoms(program, state, belief, key),
-            belief.flat().points(laplace.POINTS)[0],
-        )
-        return take(
-            atoms.values, choose_jointly(state, atoms.log_weights, gaussian, key, shared, n)
-        )
+        which, standard, _ = (flat := belief.flat()).points(laplace.POINTS)
+        log_weights = self.atoms(program, state, belief, key).log_weights
+        chosen = choose_jointly(state, log_weights, which, key, shared, n)
+        draws = drawn_sites(program, state, flat, which[chosen], standard[chosen], shared)
+        return or_written(program, state, belief, Atoms(jnp.zeros(n), draws), key).values
 
     def low_sample_size(self, program: Program, belief: GaussianBelief, sample_size: Any) -> Any:
         return is_poorly_sampled(belief, sample_size)

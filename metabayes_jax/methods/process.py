@@ -26,7 +26,7 @@ from ..inference.process import (
     in_time_order,
     posterior,
 )
-from ..inference.results import Adapted, Atoms
+from ..inference.results import Adapted, Atoms, SigmaPoints
 from ..kernels.axes import choose, merge_axes, sigma_points, take
 from ..kernels.scale_mixture import normal_nodes
 from ..learning.process import ROW_COST, fit_process
@@ -241,7 +241,7 @@ class GaussianProcess(Method):
         log_noise = jnp.repeat(log_noise, len(weights) // len(log_noise))
         coefficients = weights[:, : 1 + program.terms.features + program.terms.shared]
         values = _named(program, state, coefficients, log_noise, weights)
-        return take(Atoms(jnp.zeros(len(weights)), values), np.s_[:, None])
+        return take(SigmaPoints(jnp.zeros(len(weights)), values), np.s_[:, None])
 
     def atoms(
         self, program: Program, state: ProcessPrior, belief: ProcessBelief, key: Array

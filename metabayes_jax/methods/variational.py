@@ -89,18 +89,13 @@ class Variational(GaussianMethod):
         atoms = atoms_of(program, state, belief.flat(), _POINTS[state.body.diagonal])
         return or_written(program, state, belief, atoms, jax.random.key(0))
 
-    def draw(
-        self, program: Program, state: GaussianPrior, belief: Belief, key: Array, n: int
-    ) -> Values:
-        return self.joint_draw(program, state, belief, key, None, n)
-
     def joint_draw(
         self,
         program: Program,
         state: GaussianPrior,
         belief: Belief,
         key: Array,
-        shared: Array | None,
+        shared: Array,
         n: int,
     ) -> Values:
         draws = Atoms(jnp.zeros(n), draws_of(program, state, belief.flat(), key, n, shared))

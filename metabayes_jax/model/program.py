@@ -156,6 +156,13 @@ class Program:
         sizes = np.array([site.size for site in self.params.values()], int)
         return np.repeat(np.array([name in self.shared_sites for name in self.params], bool), sizes)
 
+    @property
+    def slopes(self) -> np.ndarray:
+        """Which entries of `phi` are real numbers, and no part of a latent's prior."""
+        parents = set().union(*(self.analysis.sources("prior", k, "site") for k in self.kept))
+        chosen = [not (site.constrained or name in parents) for name, site in self.params.items()]
+        return np.repeat(np.array(chosen, bool), [site.size for site in self.params.values()])
+
     @cached_property
     def gaussian_autoregression(self) -> bool:
         return bool(self.lagged) and series.is_gaussian_autoregression(self)

@@ -23,6 +23,8 @@ SURVEYED_ROWS = (23, 29)
 _JOINT = (dist.MultivariateNormal, dist.LowRankMultivariateNormal)
 _LINKS = dict.fromkeys(("Positive", "Nonnegative", "GreaterThan", "GreaterThanEq"), "log")
 _LINKS |= dict.fromkeys(("Interval", "OpenInterval", "UnitInterval"), "logit")
+_BOUNDS = {"log": (0.0, np.inf), "logit": (0.0, 1.0), "Simplex": (0.0, 1.0)}
+_BOUNDS |= dict.fromkeys(("CorrMatrix", "CorrCholesky"), (-1.0, 1.0))
 _LOCK = threading.RLock()
 
 
@@ -57,6 +59,15 @@ class Site(NamedTuple):
     @property
     def link(self) -> str:
         return _LINKS.get(_kind(self.support), "unconstrained")
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """Of all its numbers. A latent's own are not kept, so it gets those that are usual."""
+        usual = _BOUNDS.get(_kind(self.support)) or _BOUNDS.get(self.link, (-np.inf, np.inf))
+        if isinstance(self.support, type):
+            return usual
+        low, high = (getattr(_base(self.support), k, None) for k in ("lower_bound", "upper_bound"))
+        return usual[0] if low is None else np.min(low), usual[1] if high is None else np.max(high)
 
     def abstract(self) -> Any:
         dtype = jnp.result_type(float if self.levels is None else int)

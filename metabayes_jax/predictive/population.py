@@ -1,56 +1,125 @@
-"""An interval for the population mean of each site."""
+"""The summary of a prior: how each site varies between tasks, and how well that is known."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
 import numpy as np
 import pandas as pd
-from scipy.special import expit, logit, ndtri
+from scipy.special import chdtri, expit, logit, ndtri
 
-from ..inference.results import Atoms
+from ..inference.results import Atoms, SigmaPoints
 from ..methods.base import Method, State
 from ..model.program import Program
 from ..runtime.compilation import jit
+from . import summaries
 from .learned import Learned
-from .summaries import scalars, with_derived
+
+_BOUNDS = ["mean_lower", "mean_upper", "sd_lower", "sd_upper"]
 
 
-def mean_intervals(learned: Learned, summary: pd.DataFrame, level: float) -> np.ndarray:
-    """Two bounds for each row of the prior's summary: normal on the scale of the site's link."""
-    errors, mean = _standard_errors(learned), summary["mean"].to_numpy()
-    known = summary["site"].map(errors).to_numpy(float)
-    error = np.where(known > 1e-9 * summary["sd"], known, summary["sd"] * _share(learned))
-    reach = np.outer(error, ndtri([0.5 - level / 2, 0.5 + level / 2]))
-    sites = learned.program.latents | learned.program.params
-    link = summary["site"].str.partition("[")[0].map({k: site.link for k, site in sites.items()})
-    positive = link.isin(["log", "logit"]) & (summary["lower"] > 0)
-    share, at = positive & (link == "logit") & (summary["upper"] < 1), mean[:, None]
+def between_tasks(learned: Learned) -> Learned:
+    """The prior without what is unknown of the shared slopes, which is the same in every task."""
+    state = learned.method.between_tasks(learned.state)
+    return learned if state is learned.state else replace(learned, state=state)
+
+
+def prior_summary(learned: Learned, level: float) -> pd.DataFrame:
+    held, winsorise = between_tasks(learned), learned.method.has_tails(learned.state)
+    sites, (values,) = summaries.statistics(held, held.prior_belief, level, winsorise=winsorise)
+    frame = pd.DataFrame(values, pd.Index(sites, name="site"), summaries.STATISTICS)
+    frame["scope"] = ["shared" if summaries.is_shared(learned, s) else "task" for s in sites]
+    for site, effect in summaries.effects(learned, level).items():
+        frame.loc[site] = [*effect, "shared"]
+    atoms = jax.device_get(learned.bind(_population)())
+    tails = np.array([0.5 - level / 2, 0.5 + level / 2])
+    if atoms is None or isinstance(atoms, SigmaPoints) or len(atoms.log_weights) == 1:
+        errors = (
+            pd.Series([], dtype=float) if atoms is None else _moments(learned, atoms)[0].std(ddof=0)
+        )
+        frame[_BOUNDS[:2]] = _normal_intervals(learned, frame, errors, tails)
+        frame[_BOUNDS[2:]] = _balanced_sd_intervals(learned, frame, tails)
+    else:
+        _describe_draws(frame, *_moments(learned, atoms), level)
+    return frame.reset_index()
+
+
+def _moments(learned: Learned, atoms: Atoms) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Each site's mean and SD between tasks, with a row for each value of the prior."""
+    labels, weights, values = summaries.scalars(learned, learned.shared, atoms)
+    mean, sd = summaries.mean_and_sd(weights, values)
+    return pd.DataFrame(mean[..., 0], columns=labels), pd.DataFrame(sd[..., 0], columns=labels)
+
+
+def _describe_draws(
+    frame: pd.DataFrame, means: pd.DataFrame, sds: pd.DataFrame, level: float
+) -> None:
+    """Add the quantiles of equally likely draws. A shared value is its own mean."""
+    shared = frame.index[frame["scope"] == "shared"]
+    uncertain = shared.intersection(means.columns[means.max() > means.min()])
+    values = means[uncertain].to_numpy().T[None]
+    weights = np.full((1, 1, len(means)), 1 / len(means))
+    frame.loc[uncertain, summaries.STATISTICS] = summaries.describe(weights, values, level, True)[0]
+    tails = [0.5 - level / 2, 0.5 + level / 2]
+    frame[_BOUNDS[:2]], frame[_BOUNDS[2:]] = (x.quantile(tails).T for x in (means, sds))
+    frame.loc[shared, _BOUNDS] = frame.loc[shared, ["lower", "upper", "sd", "sd"]].to_numpy()
+
+
+def _normal_intervals(
+    learned: Learned, frame: pd.DataFrame, errors: pd.Series, tails: np.ndarray
+) -> np.ndarray:
+    """For each mean, on the log or logit scale if its site is bounded."""
+    known, mean = errors.reindex(frame.index).to_numpy(float), frame[["mean"]].to_numpy()
+    size = np.maximum(frame["sd"], 1e-3 * frame["mean"].abs())
+    error = np.where(known > 1e-9 * size, known, frame["sd"] * _share(learned))
+    reach, (low, high) = np.outer(error, ndtri(tails)), _bounds(learned, frame)
     with np.errstate(all="ignore"):
-        found = np.where(positive.to_numpy()[:, None], at * np.exp(reach / at), at + reach)
-        found[share] = expit(logit(at) + reach / at / (1 - at))[share]
+        share = (mean - low) / (high - low)
+        inside = expit(logit(share) + reach / (high - low) / share / (1 - share))
+        above = low + (mean - low) * np.exp(reach / (mean - low))
+        found = np.where(np.isfinite(high), low + (high - low) * inside, above)
+    found = np.where(np.isfinite(low) & (reach != 0), found, mean + reach)
     # A shared value is its own mean, and may have an interval but no standard error.
-    own = (summary["scope"] == "shared") & (summary["lower"] < summary["upper"]) & np.isnan(known)
-    return np.where(own.to_numpy()[:, None], summary[["lower", "upper"]], found)
+    own = (frame["scope"] == "shared") & (frame["lower"] < frame["upper"]) & np.isnan(known)
+    return np.where(own.to_numpy()[:, None], frame[["lower", "upper"]], found)
+
+
+def _bounds(learned: Learned, frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    """Those of each row's site, as columns; infinite if the row is in units that pass them."""
+    sites = learned.program.latents | learned.program.params
+    names, free = frame.index.str.partition("[", expand=False).str[0], (-np.inf, np.inf)
+    low, high = np.array([sites[k].bounds if k in sites else free for k in names]).reshape(-1, 2).T
+    low, high = (
+        np.where(frame["lower"] > low, low, -np.inf),
+        np.where(frame["upper"] < high, high, np.inf),
+    )
+    return low[:, None], high[:, None]
 
 
 def _share(learned: Learned) -> float:
-    """Of the SD between tasks, for a method with no standard errors: as in a balanced design."""
-    info = learned.info
-    if not info.get("steps", 1):
+    """The standard error of a mean over the SD between tasks, as in a balanced design."""
+    if not learned.info.get("steps", 1):
         return 0.0
-    return np.sqrt(1 / info["tasks"] + info.get("rows_worth", 0.0) / info["rows"])
+    return np.sqrt((1 + _error_variance(learned)) / learned.info["tasks"])
 
 
-def _standard_errors(learned: Learned) -> dict[str, float]:
-    if (atoms := jax.device_get(learned.bind(_population)())) is None:
-        return {}
-    labels, weights, values = scalars(learned, learned.shared, atoms)
-    means = (weights * values).sum(axis=2)
-    return dict(zip(labels, (means - means[0]).std(axis=0)))
+def _error_variance(learned: Learned) -> float:
+    """Of one task's own estimate, over the variance between tasks."""
+    info = learned.info
+    return info.get("rows_worth", 0.0) * info["tasks"] / info["rows"]
+
+
+def _balanced_sd_intervals(learned: Learned, frame: pd.DataFrame, tails: np.ndarray) -> np.ndarray:
+    """In a balanced design, the variance of the tasks' own estimates is a scaled chi-squared."""
+    error, freedom = _error_variance(learned), max(learned.info["tasks"] - 1, 1)
+    factors = np.sqrt(np.maximum((1 + error) * freedom / chdtri(freedom, tails) - error, 0))
+    estimated = (frame[["scope"]] == "task").to_numpy() & bool(learned.info.get("steps", 1))
+    return frame[["sd"]].to_numpy() * np.where(estimated, factors, 1.0)
 
 
 @jit(0, 1)
 def _population(method: Method, program: Program, state: State) -> Atoms | None:
     if (atoms := method.population(program, state)) is None:
         return None
-    return atoms._replace(values=jax.vmap(partial(with_derived, program, state))(atoms.values))
+    derived = jax.vmap(partial(summaries.with_derived, program, state))
+    return atoms._replace(values=derived(atoms.values))

@@ -12,7 +12,7 @@ from scipy.special import ndtri
 
 from ..errors import require_count
 from ..inference.results import Atoms, Belief
-from ..methods.base import Method, State, shared_params
+from ..methods.base import Method, State, shared_key, shared_params
 from ..model.program import Program, Values
 from ..runtime.compilation import jit
 from .learned import Learned
@@ -70,20 +70,27 @@ def statistics(
     labels: list[str] = []
     compiled, params = learned.bind(_atoms), learned.shared
 
-    def describe(part: Belief, _: Any) -> np.ndarray:
+    def of_chunk(part: Belief, _: Any) -> np.ndarray:
         labels[:], weights, values = scalars(learned, params, jax.device_get(compiled(part)))
-        bounds = _interval(weights, values, level)
-        chance = (
-            [] if above is None else [(weights * (values > above)).sum(2, keepdims=True).clip(0, 1)]
-        )
-        values = _winsorised(weights, values) if winsorise else values
-        heaviest = np.take_along_axis(values, weights.argmax(axis=2, keepdims=True), axis=2)
-        gaps = np.where(weights > 0, values - heaviest, 0.0)  # a constant has an SD of exactly 0
-        mean = (weights * gaps).sum(axis=2, keepdims=True)
-        sd = np.sqrt((weights * (gaps - mean) ** 2).sum(axis=2, keepdims=True))
-        return np.concatenate([heaviest + mean, sd, bounds, *chance], axis=2)
+        found = [describe(weights, values, level, winsorise)]
+        if above is not None:
+            found.append((weights * (values > above)).sum(axis=2, keepdims=True).clip(0, 1))
+        return np.concatenate(found, axis=2)
 
-    return labels, learned.map_beliefs(describe, beliefs, _ATOMS * (learned.program.size + 1))
+    return labels, learned.map_beliefs(of_chunk, beliefs, _ATOMS * (learned.program.size + 1))
+
+
+def describe(weights: np.ndarray, values: np.ndarray, level: float, winsorise: bool) -> np.ndarray:
+    """The `STATISTICS` of (task, scalar, atom) arrays, along the last axis."""
+    moments = mean_and_sd(weights, _winsorised(weights, values) if winsorise else values)
+    return np.concatenate([*moments, _interval(weights, values, level)], axis=2)
+
+
+def mean_and_sd(weights: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    heaviest = np.take_along_axis(values, weights.argmax(axis=2, keepdims=True), axis=2)
+    gaps = np.where(weights > 0, values - heaviest, 0.0)  # a constant has an SD of exactly 0
+    mean = (weights * gaps).sum(axis=2, keepdims=True)
+    return heaviest + mean, np.sqrt((weights * (gaps - mean) ** 2).sum(axis=2, keepdims=True))
 
 
 def _interval(weights: np.ndarray, values: np.ndarray, level: float) -> np.ndarray:
@@ -189,6 +196,7 @@ def _sample(
 ) -> Values:
     def one(belief: Belief, task: Array) -> Values:
         key = jax.random.fold_in(jax.random.key(seed), task)
-        return with_derived(program, state, method.draw(program, state, belief, key, n))
+        drawn = method.joint_draw(program, state, belief, key, shared_key(seed), n)
+        return with_derived(program, state, drawn)
 
     return jax.vmap(one)(beliefs, tasks)

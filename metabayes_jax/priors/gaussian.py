@@ -10,7 +10,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from scipy.special import ndtri, softmax
 
 from ..kernels.axes import Tree, concatenate, merge_axes, namespace, take
@@ -78,6 +78,25 @@ class Effects(NamedTuple):
     unseen: Float[Any, "label latent latent"]
 
 
+class PosteriorSample(NamedTuple):
+    """Equally likely draws of a prior's own parameters, far more than its body has.
+
+    They come in runs of equal length, each near one of the body's draws.
+
+    Attributes:
+        components: Led by (draw, component).
+        slopes: Which entries of `phi` a task's posterior mean is about linear in.
+        mean_slopes: The regression of the prior's mean on `phi`.
+        projection: Regresses values under the body's draws on `slopes`, if the draws are enough.
+    """
+
+    components: Gaussians
+    params: Float[Any, "draw param"]
+    slopes: Bool[Any, " param"]
+    mean_slopes: Float[Any, "param latent"]
+    projection: Float[Any, "param body"] | None = None
+
+
 class GaussianPrior(NamedTuple):
     """A prior whose weights sum to 1 over `body` and `tails` together.
 
@@ -87,7 +106,7 @@ class GaussianPrior(NamedTuple):
             posterior of the prior's own parameters. A point estimate is a single draw.
         tails: Led by (tail,): wide Gaussians of low weight, for a task unlike those seen.
         param_draws: `phi` under each draw, if it is uncertain. The tails use `params`.
-        mean_root: A root of the covariance of what is known of its mean and `phi` together.
+        mean_root: With no `sample`, a root of the covariance of its estimated mean and `phi`.
     """
 
     params: Float[Any, " param"]
@@ -96,6 +115,7 @@ class GaussianPrior(NamedTuple):
     param_draws: Float[Any, "draw param"] | None = None
     effects: Effects | None = None
     mean_root: Float[Any, "estimate rank"] | None = None
+    sample: PosteriorSample | None = None
 
     @classmethod
     def of(cls, params: np.ndarray, components: Gaussians) -> Self:
@@ -124,6 +144,24 @@ class GaussianPrior(NamedTuple):
         body = moved(self.body, (known @ self.effects.draws)[:, None])
         return self._replace(
             body=body, tails=moved(self.tails, known @ self.effects.mean), effects=None
+        )
+
+    def with_slopes(self, phi: np.ndarray) -> Self:
+        """The prior given that its shared slopes are those in `phi`. On the host.
+
+        An intercept then no longer varies with the slope of a feature that lies far from zero.
+        """
+        if self.sample is None or self.param_draws is None or not self.sample.slopes.any():
+            return self
+        of_body, of_tails = (
+            self.sample.slopes * (phi - x) for x in (self.param_draws, self.params)
+        )
+        slopes = self.sample.mean_slopes
+        return self._replace(
+            params=np.where(self.sample.slopes, phi, self.params),
+            param_draws=np.where(self.sample.slopes, phi, self.param_draws),
+            body=self.body._replace(mean=self.body.mean + (of_body @ slopes)[:, None]),
+            tails=self.tails._replace(mean=self.tails.mean + of_tails @ slopes),
         )
 
     def flat(self) -> Gaussians:

@@ -16,7 +16,7 @@ from ..data.encoding import Encoding
 from ..data.interactions import Interaction
 from ..distributions.box_cox import BoxCox
 from ..methods.prototypes import PrototypePrior
-from ..priors.gaussian import Effects, GaussianPrior, Gaussians, WrittenPrior
+from ..priors.gaussian import Effects, GaussianPrior, Gaussians, PosteriorSample, WrittenPrior
 from ..priors.grid import GridPrior
 from ..priors.grid_points import PlacedAxes
 from ..priors.process import Basis, Levels, ProcessPrior, SharedWeights
@@ -27,7 +27,7 @@ _RECORDS: dict[str, Any] = {
     kind.__name__: kind
     for kind in (
         *(Gaussians, GaussianPrior, WrittenPrior, GridPrior, PlacedAxes, PrototypePrior),
-        *(Effects, Initialisation, EncoderState, Encoding, Interaction),
+        *(Effects, PosteriorSample, Initialisation, EncoderState, Encoding, Interaction),
         *(ProcessPrior, Basis, SharedWeights, Levels, BoxCox, TaskMeans),
     )
 }

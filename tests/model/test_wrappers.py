@@ -54,7 +54,7 @@ def test_conditioning_that_would_inform_a_latent_is_refused():
         mean = numpyro.sample("mean", dist.Normal(0.0, 1.0))
         numpyro.sample("y", dist.Normal(numpyro.sample("a", dist.Normal(mean, 1.0)) * x), obs=y)
 
-    with pytest.raises(mb.ModelError, match="'a' is observed once .* depends on 'mean'"):
+    with pytest.raises(mb.ModelError, match=r"'a' is observed once .* depends on 'mean'"):
         mb.fit(handlers.condition(model, {"a": 1.0}), ROWS)
 
 
