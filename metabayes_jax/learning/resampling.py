@@ -50,14 +50,12 @@ def importance_sample(
 
 
 def resample_few(points: np.ndarray, weights: np.ndarray, n: int) -> np.ndarray:
-    """Of many systematic resamples, the one that best keeps the means and variances."""
+    """Of many stratified resamples, the one that best keeps the means and variances."""
     centred = points - weights @ points
     standard = centred / np.sqrt(weights @ centred**2)
     features = np.hstack([standard, (standard**2 - 1) / 2])
-    order = np.argsort(np.random.default_rng(0).random((200, len(points))), axis=1)
-    # Each row of the running total spans one unit, so one search serves all resamples.
-    marks = (np.arange(n * len(order)) + 0.5) / n
-    picks = order.ravel()[np.searchsorted(np.cumsum(weights[order]), marks)].reshape(-1, n)
+    order, offsets = tree_order(points, weights, n), np.random.default_rng(0).random((200, n))
+    picks = order[np.searchsorted(np.cumsum(weights[order]), (np.arange(n) + offsets) / n)]
     return points[picks[np.argmin((features[picks].mean(axis=1) ** 2).sum(axis=1))]]
 
 
