@@ -89,7 +89,7 @@ class Answers(ABC):
             found = decisions.compare(learned, query := self._query(data), by, best, request)
         names = [by] if isinstance(by, Hashable) else list(by)
         copied = [k for k in names if k in query.table and k not in learned.task_names]
-        groups = {f"by_{k}" if k in found else k: query.table.column(k).array for k in copied}
+        groups = {f"by_{k}" if k in found else k: query.table.raw(k).array for k in copied}
         frame = _by_row(learned, query, groups | found)
         return like(frame, data, {*learned.task_names, *copied} - {*found})
 
@@ -120,7 +120,7 @@ def _by_row(learned: Learned, query: Query, columns: dict[Any, Any]) -> pd.DataF
     if isinstance(table.source, pd.DataFrame):
         indexed = {*table.index.names} - {None} if learned.task is not None else set()
         named = {
-            name: table.column(name) if name in table else table.index.get_level_values(name)
+            name: table.raw(name) if name in table else table.index.get_level_values(name)
             for name in learned.task_names
             if name in table or name in indexed
         }

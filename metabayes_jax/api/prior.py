@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
+from ..data.dtypes import positions
 from ..data.frames import as_pandas, backend_of, to_backend
 from ..data.labels import type_mismatch
 from ..data.screening import warn_of_repeated_rows
@@ -219,7 +220,7 @@ class Posterior(Answers):
             if hint := type_mismatch(self._tasks.ids, added.ids):
                 warn(f"The added rows are taken to be of new tasks ({listing(added.ids)}).{hint}")
             tasks = self._tasks.join(added)
-            touched = tasks.ids.get_indexer(added.ids)
+            touched = positions(tasks.ids, added.ids)
             if streamed := streaming.update(learned, tasks, touched, added, self._kept):
                 adapted, kept = checked(streamed[0], added.ids), streamed[1]
             else:
@@ -281,7 +282,7 @@ class Posterior(Answers):
     def _query(self, data: Data) -> Query:
         learned = self._learned
         table = Table.of(data, learned.task)
-        new = table.ids[self._tasks.ids.get_indexer(table.ids) < 0]
+        new = table.ids[positions(self._tasks.ids, table.ids) < 0]
         if unseen := [*new, *[None] * bool(table.owner.min() < 0)]:
             warn(
                 f"The posterior has no rows for {count(len(unseen), 'task')} ({listing(unseen)}), "

@@ -7,6 +7,7 @@ import pandas as pd
 
 from ..errors import DataError, count, listing, warn
 from ..kernels.axes import namespace
+from .dtypes import positions
 from .encoding import Encoding
 from .labels import type_mismatch
 from .table import Table
@@ -31,7 +32,7 @@ def read_attribute(
     """A row without it takes it from its task's other rows, here or at `place` in `held`."""
     known = np.full(len(table.ids) + 1, np.nan)
     if held is not None and held.attributes is not None:
-        known[:-1] = np.append(held.attributes[:, place], np.nan)[held.ids.get_indexer(table.ids)]
+        known[:-1] = np.append(held.attributes[:, place], np.nan)[positions(held.ids, table.ids)]
     if name not in table and not np.isnan(known[table.owner]).any():
         return known[table.owner]
     values = read().astype(float)

@@ -1,6 +1,8 @@
 """One column of numbers, dates or labels as standardised numbers."""
 
+import datetime
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,6 +59,8 @@ class Encoding(NamedTuple):
             )
         texts = [str(known) for known in self.levels]
         if (text := str(_label(level))) not in texts:
+            text = text.removesuffix(" 00:00:00")
+        if text not in texts:
             raise DataError(
                 f"Column {self.name!r} has no level {level!r} to be the reference. "
                 f"{suggestion(level, self.levels)}"
@@ -72,11 +76,9 @@ class Encoding(NamedTuple):
             if numbers.ndim > 1:
                 raise DataError(f"The model needs one number in each row of {self.name!r}.")
             return numbers
-        values = table.column(self.name)
         if self.levels is not None:
-            codes, found = pd.factorize(values)
-            known = {level: code for code, level in enumerate(self.levels)}
-            return np.array([*(known.get(_label(v), np.nan) for v in found), np.nan])[codes]
+            return self._codes(table)
+        values = table.column(self.name)
         if kind_of(values) != self.kind and values.notna().any():
             raise DataError(
                 f"Column {self.name!r} held {self.kind}s in training but is {values.dtype} here. "
@@ -86,14 +88,23 @@ class Encoding(NamedTuple):
             values = _in_utc(values) - pd.Timestamp(self.origin)
         return (pd.to_timedelta(values) / pd.Timedelta(days=1)).to_numpy(float, na_value=np.nan)
 
+    def _codes(self, table: Table) -> np.ndarray:
+        codes, found = pd.factorize(table.column(self.name))
+        known = {_label(level): code for code, level in enumerate(self.levels or ())}
+        places = np.array([*(known.get(_label(v), np.nan) for v in found), np.nan])
+        if np.isnan(places[:-1]).any():  # older files spell dates and decimals as they printed
+            present, first = np.unique(codes, return_index=True)
+            for code, value in zip(present, table.raw(self.name).iloc[first]):
+                if np.isnan(places[code]) and isinstance(value, datetime.date | Decimal):
+                    places[code] = known.get(str(value), np.nan)
+        return places[codes]
+
     def unseen(self, table: Table) -> str | None:
         """A phrase on the column's categories that training did not have, which read as NaN."""
         if self.levels is None or self.name not in table:
             return None
-        known = set(self.levels)
-        if not (
-            new := [v for v in table.column(self.name).dropna().unique() if _label(v) not in known]
-        ):
+        values = table.column(self.name)
+        if not (new := list(values[np.isnan(self._codes(table))].dropna().unique())):
             return None
         hint = type_mismatch(pd.Index(self.levels, dtype=object), pd.Index(new, dtype=object))
         return (
@@ -132,9 +143,19 @@ def _skewness(values: np.ndarray) -> float:
 
 def _label(value: Any) -> Any:
     """A level as it is stored in a file."""
+    if isinstance(value, datetime.date | np.datetime64):
+        value = pd.Timestamp(value)
+        return str(value.tz_convert("UTC") if value.tz else value).removesuffix(" 00:00:00")
     value = value.item() if isinstance(value, np.generic) else value
+    value = (
+        (int if value == value.to_integral() else float)(value)
+        if isinstance(value, Decimal)
+        else value
+    )
     if isinstance(value, float) and value.is_integer():
         return int(value)
+    if isinstance(value, float) and abs(value) < 2**24 and float(np.float32(value)) == value:
+        return float(str(np.float32(value)))  # 0.1, whichever precision held it
     return value if isinstance(value, str | int | float) else str(value)
 
 

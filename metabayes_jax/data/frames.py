@@ -1,11 +1,16 @@
 """Polars, Arrow and other frames, through Narwhals. Inside the library every frame is pandas."""
 
 from collections.abc import Iterable
-from typing import Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from ..errors import DataError
+
+if TYPE_CHECKING:
+    from narwhals.dtypes import DType
+    from narwhals.stable.v2 import DataFrame, Series
 
 
 def _foreign(data: Any) -> Any:
@@ -21,7 +26,29 @@ def _foreign(data: Any) -> Any:
 
 
 def as_pandas(data: Any) -> Any:
-    return data if (frame := _foreign(data)) is None else frame.to_pandas()
+    if (frame := _foreign(data)) is None:
+        return data
+    inexact = [name for name, kind in frame.schema.items() if _is_long(frame, name, kind)]
+    # An unused column may hold anything, so one that Arrow cannot convert becomes objects.
+    with suppress(ValueError, TypeError, NotImplementedError):
+        if not inexact:
+            return frame.to_pandas()
+    columns = {k: _column(frame.get_column(k), k in inexact) for k in frame.columns}
+    return pd.DataFrame(columns, copy=False)
+
+
+def _is_long(frame: "DataFrame", name: str, kind: "DType") -> bool:
+    """Whether these are integers with gaps, and too long for the floats that they would become."""
+    if not kind.is_integer() or (column := frame.get_column(name)).null_count() in (0, len(frame)):
+        return False
+    return max(column.max(), -column.min()) >= 2**53
+
+
+def _column(column: "Series", as_objects: bool) -> pd.Series:
+    with suppress(ValueError, TypeError, NotImplementedError):
+        if not as_objects:
+            return column.to_pandas()
+    return pd.Series(column.to_list(), dtype=object)
 
 
 def backend_of(data: Any) -> Any:

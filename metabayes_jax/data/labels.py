@@ -10,6 +10,7 @@ import pandas as pd
 from pandas.api.types import infer_dtype
 
 from ..errors import DataError, warn
+from .dtypes import plain_ids
 
 _SAMPLE = 1000
 
@@ -44,8 +45,8 @@ def warn_of_mixed_types(name: Hashable, labels: pd.Index) -> None:
 
 def type_mismatch(known: pd.Index, others: pd.Index) -> str:
     """A sentence on how labels that were not found differ in type from the known ones, if so."""
-    kinds = {_kind(label) for label in known[:_SAMPLE]}
-    for label in others[:_SAMPLE]:
+    kinds = {_kind(label) for label in plain_ids(known[:_SAMPLE])}
+    for label in plain_ids(others[:_SAMPLE]):
         if kinds and _kind(label) not in kinds:
             return (
                 f" The known ones are like {_typed(known[0])}, but these are like "

@@ -8,6 +8,7 @@ import pandas as pd
 
 from ..errors import count, listing, warn
 from ..runtime.devices import gather, total
+from .dtypes import positions
 from .table import Table, gross_outliers
 from .tasks import Ragged, Rows
 
@@ -31,7 +32,7 @@ def no_events(target: Hashable, value: str) -> str:
 
 def warn_of_repeated_rows(held: Ragged, added: Ragged, continuous: bool) -> None:
     """Warn if rows look like the same observations again, and not like equal new ones."""
-    position = held.ids.get_indexer(added.ids)
+    position = positions(held.ids, added.ids)
     if not len(known := np.flatnonzero(position >= 0)):
         return
     if not _may_repeat(held.rows, added.rows):

@@ -12,6 +12,7 @@ import pandas as pd
 
 from ..errors import DataError, count, suggestion
 from ..runtime.devices import require_untraced
+from .dtypes import plain, without_arrow
 from .frames import as_pandas
 from .labels import require_exact, warn_of_mixed_types
 from .tasks import Tasks
@@ -69,7 +70,8 @@ class Table:
             owner[named], ids = pd.MultiIndex(levels, codes)[named].factorize()
             return owner, ids.to_flat_index()
         indexed = task not in self and task in self.index.names
-        labels = self.index.get_level_values(task) if indexed else self.column(task)
+        labels = pd.Series(self.index.get_level_values(task)) if indexed else self.raw(task)
+        labels = without_arrow(labels) if labels.ndim == 1 else labels
         try:
             owner, ids = pd.factorize(labels)
         except TypeError as error:
@@ -92,17 +94,22 @@ class Table:
         return name in self.source
 
     def column(self, name: Hashable) -> Any:
-        """A Series, or an array where each row holds an array."""
-        if name in self._columns:
-            return self._columns[name]
+        """A Series in a plain dtype, or an array where each row holds an array."""
+        if name not in self._columns:
+            values = self.raw(name)
+            self._columns[name] = plain(values) if values.ndim == 1 else values
+        return self._columns[name]
+
+    def raw(self, name: Hashable) -> Any:
+        """As `column`, in the user's own dtype."""
         if name not in self:
             raise DataError(f"The data have no column {name!r}. {suggestion(name, self.source)}")
         values = self.source[name]
         if isinstance(values, pd.DataFrame):
             raise DataError(f"The data have {values.shape[1]} columns named {name!r}; keep one.")
         if values.ndim == 1 and not isinstance(values, pd.Series):
-            values = pd.Series(values, copy=False)
-        return self._columns.setdefault(name, values)
+            return pd.Series(values, copy=False)
+        return values
 
     def where(self, row: Any) -> str:
         """Name a row, given its position, as the user knows it."""
@@ -122,6 +129,8 @@ class Table:
         array = np.asarray(values)
         if array.dtype.kind not in "biuf":
             raise DataError(f"Column {name!r} must hold real numbers, not {array.dtype}.")
+        if array.ndim == 1 and array.dtype.kind != "b" and array.itemsize < 8:
+            array = array.astype(float if array.dtype.kind == "f" else np.int64)
         flat = array.reshape(-1)
         if array.dtype.kind != "b" and (
             np.fmax.reduce(flat, initial=0) >= _HUGE or np.fmin.reduce(flat, initial=0) <= -_HUGE

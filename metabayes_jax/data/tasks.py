@@ -16,6 +16,7 @@ from jaxtyping import Float
 from ..errors import DataError
 from ..kernels.axes import concatenate, take
 from ..runtime.devices import gather, require_untraced
+from .dtypes import positions
 from .labels import require_exact, warn_of_mixed_types
 from .series import TIME, UNKNOWN, TimeSeries, matching_rows, selection
 
@@ -238,8 +239,8 @@ class Ragged:
         Two rows with the same time and features are one, unless both have a target.
         """
         assert self.series is not None
-        ids = self.ids.append(other.ids[unknown := self.ids.get_indexer(other.ids) < 0])
-        owner, held, new = ids.get_indexer(other.ids)[other.owner], self.rows, other.rows
+        ids = self.ids.append(other.ids[unknown := positions(self.ids, other.ids) < 0])
+        owner, held, new = positions(ids, other.ids)[other.owner], self.rows, other.rows
         same = matching_rows(held.identities(self.owner), new.identities(owner))
         for name in held.seen:
             same[np.append(held.seen[name], False)[same] & new.seen[name]] = -1
@@ -256,9 +257,9 @@ class Ragged:
         return merged, places[np.argsort(np.argsort(owner, kind="stable"))[same]]
 
     def _appended(self, other: Ragged) -> Ragged:
-        new = self.ids.get_indexer(other.ids) < 0
+        new = positions(self.ids, other.ids) < 0
         ids = self.ids.append(other.ids[new])
-        owner = np.concatenate([self.owner, ids.get_indexer(other.ids)[other.owner]])
+        owner = np.concatenate([self.owner, positions(ids, other.ids)[other.owner]])
         joined = Ragged.group(concatenate(self.rows, other.rows), owner, ids)
         return replace(joined, attributes=concatenate(self.attributes, take(other.attributes, new)))
 

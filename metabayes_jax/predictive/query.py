@@ -11,6 +11,7 @@ import pandas as pd
 from jax import Array
 
 from ..data.chunks import Chunk, chunks
+from ..data.dtypes import positions
 from ..data.table import Table
 from ..data.tasks import Ragged, Rows
 from ..inference.results import Belief
@@ -49,9 +50,7 @@ class Query(NamedTuple):
         if given is None and not table.grouped and (names := learned.schema.roles.attributes):
             owner, ids = table.groups([*names])  # rows that differ in them are not of one task
             table = replace(table, owner=owner, ids=ids)
-        position = (
-            np.full(len(table.ids), -1) if given is None else given.ids.get_indexer(table.ids)
-        )
+        position = np.full(len(table.ids), -1) if given is None else positions(given.ids, table.ids)
         which = np.append(position, -1)[table.owner]
         if learned.method.conditions_on_rows:
             return cls(table, None, which, given)
@@ -137,8 +136,8 @@ def map_series(
         real = (slot < tasks.sizes[index, None]) & (index[:, None] >= 0)
         result = take(jax.device_get(compiled(*given)), real)
         parts.append(((tasks.starts[index, None] + slot)[real], result))
-    positions, results = concatenate(*parts)
-    return take(results, np.argsort(positions)[places])
+    order, results = concatenate(*parts)
+    return take(results, np.argsort(order)[places])
 
 
 def conditioned(

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
-import numpy as np
+from pandas.api.types import is_list_like
 
 from ..data.encoding import kind_of
 from ..data.interactions import factor_names
@@ -23,6 +23,14 @@ _RESERVED = ("intercept", "noise", "df", "concentration")
 # Older files do not have these options.
 _SINCE_VERSION_2: dict[str, Any] = {"groups": (), "nugget": True}
 _SINCE_VERSION_2 |= dict.fromkeys(("se", "weights", "censored", "reference"))
+
+
+def _require_name(option: str, name: object) -> None:
+    if not isinstance(name, Hashable):
+        raise ModelError(
+            f"{option} must be the name of a column, not its values or a {type(name).__name__}. "
+            "The table itself goes to mb.fit."
+        )
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,18 @@ class TableModel(Model):
     curves: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
+        if isinstance(self.target, list | set):
+            raise ModelError(
+                f"The first argument is the target, which is one column, not {self.target!r}. Put "
+                f"the features second, as in mb.{type(self).__name__}('y', ['a', 'b']), and fit a "
+                "model for each target."
+            )
         self._as_tuples("features", "shared", "categorical", "groups")
+        for option in ("target", "trials", "offset", "se", "weights", "censored"):
+            _require_name(option, getattr(self, option))
+        for option in ("features", "shared", "categorical", "groups"):
+            for name in getattr(self, option):
+                _require_name(f"Each of {option}", name)
         require_choice("family", self.family, FAMILIES)
         require_choice("link", FAMILIES[self.family].link, ("identity", "log", "logit"))
         self._require_distinct(())
@@ -62,9 +81,7 @@ class TableModel(Model):
     def _check_observation(self, family: Family) -> None:
         used = [self.target, *self.features, *self.shared, *self.groups, self.trials, self.offset]
         for option in ("se", "weights", "censored"):
-            if not isinstance(name := getattr(self, option), Hashable):
-                raise ModelError(f"{option} must be the name of a column, not its values.")
-            if name is not None and name in used:
+            if (name := getattr(self, option)) is not None and name in used:
                 raise ModelError(f"{name!r} is the column of {option}=. For another use, copy it.")
             used.append(name)
         if self.se is not None and not (family.errors and family.link == "identity"):
@@ -82,8 +99,8 @@ class TableModel(Model):
 
     def _as_tuples(self, *options: str) -> None:
         for option in options:
-            value = getattr(self, option)
-            object.__setattr__(self, option, (value,) if np.isscalar(value) else tuple(value))
+            value = () if (value := getattr(self, option)) is None else value
+            object.__setattr__(self, option, tuple(value) if is_list_like(value) else (value,))
 
     def _require_distinct(self, attributes: Sequence[Any]) -> None:
         inputs = [*self.features, *self.shared, *self.groups, *attributes]
