@@ -35,7 +35,7 @@ def _program(
     """
 
 
-@app.command()
+@app.command(cls=o.Command)
 def demo(
     out: Annotated[Path, o.option("DIR", "The folder to write to.")] = Path("metabayes-demo"),
     as_json: o.Json = False,
@@ -46,7 +46,7 @@ def demo(
     run_demo(out, as_json)
 
 
-@app.command()
+@app.command(cls=o.Command)
 @o.grouped
 def fit(
     table: o.TableFile,
@@ -62,7 +62,7 @@ def fit(
     commands.fit(table, request, dialect, out, as_json)
 
 
-@app.command()
+@app.command(cls=o.Command)
 @o.grouped
 def predict(
     prior: o.PriorFile,
@@ -94,7 +94,7 @@ def predict(
     )
 
 
-@app.command()
+@app.command(cls=o.Command)
 @o.grouped
 def compare(
     prior: o.PriorFile,
@@ -118,7 +118,7 @@ def compare(
     asking.compare(files, o.names(by), best=best.lower(), level=level, target=target, seed=seed)
 
 
-@app.command()
+@app.command(cls=o.Command)
 @o.grouped
 def suggest(
     prior: o.PriorFile,
@@ -141,9 +141,10 @@ def suggest(
     asking.suggest(files, n=rows, goal=goal.lower(), target=target, seed=seed)
 
 
-@app.command()
+@app.command(cls=o.Command)
 @o.grouped
 def evaluate(
+    context: typer.Context,
     table: o.TableFile,
     request: o.Request,
     shots: Annotated[str, o.option("1,3,5", "How many rows a new task adapts on.")] = "1,3,5",
@@ -161,14 +162,16 @@ def evaluate(
     as_json: o.Json = False,
 ) -> None:
     """Does learning across tasks help on this table, and do the intervals hold?"""
-    settings: dict[str, Any] = {"shots": o.counts(shots), "split": split, "folds": folds}
+    settings: dict[str, Any] = {"split": split, "folds": folds}
+    if (source := context.get_parameter_source("shots")) and source.name != "DEFAULT":
+        settings["shots"] = o.counts(shots)
     settings |= {"queries": queries, "level": level}
     from . import commands
 
     commands.evaluate(table, test, request, dialect, settings, report, out, as_json)
 
 
-@app.command()
+@app.command(cls=o.Command)
 @o.grouped
 def show(
     prior: o.PriorFile,

@@ -110,15 +110,14 @@ def _fit(problem: Problem) -> mb.Prior:
 def _read_problem(table: Path, request: Request, dialect: Dialect) -> Problem:
     problem = read_problem(table, request, dialect)
     data, kinds = problem.data, []
-    for name in list(data)[1:]:
+    for name in list(data)[len(problem.task_names) :]:
         if isinstance(data[name].dtype, pd.CategoricalDtype):
             n = data[name].nunique()
             kinds.append(f" {name!r} is read as {n:,} categor{'y' if n == 1 else 'ies'}.")
         elif data[name].dtype.kind == "M":
             first, last = data[name].min(), data[name].max()
             kinds.append(f" {name!r} is read as dates, {first:%d %b %Y} to {last:%d %b %Y}.")
-    size = f"{count(len(data), 'row')} of {count(data[request.task].nunique(), 'task')}"
-    messages.say(f"Read {size} from {table}.{''.join(kinds)}")
+    messages.say(f"Read {' of '.join(problem.size)} from {table}.{''.join(kinds)}")
     return problem
 
 

@@ -25,7 +25,7 @@ CREDIT = (
 )
 _NEW = ["Nepal", "Peru", "Norway"]
 _LAST_SEEN = 1977
-_REQUEST = Request("country", "lifeExp", time="year", attributes=["continent"], curves=True)
+_REQUEST = Request(["country"], "lifeExp", time="year", attributes=["continent"], curves=True)
 _FILES = ("history.csv", "given.csv", "query.csv", "predictions.csv")
 
 

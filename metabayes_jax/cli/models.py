@@ -5,7 +5,7 @@ import runpy
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,15 +13,15 @@ import pandas as pd
 
 import metabayes_jax as mb
 
-from ..data.table import Table
-from ..errors import DataError, ModelError, listing, require_choice, suggestion
+from ..data.table import Table, task_columns
+from ..errors import DataError, ModelError, count, listing, require_choice, suggestion
 from ..model.function import as_model
 from ..model.protocol import Required
 from ..model.terms import Roles
 from ..predictive.learned import Learned
 from ..tabular.families import FAMILIES
 from ..tabular.observation import SIDES
-from .options import METHODS, Dialect, Request, names, numbers
+from .options import METHODS, Dialect, Request, names, numbers, pairs
 from .reading import Role, read_table
 from .sheets import key
 
@@ -43,6 +43,14 @@ class Problem(NamedTuple):
     options: dict[str, Any]
 
     @property
+    def task_names(self) -> list[str]:
+        return [name for name, role in self.roles.items() if role.kind == "task"]
+
+    @property
+    def size(self) -> tuple[str, str]:
+        return count(len(self.data), "row"), count(task_count(self.data, self.task_names), "task")
+
+    @property
     def column_roles(self) -> Roles:
         return Roles.of(*(self.options[name] for name in ("time", "attributes", "task", "shared")))
 
@@ -52,30 +60,52 @@ class Problem(NamedTuple):
 
 
 def read_problem(table: Path, request: Request, dialect: Dialect) -> Problem:
+    try:
+        return _read(table, request._replace(task=names(request.task)), dialect)
+    except DataError:
+        if any("," in name for name in request.task):  # which may be part of one column's name
+            with suppress(DataError):
+                return _read(table, request, dialect)
+        raise
+
+
+def _read(table: Path, request: Request, dialect: Dialect) -> Problem:
     require_choice("--method", request.method.lower(), METHODS)
     model, roles, optional, columns = (_own if request.model else _built_in)(request)
-    if key(request.task) in map(key, roles):
-        raise ModelError(
-            f"{request.task!r} tells the tasks apart, so the model cannot also use it."
-        )
-    roles = {request.task: Role("task")} | roles
+    if not (task := [*{key(name): name for name in request.task}.values()]):
+        raise ModelError("Name the column that tells the tasks apart with --task.")
+    attributes = names(request.attributes)
+    # One of several columns may be an attribute too, as a school is of its pupils.
+    allowed = {*map(key, attributes)} if len(task) > 1 else set()
+    spelled = {key(name): name for name in roles}  # as a function's arguments are
+    for name in (name for name in task if key(name) in spelled.keys() - allowed):
+        raise ModelError(f"{name!r} tells the tasks apart, so the model cannot also use it.")
+    task = [spelled.get(key(name), name) for name in task]
+    roles = dict.fromkeys(task, Role("task")) | {k: v for k, v in roles.items() if k not in task}
     data = read_table(table, roles, dialect, optional)
     if request.levels:
         data[request.target] = _ordered(table, data[request.target], names(request.levels))
     # One row is enough for a task if it says how precise it is.
-    if data[request.task].nunique() == len(data) > 2 and not (request.se or request.trials):
+    if task_count(data, task) == len(data) > 2 and not (request.se or request.trials):
         raise DataError(
-            f"Every row has a different {request.task!r}. --task should name the column that "
-            "groups the rows, such as a shop or a patient."
+            f"Every row has a different {' and '.join(map(repr, task))}. "
+            "--task should name the column that groups the rows, such as a shop or a patient."
         )
     method = None if request.method.lower() == "auto" else getattr(mb, request.method.title())()
-    options: dict[str, Any] = {"task": request.task, "columns": columns, "steps": request.steps}
-    spelled = {key(name): name for name in roles}  # as a function's arguments are
+    options: dict[str, Any] = {
+        "task": task_columns(task),
+        "columns": columns,
+        "steps": request.steps,
+    }
     options["time"] = request.time and spelled[key(request.time)]
-    options["attributes"] = [spelled[key(name)] for name in names(request.attributes)]
+    options["attributes"] = [spelled[key(name)] for name in attributes]
     options["shared"] = names(request.shared) if request.model else []
     roles = {name: role for name, role in roles.items() if name in data}
     return Problem(model, data, roles, method, options | {"seed": request.seed})
+
+
+def task_count(data: pd.DataFrame, task: list[str]) -> int:
+    return len(data[task].dropna().drop_duplicates())
 
 
 def _ordered(table: Path, ratings: pd.Series, levels: list[str]) -> pd.Series:
@@ -90,13 +120,13 @@ def _ordered(table: Path, ratings: pd.Series, levels: list[str]) -> pd.Series:
 
 
 def _references(request: Request, spelled: dict[str, str]) -> dict[str, str]:
-    found = {}
+    found = []
     for pair in request.reference or []:
         name, equals, level = (part.strip() for part in pair.partition("="))
         if not equals:
             raise ModelError(f"--reference takes COL=LEVEL, such as arm=placebo, not {pair!r}.")
-        found[spelled.get(key(name), name)] = level
-    return found
+        found.append((spelled.get(key(name), name), level))
+    return pairs("--reference", found)
 
 
 def _built_in(request: Request) -> tuple[Any, dict[Any, Role], list[str], None]:
@@ -114,7 +144,15 @@ def _built_in(request: Request) -> tuple[Any, dict[Any, Role], list[str], None]:
         [time.get(key(name), name) for name in names(values)]
         for values in (request.features, request.shared, request.groups, request.attributes)
     )
-    whole = [request.target, *features, *shared, *attributes, *groups, request.task, *time.values()]
+    whole = [
+        request.target,
+        *features,
+        *shared,
+        *attributes,
+        *groups,
+        *request.task,
+        *time.values(),
+    ]
     factors = [k.strip() for term in (*features, *shared) if ":" in term for k in term.split(":")]
     spelled = {key(name): name for name in (*factors, *whole)}
     features, shared = (
@@ -168,12 +206,13 @@ def _own(request: Request) -> tuple[Any, dict[Any, Role], list[str], dict[str, A
     defaults = {
         p.name: p.default for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
     }
-    columns: dict[str, Any] = {}
+    mapped = []
     for pair in request.column or []:
         argument, _, source = pair.partition("=")
         if not (sources := names([source])):
             raise ModelError(f"--column takes ARG=COL, such as x=year, not {pair!r}.")
-        columns[argument.strip()] = sources if len(sources) > 1 else sources[0]
+        mapped.append((argument.strip(), sources if len(sources) > 1 else sources[0]))
+    columns: dict[str, Any] = pairs("--column", mapped)
     free = [name for name in defaults if name not in columns]
     inputs = [name for name in free if defaults[name] is inspect.Parameter.empty]
     targets = [name for name in free if defaults[name] is None]

@@ -2,12 +2,13 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import typer
+from typer.core import TyperCommand
 
 from ..errors import DataError, ModelError, require_choice
 
@@ -27,6 +28,7 @@ def argument(metavar: str, text: str) -> Any:
     return typer.Argument(metavar=metavar, help=text)
 
 
+Value = TypeVar("Value")
 Text = str | None
 Texts = list[str] | None
 TableFile = Annotated[Path, argument("TABLE", "A CSV, TSV, Parquet or xlsx file.")]
@@ -66,7 +68,7 @@ class Dialect:
 class Request(NamedTuple):
     """The model and method, as the options describe them."""
 
-    task: Annotated[str, option("COL", "The column that says which task a row belongs to.")]
+    task: Annotated[list[str], option("A,B", "The column, or columns, that name a row's task.")]
     target: Annotated[Text, option("COL", "The column to predict.")] = None
     features: Annotated[
         Texts, option("A,B", "Columns whose effects differ by task. A:B is an interaction.")
@@ -108,6 +110,17 @@ class Request(NamedTuple):
     seed: Seed = 0
 
 
+class Command(TyperCommand):
+    """An option that takes one value is refused if given two, of which the last would win."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        order = self.make_parser(ctx).parse_args(args=list(args))[2]
+        for param in order:
+            if order.count(param) > 1 and not (param.multiple or getattr(param, "is_flag", False)):
+                ctx.fail(f"{param.opts[0]} takes one value, but is given more than once.")
+        return super().parse_args(ctx, args)
+
+
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command an option for each field of its `Request` and `Dialect` arguments."""
     own = inspect.signature(command).parameters
@@ -138,6 +151,14 @@ def numbers(flag: str, values: list[str] | None, example: str) -> list[float]:
         return [float(part) for part in names(values)]
     except ValueError:
         raise ModelError(f"{flag} must be numbers such as {example}, not {values!r}.") from None
+
+
+def pairs(flag: str, given: Iterable[tuple[str, Value]]) -> dict[str, Value]:
+    found: dict[str, Value] = {}
+    for name, value in given:
+        if found.setdefault(name, value) != value:
+            raise ModelError(f"{flag} gives {name!r} both {found[name]!r} and {value!r}. Keep one.")
+    return found
 
 
 def counts(text: str) -> list[int]:

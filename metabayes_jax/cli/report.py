@@ -58,13 +58,14 @@ def examples(problem: Problem, settings: dict[str, Any], shots: int) -> Examples
         problem.data if test is None else test,
         problem.required(settings.get("target")),
     )
-    complete = pool.dropna(subset=[task, *required.targets, *required.features])
+    owner = pd.Series(Table.of(pool, task).owner, pool.index)
+    complete = pool.dropna(subset=[*problem.task_names, *required.targets, *required.features])
     pool = pool if required.series else complete
-    sizes = complete.groupby(task, observed=True, sort=False).size()
+    sizes = owner[complete.index].value_counts(sort=False)
     ids = random.permutation(sizes.index[sizes > min(shots, sizes.max() - 1)].to_numpy())
     ids = ids[: _EXAMPLES if test is not None else np.clip(len(sizes) // 3, 1, _EXAMPLES)]
-    held = pool[pool[task].isin(ids)]
-    training = problem.data if test is not None else problem.data[~problem.data[task].isin(ids)]
+    held = pool[owner[pool.index].isin(ids)]
+    training = problem.data if test is not None else problem.data[~owner.isin(ids)]
     with warnings.catch_warnings(action="ignore", category=mb.MetaBayesWarning):
         views = Table.of(training, task), Table.of(held, task)
         for unseen in splits.unseen_categories(problem.model, *views).values():
@@ -75,7 +76,7 @@ def examples(problem: Problem, settings: dict[str, Any], shots: int) -> Examples
                 held.sort_values(time, kind="stable") if (time := problem.options["time"]) else held
             )
         observed = order[required.targets].notna().all(axis=1)
-        given = order[observed.groupby(order[task], observed=True).cumsum() - observed < shots]
+        given = order[observed.groupby(owner[order.index]).cumsum() - observed < shots]
         prior = mb.fit(problem.model, training, method=problem.method, **problem.options)
         return Examples(prior.adapt(given), given, held.drop(given.index))
 
@@ -91,7 +92,7 @@ def write_report(
     prior: mb.Prior,
     credit: str = "",
 ) -> None:
-    task, data = problem.options["task"], problem.data
+    task, data = " and ".join(problem.task_names), problem.data
     _, targets = roles_of(learned := learned_of(prior))
     target = settings.get("target") or targets[0]
     scheme = "The test table's tasks were" if settings.get("test") is not None else "Each task was"
@@ -101,7 +102,7 @@ def write_report(
         pictures = _pictures(result, verdict, shown, data, settings.get("target"))
     text = {
         "title": f"Predicting {target}{predictors(learned)}, by {task}",
-        "source": f"{source}: {count(len(data), 'row')}, {count(data[task].nunique(), 'task')}",
+        "source": f"{source}: {', '.join(problem.size)}",
         "precision": findings.precision(result, verdict.shots, task, target),
         "reading": reading(result.level),
         "helps": _TONES.get(verdict.helps, "open"),

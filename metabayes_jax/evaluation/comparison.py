@@ -32,6 +32,8 @@ from .naive import Naive, Series
 from .scores import Scored, Scorer
 from .summary import Evaluation, by_horizon, summarise
 
+_SHOTS = (1, 3, 5)
+
 
 def evaluate(
     model: Any,
@@ -43,7 +45,7 @@ def evaluate(
     shared: Sequence[str] = (),
     columns: Mapping[str, Any] | None = None,
     test: Any = None,
-    shots: int | Iterable[int] = (1, 3, 5),
+    shots: int | Iterable[int] = _SHOTS,
     methods: Any = None,
     split: str | None = None,
     folds: int = 5,
@@ -62,7 +64,8 @@ def evaluate(
     Args:
         model, data, task, time, attributes, shared, columns, steps: As for `fit`.
         test: The held-out tasks, which a sampler needs. Without it, `data` is cross-validated.
-        shots: How many rows a held-out task adapts on; 0 is a cold start.
+        shots: How many rows a held-out task adapts on; 0 is a cold start. The default is
+            lowered where the tasks are too short for it.
         methods: Maps a label to a method or a (model, method) pair. A method may be None, or
             a standard one by name: `MetaBayes`, `no pooling`, `complete pooling`,
             `written prior`, `mixed model`, and for forecasts `last value` and `drift`. The default
@@ -80,7 +83,7 @@ def evaluate(
         tasks, and a `_diff` column is the measure less the first method's, paired by task.
         The attribute `scores` has the scores of each row, and `horizons` those of each horizon.
     """
-    shots, task = _checked_shots(shots), task_columns(task)
+    by_default, shots, task = shots is _SHOTS, _checked_shots(shots), task_columns(task)
     roles = Roles.of(time, attributes, task, shared)
     split = splits.default(time) if split is None else split
     require_choice("split", split, ("random", "first"))
@@ -101,6 +104,7 @@ def evaluate(
     compared = candidates(model, methods, roles, split, required)
     models = list({id(c.model): c.model for c in compared.values()}.values())
     rows, feeding = splits.usable_rows(table, [*map(required, models)])
+    shots = _within(shots, np.bincount(table.owner[rows])) if by_default else shots
     random = np.random.default_rng(seed)
     times = None if time is None else splits.Times.of(table, time, rows)
     order, owner = splits.ordering(table, times, split, random)
@@ -163,6 +167,12 @@ def _checked_shots(shots: Any) -> list[int]:
     for value in values:
         require_count("Each number of shots", value, 0)
     return sorted(set(map(int, values)))
+
+
+def _within(shots: list[int], sizes: np.ndarray) -> list[int]:
+    """Few enough to leave a row to score in at least half of the tasks that have several."""
+    most = int(np.median(sizes[sizes > 1])) - 1 if sizes.max() > 1 else 0
+    return sorted({min(n, most) for n in shots})
 
 
 def _known_categories(

@@ -98,3 +98,10 @@ def test_prior_shows_each_tasks_posterior(posterior):
     expected = posterior.summary().query("site == 'intercept'").sort_values("mean")
     np.testing.assert_allclose(figure.axes[0].collections[1].get_offsets()[:, 0], expected["mean"])
     assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == list(expected.shop)
+
+
+def test_panels_go_along_a_column_that_varies_within_a_task(lines):
+    trial = lines().assign(baseline=lambda f: np.sin(f.task), arm=lambda f: f.task % 2 == 1)
+    model = mb.Regression("y", shared=["baseline", "arm", "x"])
+    posterior = mb.fit(model, trial, steps=0).adapt(trial)
+    assert {axes.get_xlabel() for axes in mb.plots.band(posterior, trial, tasks=3).axes} == {"x"}

@@ -53,6 +53,13 @@ class _Variables(NamedTuple):
         x = next(iter(varying), None) if x is None else x
         return cls(learned, x, schema.sources[argument][0], varying, "Bernoulli" in family)
 
+    def along_rows(self, *tables: Any) -> "_Variables":
+        """With `x` as the first input that varies within a task of these tables, if one does."""
+        rows = pd.concat([self.frame(data) for data in tables if data is not None])
+        tasks = rows.groupby(_ID, sort=False, observed=True)
+        moving = (name for name in self.varying if tasks[name].nunique().max() > 1)
+        return self._replace(x=next(moving, self.x))
+
     def frame(self, data: Any) -> pd.DataFrame:
         table = Table.of(data, self.learned.task)
         optional = [k for k in (*self.learned.schema.roles.attributes, self.y) if k in table]
@@ -98,17 +105,19 @@ def band(
 ) -> Figure:
     """A panel for each task: its predictive mean and interval over its rows, and the prior's.
 
-    With one numeric or date feature the interval is a smooth band. With several it is a bar
-    at each row, since it depends on more than `x`. For a binary target only the mean is drawn.
+    Where `x` is a number or a date and no other input varies, the interval is a smooth band.
+    Otherwise it is a bar at each row. For a binary target only the mean is drawn.
 
     Args:
         data: The rows to predict. Their targets, if present, are drawn as rings.
-        x: The column along the horizontal axis; by default the time, or else the first feature.
+        x: The column along the horizontal axis. By default it is the time, or else the first
+            input that varies within a task.
         given: The rows that the posterior was adapted on, drawn as filled points.
         tasks: An id or a list of ids; by default the first six in `data`.
         target: Which one to draw, if the model observes several.
     """
     variables, legend = _Variables.of(posterior, x, target), dict[str, Any]()
+    variables = variables.along_rows(data, given) if x is None else variables
     for axes, query, where, smooth in _panels(variables, data, given, tasks, legend, share_y=True):
         for belief, colour, label in (
             (posterior.prior, GREY, "prior"),
@@ -140,9 +149,12 @@ def fan(
 ) -> Figure:
     """A fan chart for each task: its predictive median and nested intervals, along time.
 
-    The other arguments are those of `band`. Without `time=`, it goes along the first feature.
+    The other arguments are those of `band`. The horizontal axis is chosen as it is there.
     """
-    variables, legend = _Variables.of(posterior, None, target), dict[str, Any]()
+    variables, legend = (
+        _Variables.of(posterior, None, target).along_rows(data, given),
+        dict[str, Any](),
+    )
     for panel in _panels(variables, data, given, tasks, legend, share_y=variables.binary):
         _draw_fan(panel, posterior, variables, levels, target, legend)
     return _finished(panel.axes, legend)
@@ -157,9 +169,10 @@ def curve(
     few levels gets a line for each.
 
     Args:
-        x: A column of numbers or dates; by default the time, or else the first feature.
+        x: A column of numbers or dates. The default is that of `band`.
     """
     variables = _Variables.of(prior, x, target)
+    variables = variables.along_rows(data) if x is None else variables
     rows, x, schema = variables.frame(data), variables.x, variables.learned.schema
     if x is None or not variables.is_ordered(rows[x]):
         raise ModelError("curve needs a time or a feature that holds numbers or dates.")
@@ -257,7 +270,8 @@ def _panels(
         at = at if at.dtype.kind in "iufMm" else at.astype(str)
         query, where = rows.drop(columns=y, errors="ignore"), at
         # Further rows would change what a time series predicts at these.
-        alone = variables.varying == [x] and not variables.learned.program.series
+        others = (rows[k].nunique() > 1 for k in variables.varying if k != x)
+        alone = x in variables.varying and not (any(others) or variables.learned.program.series)
         if smooth := alone and variables.is_continuous(at):
             where = _between(variables, at)
             query = query.bfill().iloc[[0] * len(where)].copy()
