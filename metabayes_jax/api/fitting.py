@@ -20,8 +20,9 @@ from ..data.screening import screen_columns
 from ..data.table import DEFAULT_TASK, Table, Task, task_columns
 from ..data.tasks import Rows, Tasks
 from ..errors import DataError, ModelError, require_count, warn
+from ..learning import identification
 from ..learning.effects import Attributes
-from ..learning.training import Training
+from ..learning.training import Confounding, Training
 from ..methods.base import Method, shared_params
 from ..methods.choice import choose_method, suited
 from ..model.function import as_model
@@ -50,6 +51,7 @@ def fit(
     time: Hashable | None = None,
     attributes: Sequence[Hashable] = (),
     shared: Sequence[str] = (),
+    fixed: Sequence[str] = (),
     columns: Mapping[str, Any] | None = None,
     method: Method | None = None,
     steps: int | None = None,
@@ -69,6 +71,7 @@ def fit(
         time: The column of numbers or dates that orders a task's rows.
         attributes: Columns that are constant in a task, and known before its first row.
         shared: Sites of a NumPyro function that all tasks share. They keep their written priors.
+        fixed: Latents of a NumPyro function that keep their written priors.
         columns: The column, or list of columns, for each argument not named after its own.
         method: By default `Conjugate` for a linear-Gaussian model, else the best that applies.
         steps: Overrides the method's own. 0 keeps the written prior, uncalibrated.
@@ -96,9 +99,13 @@ def fit(
         stack.enter_context(logging_progress("Fitting", progress in (None, True)))
         stack.enter_context(jointly(joint))
         table = Table.of(data if sampler is None else _sample_tasks(sampler, seed), task)
-        roles = Roles.of(time, attributes, task, shared)
+        roles = Roles.of(time, attributes, task, shared, fixed)
         bound = as_model(model).bind_roles(table, columns, roles)
-        schema, program, method, reasons = _with_method(bound, method, steps)
+        with_method = partial(_with_method, method=method)
+        schema, program, method, reasons = with_method(bound, steps=steps)
+        if program.kept and program.kept_size == program.size and not program.params:
+            # Nothing is left to learn.
+            schema, program, method, reasons = with_method(bound, steps=(steps := 0))
         few = total(np.array(len(table))) <= SMALL_ROWS
         stack.enter_context(effort(small=few and method.runs_quickly(program)))
         tasks, params = schema.tasks(program, table), program.initial_params(seed)
@@ -118,11 +125,19 @@ def fit(
         for problem in problems:
             warn(problem)
         require_fittable(program, method.learns_prior and steps != 0)
+        confounded = Confounding()
+        if program.traits.non_centred:
+            confounded = identification.confounding(program, tasks, params)
+        if confounded.latents:
+            schema, program, method, reasons = with_method(
+                bound.fixing(confounded.latents), steps=steps
+            )
+        reasons += identification.notes(program, confounded)
         draw = None if sampler is None else _encoded(sampler, schema, program)
         design = schema.attribute_design(tasks.attributes)
         moved = None if design is None else Attributes(*design)
         training = Training(
-            tasks, draw, params, steps, seed, moved, progress=progress in (None, True)
+            tasks, draw, params, steps, seed, moved, confounded, progress=progress in (None, True)
         )
         if checkpoint is not None:
             identity = _identity(program, method, training)
@@ -166,10 +181,12 @@ def _with_method(
         reasons.append(f"{type(method).__name__} was chosen, as {reason}.")
     method = suited(method, program)
     if not (method.hierarchical or program.traits.terms):
-        if steps != 0 and (roles.attributes or (program.shared_sites and method.learns_prior)):
+        keeps = (program.shared_sites or roles.fixed) and method.learns_prior
+        if steps != 0 and (roles.attributes or keeps):
             raise ModelError(
-                f"{type(method).__name__} has no Gaussian prior for attributes= to move, or for "
-                "shared= sites to be part of. Use Laplace or Conjugate, or leave those out."
+                f"{type(method).__name__} has no Gaussian prior here for attributes= to move, or "
+                "for shared= and fixed= sites to be part of. Use Laplace, or Conjugate without "
+                "shots, or leave those out."
             )
         schema = bound
         program = schema.program() if program.kept else program

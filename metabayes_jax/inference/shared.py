@@ -40,12 +40,13 @@ def moved_params(
     end = _between(runs[run, first] - centre, runs[run, second] - centre, _BANDWIDTH)
     if prior.param_draws is None:  # so many tasks that the params hardly move a posterior
         return (centre + end - start) @ sample.mean_slopes, centre + end
-    share, slopes = _freedom(prior, posterior), sample.mean_slopes
+    start, slopes, along = start - centre, sample.mean_slopes, 0 * sample.along_slopes
     if sample.projection is not None:
-        share = jnp.where(sample.slopes, 1.0, share)
         slopes += sample.projection @ _residuals(prior, sample, posterior)
-    phi = centre + _between(start - centre, end, share)
-    return (phi - start) @ slopes, phi
+        along = sample.along_slopes
+    rest = _between(start - start @ along, end - end @ along, _freedom(prior, posterior))
+    moved = end @ along + rest
+    return (moved - start) @ slopes, centre + moved
 
 
 def _between(first: Array, second: Array, share: Array | float) -> Array:

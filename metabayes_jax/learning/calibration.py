@@ -35,7 +35,7 @@ def calibrate(
     draws *= theta is not None and _worth_averaging(n, len(theta))
     if likelihood and theta is not None and len(theta) <= MAX_HESSIAN:
         with np.errstate(all="ignore"):
-            prior = averaged(program, prior, likelihood, theta, draws)
+            prior = averaged(program, prior, likelihood, theta, draws, training.confounding)
     if not draws:
         # The mean and the variance are each estimated from n tasks.
         inflated = prior.body.root * np.sqrt(1 + 2 / max(n - 1, 2 / 3))

@@ -51,7 +51,11 @@ def estimate_prior(
         )
     if form.attributes:
         if not form.size:
-            raise ModelError("Every latent keeps its nested prior, so attributes= can move none.")
+            raise ModelError(
+                "Every latent keeps its written prior, as one does that is nested, fixed or "
+                "multiplied by a shared scale. So attributes= can move none: use those columns "
+                "in the likelihood."
+            )
         if form.length + len(scaling.params) > MAX_HESSIAN:
             raise ModelError(
                 f"The attributes make {form.attributes * form.size:,} effects, one for each column "
@@ -126,7 +130,12 @@ def _maximise(
     # An SD that the subsample cannot tell from zero may still be positive.
     least_sd = 0.5 * (scaling.task_size**2 * subsample.tasks) ** -0.25
     theta = form.at_least(first.maximise(theta, steps).carry.position, least_sd)
-    if form.components == 1 and len(theta) <= MAX_HESSIAN and not (form.attributes or form.kept):
+    if (
+        form.components == 1
+        and len(theta) <= MAX_HESSIAN
+        and form.size
+        and not (form.attributes or form.kept or form.kept_means)
+    ):
         return FisherScoring(likelihood, subsample, theta, least_sd).maximise(steps, control)
     optimiser = replace(likelihood.optimiser(reuse_hessian=True), curvature=subsample.curvature)
     return optimiser.maximise(theta, steps, control)

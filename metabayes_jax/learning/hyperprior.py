@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.linalg import solve_triangular
 from scipy.special import log_softmax
 
 from ..model.program import Program
@@ -38,6 +39,7 @@ class Scaling(NamedTuple):
             of an uncentred feature. Means are measured from the origin so moved.
         start: Where the params start, if not at `params`.
         effect_sd: Of the normal prior on each attribute's effect on each latent.
+        param_unit: If `theta` has `phi` in other units than its own, and about `params`: those.
     """
 
     origin: Any
@@ -53,6 +55,17 @@ class Scaling(NamedTuple):
     origin_slope: Any = None
     start: Any = None
     effect_sd: Any = None
+    param_unit: Any = None
+
+    def params_at(self, coordinates: Any) -> Any:
+        """`phi`, from its part of `theta`."""
+        unit = self.param_unit
+        return coordinates if unit is None else self.params + coordinates @ unit.T
+
+    def coordinates(self, phi: np.ndarray) -> np.ndarray:
+        """The inverse of `params_at`."""
+        unit = self.param_unit
+        return phi if unit is None else solve_triangular(unit, phi - self.params)
 
     def shifts(self, means: Any, phi: Any) -> Any:
         """From the origin, in the latents' own units."""
@@ -73,6 +86,8 @@ class Parameterisation(NamedTuple):
         kept: The number of further ones, which stay standard normal.
         attributes: The number of columns that move the means.
         program: If it has shared sites, whose written priors are then part of the hyperprior.
+        kept_means: The position and value of each mean that is kept as written. Its entries
+            of `theta` then have no effect together, and a standard normal prior.
     """
 
     size: int
@@ -81,6 +96,7 @@ class Parameterisation(NamedTuple):
     kept: int = 0
     attributes: int = 0
     program: Program | None = None
+    kept_means: tuple[tuple[int, float], ...] = ()
 
     @classmethod
     def of(
@@ -88,11 +104,12 @@ class Parameterisation(NamedTuple):
     ) -> "Parameterisation":
         columns = len(training.attributes.owner) if training.attributes else 0
         kept, shares = program.kept_size, program if program.shared_sites else None
-        return cls(program.size - kept, components, calibrate, kept, columns, shares)
+        means = tuple(training.confounding.places(program).items())
+        return cls(program.size - kept, components, calibrate, kept, columns, shares, means)
 
     @property
     def has_hyperprior(self) -> bool:
-        return bool(self.calibrate or self.attributes or self.program)
+        return bool(self.calibrate or self.attributes or self.program or self.kept_means)
 
     @property
     def of_effects(self) -> slice:
@@ -126,7 +143,7 @@ class Parameterisation(NamedTuple):
             factors, diagonal = factors / diagonal[..., None], np.log(sd)
         blocks = np.hstack([means, diagonal, factors[:, *self.below]])
         logits, effects = np.zeros(self.components - 1), np.zeros(self.attributes * self.size)
-        return np.concatenate([logits, blocks.ravel(), effects, phi])
+        return np.concatenate([logits, blocks.ravel(), effects, scaling.coordinates(phi)])
 
     def unpack(self, scaling: Scaling, theta: Any, xp: Any = np) -> tuple[Any, Any, Any, Any]:
         """Log-weights, means and triangular factors in standard units, and `phi`."""
@@ -144,7 +161,7 @@ class Parameterisation(NamedTuple):
         else:
             factors += identity * diagonal[..., None]
         log_weights = logits - xp.log(xp.exp(logits).sum()) if first else logits
-        return log_weights, means, factors, theta[last:]
+        return log_weights, means, factors, scaling.params_at(theta[last:])
 
     def at_least(self, theta: np.ndarray, sd: float) -> np.ndarray:
         """`theta` with no diagonal entry of a plain factor nearer to zero than `sd`."""
@@ -161,30 +178,34 @@ class Parameterisation(NamedTuple):
             factors = xp.pad(factors, [(0, 0), after, after])
             factors += np.diag(np.arange(self.size + self.kept) >= self.size)
         mean = scaling.origin + scaling.shifts(means, phi)
-        return Gaussians(log_weights, mean, scaling.unit @ factors), phi
+        found = Gaussians(log_weights, mean, scaling.unit @ factors)
+        return found.with_means(dict(self.kept_means)), phi
 
     def many_gaussians(self, scaling: Scaling, thetas: np.ndarray) -> tuple[Gaussians, np.ndarray]:
         """`gaussians` for each row of `thetas`. Their blocks are unpacked as one mixture's."""
-        first, lead, phis = (
-            self.components - 1,
-            (len(thetas), self.components),
-            thetas[:, self.length :],
-        )
-        whole = self._replace(components=len(thetas) * self.components, attributes=0)
-        blocks = thetas[:, first : self.of_effects.start]
-        theta = np.concatenate([np.zeros(whole.components - 1), blocks.ravel(), scaling.params])
+        first, lead = self.components - 1, (len(thetas), self.components)
+        whole = self._replace(components=lead[0] * lead[1], attributes=0, kept_means=())
+        blocks, phis = thetas[:, first : self.of_effects.start], thetas[:, self.length :]
+        logits, at_origin = np.zeros(whole.components - 1), scaling.coordinates(scaling.params)
+        theta, phis = np.concatenate([logits, blocks.ravel(), at_origin]), scaling.params_at(phis)
         _, mean, root = whole.gaussians(scaling, theta)[0]
         mean = mean.reshape(*lead, -1) + scaling.shifts(np.zeros((len(phis), 0)), phis)[:, None]
         log_weights = log_softmax(np.pad(thetas[:, :first], [(0, 0), (1, 0)]), axis=1)
-        return Gaussians(log_weights, mean, root.reshape(*lead, *root.shape[1:])), phis
+        found = Gaussians(log_weights, mean, root.reshape(*lead, *root.shape[1:]))
+        return found.with_means(dict(self.kept_means)), phis
 
     def log_hyperprior(self, scaling: Scaling, theta: Array) -> Array:
         """The log-density of `theta`, up to a constant."""
         found = self._calibrating(scaling, theta) if self.calibrate else jnp.zeros(())
         if self.attributes:
             found -= ((self.effects(theta) / scaling.effect_sd) ** 2).sum() / 2
+        if self.kept_means:
+            log_weights, means, *_ = self.unpack(scaling, theta, jnp)
+            found -= (
+                (jnp.exp(log_weights) @ means)[np.array([*dict(self.kept_means)])] ** 2
+            ).sum() / 2
         if self.program:
-            found += self.program.log_shared_prior(theta[self.length :])
+            found += self.program.log_shared_prior(scaling.params_at(theta[self.length :]))
         return found
 
     def _calibrating(self, scaling: Scaling, theta: Array) -> Array:

@@ -28,6 +28,7 @@ from .bfgs import definite_inverse
 from .empirical_bayes import Estimate, collapsed_noise, estimate_prior
 from .hyperprior import PARAM_SCALE, Parameterisation, Scaling, triangular_unit
 from .marginal import MarginalLikelihood, TaskEvidence
+from .pooling import pooled_scaling
 from .training import Training
 
 _NOISE_UNIT = 0.5**0.5  # the standard error of the log of a Normal's SD, from one row
@@ -47,7 +48,16 @@ def estimate_linear(
             f"No task has more rows than its {k} coefficients, so noise and the spread between "
             "tasks are hard to separate. Treat both estimates with care."
         )
-    flat, scaling = least_squares(program, linear, training)
+    if linear.fixed or program.traits.standardised or constrained(program.params).all():
+        flat, scaling = least_squares(program, linear, training)
+    else:  # the shared slopes may have any origin and units
+        pooled = pooled_scaling(program, training)
+        flat, scaling = least_squares(program, linear, replace(training, params=pooled.params))
+        scaling = scaling._replace(
+            param_centre=training.params,
+            origin_slope=pooled.origin_slope,
+            param_unit=pooled.param_unit,
+        )
     short = _are_short(training.task_size * widths, k)
     linear = linear._replace(fixed=linear.fixed and not (training.attributes or short))
     if linear.fixed:
@@ -87,7 +97,11 @@ def least_squares(
     dispersion = dispersion if linear.learns_noise else max(dispersion, 1.0)
     origin, unit = np.zeros(program.size), np.eye(program.size) * _NOISE_UNIT
     origin[:], origin[coefficients] = np.log(dispersion) / 2, centre + step
-    unit[np.ix_(coefficients, coefficients)] = triangular_unit(covariance * count * dispersion)
+    # Latents that keep their written prior are standard normal, and are left so.
+    learned = coefficients < program.size - program.kept_size
+    covariance = definite_inverse(gram[:k, :k][np.ix_(learned, learned)]) * count * dispersion
+    unit[np.ix_(coefficients[learned], coefficients[learned])] = triangular_unit(covariance)
+    origin[kept := coefficients[~learned]], unit[kept, kept] = 0.0, 1.0
     max_sd = np.where(constrained(program.latents), _NOISE_MAX_SD / _NOISE_UNIT, np.inf)
     log_params, task_size = constrained(program.params), count / training.n_tasks
     param_scale = np.where(log_params, PARAM_SCALE, np.inf)

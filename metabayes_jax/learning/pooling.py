@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.linalg import block_diag
+from scipy.sparse import diags_array
 
 from ..data.tasks import WEIGHTS, Ragged, Rows
 from ..errors import DataError, ModelError
@@ -24,9 +26,10 @@ from ..runtime.optimisation import minimize
 from .bfgs import BFGS, Objective, definite_inverse
 from .hyperprior import PARAM_SCALE, Scaling, triangular_unit
 from .separation import link_contrasts, log_f, log_f_curvature, log_f_gradient
+from .slopes import SlopeCoordinates, slope_coordinates
 from .training import Training
 
-_ROWS = 1024
+ROWS = 1024
 _SERIES_ROWS = 64
 _STARTS = 32
 _MOVED_PARAMS = 64
@@ -51,105 +54,146 @@ class _Mode(NamedTuple):
 
 
 def fit_pooled(
-    program: Program, rows: Rows, z: Any, phi: Any, *, written: bool = False, link_rows: Any = None
+    program: Program,
+    rows: Rows,
+    z: np.ndarray,
+    phi: np.ndarray,
+    *,
+    written: bool = False,
+    link_rows: Rows | None = None,
+    root: np.ndarray | None = None,
 ) -> PooledFit:
     """The posterior mode, from the best of several starts about `z` and `phi`.
 
-    The prior is a Cauchy centred there, which is robust to data in other units; a discrete
-    target adds the log-F prior, with contrasts from `link_rows`. Many params stay fixed. With
-    `written`, the prior is the model's own, discrete latents are summed out, and all params move.
+    The prior is `root` times standard Cauchy variables about there, which is robust to data in
+    other units; a discrete target adds the log-F prior, with contrasts from `link_rows`. Many
+    params stay fixed. With `written`, the prior is the model's own, discrete latents are summed
+    out, and all params move.
     """
     size, moved = program.size, len(phi) if written else _moved(phi)
-    centre, sd = np.append(z, phi[:moved]), written_gaussian(program, phi, diagonal=True).root
-    width = np.append(sd, PARAM_SCALE * np.maximum(np.abs(centre[size:]), 1))
+    centre = np.append(z, phi[:moved])
+    basis = diags_array(_widths(program, phi)[: len(centre)]) if root is None else root
     log_scale = np.append(constrained(program.latents), constrained(program.params)[:moved])
     given, no_contrasts = (program, jax.device_put(rows), phi[moved:]), np.zeros((0, len(centre)))
-    terms = partial(_log_joint if written else pooled_derivatives, *given)
 
-    def objective(x: np.ndarray, weight: float = not written, contrasts: Any = no_contrasts) -> Any:
-        (value, gradient, *_), u = jax.device_get(terms(x)), (x - centre) / width
-        value = value + log_f(contrasts @ (x - centre)) - weight * np.log1p(u**2).sum()
-        cauchy = 2 * u / (1 + u**2) / width
-        return value, gradient + log_f_gradient(contrasts, x - centre) - weight * cauchy
+    def terms(u: np.ndarray) -> tuple[np.ndarray, ...]:
+        compiled = _log_joint if written else pooled_derivatives
+        return jax.device_get(compiled(*given, centre + basis @ u))
+
+    def objective(u: np.ndarray, weight: float = not written, contrasts: Any = no_contrasts) -> Any:
+        value, gradient, *_ = terms(u)
+        value = value + log_f(contrasts @ u) - weight * np.log1p(u**2).sum()
+        cauchy = weight * 2 * u / (1 + u**2)
+        return value, gradient @ basis + log_f_gradient(contrasts, u) - cauchy
 
     def maximise(start: np.ndarray, weight: float = 1.0, contrasts: Any = no_contrasts) -> _Mode:
-        def curvature(x: np.ndarray) -> np.ndarray:
-            prior = weight * np.diag(2 / (width**2 + (x - centre) ** 2))
-            return terms(x)[2] + prior + log_f_curvature(contrasts, x - centre)
+        def curvature(u: np.ndarray) -> np.ndarray:
+            prior = weight * np.diag(2 / (1 + u**2)) + log_f_curvature(contrasts, u)
+            return basis.T @ terms(u)[2] @ basis + prior
 
         if written:  # a network may have too many params for a Hessian
-            return _lbfgs(objective, start, width)
+            return _lbfgs(objective, start)
         bound = partial(objective, weight=weight, contrasts=contrasts)
-        bfgs = BFGS(bound, curvature, np.where(log_scale, 2.0, np.inf), 1e-4)
+        bfgs = BFGS(bound, curvature, np.where(log_scale, 2 / basis.diagonal(), np.inf), 1e-4)
         end, trace, converged = bfgs.maximise(start, 100)
         return _Mode(end.value, end.position, len(trace), converged)
 
-    moves = np.random.default_rng(0).normal(size=(_STARTS, len(centre))) * width
+    def split(mode: _Mode) -> list[np.ndarray]:
+        return np.split(np.append(centre + basis @ mode.x, phi[moved:]), [size])
+
+    moves = np.random.default_rng(0).normal(size=(_STARTS, len(centre)))
     moves[0], moves[:, size:] = 1e-4 * moves[0], 0
     with np.errstate(all="ignore"):
-        values = np.array([v + 0 * g.sum() for v, g in map(objective, centre + moves)])
+        values = np.array([v + 0 * g.sum() for v, g in map(objective, moves)])
         if not (possible := np.isfinite(values).sum()):
             raise DataError(
                 "The rows are impossible under every value drawn from the written prior. Check "
                 "the target's range, or widen the priors in the model."
             )
         order = np.argsort(-np.nan_to_num(values, nan=-np.inf))[: min(2, possible)]
-        starts = [*(centre + moves[order]), maximise(centre + moves[order[0]], weight=0.0).x]
+        starts = [*moves[order], maximise(moves[order[0]], weight=0.0).x]
         best = max(map(maximise, starts), key=lambda mode: round(float(mode.value), 2))
-        at = np.split(np.append(best.x, phi[moved:]), [size])
-        contrasts = None if written else link_contrasts(program, link_rows or rows, *at)
+        contrasts = None if written else link_contrasts(program, link_rows or rows, *split(best))
         if contrasts is not None:
-            best = maximise(best.x, contrasts=contrasts[: len(centre), : len(centre)])
-    log_weights = np.asarray(terms(best.x)[2]) if written else np.zeros(1)
+            best = maximise(best.x, contrasts=contrasts[: len(centre), : len(centre)] @ basis)
+    log_weights = terms(best.x)[2] if written else np.zeros(1)
     info = {"steps": int(best.steps), "converged": bool(best.converged)}
-    return PooledFit(
-        best.x[:size], np.append(best.x[size:], phi[moved:]), log_weights, contrasts, info
-    )
+    z, phi = split(best)
+    return PooledFit(z, phi, log_weights, contrasts, info)
+
+
+def _widths(program: Program, phi: np.ndarray) -> np.ndarray:
+    """How far `z` and `phi` may lie from their written values."""
+    sd = written_gaussian(program, phi, diagonal=True).root
+    return np.append(sd, PARAM_SCALE * np.maximum(np.abs(phi), 1))
 
 
 def _moved(phi: np.ndarray) -> int:
     return len(phi) if len(phi) <= _MOVED_PARAMS else 0
 
 
-def _lbfgs(objective: Objective, start: np.ndarray, unit: np.ndarray) -> _Mode:
+def _lbfgs(objective: Objective, start: np.ndarray) -> _Mode:
     def loss(u: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = objective(start + unit * u)
-        return (-value, -unit * gradient) if np.isfinite(value + gradient.sum()) else (1e100, 0 * u)
+        value, gradient = objective(u)
+        return (-value, -gradient) if np.isfinite(value + gradient.sum()) else (1e100, 0 * u)
 
-    options = {"maxiter": 500, "ftol": 1e-12}
-    end = minimize(loss, 0 * start, options=options)
-    return _Mode(-end.fun, start + unit * end.x, end.nit, end.success)
+    end = minimize(loss, start, options={"maxiter": 500, "ftol": 1e-12})
+    return _Mode(-end.fun, end.x, end.nit, end.success)
 
 
 def pooled_scaling(program: Program, training: Training) -> Scaling:
     """The scaling of any smooth model, from the pooled fit to a sample of the rows."""
-    phi, size, rows = training.params, program.size, sample_rows(training.tasks, _ROWS)
-    written = written_gaussian(program, phi, diagonal=True)
-    moved = _moved(phi)
-    fit = fit_pooled(program, rows, written.mean, phi, link_rows=training.tasks.rows)
-    found = pooled_derivatives(program, rows, phi[moved:], np.append(fit.z, fit.params[:moved]))
-    information, scatter = (np.asarray(part, float)[:size] for part in found[2:])
-    # The quasi-likelihood dispersion: pooled counts vary more than a Poisson allows.
-    dispersion = np.vdot(definite_inverse(information[:, :size]), scatter[:, :size]) / size
-    information = information / rows.weights.sum() / max(dispersion, 1.0)
-    # A written prior that conflicts with the data says nothing about scale.
-    plausible = np.maximum(written.root, np.abs(fit.z - written.mean))
+    phi, size, rows = training.params, program.size, sample_rows(training.tasks, ROWS)
+    written, moved = written_gaussian(program, phi, diagonal=True), _moved(phi)
+    derivatives, n = partial(pooled_derivatives, program, rows, phi[moved:]), rows.weights.sum()
     # Latents that keep their written prior are standard normal, and are left so.
-    free = np.arange(size) < size - program.kept_size
-    covariance = definite_inverse(information[:, :size] + np.diag(plausible**-2))
-    unit = triangular_unit(np.where(free & free[:, None], covariance, np.eye(size)))
-    cross = np.pad(information[:, size:], [(0, 0), (0, len(phi) - moved)])
+    learned = np.arange(size) < size - program.kept_size
+    free = learned & ~np.isin(np.arange(size), [*training.confounding.places(program)])
+    real = ~constrained(program.params)[:moved]
+
+    def fitted(root: np.ndarray) -> tuple[PooledFit, SlopeCoordinates, np.ndarray, np.ndarray]:
+        fit = fit_pooled(program, rows, written.mean, phi, link_rows=training.tasks.rows, root=root)
+        x = np.append(fit.z, fit.params[:moved])
+        information, scatter = (np.asarray(part, float) for part in derivatives(x)[2:])
+        # The quasi-likelihood dispersion: pooled counts vary more than a Poisson allows.
+        inverse = definite_inverse(information[:size, :size])
+        dispersion = max(np.vdot(inverse, scatter[:size, :size]) / size, 1.0)
+        # A written prior that conflicts with the data says nothing about scale.
+        plausible = np.maximum(written.root, np.abs(fit.z - written.mean))
+        slopes = slope_coordinates(
+            lambda at: float(derivatives(at)[0]),
+            x,
+            information,
+            n * dispersion,
+            free,
+            real,
+            plausible,
+        )
+        return fit, slopes, information[:size, :size] / n / dispersion, plausible
+
+    root = np.diag(_widths(program, phi)[: size + moved] * np.append(free, np.ones(moved)))
+    fit, slopes, information, plausible = fitted(root)
+    if whitened := slopes.regular.any() and not program.traits.standardised:
+        # The prior of that fit depended on the features' origins and units. This one's does not.
+        root[size:, size:] = np.where(slopes.regular, PARAM_SCALE * slopes.unit, root[size:, size:])
+        root[:size, size:] = slopes.origin_slope @ root[size:, size:]
+        fit, slopes, information, plausible = fitted(root)
+    covariance = definite_inverse(information + np.diag(plausible**-2))
+    unit = triangular_unit(np.where(learned & learned[:, None], covariance, np.eye(size)))
+    param_unit = block_diag(slopes.unit, np.eye(len(phi) - moved)) if whitened else None
+    param_sd = 1.0 if param_unit is None else np.linalg.norm(param_unit, axis=1)
     return Scaling(
-        origin=fit.z * free,
+        origin=fit.z * learned,
         unit=unit,
         max_sd=2 * plausible / np.abs(np.diag(unit)),
         params=fit.params,
         param_centre=phi,
-        param_scale=PARAM_SCALE * np.maximum(np.abs(fit.params - phi), 1),
+        param_scale=PARAM_SCALE * np.maximum(np.abs(fit.params - phi), param_sd),
         log_params=constrained(program.params),
         task_size=training.task_size,
         contrasts=fit.contrasts,
-        origin_slope=-(unit * free) @ unit.T @ cross * ~constrained(program.params),
+        origin_slope=np.pad(slopes.origin_slope, [(0, 0), (0, len(phi) - moved)]),
+        param_unit=param_unit,
     )
 
 

@@ -7,6 +7,7 @@ from ..priors.gaussian import GaussianPrior, PosteriorSample
 from . import resampling
 from .bfgs import definite_inverse
 from .marginal import MarginalLikelihood
+from .training import Confounding
 
 _ASYMPTOTIC = 200  # tasks, past which the posterior of `theta` is taken to be Gaussian
 _SAMPLED_ROWS = 50_000  # likewise
@@ -23,10 +24,11 @@ def averaged(
     likelihood: MarginalLikelihood,
     mode: np.ndarray,
     draws: int,
+    confounding: Confounding,
 ) -> GaussianPrior:
     """The prior as a mixture over draws from the posterior of `theta`; or as it is, for 0 draws."""
     form, scaling = likelihood.form, likelihood.scaling
-    slopes = program.slopes if len(scaling.params) else np.zeros(len(prior.params), bool)
+    slopes = program.slopes(confounding.params) & bool(len(scaling.params))
     if draws:
         draws = draws if likelihood.tasks <= _ASYMPTOTIC else min(draws, 16)
         # A task's posterior is regressed on the slopes, which takes more draws than those.
@@ -37,7 +39,8 @@ def averaged(
     components, phis = form.many_gaussians(scaling, many)
     phis = phis if phis.size else np.tile(prior.params, (len(many), 1))
     means = np.einsum("dc,dck->dk", np.exp(components.log_weights), components.mean)
-    sample = PosteriorSample(components, phis, slopes, _projection(phis) @ (means - means.mean(0)))
+    along = np.where(slopes, np.diag(slopes), _projection(phis * slopes) @ (phis - phis.mean(0)))
+    sample = PosteriorSample(components, phis, along, _projection(phis) @ (means - means.mean(0)))
     if not draws:
         return prior._replace(sample=sample)
     body, phis = form.many_gaussians(scaling, few)

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -10,9 +11,30 @@ from jax import Array
 from ..data.chunks import Chunk
 from ..data.tasks import Ragged, Rows
 from ..errors import ModelError
+from ..model.program import Program
 from ..runtime.devices import span, total
 from ..runtime.loop import Control
 from .effects import Attributes
+
+
+class Confounding(NamedTuple):
+    """What the data cannot tell from the params, and so is kept as it is written.
+
+    Attributes:
+        latents: Those that keep their whole prior.
+        means: The site, position in it and value of each number that keeps only its mean.
+        params: Those that set the location or scale of a latent that keeps its prior.
+    """
+
+    latents: tuple[str, ...] = ()
+    means: tuple[tuple[str, int, float], ...] = ()
+    params: tuple[str, ...] = ()
+
+    def places(self, program: Program) -> dict[int, float]:
+        """`means` by position in `z`."""
+        sizes = [site.size for site in program.latents.values()]
+        starts = dict(zip(program.latents, accumulate(sizes, initial=0)))
+        return {starts[name] + i: value for name, i, value in self.means}
 
 
 @dataclass(frozen=True)
@@ -33,6 +55,7 @@ class Training(Control):
     steps: int | None
     seed: int = 0
     attributes: Attributes | None = None
+    confounding: Confounding = Confounding()  # noqa: RUF009
 
     def with_attributes(self, parts: Iterable[Chunk], length: int | None = None) -> Iterable[Chunk]:
         return self.attributes.beside(parts, length) if self.attributes else parts

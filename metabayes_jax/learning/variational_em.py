@@ -144,6 +144,7 @@ class VariationalEM:
         tolerance = (1e-2 if self.calibrate else 1e-4) * max(n / 50, 1)
         stalled = (at.stalled + 1) * (objective - at.best < tolerance)
         components = _m_step(prior.flat(), sums, rate).standard_in_last(self.program.kept_size)
+        components = components.with_means(self.training.confounding.places(self.program))
         moved = GaussianPrior.of(prior.params + np.asarray(step), components)
         damping = max(at.damping / 2, 1e-4) if full_batch else at.damping
         following = _Iterate(moved, prior, state, max(objective, at.best), stalled, damping, ratio)
@@ -171,7 +172,7 @@ class VariationalEM:
         parts = [*self.training.with_attributes(parts, parts[0].rows.shape[1])]
         none = dict.fromkeys(("params", "param_centre", "param_scale", "log_params"), np.zeros(0))
         contrasts = None if scaling.contrasts is None else scaling.contrasts[:size, :size]
-        scaling = scaling._replace(**none, contrasts=contrasts, origin_slope=None)
+        scaling = scaling._replace(**none, contrasts=contrasts, origin_slope=None, param_unit=None)
         form = Parameterisation.of(self.program, self.training, len(body.mean), self.calibrate)
         likelihood = MarginalLikelihood(gaussian_evidence, parts, scaling, form)
         mode = estimate_prior(likelihood, replace(self.training, steps=None, checkpoint=None))

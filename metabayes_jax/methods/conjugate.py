@@ -53,6 +53,10 @@ class Conjugate(GaussianMethod):
         if self.shots is not None:
             require_count("shots", self.shots)
 
+    @property
+    def hierarchical(self) -> bool:  # type: ignore[override]
+        return self.shots is None
+
     def fit(self, program: Program, training: Training) -> tuple[GaussianPrior, dict[str, Any]]:
         self.require_continuous(program, MAX_LATENTS)
         linear = exact.require_linear(program)
@@ -66,8 +70,8 @@ class Conjugate(GaussianMethod):
             return prior, info
         if self.shots is not None or program.has_network:
             require_independent(program, "Training on episodes")
-            if training.attributes or program.shared_sites:
-                raise ModelError("Training on episodes takes no attributes= or shared=.")
+            if training.attributes or program.shared_sites or program.kept:
+                raise ModelError("Training on episodes takes no attributes=, shared= or fixed=.")
             from ..learning.features import estimate_features  # Optax is slow to import
 
             estimate = estimate_features(self, program, linear, training)

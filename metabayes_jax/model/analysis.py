@@ -34,6 +34,7 @@ class Analysis(NamedTuple):
             `support` and a conditioned site's `condition`; the kinds are `site`, `column` and
             `key`.
         families: The class of each target's distribution.
+        priors: The class of each latent's written prior.
         supports: What each target's distribution allows, in words.
         discrete: The targets that are whole numbers, each with a probability of its own.
         factors: The sites that `numpyro.factor` adds.
@@ -48,6 +49,7 @@ class Analysis(NamedTuple):
 
     uses: dict[tuple[str, str], frozenset[Any]]
     families: dict[str, type]
+    priors: dict[str, type]
     supports: dict[str, str]
     discrete: list[str]
     factors: list[str]
@@ -124,6 +126,7 @@ def _compute(
     flat = [k for k in program.latents if isinstance(plain(trace[k]["fn"]), dist.ImproperUniform)]
     facts.update(
         families={argument: type(fn) for argument, fn in fns.items()},
+        priors={k: type(plain(trace[k]["fn"])) for k in sorted(program.latents)},
         supports={k: type(corrected(fn).support).__name__.strip("_") for k, fn in fns.items()},
         discrete=[k for k, fn in fns.items() if fn.support.is_discrete and not fn.event_dim],
         factors=[name for name, site in observed_sites(trace).items() if is_factor(site)],

@@ -61,7 +61,7 @@ class Arguments(Schema):
         shapes: The shape of one row of each argument.
         whole: The arguments that held integers in training, which a model may index with.
         time: An argument that takes a column of dates gets days since the first in training.
-        shared, keeps_nested: The program's `Traits`.
+        shared, keeps_nested, fixed: The program's `Traits`.
         held: Tasks whose attributes are known already, and need not be given again.
     """
 
@@ -72,6 +72,7 @@ class Arguments(Schema):
     attributes: list[Encoding] = field(default_factory=list)
     shared: tuple[str, ...] = ()
     keeps_nested: bool = False
+    fixed: tuple[str, ...] = ()
     held: Ragged | None = field(default=None, repr=False)
 
     @classmethod
@@ -95,7 +96,9 @@ class Arguments(Schema):
         shapes, whole = dict[str, list[int]](), list[str]()
         used = [name for source in mapping.values() for name in _names(source)]
         attributes = [_attribute(table, name, name in used) for name in roles.attributes]
-        schema = cls(model, mapping, shapes, whole, time, attributes, roles.shared)
+        schema = cls(
+            model, mapping, shapes, whole, time, attributes, roles.shared, fixed=roles.fixed
+        )
         for argument, source in mapping.items():
             parts = [schema._read(table, name) for name in _names(source)]
             if not parts:
@@ -127,7 +130,7 @@ class Arguments(Schema):
     @property
     def roles(self) -> Roles:
         names = tuple(e.name for e in self.attributes)
-        return Roles(self.time and self.time.name, names, self.shared)
+        return Roles(self.time and self.time.name, names, self.shared, self.fixed)
 
     @property
     def random_labels(self) -> list[Any]:
@@ -139,7 +142,9 @@ class Arguments(Schema):
 
     def program(self) -> Program:
         clocks = self.time and tuple(k for k, v in self.columns.items() if v == self.time.name)
-        traits = Traits(clocks=clocks, shared=self.shared, non_centred=self.keeps_nested)
+        traits = Traits(
+            clocks=clocks, shared=self.shared, non_centred=self.keeps_nested, fixed=self.fixed
+        )
         return Program(self.model, self.shapes, self.whole, traits)
 
     def describe(self) -> dict[str, Any]:
@@ -147,6 +152,9 @@ class Arguments(Schema):
 
     def non_centred(self, on: bool) -> Arguments:
         return replace(self, keeps_nested=on)
+
+    def fixing(self, latents: tuple[str, ...]) -> Arguments:
+        return replace(self, fixed=(*self.fixed, *latents))
 
     def knowing(self, held: Ragged | None) -> Arguments:
         return replace(self, held=held)

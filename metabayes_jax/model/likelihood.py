@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from jax.lax import stop_gradient
 
 from ..data.tasks import WEIGHTS, Rows
 from ..kernels import grid_table
@@ -27,6 +28,8 @@ from .structure import Linear, linearise
 
 
 def task_log_likelihood(program: Program, values: Values, rows: Rows) -> Array:
+    # A task with no rows has made-up ones, at which the model's derivatives may be undefined.
+    values = jax.tree.map(partial(jnp.where, rows.real.any()), values, stop_gradient(values))
     return program.log_likelihood(values, rows).sum()
 
 

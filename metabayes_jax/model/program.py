@@ -8,7 +8,7 @@ own units. Nothing here depends on data beyond the shape of a row.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property, partial
@@ -61,6 +61,7 @@ class Traits(NamedTuple):
         clocks: The arguments that hold the time. None if the rows have no time.
         shared: The `sample` sites that all tasks share. They count as params.
         non_centred: Whether a latent whose prior depends on other sites keeps that prior.
+        fixed: Further latents that then keep their written priors.
         scores: The number that each class of the target stands for, if they have an order.
     """
 
@@ -72,6 +73,7 @@ class Traits(NamedTuple):
     shared: tuple[str, ...] = ()
     non_centred: bool = False
     scores: tuple[float, ...] | None = None
+    fixed: tuple[str, ...] = ()
 
 
 class Program:
@@ -84,7 +86,7 @@ class Program:
         targets: The site that observes each target argument.
         conditioned: The sites that the model itself conditions on a value.
         nested: The latents whose written prior depends on another latent or a shared site.
-        kept: Those of them that keep it, and are non-centred. They come last in `z`.
+        kept: The latents that keep their written priors. They are non-centred, and last in `z`.
         lagged: The targets that depend on earlier targets, or that later ones depend on.
         series: How rows depend on each other, if they have a time and may.
         moving_supports: The targets whose range depends on a latent or param.
@@ -110,7 +112,8 @@ class Program:
             for name in self.latents
             if (sites["prior", name] | sites["bounds", name]) & random - {name}
         }
-        self.kept = [k for k in self.continuous if k in self.nested and self.traits.non_centred]
+        keeps = self.nested | {*self.traits.fixed} if self.traits.non_centred else set()
+        self.kept = [name for name in self.continuous if name in keeps]
         self.latents = dict(sorted(self.latents.items(), key=lambda item: item[0] in self.kept))
         used = [found for (part, _), found in sites.items() if part in ("likelihood", "bounds")]
         used += [sites["prior", name] for name in (*self.kept, *self.shared_sites)] + [
@@ -156,10 +159,11 @@ class Program:
         sizes = np.array([site.size for site in self.params.values()], int)
         return np.repeat(np.array([name in self.shared_sites for name in self.params], bool), sizes)
 
-    @property
-    def slopes(self) -> np.ndarray:
-        """Which entries of `phi` are real numbers, and no part of a latent's prior."""
-        parents = set().union(*(self.analysis.sources("prior", k, "site") for k in self.kept))
+    def slopes(self, confounded: Collection[str] = ()) -> np.ndarray:
+        """Which entries of `phi` are real numbers that are no part of a latent's prior."""
+        parents = {*confounded}.union(
+            *(self.analysis.sources("prior", k, "site") for k in self.kept)
+        )
         chosen = [not (site.constrained or name in parents) for name, site in self.params.items()]
         return np.repeat(np.array(chosen, bool), [site.size for site in self.params.values()])
 

@@ -49,8 +49,8 @@ class Model(ABC):
         """`bind`, with any time, attributes and shared sites."""
         if roles != Roles():
             raise ModelError(
-                f"{type(self).__name__} takes no time=, attributes= or shared=. To give it those, "
-                "define bind_roles."
+                f"{type(self).__name__} takes no time=, attributes=, shared= or fixed=. To give it "
+                "those, define bind_roles."
             )
         return self.bind(table, columns)
 
@@ -125,6 +125,10 @@ class Schema(ABC):
 
     def non_centred(self, on: bool) -> Schema:
         """The schema whose latents keep any prior that depends on other sites, or do not."""
+        return self
+
+    def fixing(self, latents: tuple[str, ...]) -> Schema:
+        """The schema in which these latents keep their written priors too."""
         return self
 
     def attribute_design(self, values: Any) -> tuple[Any, tuple[int, ...]] | None:

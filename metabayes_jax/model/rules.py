@@ -12,7 +12,7 @@ from ..data.chunks import chunks
 from ..data.series import TIME, UNKNOWN
 from ..data.tasks import WEIGHTS, Ragged, Rows
 from ..distributions import corrected
-from ..errors import DataError, ModelError, count, warn
+from ..errors import DataError, ModelError, count, suggestion, warn
 from ..runtime.compilation import jit
 from ..runtime.devices import epsilon
 from .program import Program, Values
@@ -45,6 +45,12 @@ def require_fittable(program: Program, learns_prior: bool) -> None:
                 f"The prior of {name!r} depends on the latent {min(parents)!r}, which this method "
                 "would lose. Laplace and Variational keep it, if no latent is discrete. steps=0 "
                 "keeps the whole prior as written."
+            )
+    for name in program.traits.fixed:
+        if name not in program.continuous or name in analysis.improper:
+            raise ModelError(
+                f"fixed names {name!r}, but the model has no continuous latent of that name with a "
+                f"proper prior. {suggestion(name, program.continuous)}"
             )
     for name in program.conditioned:
         for parent in analysis.sources("condition", name, "site"):

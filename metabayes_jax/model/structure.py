@@ -42,8 +42,13 @@ def linear_structure(program: Program) -> Linear | str:
     """The model's linear-Gaussian structure, or the reason why it has none."""
     if program.discrete or not program.latents:
         return "it has discrete latents" if program.discrete else "it has no latents"
-    if program.kept:
-        return f"the prior of {program.kept[0]!r} depends on other sites"
+    for name in program.kept:
+        if name in program.nested:
+            return f"the prior of {name!r} depends on other sites"
+        if program.analysis.priors[name] is not dist.Normal or program.analysis.sources(
+            "prior", name, "site"
+        ) - {name}:
+            return f"{name!r} keeps a prior that is not a known Normal"
     if program.series and program.series.conditional:
         return "its targets depend on each other"
     if program.analysis.has_solver:

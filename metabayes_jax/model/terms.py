@@ -11,18 +11,23 @@ DENSE_LEVELS, _DENSE_EFFECTS = 64, 256
 
 
 class Roles(NamedTuple):
-    """The columns that order a task's rows and that describe it; and the sites that tasks share."""
+    """The columns that order a task's rows and that describe it; the sites that tasks share; and
+    the latents that keep their written priors.
+    """
 
     time: Hashable | None = None
     attributes: tuple[Hashable, ...] = ()
     shared: tuple[str, ...] = ()
+    fixed: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, time: Any, attributes: Any, task: Any, shared: Any = ()) -> "Roles":
+    def of(
+        cls, time: Any, attributes: Any, task: Any, shared: Any = (), fixed: Any = ()
+    ) -> "Roles":
         """From the arguments of `fit`."""
         if pd.api.types.is_list_like(time):
             raise ModelError(f"time must name one column, not {time!r}.")
-        lists = (x if pd.api.types.is_list_like(x) else [x] for x in (attributes, shared))
+        lists = (x if pd.api.types.is_list_like(x) else [x] for x in (attributes, shared, fixed))
         roles = cls(time, *(tuple(name for name in names if name is not None) for names in lists))
         if time is not None and time in (task if isinstance(task, list) else [task]):
             raise ModelError(f"{time!r} tells the tasks apart, so it cannot also be the time.")

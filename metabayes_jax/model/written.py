@@ -54,7 +54,7 @@ def _gaussian_sites(program: Program, phi: Array) -> dict[str, tuple[Array, Arra
         fn = plain(trace[name]["fn"], keep_mask=True)
         if name in program.kept:
             found[name] = (jnp.zeros(site.size), jnp.ones(site.size))
-        if name in program.nested:
+        if name in (*program.nested, *program.kept):
             continue
         if type(fn) in (dist.Normal, dist.LogNormal):
             loc, scale = (jnp.broadcast_to(v, site.shape).ravel() for v in (fn.loc, fn.scale))

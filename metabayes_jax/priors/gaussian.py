@@ -10,7 +10,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from scipy.special import ndtri, softmax
 
 from ..kernels.axes import Tree, concatenate, merge_axes, namespace, take
@@ -53,6 +53,15 @@ class Gaussians(NamedTuple):
         root = np.where(chosen, standard, self.root)
         return self._replace(mean=np.where(last, 0.0, self.mean), root=root) if n else self
 
+    def with_means(self, means: dict[int, float]) -> Self:
+        """Moved along those axes, so that each mixture has these means on them."""
+        if not means:
+            return self
+        xp, axes = namespace(self), range(self.mean.shape[-1])
+        mean = (xp.exp(self.log_weights)[..., None] * self.mean).sum(axis=-2, keepdims=True)
+        gaps = np.array([means.get(i, 0.0) for i in axes]) - mean
+        return self._replace(mean=self.mean + np.isin(axes, [*means]) * gaps)
+
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         """The mixture's mean, and a root of its covariance. On the host."""
         weights = softmax(self.log_weights)
@@ -85,14 +94,15 @@ class PosteriorSample(NamedTuple):
 
     Attributes:
         components: Led by (draw, component).
-        slopes: Which entries of `phi` a task's posterior mean is about linear in.
+        along_slopes: The regression of `phi` on its slopes: those entries in which a task's
+            posterior mean is about linear. The other rows are zero.
         mean_slopes: The regression of the prior's mean on `phi`.
-        projection: Regresses values under the body's draws on `slopes`, if the draws are enough.
+        projection: Regresses values under the body's draws on the slopes, if the draws are enough.
     """
 
     components: Gaussians
     params: Float[Any, "draw param"]
-    slopes: Bool[Any, " param"]
+    along_slopes: Float[Any, "param param"]
     mean_slopes: Float[Any, "param latent"]
     projection: Float[Any, "param body"] | None = None
 
@@ -151,17 +161,16 @@ class GaussianPrior(NamedTuple):
 
         An intercept then no longer varies with the slope of a feature that lies far from zero.
         """
-        if self.sample is None or self.param_draws is None or not self.sample.slopes.any():
+        if (sample := self.sample) is None or self.param_draws is None:
             return self
         of_body, of_tails = (
-            self.sample.slopes * (phi - x) for x in (self.param_draws, self.params)
+            (phi - x) @ sample.along_slopes for x in (self.param_draws, self.params)
         )
-        slopes = self.sample.mean_slopes
         return self._replace(
-            params=np.where(self.sample.slopes, phi, self.params),
-            param_draws=np.where(self.sample.slopes, phi, self.param_draws),
-            body=self.body._replace(mean=self.body.mean + (of_body @ slopes)[:, None]),
-            tails=self.tails._replace(mean=self.tails.mean + of_tails @ slopes),
+            params=self.params + of_tails,
+            param_draws=self.param_draws + of_body,
+            body=self.body._replace(mean=self.body.mean + (of_body @ sample.mean_slopes)[:, None]),
+            tails=self.tails._replace(mean=self.tails.mean + of_tails @ sample.mean_slopes),
         )
 
     def flat(self) -> Gaussians:

@@ -120,6 +120,8 @@ class TableModel(Model):
         name = type(self).__name__
         if roles.shared:
             raise ModelError(f"Name the shared columns in the model: mb.{name}(..., shared=).")
+        if roles.fixed:
+            raise ModelError(f"{name} has no written priors for fixed= to keep.")
         if columns:
             raise ModelError(f"{name} names its own columns, so columns= does not apply.")
         self._require_distinct(roles.attributes)
