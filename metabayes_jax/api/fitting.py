@@ -79,7 +79,7 @@ def fit(
         checkpoint: A file that a long fit keeps its progress in, resumes from, and removes.
         check: Whether to test the residuals, and warn if the model is wrong for the data.
         joint: With several JAX processes, False fits in this one alone. By default all fit
-            together, and must call `fit` within a minute of each other; True waits without limit.
+            together, and must call `fit` within a minute of each other; True skips that check.
     """
     started, task = perf_counter(), task_columns(task)
     if method is not None and not isinstance(method, Method):

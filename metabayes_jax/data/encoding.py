@@ -125,20 +125,18 @@ class Encoding(NamedTuple):
         if self.kind != "number":
             return self
         values = self.read(table).astype(float)
-        values = values[~np.isnan(values)]
-        if (least := min(gather_plain(float(values.min(initial=np.inf))))) <= 0:
+        if (least := min(gather_plain(float(np.fmin.reduce(values, initial=np.inf))))) <= 0:
             return self
-        skew, logs = _skewness(values), np.log(values)
-        if skew < _SKEWED or abs(_skewness(logs)) > skew / 2:
+        skew, logs = _skewness(values, table.weights), np.log(values)
+        if skew < _SKEWED or abs(_skewness(logs, table.weights)) > skew / 2:
             return self
-        centre, scale = mean_and_sd(logs)
+        centre, scale = mean_and_sd(logs, table.weights)
         return self._replace(centres=[centre], scale=scale, floor=least / 2)
 
 
-def _skewness(values: np.ndarray) -> float:
-    mean, sd = mean_and_sd(values)
-    n, cubes = total(np.array([len(values), np.sum(((values - mean) / (sd or np.inf)) ** 3)]))
-    return cubes / n
+def _skewness(values: np.ndarray, weights: np.ndarray | None) -> float:
+    mean, sd = mean_and_sd(values, weights)
+    return mean_and_sd(((values - mean) / (sd or np.inf)) ** 3, weights)[0]
 
 
 def _label(value: Any) -> Any:
@@ -249,15 +247,15 @@ def learn_encoding(table: Table, name: Any, categorical: bool, most: int = MAX_L
             )
         levels = sorted(labels, key=lambda v: (isinstance(v, str), v))
         encoding = Encoding(name, kind, [], levels=levels)
-        codes = encoding.read(table)
-        counts = total(np.bincount(codes[~np.isnan(codes)].astype(int), minlength=len(levels)))
+        codes = np.nan_to_num(encoding.read(table), nan=len(levels)).astype(int)
+        counts = total(np.bincount(codes, table.weights, len(levels) + 1)[:-1])
         return encoding._replace(centres=(counts[1:] / counts.sum()).tolist())
     origin = None
     if kind == "date":
         first = _in_utc(values).min().isoformat()
         origin = min(gather_plain(first), key=pd.Timestamp)
     encoding = Encoding(name, kind, [], origin=origin)
-    centre, scale = mean_and_sd(encoding.read(table))
+    centre, scale = mean_and_sd(encoding.read(table), table.weights)
     if not scale:
         warn(f"Column {name!r} is constant in training, so its effect cannot be learned.")
     return encoding._replace(centres=[centre], scale=scale or abs(centre) or 1.0)

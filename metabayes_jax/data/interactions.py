@@ -43,7 +43,8 @@ class Interaction(NamedTuple):
         raw = {e.name: e.read(table) for e in factors}
         complete = ~np.isnan(np.sum([*raw.values()], axis=0, dtype=float))
         products = found.products({k: column[complete] for k, column in raw.items()})
-        centres, sds = np.reshape([*map(mean_and_sd, products)], (-1, 2)).T
+        weights = None if table.weights is None else table.weights[complete]
+        centres, sds = np.reshape([mean_and_sd(x, weights) for x in products], (-1, 2)).T
         return found._replace(centres=centres.tolist(), scale=float(sds.max(initial=0)) or 1.0)
 
     @property

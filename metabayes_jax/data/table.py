@@ -30,6 +30,7 @@ class Table:
     Attributes:
         owner: Each row's position in `ids`, or -1 where the task is missing.
         grouped: Whether anything says which rows form a task.
+        weights: How many rows each counts as, when columns are standardised.
     """
 
     source: Any
@@ -37,6 +38,7 @@ class Table:
     ids: pd.Index
     index: pd.Index
     grouped: bool = True
+    weights: np.ndarray | None = None
     _columns: dict[Hashable, Any] = field(default_factory=dict, init=False)
     _numbers: dict[Hashable, np.ndarray] = field(default_factory=dict, init=False)
 

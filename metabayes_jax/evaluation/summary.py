@@ -64,8 +64,13 @@ def summarise(scores: pd.DataFrame, held_out: int) -> pd.DataFrame:
 def by_horizon(scores: pd.DataFrame) -> pd.DataFrame:
     """Every task counts equally at each horizon."""
     keys, names = ["method", "shots", "horizon"], ["squared_error", *_MEANS.values()]
-    scores = scores[[*keys, "task", *(name for name in names if name in scores)]]
-    means = _strict_means(scores.rename(columns={v: k for k, v in _MEANS.items()}), [*keys, "task"])
+    terms, within = scores[[name for name in names if name in scores]], [*keys, "task"]
+    if "weight" in scores:
+        typical = scores.groupby(within, observed=True, sort=False)["weight"].transform("mean")
+        terms = terms.mul(scores["weight"] / typical, axis=0)
+    means = _strict_means(
+        scores[within].join(terms.rename(columns={v: k for k, v in _MEANS.items()})), within
+    )
     groups = means.groupby(keys, observed=True)
     found = _strict_means(means.droplevel("task").reset_index(), keys)
     found = found.rename(columns={"squared_error": "rmse"})

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from scipy.linalg import solve_triangular
 
-from ..data.tasks import Rows
+from ..data.tasks import WEIGHTS, Rows
 from ..distributions import CLASSES, corrected, log_density
 from ..model.program import Program
 from ..runtime.compilation import jit
@@ -54,12 +54,14 @@ def link_contrasts(program: Program, rows: Rows, z: Any, phi: Any) -> np.ndarray
     chosen = np.arange(0, n, -(-n * len(x) // _MAX_JACOBIAN))
     blocks = [_jacobian(program, x, block.columns) for block in rows.at(chosen).blocks(_BLOCK)]
     slopes = np.concatenate(blocks, dtype=float)[: len(chosen)].reshape(-1, len(x))
+    weights = rows.columns.get(WEIGHTS, np.ones(n))[chosen].repeat(len(slopes) // len(chosen))
+    slopes *= np.sqrt(weights)[:, None]
     gram = total(slopes.T @ slopes)
     ridge = np.diag(np.where(np.diag(gram) > 0, _RIDGE * np.diag(gram), 1))
     factor = np.linalg.cholesky(gram + ridge)
     squares = solve_triangular(factor, slopes.T, lower=True, check_finite=False) ** 2
     written = np.append(np.arange(len(z)) >= len(z) - program.kept_size, program.has_written_prior)
-    return (np.sqrt(total(np.vecdot(squares, squares))) * ~written)[:, None] * factor.T
+    return (np.sqrt(total(np.vecdot(squares, squares / weights))) * ~written)[:, None] * factor.T
 
 
 @jit(0)

@@ -15,9 +15,11 @@ from ..inference.results import Atoms, Belief
 from ..methods.base import Method, State, shared_key, shared_params
 from ..model.program import Program, Values
 from ..runtime.compilation import jit
+from .batches import batches
 from .learned import Learned
 from .rows import require_drawable
 
+_BATCH_NUMBERS = 2**22  # of one task's draws
 STATISTICS = ["mean", "sd", "lower", "upper"]
 _LISTED = 64  # a larger shared param, such as a network, is left to `Prior.params`
 _ATOMS = 2048  # about the most that a belief has
@@ -136,8 +138,15 @@ def sample(learned: Learned, beliefs: Belief, n: int, seed: int) -> dict[str, An
     program = learned.program
     size = n * (program.size + program.param_size * (not program.has_network) + 1)
     require_drawable(size * len(jax.tree.leaves(beliefs)[0]))
-    drawn = learned.map_beliefs(partial(learned.bind(_sample), n, seed), beliefs, size)
-    reported = _report(learned, learned.shared, jax.tree.map(lambda x: x.swapaxes(0, 1), drawn))
+    drawn: Values = {}
+    for batch in batches(n, _BATCH_NUMBERS * n // size, seed):
+        compiled = partial(learned.bind(_sample), batch.size, batch.seed)
+        found = learned.map_beliefs(compiled, beliefs, size // n * batch.size)
+        if not batch.place.start:
+            drawn = jax.tree.map(lambda x: np.empty((n, *x[:, 0].shape), x.dtype), found)
+        for whole, part in zip(jax.tree.leaves(drawn), jax.tree.leaves(found)):
+            whole[batch.place] = part[:, : batch.used].swapaxes(0, 1)
+    reported = _report(learned, learned.shared, drawn)
     fixed = learned.schema.shared_names(
         name for name in _shared_sites(learned) if name not in drawn
     )

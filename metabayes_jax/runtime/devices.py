@@ -113,14 +113,17 @@ def _is_local_number(leaf: object) -> bool:
     return isinstance(leaf, np.ndarray | np.number | np.bool_ | int | float)
 
 
-def mean_and_sd(values: np.ndarray) -> tuple[float, float]:
+def mean_and_sd(values: np.ndarray, weights: np.ndarray | None = None) -> tuple[float, float]:
     """The mean and SD of the values that are present, over all processes."""
-    if values.dtype.kind == "f" and np.isnan(values).any():
-        values = values[~np.isnan(values)]
-    n, first = total(np.array([len(values), values.sum(dtype=float)]))
-    mean = first / max(n, 1)
-    deviations = values - mean
-    sd = np.sqrt(total(np.einsum("i,i", deviations, deviations)) / max(n, 1))
+    if values.dtype.kind == "f" and (missing := np.isnan(values)).any():
+        values, weights = values[~missing], None if weights is None else weights[~missing]
+
+    def summed(terms: np.ndarray) -> float:
+        return (terms if weights is None else weights * terms).sum(dtype=float)
+
+    n, first = total(np.array([len(values) if weights is None else weights.sum(), summed(values)]))
+    mean = first / (n or 1)
+    sd = np.sqrt(total(np.array(summed((values - mean) ** 2))) / (n or 1))
     return float(mean), float(sd if sd > 1e-14 * abs(mean) else 0.0)
 
 

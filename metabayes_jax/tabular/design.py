@@ -81,7 +81,7 @@ class Design(Schema):
         features, shared = ([*map(term, names)] for names in (model.features, model.shared))
         target = Encoding(model.target, "number", [0.0])
         offset = None if model.offset is None else table.numbers(model.offset)
-        offset_centre = 0.0 if offset is None else mean_and_sd(offset)[0]
+        offset_centre = 0.0 if offset is None else mean_and_sd(offset, table.weights)[0]
         family, labelled = FAMILIES[model.family], model.target in model.categorical
         if family.binary:
             if labelled or kind_of(table.column(model.target)) == "category":
@@ -95,13 +95,14 @@ class Design(Schema):
             raise ModelError("A categorical target needs family='bernoulli' or 'ordinal'.")
         elif family.link == "identity":
             y = target.read(table)
-            centre, scale = mean_and_sd(y if offset is None else y - offset)
+            centre, scale = mean_and_sd(y if offset is None else y - offset, table.weights)
             if model.se is not None:  # estimates may agree far better than their errors promise
-                scale = max(scale, mean_and_sd(read_positive(table, model.se, "standard error"))[0])
+                errors = read_positive(table, model.se, "standard error")
+                scale = max(scale, mean_and_sd(errors, table.weights)[0])
             target = target._replace(centres=[centre], scale=scale or abs(centre) or 1.0)
         elif family.link == "log":
-            half_an_event = 0.5 / total(np.array(len(table)))
-            centre = np.log(max(mean_and_sd(target.read(table))[0], 0) or half_an_event)
+            rows = total(np.array(len(table) if table.weights is None else table.weights.sum()))
+            centre = np.log(max(mean_and_sd(target.read(table), table.weights)[0], 0) or 0.5 / rows)
             target = target._replace(centres=[centre])
         zoned = {
             e.name: bool(has_time_zone(table, e.name)) for e in columns.values() if e.kind == "date"

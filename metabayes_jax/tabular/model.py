@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
+import numpy as np
 from pandas.api.types import is_list_like
 
 from ..data.encoding import kind_of
@@ -17,6 +18,7 @@ from ..model.protocol import Model, Required, Schema
 from ..model.terms import Roles
 from .design import Design
 from .families import FAMILIES, Family
+from .observation import read_positive
 from .panel import Panel
 
 _RESERVED = ("intercept", "noise", "df", "concentration")
@@ -143,6 +145,9 @@ class TableModel(Model):
                 f"The time {roles.time!r} cannot also be the target, a label or an attribute. For "
                 "an effect of each period, copy the column and make the copy a group."
             )
+        if self.weights is not None:
+            weights = np.nan_to_num(read_positive(table, self.weights, "weight"))
+            table = dataclasses.replace(table, weights=weights if weights.any() else None)
         if self.has_terms(roles):
             return Panel.with_roles(self, table, roles)
         return Design.learn(self, table)

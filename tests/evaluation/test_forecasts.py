@@ -118,3 +118,10 @@ def test_only_a_discrete_family_has_whole_naive_forecasts(monkeypatch):
     families = ("exponential", "student_t", "negative_binomial")
     found = [mb.Curves("y", family=k).required_columns(None, None, Roles(), None) for k in families]
     assert [required.support for required in found] == ["real", "real", "count"]
+
+
+def test_weights_count_within_a_task_at_each_horizon():
+    rows = {"task": [0, 0, 1], "weight": [3.0, 1, 5], "squared_error": [1.0, 5, 6]}
+    scores = pd.DataFrame(rows | {"covered": [True, False, True]})
+    found = by_horizon(scores.assign(method="m", shots=1, horizon=1)).iloc[0]
+    assert (found.rmse, found.coverage) == (2, 0.875)
