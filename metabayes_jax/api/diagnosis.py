@@ -13,12 +13,14 @@ from ..inference.results import Adapted
 from ..model.rules import warn_of_gaps
 from ..predictive.learned import Learned
 
-_FAILURES = ("unconverged", "diverged", "edge", "coarse")
+_FAILURES = ("unconverged", "missed modes", "poor sample", "diverged", "edge", "coarse")
 _OR_LAPLACE = " or, if no latent is discrete, use mb.Laplace"
 _WARNINGS = {
     "edge": "posterior mass lies on the edge of the grid. Widen the axes" + _OR_LAPLACE,
     "coarse": "the grid is too coarse for the posterior. Add points" + _OR_LAPLACE,
     "unconverged": "the posterior did not converge, so its intervals may be off",
+    "missed modes": "the posterior has more modes than the search could find or hold, so its "
+    "intervals may be off. Narrow the priors, or order any latents that can swap places",
     "poor sample": "the importance sample is poor, so its intervals may be off. The posterior is "
     "far from normal: see posterior.diagnostics(), and check it by NUTS on prior.numpyro_model()",
     "diverged": "adaptation diverged. Check the scale of the data, or lower the learning rate",

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import ndtr
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from ..data.tasks import Rows
 from ..kernels.axes import choose_coupled, merge_axes, sigma_points, take
@@ -23,18 +23,33 @@ _CONFLICT = 1e-3  # the prior's tail probability
 _POPULATION_POINTS = 128
 
 
+class Particles(NamedTuple):
+    """Points of a posterior that has several modes, if `used`.
+
+    Attributes:
+        gaussian: The Gaussian of the prior that each point is from, in ascending order.
+    """
+
+    used: Bool[Array, ""]
+    gaussian: Int[Array, " point"]
+    z: Float[Array, "point latent"]
+    log_weights: Float[Array, " point"]
+
+
 class GaussianBelief(NamedTuple):
     """A Gaussian posterior under each Gaussian of the prior, on the same axes.
 
     Attributes:
         log_importance: Weights that correct points of the Gaussians to the true posterior.
         from_written: Whether to use draws from the written prior instead, for a task with no rows.
+        particles: What stands in for the Gaussians, if the model may have several modes.
     """
 
     body: Gaussians
     tails: Gaussians
     log_importance: Float[Array, " point"] | None = None
     from_written: Bool[Array, ""] | None = None
+    particles: Particles | None = None
 
     def flat(self) -> Gaussians:
         return join(self.body, self.tails)
@@ -83,17 +98,39 @@ def or_written(
 
 def atoms_of(program: Program, prior: GaussianPrior, posterior: Gaussians, n: int) -> Atoms:
     which, standard, log_weights = posterior.points(n)
-    return Atoms(log_weights, _sites(program, prior, posterior, which, standard))
+    return Atoms(
+        log_weights, _sites(program, prior, posterior, which, posterior.at(which, standard))
+    )
+
+
+def points_of(belief: GaussianBelief, n: int) -> tuple[Array, Array, Array]:
+    """`n` points of a belief: each one's Gaussian of the prior, its `z` and its log-weight."""
+    which, standard, log_weights = (posterior := belief.flat()).points(n)
+    own = which, posterior.at(which, standard), log_weights
+    if (particles := belief.particles) is None:
+        return own
+    return jax.tree.map(partial(jnp.where, particles.used), particles[1:], own)
 
 
 def draws_of(
-    program: Program, prior: GaussianPrior, posterior: Gaussians, key: Array, n: int, shared: Array
+    program: Program,
+    prior: GaussianPrior,
+    posterior: Gaussians,
+    key: Array,
+    n: int,
+    shared: Array,
+    particles: Particles | None = None,
 ) -> Values:
     first, second = jax.random.split(key)
     standard = jax.random.normal(second, (n, program.size), posterior.mean.dtype)
     gaussian = np.arange(len(posterior.mean)) // (len(posterior.mean) // len(prior.flat().mean))
     which = choose_jointly(prior, posterior.log_weights, gaussian, first, shared, n)
-    return drawn_sites(program, prior, posterior, which, standard, shared)
+    drawn = which, posterior.at(which, standard)
+    if particles is not None:
+        chosen = choose_jointly(prior, particles.log_weights, particles.gaussian, first, shared, n)
+        others = particles.gaussian[chosen], particles.z[chosen]
+        drawn = jax.tree.map(partial(jnp.where, particles.used), others, drawn)
+    return drawn_sites(program, prior, posterior, *drawn, shared)
 
 
 def drawn_sites(
@@ -101,16 +138,16 @@ def drawn_sites(
     prior: GaussianPrior,
     posterior: Gaussians,
     which: Array,
-    standard: Array,
+    z: Array,
     shared: Array,
 ) -> Values:
     """Points of the Gaussians `which` as sites, with params from their whole posterior."""
     if prior.sample is None or not len(prior.params):
-        return _sites(program, prior, posterior, which, standard)
+        return _sites(program, prior, posterior, which, z)
     shifts, phis = moved_params(
         prior, prior.sample, posterior, which, jax.random.fold_in(shared, 1)
     )
-    return jax.vmap(program.values)(posterior.at(which, standard) + shifts, phis)
+    return jax.vmap(program.values)(z + shifts, phis)
 
 
 def choose_jointly(
@@ -147,13 +184,16 @@ def population_of(program: Program, prior: GaussianPrior) -> Atoms:
 
 
 def _sites(
-    program: Program, prior: GaussianPrior, posterior: Gaussians, which: Array, standard: Array
+    program: Program, prior: GaussianPrior, posterior: Gaussians, which: Array, z: Array
 ) -> Values:
+    # The posterior may have several Gaussians in a row for each of the prior's.
+    each = len(posterior.mean) // len(prior.flat().mean)
+    return sites_at(program, prior, which // each, z)
+
+
+def sites_at(program: Program, prior: GaussianPrior, gaussian: Array, z: Array) -> Values:
     """Points as the model's latents, and its params too if those are uncertain."""
-    z = posterior.at(which, standard)
     if prior.param_draws is None:
         values = jax.vmap(program.values, (0, None))(z, prior.params)
         return {name: values[name] for name in program.latents}
-    # The posterior may have several Gaussians in a row for each of the prior's.
-    phis = jnp.asarray(prior.flat_params())
-    return jax.vmap(program.values)(z, phis[which // (len(posterior.mean) // len(phis))])
+    return jax.vmap(program.values)(z, jnp.asarray(prior.flat_params())[gaussian])

@@ -12,6 +12,8 @@ from scipy.special import softmax
 
 from ..priors.gaussian import Gaussians
 
+POINTS = 1024  # of a belief
+POOR = 20  # an effective sample size
 _ROUNDS = 8
 _POWERS = 0.8 ** np.arange(24)  # by which weights may be tempered
 

@@ -10,25 +10,33 @@ from jax.lax import stop_gradient
 from jax.scipy.special import logsumexp
 
 from ..data.tasks import Rows
-from ..kernels.newton import Mode, differentiable, find_mode, laplace_evidence, quadrature_evidence
+from ..kernels.newton import (
+    SOLVER_STEP,
+    Mode,
+    differentiable,
+    find_mode,
+    laplace_evidence,
+    quadrature_evidence,
+)
 from ..model.program import Program
 from ..model.series import map_points
 from ..priors.gaussian import GaussianPrior, Gaussians
+from . import modes as several
 from .gaussian import GaussianBelief, conflict, needs_written, whitened_density
-from .importance import Sample
+from .importance import POINTS, POOR, Sample
 from .results import Adapted
 
-POINTS = 1024
 _MISSED = 0.01  # nats of a written prior's mass that the points may miss
-_SOLVER_STEP = 3.0  # in prior SDs
-_WORTH_REPAIR, _POOR = 100, 20  # effective sample sizes
+_WORTH_REPAIR = 100  # an effective sample size
 
 
 def posterior(program: Program, prior: GaussianPrior, rows: Rows, repair: bool = False) -> Adapted:
     flat, phis = prior.flat(), prior.flat_params()
+    search = several.search_under(program, prior, rows)
 
     def approximate(*gaussian: Array) -> tuple[Mode, Array, Array]:
-        mode = _mode(program, prior.written, rows, *gaussian)
+        start = jnp.zeros(program.size) if search is None else search.start(*gaussian[:2])
+        mode = _mode(program, prior.written, stop_gradient(start), rows, *gaussian)
         factor = jnp.linalg.cholesky(mode.covariance)
         evidence = mode.value + jnp.log(jnp.diag(factor)).sum()
         finite = jnp.isfinite(evidence)
@@ -59,9 +67,10 @@ def posterior(program: Program, prior: GaussianPrior, rows: Rows, repair: bool =
         "unconverged": jnp.exp(at_modes.log_weights) @ modes.converged < 0.5,
         "conflict": conflict(prior, at_modes.log_weights, (modes.position**2).sum(axis=1)),
         "repair": used & (sample.size < _WORTH_REPAIR),
-        "poor sample": used & (sample.size < _POOR),
+        "poor sample": used & (sample.size < POOR),
     }
-    return Adapted(belief, log_evidence, flags)
+    adapted = Adapted(belief, log_evidence, flags)
+    return adapted if search is None else several.referred(adapted, search, program, prior, rows)
 
 
 def evidence(
@@ -76,7 +85,7 @@ def evidence(
         # A trial prior may be absurd, so the search starts and stays near the pooled fit.
         design, gap = (jnp.linalg.solve(pooled[1], x) for x in (root, pooled[0] - mean))
         start = jnp.linalg.solve(design.T @ design + jnp.eye(len(start)), gap @ design)
-        longest = _SOLVER_STEP / jnp.maximum(2 * jnp.abs(design).max(), 1.0)
+        longest = SOLVER_STEP / jnp.maximum(2 * jnp.abs(design).max(), 1.0)
     mode = find_mode(whitened_density(program, rows, *fixed), start, longest)
     density = whitened_density(program, rows, *gaussian)
     if nodes > 1:
@@ -84,10 +93,9 @@ def evidence(
     return laplace_evidence(density, mode)
 
 
-def _find(program: Program, written: bool, rows: Rows, *gaussian: Array) -> Mode:
+def _find(program: Program, written: bool, start: Array, rows: Rows, *gaussian: Array) -> Mode:
     density = whitened_density(program, rows, *gaussian, written=written)
-    longest = _SOLVER_STEP if program.analysis.has_solver else None
-    return find_mode(density, jnp.zeros(program.size), longest)
+    return find_mode(density, start, SOLVER_STEP if program.analysis.has_solver else None)
 
 
 _mode = jax.custom_jvp(_find, nondiff_argnums=(0, 1))
@@ -101,4 +109,4 @@ def _mode_derivative(program: Program, written: bool, primals: Any, tangents: An
     def moved(*given: Any) -> Mode:
         return differentiable(whitened_density(program, *given, written=written), mode)[0]
 
-    return mode, jax.jvp(moved, primals, tangents)[1]
+    return mode, jax.jvp(moved, primals[1:], tangents[1:])[1]

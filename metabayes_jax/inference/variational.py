@@ -28,7 +28,9 @@ from ..model.program import Program
 from ..model.series import map_points
 from ..model.sites import tracing
 from ..priors.gaussian import GaussianPrior, Gaussians, scale
+from . import modes
 from .gaussian import GaussianBelief, conflict, needs_written, whitened_density
+from .importance import POOR, effective_size
 from .results import Adapted
 
 _RATE = 0.1
@@ -39,7 +41,9 @@ _POINTS = (autoguide.AutoDelta, autoguide.AutoLaplaceApproximation)
 _GAUSSIANS = (dist.Normal, dist.MultivariateNormal, dist.LowRankMultivariateNormal)
 _SITE = "x"
 NEWTON_PARAMS = 64  # the most params whose curvature is computed
-_QUADRATURE = (128, 8)  # points for a full-rank guide, and for a diagonal one
+_CHECKED_PAIRS = 16
+_STATIONARY = (0.5, 0.6)  # the most gradient in a mean and in a log-scale
+QUADRATURE = (128, 8)  # points for a full-rank guide, and for a diagonal one
 _POOR_FIT = 0.05  # the SD of the log importance ratios, past which a guide is not Gaussian enough
 
 
@@ -66,16 +70,18 @@ class GuideFit:
     optimizer: Any
     steps: int
 
-    def run(self, density: Callable[[Array], Array], prior_root: Array, key: Array) -> Any:
+    def run(
+        self, density: Callable[[Array], Array], prior_root: Array, start: Array, key: Array
+    ) -> tuple[Array, Array]:
         """The mean and root of the guide fitted to `density`, whose prior is standard normal."""
         size, diagonal = len(prior_root), prior_root.ndim == 1
         kind = self.guide or (
             autoguide.AutoNormal if diagonal else autoguide.AutoMultivariateNormal
         )
-        start, unit = jnp.zeros(size), jnp.ones(size)
+        unit = jnp.ones(size)
         if not diagonal:
             start, unit = _precondition(
-                density, prior_root, getattr(kind, "func", kind) in _MEAN_FIELD
+                density, prior_root, start, getattr(kind, "func", kind) in _MEAN_FIELD
             )
 
         def model() -> None:
@@ -117,9 +123,11 @@ def _optimised(svi: Any, optimizer: Any, steps: int, key: Array) -> Any:
     return svi.constrain_fn(jax.lax.scan(step, start, length=steps)[0][0][0])
 
 
-def _precondition(density: Any, prior_root: Array, mean_field: bool) -> tuple[Array, Array]:
+def _precondition(
+    density: Any, prior_root: Array, start: Array, mean_field: bool
+) -> tuple[Array, Array]:
     """The Laplace approximation. For a mean-field guide, it keeps the model's own axes."""
-    mode = find_mode(density, jnp.zeros(len(prior_root)))
+    mode = find_mode(density, start)
     factor = jnp.linalg.cholesky(mode.covariance)
     if mean_field:
         whiten = jnp.linalg.inv(prior_root)
@@ -177,6 +185,8 @@ class FittedGuide(NamedTuple):
     Attributes:
         log_evidence: By importance sampling from the guide; the ELBO for a diagonal one.
         ratio_sd: Of the log importance ratios, which is 0 for an exact guide.
+        stationary: Whether SVI has reached an optimum.
+        poor: Whether the default guide's importance sample is. Another may be meant to be narrow.
     """
 
     mean: Array
@@ -185,6 +195,8 @@ class FittedGuide(NamedTuple):
     log_evidence: Array
     ratio_sd: Array
     log_importance: Array
+    stationary: Array
+    poor: Array
 
 
 class Expectations(NamedTuple):
@@ -193,6 +205,8 @@ class Expectations(NamedTuple):
     Attributes:
         gradient, curvature: Of the expected log-likelihood in `phi`.
         in_latents: Its gradient and curvature in the latents, where the guide is standard normal.
+        mixed: The derivative of that gradient in `phi`.
+        failed: Whether the guide is not at an optimum, or is a poor fit.
     """
 
     elbo: Any
@@ -201,13 +215,22 @@ class Expectations(NamedTuple):
     gradient: Any
     curvature: Any
     in_latents: Any
+    mixed: Any
+    failed: Any
 
 
 def posterior(
     svi: GuideFit, program: Program, prior: GaussianPrior, rows: Rows, key: Array
 ) -> Adapted:
     flat = prior.flat()
-    guides = prior.map(partial(_fit_guide, svi, program, rows, key, written=prior.written))
+    search = modes.search_under(program, prior, rows)
+
+    def fitted(*gaussian: Array) -> FittedGuide:
+        start = jnp.zeros(program.size) if search is None else search.start(*gaussian[:2])
+        density = whitened_density(program, rows, *gaussian, written=prior.written)
+        return _fit_guide(svi, program, rows, key, density, gaussian[1], start)
+
+    guides = prior.map(fitted)
     finite = jnp.isfinite(guides.elbo)
     joint = jnp.where(finite, flat.log_weights + guides.elbo, -jnp.inf)
     evidence = jnp.where(finite, flat.log_weights + guides.log_evidence, -jnp.inf)
@@ -219,54 +242,102 @@ def posterior(
     ):  # with no rows the answer is known, whatever the guide
         found = jax.tree.map(partial(jnp.where, rows.real.any()), found, flat)
     from_written = needs_written(program, prior, rows, ~(guides.ratio_sd[0] < _POOR_FIT))
+    importance = None if flat.diagonal else guides.log_importance[jnp.argmax(joint)]
     flags = {
         "impossible": ~finite.any(),
+        "unconverged": rows.real.any() & (jax.nn.softmax(joint) @ guides.stationary < 0.5),
+        "poor sample": rows.real.any() & (jax.nn.softmax(joint) @ guides.poor > 0.5),
         "conflict": conflict(prior, found.log_weights, (mean**2).sum(axis=1)),
     }
-    importance = None if flat.diagonal else guides.log_importance[jnp.argmax(joint)]
     belief = GaussianBelief(*prior.split(found), importance, from_written)
-    return Adapted(belief, logsumexp(evidence), flags)
+    adapted = Adapted(belief, logsumexp(evidence), flags)
+    return adapted if search is None else modes.referred(adapted, search, program, prior, rows)
+
+
+def _is_stationary(
+    program: Program,
+    rows: Rows,
+    density: Callable[[Array], Array],
+    mean: Array,
+    root: Array,
+    key: Array,
+) -> Array:
+    """Whether the ELBO's gradient is near zero, in the guide's mean and in its scales.
+
+    The guide's own units are used, so the first is about its distance from the optimum in SDs. A
+    diagonal guide has few points: products of two independent halves then cancel their noise.
+    """
+    diagonal, size = root.ndim == 1, program.size
+    standard, weights = _quadrature(mean, root, key)[1:]
+    if diagonal:
+        half = jax.random.normal(key, (_CHECKED_PAIRS, size), mean.dtype)
+        standard = jnp.stack([half, -half], axis=1).reshape(-1, size)
+    slope = jax.grad(lambda x: density(mean + scale(root, x)))
+    slopes = map_points(program, rows, slope, standard)
+    # By Stein's lemma the second is 1 less the mean curvature.
+    gradients = jnp.stack([slopes, (slopes + standard) * standard], axis=1)
+    if diagonal:
+        squares = gradients.reshape(2, -1, 2, size).mean(axis=1).prod(axis=0).mean(axis=1)
+    else:
+        squares = (jnp.tensordot(weights, gradients, 1) ** 2).max(axis=1)
+    return (squares < jnp.array(_STATIONARY) ** 2).all()
 
 
 def expectations(
     svi: GuideFit, program: Program, rows: Rows, key: Array, mean: Array, root: Array, phi: Array
 ) -> Expectations:
-    guide = _fit_guide(svi, program, rows, key, mean, root, phi)
+    density = whitened_density(program, rows, mean, root, phi)
+    guide = _fit_guide(svi, program, rows, key, density, root, jnp.zeros(program.size))
     centre, factor = mean + scale(root, guide.mean), scale(root, guide.root)
     z, standard, weights = _quadrature(centre, factor, key)
 
-    def expected(z: Array, phi: Array) -> Array:
+    def likelihoods(z: Array, phi: Array) -> Array:
         def one(z: Array) -> Array:
             likelihood = task_log_likelihood(program, program.values(z, phi), rows)
             return likelihood + program.log_kept_ratio(z, phi)
 
-        return weights @ map_points(program, rows, one, z)
+        return map_points(program, rows, one, z)
+
+    def expected(z: Array, phi: Array) -> Array:
+        return weights @ likelihoods(z, phi)
 
     scores, gradient = jax.grad(expected, (0, 1))(z, phi)
     curvature = -jax.hessian(expected, 1)(z, phi) if 0 < len(phi) <= NEWTON_PARAMS else None
     # By Stein's lemma, gradients alone give the mean curvature, even across a kink.
     stein = None if root.ndim == 1 else (scores.sum(0) @ factor, -standard.T @ scores @ factor)
-    return Expectations(guide.elbo, centre, factor, gradient, curvature, stein)
+    mixed = None
+    if stein is not None and curvature is not None:
+        mixed = standard.T * weights @ jax.jacfwd(likelihoods, 1)(z, phi)
+    failed = guide.poor | ~guide.stationary
+    return Expectations(guide.elbo, centre, factor, gradient, curvature, stein, mixed, failed)
 
 
 def _fit_guide(
-    svi: GuideFit, program: Program, rows: Rows, key: Array, *gaussian: Array, written: bool = False
+    svi: GuideFit,
+    program: Program,
+    rows: Rows,
+    key: Array,
+    density: Callable[[Array], Array],
+    prior_root: Array,
+    start: Array,
 ) -> FittedGuide:
-    density = whitened_density(program, rows, *gaussian, written=written)
-    mean, root = svi.run(density, gaussian[1], key)
+    mean, root = svi.run(density, prior_root, start, key)
     (u, standard, weights), diagonal = _quadrature(mean, root, key), root.ndim == 1
     log_det = jnp.log(root).sum() if diagonal else jnp.linalg.slogdet(root)[1]
     densities = map_points(program, rows, density, u) + log_det
     elbo, ratios = weights @ densities + program.size / 2, densities + (standard**2).sum(1) / 2
     ratio_sd = jnp.sqrt(weights @ (ratios - weights @ ratios) ** 2)
     evidence = elbo if diagonal else logsumexp(ratios, b=weights)
-    return FittedGuide(mean, root, elbo, evidence, ratio_sd, ratios + jnp.log(weights) - evidence)
+    importance = ratios + jnp.log(weights) - evidence
+    poor = ~(effective_size(importance) > POOR) & (svi.guide is None and not diagonal)
+    stationary = _is_stationary(program, rows, density, mean, root, key)
+    return FittedGuide(mean, root, elbo, evidence, ratio_sd, importance, stationary, poor)
 
 
 def _quadrature(mean: Array, root: Array, key: Array) -> tuple[Array, Array, Array]:
     """Points of a Gaussian, their standard positions and their weights."""
     gaussian = Gaussians(jnp.zeros(1), mean[None], root[None])
-    which, standard, log_weights = gaussian.points(_QUADRATURE[root.ndim == 1])
+    which, standard, log_weights = gaussian.points(QUADRATURE[root.ndim == 1])
     if root.ndim == 1:  # so few points must at least change from step to step
         standard *= jax.random.rademacher(key, mean.shape, mean.dtype)
     return gaussian.at(which, standard), standard, jnp.exp(log_weights)

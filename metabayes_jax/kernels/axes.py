@@ -1,8 +1,8 @@
 """Indexing, joining and resampling the leading axis of arrays and pytrees."""
 
 import operator
-from collections.abc import Iterable
-from functools import reduce
+from collections.abc import Callable, Iterable
+from functools import partial, reduce
 from typing import Any, TypeVar
 
 import jax
@@ -30,6 +30,23 @@ def concatenate(*trees: Tree) -> Tree:
 def merge_axes(tree: Tree) -> Tree:
     """The first two axes as one."""
     return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), tree)
+
+
+def replaced_if(condition: Array, compute: Callable[[], Tree], tree: Tree) -> Tree:
+    """`compute()` if `condition`, else `tree`. Under `vmap` it runs only if some entry needs it."""
+
+    def replaced() -> Tree:
+        return jax.tree.map(partial(jnp.where, condition), compute(), tree)
+
+    return jax.lax.cond(_any_in_batch(condition), replaced, lambda: tree)
+
+
+@jax.custom_batching.custom_vmap
+def _any_in_batch(condition: Array) -> Array:
+    return condition
+
+
+_any_in_batch.def_vmap(lambda _, __, condition: (_any_in_batch(condition.any()), False))
 
 
 def product(small: Array, other: Array) -> Array:

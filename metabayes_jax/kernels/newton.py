@@ -18,6 +18,7 @@ _STEPS, _SOLVER_STEPS = 100, 30
 # In whitened coordinates the prior alone has curvature 1. With far less the density is nearly
 # flat, and the approximation's evidence would be unbounded.
 _LEAST_CURVATURE = 0.2
+SOLVER_STEP = 3.0  # in prior SDs: the usual `longest`
 _SOLVER_ERROR = 1e-3  # nats, by which a step may seem to lose
 
 
@@ -51,6 +52,18 @@ def find_mode(log_density: Callable[[Array], Array], start: Array, longest: Any 
     `longest` is for a density that comes from solving an ODE: the most that a step may move a
     coordinate, as the ODE may be stiff further off.
     """
+    eps = jnp.finfo(start.dtype).eps
+    steps, least = (_STEPS, eps**0.75) if longest is None else (_SOLVER_STEPS, eps**0.6)
+    return ascend(log_density, start, longest, steps, least)[0]
+
+
+def ascend(
+    log_density: Callable[[Array], Array], start: Array, longest: Any, steps: int, least: Any
+) -> tuple[Mode, Array]:
+    """`find_mode`, until a step's gain or length is under `least`; and whether it got so far.
+
+    At a kink it stops by the length alone, and the mode does not count as converged.
+    """
     eps, solver = jnp.finfo(start.dtype).eps, longest is not None
     # At a logit of exactly 0, the derivatives of NumPyro's Bernoulli are wrong.
     start += 1e-4 * jnp.cos(jnp.arange(len(start), dtype=start.dtype))
@@ -75,14 +88,14 @@ def find_mode(log_density: Callable[[Array], Array], start: Array, longest: Any 
 
     def unfinished(carry: Any) -> Array:
         i, _, length, (_, _, _, gain, _) = carry
-        steps, least = (_SOLVER_STEPS, eps**0.6) if solver else (_STEPS, eps**0.75)
         return (i < steps) & (gain > least) & (length > least)
 
     infinity, identity = jnp.array(jnp.inf, start.dtype), jnp.eye(len(start), dtype=start.dtype)
     nothing = (-infinity, start, 0 * start, infinity, identity)
     carry = jax.lax.while_loop(unfinished, step, (0, start, jnp.ones((), start.dtype), nothing))
     value, position, _, gain, covariance = carry[3]
-    return Mode(position, value, covariance, gain < 1e-2)
+    converged = gain < 1e-2
+    return Mode(position, value, covariance, converged), converged | (carry[0] < steps)
 
 
 def differentiable(log_density: Callable[[Array], Array], mode: Mode) -> tuple[Mode, Array, Array]:

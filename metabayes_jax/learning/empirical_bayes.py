@@ -12,10 +12,11 @@ from ..runtime.loop import Control, Run
 from .bfgs import definite_inverse
 from .effects import FIRST_SD, Attributes
 from .fisher_scoring import FisherScoring
+from .hyperprior import Parameterisation, Scaling
 from .marginal import MAX_HESSIAN, Evidence, MarginalLikelihood
 from .training import Training
 
-_STEPS, _EM_STEPS = 500, 50
+STEPS, _EM_STEPS = 500, 50
 MAX_PARAMS = 4000
 UNCONVERGED = "The fit of the prior did not converge. Check the model, or give it more steps."
 
@@ -40,10 +41,16 @@ class Estimate(NamedTuple):
 
 
 def estimate_prior(
-    likelihood: MarginalLikelihood, training: Training, fallback: Evidence | None = None
+    likelihood: MarginalLikelihood,
+    training: Training,
+    fallback: Evidence | None = None,
+    start: GaussianPrior | None = None,
 ) -> Estimate:
-    """`fallback` is the same evidence with a more exact gradient, for when the optimiser stalls."""
-    scaling, form, steps = likelihood.scaling, likelihood.form, training.steps or _STEPS
+    """`fallback` is the same evidence with a more exact gradient, for when the optimiser stalls.
+
+    It starts at the pooled fit, or at the moments of `start`.
+    """
+    scaling, form, steps = likelihood.scaling, likelihood.form, training.steps or STEPS
     if len(scaling.params) > MAX_PARAMS:
         raise ModelError(
             f"The model has {len(scaling.params):,} shared parameters; this method takes "
@@ -66,6 +73,7 @@ def estimate_prior(
     single, half = form._replace(components=1), 0.5 * np.eye(form.size)[None]
     phi = scaling.params if scaling.start is None else scaling.start
     theta = single.pack(scaling, np.zeros((1, form.size)), half, phi)
+    theta = theta if start is None else _packed(single, scaling, start)
     with np.errstate(all="ignore"):
         if form.components > 1 and form.size:
             theta = _maximise(replace(likelihood, form=single), theta, steps).carry.position
@@ -95,6 +103,14 @@ def estimate_prior(
     components, phi = form.gaussians(scaling, theta)
     prior = GaussianPrior.of(phi, components)._replace(effects=effects)
     return Estimate(prior, info, scaling.unit, likelihood, theta)
+
+
+def _packed(single: Parameterisation, scaling: Scaling, prior: GaussianPrior) -> np.ndarray:
+    (mean, root), size = prior.flat().moments(), single.size
+    gap = mean - scaling.origin - scaling.shifts(np.zeros((1, size)), prior.params)[0]
+    white = np.linalg.solve(scaling.unit, np.column_stack([gap, root]))[:size]
+    factor = np.linalg.cholesky(white[:, 1:] @ white[:, 1:].T + 1e-4 * np.eye(size))
+    return single.pack(scaling, white[None, :, 0], factor[None], prior.params)
 
 
 def _shrink(

@@ -16,6 +16,7 @@ from jaxtyping import Float
 
 from ..data.chunks import Chunk, sum_chunks
 from ..data.tasks import Rows
+from ..inference.factors import Factored
 from ..kernels.axes import take
 from ..runtime.compilation import jit
 from ..runtime.devices import epsilon, total
@@ -158,7 +159,7 @@ def _shifted(
     evidence: Evidence, shifts: Array, chunk: Any, scaling: Scaling, mean: Array, *rest: Array
 ) -> TaskEvidence:
     """With a mean for each task. Statistics, unlike rows, have their task axis last."""
-    axis = 0 if isinstance(chunk, Rows) else 1
+    axis = 0 if isinstance(chunk, Rows | Factored) else 1
 
     def one(task: Any, shift: Array) -> TaskEvidence:
         alone = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, axis), task)

@@ -9,29 +9,35 @@ import numpy as np
 import optax
 from scipy.special import logsumexp
 
-from ..data.chunks import chunks, map_tasks
+from ..data.chunks import chunks, map_tasks, preload
 from ..data.tasks import Ragged, Rows
 from ..errors import DataError, listing, warn
 from ..inference import variational
+from ..inference.factors import Factors
 from ..inference.variational import Expectations, GuideFit
 from ..kernels.axes import take
 from ..kernels.descent import descend
 from ..model.program import Program
 from ..model.sites import constrained
+from ..model.structure import roughness
 from ..model.written import written_gaussian
 from ..priors.gaussian import GaussianPrior, Gaussians
 from ..runtime.compilation import jit
 from ..runtime.devices import span, total
 from ..runtime.loop import Advance, run
 from .bfgs import definite_inverse
-from .empirical_bayes import UNCONVERGED, Estimate, collapsed_noise, estimate_prior
+from .empirical_bayes import STEPS, UNCONVERGED, Estimate, collapsed_noise, estimate_prior
 from .hyperprior import Parameterisation, Scaling
 from .linear import gaussian_evidence, statistics_chunks
 from .marginal import MarginalLikelihood
+from .modes import SEVERAL_MODES, with_all_modes
+from .sampled import KinkedLikelihood, SampledEvidence, beside
 from .separation import log_f, log_f_curvature, log_f_gradient
 from .training import Training
 
 _FULL_BATCH_STEPS, _STOCHASTIC_STEPS = 500, 100
+_POINTS = 32  # of each task's importance sample
+_FAILED = 0.2  # the share of the guides that may fail
 
 
 class _Iterate(NamedTuple):
@@ -44,6 +50,7 @@ class _Iterate(NamedTuple):
     stalled: int = 0
     damping: float = 0.05
     variance_ratio: float = 0.0
+    failed: float = 0.0  # the share of the guides
 
 
 @dataclass(frozen=True)
@@ -68,23 +75,45 @@ class VariationalEM:
         full_batch = self.batch_size == training.n_tasks and self.scaling is not None and newton
         steps = training.steps or (_FULL_BATCH_STEPS if full_batch else _STOCHASTIC_STEPS)
         optimizer = self.optimizer or optax.adam(optax.cosine_decay_schedule(0.02, steps))
-        first = _Iterate(start, start, () if newton else optimizer.init(start.params))
-        result = run(partial(self._step, full_batch, steps, optimizer), first, steps, training)
+        iterate = _Iterate(start, start, () if newton else optimizer.init(start.params))
+        result = run(partial(self._step, full_batch, steps, optimizer), iterate, steps, training)
         info = result.info() | {"log_evidence": float(result.objective[-1])}
         if not full_batch:
             early, late = np.array_split(result.objective[-max(steps // 2, 2) :], 2)
             error = np.sqrt(early.var() / len(early) + late.var() / len(late)) if steps > 7 else 0
             info["log_evidence"] = float(np.mean(late if len(late) else early))
             info["converged"] = bool(steps > 7 and late.mean() - early.mean() < 3 * error)
-        elif not result.converged and training.steps is None:
-            warn(UNCONVERGED)
-        prior = result.carry.prior
+        prior, failed = result.carry.prior, float(result.carry.failed)
         if self.scaling is None:
-            return Estimate(prior, info, prior.body.root[0, 0])
-        info |= {"variance_ratio": max(float(result.carry.variance_ratio), 0)}
-        estimate = Estimate(prior, info | {"coefficients": program.size}, self.scaling.unit)
-        refined = self.calibrate or training.attributes
-        return self._with_likelihood(estimate, self.scaling) if refined else estimate
+            estimate = Estimate(prior, info, prior.body.root[0, 0])
+        else:
+            info |= {"variance_ratio": max(float(result.carry.variance_ratio), 0)}
+            first = Estimate(prior, info | {"coefficients": program.size}, self.scaling.unit)
+            estimate = self._refined(first, self.scaling, components)
+        # Where the evidence sums over modes, it no longer rests on the guides.
+        if failed > _FAILED and SEVERAL_MODES not in estimate.info.get("notes", []):
+            warn(
+                f"The guides of {failed:.0%} of the tasks did not converge, or fit their "
+                "posteriors poorly, so the prior may be off. Give more inner_steps, or use Laplace "
+                "or Grid."
+            )
+            return estimate._replace(info=estimate.info | {"converged": False})
+        if not estimate.info["converged"] and training.steps is None:
+            warn(UNCONVERGED)
+        return estimate
+
+    def _refined(self, estimate: Estimate, scaling: Scaling, components: int) -> Estimate:
+        """With a marginal likelihood if one is needed, and with any modes that EM overlooked."""
+        program, training = self.program, self.training
+        form = Parameterisation.of(program, training, components, self.calibrate)
+        kind = KinkedLikelihood if roughness(program) else MarginalLikelihood
+        evidence = SampledEvidence.of(program, _POINTS)
+        parts = preload(training.with_attributes(chunks(training.tasks, 4 * evidence.points)))
+        of_rows = kind(evidence, parts, scaling, form, True)
+        if self.calibrate or training.attributes:
+            estimate = self._with_likelihood(estimate, of_rows)
+        few = program.param_size <= variational.NEWTON_PARAMS
+        return with_all_modes(program, training, of_rows, estimate) if few else estimate
 
     def _start(self, components: int) -> GaussianPrior:
         size, phi, scaling = self.program.size, self.training.params, self.scaling
@@ -147,7 +176,8 @@ class VariationalEM:
         components = components.with_means(self.training.confounding.places(self.program))
         moved = GaussianPrior.of(prior.params + np.asarray(step), components)
         damping = max(at.damping / 2, 1e-4) if full_batch else at.damping
-        following = _Iterate(moved, prior, state, max(objective, at.best), stalled, damping, ratio)
+        best, failed = max(objective, at.best), sums.failed / self.batch_size
+        following = _Iterate(moved, prior, state, best, stalled, damping, ratio, failed)
         return Advance(following, objective, full_batch and stalled >= 3)
 
     def _e_step(self, prior: GaussianPrior, tasks: Ragged, seed: int) -> Expectations:
@@ -155,11 +185,13 @@ class VariationalEM:
         parts = chunks(tasks, 256, 4 * (prior.body.mean.size + self.program.param_size))
         return map_tasks(lambda chunk: compiled(chunk.rows), parts, len(tasks))
 
-    def _with_likelihood(self, estimate: Estimate, scaling: Scaling) -> Estimate:
+    def _with_likelihood(self, estimate: Estimate, of_rows: MarginalLikelihood) -> Estimate:
         """Approximate each task's likelihood by a Gaussian factor, as in expectation propagation.
 
-        The marginal likelihood is then as cheap as a linear model's. The params stay fixed.
+        The factors guide an importance sample of the evidence, which the params move too. With no
+        params, or a network's that stay fixed, they stand in for the likelihood.
         """
+        scaling, phi = of_rows.scaling, estimate.prior.params
         tasks, size, body = self.training.tasks, self.program.size, estimate.prior.flat()
         # The guides are fitted under one Gaussian that covers the mixture, and is not singular.
         centre, root = body.moments()
@@ -167,17 +199,24 @@ class VariationalEM:
         root = scaling.unit @ np.linalg.cholesky(white @ white.T + 0.05 * np.eye(size))
         cover = body._replace(mean=0 * body.mean + centre, root=0 * body.root + root)
         cover = cover.standard_in_last(self.program.kept_size)
-        found = self._e_step(GaussianPrior.of(estimate.prior.params, cover), tasks, 0)
+        found = self._e_step(GaussianPrior.of(phi, cover), tasks, 0)
+        training = replace(self.training, steps=STEPS, checkpoint=None)
+        if found.mixed is not None:
+            factors = _factors(found, phi)
+            parts = [beside(part, take(factors, part.places)) for part in of_rows.chunks]
+            likelihood = replace(of_rows, chunks=preload(parts))
+            mode = estimate_prior(likelihood, training, start=estimate.prior)
+            return mode._replace(info=estimate.info | {"converged": mode.info["converged"]})
         parts = statistics_chunks(_gaussian_statistics(found, tasks.counts, scaling.origin), 1)
-        parts = [*self.training.with_attributes(parts, parts[0].rows.shape[1])]
+        parts = [*training.with_attributes(parts, parts[0].rows.shape[1])]
         none = dict.fromkeys(("params", "param_centre", "param_scale", "log_params"), np.zeros(0))
         contrasts = None if scaling.contrasts is None else scaling.contrasts[:size, :size]
         scaling = scaling._replace(**none, contrasts=contrasts, origin_slope=None, param_unit=None)
-        form = Parameterisation.of(self.program, self.training, len(body.mean), self.calibrate)
-        likelihood = MarginalLikelihood(gaussian_evidence, parts, scaling, form)
-        mode = estimate_prior(likelihood, replace(self.training, steps=None, checkpoint=None))
-        prior = mode.prior._replace(params=estimate.prior.params)
-        return mode._replace(prior=prior, info=estimate.info)
+        likelihood = MarginalLikelihood(gaussian_evidence, parts, scaling, of_rows.form)
+        mode = estimate_prior(likelihood, training)
+        converged = mode.info["converged"] and (estimate.info["converged"] or not phi.size)
+        info = estimate.info | {"converged": converged}
+        return mode._replace(prior=mode.prior._replace(params=phi), info=info)
 
 
 @jit(0, 1)
@@ -199,6 +238,7 @@ class _Sums(NamedTuple):
     gradient: Any
     curvature: Any
     variance_ratio: Any
+    failed: Any
 
 
 def _sums(prior: Gaussians, found: Expectations, tasks: Ragged) -> _Sums:
@@ -220,7 +260,8 @@ def _sums(prior: Gaussians, found: Expectations, tasks: Ragged) -> _Sums:
         ratio = np.einsum("tc,tcia,tcij,tcja", r, relative, found.in_latents[1], relative)
     moments = (np.einsum("tc,tc...->c...", r, x) for x in (np.ones_like(r), gaps, second))
     in_params = jax.tree.map(lambda x: np.tensordot(r, x, 2), (found.gradient, found.curvature))
-    return _Sums._make([*moments, elbo.sum(), tasks.counts[: len(elbo)].sum(), *in_params, ratio])
+    rows, failures = tasks.counts[: len(elbo)].sum(), (r * found.failed).sum()
+    return _Sums._make([*moments, elbo.sum(), rows, *in_params, ratio, failures])
 
 
 def _descend_on_host(
@@ -255,13 +296,38 @@ def _m_step(prior: Gaussians, sums: _Sums, rate: float) -> Gaussians:
     return Gaussians(np.log(weights / weights.sum()), prior.mean + shift, root)
 
 
-def _gaussian_statistics(found: Expectations, sizes: np.ndarray, origin: np.ndarray) -> np.ndarray:
-    """The tasks' Gaussian factors, as flat statistics about `origin`."""
-    mean, root, (slope, curvature) = take((found.mean, found.root, found.in_latents), np.s_[:, 0])
+def _principal_axes(found: Expectations) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The eigenvalues and eigenvectors of each factor's curvature, and its gradient along those."""
+    slope, curvature = take(found.in_latents, np.s_[:, 0])
     values, vectors = np.linalg.eigh((curvature + curvature.mT) / 2)
     slope = np.einsum("tij,ti->tj", vectors, slope)
     # A gradient with no curvature would make the evidence unbounded.
-    values = np.sqrt(np.maximum(values, np.clip(slope**2 / 9, 1e-12, 0.1)))
+    return np.maximum(values, np.clip(slope**2 / 9, 1e-12, 0.1)), vectors, slope
+
+
+def _factors(found: Expectations, phi: np.ndarray) -> Factors:
+    """One for each task, and led by the tasks."""
+    (values, vectors, _), (gradient, _) = (
+        _principal_axes(found),
+        take(found.in_latents, np.s_[:, :1]),
+    )
+    return Factors(
+        mean=found.mean[:, 0],
+        whiten=np.linalg.inv(found.root[:, 0]),
+        phi=np.tile(phi, (len(values), 1)),
+        position=np.zeros_like(gradient),
+        gradient=gradient,
+        curvature=(vectors * values[:, None] @ vectors.mT)[:, None],
+        in_params=found.mixed[:, :1],
+        shares=np.ones_like(values[:, :1]),
+    )
+
+
+def _gaussian_statistics(found: Expectations, sizes: np.ndarray, origin: np.ndarray) -> np.ndarray:
+    """The tasks' Gaussian factors, as flat statistics about `origin`."""
+    mean, root = take((found.mean, found.root), np.s_[:, 0])
+    values, vectors, slope = _principal_axes(found)
+    values = np.sqrt(values)
     design = values[..., None] * vectors.mT @ np.linalg.inv(root)
     residual = np.einsum("tij,tj->ti", design, origin - mean) - slope / values
     design = np.concatenate([design, residual[..., None]], axis=2)

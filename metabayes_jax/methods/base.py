@@ -72,6 +72,10 @@ class Method(ABC):
         """`infer` at greater cost, for a task for which it raised the flag `repair`."""
         return self.infer(program, state, rows, key)
 
+    def weigh_modes(self, program: Program, state: State, rows: Rows, key: Array) -> Adapted:
+        """`infer` at greater cost, for a task for which it raised the flag `several modes`."""
+        return self.infer(program, state, rows, key)
+
     def has_statistics(self, program: Program) -> bool:
         """Whether it has `statistics` and `infer_after`, so that `update` reads no row twice."""
         return False

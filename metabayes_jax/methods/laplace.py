@@ -1,6 +1,6 @@
 """`Laplace`: Newton's method on each task, for any smooth model of a few latents."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,14 +10,23 @@ from jax import Array
 
 from ..data.chunks import chunks, preload
 from ..data.tasks import Rows
-from ..errors import ModelError, count, require_count
-from ..inference import laplace
-from ..inference.gaussian import GaussianBelief, atoms_of, choose_jointly, drawn_sites, or_written
+from ..errors import ModelError, count, require_count, warn
+from ..inference import laplace, particles
+from ..inference.gaussian import (
+    GaussianBelief,
+    choose_jointly,
+    drawn_sites,
+    or_written,
+    points_of,
+    sites_at,
+)
+from ..inference.importance import POINTS
 from ..inference.results import Adapted, Atoms, Belief
 from ..learning.calibration import calibrate
-from ..learning.empirical_bayes import estimate_prior
+from ..learning.empirical_bayes import STEPS, UNCONVERGED, estimate_prior
 from ..learning.hyperprior import Parameterisation, Scaling
 from ..learning.marginal import MarginalLikelihood, TaskEvidence
+from ..learning.modes import with_all_modes
 from ..learning.pooling import pooled_scaling
 from ..learning.standard_errors import with_standard_errors
 from ..learning.training import Training
@@ -62,7 +71,11 @@ class Laplace(GaussianMethod):
         parts = preload(training.with_attributes(chunks(training.tasks, per_row, size**2)))
         form = Parameterisation.of(program, training, self.components, self.calibrate)
         likelihood = MarginalLikelihood(_Evidence(program, nodes), parts, scaling, form, True)
-        estimate = estimate_prior(likelihood, training)
+        # With the steps given, it does not warn of a failure that a search for modes may mend.
+        estimate = estimate_prior(likelihood, replace(training, steps=training.steps or STEPS))
+        estimate = with_all_modes(program, training, likelihood, estimate)
+        if not estimate.info["converged"] and training.steps is None:
+            warn(UNCONVERGED)
         info = estimate.info | {"coefficients": size, "quadrature": nodes}
         if not self.calibrate:
             return with_standard_errors(estimate), info
@@ -88,11 +101,18 @@ class Laplace(GaussianMethod):
     def infer(self, program: Program, state: GaussianPrior, rows: Rows, key: Array) -> Adapted:
         return laplace.posterior(program, state, rows)
 
+    def weigh_modes(
+        self, program: Program, state: GaussianPrior, rows: Rows, key: Array
+    ) -> Adapted:
+        return particles.posterior(program, state, rows, POINTS)
+
     def atoms(self, program: Program, state: GaussianPrior, belief: Belief, key: Array) -> Atoms:
-        values = atoms_of(program, state, belief.flat(), laplace.POINTS).values
+        gaussian, z, log_weights = points_of(belief, POINTS)
         # Truncated importance sampling: no weight is over 1 / sqrt(n), which bounds the variance.
-        truncated = jnp.minimum(belief.log_importance, -np.log(laplace.POINTS) / 2)
-        atoms = Atoms(jax.nn.log_softmax(truncated), values)
+        truncated = jnp.minimum(belief.log_importance, -np.log(POINTS) / 2)
+        if belief.particles is not None:
+            truncated = jnp.where(belief.particles.used, log_weights, truncated)
+        atoms = Atoms(jax.nn.log_softmax(truncated), sites_at(program, state, gaussian, z))
         return or_written(program, state, belief, atoms, jax.random.key(0))
 
     def joint_draw(
@@ -104,17 +124,17 @@ class Laplace(GaussianMethod):
         shared: Array,
         n: int,
     ) -> Values:
-        which, standard, _ = (flat := belief.flat()).points(laplace.POINTS)
+        gaussian, z, _ = points_of(belief, POINTS)
         log_weights = self.atoms(program, state, belief, key).log_weights
-        chosen = choose_jointly(state, log_weights, which, key, shared, n)
-        draws = drawn_sites(program, state, flat, which[chosen], standard[chosen], shared)
+        chosen = choose_jointly(state, log_weights, gaussian, key, shared, n)
+        draws = drawn_sites(program, state, belief.flat(), gaussian[chosen], z[chosen], shared)
         return or_written(program, state, belief, Atoms(jnp.zeros(n), draws), key).values
 
     def low_sample_size(self, program: Program, belief: GaussianBelief, sample_size: Any) -> Any:
         return is_poorly_sampled(belief, sample_size)
 
     def row_cost(self, state: GaussianPrior) -> int:
-        return laplace.POINTS + state.body.root.size + state.tails.root.size
+        return POINTS + state.body.root.size + state.tails.root.size
 
 
 @dataclass(frozen=True)

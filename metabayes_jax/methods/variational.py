@@ -9,8 +9,15 @@ from jax import Array
 
 from ..data.tasks import Rows
 from ..errors import ModelError, require_count
-from ..inference import variational
-from ..inference.gaussian import GaussianBelief, atoms_of, draws_of, or_written
+from ..inference import particles, variational
+from ..inference.gaussian import (
+    GaussianBelief,
+    draws_of,
+    or_written,
+    points_of,
+    sites_at,
+)
+from ..inference.importance import POINTS
 from ..inference.results import Adapted, Atoms, Belief
 from ..inference.variational import GuideFit, is_guide, require_spread
 from ..learning.calibration import calibrate
@@ -22,7 +29,7 @@ from ..model.program import Program, Values
 from ..priors.gaussian import FULL_RANK, GaussianPrior
 from .gaussian import GaussianMethod, is_poorly_sampled, keep_written
 
-_POINTS = (1024, 128)  # for a full-rank guide, and for a diagonal one
+_POINTS = (POINTS, 128)  # for a full-rank guide, and for a diagonal one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,8 +92,14 @@ class Variational(GaussianMethod):
     def infer(self, program: Program, state: GaussianPrior, rows: Rows, key: Array) -> Adapted:
         return variational.posterior(self._svi, program, state, rows, key)
 
+    def weigh_modes(
+        self, program: Program, state: GaussianPrior, rows: Rows, key: Array
+    ) -> Adapted:
+        return particles.posterior(program, state, rows, variational.QUADRATURE[0])
+
     def atoms(self, program: Program, state: GaussianPrior, belief: Belief, key: Array) -> Atoms:
-        atoms = atoms_of(program, state, belief.flat(), _POINTS[state.body.diagonal])
+        gaussian, z, log_weights = points_of(belief, _POINTS[state.body.diagonal])
+        atoms = Atoms(log_weights, sites_at(program, state, gaussian, z))
         return or_written(program, state, belief, atoms, jax.random.key(0))
 
     def joint_draw(
@@ -98,7 +111,8 @@ class Variational(GaussianMethod):
         shared: Array,
         n: int,
     ) -> Values:
-        draws = Atoms(jnp.zeros(n), draws_of(program, state, belief.flat(), key, n, shared))
+        drawn = draws_of(program, state, belief.flat(), key, n, shared, belief.particles)
+        draws = Atoms(jnp.zeros(n), drawn)
         return or_written(program, state, belief, draws, key).values
 
     def low_sample_size(self, program: Program, belief: GaussianBelief, sample_size: Any) -> Any:

@@ -14,7 +14,7 @@ from ..data.series import TIME, UNKNOWN, TimeSeries, selection
 from ..data.table import Table
 from ..data.tasks import Rows
 from ..errors import DataError, ModelError, suggestion
-from ..kernels.axes import concatenate, take
+from ..kernels.axes import concatenate, replaced_if, take
 from ..methods.base import CONDITIONED, Method, State, shared_params
 from ..model.program import Program
 from ..model.rules import require_predictable
@@ -190,7 +190,11 @@ def _infer(
 ) -> Any:
     rows, attributes = _guarded(method, (rows, attributes))
     rows = _in_time_order(program.series, rows, present)[0] if program.series else rows
-    return method.infer(program, method.task_prior(state, attributes), rows, jax.random.key(0))
+    given = program, method.task_prior(state, attributes), rows, jax.random.key(0)
+    found = method.infer(*given)
+    if (several := (found.flags or {}).get("several modes")) is None:
+        return found
+    return replaced_if(several, partial(method.weigh_modes, *given), found)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))

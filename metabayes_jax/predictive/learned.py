@@ -126,10 +126,11 @@ class Learned:
         """Every task's posterior, as host arrays led by the task axis."""
         require_imputable(self.program, tasks)
         adapted = self._adapt(tasks, "infer")
-        if len(poor := np.flatnonzero((adapted.flags or {}).get("repair", False))):
-            repaired = self._adapt(tasks.take(poor), "repair")
-            for whole, part in zip(jax.tree.leaves(adapted), jax.tree.leaves(repaired)):
-                whole[poor] = part
+        for flag, how in (("repair", "repair"), ("several modes", "weigh_modes")):
+            if len(poor := np.flatnonzero((adapted.flags or {}).get(flag, False))):
+                repaired = self._adapt(tasks.take(poor), how)
+                for whole, part in zip(jax.tree.leaves(adapted), jax.tree.leaves(repaired)):
+                    whole[poor] = part
         return adapted
 
     @cached_property
