@@ -52,7 +52,9 @@ class Problem(NamedTuple):
 
     @property
     def column_roles(self) -> Roles:
-        return Roles.of(*(self.options[name] for name in ("time", "attributes", "task", "shared")))
+        return Roles.of(
+            *(self.options[name] for name in ("time", "attributes", "task", "shared", "fixed"))
+        )
 
     def required(self, target: Any) -> Required:
         table, columns = Table.of(self.data, self.options["task"]), self.options["columns"]
@@ -100,6 +102,7 @@ def _read(table: Path, request: Request, dialect: Dialect) -> Problem:
     options["time"] = request.time and spelled[key(request.time)]
     options["attributes"] = [spelled[key(name)] for name in attributes]
     options["shared"] = names(request.shared) if request.model else []
+    options["fixed"] = names(request.fixed)
     roles = {name: role for name, role in roles.items() if name in data}
     return Problem(model, data, roles, method, options | {"seed": request.seed})
 
@@ -132,6 +135,8 @@ def _references(request: Request, spelled: dict[str, str]) -> dict[str, str]:
 def _built_in(request: Request) -> tuple[Any, dict[Any, Role], list[str], None]:
     if request.column:
         raise ModelError("--column goes with --model. Otherwise use --target and --features.")
+    if request.fixed:
+        raise ModelError("--fixed goes with --model. For one effect in all tasks, use --shared.")
     if request.target is None:
         raise ModelError("Name the column to predict with --target.")
     if request.curves and request.noise:

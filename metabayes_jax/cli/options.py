@@ -77,6 +77,9 @@ class Request(NamedTuple):
         Texts,
         option("A,B", "Columns with one effect for all tasks; with --model, sites that all share."),
     ] = None
+    fixed: Annotated[Texts, option("A,B", "Latents of --model that keep their written priors.")] = (
+        None
+    )
     time: Annotated[Text, option("COL", "The numbers or dates that order a task's rows.")] = None
     attributes: Annotated[Texts, option("A,B", "Columns that are constant in a task.")] = None
     groups: Annotated[Texts, option("A,B", "Columns of labels that are crossed with tasks.")] = None

@@ -43,6 +43,7 @@ def evaluate(
     time: Hashable | None = None,
     attributes: Sequence[Hashable] = (),
     shared: Sequence[str] = (),
+    fixed: Sequence[str] = (),
     columns: Mapping[str, Any] | None = None,
     test: Any = None,
     shots: int | Iterable[int] = _SHOTS,
@@ -62,7 +63,7 @@ def evaluate(
     numbers of shots are scored on the same rows, and every task counts equally.
 
     Args:
-        model, data, task, time, attributes, shared, columns, steps: As for `fit`.
+        model, data, task, time, attributes, shared, fixed, columns, steps: As for `fit`.
         test: The held-out tasks, which a sampler needs. Without it, `data` is cross-validated.
         shots: How many rows a held-out task adapts on; 0 is a cold start. The default is
             lowered where the tasks are too short for it.
@@ -84,7 +85,7 @@ def evaluate(
         The attribute `scores` has the scores of each row, and `horizons` those of each horizon.
     """
     by_default, shots, task = shots is _SHOTS, _checked_shots(shots), task_columns(task)
-    roles = Roles.of(time, attributes, task, shared)
+    roles = Roles.of(time, attributes, task, shared, fixed)
     split = splits.default(time) if split is None else split
     require_choice("split", split, ("random", "first"))
     require_count("folds", folds, 2)

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import metabayes_jax as mb
 from metabayes_jax.cli import run
@@ -13,6 +14,13 @@ RANDOM = np.random.default_rng(0)
 TABLE = pd.DataFrame({"region": np.arange(48) // 8, "purpose, main": np.arange(48) // 4 % 2})
 TABLE["y"] = RANDOM.normal(size=12).repeat(4) + RANDOM.normal(0, 0.3, 48)
 BOTH = ["--task", "region", "--task", "purpose\\, main", "--target", "y"]
+LEVEL = """
+import numpyro
+import numpyro.distributions as dist
+
+def level(y=None):
+    numpyro.sample("y", dist.Normal(numpyro.sample("a", dist.Normal(5.0, 2.0)), 0.3), obs=y)
+"""
 
 
 @pytest.fixture
@@ -77,3 +85,13 @@ def test_short_tasks_of_two_columns_get_a_report(command, tmp_path):
     assert {(row["shots"], row["tasks"]) for row in found["scores"]} == {(1, 12), (3, 12)}
     page = (tmp_path / "r.html").read_text("utf-8")
     assert "48 rows, 12 tasks" in page and "no picture" not in page
+
+
+def test_a_fixed_latent_keeps_its_written_prior(command, tmp_path):
+    (tmp_path / "own.py").write_text(LEVEL)
+    options = ["--model", "own.py:level", "--fixed", "a", "--shots", "0", "--folds", "2", "--json"]
+    scores = json.loads(command("evaluate", "t.csv", *BOTH, *options).out)["scores"]
+    losses = {row["method"]: row["log_loss"] for row in scores}
+    exact = -stats.norm.logpdf(TABLE.y, 5, np.hypot(2, 0.3)).mean()
+    assert losses["MetaBayes"] == losses["mixed model"] == pytest.approx(exact, abs=1e-3)
+    assert len(losses) == 5

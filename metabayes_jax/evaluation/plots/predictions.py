@@ -47,7 +47,7 @@ class _Variables(NamedTuple):
         if unordered or program.arguments[argument].shape:
             raise ModelError("This figure draws a target that is one number in each row.")
         inputs = [c for k, cs in schema.sources.items() if k not in program.targets for c in cs]
-        time, attributes, _ = schema.roles
+        time, attributes = schema.roles.time, schema.roles.attributes
         others = (None, *attributes, *schema.defaults(True))
         varying = [k for k in dict.fromkeys([time, *inputs]) if k not in others]
         x = next(iter(varying), None) if x is None else x
