@@ -34,7 +34,7 @@ def averaged(
         # A task's posterior is regressed on the slopes, which takes more draws than those.
         needed = 2 ** int(slopes.sum() * 4 / 3).bit_length()
         draws = max(draws, needed) if needed <= _MOST_DRAWS else draws
-    room = 2 ** (max(_SAMPLE_NUMBERS // prior.body.root.size, 1).bit_length() - 1)
+    room = 2 ** (max(_SAMPLE_NUMBERS // max(prior.body.root.size, 1), 1).bit_length() - 1)
     few, many = _thetas(program, likelihood, mode, draws, max(min(room, _SAMPLE), draws, 2))
     components, phis = form.many_gaussians(scaling, many)
     phis = phis if phis.size else np.tile(prior.params, (len(many), 1))

@@ -79,13 +79,35 @@ class Grid(Method):
         return fit_grid(self, program, training)
 
     def infer(self, program: Program, state: GridPrior, rows: Rows, key: Array) -> Adapted:
-        return grid.posterior(program, state, rows)
+        return grid.posterior(GridLayout(program, self.axes), state, rows)
 
     def atoms(self, program: Program, state: GridPrior, belief: GridBelief, key: Array) -> Atoms:
-        return Atoms(belief.log_weights, state.points)
+        return grid.atoms(GridLayout(program, self.axes), state, belief)
+
+    def draw(
+        self, program: Program, state: GridPrior, belief: GridBelief, key: Array, n: int
+    ) -> Values:
+        return self.joint_draw(program, state, belief, key, jax.random.fold_in(key, 3), n)
+
+    def joint_draw(
+        self,
+        program: Program,
+        state: GridPrior,
+        belief: GridBelief,
+        key: Array,
+        shared: Array,
+        n: int,
+    ) -> Values:
+        return grid.draws_of(GridLayout(program, self.axes), state, belief, key, shared, n)
+
+    def population(self, program: Program, state: GridPrior) -> Atoms | None:
+        return grid.population(GridLayout(program, self.axes), state)
+
+    def between_tasks(self, state: GridPrior) -> GridPrior:
+        return state if state.param_draws is None else state._replace(posterior=None)
 
     def row_cost(self, state: GridPrior) -> int:
-        return len(state.log_weights)
+        return len(state.log_weights) * grid.copies(state)
 
     def has_tails(self, state: GridPrior) -> bool:
         return bool(state.tail_weight > 0)

@@ -15,9 +15,41 @@ from numpyro.distributions import constraints
 
 from ..kernels.axes import choose
 from ..model.program import Values
+from .gaussian import PosteriorSample
 from .grid_points import GridLayout, PlacedAxes, latents_at
 
 _FLOOR = -1e6  # a log-weight of -inf would give NaN gradients
+
+
+class Shape(NamedTuple):
+    """A few of a grid's points, which stand for its weights up to their mean and covariance.
+
+    Attributes:
+        index: Which points they are.
+        centres: The mean coordinates of each one's group.
+        standard: Their coordinates about those, whitened.
+        log_weights: Under each draw of the groups' shares; zero if there is one group.
+    """
+
+    index: Int[Any, " point"]
+    centres: Float[Any, "point axis"]
+    standard: Float[Any, "point axis"]
+    log_weights: Float[Any, "#draw #point"]
+
+
+class GridPosterior(NamedTuple):
+    """What is known of the params, and of the prior's mean and covariance.
+
+    Attributes:
+        sample: Its means and roots are in the grid's coordinates, about `Shape.centres`.
+        param_draws: The few that a task is adapted under.
+        z_slopes: How the placed points move with `phi`, as an intercept does with a slope.
+    """
+
+    sample: PosteriorSample
+    param_draws: Float[Any, "draw param"] | None
+    z_slopes: Float[Any, "param placed"]
+    shape: Shape
 
 
 class GridPrior(NamedTuple):
@@ -27,6 +59,7 @@ class GridPrior(NamedTuple):
         log_weights: The whole prior, which includes `tail_weight` times the tail.
         log_tail: A wide distribution, for a task unlike those seen.
         edge: The points beyond which the written prior goes on, but the grid does not.
+        posterior: If it is calibrated.
     """
 
     params: Float[Any, " param"]
@@ -37,6 +70,24 @@ class GridPrior(NamedTuple):
     cells: Int[Any, "point axis"]
     edge: Bool[Any, " point"]
     placed_axes: PlacedAxes
+    posterior: GridPosterior | None = None
+
+    @property
+    def param_draws(self) -> Float[Any, "draw param"] | None:
+        return None if self.posterior is None else self.posterior.param_draws
+
+    def sites_at(self, layout: GridLayout, point: Array, phi: Array) -> Values:
+        """The latents and params at a point, which moves with `phi` as the prior's mean does."""
+        assert self.posterior is not None
+        (mean, root, ticks), n = self.placed_axes, len(self.placed_axes.mean)
+        first, change = self.cells.shape[1] - n, phi - self.params
+        t = jnp.asarray(ticks)[np.arange(n), jnp.asarray(self.cells)[point, first:]] if n else mean
+        t += change @ self.posterior.sample.mean_slopes[:, first:]
+        listed = {
+            k: jnp.asarray(v)[point] for k, v in self.points.items() if k not in layout.placed
+        }
+        z = mean + root @ t + change @ self.posterior.z_slopes
+        return latents_at(layout.program, listed, z, phi)[0] | layout.program.shared(phi)
 
 
 class Interpolated(dist.Distribution):

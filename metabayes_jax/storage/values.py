@@ -17,7 +17,7 @@ from ..data.interactions import Interaction
 from ..distributions.box_cox import BoxCox
 from ..methods.prototypes import PrototypePrior
 from ..priors.gaussian import Effects, GaussianPrior, Gaussians, PosteriorSample, WrittenPrior
-from ..priors.grid import GridPrior
+from ..priors.grid import GridPosterior, GridPrior, Shape
 from ..priors.grid_points import PlacedAxes
 from ..priors.process import Basis, Levels, ProcessPrior, SharedWeights
 from ..priors.task_means import TaskMeans
@@ -27,6 +27,7 @@ _RECORDS: dict[str, Any] = {
     kind.__name__: kind
     for kind in (
         *(Gaussians, GaussianPrior, WrittenPrior, GridPrior, PlacedAxes, PrototypePrior),
+        *(GridPosterior, Shape),
         *(Effects, PosteriorSample, Initialisation, EncoderState, Encoding, Interaction),
         *(ProcessPrior, Basis, SharedWeights, Levels, BoxCox, TaskMeans),
     )

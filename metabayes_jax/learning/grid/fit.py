@@ -11,8 +11,8 @@ from ...errors import DataError, count, listing, warn
 from ...inference.grid import COARSE_SD, EDGE_MASS
 from ...model.program import Program
 from ...model.written import written_gaussian
-from ...priors.grid import GridPrior
-from ...priors.grid_points import NO_AXES, GridLayout, GridPoints
+from ...priors.grid import GridPosterior, GridPrior
+from ...priors.grid_points import NO_AXES, GridLayout, GridPoints, PlacedAxes
 from ...runtime.devices import total
 from ...runtime.loop import Run
 from ..calibration import calibrate_grid
@@ -23,6 +23,7 @@ from . import placement
 from .params import refit_params
 from .placement import Placement
 from .rules import MAXIMISING, maximise_weights, mirror_ascent
+from .shared import shared_posterior
 from .smoothing import VarianceComponents, smooth_weights
 from .table import LikelihoodTable, ParamPrior
 
@@ -47,20 +48,29 @@ def fit_grid(method: Any, program: Program, training: Training) -> tuple[GridPri
         phi = at.phi
     grid = layout.grid(axes, phi)
     edge, log_weights, log_tail = layout.edge(grid, phi), grid.log_written, None
-    info = Run(None, np.zeros(0), True).info()
+    info, posterior = Run(None, np.zeros(0), True).info(), None
     if learns:
         table = LikelihoodTable(program, training.tasks, grid, phi, param_prior)
-        phi, log_weights, log_tail, info = _learn(method, table, at, edge, training)
+        phi, log_weights, log_tail, posterior, info = _learn(
+            method, table, axes, at, edge, training
+        )
     log_tail = grid_tail(grid, np.exp(log_weights)) if log_tail is None else log_tail
     tail_weight, cells = np.array(info.get("wide_weight", 0.0)), grid.cells.astype(np.int32)
-    prior = GridPrior(phi, log_weights, log_tail, tail_weight, grid.points, cells, edge, axes)
+    prior = GridPrior(
+        phi, log_weights, log_tail, tail_weight, grid.points, cells, edge, axes, posterior
+    )
     return prior, info | {"rule": method.rule, "points": len(edge)}
 
 
 def _learn(
-    method: Any, table: LikelihoodTable, at: Placement | None, edge: np.ndarray, training: Training
-) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, dict[str, Any]]:
-    """The params, the log-weights, those of any calibrated tail, and `info`."""
+    method: Any,
+    table: LikelihoodTable,
+    axes: PlacedAxes,
+    at: Placement | None,
+    edge: np.ndarray,
+    training: Training,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, GridPosterior | None, dict[str, Any]]:
+    """The params, the log-weights, any calibrated tail and posterior, and `info`."""
     _require_possible(table)
     start, diffuse = _start(table.grid, at, method.calibrate)
     maximises, unsaved = method.rule in MAXIMISING, replace(training, checkpoint=None)
@@ -70,9 +80,10 @@ def _learn(
         # Past mini-batches stay in each task's sum, so the params must be known beforehand.
         table = maximise_weights(method, table, start, unsaved)[1] if table.phi.size else table
         result = mirror_ascent(method, table, start, training)
-    log_weights, log_tail = np.asarray(result.carry.log_weights, float), None
+    log_weights, log_tail, posterior = np.asarray(result.carry.log_weights, float), None, None
     info = result.info() | {"shortfall": table.duality_gap(log_weights)}
     problems = _problems(table, edge, log_weights, diffuse)
+    info["converged"] &= not problems
     if maximises and training.steps is None and not result.converged:
         problems.append(f"The weights did not converge in {info['steps']:,} steps.")
     for problem in problems:
@@ -90,9 +101,18 @@ def _learn(
         log_weights, log_tail, facts = calibrate_grid(table, supported, smoother)
         # Unsmoothed weights absorb some of the noise, so the params are fitted again.
         info, table = info | facts, refit_params(table, log_weights)
+        posterior = shared_posterior(
+            table, axes, _body(log_weights, log_tail, facts), within, training
+        )
     info["log_evidence"] = float(total(table.evidence(log_weights).sum()))
     learned = f"The {method.rule!r} rule weighted each of {count(len(edge), 'grid point')}."
-    return table.phi, log_weights, log_tail, info | {"notes": [learned, *problems]}
+    return table.phi, log_weights, log_tail, posterior, info | {"notes": [learned, *problems]}
+
+
+def _body(log_weights: np.ndarray, log_tail: np.ndarray, facts: dict[str, float]) -> np.ndarray:
+    """The calibrated weights without their tail."""
+    weights = np.maximum(np.exp(log_weights) - facts["wide_weight"] * np.exp(log_tail), 0)
+    return weights / weights.sum()
 
 
 def _start(grid: GridPoints, at: Placement | None, calibrate: bool) -> tuple[Any, Any]:

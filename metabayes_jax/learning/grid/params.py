@@ -1,5 +1,6 @@
 """Learning shared params on a grid, without a gradient through the whole table."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,9 +12,11 @@ from jax.scipy.special import logsumexp
 
 from ...data.chunks import Chunk, chunks, preload, sum_chunks
 from ...data.tasks import Rows
+from ...inference.factors import FEW_PARAMS
 from ...kernels.axes import systematic, take
 from ...model.likelihood import task_log_likelihood
 from ...model.program import Program, Values
+from ...priors.gaussian import scale
 from ...priors.grid_points import latents_at
 from ...runtime.compilation import jit
 from ...runtime.devices import total
@@ -29,7 +32,7 @@ _NEGLIGIBLE = 1e-4  # nats
 def better_params(table: LikelihoodTable, log_prior: np.ndarray) -> tuple[np.ndarray, float]:
     """Params of higher evidence, and the gain in nats, estimated by importance sampling."""
     frozen = np.zeros((table.grid.z.shape[1],) * 2)
-    x, gain = _maximise(table, _draws(table, log_prior), frozen, expected=False)
+    x, gain = _maximise(table, posterior_draws(table, log_prior), frozen, expected=False)
     return x[: len(table.phi)], gain
 
 
@@ -43,15 +46,21 @@ def expanded_step(
     Returns:
         The params, the shift, and the gain in the expected log-likelihood.
     """
-    x, gain = _maximise(table, _draws(proposal, log_prior), root, expected=True)
+    x, gain = _maximise(table, posterior_draws(proposal, log_prior), root, expected=True)
     if gain < _NEGLIGIBLE:  # where the likelihood is flat, the shift has no bound
         return table.phi, np.zeros(len(root)), gain
     return x[: len(table.phi)], x[len(table.phi) :], gain
 
 
-def _maximise(
+def information(table: LikelihoodTable, draws: Any, root: np.ndarray) -> np.ndarray:
+    """The empirical Fisher information of a few params, and of a shift as in `expanded_step`."""
+    return _measure(table, draws, root, expected=True)(np.append(table.phi, 0 * root.sum(0)))[2]
+
+
+def _measure(
     table: LikelihoodTable, draws: Any, root: np.ndarray, *, expected: bool
-) -> tuple[Any, float]:
+) -> Callable[[np.ndarray], tuple[float, np.ndarray, np.ndarray]]:
+    """`_gain` over all tasks, as a function of the params and the shift."""
     grid, (chosen, shares) = table.grid, draws
     before = np.where(shares > 0, np.take_along_axis(table.values, chosen, axis=1), 0.0)
 
@@ -63,31 +72,44 @@ def _maximise(
 
     cost = chosen.shape[1]
     parts = preload(map(prepared, chunks(table.tasks, cost, per_task=cost * len(table.phi))))
+    return lambda x: sum_chunks(lambda part: _gain(table.program, expected, x, root, *part), parts)
 
-    def measure(x: np.ndarray) -> Any:
-        return sum_chunks(lambda part: _gain(table.program, expected, x, root, *part), parts)
 
-    def loss(step: np.ndarray, scale: np.ndarray) -> tuple[float, np.ndarray]:
-        gain, gradient, _ = measure(x := start + scale * step)
+def _maximise(
+    table: LikelihoodTable, draws: Any, root: np.ndarray, *, expected: bool
+) -> tuple[Any, float]:
+    measure = _measure(table, draws, root, expected=expected)
+
+    def loss(step: np.ndarray, unit: np.ndarray) -> tuple[float, np.ndarray]:
+        gain, gradient, _ = measure(x := start + scale(unit, step))
         log_prior, prior_gradient = table.param_prior(x[: len(table.phi)])
         gain = gain + log_prior - table.param_prior(table.phi)[0]
         gradient = gradient + np.pad(prior_gradient, (0, len(root)))
         finite = np.isfinite(gain) and np.isfinite(gradient).all()
-        return (-gain, -scale * gradient) if finite else (np.inf, np.zeros_like(step))
+        return (-gain, -scale(unit.T, gradient)) if finite else (np.inf, np.zeros_like(step))
 
     start = np.concatenate([table.phi, np.zeros(len(root))])
-    # Scaling by the empirical Fisher information makes the steps independent of the units.
-    squares = measure(start)[2]
-    scale = np.where(squares > 0, squares, np.inf) ** -0.5
-    if scale.any():
-        scale *= max(0.3 / scale.max(), 1.0)
+    if (unit := _step_unit(measure(start)[2])).any():
         for _ in range(4):  # L-BFGS stops at an infinite loss, so retry with shorter steps
             options = {"maxiter": 15, "ftol": 1e-7, "gtol": 1e-7}
-            found = minimize(partial(loss, scale=scale), 0 * start, options=options)
+            found = minimize(partial(loss, unit=unit), 0 * start, options=options)
             if found.fun < 0:
-                return start + scale * found.x, -found.fun
-            scale /= 30
+                return start + scale(unit, found.x), -found.fun
+            unit = unit / 30
     return start, 0.0
+
+
+def _step_unit(information: np.ndarray) -> np.ndarray:
+    """A root of the inverse information, so that steps do not depend on units or origins."""
+    squares = information if information.ndim == 1 else np.diag(information)
+    sd = np.where(squares > 0, squares, np.inf) ** -0.5
+    longer = max(0.3 / sd.max(), 1.0) if sd.any() else 1.0
+    if information.ndim == 1:
+        return longer * sd
+    values, vectors = np.linalg.eigh(np.nan_to_num(information * sd * sd[:, None]))
+    return (
+        longer * sd[:, None] * (vectors * np.where(values > 1e-10, values, 1.0) ** -0.5) @ vectors.T
+    )
 
 
 def refit_params(table: LikelihoodTable, log_prior: np.ndarray) -> LikelihoodTable:
@@ -103,10 +125,12 @@ def refit_params(table: LikelihoodTable, log_prior: np.ndarray) -> LikelihoodTab
     return table
 
 
-def _draws(table: LikelihoodTable, log_prior: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def posterior_draws(
+    table: LikelihoodTable, log_prior: np.ndarray, n: int | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """The points that stand for each task's posterior, and their shares of it."""
     n_rows = int(total(table.tasks.sizes.sum()))
-    n = int(np.clip(1 << (_DRAWN_ROWS // n_rows).bit_length(), *_DRAWS))
+    n = n or int(np.clip(1 << (_DRAWN_ROWS // n_rows).bit_length(), *_DRAWS))
     chosen, shares = [], []
     for weights, _ in table.posteriors(log_prior):
         if len(log_prior) <= n:
@@ -123,7 +147,10 @@ def _draws(table: LikelihoodTable, log_prior: np.ndarray) -> tuple[np.ndarray, n
 def _gain(
     program: Program, expected: Array, x: Array, root: Array, *tasks: Any
 ) -> tuple[Array, Array, Array]:
-    """Sums over tasks: the gain, its gradient, and a draw's squared gradient."""
+    """Sums over tasks: the gain, its gradient, and the outer product of a draw's gradient.
+
+    With many params, the last is its diagonal alone.
+    """
 
     def of_draw(x: Array, listed: Values, z: Array, rows: Rows) -> Array:
         phi, shift = jnp.split(x, [program.param_size])
@@ -138,4 +165,9 @@ def _gain(
     gain = jnp.where(expected, jnp.sum(shares * changes), ratio.sum())
     shares = jnp.where(expected, shares, jnp.exp(jnp.log(shares) + changes - ratio))[..., None]
     gradients = jnp.where(shares > 0, gradients, 0.0)
-    return gain, jnp.sum(shares * gradients, (0, 1)), jnp.sum(shares * gradients**2, (0, 1))
+    product = "tdi,tdj->ij" if program.param_size <= FEW_PARAMS else "tdi,tdi->i"
+    return (
+        gain,
+        jnp.sum(shares * gradients, (0, 1)),
+        jnp.einsum(product, shares * gradients, gradients),
+    )

@@ -22,14 +22,14 @@ _CENTRES = (16, 32)  # the kernels that stand for the weights, in blocks
 _CROSS_VALIDATED = 20  # the fewest tasks that choose their own bandwidth
 
 
-class _GroupMoments(NamedTuple):
+class GroupMoments(NamedTuple):
     """The weights' mean in each point's group, and their covariance about those means."""
 
     means: np.ndarray
     covariance: np.ndarray
 
     @classmethod
-    def of(cls, grid: GridPoints, weights: np.ndarray) -> _GroupMoments:
+    def of(cls, grid: GridPoints, weights: np.ndarray) -> GroupMoments:
         by_group = weights.reshape(grid.groups[-1] + 1, -1) + 1e-300
         coordinates = grid.coordinates.reshape(*by_group.shape, grid.coordinates.shape[1])
         means = np.einsum("gk,gkd->gd", by_group, coordinates) / by_group.sum(axis=1, keepdims=True)
@@ -48,7 +48,7 @@ class VarianceComponents(NamedTuple):
         cls, table: LikelihoodTable, log_weights: np.ndarray, log_diffuse: np.ndarray
     ) -> VarianceComponents:
         grid, n = table.grid, span(len(table.tasks))[1]
-        between = _GroupMoments.of(grid, np.exp(log_weights)).covariance
+        between = GroupMoments.of(grid, np.exp(log_weights)).covariance
         own = table.moments(log_diffuse, grid.coordinates).covariances + grid.cell_covariance()
         # Information adds up even where no single task identifies every latent.
         information = total(np.linalg.inv(between + own).sum(axis=0)) / n
@@ -86,7 +86,7 @@ def rank_deficiency_variance(between: np.ndarray, within: np.ndarray, n: int) ->
     """Spread for the directions that `n` tasks are too few to span.
 
     It has the shape of one task's sampling covariance, whatever the latents' coding, and falls
-    as `1 / n^3`: a rule of thumb, checked by the coverage study.
+    as `1 / n^3`: a rule of thumb, checked by the calibration study.
     """
     d = len(between)
     ratio = np.trace(np.linalg.solve(within, between)) / d
@@ -98,7 +98,7 @@ def _smoothed(grid: GridPoints, extra: np.ndarray, weights: np.ndarray, h: float
 
     Centres shrink towards the mean (Liu and West, 2001), so `h` = 1 gives a Gaussian.
     """
-    moments, groups = _GroupMoments.of(grid, weights), grid.groups
+    moments, groups = GroupMoments.of(grid, weights), grid.groups
     chosen = systematic(weights[None], int(np.prod(_CENTRES))).reshape(_CENTRES)
     means = moments.means[chosen]
     centres = means + np.sqrt(1 - h**2) * (grid.coordinates[chosen] - means)

@@ -1,0 +1,99 @@
+"""Under `Grid` and `Variational`, what is unknown of the params reaches intervals and draws."""
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from scipy import stats
+
+import metabayes_jax as mb
+
+slow = pytest.mark.slow
+RANDOM = np.random.default_rng(0)
+X = RANDOM.normal(size=(12, 4))
+Y = RANDOM.normal(RANDOM.normal(0, 2, (12, 1)) + 0.5 * X, 1.0)
+# With tasks so far apart, the estimate is that from within tasks, and has a Student-t posterior.
+GAPS, FREEDOM = [v - v.mean(axis=1, keepdims=True) for v in (X, Y)], 12 * 3 - 1
+SLOPE = (GAPS[0] * GAPS[1]).sum() / (GAPS[0] ** 2).sum()
+SQUARES = ((GAPS[1] - SLOPE * GAPS[0]) ** 2).sum()
+ERROR = np.sqrt(SQUARES / FREEDOM / (GAPS[0] ** 2).sum())
+
+
+def trend(x, y=None):
+    level = numpyro.sample("level", dist.Normal(0.0, 10.0))
+    noise = numpyro.param("noise", 2.0, constraint=dist.constraints.positive)
+    numpyro.sample("y", dist.Normal(level + numpyro.param("slope", 0.0) * x, noise), obs=y)
+
+
+@pytest.mark.parametrize(
+    ("method", "origin"),
+    [
+        (mb.Grid(), 0.0),
+        pytest.param(mb.Grid(), 2013.5, marks=slow),
+        pytest.param(mb.Grid({"level": np.linspace(-12, 12, 200)}), 0.0, marks=slow),
+        pytest.param(mb.Variational(), 0.0, marks=slow),
+        pytest.param(mb.Variational(), 2013.5, marks=slow),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*far outside its training range")
+def test_intervals_draws_and_predictions_agree_with_least_squares(method, origin, tmp_path):
+    prior = mb.fit(trend, mb.Tasks.from_arrays(x=origin + X, y=Y), method=method)
+    prior.save(tmp_path / "prior")
+    prior = mb.load(tmp_path / "prior", model=trend)
+    summary, slope = prior.summary().set_index("site"), stats.t(FREEDOM, SLOPE, ERROR)
+    noise = np.sqrt(SQUARES / stats.chi2(FREEDOM).ppf([0.95, 0.05]))
+    ends = summary[["lower", "upper"]]
+    np.testing.assert_allclose(ends.loc["slope"], slope.interval(0.9), atol=0.35 * ERROR)
+    np.testing.assert_allclose(ends.loc["noise"], noise, rtol=0.05)
+    draws = prior.sample(4000)["slope"]
+    assert len(np.unique(draws)) > 500
+    np.testing.assert_allclose(
+        np.quantile(draws, [0.05, 0.95]), ends.loc["slope"], atol=0.2 * ERROR
+    )
+    # Far from the rows, the slope's error is most of what is unknown.
+    posterior = prior.adapt(pd.DataFrame({"task": 0, "x": [origin], "y": 0.0}))
+    far = posterior.predict(pd.DataFrame({"task": 0, "x": [origin + 100]}), level=None)
+    assert far["sd"].item() == pytest.approx(100 * slope.std(), rel=0.15)
+
+
+@slow
+def test_a_grid_gives_the_mean_and_spread_of_the_tasks_their_classical_intervals():
+    random = np.random.default_rng(1)
+    y = random.normal(random.normal(3, 2, (15, 1)), 0.5, (15, 4))
+    prior = mb.fit(mb.Regression("y", noise="shared"), mb.Tasks.from_arrays(y=y), method=mb.Grid())
+    found, means = prior.summary().set_index("site").loc["intercept"], y.mean(axis=1)
+    mean = stats.t(14, means.mean(), stats.sem(means))
+    sd = np.sqrt(14 * means.var(ddof=1) / stats.chi2(14).ppf([0.95, 0.05]) - 0.5**2 / 4)
+    assert [found.mean_lower, found.mean_upper] == pytest.approx(mean.interval(0.9), abs=0.15)
+    assert [found.sd_lower, found.sd_upper] == pytest.approx(sd, rel=0.1)
+
+
+@slow
+def test_the_share_of_a_discrete_latent_has_a_binomial_interval():
+    def model(y=None):
+        shift = numpyro.param("shift", 4.0) * numpyro.sample("kind", dist.Bernoulli(0.5))
+        numpyro.sample("y", dist.Normal(shift, 1.0), obs=y)
+
+    y = np.random.default_rng(0).normal(5.0 * (np.arange(40) < 10)[:, None], 1.0, (40, 4))
+    found = mb.fit(model, mb.Tasks.from_arrays(y=y)).summary().set_index("site")
+    ends = found[["mean_lower", "mean_upper"]]
+    np.testing.assert_allclose(ends.loc["kind"], stats.beta(10.5, 30.5).interval(0.9), atol=0.02)
+    shift = stats.norm(y[:10].mean(), 40**-0.5)
+    np.testing.assert_allclose(ends.loc["shift"], shift.interval(0.9), atol=0.04)
+
+
+@slow
+def test_a_slope_under_a_likelihood_with_a_kink_has_the_error_of_a_median_regression():
+    def model(x, y=None):
+        level = numpyro.sample("level", dist.Normal(0.0, 10.0))
+        numpyro.sample("y", dist.Laplace(level + numpyro.param("slope", 0.0) * x, 1.0), obs=y)
+
+    random = np.random.default_rng(0)
+    x = random.normal(size=(40, 16))
+    tasks = mb.Tasks.from_arrays(x=x, y=random.laplace(random.normal(size=(40, 1)) + 0.5 * x))
+    found = [mb.fit(model, tasks, method=m).summary().iloc[-1] for m in (None, mb.Variational())]
+    for slope in found:
+        assert slope["sd"] == pytest.approx((x**2).sum() ** -0.5, rel=0.3)
+    assert found[0]["mean"] == pytest.approx(found[1]["mean"], abs=0.01)
+    assert found[0]["sd"] == pytest.approx(found[1]["sd"], rel=0.1)
