@@ -39,8 +39,8 @@ def simulated(family, options):
     noisy = truth + rows.error * random.normal(size=n)
     y, ideal = (observed(family, truth.to_numpy(), random) for _ in range(2))
     y = noisy if "se" in options and family == "normal" else y
-    limit = np.round(np.quantile(y, 0.75), 0 if family == "poisson" else 2)
-    censored = (y >= limit) & ("censored" in options)
+    limit = np.round(np.median(y), 0 if family == "poisson" else 2)
+    censored = (y >= limit) & (t % 3 == 0) & ("censored" in options)
     rows["side"] = np.where(censored, "right", "none")
     return rows.assign(y=np.where(censored, limit, y), true=y, ideal=ideal)
 
