@@ -31,6 +31,7 @@ class Table:
         owner: Each row's position in `ids`, or -1 where the task is missing.
         grouped: Whether anything says which rows form a task.
         weights: How many rows each counts as, when columns are standardised.
+        keys: The columns that name a task together, if there are several.
     """
 
     source: Any
@@ -39,6 +40,7 @@ class Table:
     index: pd.Index
     grouped: bool = True
     weights: np.ndarray | None = None
+    keys: tuple[Hashable, ...] = ()
     _columns: dict[Hashable, Any] = field(default_factory=dict, init=False)
     _numbers: dict[Hashable, np.ndarray] = field(default_factory=dict, init=False)
 
@@ -53,7 +55,8 @@ class Table:
             if task is None and DEFAULT_TASK in data:
                 task = DEFAULT_TASK
             if task is not None:
-                table = cls(data, *table.groups(task), data.index)
+                keys = tuple(task) if isinstance(task, list) and len(task) > 1 else ()
+                table = cls(data, *table.groups(task), data.index, keys=keys)
         else:
             require_untraced(jax.tree.leaves(data))
             raise DataError(
@@ -83,6 +86,12 @@ class Table:
         require_exact(task, ids)
         warn_of_mixed_types(task, ids)
         return owner, ids
+
+    def is_id(self, name: Hashable) -> bool:
+        """Whether a column holds whole numbers that help to name tasks, and so are only labels."""
+        if name not in self.keys or not pd.api.types.is_numeric_dtype(self.column(name)):
+            return False
+        return not np.any(self.numbers(name) % 1 > 0)
 
     def without(self, names: list[Hashable]) -> Table:
         if isinstance(self.source, pd.DataFrame):

@@ -80,5 +80,7 @@ class BoxCoxNormal(dist.Distribution):
         return (self._at_nodes() - self.mean[..., None]) ** 2 @ normal_nodes(_NODES)[1]
 
     def _at_nodes(self) -> Array:
-        z = self.loc[..., None] + self.scale[..., None] * normal_nodes(_NODES)[0]
-        return self.transformation.inverse(z)
+        def at(node: Array) -> Array:
+            return self.transformation.inverse(self.loc + self.scale * node)
+
+        return jax.vmap(at, out_axes=-1)(jnp.asarray(normal_nodes(_NODES)[0]))

@@ -1,5 +1,6 @@
 """One task's posterior under a Gaussian process prior: in closed form, given its scale."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -7,16 +8,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.scipy.special import logsumexp, ndtr
 from jaxtyping import Bool, Float
 
 from ..data.tasks import WEIGHTS, Rows
 from ..kernels import kalman
 from ..kernels.axes import choose, merge_axes, normals
-from ..kernels.scale_mixture import NODES, Spectrum
+from ..kernels.scale_mixture import NODES, Shift, Spectrum
+from ..model.terms import Label
 from ..priors.gaussian import Gaussians
 from ..priors.process import Columns, Levels, Process, SharedWeights, coefficient_design, matrix
 
+CONFLICT = 1e-3  # the prior's chance of a task as far out, below which they conflict
+_LEAST_EXPLAINED = 0.1
 _TAIL_WIDTH = 5.0
+# The priors that are tried in turn for a task in conflict: a further SD for its intercept and
+# slopes, in SDs of the target; and their weight, over that of the tail.
+_WIDTHS = np.array([0.0, 0.0, *8.0 ** np.arange(-1, 8)])
+_WIDE_WEIGHT, _WIDE_SCALE_SD = 0.1, 1.5
+_RECURRING = 64  # the most levels of a group whose errors are common to a task's rows
 _REVERSION = 0.4  # the most by which a task's log scale loses correlation with its past
 
 
@@ -98,15 +108,19 @@ class Posterior(NamedTuple):
     """A mixture over nodes, each a value of the task's scale in the prior's body or tail.
 
     The coefficients `v` are the task's own, then the shared curve's beyond the training times,
-    those of its attributes' levels, and the shared weights in units of their uncertainty,
-    which the task's rows update too.
+    those of its groups' levels, a further intercept and slopes for a task in conflict, those of
+    its attributes' levels, and the shared weights in units of their uncertainty, which the task's
+    rows update too.
 
     Attributes:
         log_terms: Their sum is the evidence.
         axes: The eigenvectors of `Z'Z`, each times the root of its eigenvalue.
         prior_variance: Of each coefficient.
-        mean, shrinkage: `v` has the mean `axes @ mean`, and the covariance
+        mean, shrinkage: `v` has the mean `axes @ mean + loadings * log_scale`, and the covariance
             `prior_variance * (I - axes @ diag(shrinkage) @ axes.T)`.
+        width: The SD of the further intercept and slopes.
+        widened: Whether the prior was replaced by a wider one.
+        p_value: Under the prior itself, the chance of coefficients or a scale as far out.
         offset, design: The linear predictor is `offset + design @ v` plus the processes.
         common: Which coefficients are the same for all tasks.
         start: The filter's state before the rows, for the columns of `marginals`.
@@ -119,6 +133,10 @@ class Posterior(NamedTuple):
     axes: Float[Array, "coefficient rank"]
     mean: Float[Array, "node rank"]
     shrinkage: Float[Array, "node rank"]
+    loadings: Float[Array, " coefficient"]
+    width: Array
+    widened: Array
+    p_value: Array
     offset: Float[Array, " row"]
     design: Float[Array, "row coefficient"]
     model: kalman.StateSpace
@@ -139,9 +157,13 @@ class Posterior(NamedTuple):
         variance = scale * spread[:, None] + self.prior_variance * jnp.maximum(left, 0.0)
         # A row that was seen also tells of its own nugget.
         kept = jnp.where(self.seen, 1 - nugget / white, 1.0)[:, None]
-        mean = response[:, None] - kept * (residuals[:, -1:] - along @ self.mean.T)
+        mean = response[:, None] - kept * (residuals[:, -1:] - self._means(design))
         variance = kept**2 * variance + kept * nugget[:, None]
         return Marginals(mean, widening**2 * variance, widening**2 * scale * noise[:, None])
+
+    def _means(self, design: Array) -> Float[Array, "row node"]:
+        """Of `design @ v`."""
+        return design @ self.axes @ self.mean.T + jnp.outer(design @ self.loadings, self.log_scale)
 
     def sample(
         self, key: Array, n: int, widening: Any, shared: Array, linked: bool
@@ -166,6 +188,7 @@ class Posterior(NamedTuple):
         prior = (
             self.offset[:, None] + self.design @ self.axes @ along.T + (sd * projected[:, :rows]).T
         )
+        prior += jnp.outer(self.design @ self.loadings, self.log_scale[node])
         scale, standard = jnp.exp(self.log_scale[node]), normals(keys[3], (rows, n))
         prior += scale * kalman.simulate(self.model, keys[2], n)
         gaps = response[:, None] - prior - scale * jnp.sqrt(white / weights)[:, None] * standard
@@ -179,7 +202,8 @@ class Posterior(NamedTuple):
     def reversion(self, process: Process, time: Array) -> Float[Array, "row node"]:
         """How the scale changes after the last row seen, as in a stochastic volatility model.
 
-        Its logarithm reverts part of the way to the prior, so a calm past promises less.
+        Its logarithm reverts part of the way to the prior, so a calm past promises less. That of
+        a task in conflict with the prior has nowhere to revert to.
         """
         lead = jnp.maximum(time - self.latest, 0.0)
         correlation = 1 + _REVERSION * jnp.expm1(-4 * lead / process.basis.span)[:, None, None]
@@ -189,7 +213,7 @@ class Posterior(NamedTuple):
         variance = (weights * (nodes - mean) ** 2).sum(axis=1, keepdims=True)
         innovation = (1 - correlation**2) * jnp.exp(2 * process.h["scale_sd"])
         stretch = jnp.sqrt(correlation**2 + innovation / jnp.maximum(variance, 1e-12))
-        later = correlation * mean + stretch * (nodes - mean)
+        later = jnp.where(self.widened, 1.0, correlation) * mean + stretch * (nodes - mean)
         return jnp.exp(later - nodes).reshape(len(time), -1)
 
     def linear(self, offset: Array, design: Array) -> Gaussians:
@@ -198,20 +222,34 @@ class Posterior(NamedTuple):
         covariance = gram - jnp.einsum("ir,nr,jr->nij", along, self.shrinkage, along)
         jitter = 1e3 * jnp.finfo(gram.dtype).eps * jnp.diag(jnp.diag(gram) + 1e-12)
         root = jnp.linalg.cholesky(covariance + jitter) * self.prior_variance[:, None, None] ** 0.5
-        return Gaussians(self.log_terms, offset + self.mean @ along.T, root)
+        return Gaussians(self.log_terms, offset + self._means(design).T, root)
 
 
 class _Regression(NamedTuple):
     """Rows as a linear model with correlated errors.
 
     `columns` are the design, the rounding error, and the response less the offset.
+
+    Attributes:
+        further: Which coefficients are those for a task in conflict.
+        scatter: The root of the whitened squares of rounding errors between copies of a row.
     """
 
     offset: Float[Array, " row"]
     columns: Float[Array, "row column"]
     common: Bool[np.ndarray, " coefficient"]
+    further: Bool[np.ndarray, " coefficient"]
     model: kalman.StateSpace
     observed: Observed
+    scatter: Array
+
+    def whitened(
+        self, seen: Array, columns: Array, start: kalman.Filtered | None
+    ) -> tuple[Array, Array, kalman.Filtered]:
+        """`kalman.whiten` of columns that begin with its own, and one more row for the scatter."""
+        white, log_determinant, end = kalman.whiten(self.model, seen, columns, start)
+        last = self.scatter * (np.arange(columns.shape[1]) == len(self.common))
+        return jnp.vstack([white, last]), log_determinant, end
 
 
 def _regression(
@@ -222,17 +260,39 @@ def _regression(
     working: Working | None,
     past: Past | None,
 ) -> _Regression:
-    columns, (since, count) = rows.columns, (past.time, past.rows) if past else (None, 0)
-    level_mean, crossed, nested = process.level_effects(weights, levels, columns)
+    columns, (since, count) = rows.columns, (past.time, past.weight) if past else (None, 0.0)
+    effects = process.level_effects(weights, levels, columns)
     shared, beyond, left_out = process.extrapolation(columns)
-    observed = observe(process, rows, working, crossed + left_out)
-    offset = shared @ weights.mean + level_mean
-    of_levels = nested * coefficient_design(columns)[:, : process.terms.moved]
-    parts = [process.own_design(columns), beyond, of_levels, shared @ weights.root]
-    common = np.repeat([False, True, False, True], [x.shape[1] for x in parts])
+    of_groups, variances = [beyond[:, :0]], dict(effects.variances)
+    for i in process.terms.groups:
+        recurring, variances[i] = _recurring_levels(process.terms.labels[i], i, rows, variances[i])
+        of_groups.append(recurring)
+    observed = observe(process, rows, working, sum(variances.values(), left_out))
+    linear = coefficient_design(columns)
+    moved = linear[:, : process.terms.moved]
+    offset = shared @ weights.mean + (effects.mean * moved).sum(axis=1)
+    parts = [process.own_design(columns), beyond, jnp.hstack(of_groups), linear]
+    parts += [effects.sd * moved, shared @ weights.root]
+    part = np.repeat(np.arange(len(parts)), [x.shape[1] for x in parts])
     model = process.state_space(columns, observed.variance / observed.weights, since)
-    parts += [process.rounding_error(rows.real, count), observed.response - offset]
-    return _Regression(offset, jnp.column_stack(parts), common, model, observed)
+    error, scatter = process.rounding_error(rows.weights, count)
+    stacked = jnp.column_stack([*parts, error, observed.response - offset])
+    scatter = jnp.sqrt((scatter / observed.variance).sum())
+    return _Regression(offset, stacked, np.isin(part, [1, 5]), part == 3, model, observed, scatter)
+
+
+def _recurring_levels(label: Label, i: int, rows: Rows, variance: Array) -> tuple[Array, Array]:
+    """A column for each level of a group, since its error is the same in all of its rows; and the
+    variance of the rows that are left, which counts as white noise.
+
+    In a long task, the levels with the most variance in the rows seen get the columns.
+    """
+    codes, n = rows.columns["labels"][:, i], len(variance)
+    level = jnp.unique(codes, return_inverse=True, size=n)[1]
+    named = codes != label.levels
+    shares = jax.ops.segment_sum(named * variance * (rows.weights + 1e-6 / n), level, n)
+    chosen = named[:, None] & (level[:, None] == jax.lax.top_k(shares, min(n, _RECURRING))[1])
+    return chosen * jnp.sqrt(variance)[:, None], ~chosen.any(axis=1) * variance
 
 
 def _without_means(process: Process, rows: Rows) -> Rows:
@@ -251,9 +311,7 @@ def extended(
     """`past` with further rows, which are in time order and have normal noise."""
     found = _regression(process, weights, levels, _without_means(process, rows), None, past)
     columns = jnp.pad(found.columns, [(0, 0), (0, 1)], constant_values=1.0)
-    white, log_determinant, end = kalman.whiten(
-        found.model, rows.real, columns, past and past.filtered
-    )
+    white, log_determinant, end = found.whitened(rows.real, columns, past and past.filtered)
     root = past.root if past else jnp.zeros((columns.shape[1],) * 2)
     added = rows.real.sum(), rows.weights.sum(), found.observed.log_jacobian - log_determinant
     sums = jnp.array(added) + jnp.array(past[3:] if past else 0.0)
@@ -268,10 +326,15 @@ def posterior(
     working: Working | None,
     tail: Array | None = None,
     past: Past | None = None,
+    *,
+    mixed: bool = True,
 ) -> Posterior:
-    """`rows` are in time order. `tail` is the prior weight of much wider coefficients."""
+    """`rows` are in time order. `tail` is the prior weight of much wider coefficients.
+
+    With a tail, a task in conflict gets a wider prior. If `mixed`, the tail is also a component.
+    """
     regression = partial(_regression, process, weights, levels, working=working, past=past)
-    offset, columns, common, model, observed = regression(rows)
+    offset, columns, common, further, model, observed, _ = linear = regression(rows)
     start, weight, constant = None, rows.weights.sum() * 1.0, observed.log_jacobian
     if past:
         # The task's means move each column by the same amount in every row.
@@ -281,31 +344,121 @@ def posterior(
         root, mean = (x[:, :-1] + x[:, -1:] * shift for x in (past.root, past.filtered.mean))
         start = past.filtered._replace(mean=mean)
         weight, constant = weight + past.weight, constant + past.log_constant
-    white, log_determinant, _ = kalman.whiten(model, rows.real, columns, start)
+    white, log_determinant, _ = linear.whitened(rows.real, columns, start)
+    white = jnp.vstack([root, white]) if start else white
+    # Under a link, the tail would dominate the mean of every task that has few rows.
+    single = not mixed or process.terms.noise is None
+    mixture = [[1.0], [1.0]] if tail is None or single else [[1.0, _TAIL_WIDTH], [1 - tail, tail]]
+    solve = partial(_solve, process, white, further, weight, jnp.array(mixture), tail)
+    found = solve(jnp.zeros((), int)) if tail is None else _widened_in_conflict(solve)
+    units = jnp.where(further, found.width, 1.0)
     if start:
-        white = jnp.vstack([root, white])
-        start = start._replace(mean=jnp.hstack([mean[:, :-2], mean[:, -1:]]))
-    left, singular, right = jnp.linalg.svd(white[:, :-2], full_matrices=False)
+        start = start._replace(mean=jnp.hstack([mean[:, :-2] * units, mean[:, -1:]]))
+    found = found._replace(log_terms=found.log_terms + constant - log_determinant)
+    by_row = offset, columns[:, :-2] * units, model, observed, rows.real
+    return Posterior._make((*found, *by_row, common, start, _latest(rows, past)))
+
+
+class _Solution(NamedTuple):
+    """The first fields of `Posterior`."""
+
+    log_terms: Array
+    log_scale: Array
+    prior_variance: Array
+    axes: Array
+    mean: Array
+    shrinkage: Array
+    loadings: Array
+    width: Array
+    widened: Array
+    p_value: Array
+
+
+def _solve(
+    process: Process,
+    white: Array,
+    further: np.ndarray,
+    weight: Array,
+    mixture: Float[Array, "2 component"],
+    tail: Array | None,
+    stage: Array,
+) -> _Solution:
+    """Of whitened columns, under the prior at stage 0 and a wider one at each later stage.
+
+    `mixture` has each component's multiple of the coefficients' SDs, and its weight.
+    """
+    width, widened, prior = jnp.asarray(_WIDTHS.copy())[stage], stage > 0, process.scale_prior
+    design = white[:, :-2] * jnp.where(further, width, 1.0)
+    left, singular, right = jnp.linalg.svd(design, full_matrices=False)
     error, rotated = white[:, -2:].T @ left
     squares, projections = (white[:, -2:] ** 2).sum(), singular**2 * (error**2 + rotated**2)
     spectrum = Spectrum(weight, squares, singular**2, projections)
+    loadings, moved = jnp.zeros(len(further)), jnp.zeros_like(singular)
+    if (first := process.scale_loadings()) is not None:
+        loadings = loadings.at[: len(first)].set(~widened * first)
+        moved = singular * (right @ loadings)
+        shift = Shift(moved @ rotated, moved @ moved, singular * rotated, singular * moved)
+        spectrum = spectrum._replace(shift=shift)
+    if prior.sd is not None:
+        prior = prior._replace(sd=jnp.maximum(prior.sd, widened * _WIDE_SCALE_SD))
 
-    def nodes(width: Array, share: Array) -> tuple[Array, ...]:
-        prior = process.scale_prior._replace(width=width)
-        log_scale, log_terms = prior.quadrature(spectrum)
-        log_terms += jnp.log(share) + constant - log_determinant
-        shrinkage = prior.shrinkage(log_scale, spectrum.eigenvalues)
-        return log_terms, log_scale, prior.coefficient_variance(log_scale), shrinkage
+    def nodes(times: Array, share: Array) -> tuple[Array, ...]:
+        one = prior._replace(width=times)
+        log_scale, log_terms = one.quadrature(spectrum)
+        shrinkage = one.shrinkage(log_scale, spectrum.eigenvalues)
+        return log_terms + jnp.log(share), log_scale, one.coefficient_variance(log_scale), shrinkage
 
-    mixture = [[1.0], [1.0]] if tail is None else [[1.0, _TAIL_WIDTH], [1 - tail, tail]]
-    log_terms, log_scale, variance, shrinkage = merge_axes(jax.vmap(nodes)(*jnp.array(mixture)))
-    by_node = log_terms, log_scale, variance, right.T * singular, shrinkage * rotated, shrinkage
-    by_row = offset, columns[:, :-2], model, observed, rows.real
-    return Posterior._make((*by_node, *by_row, common, start, _latest(rows, past)))
+    log_terms, log_scale, variance, shrinkage = merge_axes(jax.vmap(nodes)(*mixture))
+    if tail is not None:
+        log_terms += widened * jnp.log(_WIDE_WEIGHT * tail)
+    mean = shrinkage * (rotated - log_scale[:, None] * moved)
+    by_node = log_terms, log_scale, variance, right.T * singular, mean, shrinkage
+    found = _Solution(*by_node, loadings, width, widened, jnp.ones(()))
+    return found._replace(p_value=_p_value(process, found))
+
+
+def _widened_in_conflict(solve: Callable[[Array], _Solution]) -> _Solution:
+    """The prior, unless the task conflicts with it; then the wider one of greatest evidence.
+
+    The loop costs a single pass unless some task in the batch is in conflict.
+    """
+
+    def step(carry: tuple[Array, Array, _Solution]) -> tuple[Array, Array, _Solution]:
+        stage, _, best = carry
+        found = solve(stage)
+        found = found._replace(p_value=jnp.where(stage == 0, found.p_value, best.p_value))
+        better = (stage == 0) | (logsumexp(found.log_terms) > logsumexp(best.log_terms))
+        # A width far short of the task's distance gains nothing, so the first few are all tried.
+        more = (found.p_value < CONFLICT) & (better | (stage < 5)) & (stage + 1 < len(_WIDTHS))
+        return stage + 1, more, jax.tree.map(partial(jnp.where, better), found, best)
+
+    stage = jnp.zeros((), int)
+    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(solve, stage))
+    return jax.lax.while_loop(lambda carry: carry[1], step, (stage, jnp.array(True), nothing))[2]
+
+
+def _p_value(process: Process, found: _Solution) -> Array:
+    weights = jax.nn.softmax(found.log_terms)
+    # Each posterior mean, in units of its SD over the tasks that the prior's body would give.
+    eigenvalues = (found.axes**2).sum(axis=0)
+    explained = weights @ (found.shrinkage * eigenvalues)
+    squares = (weights @ found.mean) ** 2 * eigenvalues
+    variance = process.scale_prior.coefficient_variance(found.log_scale) @ weights
+    tested = explained > _LEAST_EXPLAINED
+    furthest = jnp.sqrt(jnp.max(jnp.where(tested, squares / (variance * explained), 0.0)))
+    p_value = 2 * ndtr(-furthest) * jnp.maximum(tested.sum(), 1)  # Bonferroni
+    if (sd := process.scale_prior.sd) is None:
+        return p_value
+    return jnp.minimum(p_value, 2 * ndtr(-(weights @ found.log_scale) / sd))
 
 
 def coefficients(
-    process: Process, weights: SharedWeights, levels: Levels, columns: Columns, found: Posterior
+    process: Process,
+    weights: SharedWeights,
+    projection: Array | None,
+    levels: Levels,
+    columns: Columns,
+    found: Posterior,
 ) -> Gaussians:
     """The task's intercept and slopes, and the coefficients of `shared`."""
     terms = process.terms
@@ -320,14 +473,16 @@ def coefficients(
         unseen = jnp.array([label.levels for label in terms.labels])
         at["labels"] = jnp.where(groups | ~known, unseen, at["labels"])
     at |= {name: known * matrix(at, name) for name in ("attributes", "means")}
-    level_mean, _, nested = process.level_effects(weights, levels, at)
+    effects, moved = process.level_effects(weights, levels, at), unit[:, : terms.moved]
     linear = process.linear_design(unit[:, :own], at)
     linear = jnp.pad(linear, [(0, 0), (0, len(weights.mean) - linear.shape[1])])
+    linear += 0.0 if projection is None else linear @ projection
     spread = jnp.exp(process.scale_prior.power * process.log_scale(at)[0])
     first = spread * unit[:, :own] @ process.coefficient_root()
-    last = jnp.hstack([known * nested * unit[:, : terms.moved], linear @ weights.root])
+    further = found.width * unit[:, :own]
+    last = jnp.hstack([further, known * effects.sd * moved, linear @ weights.root])
     between = jnp.zeros((n, len(found.axes) - own - last.shape[1]))
-    offset = linear @ weights.mean + level_mean * unit[:, 0]
+    offset = linear @ weights.mean + (effects.mean * moved).sum(axis=1)
     return found.linear(offset, jnp.hstack([first, between, last]))
 
 

@@ -37,5 +37,9 @@ class Atoms(NamedTuple):
         return cls(jnp.full(n, -np.log(n)), values)
 
 
+class ConfidenceDraws(Atoms):
+    """A prior under draws that give intervals for its point estimates, and do not replace them."""
+
+
 class SigmaPoints(Atoms):
     """A prior under values of its parameters that have only the right mean and covariance."""

@@ -19,8 +19,9 @@ from ..priors.process import Levels, Process, SharedWeights
 from .process import Posterior, Working, posterior
 
 _NODES = 12
-_SWEEPS = 24
-_DAMPING = 0.6
+_SWEEPS, _MOST_SWEEPS = 24, 200
+_DAMPING, _LATE_DAMPING = 0.6, 0.3  # rows that have not settled by `_SWEEPS` may be oscillating
+_TOLERANCE = 0.01  # posterior SDs, for an undamped sweep's change in a row's linear predictor
 _START_SD, _START_STEPS = 2.0, 24
 _LEAST_INFORMATION = 1e-6
 
@@ -54,34 +55,59 @@ def converge(
     levels: Levels,
     phi: Array,
     rows: Rows,
-) -> Working | None:
-    def sweep(_: int, working: Working) -> Working:
-        found = given_means(process, weights, levels, rows, working)
-        return update(program, phi, rows, working, found)
+    tail: Array | None,
+) -> tuple[Working | None, Array]:
+    """The working rows at their fixed point, and whether it was reached."""
 
-    working = start(program, phi, rows)
-    return working and jax.lax.fori_loop(0, _SWEEPS, sweep, working)
+    def sweep(carry: tuple[Array, Working, Array, Array]) -> tuple[Array, Working, Array, Array]:
+        done, working, before, _ = carry
+        found = given_means(process, weights, levels, rows, working, tail)
+        damping = jnp.where(done < _SWEEPS, _DAMPING, _LATE_DAMPING)
+        (mean, variance, _), shares = found.marginals(), jax.nn.softmax(found.log_terms)
+        mean, sd = mean @ shares, jnp.sqrt(variance @ shares)
+        settled = (jnp.abs(mean - before) <= _TOLERANCE * damping * sd) | ~rows.real
+        return done + 1, update(program, phi, rows, working, found, damping), mean, settled.all()
+
+    def unfinished(carry: tuple[Array, Working, Array, Array]) -> Array:
+        return (carry[0] < _SWEEPS) | (~carry[3] & (carry[0] < _MOST_SWEEPS))
+
+    if (working := start(program, phi, rows)) is None:
+        return None, jnp.array(True)
+    first = jnp.zeros((), int), working, jnp.zeros_like(working.weight), jnp.array(False)
+    _, working, _, settled = jax.lax.while_loop(unfinished, sweep, first)
+    return working, settled
 
 
 def given_means(
-    process: Process, weights: SharedWeights, levels: Levels, rows: Rows, working: Working | None
+    process: Process,
+    weights: SharedWeights,
+    levels: Levels,
+    rows: Rows,
+    working: Working | None,
+    tail: Array | None = None,
 ) -> Posterior:
     """The posterior with the shared weights at their mean, which is far cheaper."""
-    return posterior(process, weights._replace(root=weights.root[:, :0]), levels, rows, working)
+    weights = weights._replace(root=weights.root[:, :0])
+    return posterior(process, weights, levels, rows, working, tail, mixed=False)
 
 
-def update(program: Program, phi: Array, rows: Rows, old: Working, found: Posterior) -> Working:
+def update(
+    program: Program,
+    phi: Array,
+    rows: Rows,
+    old: Working,
+    found: Posterior,
+    damping: Array | float = _DAMPING,
+) -> Working:
     if old.response is None:
         df = program.shared(phi)["df"]
         return Working(jnp.where(rows.real, (df + 1) / (df + _squared_residuals(found)), 1.0))
     points, weights = _quadrature(found)
     derivatives = jax.vmap(partial(_derivatives, program, phi, rows))(points)
     score, information = (weights @ part for part in derivatives)
-    weight = (1 - _DAMPING) * old.weight + _DAMPING * information
+    weight = (1 - damping) * old.weight + damping * information
     natural = information * (weights @ points) + score
-    return Working(
-        weight, ((1 - _DAMPING) * old.weight * old.response + _DAMPING * natural) / weight
-    )
+    return Working(weight, ((1 - damping) * old.weight * old.response + damping * natural) / weight)
 
 
 def correction(

@@ -1,7 +1,7 @@
 """A linear model whose residual scale `s` is log-normal, integrated by adaptive quadrature.
 
-Whitened rows are `y = Z v + s e`, with `e` standard normal and `v` normal of SD `width * s^power`.
-In the eigenvectors of `Z'Z`, each node then costs one pass over the eigenvalues.
+Whitened rows are `y = c log(s) + Z v + s e`, with `e` standard normal and `v` normal of SD
+`width * s^power`. In the eigenvectors of `Z'Z`, each node costs one pass over the eigenvalues.
 """
 
 from typing import NamedTuple
@@ -23,6 +23,21 @@ def normal_nodes(n: int) -> tuple[np.ndarray, np.ndarray]:
     return nodes, weights / weights.sum()
 
 
+def covers_posterior(log_terms: Float[Array, "*task node"]) -> Array:
+    """Whether the nodes of `quadrature` were placed within one SD of the posterior's mean."""
+    standard = np.resize(normal_nodes(NODES)[0], log_terms.shape[-1])
+    return jnp.abs(jax.nn.softmax(log_terms) @ standard) < 1
+
+
+class Shift(NamedTuple):
+    """`c'y` and `c'c`; and `Z'y` and `Z'c` along each eigenvector."""
+
+    product: Array
+    squares: Array
+    response: Float[Array, " rank"]
+    along: Float[Array, " rank"]
+
+
 class Spectrum(NamedTuple):
     """A task's number of rows, `y'y`, the eigenvalues of `Z'Z`, and `Z'y` squared along each."""
 
@@ -30,6 +45,15 @@ class Spectrum(NamedTuple):
     squares: Array
     eigenvalues: Float[Array, " rank"]
     projections: Float[Array, " rank"]
+    shift: Shift | None = None
+
+    def at(self, log_scale: Array) -> tuple[Array, Array]:
+        """The squares and projections of `y - c log(s)`."""
+        if (shift := self.shift) is None:
+            return self.squares, self.projections
+        moved = log_scale[..., None] * shift.along
+        squares = self.squares + log_scale * (log_scale * shift.squares - 2 * shift.product)
+        return squares, self.projections + moved * (moved - 2 * shift.response)
 
 
 class ScalePrior(NamedTuple):
@@ -49,8 +73,9 @@ class ScalePrior(NamedTuple):
 
     def log_likelihood(self, log_scale: Array, task: Spectrum) -> Array:
         ratio = (self.coefficient_variance(log_scale) * jnp.exp(-2 * log_scale))[..., None]
-        explained = (self.shrinkage(log_scale, task.eigenvalues) * task.projections).sum(axis=-1)
-        misfit = jnp.exp(-2 * log_scale) * jnp.abs(task.squares - explained)
+        squares, projections = task.at(log_scale)
+        explained = (self.shrinkage(log_scale, task.eigenvalues) * projections).sum(axis=-1)
+        misfit = jnp.exp(-2 * log_scale) * jnp.abs(squares - explained)
         determinant = jnp.log1p(ratio * task.eigenvalues).sum(axis=-1)
         return -(task.rows * (2 * log_scale + np.log(2 * np.pi)) + determinant + misfit) / 2
 

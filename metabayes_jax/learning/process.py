@@ -1,131 +1,52 @@
 """Fitting a Gaussian process prior: L-BFGS on its hyperparameters, and then draws of them."""
 
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..data.chunks import GENEROUS_PADDING, Chunk, chunks, preload, sum_chunks
-from ..data.tasks import Ragged, Rows
-from ..errors import ModelError, warn
-from ..inference import working
-from ..inference.process import Working
+from ..data.chunks import GENEROUS_PADDING
+from ..data.tasks import Ragged
+from ..errors import ModelError, listing, warn
 from ..kernels.axes import take
-from ..kernels.scale_mixture import NODES
 from ..model.program import Program
 from ..model.terms import Terms
-from ..priors.process import ProcessPrior, SharedWeights, level_positions
+from ..priors.process import Basis, Columns, Hyperparameters, Process, ProcessPrior, level_positions
 from ..priors.task_means import TaskMeans
 from ..runtime.compilation import jit
-from ..runtime.devices import epsilon, span, total
+from ..runtime.devices import agreed, epsilon, span, total
 from ..runtime.loop import Advance, Control, Run, run
 from ..runtime.optimisation import minimize
-from ..runtime.threads import in_parallel
-from .bfgs import definite_inverse
 from .empirical_bayes import UNCONVERGED
-from .hyperprior import PARAM_SCALE
-from .process_evidence import Form, Scales, Setting, normal_equations, solve, task_terms
-from .process_hyperprior import choose_basis, hyperprior
+from .outliers import without_wild_rows
+from .process_evidence import Form, Setting
+from .process_hyperprior import FURTHEST, choose_basis, hyperprior
+from .process_levels import with_joint_errors
+from .process_objective import Objective
+from .process_uncertainty import draws, uncertainty
 from .training import Training
 
 MAX_FEATURES, MAX_WEIGHTS = 64, 1024
-ROW_COST = 1024
 _STEPS, _BLOCK, _WORKING_BLOCK = 400, 100, 8
 _SAMPLE_ROWS, _TASK_ROWS, _RUN = 8192, 512, 64  # a longer task gives runs of consecutive rows
 _SAMPLE_PADDING = 2 * _SAMPLE_ROWS
 _GAIN = 8e-7  # nats per row and hyperparameter, below which a step is not worth taking
 _PROBES = 8
-_FURTHEST = 12.0  # of any hyperparameter from its centre
-_DRAWS, _DRAWN_TASKS, _DRAWN_ROWS, _DRAWN_SIZE = 8, 64, 2048, 64
-
-
-@dataclass
-class Objective:
-    """The bound on some tasks. Their scales and working rows carry over between calls."""
-
-    program: Program
-    form: Form
-    setting: Setting
-    parts: list[Chunk]
-    phi: np.ndarray
-    rows: int
-    scales: list[Scales]
-    working: list[Any]
-    weights: SharedWeights = field(init=False)
-    mean_root: Any = None
-    penalty: float = 0.0
-    correction: float = 0.0
-
-    @classmethod
-    def of(
-        cls,
-        program: Program,
-        form: Form,
-        setting: Setting,
-        tasks: Ragged,
-        phi: np.ndarray,
-        padding: int,
-    ) -> "Objective":
-        parts = preload(chunks(tasks, ROW_COST, free_padding=padding))
-        n = NODES if form.terms.scale_by_task else 1
-        shapes = [(len(part.places), n) for part in parts]
-        scales = [Scales(np.zeros(shape), np.full(shape, 1 / n)) for shape in shapes]
-        gaussian = form.terms.noise == "normal"
-        starts = [None if gaussian else _start(program, phi, part.rows) for part in parts]
-        rows = span(int(tasks.sizes.sum()))[1]
-        return cls(program, form, setting, parts, phi, rows, scales, starts)
-
-    def __call__(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
-        """The value and gradient."""
-        before = self.scales
-        for _ in range(3):
-            flat, old = self.solve(theta), self.scales
-            compiled = partial(task_terms, self.form, self.setting, theta, self.weights)
-            found = [*in_parallel(compiled, self._rows, self.working)]
-            flat = flat + total(sum(np.asarray(terms, float) for terms, _ in found))
-            if not np.isfinite(flat).all():
-                self.scales = before
-                return -np.inf, np.zeros(len(theta))
-            self.scales = [scales for _, scales in found]
-            moved = np.concatenate([_mean(a) - _mean(b) for a, b in zip(self.scales, old)])
-            if total(np.array(moved @ moved - 0.03**2 * len(moved))) < 0:
-                break
-        return flat[0] + self.correction, flat[1:]
-
-    @property
-    def _rows(self) -> list[Rows]:
-        return [part.rows for part in self.parts]
-
-    def solve(self, theta: np.ndarray) -> np.ndarray:
-        """Update `weights`, and return the terms that belong to no task."""
-        compiled = partial(normal_equations, self.form, self.setting, theta)
-        parts = (
-            Chunk(c.places, rest)
-            for c, *rest in zip(self.parts, self._rows, self.working, self.scales)
-        )
-        gram = sum_chunks(lambda rest: compiled(*rest), parts)
-        self.weights, self.mean_root, flat = solve(self.form, self.setting, theta, gram)
-        self.penalty = float((flat := np.asarray(flat, float))[0])
-        return flat[1:]
-
-    def refresh(self, theta: np.ndarray, sweeps: int, written: np.ndarray | None = None) -> None:
-        """Update the scales and working rows. Given the `written` params, update those too."""
-        for _ in range(sweeps):
-            self.solve(theta)
-            compiled = partial(_refresh, self.program, self.form, self.setting, theta, self.phi)
-            found = [*map(partial(compiled, self.weights), self._rows, self.working)]
-            self.scales, self.working, sums = map(list, zip(*jax.device_get(found)))
-            value, gradient, hessian = total(jax.tree.map(lambda *parts: sum(parts), *sums))
-            self.correction = float(value)
-            if written is not None and len(written):
-                precision = PARAM_SCALE**-2 if self.form.penalised else 1e-6
-                inverse = definite_inverse(precision * np.eye(len(written)) - hessian)
-                step = inverse @ (gradient - precision * (self.phi - written))
-                self.phi = self.phi + np.clip(step, -1, 1)
+_DRAWN_TASKS, _DRAWN_ROWS, _DRAWN_SIZE = 64, 2048, 64
+_SWEEPS = 12
+_PROJECTED = 4096  # rows
+_OVERDISPERSED = 0.2  # the SD of a row's own effect, above which it is noted
+_UNBOUNDED = (
+    "The fit of the prior failed: its likelihood is still rising at the limit of {}. Rows that the "
+    "model can fit exactly cause that, as when the target is constant in a task, or rows are "
+    "repeated or weighted. Check the rows, or keep calibrate=True."
+)
+_OVERDISPERSION = (
+    "The counts vary more than their family allows. Intervals allow for that by an effect of each "
+    "row, whose SD on the scale of the link is {:.2f}."
+)
 
 
 def fit_process(
@@ -133,37 +54,59 @@ def fit_process(
 ) -> tuple[ProcessPrior, dict[str, Any]]:
     _require_size(terms := program.terms)
     form, tasks = Form(terms, calibrate or terms.curves), _sorted(training.tasks)
+    notes = []
+    if terms.curves and terms.noise and not terms.known_noise:
+        tasks, wild = without_wild_rows(tasks, logged=terms.transform is not None)
+        notes += [wild] if wild else []
     if means := TaskMeans.of(terms, tasks) if terms.means else None:
         tasks = replace(tasks, rows=means.in_training(tasks))
     sample = _sample(tasks) if form.penalised else tasks
-    basis = choose_basis(terms, tasks, form.penalised)
-    setting = Setting(basis, hyperprior(terms, basis, tasks), *_level_rows(terms, sample))
+    basis = agreed(choose_basis(terms, tasks, form.penalised))
+    setting = Setting(
+        basis, hyperprior(terms, basis, tasks, calibrate), *_level_rows(terms, sample)
+    )
     size, steps = len(setting.hyperprior.scales), training.steps or _STEPS
     objective = Objective.of(program, form, setting, sample, training.params, _SAMPLE_PADDING)
     theta = np.zeros(size + 2 * len(setting.level_rows))
     result = _maximise(objective, theta, steps, training.params, training)
     theta, objective.phi = result.carry
+    if terms.noise != "normal":
+        objective.refresh(theta, _SWEEPS)
+    unbounded, n = _unbounded(objective, theta), training.n_tasks
+    small = n <= _DRAWN_TASKS and objective.rows <= _DRAWN_ROWS and len(theta) <= _DRAWN_SIZE
+    spread = agreed(uncertainty(objective, theta, calibrated=calibrate, thorough=small))
     if objective.rows < span(int(tasks.sizes.sum()))[1]:
         setting = Setting(*setting[:2], *_level_rows(terms, tasks))
         objective = Objective.of(program, form, setting, tasks, objective.phi, GENEROUS_PADDING)
         if terms.sparse:  # a sample says too little of each level
             again = _maximise(objective, theta, steps, training.params, Control(), size)
-            theta = again.carry[0]
-    if terms.noise != "normal":
-        objective.refresh(theta, 12)
-    if not result.converged and training.steps is None:
+            theta, result = (
+                again.carry[0],
+                result._replace(converged=result.converged and again.converged),
+            )
+        if terms.noise != "normal":
+            objective.refresh(theta, _SWEEPS)
+    if unbounded:
+        result = result._replace(converged=False)
+        notes.append(_UNBOUNDED.format(listing(unbounded)))
+        warn(notes[-1])
+    elif not result.converged and training.steps is None:
         warn(UNCONVERGED)
     info = result.info() | {"log_evidence": objective(theta)[0] - objective.penalty}
-    weights, n = objective.weights, training.n_tasks
-    h, levels = jax.device_get(_unpack(form, setting, theta))
-    draws = take((h, jax.device_get(weights)), None)
-    small = n <= _DRAWN_TASKS and objective.rows <= _DRAWN_ROWS and len(theta) <= _DRAWN_SIZE
-    if calibrate and small and terms.noise == "normal":
-        draws = _draws(objective, theta)
-    tail = np.array(min(0.01, 1 / (n + 1))) if calibrate and terms.noise else None
-    return ProcessPrior(
-        objective.phi, basis, *draws, levels, tail, means, objective.mean_root
-    ), info
+    h, levels = objective.unpack(theta)
+    if terms.noise is None and (extra := np.exp(h.get("noise", -np.inf))) > _OVERDISPERSED:
+        notes.append(_OVERDISPERSION.format(extra))
+    weights, mean_root = jax.device_get((objective.weights, objective.mean_root))
+    if any(not terms.labels[i].period for i in terms.sparse):
+        weights, mean_root, levels = with_joint_errors(objective, theta, tasks)
+    h, weights = (
+        draws(objective, theta, spread) if calibrate and small else take((h, weights), None)
+    )
+    tail = np.array(min(0.01, 1 / (n + 1))) if calibrate else None
+    prior = ProcessPrior(objective.phi, basis, h, weights, levels, tail, means, mean_root, spread)
+    if terms.curves:
+        prior = prior._replace(projection=_projection(terms, prior, sample))
+    return prior, info | {"notes": notes}
 
 
 def _maximise(
@@ -178,7 +121,7 @@ def _maximise(
     form, scales = objective.form, objective.setting.hyperprior.scales
     unit = np.ones(len(theta))
     unit[: len(scales)] = (scales**-2 + objective.rows / 200) ** -0.5
-    limit = np.where(np.arange(len(theta)) < len(scales), _FURTHEST / unit, 1e3)[held:]
+    limit = np.where(np.arange(len(theta)) < len(scales), FURTHEST / unit, 1e3)[held:]
     gaussian = form.terms.noise == "normal"
     tolerance = max(
         max(0.01, _GAIN * objective.rows * len(scales)) if form.penalised else 1e-8,
@@ -233,21 +176,47 @@ def _maximise(
     return run(advance, (theta, objective.phi), steps, control)
 
 
-def _draws(objective: Objective, mode: np.ndarray) -> Any:
-    """Antithetic draws from Laplace's approximation, and the weights' posterior under each."""
-    scales, (_, here) = objective.setting.hyperprior.scales, objective(mode)
-    step = 0.05
-    rows = [scales * (here - objective(mode + move)[1]) / step for move in np.diag(step * scales)]
-    curvature, axes = np.linalg.eigh((np.array(rows) + np.array(rows).T) / 2)
-    # The posterior is taken to be no wider than the hyperprior.
-    root = scales[:, None] * (axes / np.sqrt(np.maximum(curvature, 1.0))) @ axes.T
-    half = np.random.default_rng(0).choice([-1.0, 1.0], (_DRAWS // 2, len(mode))) @ root.T
-    each = []
-    for theta in mode + np.vstack([half, -half]):
-        theta = theta if np.isfinite(objective(theta)[0]) else mode
-        objective.solve(theta)
-        each.append((_unpack(objective.form, objective.setting, theta)[0], objective.weights))
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *jax.device_get(each))
+def _unbounded(objective: Objective, theta: np.ndarray) -> list[str]:
+    """The hyperparameters for which the objective is still rising at their bound.
+
+    Where it is flat instead, as for an SD of zero, the bound is as good as a maximum.
+    """
+    names = objective.setting.hyperprior.names
+
+    def at(i: int, distance: float) -> float:
+        moved = np.where(np.arange(len(theta)) == i, np.copysign(distance, theta[i]), theta)
+        return replace(objective)(moved)[0]
+
+    def rising(i: int) -> bool:
+        here = at(i, abs(theta[i]))
+        return at(i, FURTHEST) > here - 0.01 and at(i, FURTHEST - 4) < here - 1
+
+    far = np.flatnonzero(np.abs(theta[: len(names)]) > FURTHEST - 3).tolist()
+    return [*dict.fromkeys(names[i] for i in far if rising(i))]
+
+
+def _projection(terms: Terms, prior: ProcessPrior, tasks: Ragged) -> np.ndarray:
+    """Least squares of the shared curve and surface on the linear terms, under each draw.
+
+    The weights of the two trade off freely, so those of the linear terms mean little by themselves.
+    """
+    chosen = np.linspace(0, len(tasks.owner) - 1, _PROJECTED).round().astype(int)
+    gram = _gram(terms, prior.basis, prior.hyperparameters, tasks.rows.at(chosen).columns)
+    gram, k = total(np.asarray(gram, float) * len(tasks.owner) / _PROJECTED), terms.linear
+    # A label's indicators add up to the intercept, which the penalty leaves their mean to.
+    penalty = np.diag(np.arange(k) > 0) * 1e-3 * gram[0, 0, 0] ** 0.5
+    found = np.linalg.solve(gram[:, :k, :k] + penalty, gram[:, :k])
+    place = np.arange(size := gram.shape[1])
+    surface = place - k - sum(terms.labels[i].levels for i in terms.dense(attribute=False))
+    curved = (surface >= 0) & (surface < len(prior.basis.inducing))
+    curved |= place >= size - len(prior.basis.knots)
+    return np.pad(found * curved, [(0, 0), (0, size - k), (0, 0)]).astype(prior.weights.mean.dtype)
+
+
+@jit(0)
+def _gram(terms: Terms, basis: Basis, draws: Hyperparameters, columns: Columns) -> Array:
+    designs = jax.lax.map(lambda h: Process(terms, basis, h).shared_design(columns), draws)
+    return designs.mT @ designs
 
 
 def _require_size(terms: Terms) -> None:
@@ -287,51 +256,9 @@ def _sample(tasks: Ragged) -> Ragged:
 
 def _level_rows(terms: Terms, tasks: Ragged) -> tuple[np.ndarray, np.ndarray]:
     """The last fields of `Setting`. A level of an attribute counts its tasks."""
-    n, columns = sum(terms.labels[i].levels for i in terms.sparse), tasks.rows.columns
-    counts = np.zeros(n)
-    for i, at in zip(terms.sparse, level_positions(terms, columns).T if n else ()):
+    labels, columns = [i for i, _ in terms.sparse_effects], tasks.rows.columns
+    counts = np.zeros(n := sum(terms.labels[i].levels for i in labels))
+    for i, at in zip(labels, level_positions(terms, columns).T if n else ()):
         counts += np.bincount(at[tasks.starts] if terms.labels[i].attribute else at, minlength=n)
     probes = np.random.default_rng(0).choice([-1.0, 1.0], (n, _PROBES)) / _PROBES**0.5
     return total(counts), probes
-
-
-def _mean(scales: Scales) -> np.ndarray:
-    return (scales.nodes * scales.weights).sum(axis=1)
-
-
-@jit(0)
-def _unpack(form: Form, setting: Setting, theta: Array) -> Any:
-    process, levels, _ = form.unpack(setting, theta)
-    return process.h, levels
-
-
-@jit(0)
-def _start(program: Program, phi: Array, rows: Rows) -> Working | None:
-    return jax.vmap(partial(working.start, program, phi))(rows)
-
-
-@jit(0, 1)
-def _refresh(
-    program: Program,
-    form: Form,
-    setting: Setting,
-    theta: Array,
-    phi: Array,
-    weights: SharedWeights,
-    rows: Rows,
-    old: Working | None,
-) -> Any:
-    """A chunk's new scales and working rows, and its correction with two derivatives in `phi`."""
-    process, levels, _ = form.unpack(setting, theta)
-
-    def one(rows: Rows, old: Working | None) -> Any:
-        found = working.given_means(process, weights, levels._replace(sd=0 * levels.sd), rows, old)
-        scales = Scales(found.log_scale, jax.nn.softmax(found.log_terms))
-        if old is None:
-            return scales, None, (jnp.zeros(()), jnp.zeros(()), jnp.zeros(()))
-        new = working.update(program, phi, rows, old, found)
-        bound = partial(working.correction, program, rows=rows, working=new, found=found)
-        return scales, new, (*jax.value_and_grad(bound)(phi), jax.hessian(bound)(phi))
-
-    scales, new, sums = jax.vmap(one)(rows, old)
-    return scales, new, jax.tree.map(lambda leaf: leaf.sum(axis=0), sums)

@@ -11,10 +11,11 @@ from jax.flatten_util import ravel_pytree
 from ..data.tasks import Ragged
 from ..distributions.box_cox import BoxCox
 from ..model.terms import DENSE_LEVELS, Terms
-from ..priors.process import BUMPS, Basis, Hyperparameters, inputs
+from ..priors.process import BUMPS, HEADROOM, Basis, Hyperparameters, ceilings, inputs
 from ..runtime.compilation import jit
-from ..runtime.devices import gather, mean_and_sd, total
+from ..runtime.devices import epsilon, gather, mean_and_sd, total
 
+FURTHEST = 12.0  # of any hyperparameter from its centre
 _KNOTS = 32
 _ROUNDING, _LEAST_ROUNDING = 0.02, 1e-4  # of the change from row to row, and of the SD
 _INDUCING, _OWN_INDUCING = (32, 48), 12
@@ -32,6 +33,15 @@ class Hyperprior(NamedTuple):
     def scales(self) -> np.ndarray:
         return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(self.sd)])
 
+    @property
+    def names(self) -> list[str]:
+        """Of each coordinate of `theta`."""
+        return [name for name in sorted(self.sd) for _ in range(self.sd[name].size)]
+
+    @property
+    def origin(self) -> np.ndarray:
+        return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(self.centre)])
+
     def at(self, theta: Array) -> Hyperparameters:
         centre, unravel = ravel_pytree(self.centre)
         return unravel(centre + theta)
@@ -43,20 +53,19 @@ class Hyperprior(NamedTuple):
         return -sum((part.sum() for part in squares.values()), jnp.zeros(())) / 2
 
 
-def hyperprior(terms: Terms, basis: Basis, tasks: Ragged) -> Hyperprior:
+def hyperprior(terms: Terms, basis: Basis, tasks: Ragged, calibrate: bool) -> Hyperprior:
     """For standardised columns. `tasks` are in time order."""
     k, zeros, seasons = terms.features, np.zeros, len(terms.harmonics)
-    dense = len(terms.dense(attribute=True))
     table: dict[str, tuple[Any, float]] = {
         "coefficient_sd": (np.array([-0.7] + [-2.0] * k), 1.5),
         "correlation": (zeros(k * (k + 1) // 2), 0.7),
         "effect_sd": (np.tile([-2.0] + [-3.0] * (terms.moved - 1), (terms.attributes, 1)), 1.2),
         "label_sd": (zeros(len(terms.labels)) - 1.7, 1.2),
-        "label_slope_sd": (zeros((dense, terms.moved - 1)) - 3.0, 1.2),
+        "label_slope_sd": (zeros((len(terms.sloped), terms.moved - 1)) - 3.0, 1.2),
     }
     if terms.means:
         table["between_sd"] = (zeros(terms.means) - 2.0, 1.2)
-    if terms.nugget:
+    if terms.nugget or (calibrate and terms.fixed_dispersion):
         table["noise"] = (-1.7 if terms.time else -0.9, 1.5)
     if terms.scale_by_task:
         table["scale_sd"] = (np.log(0.35), 0.3)
@@ -75,6 +84,7 @@ def hyperprior(terms: Terms, basis: Basis, tasks: Ragged) -> Hyperprior:
         table["drift_bumps"] = (zeros(BUMPS), 0.2)
     if terms.curves and terms.scale_by_task:
         table["scale_power"] = (0.7, 0.4)
+        table["scale_loadings"] = (zeros(terms.moved), 0.6)
         table["noise_slopes"] = (zeros(k + terms.shared), 0.3)
         table["noise_bumps"] = (zeros(BUMPS), 0.4)
     if not k:
@@ -114,9 +124,8 @@ def choose_basis(terms: Terms, tasks: Ragged, penalised: bool) -> Basis:
             inducing = _cluster(points, _INDUCING[terms.features + terms.shared > 3])
         if terms.features > terms.time:
             own = _cluster(points[:, int(terms.time) : terms.features], _OWN_INDUCING)
-    rounding = np.array(
-        _rounding(tasks) if penalised and terms.noise and not terms.known_noise else 0.0
-    )
+    rounded = terms.noise and not terms.known_noise and (penalised or _has_copies(tasks))
+    rounding = np.array(_rounding(tasks) if rounded else 0.0)
     span = np.array(_gap_and_span(tasks)[1] if terms.time else 1.0)
     return Basis(
         knots,
@@ -124,8 +133,21 @@ def choose_basis(terms: Terms, tasks: Ragged, penalised: bool) -> Basis:
         own,
         span,
         rounding,
-        _box_cox(terms, columns["y"]) if terms.transform else None,
+        box_cox := _box_cox(terms, columns["y"]) if terms.transform else None,
+        _ceiling(terms, columns, box_cox) if penalised else None,
     )
+
+
+def _ceiling(
+    terms: Terms, columns: dict[str, np.ndarray], box_cox: BoxCox | None
+) -> np.ndarray | None:
+    """The linear predictor of a target somewhat above the greatest in training."""
+    if not (terms.log_link or terms.transform == "log"):
+        return None
+    highest = gather(np.array(ceilings(columns, box_cox).max())).max()
+    if not np.isfinite(highest):  # every count is zero, so allow for one event
+        highest = gather(np.array(ceilings(columns | {"y": columns["y"] + 1}, None).max())).max()
+    return np.array(highest)
 
 
 def _knots(times: np.ndarray) -> np.ndarray:
@@ -140,11 +162,23 @@ def _knots(times: np.ndarray) -> np.ndarray:
     return times
 
 
+def _has_copies(tasks: Ragged) -> bool:
+    """Whether a row recurs at one time, so that the likelihood has no maximum without rounding."""
+    if "time" not in (columns := tasks.rows.columns):
+        return False
+    same = (np.diff(tasks.owner) == 0) & (np.diff(columns["time"]) == 0)
+    copies = (tasks.rows.weights - 1).sum() + (same & (np.diff(columns["y"]) == 0)).sum()
+    copies, others = total(np.array([copies, (same & (np.diff(columns["y"]) != 0)).sum()], float))
+    return bool(copies > 0 and not others)
+
+
 def _rounding(tasks: Ragged) -> float:
     """In SDs of the target."""
-    y = tasks.rows.columns["y"]
-    steps = np.abs(np.diff(y))[np.diff(tasks.owner) == 0]
-    return max(_ROUNDING * mean_and_sd(steps)[0] / max(mean_and_sd(y)[1], 1e-6), _LEAST_ROUNDING)
+    y, time = tasks.rows.columns["y"], tasks.rows.columns.get("time", 0 * tasks.owner)
+    steps = np.abs(np.diff(y))
+    # The copies of a row count once, as a weighted row does.
+    steps = steps[(np.diff(tasks.owner) == 0) & ((steps > 0) | (np.diff(time) > 0))]
+    return max(_ROUNDING * mean_and_sd(steps)[0] / (mean_and_sd(y)[1] or 1.0), _LEAST_ROUNDING)
 
 
 def _spread_inputs(terms: Terms, columns: dict[str, np.ndarray]) -> np.ndarray:
@@ -175,8 +209,9 @@ def _cluster(points: np.ndarray, n: int) -> np.ndarray:
 def _box_cox(terms: Terms, y: np.ndarray) -> BoxCox:
     mean_log, sd_log = mean_and_sd(np.log(y))
     centre = np.exp(mean_log)
-    unit = max(min(sd_log, mean_and_sd(y)[1] / centre), 1e-6)
+    relative = mean_and_sd(y)[1] / centre
+    unit = max(min(sd_log, relative), 100 * epsilon()) if relative else 1e-6
     ends = gather(np.array([y.min(), y.max()]))
-    below, above = (1e-30, 100.0) if terms.transform == "log" else (0.25, 1.5)
+    below, above = (1e-30, 100.0) if terms.transform == "log" else (0.25, HEADROOM)
     parts = (0.0, centre, unit, below * ends.min(), above * ends.max())
     return BoxCox(*map(np.array, parts))

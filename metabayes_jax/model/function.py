@@ -228,7 +228,7 @@ def _attribute(table: Table, name: Hashable, is_argument: bool) -> Encoding:
     """One that the function also takes must hold numbers."""
     if is_argument:
         table.numbers(name)
-    encoding = learn_encoding(table, name, False, _MAX_LEVELS)
+    encoding = learn_encoding(table, name, table.is_id(name), _MAX_LEVELS)
     if is_argument and encoding.levels is not None:  # Booleans, or numbers as categories
         centre, scale = mean_and_sd(table.numbers(name).astype(float))
         return Encoding(name, "number", [centre], scale or 1.0)

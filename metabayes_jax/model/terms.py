@@ -35,17 +35,27 @@ class Roles(NamedTuple):
 
 
 class Label(NamedTuple):
-    """A column of labels with a random effect for each level. An unseen level has code `levels`."""
+    """A column of labels with a random effect for each level.
+
+    An unseen level has a code of `levels` or more. Rows with one code above that have one level.
+
+    Attributes:
+        slopes: Whether the levels of an attribute move the slopes, as well as the intercept.
+        period: Whether the levels are the times.
+    """
 
     levels: int
     attribute: bool
+    slopes: bool = False
+    period: bool = False
 
 
 class Terms(NamedTuple):
     """What a model's columns hold, and which parts it has. All of it is fixed when compiling.
 
     The columns are `y`, `features`, `shared`, `offset`, `trials`, `se`, `time`, `phases` (one for
-    each season), `attributes` (the numeric ones) and `labels` (codes). Any but `y` may be absent.
+    each season), `attributes` (numbers and indicators), `attribute_variance` (of an indicator at
+    an unseen level) and `labels` (codes). Any but `y` may be absent.
 
     Attributes:
         curves: Whether the mean and each task's departure are nonlinear. Time is then the first
@@ -58,6 +68,10 @@ class Terms(NamedTuple):
         features, shared, attributes: The number of columns in each.
         harmonics: How many each season has.
         known_noise: Whether the white noise has the SD in the column `se`, and is no nugget.
+        contrasts: The positions of the attributes that have two values. Their effects are hardly
+            shrunk, since the difference between two arms is what a study is for.
+        log_link: Whether the target's mean is the exponential of the linear predictor.
+        fixed_dispersion: Whether the family's mean sets its variance.
     """
 
     curves: bool
@@ -72,6 +86,9 @@ class Terms(NamedTuple):
     labels: tuple[Label, ...]
     harmonics: tuple[int, ...]
     known_noise: bool = False
+    contrasts: tuple[int, ...] = ()
+    log_link: bool = False
+    fixed_dispersion: bool = False
 
     @property
     def means(self) -> int:
@@ -97,6 +114,23 @@ class Terms(NamedTuple):
     @property
     def sparse(self) -> list[int]:
         return [i for i, label in enumerate(self.labels) if not self.is_dense(label)]
+
+    @property
+    def sloped(self) -> list[int]:
+        """The labels whose levels have effects on the slopes."""
+        return self.dense(attribute=True) + [i for i in self.sparse if self.labels[i].slopes]
+
+    @property
+    def sparse_effects(self) -> list[tuple[int, int]]:
+        """Each sparse label, with each coefficient that its levels move."""
+        return [
+            (i, j) for i in self.sparse for j in range(self.moved if self.labels[i].slopes else 1)
+        ]
+
+    @property
+    def groups(self) -> list[int]:
+        """The labels that are crossed with tasks, and whose levels may recur in one."""
+        return [i for i, x in enumerate(self.labels) if not (x.attribute or x.period)]
 
     @property
     def attribute_terms(self) -> int:

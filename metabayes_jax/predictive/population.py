@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import chdtri, expit, logit, ndtri
 
-from ..inference.results import Atoms, SigmaPoints
+from ..inference.results import Atoms, ConfidenceDraws, SigmaPoints
 from ..methods.base import Method, State
 from ..model.program import Program
 from ..runtime.compilation import jit
@@ -39,6 +39,9 @@ def prior_summary(learned: Learned, level: float) -> pd.DataFrame:
         )
         frame[_BOUNDS[:2]] = _normal_intervals(learned, frame, errors, tails)
         frame[_BOUNDS[2:]] = _balanced_sd_intervals(learned, frame, tails)
+    elif isinstance(atoms, ConfidenceDraws):
+        means, sds = _moments(learned, atoms)
+        frame[_BOUNDS[:2]], frame[_BOUNDS[2:]] = (x.quantile(tails).T for x in (means, sds))
     else:
         _describe_draws(frame, *_moments(learned, atoms), level)
     return frame.reset_index()

@@ -2,10 +2,11 @@
 
 With `z` the transformed target or the linear predictor, and `s` the task's scale,
 
-    z = X beta + (levels' effects) + s^power Z v + s (processes in time + noise)
+    z = X beta + (levels' effects) + Z (a log s + s^power v) + s (processes in time + noise)
 
 `X` holds linear terms, the effects of attributes and labels, and a basis for the shared curve.
 `Z` holds the task's own intercept and slopes, and a basis for its departure; `v` is N(0, I).
+`a` correlates the intercept and first slope with the scale.
 """
 
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Float
 
 from ..distributions.box_cox import BoxCox
+from ..kernels.axes import namespace
 from ..kernels.kalman import StateSpace, state_space
 from ..kernels.scale_mixture import ScalePrior
 from ..model.terms import Terms
@@ -26,11 +28,14 @@ from .task_means import TaskMeans
 # By name, as `learning/process_hyperprior.py` lists them. SDs and ranges are logarithms.
 Hyperparameters = dict[str, Any]
 Columns = dict[str, Any]
+SCORES = np.linspace(-4.0, 4.0, 33)
 BUMPS = 5  # Gaussian basis functions, for how the noise changes along the first feature
 _BEYOND = np.geomspace(0.02, 2.0, 6)  # further knots on each side, in widths of the times seen
+HEADROOM = 1.5  # times the greatest target seen, beyond which an inverse transform is linear
 _MOST_STRETCH = 4.0
 _JITTER = 1e-5
 _LEAST_NOISE = 1e-5
+_CONTRAST_SD = 2.5
 _FURTHEST = 2.5  # SDs of an input, beyond which the noise changes no more
 
 
@@ -43,6 +48,7 @@ class Basis(NamedTuple):
         span: The mean time from a task's first row to its last.
         rounding: An error that every target is taken to have, so that no variance can reach zero.
         box_cox: Its power is a hyperparameter. None if the target is not transformed.
+        ceiling: Under a logarithm, the linear predictor above which forecasts rise only linearly.
     """
 
     knots: Float[Any, "point 1"]
@@ -51,6 +57,7 @@ class Basis(NamedTuple):
     span: Any
     rounding: Any
     box_cox: BoxCox | None
+    ceiling: np.ndarray | None = None
 
 
 class SharedWeights(NamedTuple):
@@ -61,10 +68,44 @@ class SharedWeights(NamedTuple):
 
 
 class Levels(NamedTuple):
-    """Independent Gaussian posteriors for the levels of the sparse labels, end to end."""
+    """Independent Gaussian posteriors for the levels of `Terms.sparse_effects`, end to end."""
 
     mean: Float[Any, " level"]
     sd: Float[Any, " level"]
+
+
+class Uncertainty(NamedTuple):
+    """The posterior of the hyperparameters and then `phi`, as one vector: a Gaussian copula.
+
+    Attributes:
+        root: Of the correlation matrix.
+        quantiles: Of each coordinate, at the normal quantiles `SCORES`.
+    """
+
+    root: Float[Any, "coordinate coordinate"]
+    quantiles: Float[Any, "coordinate score"]
+
+    def at(self, standard: Float[Any, "draw coordinate"]) -> Float[Any, "draw coordinate"]:
+        """Draws, from standard normal ones."""
+        xp, step = namespace([self.root, standard]), SCORES[1] - SCORES[0]
+        place = xp.clip((standard @ self.root.T - SCORES[0]) / step, 0, len(SCORES) - 1.001)
+        whole, coordinate = place.astype(int), np.arange(len(self.root))
+        below, above = (self.quantiles[coordinate, whole + i] for i in (0, 1))
+        return below + (place - whole) * (above - below)
+
+
+class LevelEffects(NamedTuple):
+    """What `X` leaves out: the sparse labels' effects, and the spread of any unseen level.
+
+    Attributes:
+        mean: In each coefficient that attributes move.
+        sd: In the same coefficients, due to the task's attributes and means.
+        variances: Due to the row's level of each group, by its position in `Terms.labels`.
+    """
+
+    mean: Float[Array, "row coefficient"]
+    sd: Float[Array, "row coefficient"]
+    variances: dict[int, Float[Array, " row"]]
 
 
 class ProcessPrior(NamedTuple):
@@ -72,9 +113,13 @@ class ProcessPrior(NamedTuple):
 
     Attributes:
         params: The program's `phi`.
-        tail: The weight of a component with much wider coefficients, or None.
+        tail: The weight of a component with much wider coefficients. None if it is not
+            calibrated, and so makes no allowance for unusual tasks.
         mean_root: Under maximum likelihood, the root that `weights` would have if the fixed
             effects were not taken as known.
+        uncertainty: None in older files.
+        projection: For `Curves`, what each weight adds to the best linear fit to the shared curve
+            over the training rows. Older files report the linear weights alone.
     """
 
     params: Any
@@ -85,6 +130,18 @@ class ProcessPrior(NamedTuple):
     tail: Any = None
     means: TaskMeans | None = None
     mean_root: Any = None
+    uncertainty: Uncertainty | None = None
+    projection: Float[Any, "draw weight weight"] | None = None
+
+    @property
+    def reported_weights(self) -> SharedWeights:
+        """With the linear part of the shared curve counted among the linear terms."""
+        if (projection := self.projection) is None:
+            return self.weights
+        mean, root = self.weights
+        return SharedWeights(
+            mean + (projection @ mean[..., None])[..., 0], root + projection @ root
+        )
 
 
 class Process(NamedTuple):
@@ -158,9 +215,17 @@ class Process(NamedTuple):
         shocks = jnp.exp(2 * self.h["shock_sd"]) * np.diag(np.arange(len(points)) < knots)
         return jnp.exp(2 * self.h["curve_sd"]) * _gram(points, self.h["curve_range"]) + shocks
 
-    def rounding_error(self, seen: Array, earlier: Any = 0) -> Float[Array, " row"]:
-        """Its signs alternate, so that no smooth part of the model can fit it."""
-        return self.basis.rounding * (1 - 2 * ((earlier + jnp.cumsum(seen)) % 2))
+    def rounding_error(self, weights: Array, earlier: Array | float = 0.0) -> tuple[Array, Array]:
+        """Each row's mean error, and the sum of squares of its copies' errors about that.
+
+        The signs alternate from copy to copy, so that no smooth part of the model can fit it.
+        Without the second term, rows of weight 2 would prove that there is no noise.
+        """
+        counts = earlier + jnp.cumsum(weights := 1.0 * weights)
+        signs = jnp.abs(counts % 2 - 1) - jnp.abs((counts - weights) % 2 - 1)
+        mean = signs / jnp.where(weights > 0, weights, 1.0)
+        scatter = weights * jnp.maximum(1 - mean**2, 0.0)
+        return self.basis.rounding * mean, self.basis.rounding**2 * scatter
 
     def linear_design(self, coefficients: Array, columns: Columns) -> Array:
         """The first columns of `X`: mean coefficients, `shared`, attributes and task means."""
@@ -210,6 +275,11 @@ class Process(NamedTuple):
             factor * (jnp.exp(self.h["coefficient_sd"]) / jnp.linalg.norm(factor, axis=1))[:, None]
         )
 
+    def scale_loadings(self) -> Float[Array, " coefficient"] | None:
+        """The first entries of `a`."""
+        loadings = self.h.get("scale_loadings")
+        return None if loadings is None else loadings * jnp.exp(-self.h["scale_sd"])
+
     def log_scale(self, columns: Columns) -> Float[Array, " row"]:
         """How far the attributes move the log of the task's scale."""
         if "scale_effects" not in self.h:
@@ -221,7 +291,7 @@ class Process(NamedTuple):
         """Its variance, for a task of scale 1."""
         if self.terms.known_noise:
             return columns["se"] ** 2
-        if not self.terms.nugget:
+        if "noise" not in self.h:
             return jnp.full_like(columns["y"], _LEAST_NOISE**2 if self.terms.noise else 0.0)
         log_sd = self.h["noise"] + self.log_scale(columns)
         if "noise_slopes" in self.h:
@@ -245,43 +315,46 @@ class Process(NamedTuple):
 
     def level_effects(
         self, weights: SharedWeights, levels: Levels, columns: Columns
-    ) -> tuple[Array, Array, Array]:
-        """What `X` leaves out: the sparse labels' effects, and the spread of any unseen level.
-
-        Returns each row's mean, the variance due to its groups, and the SD due to its attributes
-        and its task's means in each coefficient that they move.
-        """
-        terms, n = self.terms, len(columns["y"])
-        mean, crossed, nested = jnp.zeros(n), jnp.zeros(n), jnp.zeros((n, terms.moved))
+    ) -> LevelEffects:
+        terms, shape = self.terms, (len(columns["y"]), self.terms.moved)
+        mean, nested, crossed = jnp.zeros(shape), jnp.zeros(shape), {}
         for i, label in enumerate(terms.labels):
-            unseen = columns["labels"][:, i] >= label.levels
-            variance = unseen[:, None] * self._label_sds(i) ** 2
+            unseen = columns["labels"][:, i, None] >= label.levels
+            variance = unseen * self.label_sds(i) ** 2
             if i in terms.sparse:
-                at = level_positions(terms, columns)[:, terms.sparse.index(i)]
-                mean += jnp.where(unseen, 0.0, levels.mean[at])
-                variance = variance.at[:, 0].add(jnp.where(unseen, 0.0, levels.sd[at] ** 2))
+                own = np.flatnonzero([k == i for k, _ in terms.sparse_effects])
+                at = level_positions(terms, columns)[:, own]
+                mean = mean.at[:, : len(own)].add(~unseen * levels.mean[at])
+                variance = variance.at[:, : len(own)].add(~unseen * levels.sd[at] ** 2)
             if label.attribute:
                 nested += variance
             else:
-                crossed += variance[:, 0]
+                crossed[i] = variance[:, 0]
+        if "attribute_variance" in columns:
+            effects = weights.mean[1 + terms.features + terms.shared :]
+            effects = effects[: terms.attributes * terms.moved].reshape(-1, terms.moved)
+            nested += columns["attribute_variance"] @ effects**2
         if "means_variance" in columns:
             between = weights.mean[terms.linear - terms.means : terms.linear]
             nested = nested.at[:, 0].add(columns["means_variance"] @ between**2)
-        return mean, crossed, jnp.sqrt(nested)
+        return LevelEffects(mean, jnp.sqrt(nested), crossed)
 
-    def _label_sds(self, i: int) -> Array:
+    def label_sds(self, i: int) -> Float[Array, " coefficient"]:
         """For the intercept, and for the slopes that it moves."""
-        dense, sd = self.terms.dense(attribute=True), jnp.exp(self.h["label_sd"][i, None])
-        if i not in dense:
+        sloped, sd = self.terms.sloped, jnp.exp(self.h["label_sd"][i, None])
+        if i not in sloped:
             return jnp.pad(sd, (0, self.terms.moved - 1))
-        return jnp.append(sd, jnp.exp(self.h["label_slope_sd"][dense.index(i)]))
+        return jnp.append(sd, jnp.exp(self.h["label_slope_sd"][sloped.index(i)]))
 
     def _effect_sds(self) -> Float[Array, "attribute coefficient"]:
+        terms = self.terms
+        contrast = np.isin(np.arange(terms.attributes), terms.contrasts)[:, None]
         by_label = [
-            jnp.tile(self._label_sds(i), (self.terms.labels[i].levels, 1))
-            for i in self.terms.dense(attribute=True)
+            jnp.tile(self.label_sds(i), (terms.labels[i].levels, 1))
+            for i in terms.dense(attribute=True)
         ]
-        return jnp.vstack([jnp.exp(self.h["effect_sd"]), *by_label])
+        by_number = jnp.where(contrast, _CONTRAST_SD, jnp.exp(self.h["effect_sd"]))
+        return jnp.vstack([by_number, *by_label])
 
     def _fourier_sds(self, name: str) -> Array:
         """They fall as a power of the frequency."""
@@ -295,6 +368,16 @@ class Process(NamedTuple):
 def matrix(columns: Columns, name: str) -> Array:
     """An argument that the model may lack."""
     return columns.get(name, np.zeros((len(columns["y"]), 0)))
+
+
+def ceilings(columns: Columns, box_cox: BoxCox | None) -> Float[Array, " row"]:
+    """Under a logarithm, the linear predictor of each row's target, or of somewhat more
+    if that is transformed. A count of zero gives minus infinity.
+    """
+    xp = namespace([y := columns["y"]])
+    logs = xp.where(y > 0, xp.log(xp.where(y > 0, y, 1.0)), -np.inf)
+    logs -= columns.get("offset", 0.0)
+    return logs if box_cox is None else (logs + xp.log(HEADROOM / box_cox.centre)) / box_cox.unit
 
 
 def coefficient_design(columns: Columns) -> Array:
@@ -314,10 +397,18 @@ def inputs(terms: Terms, columns: Columns) -> Float[Array, "row input"]:
 
 
 def level_positions(terms: Terms, columns: Columns) -> Any:
-    """Each row's place in `Levels`, for each sparse label."""
-    sizes = np.array([terms.labels[i].levels for i in terms.sparse])
-    codes = columns["labels"][:, np.array(terms.sparse)].astype(int)
-    return np.cumsum(sizes) - sizes + codes.clip(max=sizes - 1)
+    """Each row's place in `Levels`, for each of `Terms.sparse_effects`."""
+    labels = np.array([i for i, _ in terms.sparse_effects])
+    sizes = np.array([terms.labels[i].levels for i in labels])
+    return np.cumsum(sizes) - sizes + columns["labels"][:, labels].astype(int).clip(max=sizes - 1)
+
+
+def level_sums(
+    terms: Terms, columns: Columns, values: Float[Array, "level column"]
+) -> Float[Array, "row column"]:
+    """What effects of the sparse labels' levels add to the linear predictor."""
+    design = coefficient_design(columns)[:, np.array([j for _, j in terms.sparse_effects])]
+    return (design[:, :, None] * values[level_positions(terms, columns)]).sum(axis=1)
 
 
 def _indicators(terms: Terms, columns: Columns, i: int) -> Array:

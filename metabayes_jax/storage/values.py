@@ -19,7 +19,7 @@ from ..methods.prototypes import PrototypePrior
 from ..priors.gaussian import Effects, GaussianPrior, Gaussians, PosteriorSample, WrittenPrior
 from ..priors.grid import GridPosterior, GridPrior, Shape
 from ..priors.grid_points import PlacedAxes
-from ..priors.process import Basis, Levels, ProcessPrior, SharedWeights
+from ..priors.process import Basis, Levels, ProcessPrior, SharedWeights, Uncertainty
 from ..priors.task_means import TaskMeans
 
 # The typed priors and their parts, which are saved by the names of their fields.
@@ -29,7 +29,7 @@ _RECORDS: dict[str, Any] = {
         *(Gaussians, GaussianPrior, WrittenPrior, GridPrior, PlacedAxes, PrototypePrior),
         *(GridPosterior, Shape),
         *(Effects, PosteriorSample, Initialisation, EncoderState, Encoding, Interaction),
-        *(ProcessPrior, Basis, SharedWeights, Levels, BoxCox, TaskMeans),
+        *(ProcessPrior, Basis, SharedWeights, Levels, BoxCox, TaskMeans, Uncertainty),
     )
 }
 # Values that are kept as text, and how each is read back. Subclasses come first.

@@ -134,11 +134,11 @@ class TableModel(Model):
             raise ModelError(
                 f"categorical names {listing(stray)}; add it to features, shared or attributes."
             )
-        contrasted = [*inputs, *[self.target] * FAMILIES[self.family].binary]
+        contrasted = [*inputs, *roles.attributes, *[self.target] * FAMILIES[self.family].binary]
         if stray := [name for name in self.reference or () if name not in contrasted]:
             raise ModelError(
-                f"reference names {listing(stray)}, but only features, shared columns and a "
-                "binary target have a reference level."
+                f"reference names {listing(stray)}, but only features, shared columns, "
+                "attributes and a binary target have a reference level."
             )
         if roles.time in (self.target, *self.categorical, *self.groups, *roles.attributes):
             raise ModelError(

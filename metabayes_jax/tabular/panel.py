@@ -25,6 +25,9 @@ from .families import FAMILIES
 
 MAX_LABEL_LEVELS = 100_000
 _HARMONICS, _SHARING = 10, 3
+_SPARSE_EFFECTS = 2 * MAX_LABEL_LEVELS  # above this, an attribute moves the intercept only
+_UNSEEN_CODES = 2**23  # float32 holds every code exactly
+_LEAST_VARIATION = 1e-3  # of the target's mean; over a narrower range every power is linear
 _NO_DISPERSION = ("poisson", "zero_inflated_poisson", "binomial")
 
 
@@ -37,6 +40,8 @@ class Panel(Design):
         harmonics: How many of each season's the times can resolve.
         periods: The times, if tasks share them and they are too many for the shared curve to have
             a knot at each. They are then the levels of one more group.
+        contrasts: The attributes that have two values. A label among them is one indicator.
+        level_slopes: Whether an attribute with many levels moves the slopes. Not in older files.
         held: Tasks whose attributes are known already, and need not be given again.
     """
 
@@ -46,6 +51,8 @@ class Panel(Design):
     transform: str | None
     harmonics: list[int]
     periods: list[float]
+    contrasts: Sequence[Hashable] = ()
+    level_slopes: bool = False
     held: Ragged | None = field(default=None, repr=False)
 
     @classmethod
@@ -58,10 +65,8 @@ class Panel(Design):
         elif model.season:
             raise ModelError("season= is a period in time, so name the column of times with time=.")
         design = Design.learn(model.with_time(roles.time), table)
-        attributes = [
-            learn_encoding(table, name, name in model.categorical, MAX_LABEL_LEVELS)
-            for name in roles.attributes
-        ]
+        attributes = [_attribute(model, table, name) for name in roles.attributes]
+        contrasts = [e.name for e in attributes if _has_two_values(e, table)]
         groups = [learn_encoding(table, name, True, MAX_LABEL_LEVELS) for name in model.groups]
         fields = design.describe()
         fields["zoned"] = design.zoned | {
@@ -82,6 +87,7 @@ class Panel(Design):
             scale = scale if design.family.link == "identity" else 1.0
             fields["target"] = design.target._replace(centres=[0.0], scale=scale)
         fields |= {"time": time, "attributes": attributes, "groups": groups}
+        fields |= {"contrasts": contrasts, "level_slopes": True}
         return cls(model, **fields, transform=transform, harmonics=harmonics, periods=periods)
 
     def describe(self) -> dict[str, Any]:
@@ -105,30 +111,40 @@ class Panel(Design):
                 f"Family {model.family!r} has an identity link, which time, attributes and groups "
                 "allow for normal and student_t only."
             )
-        overdispersed = model.curves and model.family in _NO_DISPERSION
-        labels = [Label(len(e.levels or ()), e in self.attributes) for e in self._labels]
+        fixed_dispersion = model.family in _NO_DISPERSION
+        features = len(coefficient_terms(self.features))
+
+        def label(e: Encoding) -> Label:
+            levels, attribute = len(e.levels or ()), e in self.attributes
+            few = levels * (1 + features) <= _SPARSE_EFFECTS
+            return Label(levels, attribute, slopes=attribute and self.level_slopes and few)
+
+        period = [Label(len(self.periods), attribute=False, period=True)] * bool(self.periods)
         return Terms(
             curves=model.curves,
             time=self.time is not None,
             noise=errors,
             scale_by_task=errors is not None and self.noise == "task" and not known,
             transform=self.transform,
-            nugget=model.nugget and not known if errors else overdispersed,
-            features=len(coefficient_terms(self.features)),
+            nugget=model.nugget and not known if errors else model.curves and fixed_dispersion,
+            features=features,
             shared=len(coefficient_terms(self.shared)),
             attributes=len(self._numbers),
-            labels=tuple(labels + [Label(len(self.periods), False)] * bool(self.periods)),
+            labels=(*map(label, self._labels), *period),
             harmonics=tuple(self.harmonics),
             known_noise=known and errors is not None,
+            contrasts=tuple(i for i, e in enumerate(self._numbers) if e.name in self.contrasts),
+            log_link=self.family.link == "log",
+            fixed_dispersion=fixed_dispersion,
         )
 
     @property
     def _numbers(self) -> list[Encoding]:
-        return [e for e in self.attributes if e.levels is None]
+        return [e for e in self.attributes if e.levels is None or e.name in self.contrasts]
 
     @property
     def _labels(self) -> list[Encoding]:
-        return [e for e in (*self.attributes, *self.groups) if e.levels is not None]
+        return [e for e in (*self.attributes, *self.groups) if e not in self._numbers]
 
     @property
     def sources(self) -> dict[str, list[Any]]:
@@ -142,7 +158,7 @@ class Panel(Design):
 
     @property
     def random_labels(self) -> list[Any]:
-        return [e.name for e in self._labels]
+        return [e.name for e in (*self.attributes, *self.groups) if e.levels is not None]
 
     def knowing(self, held: Ragged | None) -> Panel:
         return replace(self, held=held)
@@ -157,7 +173,10 @@ class Panel(Design):
 
     def _read(self, table: Table, name: Hashable) -> np.ndarray:
         values, random = super().read(table, name), name in self.random_labels
-        return with_unseen_level(table, self.encodings[name], values) if random else values
+        if not random:
+            return values
+        codes = with_unseen_level(table, encoding := self.encodings[name], values)
+        return _told_apart(table, encoding, codes) if encoding in self.groups else codes
 
     def tasks(self, program: Program, table: Table) -> Ragged:
         tasks = super().tasks(program, table)
@@ -175,8 +194,14 @@ class Panel(Design):
 
     def encode(self, raw: Raw) -> dict[str, Any]:
         encoded, xp = super().encode(raw), namespace(raw.values())
+        # An unseen level of an indicator gets its mean and its variance.
+        unseen = [raw[e.name] >= len(e.levels) if e.levels else False for e in self._numbers]
+        numbers = [e.standardise(raw[e.name])[0] for e in self._numbers]
+        variances = [e.centres[0] * (1 - e.centres[0]) if e.levels else 0.0 for e in self._numbers]
         parts = {
-            "attributes": [e.standardise(raw[e.name])[0] for e in self._numbers],
+            "attributes": [xp.where(new, 0.0, x) for new, x in zip(unseen, numbers)],
+            "attribute_variance": [0 * x + new * v for x, new, v in zip(numbers, unseen, variances)]
+            * any(variances),
             "labels": [raw[e.name] for e in self._labels],
             "phases": [],
         }
@@ -192,7 +217,7 @@ class Panel(Design):
         return encoded | {k: xp.stack(v, axis=-1).astype(float) for k, v in parts.items() if v}
 
     def numeric_features(self, targets: Any) -> list[Any]:
-        return super().numeric_features(targets) + [e.name for e in self._numbers]
+        return super().numeric_features(targets) + [e.name for e in self._numbers if not e.levels]
 
     def outside(self, program: Program, rows: Rows) -> dict[str, tuple[np.ndarray, str]]:
         if self.model.transform == "log":
@@ -226,7 +251,7 @@ class Panel(Design):
     @property
     def _estimates(self) -> dict[str, list[str]]:
         """The name of each number in each of the method's `estimates`."""
-        attributes = [e.terms[0] for e in self._numbers] + self._level_terms(attribute=True)
+        attributes = [*self._attribute_effects]
         slopes = [f":{term}" for term, _, _ in coefficient_terms(self.features)]
         moved = ["", *slopes][: self.terms.moved]
         plain = ("drift_sd", "drift_range", "smooth_sd", "smooth_range", "overdispersion")
@@ -235,6 +260,11 @@ class Panel(Design):
             "label_sd": [
                 f"sd({e.name})" for e in self._labels + [self.time] * bool(self.periods) if e
             ],
+            "label_slope_sd": [
+                f"sd({self._labels[i].name}{slope})"
+                for i in self.terms.sloped
+                for slope in moved[1:]
+            ],
             "effects": [name + slope for name in attributes for slope in moved],
             "scale_effects": [f"{name}:log(noise)" for name in attributes],
             "means": [f"mean({term})" for term, _, _ in self._averaged],
@@ -242,22 +272,38 @@ class Panel(Design):
         }
 
     @property
+    def _attribute_effects(self) -> dict[str, np.ndarray]:
+        """Each reported effect, as a combination of the method's. A label with a reference level
+        is reported as differences from that.
+        """
+        unit = iter(np.eye(self.terms.attribute_terms))
+        found = {e.terms[0]: next(unit) / e.scale for e in self._numbers}
+        for e in (self._labels[i] for i in self.terms.dense(attribute=True)):
+            own = {f"{e.name}[{level}]": next(unit) for level in e.levels or ()}
+            if e.name in (self.model.reference or ()):
+                reference = own.pop(next(iter(own)))
+                own = {name: effect - reference for name, effect in own.items()}
+            found |= own
+        return found
+
+    @property
     def _averaged(self) -> list[tuple[str, float, float]]:
         return coefficient_terms(self.features)[self.terms.features - self.terms.means :]
 
     def _in_units(self, site: str, values: np.ndarray) -> np.ndarray:
         """With a last axis for its names."""
-        scale, units = self.target.scale, np.ones(self.terms.attribute_terms)
-        units[: len(self._numbers)] = [e.scale for e in self._numbers]
+        scale, combinations = self.target.scale, np.array([*self._attribute_effects.values()])
+        slopes = self.reported(self.features)[: self.terms.moved - 1]
         if site == "scale_effects":
-            return values / units
+            return values @ combinations.T
+        if site == "label_slope_sd":
+            return (scale * values / [unit for *_, unit in slopes]).reshape(*values.shape[:-2], -1)
         if site == "means":
             return scale * values / [unit for _, _, unit in self._averaged]
         if site == "effects":
-            slopes = self.reported(self.features)[: self.terms.moved - 1]
             change = np.diag([1.0, *(1 / unit for _, _, unit in slopes)])
             change[1:, 0] = [-centre / unit for _, centre, unit in slopes]
-            return (scale * values @ change / units[:, None]).reshape(*values.shape[:-2], -1)
+            return (scale * combinations @ values @ change).reshape(*values.shape[:-2], -1)
         if site.endswith("_range") and self.time:
             scale = self.time.scale
         values = values if site == "power" else values * scale
@@ -273,7 +319,32 @@ def _transform(model: Any, table: Table) -> str | None:
     if {model.offset, model.se, model.censored} != {None}:
         return None
     y = table.numbers(model.target)
-    return None if total(np.sum(y <= 0)) or not mean_and_sd(y)[1] else "auto"
+    mean, sd = mean_and_sd(y)
+    return None if total(np.sum(y <= 0)) or sd <= _LEAST_VARIATION * mean else "auto"
+
+
+def _attribute(model: Any, table: Table, name: Hashable) -> Encoding:
+    label = name in model.categorical or table.is_id(name)
+    encoding, reference = (
+        learn_encoding(table, name, label, MAX_LABEL_LEVELS),
+        model.reference or {},
+    )
+    return encoding.with_reference(reference[name]) if name in reference else encoding
+
+
+def _has_two_values(encoding: Encoding, table: Table) -> bool:
+    values = encoding.read(table).astype(float)
+    return len(set().union(*gather_plain(np.unique(values[~np.isnan(values)])[:3].tolist()))) == 2
+
+
+def _told_apart(table: Table, encoding: Encoding, codes: np.ndarray) -> np.ndarray:
+    """A code of its own for each unseen level, which is the same in every table that has it."""
+    if not (unseen := codes == len(encoding.levels or ())).any():
+        return codes
+    here = learn_encoding(table, encoding.name, True, len(table))
+    hashes = pd.util.hash_array(np.array([*map(str, here.levels or ())], object))
+    codes[unseen] += 1 + (hashes % _UNSEEN_CODES)[here.read(table)[unseen].astype(int)]
+    return codes
 
 
 def _periods(time: Encoding, table: Table) -> list[float]:

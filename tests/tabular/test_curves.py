@@ -43,6 +43,17 @@ def test_forecasts_are_calibrated_at_every_horizon(prior, curves):
     assert sd.iloc[[0, -1]].tolist() == pytest.approx(np.sqrt([0.232, 1.032]), rel=0.15)
 
 
+@pytest.mark.parametrize(("times", "plus"), [(10, 0), (1000, 0), (1, 300), (0.1, 0)])
+def test_a_task_in_conflict_gets_intervals_that_follow_its_rows(prior, curves, times, plus):
+    given, later = cut(curves(60, seed=1).eval(f"y = {times} * y + {plus}"), 8)
+    with pytest.warns(mb.MetaBayesWarning, match="conflict with the prior"):
+        posterior = prior.adapt(given)
+    found = posterior.predict(later)
+    assert later["y"].between(found["lower"], found["upper"]).mean() > 0.78
+    assert (found["upper"] - found["lower"]).median() < 10 * max(times, 1) * curves()["y"].std()
+    assert posterior.diagnostics()["converged"].all()
+
+
 def test_a_prediction_equals_that_of_a_dense_gaussian_process(prior, curves):
     """The rows asked for lie before, between and after those given."""
     frame, learned = curves(1, seed=2), learned_of(prior)
@@ -60,6 +71,7 @@ def test_a_prediction_equals_that_of_a_dense_gaussian_process(prior, curves):
     serial = np.outer(loading[:, 0], loading[:, 0]) * np.exp(-lag / np.exp(h["drift_range"]))
     serial += np.outer(loading[:, 1], loading[:, 1]) * (1 + x) * np.exp(-x) + np.diag(noise)
     design, residuals = np.hstack([own, shared @ weights.root]), z - shared @ weights.mean
+    shift = own[:, :2] @ h["scale_loadings"] / np.exp(h["scale_sd"])
 
     def log_evidence(rows):
         terms = []
@@ -67,7 +79,8 @@ def test_a_prediction_equals_that_of_a_dense_gaussian_process(prior, curves):
             for width, weight in ((1, 1 - state.tail), (5, state.tail)):
                 covariance = width**2 * np.exp(2 * h["scale_power"] * log_scale) * design @ design.T
                 covariance = (covariance + np.exp(2 * log_scale) * serial)[rows][:, rows]
-                density = stats.multivariate_normal.logpdf(residuals[rows], cov=covariance)
+                gaps = residuals - shift * log_scale
+                density = stats.multivariate_normal.logpdf(gaps[rows], cov=covariance)
                 error = state.basis.rounding * (-1) ** np.arange(rows.sum())
                 density -= error @ np.linalg.solve(covariance, error) / 2
                 terms.append(np.log(weight) + density)
