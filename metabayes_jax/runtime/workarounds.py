@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from typing import cast
 
 import jax
 import numpy as np
@@ -60,7 +61,7 @@ def _lowered(
     """A large batch waits for other threads of the pool that it runs in, so as many concurrent
     calls as threads are a deadlock. A loop over small batches waits for none.
     """
-    avals = context.avals_in
+    avals = cast(Sequence[jax.core.ShapedArray], context.avals_in)
     shapes = [aval.shape for aval in avals]
     if not all(isinstance(length, int) for shape in shapes for length in shape):
         return rule(context, *operands, **params)
