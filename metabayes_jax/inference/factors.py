@@ -37,14 +37,14 @@ class Factors(NamedTuple):
         shares: Of the points that each factor proposes.
     """
 
-    mean: Float[Array, " latent"]
-    whiten: Float[Array, "latent latent"]
-    phi: Float[Array, " param"]
-    position: Float[Array, "factor latent"]
-    gradient: Float[Array, "factor latent"]
-    curvature: Float[Array, "factor latent latent"]
-    in_params: Float[Array, "factor latent param"]
-    shares: Float[Array, " factor"]
+    mean: Float[Any, " latent"]
+    whiten: Float[Any, "latent latent"]
+    phi: Float[Any, " param"]
+    position: Float[Any, "factor latent"]
+    gradient: Float[Any, "factor latent"]
+    curvature: Float[Any, "factor latent latent"]
+    in_params: Float[Any, "factor latent param"]
+    shares: Float[Any, " factor"]
 
     def with_flat(self, shares: Array) -> "Factors":
         """With a last factor that is constant, so that its proposal is the prior."""

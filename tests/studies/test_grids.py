@@ -1,8 +1,8 @@
-"""Small runs of the body fat and coverage studies."""
+"""A small run of the body fat study."""
 
 import pytest
 
-from experiments import bodyfat, coverage
+from experiments import bodyfat
 
 
 @pytest.mark.slow
@@ -11,8 +11,3 @@ def test_body_fat(tmp_path):
     assert ratio["em"] <= 0.8 and ratio["mirror"] <= 0.8
     assert ratio["printed"] > 2
     assert {path.stem for path in tmp_path.glob("*.png")} == {"arrivals", "cdf", "priors"}
-
-
-def test_coverage(tmp_path):
-    table = coverage.main(["--quick", "--out", str(tmp_path), "--methods", "Grid"])
-    assert table["coverage"].between(0.83, 0.97).all()

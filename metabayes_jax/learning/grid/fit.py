@@ -83,7 +83,7 @@ def _learn(
     log_weights, log_tail, posterior = np.asarray(result.carry.log_weights, float), None, None
     info = result.info() | {"shortfall": table.duality_gap(log_weights)}
     problems = _problems(table, edge, log_weights, diffuse)
-    info["converged"] &= not problems
+    info["converged"] = result.converged and not problems
     if maximises and training.steps is None and not result.converged:
         problems.append(f"The weights did not converge in {info['steps']:,} steps.")
     for problem in problems:

@@ -16,7 +16,6 @@ from ...inference.factors import FEW_PARAMS
 from ...kernels.axes import systematic, take
 from ...model.likelihood import task_log_likelihood
 from ...model.program import Program, Values
-from ...priors.gaussian import scale
 from ...priors.grid_points import latents_at
 from ...runtime.compilation import jit
 from ...runtime.devices import total
@@ -81,12 +80,12 @@ def _maximise(
     measure = _measure(table, draws, root, expected=expected)
 
     def loss(step: np.ndarray, unit: np.ndarray) -> tuple[float, np.ndarray]:
-        gain, gradient, _ = measure(x := start + scale(unit, step))
+        gain, gradient, _ = measure(x := start + _times(unit, step))
         log_prior, prior_gradient = table.param_prior(x[: len(table.phi)])
         gain = gain + log_prior - table.param_prior(table.phi)[0]
         gradient = gradient + np.pad(prior_gradient, (0, len(root)))
         finite = np.isfinite(gain) and np.isfinite(gradient).all()
-        return (-gain, -scale(unit.T, gradient)) if finite else (np.inf, np.zeros_like(step))
+        return (-gain, -_times(unit.T, gradient)) if finite else (np.inf, np.zeros_like(step))
 
     start = np.concatenate([table.phi, np.zeros(len(root))])
     if (unit := _step_unit(measure(start)[2])).any():
@@ -94,9 +93,13 @@ def _maximise(
             options = {"maxiter": 15, "ftol": 1e-7, "gtol": 1e-7}
             found = minimize(partial(loss, unit=unit), 0 * start, options=options)
             if found.fun < 0:
-                return start + scale(unit, found.x), -found.fun
+                return start + _times(unit, found.x), -found.fun
             unit = unit / 30
     return start, 0.0
+
+
+def _times(unit: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    return unit * vector if unit.ndim == 1 else unit @ vector
 
 
 def _step_unit(information: np.ndarray) -> np.ndarray:

@@ -118,9 +118,11 @@ def shared_posterior(
     parts = preload(map(prepared, chunks(table.tasks, 4 * chosen.shape[1])))
     likelihood = kind(evidence, parts, scaling, Parameterisation(size, 1, True), True)
     mode = estimate_prior(likelihood, replace(training, steps=STEPS, checkpoint=None))
+    assert mode.theta is not None
     few = _DRAWS[len(weights) > _LARGE_GRID]
     with np.errstate(all="ignore"):
         found = averaged(program, mode.prior, likelihood, mode.theta, few, training.confounding)
+    assert found.sample is not None
     shape = _shape(table, weights, moments, log_prior, len(found.sample.params))
     return GridPosterior(found.sample, found.param_draws, z_slopes, shape)
 
@@ -187,6 +189,7 @@ class _Evidence:
         white = (chunk.gaps - mean) @ jnp.linalg.inv(factor).T
         terms = chunk.log_weights - (white**2).sum(axis=2) / 2 - jnp.log(jnp.diag(factor)).sum()
         if (program := self.program) is not None:
+            assert chunk.rows is not None and chunk.z is not None
             shift = (phi - scaling.params) @ chunk.z_slopes[0]
 
             def of_task(rows: Rows, listed: Values, z: Array) -> Array:

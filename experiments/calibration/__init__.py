@@ -1,0 +1,1 @@
+"""Simulation-based calibration of every Bayesian method and family."""
