@@ -193,14 +193,19 @@ def covering(mixture: Gaussians) -> tuple[Array, Array]:
 
 
 def referred(
-    adapted: Adapted, search: Search, program: Program, prior: GaussianPrior, rows: Rows
+    adapted: Adapted,
+    search: Search,
+    program: Program,
+    prior: GaussianPrior,
+    rows: Rows,
+    curved: Array | bool = False,
 ) -> Adapted:
     """The result for one mode, with the flag `several modes` if particles should replace it."""
     modes, flags = search.modes, {"repair": jnp.zeros((), bool)} | (adapted.flags or {})
     gaps, others = modes.position - modes.position[0], jnp.arange(len(modes.hits)) > 0
     distances = jnp.where(jnp.isfinite(modes.value), (gaps @ modes.precision[0] * gaps).sum(1), 0)
     several = (modes.share(others) > _NEGLIGIBLE) | (modes.share(distances) > _ADDED_VARIANCE)
-    several |= search.far_share(program, rows) > _FAR_SHARE
+    several |= curved | (search.far_share(program, rows) > _FAR_SHARE)
     if len(prior.tails.mean):  # which may give weight to a distant mode that fits the rows better
         likelihood = modes.value + (modes.position**2).sum(axis=1) / 2
         several |= likelihood.max() > likelihood[0] + 1

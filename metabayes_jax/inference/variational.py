@@ -27,6 +27,7 @@ from ..model.likelihood import task_log_likelihood
 from ..model.program import Program
 from ..model.series import map_points
 from ..model.sites import tracing
+from ..model.structure import roughness
 from ..priors.gaussian import GaussianPrior, Gaussians, scale
 from . import modes
 from .gaussian import GaussianBelief, conflict, needs_written, whitened_density
@@ -45,6 +46,7 @@ _CHECKED_PAIRS = 16
 _STATIONARY = (0.5, 0.6)  # the most gradient in a mean and in a log-scale
 QUADRATURE = (128, 8)  # points for a full-rank guide, and for a diagonal one
 _POOR_FIT = 0.05  # the SD of the log importance ratios, past which a guide is not Gaussian enough
+_CURVED = 0.4  # likewise, past which particles replace it
 
 
 def is_guide(guide: Any) -> bool:
@@ -251,7 +253,12 @@ def posterior(
     }
     belief = GaussianBelief(*prior.split(found), importance, from_written)
     adapted = Adapted(belief, logsumexp(evidence), flags)
-    return adapted if search is None else modes.referred(adapted, search, program, prior, rows)
+    if search is None:
+        return adapted
+    # On a ridge the ELBO favours a guide far too narrow. A kink would spoil the particles too.
+    replaceable = svi.guide is None and not roughness(program)
+    curved = replaceable & (jax.nn.softmax(joint) @ jnp.nan_to_num(guides.ratio_sd) > _CURVED)
+    return modes.referred(adapted, search, program, prior, rows, curved)
 
 
 def _is_stationary(
