@@ -33,11 +33,11 @@ from ..model.rules import require_fittable, warn_of_gaps
 from ..model.terms import Roles
 from ..predictive.learned import Learned
 from ..runtime.compilation import SMALL_ROWS, effort
-from ..runtime.devices import agreed, gather, is_joint, jointly, precision, total
+from ..runtime.devices import gather, is_joint, jointly, precision, total
 from ..runtime.progress import logging_progress
 from .diagnosis import diagnose
 from .prior import Prior
-from .residuals import check_residuals
+from .refitting import checked, fitted
 
 _SAMPLED_TASKS = (32, 1024)  # the least and most that stand in for a sampler
 _SAMPLED_NUMBERS = 2**22
@@ -77,7 +77,8 @@ def fit(
         steps: Overrides the method's own. 0 keeps the written prior, uncalibrated.
         progress: False keeps a long fit from showing how far it has come.
         checkpoint: A file that a long fit keeps its progress in, resumes from, and removes.
-        check: Whether to test the residuals, and warn if the model is wrong for the data.
+        check: Whether to test the residuals. A calibrated fit allows for any serial correlation or
+            overdispersion in them. Of other faults, it warns.
         joint: With several JAX processes, False fits in this one alone. By default all fit
             together, and must call `fit` within a minute of each other; True skips that check.
     """
@@ -142,30 +143,22 @@ def fit(
         if checkpoint is not None:
             identity = _identity(program, method, training)
             training = replace(training, checkpoint=Path(checkpoint), identity=identity)
-        state, info = method.fit(program, training)
-        state = agreed(state)
-        if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(jax.device_get(state))):
-            raise ModelError(
-                f"{type(method).__name__} failed: the prior that it found is undefined (NaN). "
-                "Check the model against the data, or try a simpler model or another method."
-            )
+        found = fitted(schema, program, method, training)
+        if check and steps != 0:
+            found, findings = checked(found, method, training)
+            problems += findings
+        schema, program, state, info = found
         n_tasks, n_rows = total(np.array([len(tasks), tasks.counts.sum()])).tolist()
         info = {"method": type(method).__name__, "tasks": n_tasks, "rows": n_rows} | info
         if "log_evidence" in info:
             jacobian = total(np.array(tasks.rows.density_weights.sum())) * np.log(schema.units()[1])
             info |= {k: info[k] - jacobian for k in ("log_evidence", "objective") if k in info}
-        if check and steps != 0:
-            for finding in check_residuals(schema, program, method, state, tasks):
-                problems.append(finding.message)
-                if finding.serious:
-                    warn(finding.message)
         reference = schema.reference(program, shared_params(state))
         if training.checkpoint is not None:
             gather(0)  # no process may still be reading it
             training.checkpoint.unlink(missing_ok=True)
     info = diagnose(info)
     info |= {"notes": reasons + info["notes"] + problems, "seconds": perf_counter() - started}
-    state = jax.device_get(state)
     return Prior(Learned(schema, program, method, state, task, info, ranges, reference), backend)
 
 

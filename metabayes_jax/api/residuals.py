@@ -20,7 +20,9 @@ from scipy.special import chdtrc
 
 from ..data.tasks import CENSORED, Ragged
 from ..distributions import corrected, moments
+from ..errors import listing
 from ..methods.base import Method, State, shared_params
+from ..model.additions import Addition, Drift, Overdispersion
 from ..model.program import Program
 from ..model.protocol import Schema
 from ..model.structure import roughness
@@ -33,6 +35,8 @@ _MOST_FEATURES = 64
 _STEPS, _LONGEST_STEP = 40, 3.0  # of Gauss-Newton, in prior SDs
 _Z, _P = 3.7, 1e-4  # the same level of significance
 _COSINES = 4
+_KNOTS = 13  # of a random walk
+_LINK_UNIT = 0.3
 # The sizes at which a finding is noted, and at which it is also a warning.
 _DISPERSION = (1.25, 1.5)
 _CURVED_SHARE = (0.05, 0.1)
@@ -41,8 +45,27 @@ _CORRELATION = (0.3, 0.65)
 
 
 class Finding(NamedTuple):
-    message: str
+    """A fault of the model, in sentences.
+
+    Attributes:
+        addition: The term that would allow for it, which `allowance` describes.
+        size: Of a serial correlation. Only the largest is allowed for.
+    """
+
+    fact: str
+    advice: str
     serious: bool
+    addition: Addition | None
+    allowance: str
+    size: float = 0.0
+
+
+class _Target(NamedTuple):
+    """`label` is its column. `prefix` keeps an added param's name apart from the model's own."""
+
+    label: Hashable
+    site: str
+    prefix: str
 
 
 def check_residuals(
@@ -56,17 +79,29 @@ def check_residuals(
     sample = _sample(tasks)
     targets = {k: schema.sources[k][0] for k in program.targets if not program.arguments[k].shape}
     features = schema.numeric_features([n for k in program.targets for n in schema.sources[k]])
-    for target, label in targets.items():
+    for argument, label in targets.items():
+        site = program.targets[argument]
+        target = _Target(label, site, f"{site}_" * (not program.traits.standardised))
         with np.errstate(all="ignore"):
-            fit = _linearise(program, target, *prior, shared_params(state), sample)
+            fit = _linearise(program, argument, *prior, shared_params(state), sample)
             if fit is None:
                 continue
             if fit.discrete and not fit.binary:
-                findings += _overdispersion(fit, label)
+                findings += _overdispersion(fit, target)
             for name in features[:_MOST_FEATURES]:
-                x = schema.encoded_column(sample.rows.columns, name)
-                findings += [] if x is None else _along(fit, x[fit.rows].astype(float), label, name)
-    return [Finding(*finding) for finding in gather_plain(findings)[0]]
+                if (place := schema.place(program, name)) is not None:
+                    column = sample.rows.columns[place[0]][fit.rows].astype(float)
+                    x = column.reshape(len(column), -1)[:, place[1]]
+                    findings += _along(fit, x, target, name, place)
+    return [_rebuilt(*finding) for finding in gather_plain(findings)[0]]
+
+
+def _rebuilt(fact: str, advice: str, serious: bool, term: Any, *rest: Any) -> Finding:
+    """From the plain lists in which findings pass between processes."""
+    if term is not None:
+        kind = Drift if len(term) == len(Drift._fields) else Overdispersion
+        term = kind._make(tuple(x) if isinstance(x, list) else x for x in term)
+    return Finding(fact, advice, serious, term, *rest)
 
 
 def _sample(tasks: Ragged) -> Ragged:
@@ -85,12 +120,14 @@ class _Fit:
         rows: Each row's position in the sample.
         basis: Orthonormal columns that span what the task's coefficients can fit.
         pearson: The residuals over the model's SD, before the projection.
+        unit: The size of a typical error, on the scale of the family's link.
     """
 
     rows: np.ndarray
     owner: np.ndarray
     basis: np.ndarray
     pearson: np.ndarray
+    unit: float
     discrete: bool
     binary: bool
 
@@ -144,7 +181,7 @@ def _linearise(
             return None
         found = np.asarray(found, float)[: len(rows)]
         finite = np.bincount(owner, np.abs(found).sum(axis=1)) < 1e50  # and so are their squares
-        pearson, slopes = np.hsplit(np.where(finite[owner, None], found, 0), [1])
+        sd, pearson, slopes = np.hsplit(np.where(finite[owner, None], found, 0), [1, 2])
         slopes = slopes @ root
         sums = (_block_diagonal(slopes, owner).T @ np.hstack([pearson, slopes])).reshape(
             -1, k, k + 1
@@ -165,12 +202,14 @@ def _linearise(
     discrete = target in program.analysis.discrete
     binary = discrete and sample.rows.columns[target][rows].max() <= 1
     owner = np.unique(owner[kept], return_inverse=True)[1]
-    return _Fit(rows[kept], owner, basis[kept], pearson[kept], discrete, binary)
+    in_own_units = program.analysis.supports[target] == "Real"
+    unit = float(np.median(sd[kept])) if in_own_units else _LINK_UNIT
+    return _Fit(rows[kept], owner, basis[kept], pearson[kept], unit, discrete, binary)
 
 
 @jit(0, 1)
 def _pearson(program: Program, target: str, z: Array, phi: Array, columns: Any) -> Array | None:
-    """Each row's residual, then its mean's slopes in the row's `z`, all over its SD."""
+    """Each row's SD; then its residual and its mean's slopes in the row's `z`, over that SD."""
 
     def one(z: Array, row: dict[str, Array]) -> Array | None:
         def predicted(z: Array) -> Any:
@@ -182,28 +221,37 @@ def _pearson(program: Program, target: str, z: Array, phi: Array, columns: Any) 
             return jnp.ravel(known[0]), (y - known[0], known[1])
 
         slopes, rest = jax.jacfwd(predicted, has_aux=True)(z)
-        return None if rest is None else jnp.append(rest[0], slopes) / jnp.sqrt(rest[1]).ravel()
+        if rest is None:
+            return None
+        sd = jnp.sqrt(rest[1]).ravel()
+        return jnp.append(sd, jnp.append(rest[0], slopes) / sd)
 
     return jax.vmap(one)(z, jax.tree.map(lambda column: column[:, None], columns))
 
 
-def _overdispersion(fit: _Fit, target: Hashable) -> Iterator[Finding]:
+def _overdispersion(fit: _Fit, target: _Target) -> Iterator[Finding]:
     """Each task's Pearson statistic as a normal score (Wilson and Hilferty), summed."""
     squares, freedom = fit.sums(fit.project(fit.pearson) ** 2), fit.freedom
     squares, freedom = squares[freedom > 0], freedom[freedom > 0]
     scores = (np.cbrt(squares / freedom) - 1 + 2 / (9 * freedom)) / np.sqrt(2 / (9 * freedom))
     dispersion = squares.sum() / freedom.sum()
     if np.minimum(scores, 6).sum() > _Z * np.sqrt(len(scores)) and dispersion > _DISPERSION[0]:
+        addition = Overdispersion(target.site, f"{target.prefix}concentration")
         yield Finding(
-            f"{target!r} is overdispersed: within a task it has {dispersion:,.1f} times the "
-            "variance that the likelihood allows, so intervals will be too narrow. For counts use "
-            "family='negative_binomial', or its zero-inflated form; for a number out of so many "
-            "trials, a BetaBinomial.",
+            f"{target.label!r} is overdispersed: within a task it has {dispersion:,.1f} times the "
+            "variance that the likelihood allows.",
+            "Intervals will be too narrow. For counts use family='negative_binomial', or its "
+            "zero-inflated form; for a number out of so many trials, a BetaBinomial.",
             bool(dispersion > _DISPERSION[1]),
+            addition,
+            "The fit allows for that: a Poisson became a negative binomial, or a binomial a "
+            f"beta-binomial, with the shared value {addition.param!r}.",
         )
 
 
-def _along(fit: _Fit, x: np.ndarray, target: Hashable, name: Hashable) -> Iterator[Finding]:
+def _along(
+    fit: _Fit, x: np.ndarray, target: _Target, name: Hashable, place: tuple[str, int]
+) -> Iterator[Finding]:
     """Curvature that all tasks share, then serial correlation in what that curve leaves."""
     _, level, counts = np.unique(x, return_inverse=True, return_counts=True)
     if len(counts) <= 2:
@@ -216,23 +264,36 @@ def _along(fit: _Fit, x: np.ndarray, target: Hashable, name: Hashable) -> Iterat
     explained, added = np.sum(curve**2) - np.sum(line**2), curve_rank - line_rank
     share = (explained - added) / np.sum(residuals**2)
     noted, warned = np.array(_CURVED_SHARE) * (_BINARY_SHARE if fit.binary else 1)
-    if added and chdtrc(added, explained) < _P and share > noted:
-        yield Finding(
-            f"{target!r} curves along {name!r} in a way that the model does not: a curve that all "
-            f"tasks share explains {share:.0%} of the residual variance. Predictions will be "
-            "biased, most of all beyond the rows given. Add a column such as its square, or "
-            "transform it or the target.",
-            bool(share > warned),
-        )
+    if curved := bool(added and chdtrc(added, explained) < _P and share > noted):
         residuals = fit.studentised(residuals - curve)
-    if (correlation := _serial_correlation(fit, level, residuals)) > _CORRELATION[0]:
+    correlation = _serial_correlation(fit, level, residuals)
+    knots = tuple(
+        np.unique(np.quantile(x, np.linspace(0, 1, _KNOTS), method="inverted_cdf")).tolist()
+    )
+    drift = Drift(target.site, target.prefix, *place, knots, 2 * fit.unit, curved)
+    serial = correlation > _CORRELATION[0]
+    if curved:
         yield Finding(
-            f"The residuals of {target!r} are serially correlated along {name!r} (about "
+            f"{target.label!r} curves along {name!r} in a way that the model does not: a curve "
+            f"that all tasks share explains {share:.0%} of the residual variance.",
+            "Predictions will be biased, most of all beyond the rows given. Add a column such as "
+            "its square, or transform it or the target.",
+            bool(share > warned),
+            drift if serial else None,
+            f"The fit allows for that with the shared value '{target.prefix}drift_mean'.",
+        )
+    if serial:
+        yield Finding(
+            f"The residuals of {target.label!r} are serially correlated along {name!r} (about "
             f"{min(correlation, 0.9):.1f}{' or more' * bool(correlation > 0.95)} between "
-            "neighbouring rows of a task), but the model takes rows as independent. Intervals "
-            "will be too narrow beyond the rows given, as in a forecast. To measure that, "
-            "evaluate with the split 'first'.",
+            "neighbouring rows of a task), but the model takes rows as independent.",
+            "Intervals will be too narrow beyond the rows given, as in a forecast. To measure "
+            "that, evaluate with the split 'first'.",
             bool(correlation > _CORRELATION[1]),
+            drift,
+            f"The fit allows for that: each task's level and slope also follow random walks along "
+            f"{name!r}, whose sizes are the shared values {listing(drift.params)}.",
+            correlation,
         )
 
 

@@ -43,10 +43,12 @@ def estimate_linear(
 ) -> Estimate:
     tasks, k = training.tasks, program.size - (by_task := linear.noise is not None)
     widths = sum(math.prod(program.arguments[name].shape) for name in program.targets)
-    if linear.learns_noise and gather(tasks.sums(tasks.rows.weights).max()).max() * widths <= k:
+    learned = k - program.kept_size
+    longest = gather(tasks.sums(tasks.rows.weights).max()).max() * widths
+    if linear.learns_noise and longest <= learned:
         warn(
-            f"No task has more rows than its {k} coefficients, so noise and the spread between "
-            "tasks are hard to separate. Treat both estimates with care."
+            f"No task has more rows than its {learned} coefficients, so noise and the spread "
+            "between tasks are hard to separate. Treat both estimates with care."
         )
     if linear.fixed or program.traits.standardised or constrained(program.params).all():
         flat, scaling = least_squares(program, linear, training)
@@ -69,7 +71,7 @@ def estimate_linear(
     likelihood = MarginalLikelihood(evidence, parts, scaling, form, approximate=by_task)
     fallback = replace(evidence, exact_gradient=True) if by_task else None
     estimate = estimate_prior(likelihood, training, fallback)
-    return estimate._replace(info=estimate.info | {"coefficients": k})
+    return estimate._replace(info=estimate.info | {"coefficients": learned})
 
 
 def least_squares(
@@ -77,31 +79,30 @@ def least_squares(
 ) -> tuple[np.ndarray, Scaling]:
     """Every task's flat statistics, and the scaling from their sum."""
     tasks, phi, coefficients = training.tasks, training.params, linear.coefficients(program.size)
-    k, centre = len(coefficients), np.zeros(len(coefficients))
+    # Latents that keep their written prior come last. They are standard normal, and are left so.
+    k, centre = len(coefficients) - program.kept_size, np.zeros(len(coefficients))
     for refined in (False, True):
         reduce = partial(_flat_statistics, program, linear, centre, phi)
-        results = in_parallel(partial(_sized, reduce), chunks(tasks, per_row=4 * (k + 1)))
+        results = in_parallel(partial(_sized, reduce), chunks(tasks, 4 * (len(centre) + 1)))
         flat = np.hstack([part[:, :size] for size, part in results])
-        summed = Statistics.unflatten(total(flat.sum(axis=1, dtype=float)), k)
+        summed = Statistics.unflatten(total(flat.sum(axis=1, dtype=float)), len(centre))
         gram, count = np.asarray(summed.gram[..., 0]), summed.observed
         covariance = definite_inverse(gram[:k, :k])
-        step = -covariance @ gram[:k, k]
-        residual = gram[k, k] + gram[k, :k] @ step
+        step = np.pad(-covariance @ gram[:k, -1], (0, program.kept_size))
+        residual = gram[-1, -1] + gram[-1, :-1] @ step
         # Iterative refinement: far from the centre, the residual is lost in rounding.
-        if refined or residual > epsilon() ** 0.25 * gram[k, k]:
+        if refined or residual > epsilon() ** 0.25 * gram[-1, -1]:
             break
-        centre, first = centre + step, gram[k, k]
+        centre, first = centre + step, gram[-1, -1]
     if linear.learns_noise and count > k and refined and residual <= (1e3 * epsilon()) ** 2 * first:
         raise collapsed_noise()
     dispersion = residual / (count - k) if count > k else 1.0
     dispersion = dispersion if linear.learns_noise else max(dispersion, 1.0)
     origin, unit = np.zeros(program.size), np.eye(program.size) * _NOISE_UNIT
     origin[:], origin[coefficients] = np.log(dispersion) / 2, centre + step
-    # Latents that keep their written prior are standard normal, and are left so.
-    learned = coefficients < program.size - program.kept_size
-    covariance = definite_inverse(gram[:k, :k][np.ix_(learned, learned)]) * count * dispersion
-    unit[np.ix_(coefficients[learned], coefficients[learned])] = triangular_unit(covariance)
-    origin[kept := coefficients[~learned]], unit[kept, kept] = 0.0, 1.0
+    learned, kept = np.split(coefficients, [k])
+    unit[np.ix_(learned, learned)] = triangular_unit(covariance * count * dispersion)
+    unit[kept, kept] = 1.0
     max_sd = np.where(constrained(program.latents), _NOISE_MAX_SD / _NOISE_UNIT, np.inf)
     log_params, task_size = constrained(program.params), count / training.n_tasks
     param_scale = np.where(log_params, PARAM_SCALE, np.inf)

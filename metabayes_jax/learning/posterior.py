@@ -14,7 +14,7 @@ _SAMPLED_ROWS = 50_000  # likewise
 _SAMPLE, _SAMPLE_NUMBERS = 1024, 2**20
 _MOST_DRAWS = 128
 _EFFECTIVE_SIZE = (256, 1024)  # the least and most that importance sampling aims at
-_EVALUATED_ROWS = 2**20  # an effective draw for each so many, between those limits
+_WORK = 2**20  # between those: the effective size times the rows and the latents
 _SOLVER_COST = 64
 
 
@@ -70,12 +70,12 @@ def _thetas(
         rows *= likelihood.scaling.task_size**2
     small = likelihood.tasks <= _ASYMPTOTIC and rows <= _SAMPLED_ROWS
     if few and small and size <= resampling.MAX_DIMENSION:
-        cost = rows * (_SOLVER_COST if program.analysis.has_solver else 1)
+        cost = rows * program.size * (_SOLVER_COST if program.analysis.has_solver else 1)
         weighted = resampling.importance_sample(
             lambda points: likelihood.log_posteriors(mode + points @ root.T),
             size,
             least=few / 2,
-            wanted=np.clip(_EVALUATED_ROWS / cost, *_EFFECTIVE_SIZE),
+            wanted=np.clip(_WORK / cost, *_EFFECTIVE_SIZE),
         )
         found = resampling.resample_few(*weighted, few), resampling.resample_many(*weighted, many)
     else:

@@ -201,6 +201,10 @@ class Method(ABC):
         """The state that `infer` gets for a task with these attributes."""
         return state
 
+    def takes_additions(self, program: Program) -> bool:
+        """Whether to fit again with the terms that the residuals call for."""
+        return False
+
     def runs_quickly(self, program: Program) -> bool:
         """Whether a few rows take so little work that optimising its code would not pay."""
         return False

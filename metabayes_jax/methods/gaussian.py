@@ -56,6 +56,9 @@ class GaussianMethod(Method):
                 f"The model has {program.size:,} latents; {name} takes {most}. Use Variational."
             )
 
+    def takes_additions(self, program: Program) -> bool:
+        return self.calibrate and self.hierarchical and not program.has_network
+
     def task_prior(self, state: GaussianPrior, attributes: Array | None) -> GaussianPrior:
         return state.given(attributes)
 

@@ -143,7 +143,11 @@ class Arguments(Schema):
     def program(self) -> Program:
         clocks = self.time and tuple(k for k, v in self.columns.items() if v == self.time.name)
         traits = Traits(
-            clocks=clocks, shared=self.shared, non_centred=self.keeps_nested, fixed=self.fixed
+            clocks=clocks,
+            shared=self.shared,
+            non_centred=self.keeps_nested,
+            fixed=self.fixed,
+            additions=self.additions,
         )
         return Program(self.model, self.shapes, self.whole, traits)
 

@@ -29,6 +29,7 @@ from ..distributions import COMMON, censored_log_density, corrected, draw, each,
 from ..errors import ModelError
 from ..runtime.compilation import jit
 from . import series
+from .additions import Addition, hidden_latents, with_additions
 from .analysis import analyse
 from .identity import Sampler
 from .nested import non_centred
@@ -62,6 +63,7 @@ class Traits(NamedTuple):
         shared: The `sample` sites that all tasks share. They count as params.
         non_centred: Whether a latent whose prior depends on other sites keeps that prior.
         fixed: Further latents that then keep their written priors.
+        additions: The terms that the fit has added to it.
         scores: The number that each class of the target stands for, if they have an order.
     """
 
@@ -74,6 +76,7 @@ class Traits(NamedTuple):
     non_centred: bool = False
     scores: tuple[float, ...] | None = None
     fixed: tuple[str, ...] = ()
+    additions: tuple[Addition, ...] = ()
 
 
 class Program:
@@ -99,7 +102,8 @@ class Program:
         whole: Iterable[str] = (),
         traits: Traits | None = None,
     ) -> None:
-        self.model, self.traits = model, traits or Traits()
+        self.traits = traits or Traits()
+        self.model = model = with_additions(model, self.traits.additions)
         self.arguments = {k: Argument(tuple(shape), k in whole) for k, shape in shapes.items()}
         found = survey(model, self.example, self.traits.shared)
         self.latents, params, self.targets, self.conditioned = found
@@ -113,6 +117,7 @@ class Program:
             if (sites["prior", name] | sites["bounds", name]) & random - {name}
         }
         keeps = self.nested | {*self.traits.fixed} if self.traits.non_centred else set()
+        keeps |= {*hidden_latents(self.traits.additions)}
         self.kept = [name for name in self.continuous if name in keeps]
         self.latents = dict(sorted(self.latents.items(), key=lambda item: item[0] in self.kept))
         used = [found for (part, _), found in sites.items() if part in ("likelihood", "bounds")]

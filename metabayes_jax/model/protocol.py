@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from numpyro import handlers
 from ..data.table import Table, by_row
 from ..data.tasks import Ragged, Rows
 from ..errors import DataError, ModelError, count, listing, warn
+from .additions import Addition, hidden_latents
 from .program import Program, Values
 from .rules import reference_values, require_independent_rows, require_no_later_rows
 from .terms import Roles
@@ -101,6 +103,7 @@ class Schema(ABC):
     """A model bound to its training table. Every field but `model` is saved with a prior."""
 
     model: Any  # as the user gave it
+    additions: tuple[Addition, ...] = dataclasses.field(default=(), kw_only=True)
 
     @property
     @abstractmethod
@@ -196,7 +199,7 @@ class Schema(ABC):
 
     def report(self, values: dict[str, Any]) -> dict[str, Any]:
         """Sites' values under the user's names and units."""
-        return values
+        return {k: v for k, v in values.items() if k not in hidden_latents(self.additions)}
 
     def shared_names(self, params: Iterable[str]) -> list[str]:
         """The names that `report` gives to these params."""
@@ -207,13 +210,13 @@ class Schema(ABC):
         names = dict.fromkeys(name for names in self.sources.values() for name in names)
         return [name for name in names if name not in targets]
 
-    def encoded_column(self, columns: dict[str, Any], name: Hashable) -> np.ndarray | None:
-        """One of `numeric_features` from the model's arguments, if it has one number a row."""
+    def place(self, program: Program, name: Hashable) -> tuple[str, int] | None:
+        """The argument and column that hold one of `numeric_features`, if it is one number."""
         argument, names = next((k, names) for k, names in self.sources.items() if name in names)
-        if argument not in columns:
+        if argument not in program.arguments:
             return None
-        column = columns[argument].reshape(len(columns[argument]), -1)
-        return column[:, names.index(name)] if column.shape[1] == len(names) else None
+        is_scalar = math.prod(program.arguments[argument].shape) == len(names)
+        return (argument, names.index(name)) if is_scalar else None
 
     def problems(self, program: Program, rows: Rows) -> Iterator[str]:
         """What the training rows leave undetermined."""

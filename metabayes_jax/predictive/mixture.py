@@ -93,8 +93,13 @@ class Mixture(NamedTuple):
         if invertible:
             return invert(self.evaluate, by_level, mean, sd, one.support, found)
         method = "nearest" if discrete else "linear"
-        sampled = jnp.quantile(self.sample(key, DRAWS) * 1.0, levels, axis=0, method=method)
-        return jnp.where(jnp.isnan(found), sampled, found)
+
+        def sampled(carry: tuple[bool, Array]) -> tuple[bool, Array]:
+            drawn = jnp.quantile(self.sample(key, DRAWS) * 1.0, levels, axis=0, method=method)
+            return True, jnp.where(jnp.isnan(found), drawn, found).astype(found.dtype)
+
+        # A loop of at most one step, since `vmap` would run both branches of a `cond`.
+        return jax.lax.while_loop(lambda at: ~at[0], sampled, (~jnp.isnan(found).any(), found))[1]
 
     def _count_up(self, levels: Array, mean: Array, most: int) -> Array:
         """Quantiles by summing probabilities, which is faster than a CDF for all but large counts.

@@ -16,6 +16,7 @@ from ..data.encoding import Encoding
 from ..data.interactions import Interaction
 from ..distributions.box_cox import BoxCox
 from ..methods.prototypes import PrototypePrior
+from ..model.additions import Drift, Overdispersion
 from ..priors.gaussian import Effects, GaussianPrior, Gaussians, PosteriorSample, WrittenPrior
 from ..priors.grid import GridPosterior, GridPrior, Shape
 from ..priors.grid_points import PlacedAxes
@@ -29,6 +30,7 @@ _RECORDS: dict[str, Any] = {
         *(Gaussians, GaussianPrior, WrittenPrior, GridPrior, PlacedAxes, PrototypePrior),
         *(GridPosterior, Shape),
         *(Effects, PosteriorSample, Initialisation, EncoderState, Encoding, Interaction),
+        *(Drift, Overdispersion),
         *(ProcessPrior, Basis, SharedWeights, Levels, BoxCox, TaskMeans, Uncertainty),
     )
 }

@@ -31,6 +31,7 @@ from ..data.tasks import CENSORED, WEIGHTS, Ragged, Rows
 from ..distributions import censored_log_density, corrected
 from ..errors import DataError, ModelError, listing, warn
 from ..kernels.axes import namespace
+from ..model.additions import DRIFT_PARAMS
 from ..model.program import Program, Traits, Values
 from ..model.protocol import Raw, Schema
 from ..model.terms import Terms
@@ -154,6 +155,7 @@ class Design(Schema):
             standardised=True,
             terms=self.terms,
             scores=scores,
+            additions=self.additions,
         )
         return _program(predictor, shapes, traits, bool(jax.enable_x64.value))
 
@@ -250,10 +252,10 @@ class Design(Schema):
     def numeric_features(self, targets: Collection[Hashable]) -> list[Any]:
         return [e.name for e in self._inputs if e.levels is None]
 
-    def encoded_column(self, columns: dict[str, Any], name: Hashable) -> np.ndarray | None:
+    def place(self, program: Program, name: Hashable) -> tuple[str, int] | None:
         argument = "features" if name in self.model.features else "shared"
         names = [e.name for e in getattr(self, argument) for _ in e.terms]
-        return columns[argument][:, names.index(name)] if name in names else None
+        return (argument, names.index(name)) if name in names else None
 
     def problems(self, program: Program, rows: Rows) -> Iterator[str]:
         # A network is not linear in its inputs, so they may depend on each other.
@@ -339,7 +341,7 @@ class Design(Schema):
         return rows.columns.get("trials", np.inf)
 
     def report(self, values: dict[str, Any]) -> dict[str, Any]:
-        scale, values, named = self.target.scale, dict(values), {}
+        scale, values, named = self.target.scale, super().report(values), {}
         intercept = self.target.centres[0] + scale * values.pop("intercept", 0.0)
         if self.family.link != "identity":
             intercept -= self.offset_centre
@@ -353,6 +355,8 @@ class Design(Schema):
                     intercept = intercept - named[term] * centre
         if "noise" in values:
             named["noise"] = scale * values.pop("noise")
+        if self.additions:
+            named |= {name: scale * values.pop(name) for name in DRIFT_PARAMS if name in values}
         if GAPS in values:
             cutpoints = values.pop(GAPS).cumsum(axis=-1)
             named |= {name: cutpoints[..., i] for i, name in enumerate(self._cutpoints)}
