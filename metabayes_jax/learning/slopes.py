@@ -47,9 +47,12 @@ def slope_coordinates(
     regular = real.copy()
     regular[real] = (np.array(falls) > 0.5) & (np.array(falls) < 2)
     latents, params = np.flatnonzero(free), size + np.flatnonzero(real)
-    own = information[np.ix_(latents, latents)] + np.diag(plausible[free] ** -2)
+    # A floor and not a ridge, which would count as information on a slope that is far from zero.
+    units = np.outer(plausible[free], plausible[free])
+    sizes, axes = np.linalg.eigh(np.nan_to_num(information[np.ix_(latents, latents)] * units))
+    inverse = units * (axes / np.abs(sizes).clip(1) @ axes.T)
     origin_slope, unit = np.zeros((size, len(real))), np.eye(len(real))
-    origin_slope[np.ix_(free, real)] = -definite_inverse(own) @ information[np.ix_(latents, params)]
+    origin_slope[np.ix_(free, real)] = -inverse @ information[np.ix_(latents, params)]
     left = information[size:, size:] + information[size:, :size] @ origin_slope
     block = np.ix_(regular, regular)
     unit[block] = triangular_unit(rows * definite_inverse(left[block]))
