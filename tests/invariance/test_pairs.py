@@ -23,10 +23,7 @@ def simulated(family, options):
     n, t = len(task), np.tile(np.arange(ROWS), TASKS)
     rows = pd.DataFrame({"task": task, "t": t * 1.0, "x": random.normal(size=n)})
     rows["rater"], rows["size"] = random.integers(6, size=n), random.normal(size=TASKS)[task]
-    rows["weight"], rows["error"] = (
-        1 + (random.random(n) < 0.3),
-        NOISE * random.uniform(0.5, 1.5, n),
-    )
+    rows["error"] = NOISE * random.uniform(0.5, 1.5, n)
     lags = np.abs(np.arange(ROWS) - np.arange(ROWS)[:, None])
     effects = {
         "time": random.multivariate_normal(0 * lags[0], 0.2**2 * 0.8**lags, TASKS).ravel(),
@@ -36,13 +33,19 @@ def simulated(family, options):
     }
     truth = random.normal(0, 0.5, TASKS)[task] + random.normal(0.3, 0.1, TASKS)[task] * rows.x
     truth += sum(effects.get(name, 0) for name in options)
-    noisy = truth + rows.error * random.normal(size=n)
-    y, ideal = (observed(family, truth.to_numpy(), random) for _ in range(2))
-    y = noisy if "se" in options and family == "normal" else y
+    # Frequency weights arise where rows are measured twice and coarsely, and so sometimes agree.
+    rows = rows.assign(truth=truth).loc[rows.index.repeat(1 + ("weights" in options))]
+    y, ideal = (observed(family, rows.truth.to_numpy(), random) for _ in range(2))
+    y = (rows.truth + rows.error * random.normal(size=len(y))).to_numpy() if "se" in options else y
+    y = np.round(4 * y) / 4 if "weights" in options else y
     limit = np.round(np.median(y), 0 if family == "poisson" else 2)
-    censored = (y >= limit) & (t % 3 == 0) & ("censored" in options)
+    censored = (y >= limit) & (rows.t % 3 == 0) & ("censored" in options)
     rows["side"] = np.where(censored, "right", "none")
-    return rows.assign(y=np.where(censored, limit, y), true=y, ideal=ideal)
+    return rows.assign(y=np.where(censored, limit, y), true=y, ideal=ideal).reset_index(drop=True)
+
+
+def counted(rows):
+    return rows.drop(columns=["true", "ideal"]).value_counts(sort=False).reset_index(name="weight")
 
 
 def arguments(kind, family, options):
@@ -71,6 +74,7 @@ def test_a_pair_of_options_predicts_held_out_tasks(kind, family, first, second):
     model, roles = arguments(kind, family, (first, second))
     history, new = rows[rows.task < TASKS // 2], rows[rows.task >= TASKS // 2]
     given, later = new[new.t < GIVEN], new[new.t >= GIVEN]
+    history, given = counted(history), counted(given)
     found = predictions(model, history, given, later.drop(columns=["y", "side"]), **roles)
     # Two draws of a row differ by the noise of both, and a good forecast errs by little over one.
     noise = np.mean(np.abs(later.true - later.ideal)) / np.sqrt(2)
@@ -91,4 +95,4 @@ def test_a_pair_of_options_predicts_held_out_tasks(kind, family, first, second):
 )
 def test_options_that_do_not_go_together_are_refused(model, words):
     with pytest.raises(mb.ModelError, match=words):
-        mb.fit(model(), simulated("normal", ()))
+        mb.fit(model(), counted(simulated("normal", ())))

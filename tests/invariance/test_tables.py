@@ -86,12 +86,8 @@ def test_the_order_of_rows_and_the_names_of_tasks(method, family):
 def test_weights_against_repeated_rows(method, family):
     model, (history, given, later) = model_of(method, family), parts(table(family))
     repeated = [part.loc[part.index.repeat(part.weight)] for part in (history, given)]
-    if METHODS[method] is None:  # equal rows at one time would show that there is no white noise
-        model, method = replace(model, groups=["t"]), "no time"
-    found, expected = (
-        predictions(*arguments, later, method=METHODS.get(method))
-        for arguments in ((replace(model, weights="weight"), history, given), (model, *repeated))
-    )
+    found = answer(method, replace(model, weights="weight"), history, given, later)
+    expected = answer(method, model, *repeated, later)
     assert_same(found, expected, TOLERANCE)
 
 
