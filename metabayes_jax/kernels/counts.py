@@ -6,14 +6,16 @@ probability. These use the saddle-point form (Loader 2000), in which nothing can
 """
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 from jax.scipy.special import ndtr, xlogy
 
-from .gamma import log_gamma
+from .gamma import digamma_difference, log_gamma
 
 _LARGE = 32  # from here on, the normal approximations hold to about 1e-6
 _SHIFT = 10  # and from here Stirling's series holds to 1e-13
@@ -36,12 +38,28 @@ def negative_binomial_log_pmf(k: Array, size: Array, p: Array, q: Array) -> Arra
     return binomial_log_pmf(size, k, p, q) - jnp.log1p(k / size)
 
 
+@jax.custom_jvp
 def dirichlet_multinomial_log_pmf(k: Array, concentration: Array) -> Array:
     """Over the last axis: independent negative binomial counts, given their sum."""
     k, size = (jnp.append(x, x.sum(axis=-1, keepdims=True), axis=-1) for x in (k, concentration))
     p, q = (x[..., -1:] / (k + size)[..., -1:] for x in (size, k))
     terms = negative_binomial_log_pmf(k, size, p, q)
     return terms[..., :-1].sum(axis=-1) - terms[..., -1]
+
+
+@partial(dirichlet_multinomial_log_pmf.defjvp, symbolic_zeros=True)
+def _dirichlet_multinomial_slope(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    """Derivatives of the form above take ten times as long to compile and to run."""
+    k, size = (jnp.append(x, x.sum(axis=-1, keepdims=True), axis=-1) for x in primals)
+    value = dirichlet_multinomial_log_pmf(*primals)
+    slope = jnp.zeros_like(value)
+    for start, step, tangent in zip((k + 1, size), (size - 1, k), tangents):
+        if not isinstance(tangent, SymbolicZero):
+            terms = digamma_difference(start, step)
+            slope += ((terms[..., :-1] - terms[..., -1:]) * tangent).sum(axis=-1)
+    return value, slope
 
 
 @jax.jit  # so that it is traced and differentiated once

@@ -34,3 +34,15 @@ def log_gamma(x: Array, order: int = 0) -> Array:
 @log_gamma.defjvp
 def _next_order(order: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     return log_gamma(*primals, order), log_gamma(*primals, order + 1) * tangents[0]
+
+
+@jax.jit
+def digamma_difference(x: Array, step: Array) -> Array:
+    """`digamma(x + step) - digamma(x)`, without cancellation where `x` is large."""
+    ends = jnp.stack([x, x + step])
+    inverse = 1 / (ends + _SHIFT)
+    series = jnp.zeros_like(ends)
+    for k, number in reversed(_BERNOULLI.items()):
+        series = (series + number / k) * inverse**2
+    rest = series + inverse / 2 + (1 / (ends[..., None] + jnp.arange(_SHIFT))).sum(axis=-1)
+    return jnp.log1p(step * inverse[0]) + rest[0] - rest[1]

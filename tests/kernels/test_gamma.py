@@ -5,7 +5,7 @@ import pytest
 from scipy import special, stats
 
 from metabayes_jax.distributions import corrected
-from metabayes_jax.kernels.gamma import log_gamma
+from metabayes_jax.kernels.gamma import digamma_difference, log_gamma
 
 X = np.geomspace(1e-6, 1e9, 200)
 
@@ -29,3 +29,10 @@ def test_the_beta_density_matches_scipy_up_to_its_ends():
         found, slopes = jax.jit(jax.vmap(jax.value_and_grad(log_prob, (0, 1, 2))))(a, b, x)
     np.testing.assert_allclose(found, stats.beta(a, b).logpdf(x), atol=1e-10)
     assert np.isfinite(slopes).all()
+
+
+def test_a_difference_of_digammas_is_a_harmonic_sum():
+    x, steps = np.geomspace(1e-3, 1e15, 19), np.arange(40.0)
+    with jax.enable_x64(True):
+        found = digamma_difference(x, np.full(19, 40.0))
+    np.testing.assert_allclose(found, (1 / (x[:, None] + steps)).sum(axis=1), rtol=1e-11)
