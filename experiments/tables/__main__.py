@@ -71,6 +71,13 @@ def measure(
     return pd.DataFrame(records())
 
 
+class _AsWritten(mb.Conjugate):
+    """Calibrated, but with no drift whatever the residuals show."""
+
+    def takes_additions(self, program: Any) -> bool:
+        return False
+
+
 def _contender(table: Table, method: str) -> tuple[Any, Any]:
     if method == "MAML":
         return table.model, mb.baselines.MAML(shots=3)
@@ -79,7 +86,7 @@ def _contender(table: Table, method: str) -> tuple[Any, Any]:
     if method == NOISE_ONLY:
         return table.model, mb.Conjugate(calibrate=False)
     if method == CALIBRATION_ONLY:
-        return replace(table.model, noise="shared"), mb.Conjugate()
+        return replace(table.model, noise="shared"), _AsWritten()
     return table.model, None if method == OURS else method
 
 
@@ -161,7 +168,7 @@ def gold(out: Path, tables: dict[str, Table], seeds: int, draws: int = 1000) -> 
             train, test = split_tasks(table.load(), table.task, size, seed)
             test = test[test[table.task].isin(test[table.task].unique()[:12])]
             given, query = split_rows(test, table.task, *HEADLINE, seed)
-            prior = mb.fit(table.model, train, task=table.task)
+            prior = mb.fit(table.model, train, task=table.task, check=False)  # NUTS has no drift
             found = nuts.compare(prior, train, given, query.groupby(table.task).head(13), draws)
             records.append({"training": label, "table": name} | found)
     summary = pd.DataFrame(records).groupby(KEYS).mean()

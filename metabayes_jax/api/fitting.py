@@ -172,7 +172,8 @@ def _with_method(
     if method is None:
         method, reason = choose_method(program, steps, bool(roles.attributes))
         reasons.append(f"{type(method).__name__} was chosen, as {reason}.")
-    method = suited(method, program)
+    method, notes = suited(method, program)
+    reasons += notes
     if not (method.hierarchical or program.traits.terms):
         keeps = (program.shared_sites or roles.fixed) and method.learns_prior
         if steps != 0 and (roles.attributes or keeps):

@@ -19,6 +19,7 @@ from ..methods.conjugate import Conjugate
 from ..methods.grid import Grid
 from ..methods.laplace import Laplace
 from ..methods.pooled import Pooled
+from ..methods.process import GaussianProcess
 from ..model.function import as_model
 from ..model.protocol import Required
 from ..model.structure import linear_structure
@@ -120,7 +121,7 @@ class Fitter:
         """`whole` keeps the attributes and groups."""
         if (key := (id(model), whole)) not in self._done:
             classical = partial(as_model(model).classical, self.roles)
-            method = self._plug_in(*classical(mixed=False))
+            method = self._plug_in(*classical(mixed=whole))
             self._done[key] = self._fit(*classical(mixed=whole), method, self.steps)
         return self._done[key]
 
@@ -136,6 +137,8 @@ class Fitter:
 
     def _plug_in(self, model: Any, roles: Roles) -> Method:
         """The method of maximum likelihood that a mixed-model library would use."""
+        if as_model(model).has_terms(roles):
+            return GaussianProcess(calibrate=False)
         table = self.table if callable(self.data) else Table.of(self.data, self.options["task"])
         with precision("float64"):
             schema = as_model(model).bind_roles(table, self._columns(model), roles)

@@ -40,22 +40,21 @@ def choose_method(program: Program, steps: int | None, attributes: bool) -> tupl
     return Laplace(), f"the likelihood has no step in a latent, but {linear}"
 
 
-def suited(method: Method, program: Program) -> Method:
-    """The user's method, or the one that does its work for a model with `Terms`."""
+def suited(method: Method, program: Program) -> tuple[Method, list[str]]:
+    """The user's method, or for a model with `Terms` the one that gives its answer; and a note."""
     if not program.traits.terms:
-        return method
+        return method, []
     from .process import GaussianProcess
 
     if isinstance(method, GaussianProcess):
-        return method
-    plain = isinstance(method, conjugate.Conjugate | Laplace) and method.components == 1
-    if plain and getattr(method, "quadrature", None) in (None, 1):
-        return GaussianProcess(
-            steps=method.steps,
-            precision=method.precision,
-            calibrate=method.calibrate,  # type: ignore[attr-defined]
-        )
+        return method, []
+    if isinstance(method, conjugate.Conjugate | Laplace) and program.terms.noise == "normal":
+        options = {k: getattr(method, k) for k in ("steps", "precision", "calibrate")}
+        if method == type(method)(**options):
+            name = type(method).__name__
+            note = f"GaussianProcess was used for {name}, as both are exact for normal errors."
+            return GaussianProcess(**options), [note]
     raise ModelError(
         f"{method!r} cannot fit Curves, nor a Regression with time, attributes or groups. "
-        "Leave method= out, or use mb.GaussianProcess()."
+        "Leave method= out, or use mb.GaussianProcess(), which takes calibrate= too."
     )

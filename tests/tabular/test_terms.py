@@ -55,3 +55,18 @@ def test_a_column_with_a_colon_in_its_name_is_that_column(table):
 def test_mistakes(table, shared, reference, words):
     with pytest.raises(ValueError, match=words):
         fitted(table, shared, reference=reference)
+
+
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        ("poisson", mb.Laplace(calibrate=False)),
+        ("student_t", mb.Conjugate()),
+        ("normal", mb.Conjugate(shots=2)),
+        ("normal", mb.Laplace(quadrature=5)),
+    ],
+)
+def test_a_method_that_would_not_be_used_is_refused(lines, family, method):
+    rows = lines().assign(y=lambda d: d.y.abs().round())
+    with pytest.raises(mb.ModelError, match="GaussianProcess"):
+        mb.fit(mb.Regression("y", family=family), rows, time="x", method=method)
