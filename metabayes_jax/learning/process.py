@@ -120,11 +120,14 @@ def _maximise(
     """The carry is `theta` and `phi`. The first `held` coordinates stay as they are."""
     form, scales = objective.form, objective.setting.hyperprior.scales
     unit = np.ones(len(theta))
-    unit[: len(scales)] = (scales**-2 + objective.rows / 200) ** -0.5
+    rows = total(
+        np.array(sum(float(jax.device_get(part.rows).weights.sum()) for part in objective.parts))
+    )
+    unit[: len(scales)] = (scales**-2 + rows / 200) ** -0.5
     limit = np.where(np.arange(len(theta)) < len(scales), FURTHEST / unit, 1e3)[held:]
     gaussian = form.terms.noise == "normal"
     tolerance = max(
-        max(0.01, _GAIN * objective.rows * len(scales)) if form.penalised else 1e-8,
+        max(0.01, _GAIN * rows * len(scales)) if form.penalised else 1e-8,
         10 * epsilon() * objective.rows,
     )
     tolerance = max(tolerance, 1e-3 * len(objective.setting.level_rows) / 10)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from ..data.tasks import Ragged
+from ..data.tasks import WEIGHTS, Ragged
 from ..distributions.box_cox import BoxCox
 from ..model.terms import DENSE_LEVELS, Terms
 from ..priors.process import BUMPS, HEADROOM, Basis, Hyperparameters, ceilings, inputs
@@ -133,7 +133,7 @@ def choose_basis(terms: Terms, tasks: Ragged, penalised: bool) -> Basis:
         own,
         span,
         rounding,
-        box_cox := _box_cox(terms, columns["y"]) if terms.transform else None,
+        box_cox := _box_cox(terms, columns["y"], columns.get(WEIGHTS)) if terms.transform else None,
         _ceiling(terms, columns, box_cox) if penalised else None,
     )
 
@@ -178,14 +178,17 @@ def _rounding(tasks: Ragged) -> float:
     steps = np.abs(np.diff(y))
     # The copies of a row count once, as a weighted row does.
     steps = steps[(np.diff(tasks.owner) == 0) & ((steps > 0) | (np.diff(time) > 0))]
-    return max(_ROUNDING * mean_and_sd(steps)[0] / (mean_and_sd(y)[1] or 1.0), _LEAST_ROUNDING)
+    sd = mean_and_sd(y, tasks.rows.columns.get(WEIGHTS))[1]
+    return max(_ROUNDING * mean_and_sd(steps)[0] / (sd or 1.0), _LEAST_ROUNDING)
 
 
 def _spread_inputs(terms: Terms, columns: dict[str, np.ndarray]) -> np.ndarray:
     """The inputs of a systematic sample of each process's rows."""
     names = [name for name in ("features", "shared", "attributes", "labels") if name in columns]
     order = np.lexsort(np.hstack([columns[name] for name in names]).round(6).T[::-1])
-    chosen = order[np.linspace(0, len(order) - 1, _CLUSTERED).astype(int)]
+    weights = columns.get(WEIGHTS, np.ones(len(order)))[order]
+    marks = np.linspace(0, weights.sum() - min(weights.min(), 1), _CLUSTERED)
+    chosen = order[np.searchsorted(weights.cumsum()[:-1], marks, "right")]
     found = np.asarray(_inputs(terms, {name: column[chosen] for name, column in columns.items()}))
     return np.vstack(gather(found.astype(float).round(6)))
 
@@ -206,10 +209,10 @@ def _cluster(points: np.ndarray, n: int) -> np.ndarray:
     return centres
 
 
-def _box_cox(terms: Terms, y: np.ndarray) -> BoxCox:
-    mean_log, sd_log = mean_and_sd(np.log(y))
+def _box_cox(terms: Terms, y: np.ndarray, weights: np.ndarray | None) -> BoxCox:
+    mean_log, sd_log = mean_and_sd(np.log(y), weights)
     centre = np.exp(mean_log)
-    relative = mean_and_sd(y)[1] / centre
+    relative = mean_and_sd(y, weights)[1] / centre
     unit = max(min(sd_log, relative), 100 * epsilon()) if relative else 1e-6
     ends = gather(np.array([y.min(), y.max()]))
     below, above = (1e-30, 100.0) if terms.transform == "log" else (0.25, HEADROOM)

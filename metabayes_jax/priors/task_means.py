@@ -33,10 +33,13 @@ class TaskMeans(NamedTuple):
     def of(cls, terms: Terms, tasks: Ragged) -> "TaskMeans":
         """By least squares, and the method of moments."""
         x, time = _split(terms.means, tasks.rows.columns)
-        products, squares = total((time @ x, np.array(time @ time)))
+        weights = tasks.rows.weights * 1.0
+        products, squares = total((weights * time @ x, np.array(weights @ time**2)))
         deviations = x - time[:, None] * (trend := products / max(squares, 1e-12))
-        own, n = (deviations**2).sum(axis=0), tasks.sizes
-        across = (np.add.reduceat(deviations, tasks.starts) ** 2).sum(axis=0) - own
+        own, n = weights @ deviations**2, np.add.reduceat(weights, tasks.starts)
+        across = (np.add.reduceat(weights[:, None] * deviations, tasks.starts) ** 2).sum(
+            axis=0
+        ) - own
         own, across, (rows, pairs, n_tasks) = total(
             (own, across, np.array([n.sum(), n @ (n - 1), len(n)]))
         )
@@ -45,12 +48,15 @@ class TaskMeans(NamedTuple):
 
     def in_training(self, tasks: Ragged) -> Rows:
         deviations, owner = self._deviations(tasks.rows), tasks.owner
-        sums = np.add.reduceat(deviations, tasks.starts)
-        return self._added(tasks.rows, sums[owner], tasks.sizes[owner])
+        weights = tasks.rows.weights * 1.0
+        sums, n = (
+            np.add.reduceat(x, tasks.starts) for x in (weights[:, None] * deviations, weights)
+        )
+        return self._added(tasks.rows, sums[owner], n[owner])
 
     def sums(self, rows: Rows) -> Any:
         """The number of rows seen, and the sums of their deviations from the line."""
-        return jnp.append(rows.real.sum(), rows.real @ self._deviations(rows))
+        return jnp.append(rows.weights.sum(), rows.weights @ self._deviations(rows))
 
     def in_task(self, rows: Rows, earlier: Any = 0) -> Rows:
         """From the rows seen, and the `sums` of earlier ones. With none, each row has only its own
