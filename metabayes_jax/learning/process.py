@@ -74,7 +74,7 @@ def fit_process(
         objective.refresh(theta, _SWEEPS)
     unbounded, n = _unbounded(objective, theta), training.n_tasks
     small = n <= _DRAWN_TASKS and objective.rows <= _DRAWN_ROWS and len(theta) <= _DRAWN_SIZE
-    spread = agreed(uncertainty(objective, theta, calibrated=calibrate, thorough=small))
+    spread, drawn_from = agreed(uncertainty(objective, theta, calibrated=calibrate, thorough=small))
     if objective.rows < span(int(tasks.sizes.sum()))[1]:
         setting = Setting(*setting[:2], *_level_rows(terms, tasks))
         objective = Objective.of(program, form, setting, tasks, objective.phi, GENEROUS_PADDING)
@@ -100,7 +100,7 @@ def fit_process(
     if any(not terms.labels[i].period for i in terms.sparse):
         weights, mean_root, levels = with_joint_errors(objective, theta, tasks)
     h, weights = (
-        draws(objective, theta, spread) if calibrate and small else take((h, weights), None)
+        draws(objective, theta, drawn_from) if calibrate and small else take((h, weights), None)
     )
     tail = np.array(min(0.01, 1 / (n + 1))) if calibrate else None
     prior = ProcessPrior(objective.phi, basis, h, weights, levels, tail, means, mean_root, spread)

@@ -56,7 +56,7 @@ class Hyperprior(NamedTuple):
 def hyperprior(terms: Terms, basis: Basis, tasks: Ragged, calibrate: bool) -> Hyperprior:
     """For standardised columns. `tasks` are in time order."""
     k, zeros, seasons = terms.features, np.zeros, len(terms.harmonics)
-    table: dict[str, tuple[Any, float]] = {
+    table: dict[str, tuple[Any, Any]] = {
         "coefficient_sd": (np.array([-0.7] + [-2.0] * k), 1.5),
         "correlation": (zeros(k * (k + 1) // 2), 0.7),
         "effect_sd": (np.tile([-2.0] + [-3.0] * (terms.moved - 1), (terms.attributes, 1)), 1.2),
@@ -78,13 +78,15 @@ def hyperprior(terms: Terms, basis: Basis, tasks: Ragged, calibrate: bool) -> Hy
         only_serial = terms.noise and not (terms.nugget or terms.known_noise)
         table["drift_sd"] = (0.0 if only_serial else -2.0, 1.5)
         table["drift_range"] = (np.log(1.4 * (gap * span) ** 0.5), 1.5)
-    if terms.curves and terms.time:
+    # Forecasts from a line are too sure if tasks bend smoothly. A pure AR(1) stays as it is.
+    if terms.time and (terms.curves or (calibrate and not only_serial)):
         table |= {"smooth_sd": (-2.0, 1.5), "smooth_range": (np.log(span / 2), 1.2)}
+    if terms.curves and terms.time:
         table |= {"curve_sd": (-1.5, 1.5), "curve_range": (0.3, 1.2), "shock_sd": (-4.0, 1.5)}
         table["drift_bumps"] = (zeros(BUMPS), 0.2)
     if terms.curves and terms.scale_by_task:
         table["scale_power"] = (0.7, 0.4)
-        table["scale_loadings"] = (zeros(terms.moved), 0.6)
+        table["scale_loadings"] = (zeros(terms.moved), np.array([0.6, 0.15])[: terms.moved])
         table["noise_slopes"] = (zeros(k + terms.shared), 0.3)
         table["noise_bumps"] = (zeros(BUMPS), 0.4)
     if not k:

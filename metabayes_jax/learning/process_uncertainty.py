@@ -11,7 +11,7 @@ from functools import partial
 
 import jax
 import numpy as np
-from scipy.special import ndtr, ndtri
+from scipy.special import ndtr
 
 from ..priors.process import SCORES, Hyperparameters, SharedWeights, Uncertainty
 from ..runtime.devices import agreed
@@ -21,15 +21,8 @@ from .process_hyperprior import FURTHEST
 from .process_objective import Objective
 
 _DRAWS = 8
-_SDS = (
-    "noise",
-    "drift_sd",
-    "smooth_sd",
-    "scale_sd",
-    "coefficient_sd",
-    "label_sd",
-    "label_slope_sd",
-)
+_BETWEEN = ("coefficient_sd", "label_sd", "label_slope_sd")
+_SDS = ("noise", "drift_sd", "smooth_sd", "scale_sd", *_BETWEEN)
 _MOST_FOLLOWED = 16
 _NEARLY_NORMAL = 0.1  # the posterior SD of a log SD, below which it is taken to be normal
 _JOINTLY = (4, 16)  # a longer array of hyperparameters is moved in one step; one of SDs likewise
@@ -41,8 +34,13 @@ Drop = Callable[[float], float]  # of the log-density, at a distance from the mo
 
 def uncertainty(
     objective: Objective, theta: np.ndarray, *, calibrated: bool, thorough: bool
-) -> Uncertainty:
-    """Unless `calibrated`, the quantiles of an SD are those of a profile-likelihood interval."""
+) -> tuple[Uncertainty, Uncertainty]:
+    """For reports, and for predictions. Unless `calibrated`, the quantiles of an SD are those of a
+    profile-likelihood interval.
+
+    The parts of a task's noise trade off along a curved ridge, which a copula cannot follow: its
+    draws would have too little noise in all. So for predictions those parts stay normal.
+    """
     prior, top = objective.setting.hyperprior, objective(theta)
     size, names = len(prior.scales), prior.names
     scales = np.append(prior.scales, np.full(len(objective.phi), PARAM_SCALE))
@@ -55,7 +53,7 @@ def uncertainty(
     values, axes = np.linalg.eigh(curvature * scales * scales[:, None])
     covariance = agreed((axes / np.maximum(values, 1.0)) @ axes.T * scales * scales[:, None])
     sd = np.sqrt(np.diag(covariance))
-    offsets = np.outer(sd * free, SCORES)
+    offsets = (normal := np.outer(sd * free, SCORES)).copy()
 
     def along(i: int, distance: float) -> float:
         moved = theta.copy()
@@ -68,17 +66,17 @@ def uncertainty(
         offsets[i] = _quantiles(distances, scores, calibrated)
     values, axes = np.linalg.eigh(covariance / sd / sd[:, None])
     mode = np.append(prior.origin + theta[:size], objective.phi)
-    return Uncertainty((axes * np.sqrt(values.clip(0))) @ axes.T, mode[:, None] + offsets)
+    root = (axes * np.sqrt(values.clip(0))) @ axes.T
+    between = np.flatnonzero(np.isin(names, _BETWEEN))
+    normal[between] = offsets[between]
+    return Uncertainty(root, mode[:, None] + offsets), Uncertainty(root, mode[:, None] + normal)
 
 
 def draws(
     objective: Objective, mode: np.ndarray, spread: Uncertainty
 ) -> tuple[Hyperparameters, SharedWeights]:
-    """An antithetic Latin hypercube sample, and the weights' posterior under each draw."""
-    random, size = np.random.default_rng(0), len(spread.root)
-    strata = ndtri((np.arange(_DRAWS // 2) + 0.5) / _DRAWS)
-    half = random.permuted(np.tile(strata / np.sqrt(np.mean(strata**2)), (size, 1)), axis=1).T
-    half *= random.choice([-1.0, 1.0], half.shape)
+    """Antithetic draws, and the weights' posterior under each."""
+    half = np.random.default_rng(0).choice([-1.0, 1.0], (_DRAWS // 2, len(spread.root)))
     each, origin = [], objective.setting.hyperprior.origin
     for theta in agreed(spread.at(np.vstack([half, -half]))[:, : len(mode)] - origin):
         theta = theta if np.isfinite(objective(theta)[0]) else mode

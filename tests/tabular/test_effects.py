@@ -137,10 +137,13 @@ def test_the_spread_between_tasks_does_not_depend_on_a_shared_columns_origin():
 @pytest.mark.slow
 @pytest.mark.parametrize("schools", [25, 120])
 def test_numbered_schools_give_the_errors_of_their_own_means(schools):
-    """In a balanced design, each interval is that of a regression on the schools' estimates."""
+    """In a balanced design, each interval is that of a regression on the schools' estimates.
+
+    Their size has two values, so that its effect is not shrunk.
+    """
     random, shape = np.random.default_rng(0), (schools, 5, 6)
     school, child, year = (x.ravel() for x in np.indices(shape))
-    size, year = random.normal(size=schools), year - 2.5
+    size, year = np.arange(schools) % 2 * 2.0, year - 2.5
     level, slope = random.normal(0.5 * size, 1), random.normal(1, 0.3, schools)
     y = level[school] + slope[school] * year + random.normal(0, 0.5, len(year))
     y += random.normal(0, 0.5, shape[:2])[school, child]

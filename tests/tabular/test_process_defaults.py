@@ -118,7 +118,8 @@ def towns():
 def test_calm_tasks_do_not_pull_the_prior_towards_their_level(towns):
     rows, prior = towns
     found = prior.predict(rows[["t"]])
-    assert (rows["y"] < found["median"]).mean() == pytest.approx(0.5, abs=0.06)
+    # To within the standard error of the median of 30 towns.
+    assert (rows["y"] < found["median"]).mean() == pytest.approx(0.5, abs=0.5 / 30**0.5)
 
 
 @SLOW
@@ -127,7 +128,8 @@ def test_a_tasks_summary_under_a_transform_is_in_the_targets_units(towns):
     found = prior.adapt(rows).summary().pivot(index="task", columns="site", values="mean")
     size = np.geomspace(20, 5000, 30)
     np.testing.assert_allclose(found["intercept"], size, rtol=0.15)
-    np.testing.assert_allclose(found["t"], 0.02 * size, rtol=0.5)
+    error = size**0.5 / np.linalg.norm(np.arange(12) - 5.5)  # of a town's own slope
+    assert (np.abs(found["t"] - 0.02 * size) < 3 * error + 0.002 * size).all()
     np.testing.assert_allclose(found["noise"], size**0.5, rtol=0.5)
 
 
