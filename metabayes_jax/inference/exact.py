@@ -47,7 +47,7 @@ def statistics(
     linear = require_linear(program)
     centre = prior.body.mean[0, 0, linear.coefficients(program.size)]
     at = partial(task_statistics, program, linear, centre, rows=rows.at(None))
-    found = at(prior.params) if prior.param_draws is None else jax.vmap(at)(prior.flat_params())
+    found = at(prior.params) if prior.has_one_phi else jax.vmap(at)(prior.flat_params())
     return found if earlier is None else jax.tree.map(jnp.add, earlier, found)
 
 
@@ -67,7 +67,7 @@ def posterior(
         factor = found.root @ jnp.linalg.cholesky(covariance.T * jitter)
         return found.log_weights[:, 0] + value, z, factor, (v**2).sum(axis=0) + u**2
 
-    each = jax.vmap(update, (0, 0, None if prior.param_draws is None else 0))
+    each = jax.vmap(update, (0, 0, None if prior.has_one_phi else 0))
     evidence, mean, root, distance = each(
         *prior.flat()[1:], statistics(program, prior, rows, earlier)
     )

@@ -193,7 +193,7 @@ def _sites(
 
 def sites_at(program: Program, prior: GaussianPrior, gaussian: Array, z: Array) -> Values:
     """Points as the model's latents, and its params too if those are uncertain."""
-    if prior.param_draws is None:
+    if prior.has_one_phi:
         values = jax.vmap(program.values, (0, None))(z, prior.params)
         return {name: values[name] for name in program.latents}
     return jax.vmap(program.values)(z, jnp.asarray(prior.flat_params())[gaussian])

@@ -29,7 +29,8 @@ def moved_params(
     """
     draws, components = prior.body.log_weights.shape
     gaussian = which // (len(posterior.mean) // len(prior.flat().mean))
-    start = jnp.asarray(prior.flat_params())[gaussian]
+    start = jnp.asarray(prior._replace(tail_shifts=None).flat_params())[gaussian]
+    in_tail = jnp.asarray(prior.flat_params())[gaussian] - start
     runs = jnp.reshape(sample.params, (draws, -1, len(prior.params)))
     # A tail belongs to no draw, so it takes any run.
     run, first, second = jax.random.randint(
@@ -39,14 +40,14 @@ def moved_params(
     centre = runs.mean(axis=1)[run]
     end = _between(runs[run, first] - centre, runs[run, second] - centre, _BANDWIDTH)
     if prior.param_draws is None:  # so many tasks that the params hardly move a posterior
-        return (centre + end - start) @ sample.mean_slopes, centre + end
+        return (centre + end - start) @ sample.mean_slopes, centre + end + in_tail
     start, slopes, along = start - centre, sample.mean_slopes, 0 * sample.along_slopes
     if sample.projection is not None:
         slopes += sample.projection @ _residuals(prior, sample, posterior)
         along = sample.along_slopes
     rest = _between(start - start @ along, end - end @ along, _freedom(prior, posterior))
     moved = end @ along + rest
-    return (moved - start) @ slopes, centre + moved
+    return (moved - start) @ slopes, centre + moved + in_tail
 
 
 def _between(first: Array, second: Array, share: Array | float) -> Array:

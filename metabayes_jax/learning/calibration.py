@@ -40,7 +40,7 @@ def calibrate(
         # The mean and the variance are each estimated from n tasks.
         inflated = prior.body.root * np.sqrt(1 + 2 / max(n - 1, 2 / 3))
         prior = prior._replace(body=prior.body._replace(root=inflated))
-    prior = tails.add_tails(program, prior, estimate.unit, n, estimate.low_rank)
+    prior = tails.add_tails(program, prior, estimate.unit, n, estimate.low_rank, closed_form)
     body, wide = (part.standard_in_last(program.kept_size) for part in (prior.body, prior.tails))
     prior = prior._replace(body=body, tails=wide)
     return tails.limit_weights(program, prior, training.tasks, closed_form)

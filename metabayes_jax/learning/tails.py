@@ -18,7 +18,8 @@ from ..distributions import corrected, moments
 from ..inference import exact
 from ..kernels.axes import concatenate, merge_axes, take
 from ..model.program import Program, Values
-from ..model.sites import constrained
+from ..model.sites import among, constrained
+from ..model.structure import noise_sites
 from ..priors.gaussian import GaussianPrior, Gaussians
 from ..priors.grid_points import GridPoints
 from ..runtime.compilation import jit
@@ -36,6 +37,7 @@ class Tail(NamedTuple):
         tasks: Its weight, as a number of tasks.
         log_variance: The most that `scale` adds to the variance of a latent on a log scale.
         log_shift: Added to the mean of such a latent.
+        noise: Multiplies the noise, whether that is a latent or a param.
     """
 
     scale: float
@@ -43,9 +45,14 @@ class Tail(NamedTuple):
     tasks: float
     log_variance: float = 0.0
     log_shift: float = 0.0
+    noise: float = 1.0
 
 
 _TAILS = (Tail(3.0, 0.1, 0.25, log_variance=1.0), Tail(30.0, 0.1, 1e-4, log_variance=2.0))
+# For a task on another scale. Their weights fall faster than their variances rise.
+_NOISY = tuple(
+    Tail(3 * m, 0.1, 0.05 / m**3, np.log(m) / 3, noise=m) for m in 3.0 ** np.arange(1, 7)
+)
 # For a prior of low rank. The first joins the body, since such tasks are no cause for a warning.
 _LOW_RANK = (Tail(1.0, 0.25, 3.0, log_shift=0.4), Tail(2.0, 4.0, 0.5, log_shift=1.0))
 _LOW_RANK_TASKS = 200  # beyond this their weights stop falling
@@ -57,14 +64,28 @@ _WORST_ROW = 4.0  # times that, in any one row
 
 
 def add_tails(
-    program: Program, prior: GaussianPrior, unit: np.ndarray, n: float, low_rank: bool
+    program: Program,
+    prior: GaussianPrior,
+    unit: np.ndarray,
+    n: float,
+    low_rank: bool,
+    closed_form: bool,
 ) -> GaussianPrior:
     body = merge_axes(prior.with_slopes(prior.params).body)
     # A diagonal prior is large, and each further Gaussian costs a run of SVI. In the widest tail,
     # an ODE may be too stiff to solve.
     one = body.diagonal or program.analysis.has_solver
     chosen = _LOW_RANK if low_rank else _TAILS[:1] if one else _TAILS
-    scale, unit_share, tasks, log_variance, log_shift = np.array(chosen).T[..., None]
+    noisy = noise_sites(program) if chosen is _TAILS else frozenset()
+    scale, unit_share, tasks, log_variance, log_shift, noise = np.array(
+        chosen + _NOISY * bool(noisy)
+    ).T[..., None]
+    # Newton's method is slow to find a mode under a prior that is wider still.
+    scale = scale if closed_form else np.minimum(scale, _TAILS[-1].scale)
+    in_latents, in_params = (
+        np.log(noise) * among(sites, noisy) for sites in (program.latents, program.params)
+    )
+    prior = prior._replace(tail_shifts=in_params if in_params.any() else None)
     weights, log_scale = np.exp(body.log_weights), constrained(program.latents)
     gaps = body.mean - (centre := weights @ body.mean)
     if body.diagonal:
@@ -82,7 +103,7 @@ def add_tails(
     # The shares are tasks / (n + 1), or tasks / (n + their sum) if that is more than 1.
     rest = (min(n, _LOW_RANK_TASKS) if low_rank else n) + max(1 - tasks.sum(), 0)
     root = scale * root if body.diagonal else scale[..., None] * root
-    tails = Gaussians(np.log(tasks[:, 0] / rest), centre + log_shift * log_scale, root)
+    tails = Gaussians(np.log(tasks[:, 0] / rest), centre + log_shift * log_scale + in_latents, root)
     if low_rank:
         prior = GaussianPrior.of(prior.params, concatenate(body, take(tails, slice(1))))
         tails = take(tails, slice(1, None))

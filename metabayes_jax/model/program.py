@@ -33,7 +33,17 @@ from .additions import Addition, hidden_latents, with_additions
 from .analysis import analyse
 from .identity import Sampler
 from .nested import non_centred
-from .sites import SURVEYED_ROWS, Site, is_factor, is_latent, observed_sites, survey, tracing
+from .sites import (
+    SURVEYED_ROWS,
+    Site,
+    among,
+    constrained,
+    is_factor,
+    is_latent,
+    observed_sites,
+    survey,
+    tracing,
+)
 from .solvers import through_solvers
 from .terms import Terms
 from .wrappers import Constants
@@ -161,16 +171,14 @@ class Program:
     @property
     def has_written_prior(self) -> np.ndarray:
         """Which entries of `phi` have one."""
-        sizes = np.array([site.size for site in self.params.values()], int)
-        return np.repeat(np.array([name in self.shared_sites for name in self.params], bool), sizes)
+        return among(self.params, self.shared_sites)
 
     def slopes(self, confounded: Collection[str] = ()) -> np.ndarray:
         """Which entries of `phi` are real numbers that are no part of a latent's prior."""
         parents = {*confounded}.union(
             *(self.analysis.sources("prior", k, "site") for k in self.kept)
         )
-        chosen = [not (site.constrained or name in parents) for name, site in self.params.items()]
-        return np.repeat(np.array(chosen, bool), [site.size for site in self.params.values()])
+        return ~(constrained(self.params) | among(self.params, parents))
 
     @cached_property
     def gaussian_autoregression(self) -> bool:

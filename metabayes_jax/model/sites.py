@@ -85,8 +85,13 @@ class Site(NamedTuple):
 
 def constrained(sites: dict[str, Site]) -> np.ndarray:
     """Which entries of `z` or `phi` are logarithms, logits or the like."""
+    return among(sites, [name for name, site in sites.items() if site.constrained])
+
+
+def among(sites: dict[str, Site], names: Collection[str]) -> np.ndarray:
+    """Which entries of `z` or `phi` belong to those sites."""
     sizes = np.array([site.size for site in sites.values()], int)
-    return np.repeat(np.array([site.constrained for site in sites.values()], bool), sizes)
+    return np.repeat(np.array([name in names for name in sites], bool), sizes)
 
 
 def _kind(support: Any) -> str:

@@ -16,6 +16,7 @@ from .dependence import Dependence, propagate
 from .program import Program
 from .sites import observed_sites
 
+_LOCATION_SCALE = (dist.Normal, dist.StudentT, dist.Laplace, dist.Logistic, dist.Cauchy)
 _KINKED = ("Laplace", "AsymmetricLaplace", "AsymmetricLaplaceQuantile")
 
 
@@ -157,6 +158,21 @@ def roughness(program: Program) -> str | None:
     ):
         return "the likelihood has a step in a latent"
     return None
+
+
+@lru_cache(maxsize=64)
+def noise_sites(program: Program) -> frozenset[str]:
+    """The positive latents and params that a target's scale depends on, and no location does."""
+
+    def parameters(values: dict[str, Any], columns: dict[str, Any]) -> Any:
+        fns = program.distributions(values, columns).values()
+        fns = [fn for fn in fns if isinstance(fn, _LOCATION_SCALE)]
+        return [jnp.asarray(leaf) for fn in fns for leaf in (fn.loc, fn.scale)]
+
+    flows, sites = _dependence(program, parameters)[0], program.latents | program.params
+    in_location, in_scale = ({k for flow in flows[i::2] for _, k in flow.inputs} for i in (0, 1))
+    positive = {name for name, site in sites.items() if site.link == "log"}
+    return frozenset(positive & in_scale - in_location - {*program.kept})
 
 
 def _dependence(program: Program, function: Callable[..., Any]) -> tuple[list[Dependence], Any]:

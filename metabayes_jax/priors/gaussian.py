@@ -115,7 +115,8 @@ class GaussianPrior(NamedTuple):
         body: Led by (draw, component): the mixture's components, under each draw from the
             posterior of the prior's own parameters. A point estimate is a single draw.
         tails: Led by (tail,): wide Gaussians of low weight, for a task unlike those seen.
-        param_draws: `phi` under each draw, if it is uncertain. The tails use `params`.
+        param_draws: `phi` under each draw, if it is uncertain.
+        tail_shifts: What each tail adds to `params`, if some have more noise.
         mean_root: With no `sample`, a root of the covariance of its estimated mean and `phi`.
     """
 
@@ -126,6 +127,7 @@ class GaussianPrior(NamedTuple):
     effects: Effects | None = None
     mean_root: Float[Any, "estimate rank"] | None = None
     sample: PosteriorSample | None = None
+    tail_shifts: Float[Any, "tail param"] | None = None
 
     @classmethod
     def of(cls, params: np.ndarray, components: Gaussians) -> Self:
@@ -135,6 +137,10 @@ class GaussianPrior(NamedTuple):
     @property
     def written(self) -> bool:
         return False
+
+    @property
+    def has_one_phi(self) -> bool:
+        return self.param_draws is None and self.tail_shifts is None
 
     def given(self, attributes: Float[Array, " attribute"] | None) -> Self:
         """The prior of a task with this row of `design_matrix`. None stands for all zeros."""
@@ -181,6 +187,7 @@ class GaussianPrior(NamedTuple):
         xp, (draws, components) = namespace([self.params]), self.body.log_weights.shape
         drawn = xp.tile(self.params, (draws, 1)) if self.param_draws is None else self.param_draws
         for_tails = xp.tile(self.params, (len(self.tails.mean), 1))
+        for_tails = for_tails if self.tail_shifts is None else for_tails + self.tail_shifts
         return xp.concatenate([xp.repeat(drawn, components, axis=0), for_tails])
 
     def map(self, fn: Callable[..., Any], gaussians: Gaussians | None = None) -> Any:
@@ -189,7 +196,7 @@ class GaussianPrior(NamedTuple):
         What depends on `phi` alone is computed once if all share it.
         """
         _, mean, root = self.flat() if gaussians is None else gaussians
-        if self.param_draws is None:
+        if self.has_one_phi:
             return jax.vmap(fn, (0, 0, None))(mean, root, self.params)
         return jax.vmap(fn)(mean, root, self.flat_params())
 

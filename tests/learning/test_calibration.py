@@ -56,6 +56,23 @@ def test_a_task_far_outside_the_prior_follows_its_rows_and_is_reported(lines):
     assert (posterior.predict(new)["mean"] - new.y).abs().max() < 1.5
 
 
+@pytest.mark.parametrize(
+    ("model", "method"),
+    [(MODEL, None), (SHARED, None), pytest.param(SHARED, mb.Laplace(), marks=pytest.mark.slow)],
+)
+def test_a_task_on_another_scale_gets_intervals_on_that_scale(lines, model, method):
+    prior, new = mb.fit(model, lines(), method=method), lines(32, 12, seed=3)
+    given = new.groupby("task").cumcount() < 8
+    for factor in (10, 45, 700)[: 2 if method else 3]:  # as far as each method's tails reach
+        rows = new.assign(y=factor * new.y)
+        posterior = prior.adapt(rows[given])
+        found = posterior.predict(rows[~given])
+        assert rows.y[~given].between(found.lower, found.upper).mean() > 0.75
+        assert (found.upper - found.lower).median() < 3 * factor * 3.3 * 0.5
+    draws = posterior.sample_predictive(rows[~given], 1000)
+    assert np.median(draws.std(axis=0) / found["sd"]) == pytest.approx(1, abs=0.05)
+
+
 def test_tasks_whose_sizes_differ_a_thousandfold_converge():
     random, task = np.random.default_rng(3), np.repeat(np.arange(30), 8)
     size, x = random.lognormal(0, 1.5, 30)[task], random.normal(size=240)

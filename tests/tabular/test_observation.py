@@ -56,7 +56,13 @@ def test_bcg_with_latitude_against_metafor(bcg):
         ({}, EXACT, {}, 1e-4),
         ({}, None, {}, 0.03),
         pytest.param({"family": "poisson"}, LAPLACE, {}, 1e-4, marks=pytest.mark.slow),
-        pytest.param({"family": "poisson"}, LAPLACE, {"time": "x"}, 0.01, marks=pytest.mark.slow),
+        pytest.param(
+            {"family": "poisson"},
+            mb.GaussianProcess(calibrate=False),
+            {"time": "x"},
+            0.01,
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_row_of_weight_two_is_two_rows(lines, options, method, roles, tolerance):
