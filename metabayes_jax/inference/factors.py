@@ -137,10 +137,13 @@ def tempered(log_mass: Array) -> Array:
 
 
 def semidefinite(curvature: Array, gradient: Array) -> Array:
-    """With some curvature along any gradient, or a wide prior would follow it without limit."""
+    """With some curvature along any gradient, or a wide prior would follow it without limit.
+
+    Rounding near a model's singularity makes modes so sharp that the prior's part would be lost.
+    """
     values, vectors = jnp.linalg.eigh(curvature)
     least = jnp.minimum((gradient @ vectors) ** 2 / 9, 0.1)
-    return vectors * jnp.maximum(values, least) @ vectors.T
+    return vectors * jnp.clip(values, least, 0.01 / jnp.finfo(values.dtype).eps) @ vectors.T
 
 
 def student_points(n: int, size: int) -> tuple[Array, Array]:

@@ -165,6 +165,18 @@ def test_a_calibrated_prior_weighs_the_modes_under_all_its_draws():
     np.testing.assert_allclose(evidence, logsumexp(joint, axis=0), atol=0.06)
 
 
+@slow
+def test_a_learned_prior_picks_one_of_two_mirror_images():
+    case, random = (
+        CASES["flip-flop"]._replace(means=(-0.5, -0.5), sds=(1.5, 1.5)),
+        np.random.default_rng(1),
+    )
+    a, b, x = *random.normal([[[-1.6]], [[0.2]]], 0.3, (2, 32, 1)), random.uniform(0.2, 10, (32, 8))
+    tasks = mb.Tasks.from_arrays(x=x, y=random.normal(case.curve(np, a, b, x), 0.15))
+    prior = mb.fit(case.model(learns_noise=True), tasks, method=mb.Laplace(calibrate=False))
+    assert sorted(prior.summary()["mean"][:2]) == pytest.approx([a.mean(), b.mean()], abs=0.1)
+
+
 def mixture_of(k):
     def model(y=None):
         means = numpyro.sample("means", dist.Normal(0.0, 5.0).expand([k]))
