@@ -127,7 +127,7 @@ def _to_keep(program: Program, gram: np.ndarray, written: Written, z: np.ndarray
     moves = rest[:, :size] + rest[:, size : 2 * size] * (written.mean - z)
     r, pivots = qr(moves * lengths[:size], mode="r", pivoting=True) if len(moves) else (moves, [])
     held = [i for i, pivot in zip(pivots, np.diag(r)) if abs(pivot) > epsilon() ** (1 / 3)]
-    means = tuple((*places[i], float(written.mean[i])) for i in sorted(held))
+    means = tuple((*place, float(written.mean[i])) for i, place in enumerate(places) if i in held)
     scaling = _involved(_symmetries(gram, np.tile(~free, 2)))
     params = owner[size:][scaling[2 * size :]] if scaling[size : 2 * size].any() else []
     return Confounding(latents, means, tuple(dict.fromkeys(map(str, params))))

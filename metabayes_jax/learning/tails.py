@@ -49,10 +49,6 @@ class Tail(NamedTuple):
 
 
 _TAILS = (Tail(3.0, 0.1, 0.25, log_variance=1.0), Tail(30.0, 0.1, 1e-4, log_variance=2.0))
-# For a task on another scale. Their weights fall faster than their variances rise.
-_NOISY = tuple(
-    Tail(3 * m, 0.1, 0.05 / m**3, np.log(m) / 3, noise=m) for m in 3.0 ** np.arange(1, 7)
-)
 # For a prior of low rank. The first joins the body, since such tasks are no cause for a warning.
 _LOW_RANK = (Tail(1.0, 0.25, 3.0, log_shift=0.4), Tail(2.0, 4.0, 0.5, log_shift=1.0))
 _LOW_RANK_TASKS = 200  # beyond this their weights stop falling
@@ -75,13 +71,10 @@ def add_tails(
     # A diagonal prior is large, and each further Gaussian costs a run of SVI. In the widest tail,
     # an ODE may be too stiff to solve.
     one = body.diagonal or program.analysis.has_solver
-    chosen = _LOW_RANK if low_rank else _TAILS[:1] if one else _TAILS
+    chosen: tuple[Tail, ...] = _LOW_RANK if low_rank else _TAILS[:1] if one else _TAILS
     noisy = noise_sites(program) if chosen is _TAILS else frozenset()
-    scale, unit_share, tasks, log_variance, log_shift, noise = np.array(
-        chosen + _NOISY * bool(noisy)
-    ).T[..., None]
-    # Newton's method is slow to find a mode under a prior that is wider still.
-    scale = scale if closed_form else np.minimum(scale, _TAILS[-1].scale)
+    chosen += _noisy_tails(noisy.isdisjoint(program.latents), closed_form) if noisy else ()
+    scale, unit_share, tasks, log_variance, log_shift, noise = np.array(chosen).T[..., None]
     in_latents, in_params = (
         np.log(noise) * among(sites, noisy) for sites in (program.latents, program.params)
     )
@@ -108,6 +101,16 @@ def add_tails(
         prior = GaussianPrior.of(prior.params, concatenate(body, take(tails, slice(1))))
         tails = take(tails, slice(1, None))
     return _reweighted(prior._replace(tails=tails), prior.body.log_weights, tails.log_weights)
+
+
+def _noisy_tails(shared: bool, closed_form: bool) -> tuple[Tail, ...]:
+    """For a task on another scale. Their weights fall faster than their variances rise.
+
+    A shared noise has one value in each, so it needs them closer together. Newton's method is slow
+    to find a mode under a very wide prior.
+    """
+    multiples = 2.0 ** np.arange(1, 11 if closed_form else 7)[not shared :: 1 if shared else 2]
+    return tuple(Tail(3 * m, 0.1, 0.05 / m**3, np.log(m) / 3, noise=m) for m in multiples)
 
 
 def limit_weights(

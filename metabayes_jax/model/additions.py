@@ -76,8 +76,9 @@ class Drift(NamedTuple):
         feature, knots = jnp.asarray(columns[self.argument]), np.array(self.knots)
         x = (feature.reshape(len(feature), -1)[:, self.column] - knots[0]) / np.ptp(knots)
         trend = partial(_local_trend, x, (knots - knots[0]) / np.ptp(knots))
-        sds = [numpyro.param(name, self.start, constraint=_POSITIVE) for name in self.params]
-        basis = trend(*sds, numpyro.param(f"{self.prefix}drift_growth", 1.0, constraint=_POSITIVE))
+        level, slope = (numpyro.param(k, self.start, constraint=_POSITIVE) for k in self.params)
+        growth = numpyro.param(f"{self.prefix}drift_growth", 1.0, constraint=_POSITIVE)
+        basis = trend(level, slope, growth)
         steps = numpyro.sample(self.latent, dist.Normal().expand([basis.shape[1]]).to_event(1))
         shift = basis @ steps
         if self.curved:
@@ -182,4 +183,4 @@ def _shifted(fn: dist.Distribution, shift: Array) -> dist.Distribution:
 
 
 def _shares(logits: Array, whole: ArrayLike) -> tuple[Array, Array]:
-    return whole * jax.nn.sigmoid(logits), whole * jax.nn.sigmoid(-logits)
+    return jax.nn.sigmoid(logits) * whole, jax.nn.sigmoid(-logits) * whole

@@ -12,7 +12,7 @@ from jax import Array
 
 from ..data.tasks import CENSORED
 from ..distributions import parts, plain
-from .dependence import Dependence, propagate
+from .dependence import Dependence, merge, propagate
 from .program import Program
 from .sites import observed_sites
 
@@ -166,13 +166,13 @@ def noise_sites(program: Program) -> frozenset[str]:
 
     def parameters(values: dict[str, Any], columns: dict[str, Any]) -> Any:
         fns = program.distributions(values, columns).values()
-        fns = [fn for fn in fns if isinstance(fn, _LOCATION_SCALE)]
-        return [jnp.asarray(leaf) for fn in fns for leaf in (fn.loc, fn.scale)]
+        chosen = [fn for fn in fns if isinstance(fn, _LOCATION_SCALE)]
+        return [jnp.asarray(leaf) for fn in chosen for leaf in (fn.loc, fn.scale)]
 
     flows, sites = _dependence(program, parameters)[0], program.latents | program.params
-    in_location, in_scale = ({k for flow in flows[i::2] for _, k in flow.inputs} for i in (0, 1))
-    positive = {name for name, site in sites.items() if site.link == "log"}
-    return frozenset(positive & in_scale - in_location - {*program.kept})
+    in_location, in_scale = (merge(flows[i::2]).inputs for i in (0, 1))
+    positive = [name for name, site in sites.items() if site.link == "log"]
+    return frozenset(k for k in positive if (0, k) in in_scale - in_location) - {*program.kept}
 
 
 def _dependence(program: Program, function: Callable[..., Any]) -> tuple[list[Dependence], Any]:

@@ -94,9 +94,9 @@ class Mixture(NamedTuple):
             return invert(self.evaluate, by_level, mean, sd, one.support, found)
         method = "nearest" if discrete else "linear"
 
-        def sampled(carry: tuple[bool, Array]) -> tuple[bool, Array]:
+        def sampled(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             drawn = jnp.quantile(self.sample(key, DRAWS) * 1.0, levels, axis=0, method=method)
-            return True, jnp.where(jnp.isnan(found), drawn, found).astype(found.dtype)
+            return jnp.array(True), jnp.where(jnp.isnan(found), drawn, found).astype(found.dtype)
 
         # A loop of at most one step, since `vmap` would run both branches of a `cond`.
         return jax.lax.while_loop(lambda at: ~at[0], sampled, (~jnp.isnan(found).any(), found))[1]

@@ -16,15 +16,15 @@ def mixture(lines):
 
 def test_draws_components_and_tails_have_axes_of_their_own(mixture, lines):
     prior = mixture.state
-    assert (prior.body.mean.shape, prior.tails.mean.shape) == ((64, 2, 2), (8, 2))
+    assert (prior.body.mean.shape, prior.tails.mean.shape) == ((64, 2, 2), (12, 2))
     assert np.exp(prior.flat().log_weights).sum() == pytest.approx(1)
     np.testing.assert_allclose(np.exp(prior.tails.log_weights[:2]), np.array([0.25, 1e-4]) / 17)
     body, tails = prior.split(prior.flat_params())
     np.testing.assert_array_equal(body[:, 1], prior.param_draws)
-    np.testing.assert_allclose(np.exp(tails - prior.params).ravel(), [1, *3 ** np.arange(7)])
+    np.testing.assert_allclose(np.exp(tails - prior.params).ravel(), [1, *2 ** np.arange(11)])
     with mixture.computing():
         belief = mixture.adapt(mixture.tasks(lines(3))).belief
-    assert (belief.body.log_weights.shape[:3], belief.tails.mean.shape[:2]) == ((3, 64, 2), (3, 8))
+    assert (belief.body.log_weights.shape[:3], belief.tails.mean.shape[:2]) == ((3, 64, 2), (3, 12))
 
 
 def test_moments_match_draws():
