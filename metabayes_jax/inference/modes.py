@@ -82,9 +82,9 @@ class Search:
         return cls(*gaussian, written, modes)
 
     def start(self, mean: Array, root: Array) -> Array:
-        """The start for Newton's method under a Gaussian: the best mode, if there are others."""
+        """For Newton's method under a Gaussian, as a long step from its mean may go astray."""
         found = Proposal.of(self._expansions(1), mean, root, self.phi).mean[0]
-        return jnp.where(jnp.isfinite(self.modes.log_mass[1] + found.sum()), found, 0.0)
+        return jnp.where(jnp.isfinite(self.modes.log_mass[0] + found.sum()), found, 0.0)
 
     @property
     def missed(self) -> Array:

@@ -29,6 +29,7 @@ from .training import Training
 
 SEVERAL_MODES = "Some tasks' posteriors have several modes, so the evidence sums over those."
 _MISSED = 0.01  # nats for each task, that one mode may leave out of the evidence
+_ERROR = 0.05  # nats for each task, by which approximations at the same modes may differ
 _MODES, _POINTS = 8, 128  # for each task
 _ROUNDS, _ROUND_STEPS = 8, 25
 _WIDER = 1.5  # than the prior is the Gaussian that is searched, since the prior will move
@@ -48,9 +49,10 @@ def with_all_modes(
     if not overlooked and not elsewhere:
         return estimate
     near, far = fit.rounds(learned), fit.rounds(written)
+    gain = near.info["log_evidence"] - estimate.info["log_evidence"]
     if agreed(np.array(far.info["log_evidence"] - near.info["log_evidence"] > fit.tolerance)):
         near = far
-    elif not overlooked:
+    elif not overlooked and not agreed(np.array(gain > fit.tolerance + _ERROR * likelihood.tasks)):
         return estimate
     notes = [*near.info.get("notes", []), SEVERAL_MODES]
     return near._replace(info=estimate.info | near.info | {"notes": notes})

@@ -177,6 +177,19 @@ def test_a_learned_prior_picks_one_of_two_mirror_images():
     assert sorted(prior.summary()["mean"][:2]) == pytest.approx([a.mean(), b.mean()], abs=0.1)
 
 
+@slow
+def test_attributes_move_the_prior_that_is_searched():
+    random = np.random.default_rng(1)
+    g = random.normal(size=(32, 1))
+    a, b = random.normal(0.6 + 0.3 * g, 0.2), random.normal(0, 0.7, (32, 1))
+    x = random.uniform(-5, 5, (32, 8))
+    tasks = mb.Tasks.from_arrays(x=x, y=random.normal(WAVE.curve(np, a, b, x), 0.2), g=g + 0 * x)
+    method = mb.Laplace(calibrate=False)
+    prior = mb.fit(WAVE.model(learns_noise=True), tasks, attributes=["g"], method=method)
+    assert prior.params["g:a"] == pytest.approx(0.3, abs=0.07)
+    assert prior.log_evidence(tasks).sum() == pytest.approx(prior.info["log_evidence"], abs=1.5)
+
+
 def mixture_of(k):
     def model(y=None):
         means = numpyro.sample("means", dist.Normal(0.0, 5.0).expand([k]))
