@@ -285,11 +285,13 @@ def _recurring_levels(label: Label, i: int, rows: Rows, variance: Array) -> tupl
     """A column for each level of a group, since its error is the same in all of its rows; and the
     variance of the rows that are left, which counts as white noise.
 
-    In a long task, the levels with the most variance in the rows seen get the columns.
+    In a long task, the levels with the most variance in the rows seen get the columns. A known
+    level that is seen only once gets none, lest a training row should count twice towards it.
     """
     codes, n = rows.columns["labels"][:, i], len(variance)
     level = jnp.unique(codes, return_inverse=True, size=n)[1]
-    named = codes != label.levels
+    seen = jax.ops.segment_sum(1.0 * rows.weights, level, n)[level]
+    named = (codes > label.levels) | (codes < label.levels) & ((seen == 0) | (seen > 1))
     shares = jax.ops.segment_sum(named * variance * (rows.weights + 1e-6 / n), level, n)
     chosen = named[:, None] & (level[:, None] == jax.lax.top_k(shares, min(n, _RECURRING))[1])
     return chosen * jnp.sqrt(variance)[:, None], ~chosen.any(axis=1) * variance
