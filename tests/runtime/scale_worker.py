@@ -8,6 +8,7 @@ python tests/runtime/scale_worker.py FOLDER killed
 import os
 import signal
 import sys
+import warnings
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
@@ -76,7 +77,9 @@ def predictions(prior):
 def streamed(prior):
     """Long tasks, updated from their statistics; and quantiles at many rows."""
     rows = table().assign(task=lambda f: f.task % 2, day=lambda f: f.day.max())
-    posterior = prior.adapt(rows[:1]).update(rows[1:])
+    with warnings.catch_warnings():  # each is made of many tasks, and so is noisier than any
+        warnings.filterwarnings("ignore", ".*conflict with the prior")
+        posterior = prior.adapt(rows[:1]).update(rows[1:])
     return posterior.predict(pd.concat([rows] * 2))["upper"].to_numpy()
 
 
