@@ -26,7 +26,7 @@ _TAIL_WIDTH = 5.0
 # slopes, in SDs of the target; and their weight, over that of the tail.
 _WIDTHS = np.array([0.0, 0.0, *8.0 ** np.arange(-1, 8)])
 _WIDE_WEIGHT, _WIDE_SCALE_SD = 0.1, 1.5
-_RECURRING = 64  # the most levels of a group whose errors are common to a task's rows
+_RECURRING = 16  # the most levels of a group whose errors are common to a task's rows
 _REVERSION = 0.4  # the most by which a task's log scale loses correlation with its past
 
 

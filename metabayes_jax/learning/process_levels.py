@@ -22,7 +22,7 @@ from .process_evidence import Form, Scales, Setting, level_sds, whitened
 from .process_objective import Objective
 
 _LINEAR = 64  # the most linear terms whose errors are corrected
-_STEPS, _TOLERANCE = 60, 0.003
+_STEPS, _TOLERANCE = 40, 0.01
 
 
 def with_joint_errors(
