@@ -87,6 +87,7 @@ def test_short_tasks_of_two_columns_get_a_report(command, tmp_path):
     assert "48 rows, 12 tasks" in page and "no picture" not in page
 
 
+@pytest.mark.slow
 def test_a_fixed_latent_keeps_its_written_prior(command, tmp_path):
     (tmp_path / "own.py").write_text(LEVEL)
     options = ["--model", "own.py:level", "--fixed", "a", "--shots", "0", "--folds", "2", "--json"]

@@ -82,7 +82,6 @@ def of_hierarchy(method, family, form):
 @cases(
     ("Conjugate", "Laplace", "Variational"),
     ("non-centred", "reparam", "decorator", "condition"),
-    {("Conjugate", "normal", "reparam")},
 )
 def test_the_forms_of_a_hierarchy(method, family, form):
     found, expected = (of_hierarchy(method, family, name) for name in (form, "centred"))

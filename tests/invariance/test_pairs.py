@@ -15,7 +15,7 @@ import metabayes_jax as mb
 
 OPTIONS = ("weights", "time", "groups", "attributes", "season", "censored", "se")
 TASKS, ROWS, GIVEN = 60, 12, 8
-QUICK = {("Regression", "normal", "censored", "se"), ("Regression", "normal", "weights", "groups")}
+QUICK = {("Regression", "normal", "censored", "se")}
 
 
 def simulated(family, options):
