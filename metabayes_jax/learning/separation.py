@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpyro.distributions.discrete import ZeroInflatedProbs
 from scipy.linalg import solve_triangular
 
 from ..data.tasks import WEIGHTS, Rows
@@ -73,6 +74,10 @@ def _jacobian(program: Program, x: Array, columns: dict[str, Any]) -> Array:
         for target in program.analysis.discrete:
             fn, zeros = corrected(fns[target]), jnp.zeros(columns[target].shape)
             values = jnp.arange(fn.probs.shape[-1] if isinstance(fn, CLASSES) else 2)
+            if isinstance(inflated := fns[target], ZeroInflatedProbs):
+                # From 0 to 1 the ratio would move with the rate itself, and not with its log.
+                values += 1
+                found.append((jax.scipy.special.logit(inflated.gate) + zeros).reshape(_BLOCK, -1))
             logs = jax.vmap(partial(log_density, fn), -1, -1)(zeros[..., None] + values)
             found.append(jnp.diff(logs).reshape(_BLOCK, -1))
         return jnp.hstack(found)

@@ -49,3 +49,9 @@ def test_a_run_goes_on_where_the_last_one_stopped(tmp_path, monkeypatch):
     (row,) = study.main([*one, "--replicates", "5"]).to_dict("records")
     assert asked == [0, 1, 2, 3, 4]
     assert row["latents"] == pytest.approx(0.82) and row["misses"] == " ".join(MEASURES)
+
+
+@pytest.mark.slow
+def test_the_weak_prior_of_zero_inflated_counts_does_not_hold_their_mean():
+    cell = Cell("Laplace", "zero_inflated_poisson", 5)
+    assert sum(cell.replicate(number)["mean"] for number in range(20)) >= 15
