@@ -20,7 +20,7 @@ from ..runtime.files import write_atomically
 from .migrations import from_version_1
 from .values import UnsavableError, is_savable, pack, unpack
 
-FORMAT, VERSION = "metabayes-jax", 2
+FORMAT, VERSION = "metabayes-jax", 3
 
 
 def write(path: str | os.PathLike[str], learned: Learned, posterior: Any = None) -> None:
