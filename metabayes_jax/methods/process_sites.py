@@ -77,7 +77,9 @@ def population(program: Program, state: ProcessPrior) -> Atoms:
     """Typical tasks, under each of many quasi-random draws of the weights and hyperparameters."""
     terms, (n, size) = program.terms, state.weights.mean.shape
     spread, own = state.uncertainty, 1 + terms.features
-    standard = _quasi_normal(_DRAWS, size + (0 if spread is None else len(spread.root))).copy()
+    width = size + (0 if spread is None else len(spread.root))
+    balanced = state.mean_root is not None and 4 * width <= _DRAWS  # for exact standard errors
+    standard = (_balanced_normal if balanced else _quasi_normal)(_DRAWS, width).copy()
     mean, roots = state.reported_weights
     roots = roots if state.mean_root is None else state.mean_root[None]
     # With a triangular root, the leading weights get the most even coordinates.

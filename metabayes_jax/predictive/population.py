@@ -41,7 +41,7 @@ def prior_summary(learned: Learned, level: float) -> pd.DataFrame:
         frame[_BOUNDS[2:]] = _balanced_sd_intervals(learned, frame, tails)
     elif isinstance(atoms, ConfidenceDraws):
         means, sds = _moments(learned, atoms)
-        frame[_BOUNDS[:2]], frame[_BOUNDS[2:]] = (x.quantile(tails).T for x in (means, sds))
+        frame[_BOUNDS[:2]], frame[_BOUNDS[2:]] = (_confidence(x, tails) for x in (means, sds))
     else:
         _describe_draws(frame, *_moments(learned, atoms), level)
     return frame.reset_index()
@@ -52,6 +52,13 @@ def _moments(learned: Learned, atoms: Atoms) -> tuple[pd.DataFrame, pd.DataFrame
     labels, weights, values = summaries.scalars(learned, learned.shared, atoms)
     mean, sd = summaries.mean_and_sd(weights, values)
     return pd.DataFrame(mean[..., 0], columns=labels), pd.DataFrame(sd[..., 0], columns=labels)
+
+
+def _confidence(draws: pd.DataFrame, tails: np.ndarray) -> pd.DataFrame:
+    """Quantiles. Draws that are exactly symmetric are of a normal, which gives Wald's interval."""
+    mean, sd = draws.mean(), draws.std(ddof=0)
+    normal = pd.DataFrame({tail: mean + ndtri(tail) * sd for tail in tails})
+    return normal.where((draws.median() - mean).abs() < 1e-9 * sd, draws.quantile(tails).T)
 
 
 def _describe_draws(
