@@ -79,7 +79,7 @@ def with_version(path, version):
         (lambda path: b"task,x,y\n1,2,3\n", "not a saved prior"),
         (lambda path: safetensors.numpy.save({"w": np.zeros(2)}), "not a prior"),
         (lambda path: path.read_bytes()[:-9] + b"123456789", "damaged"),
-        (lambda path: with_version(path, "3"), "Upgrade"),
+        (lambda path: with_version(path, "99"), "Upgrade"),
     ],
 )
 def test_a_spoilt_file_gets_a_clear_error(saved, spoil, message):
