@@ -18,8 +18,8 @@ from metabayes_jax.storage.files import VERSION
 VERSIONS = sorted(Path(record.__file__).parent.glob("v*"))
 PREDICTIONS = {folder.name: record.expected(folder) for folder in VERSIONS}
 INTERFACES = {v.name: json.loads((v / "interface.json").read_text()) for v in VERSIONS}
-# Each of these compiles for several seconds, so all but two are among the long tests.
-LONG = {f"curves_{name}" for name in record.CURVES} - {"curves_seasons", "curves_poisson"}
+# Each of these compiles for several seconds, so all but one are among the long tests.
+LONG = {f"curves_{name}" for name in record.CURVES} - {"curves_seasons"} | {"crossed"}
 FILES = [
     pytest.param(
         folder / name, id=f"{folder.name}-{name}", marks=[pytest.mark.slow] * (name in LONG)

@@ -12,7 +12,8 @@ def reading(level: float, tasks: str = "tasks") -> str:
     """How to read a prior's summary."""
     return (
         f"{100 * level:g}% of {tasks} lie between lower and upper. From mean_lower to mean_upper "
-        f"is a {100 * level:g}% interval for their mean."
+        f"is a {100 * level:g}% interval for their mean, and from sd_lower to sd_upper one for "
+        "their SD."
     )
 
 

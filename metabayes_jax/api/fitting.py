@@ -19,7 +19,7 @@ from ..data.frames import as_pandas, backend_of
 from ..data.screening import screen_columns
 from ..data.table import DEFAULT_TASK, Table, Task, task_columns
 from ..data.tasks import Rows, Tasks
-from ..errors import DataError, ModelError, require_count, warn
+from ..errors import DataError, ModelError, listing, require_count, warn
 from ..learning import identification
 from ..learning.effects import Attributes
 from ..learning.training import Confounding, Training
@@ -129,6 +129,15 @@ def fit(
         confounded = Confounding()
         if program.traits.non_centred:
             confounded = identification.confounding(program, tasks, params)
+        if roles.attributes and (unmoved := {*program.kept, *confounded.latents} - {*roles.fixed}):
+            problem = (
+                f"attributes= cannot move {listing(sorted(unmoved))}, whose prior is set by other "
+                "sites. For an effect there, use those columns in the likelihood."
+            )
+            if confounded.latents or program.kept_size == program.size:
+                raise ModelError(problem)
+            warn(problem)
+            problems.append(problem)
         if confounded.latents:
             schema, program, method, reasons = with_method(
                 bound.fixing(confounded.latents), steps=steps

@@ -40,6 +40,7 @@ class Scaling(NamedTuple):
         start: Where the params start, if not at `params`.
         effect_sd: Of the normal prior on each attribute's effect on each latent.
         param_unit: If `theta` has `phi` in other units than its own, and about `params`: those.
+        contrast_centre: The `phi` about which its log-F prior lies, if not `params`.
     """
 
     origin: Any
@@ -56,6 +57,7 @@ class Scaling(NamedTuple):
     start: Any = None
     effect_sd: Any = None
     param_unit: Any = None
+    contrast_centre: Any = None
 
     def params_at(self, coordinates: Any) -> Any:
         """`phi`, from its part of `theta`."""
@@ -223,7 +225,8 @@ class Parameterisation(NamedTuple):
             on_params *= ~self.program.has_written_prior
         on_links = 0.0
         if scaling.contrasts is not None:
-            shared = jnp.tile(phi - scaling.params, (self.components, 1))
+            centre = scaling.params if scaling.contrast_centre is None else scaling.contrast_centre
+            shared = jnp.tile(phi - centre, (self.components, 1))
             effects = jnp.hstack([scaling.shifts(means, phi), shared]) @ scaling.contrasts.T
             n = self.size + self.kept
             on_links = log_f(effects[:, :n], jnp) + log_f(effects[0, n:], jnp)

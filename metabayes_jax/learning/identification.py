@@ -50,7 +50,7 @@ def notes(program: Program, found: Confounding) -> Iterator[str]:
     if found.latents:
         yield (
             f"The data cannot tell the SD of {listing(found.latents)} from the shared values, so "
-            "the written prior is kept there."
+            "the whole written prior is kept there."
         )
     if found.means:
         yield (

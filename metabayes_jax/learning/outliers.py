@@ -35,6 +35,7 @@ def without_wild_rows(tasks: Ragged, *, logged: bool) -> tuple[Ragged, str | Non
     most = max(_FEWEST, int(_SHARE * total(np.array(len(y)))))
     furthest = gather(np.sort(np.pad(distance, (0, most + 1)))[-most - 1 :])
     wild = distance > max(_WILD, _GAP * np.sort(furthest, axis=None)[-most - 1])
+    wild &= ~_explained(wild, tasks.rows.columns)
     if not (n := int(total(wild.sum()))):
         return tasks, None
     owners = tasks.ids[np.unique(tasks.owner[wild])]
@@ -46,6 +47,17 @@ def without_wild_rows(tasks: Ragged, *, logged: bool) -> tuple[Ragged, str | Non
     warn(note)
     columns = tasks.rows.columns | {"y": np.where(wild, typical, y)}
     return replace(tasks, rows=tasks.rows._replace(columns=columns)), note
+
+
+def _explained(wild: np.ndarray, columns: dict[str, np.ndarray]) -> np.ndarray:
+    """The rows in a category or group most of whose rows are wild: that is its effect."""
+    inputs = [columns[k] for k in ("features", "shared", "labels") if k in columns]
+    found = np.zeros(len(wild), bool)
+    for values in np.column_stack(inputs).T if inputs and wild.any() else ():
+        _, level, counts = np.unique(values, return_inverse=True, return_counts=True)
+        if 2 * len(counts) <= len(values):
+            found |= (2 * np.bincount(level, wild) > counts)[level]
+    return found
 
 
 def _large_change(changes: np.ndarray, owner: np.ndarray) -> np.ndarray:

@@ -96,6 +96,7 @@ def keep_written(
     mean, root, is_gaussian = written_gaussian(program, training.params, diagonal=diagonal)
     kind = GaussianPrior if is_gaussian and not diagonal else WrittenPrior
     notes = ["This is the prior written in the model: nothing was learned."]
+    notes += ["The shared sites are held near their written medians."] * bool(program.shared_sites)
     info = {"objective": np.zeros(0), "steps": 0, "converged": True, "notes": notes}
     return kind.of(training.params, Gaussians(np.zeros(1), mean[None], root[None])), info
 

@@ -23,6 +23,8 @@ from .wrappers import parameters_of
 
 DRIFT_PARAMS = ("drift_sd", "slope_drift_sd")
 _CURVE_TERMS = 3
+_DAMPING = 0.5  # of the knots' range: how far beyond it a change of slope goes on
+_LOG_CEILING = 2.0
 _POSITIVE = dist.constraints.positive
 _LOCATION_SCALE = (dist.Normal, dist.LogNormal, dist.Logistic, dist.Gumbel)
 _BERNOULLI = (dist.BernoulliLogits, dist.BernoulliProbs)
@@ -142,11 +144,12 @@ def _local_trend(
     sd = jnp.sqrt(level_sd**2 + smooth)
     passed = jnp.clip((x[:, None] - knots[:-1]) / widths, 0, 1) - (1 - middles)
     beyond = jnp.maximum(jnp.stack([-x, x - 1], axis=1), 0)
+    damped = _DAMPING * jnp.tanh(beyond / _DAMPING)
     outwards = axes[[0, -1]] / root[[0, -1], None] * np.array([[-1], [1]])
     ends = growth ** np.array([-0.5, 0.5])
     continued = (passed * root * growth ** (middles - 0.5)) @ axes * sd
-    continued += (beyond * ends) @ outwards * smooth / sd
-    further = jnp.where(beyond > 0, level_sd**2 * beyond + slope_sd**2 * beyond**3, 1.0)
+    continued += (damped * ends) @ outwards * smooth / sd
+    further = jnp.where(beyond > 0, level_sd**2 * beyond + slope_sd**2 * damped**3, 1.0)
     return jnp.hstack([continued, (beyond > 0) * ends * jnp.sqrt(further)])
 
 
@@ -166,11 +169,11 @@ def _shifted(fn: dist.Distribution, shift: Array) -> dist.Distribution:
     if kind is dist.StudentT:
         return kind(fn.df, fn.loc + shift, fn.scale)
     if kind is dist.Poisson:
-        return kind(fn.rate * jnp.exp(shift))
+        return kind(fn.rate * _factor(shift))
     if kind is dist.NegativeBinomial2:
-        return kind(fn.mean * jnp.exp(shift), fn.concentration)
+        return kind(fn.mean * _factor(shift), fn.concentration)
     if kind in (dist.Gamma, dist.GammaPoisson):
-        return kind(fn.concentration, fn.rate * jnp.exp(-shift))
+        return kind(fn.concentration, fn.rate / _factor(shift))
     if kind in _BERNOULLI:
         return dist.BernoulliLogits(fn.logits + shift)
     if kind in _BINOMIAL:
@@ -180,6 +183,12 @@ def _shifted(fn: dist.Distribution, shift: Array) -> dist.Distribution:
         trials = [fn.total_count] if kind is dist.BetaBinomial else []
         return kind(*_shares(jnp.log(a / b) + shift, a + b), *trials)
     raise NotImplementedError(f"{kind.__name__} has no linear predictor")
+
+
+def _factor(shift: Array) -> Array:
+    """The exponential, continued by its tangent, so that an uncertain drift keeps a usual mean."""
+    low = jnp.minimum(shift, _LOG_CEILING)
+    return jnp.exp(low) * (1 + shift - low)
 
 
 def _shares(logits: Array, whole: ArrayLike) -> tuple[Array, Array]:

@@ -34,9 +34,7 @@ def prior_summary(learned: Learned, level: float) -> pd.DataFrame:
     atoms = jax.device_get(learned.bind(_population)())
     tails = np.array([0.5 - level / 2, 0.5 + level / 2])
     if atoms is None or isinstance(atoms, SigmaPoints) or len(atoms.log_weights) == 1:
-        errors = (
-            pd.Series([], dtype=float) if atoms is None else _moments(learned, atoms)[0].std(ddof=0)
-        )
+        errors = _moments(learned, atoms)[0].std(ddof=0) if isinstance(atoms, SigmaPoints) else None
         frame[_BOUNDS[:2]] = _normal_intervals(learned, frame, errors, tails)
         frame[_BOUNDS[2:]] = _balanced_sd_intervals(learned, frame, tails)
     elif isinstance(atoms, ConfidenceDraws):
@@ -76,12 +74,11 @@ def _describe_draws(
 
 
 def _normal_intervals(
-    learned: Learned, frame: pd.DataFrame, errors: pd.Series, tails: np.ndarray
+    learned: Learned, frame: pd.DataFrame, errors: pd.Series | None, tails: np.ndarray
 ) -> np.ndarray:
     """For each mean, on the log or logit scale if its site is bounded."""
-    known, mean = errors.reindex(frame.index).to_numpy(float), frame[["mean"]].to_numpy()
-    size = np.maximum(frame["sd"], 1e-3 * frame["mean"].abs())
-    error = np.where(known > 1e-9 * size, known, frame["sd"] * _share(learned))
+    known, mean = pd.Series(errors, frame.index, float).to_numpy(), frame[["mean"]].to_numpy()
+    error = np.where(np.isnan(known), frame["sd"] * _share(learned), known)
     reach, (low, high) = np.outer(error, ndtri(tails)), _bounds(learned, frame)
     with np.errstate(all="ignore"):
         share = (mean - low) / (high - low)
@@ -124,6 +121,8 @@ def _balanced_sd_intervals(learned: Learned, frame: pd.DataFrame, tails: np.ndar
     error, freedom = _error_variance(learned), max(learned.info["tasks"] - 1, 1)
     factors = np.sqrt(np.maximum((1 + error) * freedom / chdtri(freedom, tails) - error, 0))
     estimated = (frame[["scope"]] == "task").to_numpy() & bool(learned.info.get("steps", 1))
+    written = {*learned.program.kept} - learned.program.nested
+    estimated &= ~frame.index.str.replace(r"\[.*", "", regex=True).isin(written)[:, None]
     return frame[["sd"]].to_numpy() * np.where(estimated, factors, 1.0)
 
 

@@ -141,6 +141,7 @@ def test_a_fixed_effect_beside_a_random_one_is_the_mixed_model(method):
     summary, means = sites(prior), Y.mean(axis=1) + 50
     assert summary["mean"].tolist() == pytest.approx([0, means.mean()], abs=2e-3)
     assert summary.loc["u", "sd"] == pytest.approx(np.sqrt(means.var() - 1 / 8), rel=5e-3)
+    assert summary.eval("mean_upper - mean_lower")["u"] < 1e-6
     assert any("mean of 'u'" in note for note in prior.info["notes"])
 
 
@@ -176,3 +177,21 @@ def test_every_latent_may_be_fixed(method):
 def test_what_cannot_be_fixed_is_refused(model, options, message):
     with pytest.raises(mb.ModelError, match=message):
         mb.fit(model, mb.Tasks.from_arrays(x=X, y=Y), **options)
+
+
+@SLOW
+def test_a_grid_gives_a_confounded_param_an_interval_on_the_scale_of_the_data():
+    def model(y=None):
+        mean = numpyro.param("mu", 0.0) + numpyro.sample("u", dist.Normal())
+        numpyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+    summary = sites(mb.fit(model, mb.Tasks.from_arrays(y=Y + 5), method=mb.Grid()))
+    assert summary["mean"].sum() == pytest.approx(Y.mean() + 5, abs=0.3)
+    assert summary[["lower", "upper"]].abs().max(axis=None) < 50
+
+
+@SLOW
+def test_attributes_that_could_not_reach_a_non_centred_latent_are_refused():
+    tasks = mb.Tasks.from_arrays(y=Y, size=LEVELS + 0 * X)
+    with pytest.raises(mb.ModelError, match="cannot move 'z'"):
+        mb.fit(by_hand, tasks, shared=["mu", "tau"], attributes=["size"])

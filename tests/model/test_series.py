@@ -101,6 +101,7 @@ def counts(y=None):
     numpyro.sample("y", dist.Poisson(base + 0.5 * jnp.pad(y, (1, 0))[:-1]), obs=y)
 
 
+@pytest.mark.slow
 def test_counts_are_simulated_forwards_and_their_own_targets_do_not_leak():
     frame = pd.DataFrame({"task": 0, "t": range(7), "y": [1, 3, 12, 99, 99, 99, 99]})
     prior = mb.fit(counts, frame, time="t", steps=0)

@@ -95,6 +95,7 @@ def test_a_growing_task_compiles_nothing_and_reads_only_its_new_rows(name):
     assert compiled
 
 
+@pytest.mark.slow
 def test_a_task_whose_added_rows_are_all_dropped_is_unchanged():
     prior, rows = prior_of("curves"), table(2, 72, 3)
     last = rows.groupby("task").cumcount() >= 70

@@ -96,6 +96,7 @@ def test_a_prediction_equals_that_of_a_dense_gaussian_process(prior, curves):
     assert np.isclose(reverting, found).tolist() == [True, True, False]
 
 
+@pytest.mark.slow
 def test_row_order_dates_and_units_change_nothing(prior, curves):
     def other(frame):
         dates = pd.Timestamp("2020-01-01") + pd.to_timedelta(7 * frame["t"], "D")
@@ -215,6 +216,7 @@ def test_forecasts_past_all_training_times_allow_for_shared_shocks(n):
     assert np.mean(covered) > 0.8
 
 
+@pytest.mark.slow
 def test_the_first_step_of_a_fit_is_short(curves):
     """One as long as the gradient reaches values at which nothing can be computed."""
     tried, call = [], process.Objective.__call__

@@ -1,5 +1,6 @@
 """Tables on which a Gaussian process could go wrong in silence: each against its known truth."""
 
+import warnings
 from unittest import mock
 
 import jax
@@ -233,3 +234,15 @@ def test_a_line_with_serial_deviations_forecasts_life_expectancy():
     prior = mb.fit(mb.Regression("y", ["t"]), rows[~new], time="t")
     assert prior.info["converged"]
     assert 0.78 < forecast(prior, rows[new], 1980)[1].mean() < 0.97
+
+
+def test_a_rare_category_with_a_large_effect_is_not_taken_for_wild_rows():
+    y, promoted = np.random.default_rng(0).normal(58, 2, 192), np.isin(np.arange(192), [11, 45])
+    columns = {"y": y + 120 * promoted, "time": np.tile(np.arange(8.0), 24)}
+    for shared, kept in ((promoted, True), (np.arange(192) % 3 == 0, False)):
+        rows = Rows(columns | {"shared": 1.0 * shared[:, None]}, {"y": np.ones(192, bool)})
+        with warnings.catch_warnings(action="ignore"):
+            found, _ = without_wild_rows(
+                Ragged(rows, np.full(24, 8), pd.RangeIndex(24)), logged=False
+            )
+        assert (found.rows.columns["y"].max() > 170) == kept

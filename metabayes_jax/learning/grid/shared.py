@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.linalg import block_diag
 from scipy.special import logsumexp
 
 from ...data.chunks import Chunk, chunks, preload
@@ -24,7 +25,7 @@ from ...model.sites import constrained
 from ...model.structure import roughness
 from ...priors.grid import GridPosterior, Shape
 from ...priors.grid_points import GridPoints, PlacedAxes, latents_at
-from ...runtime.devices import span, total
+from ...runtime.devices import epsilon, span, total
 from ..bfgs import definite_inverse
 from ..empirical_bayes import STEPS, estimate_prior
 from ..hyperprior import PARAM_SCALE, Parameterisation, Scaling, triangular_unit
@@ -100,7 +101,7 @@ def shared_posterior(
         return Chunk(part.places, drawn)
 
     unit = triangular_unit(within * training.task_size)
-    centre = table.param_prior.centre
+    centre, contrasts = table.param_prior
     param_sd = 1.0 if param_unit is None else np.linalg.norm(param_unit, axis=1)
     scaling = Scaling(
         origin=np.zeros(size),
@@ -111,7 +112,9 @@ def shared_posterior(
         param_scale=PARAM_SCALE * np.maximum(np.abs(phi - centre), param_sd),
         log_params=constrained(program.params),
         task_size=training.task_size,
+        contrasts=block_diag(np.zeros((size, size)), contrasts) if contrasts.size else None,
         param_unit=param_unit,
+        contrast_centre=centre,
     )
     kind = KinkedLikelihood if phi.size and roughness(program) else MarginalLikelihood
     evidence = _Evidence(program if phi.size else None)
@@ -140,7 +143,11 @@ def _param_coordinates(
         return slopes @ axes.root.T, None
     unit, block = np.eye(n), np.ix_(real, real)
     left = (whole[:n, :n] + slopes @ whole[n:, :n]) / total(table.tasks.counts.sum())
-    unit[block] = triangular_unit(definite_inverse(left[block]))
+    # A direction in which the latents can undo a param has only rounding error left.
+    own = np.sqrt(np.diag(whole)[:n][real].clip(1e-300) / total(table.tasks.counts.sum()))
+    sizes, vectors = np.linalg.eigh(left[block] / own / own[:, None])
+    sizes = np.where(np.abs(sizes) > 1e3 * epsilon(), np.abs(sizes), 1.0)
+    unit[block] = triangular_unit(vectors / sizes @ vectors.T / own / own[:, None])
     return slopes @ axes.root.T, unit
 
 
