@@ -18,8 +18,9 @@ from metabayes_jax.storage.files import VERSION
 VERSIONS = sorted(Path(record.__file__).parent.glob("v*"))
 PREDICTIONS = {folder.name: record.expected(folder) for folder in VERSIONS}
 INTERFACES = {v.name: json.loads((v / "interface.json").read_text()) for v in VERSIONS}
-# Each of these compiles for several seconds, so all but one are among the long tests.
-LONG = {f"curves_{name}" for name in record.CURVES} - {"curves_seasons"} | {"crossed"}
+# Each of these compiles for several seconds, so they are among the long tests.
+LONG = {f"curves_{name}" for name in record.CURVES} | {"crossed", "serial_counts", "ratings"}
+LONG |= {"student_t", "bernoulli", "binomial", "negative_binomial", "censored_errors", "written"}
 FILES = [
     pytest.param(
         folder / name, id=f"{folder.name}-{name}", marks=[pytest.mark.slow] * (name in LONG)

@@ -31,7 +31,8 @@ def line(t, y=None):
         numpyro.sample("y", dist.Normal(level + slope * t, noise), obs=y)
 
 
-@pytest.mark.parametrize("model", [mb.Regression("y", ["t"]), pytest.param(line, marks=SLOW)])
+@SLOW
+@pytest.mark.parametrize("model", [mb.Regression("y", ["t"]), line])
 def test_forecasts_of_random_walks_hold(model, tmp_path):
     random = np.random.default_rng(0)
     walk = random.normal(size=(160, 12)).cumsum(axis=1).ravel()

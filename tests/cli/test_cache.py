@@ -7,7 +7,8 @@ import pytest
 from metabayes_jax.cli import cache
 
 
-@pytest.mark.parametrize("options", ["", pytest.param("--curves --time x", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("options", ["", "--curves --time x"])
+@pytest.mark.slow
 def test_keys_are_stable_and_a_truncated_entry_is_written_again(options, lines, tmp_path):
     lines().to_csv(tmp_path / "rows.csv", index=False)
     folder = tmp_path / "metabayes"

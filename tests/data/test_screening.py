@@ -113,6 +113,7 @@ def events():
 
 
 @pytest.mark.parametrize("method", [None, mb.Grid()], ids=["default", "Grid"])
+@pytest.mark.slow
 def test_four_rows_with_no_event_do_not_rule_one_out(events, method):
     """Jeffreys's prior would give 0.1 from those rows alone; the others' rate is 0.2."""
     with warns("'flag' separates 'y'"):

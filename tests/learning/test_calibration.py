@@ -18,6 +18,7 @@ ML = mb.Conjugate(calibrate=False)
 pytestmark = pytest.mark.filterwarnings("ignore:.*conflict with the prior")
 
 
+@pytest.mark.slow
 def test_four_training_tasks_give_intervals_that_hold(lines):
     found = {"ours": [], "plug-in": []}
     for seed in range(25):

@@ -36,7 +36,7 @@ def prior():
         (30, None),
         pytest.param(30, mb.Laplace(), marks=pytest.mark.slow),
         pytest.param(400, None, marks=pytest.mark.slow),
-        (2500, None),
+        pytest.param(2500, None, marks=pytest.mark.slow),
     ],
 )
 def test_draws_intervals_and_chances_of_a_slope_are_the_closed_form(tasks, method):

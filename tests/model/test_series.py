@@ -78,6 +78,7 @@ def test_forecasts_and_a_gap_are_the_closed_form(prior, tmp_path):
     assert paths.sum(axis=1).std() == pytest.approx(covariance[10:, 10:].sum() ** 0.5, rel=0.04)
 
 
+@pytest.mark.slow
 def test_the_pure_functions_forecast_too(prior):
     adapt, predict, _ = prior.functions()
     rows = {"t": np.append(STEPS[:10], [0, 0])[::-1], "y": np.append(Y[0, :10], [np.nan, 9])[::-1]}
@@ -156,6 +157,7 @@ def test_a_running_total_fits_as_its_column_does(totals, method):
     np.testing.assert_allclose(found.iloc[:, 1:], expected.iloc[:, 1:], atol=0.03, rtol=0.02)
 
 
+@pytest.mark.slow
 def test_evaluation_keeps_the_rows_that_are_not_scored(totals):
     options = {"time": "day", "shots": (0, 1, 3), "folds": 2, "steps": 0, "methods": ["MetaBayes"]}
     found = mb.evaluate(running_total, totals, **options)

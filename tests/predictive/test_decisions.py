@@ -79,6 +79,7 @@ def test_rows_of_a_task_are_compared_jointly_and_copies_share_their_chance(known
     )
 
 
+@pytest.mark.slow
 def test_what_is_unknown_of_the_prior_cancels_between_tasks(lines):
     """Both tasks have one slope, however uncertain, so it cannot decide between them."""
     prior = mb.fit(mb.Regression("y", shared=["x"]), lines(5, 3), check=False)

@@ -33,6 +33,7 @@ def saved(prior, tmp_path):
     return tmp_path / "prior.safetensors"
 
 
+@pytest.mark.slow
 def test_a_new_process_predicts_the_same(prior, saved):
     code = (
         "import sys, pandas, metabayes_jax as mb; "

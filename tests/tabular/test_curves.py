@@ -134,6 +134,7 @@ def test_updates_files_and_held_attributes_agree(prior, curves, tmp_path):
     pd.testing.assert_frame_equal(loaded.predict(later.drop(columns="kind")), expected)
 
 
+@pytest.mark.slow
 def test_draws_are_joint_in_time(prior, curves):
     given, later = cut(curves(1, seed=1))
     posterior = prior.adapt(given)
@@ -247,7 +248,7 @@ def test_a_season_is_carried_forward_and_a_feature_is_nonlinear():
 @pytest.mark.parametrize(
     "family",
     [
-        "poisson",
+        pytest.param("poisson", marks=pytest.mark.slow),
         pytest.param("bernoulli", marks=pytest.mark.slow),
         pytest.param("student_t", marks=pytest.mark.slow),
         pytest.param("negative_binomial", marks=pytest.mark.slow),

@@ -152,6 +152,7 @@ def estimates(prior):
     return np.array([summary["mean"][0], summary["sd"][0], *summary["mean"][1:]])
 
 
+@pytest.mark.slow
 def test_censoring_maximises_the_brute_force_integral(censored):
     table, prior = censored
 
@@ -166,6 +167,7 @@ def test_censoring_maximises_the_brute_force_integral(censored):
     )
 
 
+@pytest.mark.slow
 def test_censored_rows_are_predicted_and_scored_by_the_integral(censored):
     (table, prior), theta = censored, estimates(censored[1])
     rows = table[table.task == table.groupby("task").c.count().idxmax()]
@@ -177,6 +179,7 @@ def test_censored_rows_are_predicted_and_scored_by_the_integral(censored):
     np.testing.assert_allclose(found["log_prob"], ratios - logsumexp(joint), atol=0.02)
 
 
+@pytest.mark.slow
 def test_the_numpyro_model_counts_censoring(censored):
     (table, prior), theta = censored, estimates(censored[1])
     rows, point = table[:12], {"learned_prior": np.zeros(1)}
