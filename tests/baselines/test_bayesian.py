@@ -62,6 +62,7 @@ SUPPORT, QUERY = HELD_OUT[:, :SHOTS], HELD_OUT[:, SHOTS:]
 
 
 @pytest.mark.parametrize("name", METHODS)
+@pytest.mark.slow
 def test_predictions_approach_the_exact_posterior(name):
     found = fitted(name).adapt(tasks(SUPPORT)).predict(tasks(QUERY))
     mean, variance = exact(SUPPORT)

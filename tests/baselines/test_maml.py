@@ -362,6 +362,7 @@ def test_only_the_latents_of_a_saddle_are_drawn(model, drawn):
     assert "".join(name for name in sorted(one) if np.any(one[name] != other[name])) == drawn
 
 
+@pytest.mark.slow
 def test_maml_learns_a_small_network_of_latents():
     random = np.random.default_rng(0)
     x, height = random.normal(size=(60, 8)), random.normal(2, 1, (60, 1))
@@ -372,6 +373,7 @@ def test_maml_learns_a_small_network_of_latents():
     assert error(prior, frame) < one_curve / 3
 
 
+@pytest.mark.slow
 def test_a_flax_head_adapts_alone_and_survives_saving(tmp_path):
     method = baselines.MetaSGD(adapt="*Dense_1*", learning_rate=0.01)
     prior = mb.fit(flax_network, lines(), method=method, steps=300)

@@ -108,6 +108,7 @@ def test_small_tasks_and_gaps_are_counted():
     assert found[["tasks", "skipped", "rows"]].to_numpy().tolist() == [[14, 1, 65], [13, 2, 64]]
 
 
+@pytest.mark.slow
 def test_a_rare_category_is_counted_not_fatal():
     data = lines().assign(kind=["a", "b"] * 60)
     data.loc[3, "kind"] = "rare"

@@ -55,6 +55,7 @@ def test_the_last_value_is_as_good_as_can_be_on_random_walks():
     assert found["log_loss"].iloc[1] == pytest.approx(best, abs=0.05)
 
 
+@pytest.mark.slow
 def test_no_later_row_and_no_row_order_reaches_a_score(result, curves):
     test = curves(60, seed=1)
     test.loc[test["t"].between(6, 11), "y"] += 5

@@ -63,6 +63,7 @@ def test_the_evidence_is_the_closed_form_whatever_the_gaps_order_and_padding(pri
     np.testing.assert_allclose(prior.log_evidence(frame).sort_index(), expected, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_forecasts_and_a_gap_are_the_closed_form(prior, tmp_path):
     seen = [0, 1, 2, 3, 5, 6, 7, 8, 9]
     given = FRAME.assign(y=FRAME.y.where(FRAME.t != 4)).query("t < 10")

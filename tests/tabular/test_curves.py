@@ -144,6 +144,7 @@ def test_draws_are_joint_in_time(prior, curves):
     assert np.corrcoef(draws.T)[-1, -2] == pytest.approx(0.87, abs=0.07)
 
 
+@pytest.mark.slow
 def test_a_skewed_target_gets_a_log_transform_and_finite_moments(curves):
     frame = curves(70).assign(y=lambda rows: np.exp(rows["y"] / 2))
     prior = mb.fit(mb.Curves("y"), frame, **ROLES)
