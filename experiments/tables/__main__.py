@@ -1,12 +1,14 @@
 """Few-shot prediction on nine real tables, against the mixed model and full MCMC."""
 
 import itertools
+import json
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
@@ -27,48 +29,42 @@ NOISE_ONLY, CALIBRATION_ONLY = "noise by task alone", "calibration alone"
 
 
 def measure(
+    out: Path,
     tables: dict[str, Table],
     methods: Sequence[str],
     seeds: int,
     protocols: Sequence[tuple[int, str]],
     training: dict[str, float] = TRAINING,
 ) -> pd.DataFrame:
-    """One fit for each table, split and method, scored under every protocol."""
+    """One fit for each table, split and method, scored under every protocol.
 
-    def records() -> Iterator[dict[str, Any]]:
-        for (name, table), (label, size) in itertools.product(tables.items(), training.items()):
-            frame = table.load()
-            for seed in range(seeds):
-                train, test = split_tasks(frame, table.task, size, seed)
-                fitter = Fitter(
-                    train,
-                    View.of(frame, table.task),
-                    None,
-                    Roles(),
-                    task=table.task,
-                    columns=table.columns,
-                    seed=seed,
-                )
-                for method in methods:
-                    prior, _ = fitter(*_contender(table, method))
-                    for shots, support in protocols:
-                        given, query = split_rows(test, table.task, shots, support, seed)
-                        if len(query):
-                            found = score(
-                                prior.adapt(given),
-                                query,
-                                table.target,
-                                full=(shots, support) == HEADLINE,
-                            )
-                            keys = {
-                                "training": label,
-                                "table": name,
-                                "seed": seed,
-                                "method": method,
-                            }
-                            yield keys | {"shots": shots, "support": support} | found
-
-    return pd.DataFrame(records())
+    Each score is kept in a file, from which a later run or another part of the study reads it.
+    """
+    (folder := out / "scores").mkdir(exist_ok=True)
+    records = []
+    for (name, table), (label, size) in itertools.product(tables.items(), training.items()):
+        frame = table.load()
+        for seed in range(seeds):
+            train, test = split_tasks(frame, table.task, size, seed)
+            view, options = View.of(frame, table.task), {"columns": table.columns, "seed": seed}
+            fitter = Fitter(train, view, None, Roles(), task=table.task, **options)
+            for method in methods:
+                prior = None
+                for shots, support in protocols:
+                    given, query = split_rows(test, table.task, shots, support, seed)
+                    if query.empty:
+                        continue
+                    keys = {"training": label, "table": name, "seed": seed, "method": method}
+                    keys |= {"shots": shots, "support": support}
+                    path = folder / f"{'-'.join(map(str, keys.values()))}.json"
+                    if not path.exists():
+                        prior = prior or fitter(*_contender(table, method))[0]
+                        full = (shots, support) == HEADLINE
+                        found = score(prior.adapt(given), query, table.target, full=full)
+                        path.write_text(json.dumps(found))
+                    records.append(keys | json.loads(path.read_text()))
+        jax.clear_caches()  # the next table compiles other code
+    return pd.DataFrame(records)
 
 
 class _AsWritten(mb.Conjugate):
@@ -95,8 +91,7 @@ def _headline(scores: pd.DataFrame) -> pd.DataFrame:
 
 
 def normal(out: Path, tables: dict[str, Table], seeds: int) -> None:
-    scores = measure(tables, [OURS, MIXED], seeds, PROTOCOLS)
-    scores.to_csv(out / "normal-scores.csv", index=False)
+    scores = measure(out, tables, [OURS, MIXED], seeds, PROTOCOLS)
     wide = scores.pivot(index=[*KEYS, "shots", "support", "seed"], columns="method")
     paired = pd.DataFrame(
         {
@@ -129,8 +124,7 @@ def ablation(out: Path, tables: dict[str, Table], seeds: int) -> None:
     Both kinds of pooling are scored too, to show whether the mixed model is the best baseline.
     """
     methods = [NOISE_ONLY, CALIBRATION_ONLY, OURS, NO_POOLING, POOLING]
-    scores = measure(tables, [*methods, MIXED], seeds, [HEADLINE])
-    scores.to_csv(out / "ablation-scores.csv", index=False)
+    scores = measure(out, tables, [*methods, MIXED], seeds, [HEADLINE])
     losses = scores.pivot(index=[*KEYS, "seed"], columns="method", values="log_loss")
     gains = losses[methods].rsub(losses[MIXED], axis=0).reset_index()
     means = gains.groupby(["training", "seed"], as_index=False)[methods].mean()
@@ -142,8 +136,7 @@ def ablation(out: Path, tables: dict[str, Table], seeds: int) -> None:
 
 
 def other(out: Path, tables: dict[str, Table], seeds: int) -> None:
-    scores = measure(tables, [OURS, MIXED, NO_POOLING, POOLING], seeds, PROTOCOLS)
-    scores.to_csv(out / "other-scores.csv", index=False)
+    scores = measure(out, tables, [OURS, MIXED, NO_POOLING, POOLING], seeds, PROTOCOLS)
     summary = _headline(scores).pivot_table("log_loss", KEYS, "method", sort=False)
     summary["coverage"] = (
         _headline(scores[scores["method"] == OURS]).groupby(KEYS)["coverage"].mean()
@@ -155,7 +148,7 @@ def other(out: Path, tables: dict[str, Table], seeds: int) -> None:
 
 def networks(out: Path, tables: dict[str, Table], seeds: int) -> None:
     methods = [OURS, MIXED, "MAML", "learned features"]
-    scores = measure(tables, methods, seeds, [HEADLINE], {"70%": TRAINING["70%"]})
+    scores = measure(out, tables, methods, seeds, [HEADLINE], {"70%": TRAINING["70%"]})
     for name in ("log_loss", "rmse", "coverage"):
         summary = scores.pivot_table(name, "table", "method", sort=False)
         publish(summary, f"{name}, 70% of the tasks, 3 random shots", out / f"networks-{name}.csv")

@@ -24,7 +24,8 @@ from metabayes_jax.learning.linear import least_squares
 from metabayes_jax.learning.training import Training
 from metabayes_jax.model.structure import linear_structure
 
-_FORM = Parameterisation(size=3, components=1, calibrate=True)  # intercept, slope and log noise
+# The latents are the intercept, the slope and the log of the noise.
+_FORM = Parameterisation(size=3, components=1, calibrate=True, slopes=(1,))
 
 
 class Data(NamedTuple):

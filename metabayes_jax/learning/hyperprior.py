@@ -13,12 +13,14 @@ from scipy.linalg import solve_triangular
 from scipy.special import log_softmax
 
 from ..model.program import Program
+from ..model.sites import among
 from ..priors.gaussian import FULL_RANK, Gaussians
 from .separation import log_f
 from .training import Training
 
 SD_SCALE = 0.5  # of the half-Cauchy prior on each SD between tasks
 MEAN_SCALE = 5.0  # of the Cauchy prior on each mean
+EFFECT_SCALE = 0.35  # of the Cauchy prior about zero on a mean effect, in SDs of a task's estimate
 LKJ = 2.0
 PARAM_SCALE = 2.5
 
@@ -90,6 +92,7 @@ class Parameterisation(NamedTuple):
         program: If it has shared sites, whose written priors are then part of the hyperprior.
         kept_means: The position and value of each mean that is kept as written. Its entries
             of `theta` then have no effect together, and a standard normal prior.
+        slopes: The positions of the latents for which zero means no effect.
     """
 
     size: int
@@ -99,6 +102,7 @@ class Parameterisation(NamedTuple):
     attributes: int = 0
     program: Program | None = None
     kept_means: tuple[tuple[int, float], ...] = ()
+    slopes: tuple[int, ...] = ()
 
     @classmethod
     def of(
@@ -107,7 +111,8 @@ class Parameterisation(NamedTuple):
         columns = len(training.attributes.owner) if training.attributes else 0
         kept, shares = program.kept_size, program if program.shared_sites else None
         means = tuple(training.confounding.places(program).items())
-        return cls(program.size - kept, components, calibrate, kept, columns, shares, means)
+        slopes = tuple(np.flatnonzero(among(program.continuous, program.traits.effects)).tolist())
+        return cls(program.size - kept, components, calibrate, kept, columns, shares, means, slopes)
 
     @property
     def has_hyperprior(self) -> bool:
@@ -232,7 +237,20 @@ class Parameterisation(NamedTuple):
             on_links = log_f(effects[:, :n], jnp) + log_f(effects[0, n:], jnp)
         by_latent = on_sd + on_mean + on_correlation
         on_weights = 2 * log_weights.sum()  # Dirichlet(2), with the Jacobian
-        return by_latent.sum() + on_weights + on_params.sum() + on_links
+        on_effects = self._small_effects(scaling, means, factors, phi) if self.slopes else 0.0
+        return by_latent.sum() + on_weights + on_params.sum() + on_links + on_effects
+
+    def _small_effects(self, scaling: Scaling, means: Array, factors: Array, phi: Array) -> Array:
+        """The log of the factor that mixes a mean's wide prior equally with a narrow one about 0.
+
+        Without it, the error in the mean of a few tasks would pass for a real effect.
+        """
+        unit = scaling.unit[np.array(self.slopes), : self.size]
+        effect = (scaling.origin + scaling.shifts(means, phi))[:, np.array(self.slopes)]
+        row_variance = (unit**2).sum(axis=1)
+        variance = ((unit @ factors) ** 2).sum(axis=2) + row_variance / scaling.task_size
+        narrow, wide = EFFECT_SCALE * jnp.sqrt(variance), MEAN_SCALE * jnp.sqrt(row_variance)
+        return jnp.log1p(wide / narrow / (1 + (effect / narrow) ** 2)).sum()
 
 
 def _mean_unit(variance: Any, scaling: Scaling) -> Any:

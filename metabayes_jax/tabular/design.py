@@ -156,6 +156,7 @@ class Design(Schema):
             terms=self.terms,
             scores=scores,
             additions=self.additions,
+            effects=() if predictor.hidden else ("slopes",),
         )
         return _program(predictor, shapes, traits, bool(jax.enable_x64.value))
 
