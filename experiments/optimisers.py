@@ -19,9 +19,9 @@ import metabayes_jax as mb
 from experiments.common import parser, publish
 from experiments.speed.mixed import simulate
 from experiments.tables.data import NORMAL
+from metabayes_jax.fitting.bfgs import BFGS, definite_inverse
+from metabayes_jax.fitting.mixed.fisher_scoring import FisherScoring
 from metabayes_jax.kernels.newton import find_mode
-from metabayes_jax.learning.bfgs import BFGS, definite_inverse
-from metabayes_jax.learning.fisher_scoring import FisherScoring
 
 Record = dict[str, Any]
 

@@ -13,12 +13,12 @@ if TYPE_CHECKING:
     from .data.tasks import Tasks
     from .evaluation import evaluate
     from .methods.base import Method
-    from .methods.conjugate import Conjugate
-    from .methods.grid import Grid
-    from .methods.laplace import Laplace
-    from .methods.process import GaussianProcess
+    from .methods.gaussian.conjugate import Conjugate
+    from .methods.gaussian.laplace import Laplace
+    from .methods.gaussian.variational import Variational
+    from .methods.grid.method import Grid
+    from .methods.process.method import GaussianProcess
     from .methods.prototypes import Prototypes
-    from .methods.variational import Variational
     from .tabular.curves import Curves
     from .tabular.regression import Regression
 
@@ -49,18 +49,18 @@ __all__ = [
 
 # Names load on first use, so that `metabayes --help` does not wait for JAX.
 _HOMES = {
-    "Conjugate": "methods.conjugate",
+    "Conjugate": "methods.gaussian.conjugate",
     "Curves": "tabular.curves",
-    "GaussianProcess": "methods.process",
-    "Grid": "methods.grid",
-    "Laplace": "methods.laplace",
+    "GaussianProcess": "methods.process.method",
+    "Grid": "methods.grid.method",
+    "Laplace": "methods.gaussian.laplace",
     "Method": "methods.base",
     "Posterior": "api.prior",
     "Prior": "api.prior",
     "Prototypes": "methods.prototypes",
     "Regression": "tabular.regression",
     "Tasks": "data.tasks",
-    "Variational": "methods.variational",
+    "Variational": "methods.gaussian.variational",
     "evaluate": "evaluation",
     "fit": "api.fitting",
     "load": "api.prior",

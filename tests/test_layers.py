@@ -42,5 +42,5 @@ def test_only_its_own_layer_names_a_kind_of_model():
 
 
 def test_every_layer_has_tests():
-    layers = {path.parts[0] for path in TREES if len(path.parts) > 1} - {"protocol"}
+    layers = {path.parts[0] for path in TREES if len(path.parts) > 1}
     assert layers <= {path.parent.name for path in Path(__file__).parent.glob("*/test_*.py")}

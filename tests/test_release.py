@@ -3,11 +3,8 @@
 import json
 import subprocess
 import sys
-from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 
-import optax
 import pandas as pd
 import pytest
 from samples import record
@@ -85,39 +82,3 @@ def test_released_calls_keep_their_meaning(version):
         assert [p for p in today[name] if p not in released and p[2] is None] == [], name
         old, new = ([p for p in ps if "POSITIONAL" in p[1]] for ps in (released, today[name]))
         assert new[: len(old)] == old, name
-
-
-def test_a_variant_of_maml_written_for_the_first_release_is_first_order_maml():
-    @dataclass(frozen=True, kw_only=True)
-    class Variant(mb.baselines.MAML):
-        loss: str = "an option of its own"
-
-        def _rates(self, weights, moving, i):
-            return dict.fromkeys(moving, 2 * self.rate)
-
-        def _loss(self, program, units, weights, episode, step, key):
-            moved, _ = self._descend(program, units, weights, episode.support, 1, False)
-            return self._error(program, units, weights, moved, 1, episode.query)
-
-        def _optimizer(self, rate, steps):
-            return optax.sgd(0.05)
-
-    history, given, query = record.split()
-    known = mb.baselines.FOMAML(rate=0.1, optimizer=optax.sgd(0.05), **record.SMALL)
-    priors = (
-        mb.fit(record.LINE, history, task="shop", method=method)
-        for method in (Variant(rate=0.05, **record.SMALL), known)
-    )
-    pd.testing.assert_frame_equal(*(p.adapt(given).predict(query, level=None) for p in priors))
-
-
-@pytest.mark.parametrize(
-    ("module", "names"),
-    [
-        ("method", "Adapted Atoms Belief Control Method Program Rows State Training Values choose"),
-        ("loop", "Advance Run run"),
-        ("episodes", "Episode Episodes Loss adam pooled_rows train"),
-    ],
-)
-def test_the_modules_that_the_first_manual_named_keep_their_contents(module, names):
-    assert set(names.split()) <= set(vars(import_module(f"metabayes_jax.protocol.{module}")))

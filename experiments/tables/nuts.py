@@ -19,9 +19,9 @@ from numpyro.infer import MCMC, NUTS, init_to_value
 
 import metabayes_jax as mb
 from metabayes_jax.api.prior import learned_of
-from metabayes_jax.learning.hyperprior import Parameterisation, Scaling
-from metabayes_jax.learning.linear import least_squares
-from metabayes_jax.learning.training import Training
+from metabayes_jax.fitting.mixed.hyperprior import Parameterisation, Scaling
+from metabayes_jax.fitting.training import Training
+from metabayes_jax.methods.gaussian.learning.linear import least_squares
 from metabayes_jax.model.structure import linear_structure
 
 # The latents are the intercept, the slope and the log of the noise.

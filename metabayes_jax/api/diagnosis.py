@@ -8,8 +8,8 @@ from scipy.special import softmax
 
 from ..data.tasks import Ragged
 from ..errors import DataError, count, listing, warn
-from ..inference.importance import pareto_k
-from ..inference.results import Adapted
+from ..methods.gaussian.inference.importance import pareto_k
+from ..methods.results import Adapted
 from ..model.rules import warn_of_gaps
 from ..predictive.learned import Learned
 

@@ -20,9 +20,9 @@ from ..data.screening import screen_columns
 from ..data.table import DEFAULT_TASK, Table, Task, task_columns
 from ..data.tasks import Rows, Tasks
 from ..errors import DataError, ModelError, listing, require_count, warn
-from ..learning import identification
-from ..learning.effects import Attributes
-from ..learning.training import Confounding, Training
+from ..fitting import identification
+from ..fitting.effects import Attributes
+from ..fitting.training import Confounding, Training
 from ..methods.base import Method, shared_params
 from ..methods.choice import choose_method, suited
 from ..model.function import as_model

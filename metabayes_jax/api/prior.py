@@ -20,9 +20,9 @@ from ..data.screening import warn_of_repeated_rows
 from ..data.table import Table, Task
 from ..data.tasks import Ragged, Rows
 from ..errors import ModelError, count, listing, require_finite, require_level, warn
-from ..inference.results import Adapted, Belief
 from ..kernels.axes import concatenate, take
 from ..methods.base import Method
+from ..methods.results import Adapted, Belief
 from ..model.program import Values
 from ..predictive import streaming, summaries
 from ..predictive.draws import draw_rows

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ..errors import DataError, ModelError, warn
-from ..learning.training import Training
+from ..fitting.training import Training
 from ..methods.base import Method, State
 from ..model.additions import Addition
 from ..model.program import Program

@@ -19,11 +19,11 @@ from jaxtyping import Float
 
 from ..data.tasks import Rows
 from ..errors import require_count
-from ..inference.results import Adapted, Atoms
+from ..fitting.episodes import Episode, Loss, pooled_rows
+from ..fitting.training import Training
 from ..kernels.axes import take
-from ..learning.episodes import Episode, Loss, pooled_rows
-from ..learning.training import Training
 from ..methods.episodic import Episodic, train_on_episodes
+from ..methods.results import Adapted, Atoms
 from ..model import classes
 from ..model.program import Program, Values
 from ..model.rules import require_independent

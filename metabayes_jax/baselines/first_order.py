@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from ..learning.episodes import Episode
+from ..fitting.episodes import Episode
 from ..model.program import Program
 from .maml import MAML, Weights
 from .points import Point

@@ -16,11 +16,11 @@ from jaxtyping import Float
 
 from ..data.tasks import Rows
 from ..errors import ModelError, require_choice, require_count, require_positive
-from ..inference.results import Adapted, Atoms
+from ..fitting.episodes import Episode, Loss, adam, pooled_rows
+from ..fitting.training import Training
 from ..kernels.axes import take
-from ..learning.episodes import Episode, Loss, adam, pooled_rows
-from ..learning.training import Training
 from ..methods.episodic import Episodic, train_on_episodes
+from ..methods.results import Adapted, Atoms
 from ..model.program import Program, Values
 from . import tuning
 from .inner import DIRECTIONS, descend
@@ -159,7 +159,7 @@ class MAML(Episodic):
     def _adapting_steps(self) -> int:
         return self.inner_steps if self.test_steps is None else self.test_steps
 
-    # The parts that variants override. Users' variants do too, so the signatures are fixed.
+    # The parts that variants override.
 
     def _sites(self, program: Program) -> list[str]:
         """The model's arrays that the inner loop moves."""

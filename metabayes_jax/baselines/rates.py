@@ -10,8 +10,8 @@ import optax
 from jax import Array
 
 from ..errors import ModelError, require_count, require_positive
+from ..fitting.episodes import Episode, adam
 from ..kernels.descent import updated
-from ..learning.episodes import Episode, adam
 from ..model.program import Program
 from .maml import MAML, Weights, as_names
 from .points import Point, select

@@ -15,9 +15,9 @@ import optax
 from jax import Array
 
 from ..data.tasks import Rows
-from ..learning.episodes import pooled_rows
-from ..learning.pooling import fit_pooled, pooled_derivatives
-from ..learning.training import Training
+from ..fitting.episodes import pooled_rows
+from ..fitting.pooling import fit_pooled, pooled_derivatives
+from ..fitting.training import Training
 from ..model.program import Program
 from ..model.written import written_gaussian
 from ..runtime.devices import precision

@@ -10,9 +10,9 @@ from jax import Array
 
 from ..data.tasks import Rows
 from ..errors import require_count, require_positive
-from ..inference.results import Adapted, Atoms, Belief
-from ..learning.episodes import Episode
-from ..learning.training import Training
+from ..fitting.episodes import Episode
+from ..fitting.training import Training
+from ..methods.results import Adapted, Atoms, Belief
 from ..model.program import Program, Values
 from .inner import descend
 from .maml import MAML, Initialisation, Weights

@@ -13,9 +13,9 @@ from jax.scipy.special import logsumexp
 from ..data.tasks import Rows
 from ..distributions import each
 from ..errors import require_count
-from ..inference.results import Atoms
-from ..learning.episodes import Episode
-from ..learning.training import Training
+from ..fitting.episodes import Episode
+from ..fitting.training import Training
+from ..methods.results import Atoms
 from ..model import classes
 from ..model.program import Program, Values
 from ..model.rules import require_unweighted

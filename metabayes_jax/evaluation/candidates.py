@@ -15,11 +15,11 @@ from ..api.prior import Prior, learned_of
 from ..data.table import Table
 from ..errors import ModelError, require_choice
 from ..methods.base import Method
-from ..methods.conjugate import Conjugate
-from ..methods.grid import Grid
-from ..methods.laplace import Laplace
+from ..methods.gaussian.conjugate import Conjugate
+from ..methods.gaussian.laplace import Laplace
+from ..methods.grid.method import Grid
 from ..methods.pooled import Pooled
-from ..methods.process import GaussianProcess
+from ..methods.process.method import GaussianProcess
 from ..model.function import as_model
 from ..model.protocol import Required
 from ..model.structure import linear_structure

@@ -11,10 +11,10 @@ from jax import Array
 from ..data.tasks import Rows
 from ..distributions import stack
 from ..errors import require_choice, require_count
-from ..inference.results import Adapted, Atoms, Belief
+from ..fitting.training import Training
 from ..kernels.axes import choose, take
-from ..learning.training import Training
 from ..model.program import Program, Values
+from .results import Adapted, Atoms, Belief
 
 # What a method learns: one of the library's typed priors, or a dict of arrays. Either has `params`.
 State = Any
@@ -212,10 +212,6 @@ class Method(ABC):
     def row_cost(self, state: State) -> int:
         """About how many numbers one row takes to adapt or predict; it sets chunk sizes."""
         return max(leaf.size for leaf in jax.tree.leaves(state))
-
-    def breadth(self, state: State) -> int:
-        """The released name of `row_cost`. A subclass may override either."""
-        return self.row_cost(state)
 
     def has_tails(self, state: State) -> bool:
         """Whether the prior has tails so long that they would dominate its moments."""

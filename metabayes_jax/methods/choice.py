@@ -1,13 +1,13 @@
 """Picking a method from a model's structure."""
 
 from ..errors import ModelError
+from ..fitting.gaussians import FULL_RANK
 from ..model.program import Program
 from ..model.structure import linear_structure, roughness
 from ..model.written import written_gaussian
-from ..priors.gaussian import FULL_RANK
-from . import conjugate, laplace
 from .base import Method
-from .laplace import Laplace
+from .gaussian import conjugate, laplace
+from .gaussian.laplace import Laplace
 
 _GRID_LATENTS = 3
 
@@ -15,7 +15,7 @@ _GRID_LATENTS = 3
 def choose_method(program: Program, steps: int | None, attributes: bool) -> tuple[Method, str]:
     """The best method that applies, and the reason for it. Few are imported before it is known."""
     if program.traits.terms:
-        from .process import GaussianProcess
+        from .process.method import GaussianProcess
 
         return GaussianProcess(), "the model has curves, time, attributes or groups"
     linear = linear_structure(program)
@@ -23,8 +23,8 @@ def choose_method(program: Program, steps: int | None, attributes: bool) -> tupl
         if steps != 0 or written_gaussian(program, program.initial_params()).is_gaussian:
             return conjugate.Conjugate(), "the model is linear-Gaussian"
         linear = "the written prior is not Gaussian"
-    from .grid import Grid
-    from .variational import Variational
+    from .gaussian.variational import Variational
+    from .grid.method import Grid
 
     if program.discrete:
         return Grid(), "the model has discrete latents"
@@ -44,7 +44,7 @@ def suited(method: Method, program: Program) -> tuple[Method, list[str]]:
     """The user's method, or for a model with `Terms` the one that gives its answer; and a note."""
     if not program.traits.terms:
         return method, []
-    from .process import GaussianProcess
+    from .process.method import GaussianProcess
 
     if isinstance(method, GaussianProcess):
         return method, []

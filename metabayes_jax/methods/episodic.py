@@ -7,8 +7,8 @@ import optax
 from jax.tree_util import Partial
 
 from ..errors import require_count, require_positive
-from ..learning.episodes import Episodes, adam, train
-from ..learning.training import Training, require_optimizer
+from ..fitting.episodes import Episodes, adam, train
+from ..fitting.training import Training, require_optimizer
 from ..runtime.loop import Run
 from .base import Method
 

@@ -8,13 +8,13 @@ from jax import Array
 from jaxtyping import Float
 
 from ..data.tasks import Rows
-from ..inference.results import Adapted, Atoms
-from ..learning.pooling import fit_pooled, joint_levels, sample_rows
-from ..learning.training import Training
+from ..fitting.pooling import fit_pooled, joint_levels, sample_rows
+from ..fitting.training import Training
 from ..model.program import Program, Values
 from ..model.written import written_gaussian
 from ..runtime.devices import span
 from .base import Method
+from .results import Adapted, Atoms
 
 
 class PooledPrior(NamedTuple):

@@ -14,15 +14,15 @@ from jaxtyping import Float
 
 from ..data.tasks import Rows
 from ..errors import ModelError
-from ..inference.results import Adapted, Atoms
+from ..fitting.episodes import Episode, Loss
+from ..fitting.training import Training
 from ..kernels.axes import concatenate
-from ..learning.episodes import Episode, Loss
-from ..learning.training import Training
 from ..model import classes
 from ..model.program import Program, Values
 from ..model.rules import require_independent, require_unweighted
 from ..model.written import written_gaussian
 from .episodic import Episodic, train_on_episodes
+from .results import Adapted, Atoms
 
 _ATOMS = 256
 _FLOOR = 1e-6  # of the prior's variance

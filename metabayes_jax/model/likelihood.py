@@ -11,6 +11,7 @@ whole tasks if those are time series.
 """
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from ..data.tasks import WEIGHTS, Rows
+from ..distributions import corrected, moments
 from ..kernels import grid_table
 from ..kernels.linear import Statistics
 from .program import Program, Values
@@ -85,3 +87,15 @@ def standardised_design(
         count += weights.sum()
         constant -= jnp.where(seen, weights * (jnp.log(scale) + np.log(2 * np.pi) / 2), 0.0).sum()
     return jnp.concatenate(designs, axis=1), count, constant
+
+
+def target_moments(program: Program, values: Values, columns: Any) -> Array:
+    """For each number observed: its mean, its variance, and whether it is positive and bounded."""
+    found = [jnp.array([1.0, 1.0, 0.0, 0.0])[:, None]]
+    for target, fn in program.distributions(values, columns).items():
+        if (known := moments(fn := corrected(fn))) is not None:
+            ones = jnp.ones(columns[target].shape)
+            excluded = [~jnp.any(fn.support.check(value * ones)) for value in (-1, 1e30)]
+            parts = [jnp.broadcast_to(x, ones.shape) for x in (*known, *excluded)]
+            found.append(jnp.stack(parts).reshape(4, -1))
+    return jnp.hstack(found)

@@ -10,9 +10,9 @@ from jax import Array
 
 from ..data.tasks import Rows
 from ..distributions import stack
-from ..inference.results import Atoms, Belief
 from ..kernels.axes import choose, take
 from ..methods.base import Method, State, shared_params
+from ..methods.results import Atoms, Belief
 from ..model import series
 from ..model.program import Program, Values
 from ..model.solvers import without_unsolved

@@ -13,9 +13,9 @@ from ..data.table import by_row
 from ..data.tasks import Rows
 from ..distributions import draw, each
 from ..errors import count, warn
-from ..inference.results import Belief
 from ..kernels.axes import take
 from ..methods.base import Method, State
+from ..methods.results import Belief
 from ..model.program import Program
 from ..runtime.compilation import jit
 from . import components

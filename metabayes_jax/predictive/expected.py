@@ -11,8 +11,8 @@ from jax import Array
 
 from ..data.tasks import Rows
 from ..errors import DataError, ModelError, warn
-from ..inference.results import Belief
 from ..methods.base import Method, State, shared_key
+from ..methods.results import Belief
 from ..model.program import Program
 from ..runtime.compilation import jit
 from . import components

@@ -25,13 +25,13 @@ from ..data.screening import Ranges
 from ..data.table import DEFAULT_TASK, Table, Task
 from ..data.tasks import Ragged, Rows
 from ..errors import listing, warn
-from ..inference.results import Adapted, Belief
 from ..kernels.axes import take
 from ..methods.base import Method, State, shared_params
+from ..methods.gaussian.prior import WrittenPrior
+from ..methods.results import Adapted, Belief
 from ..model.program import Program, Values
 from ..model.protocol import Schema
 from ..model.rules import require_imputable
-from ..priors.gaussian import WrittenPrior
 from ..runtime.compilation import LARGE_ROWS, SMALL_CALLS, SMALL_ROWS, effort, jit
 from ..runtime.devices import precision
 
@@ -84,7 +84,7 @@ class Learned:
 
     @property
     def row_cost(self) -> int:
-        return self.method.breadth(self.state)
+        return self.method.row_cost(self.state)
 
     @property
     def free_padding(self) -> int:

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import chdtri, expit, logit, ndtri
 
-from ..inference.results import Atoms, ConfidenceDraws, SigmaPoints
 from ..methods.base import Method, State
+from ..methods.results import Atoms, ConfidenceDraws, SigmaPoints
 from ..model.program import Program
 from ..runtime.compilation import jit
 from . import summaries

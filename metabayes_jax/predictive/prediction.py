@@ -25,9 +25,9 @@ from ..errors import (
     suggestion,
     warn,
 )
-from ..inference.results import Belief
 from ..kernels.axes import merge_axes
 from ..methods.base import Method, State, shared_params
+from ..methods.results import Belief
 from ..model.program import Program
 from ..runtime.compilation import SMALL_ROWS, jit
 from . import components
@@ -250,7 +250,7 @@ def _predict(
         return {"log_prob": log_prob, "unreliable": jnp.broadcast_to(unreliable, log_prob.shape)}
 
     with naming_site(program, target):
-        return _each_tile(one, tiles, method.breadth(state), levels, key)
+        return _each_tile(one, tiles, method.row_cost(state), levels, key)
 
 
 @jit(0, 1, 3, 4, 5)
@@ -278,7 +278,7 @@ def _underlying(
         return _of_points(jnp, weights, jnp.where(weights > 0, values, 0.0), levels, above)
 
     with naming_site(program, name):
-        return _each_tile(one, tiles, method.breadth(state), levels, key)
+        return _each_tile(one, tiles, method.row_cost(state), levels, key)
 
 
 def _of_mixture(

@@ -14,9 +14,9 @@ from ..data.chunks import Chunk, chunks
 from ..data.dtypes import positions
 from ..data.table import Table
 from ..data.tasks import Ragged, Rows
-from ..inference.results import Belief
 from ..kernels.axes import concatenate, take
 from ..methods.base import CONDITIONED, Method, State, shared_key
+from ..methods.results import Belief
 from ..model.program import Program
 from ..model.rules import warn_of_gaps
 from ..runtime.compilation import jit

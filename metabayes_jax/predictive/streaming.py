@@ -14,9 +14,9 @@ from jax import Array
 
 from ..data.chunks import Chunk, blocks, chunk_length, map_tasks
 from ..data.tasks import Ragged, Rows
-from ..inference.results import Adapted
 from ..kernels.axes import concatenate, take
 from ..methods.base import Method, State
+from ..methods.results import Adapted
 from ..model.program import Program
 from ..runtime.compilation import jit
 from .learned import Learned

@@ -11,8 +11,8 @@ from jax import Array
 from scipy.special import ndtri
 
 from ..errors import require_count
-from ..inference.results import Atoms, Belief
 from ..methods.base import Method, State, shared_key, shared_params
+from ..methods.results import Atoms, Belief
 from ..model.program import Program, Values
 from ..runtime.compilation import jit
 from .batches import batches

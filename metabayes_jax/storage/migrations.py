@@ -8,14 +8,15 @@ from ..baselines import MAML
 from ..baselines.encoders import Encoder, EncoderState
 from ..baselines.maml import Initialisation
 from ..data.encoding import Encoding
+from ..fitting.gaussians import Gaussians
 from ..kernels.axes import take
 from ..methods.base import State
-from ..methods.gaussian import GaussianMethod
-from ..methods.grid import Grid
+from ..methods.gaussian.method import GaussianMethod
+from ..methods.gaussian.prior import GaussianPrior, WrittenPrior
+from ..methods.grid.method import Grid
+from ..methods.grid.points import PlacedAxes
+from ..methods.grid.prior import GridPrior
 from ..methods.prototypes import PrototypePrior, Prototypes
-from ..priors.gaussian import GaussianPrior, Gaussians, WrittenPrior
-from ..priors.grid import GridPrior
-from ..priors.grid_points import PlacedAxes
 
 
 def from_version_1(old: dict[str, Any], method: type | None) -> dict[str, Any]:

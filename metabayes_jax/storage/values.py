@@ -15,13 +15,14 @@ from ..baselines.maml import Initialisation
 from ..data.encoding import Encoding
 from ..data.interactions import Interaction
 from ..distributions.box_cox import BoxCox
+from ..fitting.gaussians import Effects, Gaussians, PosteriorSample
+from ..methods.gaussian.prior import GaussianPrior, WrittenPrior
+from ..methods.grid.points import PlacedAxes
+from ..methods.grid.prior import GridPosterior, GridPrior, Shape
+from ..methods.process.prior import Basis, Levels, ProcessPrior, SharedWeights, Uncertainty
+from ..methods.process.task_means import TaskMeans
 from ..methods.prototypes import PrototypePrior
 from ..model.additions import Drift, Overdispersion
-from ..priors.gaussian import Effects, GaussianPrior, Gaussians, PosteriorSample, WrittenPrior
-from ..priors.grid import GridPosterior, GridPrior, Shape
-from ..priors.grid_points import PlacedAxes
-from ..priors.process import Basis, Levels, ProcessPrior, SharedWeights, Uncertainty
-from ..priors.task_means import TaskMeans
 
 # The typed priors and their parts, which are saved by the names of their fields.
 _RECORDS: dict[str, Any] = {

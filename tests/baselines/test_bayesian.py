@@ -14,7 +14,7 @@ from metabayes_jax.baselines import PLATIPUS, VERSA, Amortised, Attentive, Recur
 from metabayes_jax.baselines.maml import Initialisation
 from metabayes_jax.baselines.points import divergence, signs_like
 from metabayes_jax.data.tasks import Rows
-from metabayes_jax.learning.episodes import Episode
+from metabayes_jax.fitting.episodes import Episode
 from metabayes_jax.model.program import Program
 
 MEAN, SD, SHOTS = 3.0, 2.0, 2

@@ -21,8 +21,8 @@ from metabayes_jax.baselines.maml import Initialisation
 from metabayes_jax.baselines.points import select, written_point
 from metabayes_jax.baselines.rates import hypergradient
 from metabayes_jax.data.tasks import Ragged, Rows
-from metabayes_jax.learning import episodes
-from metabayes_jax.learning.episodes import Episode, Episodes
+from metabayes_jax.fitting import episodes
+from metabayes_jax.fitting.episodes import Episode, Episodes
 from metabayes_jax.model.program import Program
 
 RATE = 0.1

@@ -15,8 +15,8 @@ from scipy import stats
 
 import metabayes_jax as mb
 from metabayes_jax.distributions import CLASSES, cdf, corrected, draw, log_density, moments, plain
-from metabayes_jax.inference.results import Adapted, Atoms
 from metabayes_jax.methods.base import Method
+from metabayes_jax.methods.results import Adapted, Atoms
 
 N = 4000
 COVARIANCE = np.array([[1.0, 0.4], [0.4, 2.0]])

@@ -17,7 +17,7 @@ import pytest
 import scale_worker as worker
 
 import metabayes_jax as mb
-from metabayes_jax.learning import episodes
+from metabayes_jax.fitting import episodes
 from metabayes_jax.predictive.mixture import Mixture
 from metabayes_jax.predictive.reduction import binned
 from metabayes_jax.runtime.compilation import Jitted

@@ -25,8 +25,9 @@ import typer
 
 import metabayes_jax as mb
 from metabayes_jax.cli.app import app
-from metabayes_jax.protocol.loop import Advance, run
-from metabayes_jax.protocol.method import Adapted, Atoms, Method
+from metabayes_jax.methods.base import Method
+from metabayes_jax.methods.results import Adapted, Atoms
+from metabayes_jax.runtime.loop import Advance, run
 
 ROWS = Path(__file__).parent / "v1" / "rows.csv"
 
@@ -88,8 +89,8 @@ class Levels(Method):
         values = jax.vmap(program.values, (0, None))(state["mean"], state["params"])
         return Atoms(belief["log_weights"], values)
 
-    def breadth(self, state):
-        return super().breadth(state) + 1
+    def row_cost(self, state):
+        return super().row_cost(state) + 1
 
 
 LINE = mb.Regression("y", ["x"], noise="shared")

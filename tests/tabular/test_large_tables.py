@@ -10,8 +10,8 @@ import pytest
 from scipy.special import expit, logsumexp
 
 import metabayes_jax as mb
-from metabayes_jax.learning import linear
-from metabayes_jax.learning.fisher_scoring import FisherScoring
+from metabayes_jax.fitting.mixed.fisher_scoring import FisherScoring
+from metabayes_jax.methods.gaussian.learning import linear
 
 TASKS, ROWS = 3200, 8
 NODES, WEIGHTS = np.polynomial.hermite_e.hermegauss(24)

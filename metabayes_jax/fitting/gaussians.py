@@ -1,0 +1,122 @@
+"""Weighted Gaussians, and what else the priors of every family are made of."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+from scipy.special import ndtri, softmax
+
+from ..kernels.axes import namespace
+
+FULL_RANK = 32  # latents; above this, priors and guides are diagonal
+
+
+class Gaussians(NamedTuple):
+    """Weighted Gaussians. `root` is any square root of the covariance, or a vector of SDs."""
+
+    log_weights: Float[Any, "*gaussian"]
+    mean: Float[Any, "*gaussian latent"]
+    root: Float[Any, "*gaussian latent rank"] | Float[Any, "*gaussian latent"]
+
+    @property
+    def diagonal(self) -> bool:
+        return self.root.ndim == self.mean.ndim
+
+    def at(self, which: Array, standard: Array) -> Array:
+        """Standard normal points, each moved to the Gaussian `which` names."""
+        return self.mean[which] + jax.vmap(scale)(self.root[which], standard)
+
+    def points(self, n: int) -> tuple[Array, Array, Array]:
+        """`n` quasi-random points: the Gaussian, standard position and log-weight of each."""
+        # Copies, as JAX 0.10 fails on one NumPy constant traced in two precisions.
+        standard, log_weights = map(np.copy, _standard_points(n, self.mean.shape[1]))
+        # Gaussians of low weight are oversampled, since the tails matter for densities.
+        log_share = jax.nn.log_softmax(0.7 * self.log_weights)
+        pairs = (np.arange(n) // 2 + 0.5) / (n // 2)
+        which = jnp.searchsorted(jnp.cumsum(jnp.exp(log_share)), pairs, method="compare_all")
+        log_weights = log_weights + (self.log_weights - log_share)[which]
+        return which, jnp.asarray(standard, self.mean.dtype), jax.nn.log_softmax(log_weights)
+
+    def standard_in_last(self, n: int) -> Self:
+        """With the last `n` latents standard normal. The others' roots must not involve them."""
+        last = np.arange(size := self.mean.shape[-1]) >= size - n
+        chosen, standard = (last, 1.0) if self.diagonal else (last[:, None], np.eye(size))
+        root = np.where(chosen, standard, self.root)
+        return self._replace(mean=np.where(last, 0.0, self.mean), root=root) if n else self
+
+    def with_means(self, means: dict[int, float]) -> Self:
+        """Moved along those axes, so that each mixture has these means on them."""
+        if not means:
+            return self
+        xp, axes = namespace(self), range(self.mean.shape[-1])
+        mean = (xp.exp(self.log_weights)[..., None] * self.mean).sum(axis=-2, keepdims=True)
+        gaps = np.array([means.get(i, 0.0) for i in axes]) - mean
+        return self._replace(mean=self.mean + np.isin(axes, [*means]) * gaps)
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mixture's mean, and a root of its covariance. On the host."""
+        weights = softmax(self.log_weights)
+        centre = weights @ self.mean
+        gaps, root = self.mean - centre, self.root
+        if self.diagonal:
+            return centre, np.sqrt(weights @ (root**2 + gaps**2))
+        whole = np.tensordot(weights, root @ root.mT, 1) + (weights * gaps.T) @ gaps
+        return centre, np.linalg.cholesky(whole + np.diag(1e-12 * np.diag(whole) + 1e-300))
+
+
+class Effects(NamedTuple):
+    """How far one unit of each column of a task's attributes moves the mean of each latent.
+
+    Attributes:
+        draws: One for each draw of the prior's body, or one for all.
+        unseen: For each label, the covariance between its levels, which an unseen level adds.
+    """
+
+    draws: Float[Any, "draw column latent"]
+    mean: Float[Any, "column latent"]
+    sd: Float[Any, "column latent"]
+    unseen: Float[Any, "label latent latent"]
+
+
+class PosteriorSample(NamedTuple):
+    """Equally likely draws of a prior's own parameters, far more than its body has.
+
+    They come in runs of equal length, each near one of the body's draws.
+
+    Attributes:
+        components: Led by (draw, component).
+        along_slopes: The regression of `phi` on its slopes: those entries in which a task's
+            posterior mean is about linear. The other rows are zero.
+        mean_slopes: The regression of the prior's mean on `phi`.
+        projection: Regresses values under the body's draws on the slopes, if the draws are enough.
+    """
+
+    components: Gaussians
+    params: Float[Any, "draw param"]
+    along_slopes: Float[Any, "param param"]
+    mean_slopes: Float[Any, "param latent"]
+    projection: Float[Any, "param body"] | None = None
+
+
+def scale(root: Any, standard: Array) -> Array:
+    return root * standard if root.ndim == 1 else root @ standard
+
+
+@lru_cache(maxsize=32)
+def _standard_points(n: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Weighted antithetic points, with the exact mean and covariance of N(0, I)."""
+    if size > FULL_RANK:
+        half = np.random.default_rng(0).normal(size=(n // 2, size))
+        return np.stack([half, -half], axis=1).reshape(n, size), np.zeros(n)
+    from scipy.stats import qmc  # slow to import, and most commands never come here
+
+    stretch = 1 + 0.8 / np.sqrt(size)  # importance sampling from a wider Gaussian, for the tails
+    half = stretch * ndtri(qmc.Sobol(size, rng=0).random(n // 2))
+    points = np.stack([half, -half], axis=1).reshape(n, size)
+    log_weights = -(points**2).sum(axis=1) * (1 - stretch**-2) / 2
+    covariance = np.atleast_2d(np.cov(points.T, aweights=np.exp(log_weights), ddof=0))
+    return np.linalg.solve(np.linalg.cholesky(covariance), points.T).T, log_weights

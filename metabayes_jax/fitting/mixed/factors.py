@@ -1,0 +1,195 @@
+"""Importance sampling of a task's latents, guided by Gaussian approximations to its likelihood.
+
+Each approximation is a *factor*, as in expectation propagation, and holds near one mode. Its
+product with any Gaussian prior is a Gaussian in closed form. So the same factors serve every draw
+of a calibrated prior, and give an evidence that is smooth in the prior and the params.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Float
+from scipy.special import chdtri, gammaln, ndtri
+
+from ...data.tasks import Rows
+from ...kernels.axes import take
+from ...model.likelihood import task_log_likelihood
+from ...model.program import Program
+from ...model.series import map_points
+from ..gaussians import scale
+
+FEW_PARAMS = 64  # the most in which a factor has derivatives
+_PRIOR_SHARE = 0.2  # of the points, for whatever lies between the modes (defensive sampling)
+_DF = 8  # of the Student-t proposals
+
+
+def whitened_density(
+    program: Program, rows: Rows, mean: Array, root: Array, phi: Array, *, written: bool = False
+) -> Callable[[Array], Array]:
+    """One task's joint log-density of `u`, where `z = mean + root @ u`, times `(2 pi)^(k/2)`."""
+
+    def log_density(u: Array) -> Array:
+        z = mean + scale(root, u)
+        likelihood = task_log_likelihood(program, program.values(z, phi), rows)
+        if not written:
+            return likelihood - u @ u / 2 + program.log_kept_ratio(z, phi)
+        diagonal = root if root.ndim == 1 else jnp.diag(root)
+        return likelihood + program.log_prior(z, phi) + jnp.log(diagonal * np.sqrt(2 * np.pi)).sum()
+
+    return log_density
+
+
+class Factors(NamedTuple):
+    """Quadratic expansions of a log-likelihood in `w`, where `w = whiten @ (z - mean)`.
+
+    Attributes:
+        phi: The params at which they were taken.
+        curvature: Minus the Hessian, made positive semidefinite.
+        in_params: The derivative of the gradient in the params. With many, it has no columns.
+        shares: Of the points that each factor proposes.
+    """
+
+    mean: Float[Any, " latent"]
+    whiten: Float[Any, "latent latent"]
+    phi: Float[Any, " param"]
+    position: Float[Any, "factor latent"]
+    gradient: Float[Any, "factor latent"]
+    curvature: Float[Any, "factor latent latent"]
+    in_params: Float[Any, "factor latent param"]
+    shares: Float[Any, " factor"]
+
+    def with_flat(self, shares: Array) -> "Factors":
+        """With a last factor that is constant, so that its proposal is the prior."""
+        padded = (jnp.concatenate([x, jnp.zeros_like(x[:1])]) for x in self[3:-1])
+        return Factors._make([*self[:3], *padded, shares])
+
+
+class Factored(NamedTuple):
+    rows: Rows
+    factors: Factors
+
+
+class Proposal(NamedTuple):
+    """Each factor's product with a prior, in the prior's whitened coordinates.
+
+    Attributes:
+        whiten: The inverse of `root`.
+    """
+
+    mean: Float[Array, "factor latent"]
+    root: Float[Array, "factor latent latent"]
+    whiten: Float[Array, "factor latent latent"]
+
+    @classmethod
+    def of(cls, factors: Factors, mean: Array, root: Array, phi: Array) -> "Proposal":
+        """Under the prior `z = mean + root @ u`, whose root may be singular."""
+        offset, design = factors.whiten @ (mean - factors.mean), factors.whiten @ root
+        change = (phi - factors.phi)[: factors.in_params.shape[-1]]
+        gradient = factors.gradient + factors.in_params @ change
+        gradient += jnp.einsum("kij,kj->ki", factors.curvature, factors.position - offset)
+        identity = jnp.eye(len(mean), dtype=design.dtype) + 0 * factors.curvature
+        whiten = jnp.linalg.cholesky(identity + design.T @ factors.curvature @ design).mT
+        found = solve_triangular(whiten, identity)
+        return cls(jnp.einsum("kij,klj,kl->ki", found, found, gradient @ design), found, whiten)
+
+    @property
+    def log_volume(self) -> Array:
+        return jnp.log(jnp.diagonal(self.root, axis1=-2, axis2=-1)).sum(axis=-1)
+
+    def sample(self, shares: Array, uniform: Array, standard: Array) -> tuple[Array, Array, Array]:
+        """Points of the mixture from `student_points`: each one's factor, its position, and the
+        mixture's log-density there times `(2 pi)^(k/2)`.
+        """
+        size = standard.shape[1]
+        which = (uniform[:, None] > jnp.cumsum(shares)[:-1]).sum(axis=1)
+        u = self.mean[which] + (self.root[which] * standard[:, None]).sum(axis=2)
+        white = jnp.einsum("kij,knj->kni", self.whiten, u - self.mean[:, None])
+        kernels = -(_DF + size) / 2 * jnp.log1p((white**2).sum(axis=2) / _DF)
+        terms = kernels + (jnp.log(shares) - self.log_volume)[:, None]
+        constant = gammaln((_DF + size) / 2) - gammaln(_DF / 2) + size / 2 * np.log(2 / _DF)
+        return which, u, jax.nn.logsumexp(terms, axis=0) + float(constant)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def log_evidence(program: Program, n: int, task: Factored, *gaussian: Array) -> Array:
+    """Under the prior of this mean, root and `phi`, from `n` points; smooth in those three."""
+    points = student_points(n, program.size)
+    return jax.nn.logsumexp(_log_ratios(program, task, points, *gaussian)) - np.log(n)
+
+
+@log_evidence.defjvp
+def _evidence_derivative(program: Program, n: int, primals: Any, tangents: Any) -> Any:
+    """Points of no weight are left out, since the model's derivatives may be undefined there."""
+    (task, *gaussian), points = primals, student_points(n, program.size)
+    ratios = _log_ratios(program, task, points, *gaussian)
+    weights = jax.nn.softmax(ratios)
+    points = take(points, jnp.where(weights > 1e-12, jnp.arange(n), weights.argmax()))
+    change = jax.jvp(partial(_log_ratios, program, task, points), gaussian, list(tangents[1:]))[1]
+    return jax.nn.logsumexp(ratios) - np.log(n), weights @ change
+
+
+def _log_ratios(
+    program: Program, task: Factored, points: tuple[Array, Array], *gaussian: Array
+) -> Array:
+    _, u, log_proposal = Proposal.of(task.factors, *gaussian).sample(task.factors.shares, *points)
+    density = whitened_density(program, task.rows, *gaussian)
+    ratios = map_points(program, task.rows, density, u) - log_proposal
+    return jnp.where(ratios < jnp.inf, ratios, -jnp.inf)
+
+
+def shares_of(log_mass: Array) -> Array:
+    """Of the points, for modes of these masses and last for the prior."""
+    shares = jnp.append((1 - _PRIOR_SHARE) * tempered(log_mass), _PRIOR_SHARE)
+    return shares / shares.sum()
+
+
+def tempered(log_mass: Array) -> Array:
+    """Light modes are oversampled, since Laplace's approximation may understate their mass."""
+    return jnp.nan_to_num(jax.nn.softmax(0.5 * log_mass))
+
+
+def semidefinite(curvature: Array, gradient: Array) -> Array:
+    """With some curvature along any gradient, or a wide prior would follow it without limit.
+
+    Rounding near a model's singularity makes modes so sharp that the prior's part would be lost.
+    """
+    values, vectors = jnp.linalg.eigh(curvature)
+    least = jnp.minimum((gradient @ vectors) ** 2 / 9, 0.1)
+    return vectors * jnp.clip(values, least, 0.01 / jnp.finfo(values.dtype).eps) @ vectors.T
+
+
+def student_points(n: int, size: int) -> tuple[Array, Array]:
+    """Quasi-random points, in antithetic pairs: a uniform number and a Student-t vector of each."""
+    # Copies, as JAX 0.10 fails on one NumPy constant traced in two precisions.
+    uniform, standard = (jnp.asarray(x.copy(), float) for x in _student_points(n, size))
+    return uniform, standard
+
+
+def spatial_ranks(n: int, size: int) -> np.ndarray:
+    """An order of the `student_points` in which neighbours lie near each other."""
+    from scipy.spatial import KDTree
+
+    return np.argsort(KDTree(_student_points(n, size)[1], leafsize=2).indices)
+
+
+@lru_cache(maxsize=32)
+def _student_points(n: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    from scipy.stats import qmc  # slow to import
+
+    cube = qmc.Sobol(size + 2, rng=0).random(n // 2)
+    half = ndtri(cube[:, 2:]) * np.sqrt(_DF / chdtri(_DF, cube[:, 1:2]))
+    points = np.stack([half, -half], axis=1).reshape(n, size)
+    # Rescaled so that, weighted to a standard normal, they have its covariance.
+    for _ in range(8 * (n > 8 * size)):
+        squares = (points**2).sum(axis=1)
+        log_weights = (_DF + size) / 2 * np.log1p(squares / _DF) - squares / 2
+        weights = np.exp(log_weights - log_weights.max())
+        covariance = np.atleast_2d(np.cov(points.T, aweights=weights, ddof=0))
+        points = np.linalg.solve(np.linalg.cholesky(covariance), points.T).T
+    return cube[:, 0].repeat(2), points

@@ -1,0 +1,268 @@
+"""The prior's own parameters as one vector `theta`, and the hyperprior on them.
+
+They are standardised by the pooled fit: its estimate is the origin, and the unit is how far the
+latents must move to change one row's prediction by its error. One hyperprior then suits any table.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.linalg import solve_triangular
+from scipy.special import log_softmax
+
+from ...model.program import Program
+from ...model.sites import among
+from ..gaussians import FULL_RANK, Gaussians
+from ..separation import log_f
+from ..training import Training
+
+SD_SCALE = 0.5  # of the half-Cauchy prior on each SD between tasks
+MEAN_SCALE = 5.0  # of the Cauchy prior on each mean
+EFFECT_SCALE = 0.35  # of the Cauchy prior about zero on a mean effect, in SDs of a task's estimate
+LKJ = 2.0
+PARAM_SCALE = 2.5
+
+
+class Scaling(NamedTuple):
+    """The standardisation of the latents, and the scales of the hyperprior.
+
+    Attributes:
+        unit: A root of the inverse Fisher information of one row (the unit information prior).
+        max_sd: For each latent on a log or logit scale, an SD that is still plausible, in
+            units. It is infinite for a linear coefficient.
+        param_centre, param_scale: Of each param's Cauchy prior; flat if the scale is infinite.
+        log_params: Which params are on a log or logit scale.
+        task_size: The mean number of rows in a task.
+        centre: The coefficients about which a linear model's statistics are taken.
+        contrasts: The `link_contrasts` of the means and params, which have a log-F prior.
+        origin_slope: How the best origin moves with the params, as an intercept does with the slope
+            of an uncentred feature. Means are measured from the origin so moved.
+        start: Where the params start, if not at `params`.
+        effect_sd: Of the normal prior on each attribute's effect on each latent.
+        param_unit: If `theta` has `phi` in other units than its own, and about `params`: those.
+        contrast_centre: The `phi` about which its log-F prior lies, if not `params`.
+    """
+
+    origin: Any
+    unit: Any
+    max_sd: Any
+    params: Any
+    param_centre: Any
+    param_scale: Any
+    log_params: Any
+    task_size: Any
+    centre: Any = None
+    contrasts: Any = None
+    origin_slope: Any = None
+    start: Any = None
+    effect_sd: Any = None
+    param_unit: Any = None
+    contrast_centre: Any = None
+
+    def params_at(self, coordinates: Any) -> Any:
+        """`phi`, from its part of `theta`."""
+        unit = self.param_unit
+        return coordinates if unit is None else self.params + coordinates @ unit.T
+
+    def coordinates(self, phi: np.ndarray) -> np.ndarray:
+        """The inverse of `params_at`."""
+        unit = self.param_unit
+        return phi if unit is None else solve_triangular(unit, phi - self.params)
+
+    def shifts(self, means: Any, phi: Any) -> Any:
+        """From the origin, in the latents' own units."""
+        moved = 0.0 if self.origin_slope is None else (phi - self.params) @ self.origin_slope.T
+        return means @ self.unit[:, : means.shape[1]].T + moved
+
+
+class Parameterisation(NamedTuple):
+    """The vector `theta`: logits of the weights, a block for each component, effects, `phi`.
+
+    A block is the mean, the diagonal and the entries below it. For maximum likelihood those
+    are a plain triangular factor, which can reach a singular covariance. When calibrating they
+    are log SDs and a correlation's factor, and the mean is scaled by the SDs, a non-centred
+    parameterisation.
+
+    Attributes:
+        size: The number of latents whose prior is learned.
+        kept: The number of further ones, which stay standard normal.
+        attributes: The number of columns that move the means.
+        program: If it has shared sites, whose written priors are then part of the hyperprior.
+        kept_means: The position and value of each mean that is kept as written. Its entries
+            of `theta` then have no effect together, and a standard normal prior.
+        slopes: The positions of the latents for which zero means no effect.
+    """
+
+    size: int
+    components: int
+    calibrate: bool
+    kept: int = 0
+    attributes: int = 0
+    program: Program | None = None
+    kept_means: tuple[tuple[int, float], ...] = ()
+    slopes: tuple[int, ...] = ()
+
+    @classmethod
+    def of(
+        cls, program: Program, training: Training, components: int, calibrate: bool
+    ) -> "Parameterisation":
+        columns = len(training.attributes.owner) if training.attributes else 0
+        kept, shares = program.kept_size, program if program.shared_sites else None
+        means = tuple(training.confounding.places(program).items())
+        slopes = tuple(np.flatnonzero(among(program.continuous, program.traits.effects)).tolist())
+        return cls(program.size - kept, components, calibrate, kept, columns, shares, means, slopes)
+
+    @property
+    def has_hyperprior(self) -> bool:
+        return bool(self.calibrate or self.attributes or self.program or self.kept_means)
+
+    @property
+    def of_effects(self) -> slice:
+        return slice(self.length - self.attributes * self.size, self.length)
+
+    def effects(self, theta: Any) -> Any:
+        """In standard units, led by (column, latent)."""
+        return theta[self.of_effects].reshape(self.attributes, self.size)
+
+    @property
+    def below(self) -> tuple[Any, ...]:
+        return np.nonzero(np.tri(self.size if self.size <= FULL_RANK else 0, k=-1, dtype=bool))
+
+    @property
+    def block(self) -> int:
+        return 2 * self.size + self.size * (self.size - 1) // 2 * (self.size <= FULL_RANK)
+
+    @property
+    def length(self) -> int:
+        """Of `theta` without `phi`."""
+        return self.components * (self.block + 1) - 1 + self.attributes * self.size
+
+    def pack(
+        self, scaling: Scaling, means: np.ndarray, factors: np.ndarray, phi: Any
+    ) -> np.ndarray:
+        """`theta` for equal weights, and for means and Cholesky factors in standard units."""
+        diagonal = np.diagonal(factors, axis1=1, axis2=2)
+        if self.calibrate:
+            sd = np.linalg.norm(factors, axis=2)
+            means = means / _mean_unit(sd**2, scaling)
+            factors, diagonal = factors / diagonal[..., None], np.log(sd)
+        blocks = np.hstack([means, diagonal, factors[:, *self.below]])
+        logits, effects = np.zeros(self.components - 1), np.zeros(self.attributes * self.size)
+        return np.concatenate([logits, blocks.ravel(), effects, scaling.coordinates(phi)])
+
+    def unpack(self, scaling: Scaling, theta: Any, xp: Any = np) -> tuple[Any, Any, Any, Any]:
+        """Log-weights, means and triangular factors in standard units, and `phi`."""
+        n, first, last = self.size, self.components - 1, self.length
+        logits = xp.concatenate([xp.zeros(1, theta.dtype), theta[:first]])
+        blocks = theta[first : self.of_effects.start].reshape(self.components, self.block)
+        means, diagonal, identity = blocks[:, :n], blocks[:, n : 2 * n], np.eye(n, dtype=bool)
+        source = np.zeros((n, n), int)
+        source[self.below] = 2 * n + np.arange(len(self.below[0]))
+        factors = xp.where(source > 0, blocks[:, source], 0.0)
+        if self.calibrate:
+            sd, factors = xp.exp(diagonal), factors + identity
+            factors *= (sd / xp.sqrt((factors**2).sum(axis=2)))[..., None]
+            means = means * _mean_unit(sd**2, scaling)
+        else:
+            factors += identity * diagonal[..., None]
+        log_weights = logits - xp.log(xp.exp(logits).sum()) if first else logits
+        return log_weights, means, factors, scaling.params_at(theta[last:])
+
+    def at_least(self, theta: np.ndarray, sd: float) -> np.ndarray:
+        """`theta` with no diagonal entry of a plain factor nearer to zero than `sd`."""
+        place = np.arange(len(theta)) - (self.components - 1)
+        diagonal = (place >= 0) & (place < self.components * self.block)
+        diagonal &= place % max(self.block, 1) // max(self.size, 1) == 1
+        return np.where(diagonal & (abs(theta) < sd) & (not self.calibrate), sd, theta)
+
+    def gaussians(self, scaling: Scaling, theta: Any, xp: Any = np) -> tuple[Gaussians, Any]:
+        """The prior that `theta` stands for, in the latents' own units; and `phi`."""
+        log_weights, means, factors, phi = self.unpack(scaling, theta, xp)
+        if self.kept:
+            after = (0, self.kept)
+            factors = xp.pad(factors, [(0, 0), after, after])
+            factors += np.diag(np.arange(self.size + self.kept) >= self.size)
+        mean = scaling.origin + scaling.shifts(means, phi)
+        found = Gaussians(log_weights, mean, scaling.unit @ factors)
+        return found.with_means(dict(self.kept_means)), phi
+
+    def many_gaussians(self, scaling: Scaling, thetas: np.ndarray) -> tuple[Gaussians, np.ndarray]:
+        """`gaussians` for each row of `thetas`. Their blocks are unpacked as one mixture's."""
+        first, lead = self.components - 1, (len(thetas), self.components)
+        whole = self._replace(components=lead[0] * lead[1], attributes=0, kept_means=())
+        blocks, phis = thetas[:, first : self.of_effects.start], thetas[:, self.length :]
+        logits, at_origin = np.zeros(whole.components - 1), scaling.coordinates(scaling.params)
+        theta, phis = np.concatenate([logits, blocks.ravel(), at_origin]), scaling.params_at(phis)
+        _, mean, root = whole.gaussians(scaling, theta)[0]
+        mean = mean.reshape(*lead, -1) + scaling.shifts(np.zeros((len(phis), 0)), phis)[:, None]
+        log_weights = log_softmax(np.pad(thetas[:, :first], [(0, 0), (1, 0)]), axis=1)
+        found = Gaussians(log_weights, mean, root.reshape(*lead, *root.shape[1:]))
+        return found.with_means(dict(self.kept_means)), phis
+
+    def log_hyperprior(self, scaling: Scaling, theta: Array) -> Array:
+        """The log-density of `theta`, up to a constant."""
+        found = self._calibrating(scaling, theta) if self.calibrate else jnp.zeros(())
+        if self.attributes:
+            found -= ((self.effects(theta) / scaling.effect_sd) ** 2).sum() / 2
+        if self.kept_means:
+            log_weights, means, *_ = self.unpack(scaling, theta, jnp)
+            found -= (
+                (jnp.exp(log_weights) @ means)[np.array([*dict(self.kept_means)])] ** 2
+            ).sum() / 2
+        if self.program:
+            found += self.program.log_shared_prior(scaling.params_at(theta[self.length :]))
+        return found
+
+    def _calibrating(self, scaling: Scaling, theta: Array) -> Array:
+        log_weights, means, factors, phi = self.unpack(scaling, theta, jnp)
+        variance = (factors**2).sum(axis=2)
+        # Half-Cauchy on each SD, times a half-normal of scale `max_sd`; with the Jacobian.
+        on_sd = jnp.log(variance) / 2 - jnp.log1p(variance / SD_SCALE**2)
+        on_sd -= variance / scaling.max_sd[: self.size] ** 2 / 2
+        on_mean = jnp.log(_mean_unit(variance, scaling)) - jnp.log1p((means / MEAN_SCALE) ** 2)
+        partial_variance = jnp.diagonal(factors, axis1=1, axis2=2) ** 2 / variance
+        # LKJ, through the diagonal of the correlation's Cholesky factor.
+        on_correlation = (self.size + 2 * LKJ - 1) * jnp.log(partial_variance) / 2
+        on_params = -jnp.log1p(((phi - scaling.param_centre) / scaling.param_scale) ** 2)
+        if self.program:
+            on_params *= ~self.program.has_written_prior
+        on_links = 0.0
+        if scaling.contrasts is not None:
+            centre = scaling.params if scaling.contrast_centre is None else scaling.contrast_centre
+            shared = jnp.tile(phi - centre, (self.components, 1))
+            effects = jnp.hstack([scaling.shifts(means, phi), shared]) @ scaling.contrasts.T
+            n = self.size + self.kept
+            on_links = log_f(effects[:, :n], jnp) + log_f(effects[0, n:], jnp)
+        by_latent = on_sd + on_mean + on_correlation
+        on_weights = 2 * log_weights.sum()  # Dirichlet(2), with the Jacobian
+        on_effects = self._small_effects(scaling, means, factors, phi) if self.slopes else 0.0
+        return by_latent.sum() + on_weights + on_params.sum() + on_links + on_effects
+
+    def _small_effects(self, scaling: Scaling, means: Array, factors: Array, phi: Array) -> Array:
+        """The log of the factor that mixes a mean's wide prior equally with a narrow one about 0.
+
+        Without it, the error in the mean of a few tasks would pass for a real effect.
+        """
+        unit = scaling.unit[np.array(self.slopes), : self.size]
+        effect = (scaling.origin + scaling.shifts(means, phi))[:, np.array(self.slopes)]
+        row_variance = (unit**2).sum(axis=1)
+        variance = ((unit @ factors) ** 2).sum(axis=2) + row_variance / scaling.task_size
+        narrow, wide = EFFECT_SCALE * jnp.sqrt(variance), MEAN_SCALE * jnp.sqrt(row_variance)
+        return jnp.log1p(wide / narrow / (1 + (effect / narrow) ** 2)).sum()
+
+
+def _mean_unit(variance: Any, scaling: Scaling) -> Any:
+    """The SD of one task's estimate, or the scale of the mean's own prior: a smooth minimum.
+
+    Otherwise the density of a component with no tasks would not fall as its SD grows.
+    """
+    return ((variance + 1 / scaling.task_size) ** -4 + MEAN_SCALE**-8) ** -0.125
+
+
+def triangular_unit(covariance: np.ndarray) -> np.ndarray:
+    """An upper-triangular root: the first axis moves the intercept alone, wherever x = 0 lies."""
+    sd = np.sqrt(np.diag(covariance))
+    correlation = (covariance / sd / sd[:, None])[::-1, ::-1]
+    return sd[:, None] * np.linalg.cholesky(correlation + 1e-14 * np.eye(len(sd)))[::-1, ::-1]

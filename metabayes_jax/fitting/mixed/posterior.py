@@ -1,0 +1,107 @@
+"""The posterior of what all tasks share: a few draws to adapt under, and many to report."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ...model.program import Program
+from ..bfgs import definite_inverse
+from ..gaussians import Gaussians, PosteriorSample
+from ..training import Confounding
+from . import resampling
+from .marginal import MarginalLikelihood
+
+_ASYMPTOTIC = 200  # tasks, past which the posterior of `theta` is taken to be Gaussian
+_SAMPLED_ROWS = 50_000  # likewise
+_SAMPLE, _SAMPLE_NUMBERS = 1024, 2**20
+_MOST_DRAWS = 128
+_EFFECTIVE_SIZE = (256, 1024)  # the least and most that importance sampling aims at
+_WORK = 2**20  # between those: the effective size times the rows and the latents
+_SOLVER_COST = 64
+
+
+class Draws(NamedTuple):
+    """The many draws; and of the few, the prior's components, `phi` and the attributes' effects."""
+
+    sample: PosteriorSample
+    body: Gaussians | None = None
+    params: np.ndarray | None = None
+    effects: np.ndarray | None = None
+
+
+def sample_posterior(
+    program: Program,
+    likelihood: MarginalLikelihood,
+    mode: np.ndarray,
+    params: np.ndarray,
+    draws: int,
+    confounding: Confounding,
+) -> Draws:
+    """About `draws` is the number of the few, which may be none. `params` is `phi` at the mode."""
+    form, scaling = likelihood.form, likelihood.scaling
+    slopes = program.slopes(confounding.params) & bool(len(scaling.params))
+    if draws:
+        draws = draws if likelihood.tasks <= _ASYMPTOTIC else min(draws, 16)
+        # A task's posterior is regressed on the slopes, which takes more draws than those.
+        needed = 2 ** int(slopes.sum() * 4 / 3).bit_length()
+        draws = max(draws, needed) if needed <= _MOST_DRAWS else draws
+    numbers = form.components * (form.size + form.kept) ** 2
+    room = 2 ** (max(_SAMPLE_NUMBERS // max(numbers, 1), 1).bit_length() - 1)
+    few, many = _thetas(program, likelihood, mode, draws, max(min(room, _SAMPLE), draws, 2))
+    components, phis = form.many_gaussians(scaling, many)
+    phis = phis if phis.size else np.tile(params, (len(many), 1))
+    means = np.einsum("dc,dck->dk", np.exp(components.log_weights), components.mean)
+    along = np.where(slopes, np.diag(slopes), _projection(phis * slopes) @ (phis - phis.mean(0)))
+    sample = PosteriorSample(components, phis, along, _projection(phis) @ (means - means.mean(0)))
+    if not draws:
+        return Draws(sample)
+    body, phis = form.many_gaussians(scaling, few)
+    body = body._replace(log_weights=body.log_weights - np.log(draws))
+    effects = None
+    if form.attributes:
+        effects = np.stack([*map(form.effects, few)]) @ scaling.unit[:, : form.size].T
+    if phis.size and slopes.sum() * 4 / 3 < draws:
+        sample = sample._replace(projection=_projection(phis * slopes))
+    return Draws(sample, body, phis if phis.size else None, effects)
+
+
+def _thetas(
+    program: Program, likelihood: MarginalLikelihood, mode: np.ndarray, few: int, many: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Two equally weighted samples, in one order: each of the few is near a run of the many."""
+    tasks = likelihood.for_standard_errors
+    covariance = definite_inverse(
+        (tasks if tasks.tasks >= 4 * len(mode) else likelihood).curvature(mode)
+    )
+    # Reversed, so that the first axes of the standard coordinates are those of `phi` alone.
+    sd, size = np.sqrt(np.diag(covariance)), len(mode)
+    correlation = (covariance / sd / sd[:, None])[::-1, ::-1]
+    root = sd[:, None] * np.linalg.cholesky(correlation + 1e-10 * np.eye(size))[::-1]
+    rows = likelihood.totals(mode).rows
+    if program.series and program.series.joint:  # its time is cubic in a task's rows
+        rows *= likelihood.scaling.task_size**2
+    small = likelihood.tasks <= _ASYMPTOTIC and rows <= _SAMPLED_ROWS
+    if few and small and size <= resampling.MAX_DIMENSION:
+        cost = rows * program.size * (_SOLVER_COST if program.analysis.has_solver else 1)
+        weighted = resampling.importance_sample(
+            lambda points: likelihood.log_posteriors(mode + points @ root.T),
+            size,
+            least=few / 2,
+            wanted=np.clip(_WORK / cost, *_EFFECTIVE_SIZE),
+        )
+        found = resampling.resample_few(*weighted, few), resampling.resample_many(*weighted, many)
+    else:
+        found = resampling.gaussian_draws(size, max(few, 2)), resampling.gaussian_draws(size, many)
+    axes = len(likelihood.scaling.params) or size
+    first, second = (
+        points[resampling.tree_order(points[:, :axes], np.ones(len(points)), max(few, 1))]
+        for points in found
+    )
+    return mode + first @ root.T, mode + second @ root.T
+
+
+def _projection(draws: np.ndarray) -> np.ndarray:
+    """The matrix that gives the slopes of a least-squares regression on the columns that vary."""
+    varies = np.ptp(draws, axis=0) > 0
+    unit = np.where(varies, draws.std(axis=0), np.inf)
+    return np.linalg.pinv((draws - draws.mean(axis=0)) / unit) / unit[:, None]

@@ -1,1 +1,0 @@
-"""One task's posterior, as pure functions of a prior and the task's rows."""

@@ -1,1 +1,0 @@
-"""Fitting a prior to many tasks, and calibrating it."""

@@ -1,0 +1,1 @@
+"""The methods whose prior is a Gaussian or a mixture of Gaussians."""

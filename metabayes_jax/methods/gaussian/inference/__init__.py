@@ -1,0 +1,1 @@
+"""One task's posterior under a Gaussian prior, as pure functions of its rows."""

@@ -1,0 +1,114 @@
+"""The Laplace approximation at a task's mode, corrected by importance sampling or quadrature."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import stop_gradient
+from jax.scipy.special import logsumexp
+
+from ....data.tasks import Rows
+from ....fitting.gaussians import Gaussians
+from ....fitting.mixed.factors import whitened_density
+from ....kernels.newton import (
+    SOLVER_STEP,
+    Mode,
+    differentiable,
+    find_mode,
+    laplace_evidence,
+    quadrature_evidence,
+)
+from ....model.program import Program
+from ....model.series import map_points
+from ...results import Adapted
+from ..prior import GaussianPrior
+from . import modes as several
+from .belief import GaussianBelief, conflict, needs_written
+from .importance import POINTS, POOR, Sample
+
+_MISSED = 0.01  # nats of a written prior's mass that the points may miss
+_WORTH_REPAIR = 100  # an effective sample size
+
+
+def posterior(program: Program, prior: GaussianPrior, rows: Rows, repair: bool = False) -> Adapted:
+    flat, phis = prior.flat(), prior.flat_params()
+    search = several.search_under(program, prior, rows)
+
+    def approximate(*gaussian: Array) -> tuple[Mode, Array, Array]:
+        start = jnp.zeros(program.size) if search is None else search.start(*gaussian[:2])
+        mode = _mode(program, prior.written, stop_gradient(start), rows, *gaussian)
+        factor = jnp.linalg.cholesky(mode.covariance)
+        evidence = mode.value + jnp.log(jnp.diag(factor)).sum()
+        finite = jnp.isfinite(evidence)
+        return mode, jnp.where(finite, evidence, -jnp.inf), jnp.where(finite, factor, 0.0)
+
+    def log_joint(i: Array, u: Array) -> Array:
+        gaussian = flat.mean[i], flat.root[i], phis[i]
+        density = whitened_density(program, rows, *gaussian, written=prior.written)
+        return flat.log_weights[i] + density(u)
+
+    modes, evidence, factors = prior.map(approximate)
+    approximation = logsumexp(flat.log_weights + evidence)
+    at_modes = Gaussians(flat.log_weights + evidence - approximation, modes.position, factors)
+    sample = Sample.of(target := partial(map_points, program, rows, log_joint), at_modes, POINTS)
+    whitened, log_weights = sample = sample.repaired(target) if repair else sample
+    sampled = logsumexp(log_weights)
+    log_evidence = jnp.where(jnp.isfinite(sampled), sampled, approximation)
+    mean = flat.mean + jnp.einsum("cij,cj->ci", flat.root, whitened.mean)
+    belief = GaussianBelief(
+        *prior.split(Gaussians(whitened.log_weights, mean, flat.root @ whitened.root)),
+        log_weights - sampled,
+        # With no rows the evidence is 1, so any other value is prior mass that the points missed.
+        needs_written(program, prior, rows, ~(jnp.abs(log_evidence) < _MISSED)),
+    )
+    used = True if belief.from_written is None else ~belief.from_written
+    flags = {
+        "impossible": ~jnp.isfinite(log_evidence),
+        "unconverged": jnp.exp(at_modes.log_weights) @ modes.converged < 0.5,
+        "conflict": conflict(prior, at_modes.log_weights, (modes.position**2).sum(axis=1)),
+        "repair": used & (sample.size < _WORTH_REPAIR),
+        "poor sample": used & (sample.size < POOR),
+    }
+    adapted = Adapted(belief, log_evidence, flags)
+    return adapted if search is None else several.referred(adapted, search, program, prior, rows)
+
+
+def evidence(
+    program: Program, nodes: int, pooled: tuple[Array, Array], rows: Rows, *gaussian: Array
+) -> tuple[Array, Array]:
+    """The log-evidence by `nodes` on each axis, differentiable through the mode; and the
+    curvature there. `pooled` is the origin and unit of the pooled fit.
+    """
+    mean, root, _ = fixed = stop_gradient(gaussian)
+    start, longest = jnp.zeros(program.size), None
+    if program.analysis.has_solver:
+        # A trial prior may be absurd, so the search starts and stays near the pooled fit.
+        design, gap = (jnp.linalg.solve(pooled[1], x) for x in (root, pooled[0] - mean))
+        start = jnp.linalg.solve(design.T @ design + jnp.eye(len(start)), gap @ design)
+        longest = SOLVER_STEP / jnp.maximum(2 * jnp.abs(design).max(), 1.0)
+    mode = find_mode(whitened_density(program, rows, *fixed), start, longest)
+    density = whitened_density(program, rows, *gaussian)
+    if nodes > 1:
+        return quadrature_evidence(density, mode, nodes)
+    return laplace_evidence(density, mode)
+
+
+def _find(program: Program, written: bool, start: Array, rows: Rows, *gaussian: Array) -> Mode:
+    density = whitened_density(program, rows, *gaussian, written=written)
+    return find_mode(density, start, SOLVER_STEP if program.analysis.has_solver else None)
+
+
+_mode = jax.custom_jvp(_find, nondiff_argnums=(0, 1))
+
+
+@_mode.defjvp
+def _mode_derivative(program: Program, written: bool, primals: Any, tangents: Any) -> Any:
+    """Reverse mode cannot pass through the search for the mode."""
+    mode = _mode(program, written, *primals)
+
+    def moved(*given: Any) -> Mode:
+        return differentiable(whitened_density(program, *given, written=written), mode)[0]
+
+    return mode, jax.jvp(moved, primals[1:], tangents[1:])[1]

@@ -1,0 +1,155 @@
+"""`Laplace`: Newton's method on each task, for any smooth model of a few latents."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ...data.chunks import chunks, preload
+from ...data.tasks import Rows
+from ...errors import ModelError, count, require_count, warn
+from ...fitting.mixed.empirical_bayes import STEPS, UNCONVERGED
+from ...fitting.mixed.hyperprior import Parameterisation, Scaling
+from ...fitting.mixed.marginal import MarginalLikelihood, TaskEvidence
+from ...fitting.pooling import pooled_scaling
+from ...fitting.training import Training
+from ...model.program import Program, Values
+from ...runtime.devices import gather
+from ..results import Adapted, Atoms, Belief
+from .inference import laplace, particles
+from .inference.belief import (
+    GaussianBelief,
+    choose_jointly,
+    drawn_sites,
+    or_written,
+    points_of,
+    sites_at,
+)
+from .inference.importance import POINTS
+from .learning.calibration import calibrate
+from .learning.estimate import estimate_prior
+from .learning.modes import with_all_modes
+from .learning.standard_errors import with_standard_errors
+from .method import GaussianMethod, is_poorly_sampled, keep_written
+from .prior import GaussianPrior
+
+MAX_LATENTS = 128
+_MAX_AXIS, _MAX_NODES = 100, 20_000
+_NODES = {1: 15, 2: 7, 3: 5, 4: 3}  # by the number of latents
+_FEW_ROWS = 16  # for each latent
+
+
+@dataclass(frozen=True, kw_only=True)
+class Laplace(GaussianMethod):
+    """A Gaussian at each task's mode, found by safeguarded Newton steps.
+
+    The prior maximises the Laplace evidence, differentiating through the modes. When adapting,
+    importance sampling from each Gaussian restores most of the true posterior's skew, and corrects
+    its evidence.
+
+    Args:
+        quadrature: The prior maximises the evidence by adaptive Gauss-Hermite quadrature, with
+            this many nodes for each latent, as under lme4's `nAGQ`. 1 is Laplace's approximation.
+            None is 1, except when calibrating on binary rows, few to a task, of up to 4 latents.
+    """
+
+    quadrature: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.quadrature is not None:
+            require_count("quadrature", self.quadrature)
+
+    def fit(self, program: Program, training: Training) -> tuple[GaussianPrior, dict[str, Any]]:
+        self.require_continuous(program, MAX_LATENTS)
+        if training.steps == 0:
+            return keep_written(program, training)
+        size, nodes = program.size, self._nodes(program, training)
+        scaling, per_row = pooled_scaling(program, training), 12 * (size + 1) + nodes**size - 1
+        parts = preload(training.with_attributes(chunks(training.tasks, per_row, size**2)))
+        form = Parameterisation.of(program, training, self.components, self.calibrate)
+        likelihood = MarginalLikelihood(_Evidence(program, nodes), parts, scaling, form, True)
+        # With the steps given, it does not warn of a failure that a search for modes may mend.
+        estimate = estimate_prior(likelihood, replace(training, steps=training.steps or STEPS))
+        estimate = with_all_modes(program, training, likelihood, estimate)
+        if not estimate.info["converged"] and training.steps is None:
+            warn(UNCONVERGED)
+        info = estimate.info | {"coefficients": size, "quadrature": nodes}
+        if not self.calibrate:
+            return with_standard_errors(estimate), info
+        return calibrate(program, estimate, training, draws=32 if size <= 16 else 8), info
+
+    def _nodes(self, program: Program, training: Training) -> int:
+        if self.quadrature is None:
+            targets = (training.tasks.rows.columns[name].max() for name in program.targets)
+            binary = len(program.analysis.discrete) == len(program.targets)
+            binary = binary and gather(np.array(max(targets), float)).max() <= 1
+            few = training.task_size <= _FEW_ROWS * program.size
+            return _NODES.get(program.size, 1) if self.calibrate and binary and few else 1
+        if self.quadrature > _MAX_AXIS or self.quadrature**program.size > _MAX_NODES:
+            raise ModelError(
+                f"quadrature={self.quadrature} is too many for {count(program.size, 'latent')}. "
+                f"The limits are {_MAX_AXIS} for each, and {_MAX_NODES:,} in their product."
+            )
+        return self.quadrature
+
+    def repair(self, program: Program, state: GaussianPrior, rows: Rows, key: Array) -> Adapted:
+        return laplace.posterior(program, state, rows, repair=True)
+
+    def infer(self, program: Program, state: GaussianPrior, rows: Rows, key: Array) -> Adapted:
+        return laplace.posterior(program, state, rows)
+
+    def weigh_modes(
+        self, program: Program, state: GaussianPrior, rows: Rows, key: Array
+    ) -> Adapted:
+        return particles.posterior(program, state, rows, POINTS)
+
+    def atoms(self, program: Program, state: GaussianPrior, belief: Belief, key: Array) -> Atoms:
+        gaussian, z, log_weights = points_of(belief, POINTS)
+        # Truncated importance sampling: no weight is over 1 / sqrt(n), which bounds the variance.
+        truncated = jnp.minimum(belief.log_importance, -np.log(POINTS) / 2)
+        if belief.particles is not None:
+            truncated = jnp.where(belief.particles.used, log_weights, truncated)
+        atoms = Atoms(jax.nn.log_softmax(truncated), sites_at(program, state, gaussian, z))
+        return or_written(program, state, belief, atoms, jax.random.key(0))
+
+    def joint_draw(
+        self,
+        program: Program,
+        state: GaussianPrior,
+        belief: Belief,
+        key: Array,
+        shared: Array,
+        n: int,
+    ) -> Values:
+        gaussian, z, _ = points_of(belief, POINTS)
+        log_weights = self.atoms(program, state, belief, key).log_weights
+        chosen = choose_jointly(state, log_weights, gaussian, key, shared, n)
+        draws = drawn_sites(program, state, belief.flat(), gaussian[chosen], z[chosen], shared)
+        return or_written(program, state, belief, Atoms(jnp.zeros(n), draws), key).values
+
+    def low_sample_size(self, program: Program, belief: GaussianBelief, sample_size: Any) -> Any:
+        return is_poorly_sampled(belief, sample_size)
+
+    def row_cost(self, state: GaussianPrior) -> int:
+        return POINTS + state.body.root.size + state.tails.root.size
+
+
+@dataclass(frozen=True)
+class _Evidence:
+    program: Program
+    nodes: int
+
+    def __call__(self, chunk: Rows, scaling: Scaling, *gaussian: Array) -> TaskEvidence:
+        pooled = scaling.origin, scaling.unit
+
+        def one(rows: Rows) -> TaskEvidence:
+            evidence, curvature = laplace.evidence(
+                self.program, self.nodes, pooled, rows, *gaussian
+            )
+            return TaskEvidence(evidence, jnp.trace(curvature) - len(curvature), rows.weights.sum())
+
+        return jax.vmap(one)(chunk)

@@ -1,0 +1,1 @@
+"""Fitting a Gaussian prior to many tasks, and calibrating it."""

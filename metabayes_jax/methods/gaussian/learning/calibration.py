@@ -1,0 +1,55 @@
+"""Calibration: from an overconfident point estimate of a prior to one whose intervals hold.
+
+1. Allow for the uncertainty in the prior. It is averaged over the posterior of its parameters or,
+   with no likelihood for those, its variance is inflated.
+2. Add tails, limited so that they do not dominate the predictive moments (`tails.py`).
+"""
+
+import numpy as np
+
+from ....fitting.mixed.marginal import MAX_HESSIAN
+from ....fitting.mixed.posterior import Draws, sample_posterior
+from ....fitting.mixed.resampling import MAX_DIMENSION
+from ....fitting.training import Training
+from ....model.program import Program
+from ..prior import GaussianPrior
+from . import tails
+from .estimate import Estimate
+
+_PLUG_IN = 2000  # tasks, past which the posterior is too narrow to be worth adapting under
+
+
+def calibrate(
+    program: Program, estimate: Estimate, training: Training, draws: int, closed_form: bool = False
+) -> GaussianPrior:
+    """`closed_form` says that predictions will be in closed form, and not from weighted points."""
+    prior, likelihood, theta = estimate.prior, estimate.likelihood, estimate.theta
+    n = estimate.tasks or training.n_tasks
+    draws *= theta is not None and _worth_averaging(n, len(theta))
+    if likelihood and theta is not None and len(theta) <= MAX_HESSIAN:
+        with np.errstate(all="ignore"):
+            found = sample_posterior(
+                program, likelihood, theta, prior.params, draws, training.confounding
+            )
+        prior = _averaged(prior, found)
+    if not draws:
+        # The mean and the variance are each estimated from n tasks.
+        inflated = prior.body.root * np.sqrt(1 + 2 / max(n - 1, 2 / 3))
+        prior = prior._replace(body=prior.body._replace(root=inflated))
+    prior = tails.add_tails(program, prior, estimate.unit, n, estimate.low_rank, closed_form)
+    body, wide = (part.standard_in_last(program.kept_size) for part in (prior.body, prior.tails))
+    prior = prior._replace(body=body, tails=wide)
+    return tails.limit_weights(program, prior, training.tasks, closed_form)
+
+
+def _averaged(prior: GaussianPrior, draws: Draws) -> GaussianPrior:
+    """The prior as a mixture over the few draws, if there are any."""
+    if draws.body is not None:
+        effects = prior.effects and prior.effects._replace(draws=draws.effects)
+        prior = prior._replace(body=draws.body, param_draws=draws.params, effects=effects)
+    return prior._replace(sample=draws.sample)
+
+
+def _worth_averaging(tasks: float, parameters: int) -> bool:
+    many = parameters > MAX_DIMENSION and tasks > 10 * parameters
+    return tasks <= _PLUG_IN and parameters <= MAX_HESSIAN and not many

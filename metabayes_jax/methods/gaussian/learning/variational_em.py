@@ -1,0 +1,337 @@
+"""Variational EM: the E step fits each task's guide, and the M step is in closed form."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from scipy.special import logsumexp
+
+from ....data.chunks import chunks, map_tasks, preload
+from ....data.tasks import Ragged, Rows
+from ....errors import DataError, listing, warn
+from ....fitting.bfgs import definite_inverse
+from ....fitting.gaussians import Gaussians
+from ....fitting.mixed.empirical_bayes import STEPS, UNCONVERGED, collapsed_noise
+from ....fitting.mixed.factors import Factors
+from ....fitting.mixed.hyperprior import Parameterisation, Scaling
+from ....fitting.mixed.marginal import MarginalLikelihood
+from ....fitting.mixed.sampled import KinkedLikelihood, SampledEvidence, beside
+from ....fitting.separation import log_f, log_f_curvature, log_f_gradient
+from ....fitting.training import Training
+from ....kernels.axes import take
+from ....kernels.descent import descend
+from ....model.program import Program
+from ....model.sites import constrained
+from ....model.structure import roughness
+from ....model.written import written_gaussian
+from ....runtime.compilation import jit
+from ....runtime.devices import span, total
+from ....runtime.loop import Advance, run
+from ..inference import variational
+from ..inference.variational import Expectations, GuideFit
+from ..prior import GaussianPrior
+from .estimate import Estimate, estimate_prior
+from .linear import gaussian_evidence, statistics_chunks
+from .modes import SEVERAL_MODES, with_all_modes
+
+_FULL_BATCH_STEPS, _STOCHASTIC_STEPS = 500, 100
+_POINTS = 32  # of each task's importance sample
+_FAILED = 0.2  # the share of the guides that may fail
+
+
+class _Iterate(NamedTuple):
+    """`previous` is the prior before the last M step; `stalled` counts steps that gained little."""
+
+    prior: GaussianPrior
+    previous: GaussianPrior
+    optimizer_state: Any
+    best: float = -np.inf
+    stalled: int = 0
+    damping: float = 0.05
+    variance_ratio: float = 0.0
+    failed: float = 0.0  # the share of the guides
+
+
+@dataclass(frozen=True)
+class VariationalEM:
+    """One fit. `scaling` is None for a diagonal prior; `optimizer` is for many params."""
+
+    svi: GuideFit
+    program: Program
+    training: Training
+    scaling: Scaling | None
+    calibrate: bool
+    batch_size: int
+    optimizer: Any
+
+    def estimate(self, components: int) -> Estimate:
+        """With all tasks in each step and few latents, steps are deterministic and converge.
+
+        Otherwise it is stochastic EM, and the second half of the run averages over its steps.
+        """
+        program, training, start = self.program, self.training, self._start(components)
+        newton = program.param_size <= variational.NEWTON_PARAMS
+        full_batch = self.batch_size == training.n_tasks and self.scaling is not None and newton
+        steps = training.steps or (_FULL_BATCH_STEPS if full_batch else _STOCHASTIC_STEPS)
+        optimizer = self.optimizer or optax.adam(optax.cosine_decay_schedule(0.02, steps))
+        iterate = _Iterate(start, start, () if newton else optimizer.init(start.params))
+        result = run(partial(self._step, full_batch, steps, optimizer), iterate, steps, training)
+        info = result.info() | {"log_evidence": float(result.objective[-1])}
+        if not full_batch:
+            early, late = np.array_split(result.objective[-max(steps // 2, 2) :], 2)
+            error = np.sqrt(early.var() / len(early) + late.var() / len(late)) if steps > 7 else 0
+            info["log_evidence"] = float(np.mean(late if len(late) else early))
+            info["converged"] = bool(steps > 7 and late.mean() - early.mean() < 3 * error)
+        prior, failed = result.carry.prior, float(result.carry.failed)
+        if self.scaling is None:
+            estimate = Estimate(prior, info, prior.body.root[0, 0])
+        else:
+            info |= {"variance_ratio": max(float(result.carry.variance_ratio), 0)}
+            first = Estimate(prior, info | {"coefficients": program.size}, self.scaling.unit)
+            estimate = self._refined(first, self.scaling, components)
+        # Where the evidence sums over modes, it no longer rests on the guides.
+        if failed > _FAILED and SEVERAL_MODES not in estimate.info.get("notes", []):
+            warn(
+                f"The guides of {failed:.0%} of the tasks did not converge, or fit their "
+                "posteriors poorly, so the prior may be off. Give more inner_steps, or use Laplace "
+                "or Grid."
+            )
+            return estimate._replace(info=estimate.info | {"converged": False})
+        if not estimate.info["converged"] and training.steps is None:
+            warn(UNCONVERGED)
+        return estimate
+
+    def _refined(self, estimate: Estimate, scaling: Scaling, components: int) -> Estimate:
+        """With a marginal likelihood if one is needed, and with any modes that EM overlooked."""
+        program, training = self.program, self.training
+        form = Parameterisation.of(program, training, components, self.calibrate)
+        kind = KinkedLikelihood if roughness(program) else MarginalLikelihood
+        evidence = SampledEvidence.of(program, _POINTS)
+        parts = preload(training.with_attributes(chunks(training.tasks, 4 * evidence.points)))
+        of_rows = kind(evidence, parts, scaling, form, True)
+        if self.calibrate or training.attributes:
+            estimate = self._with_likelihood(estimate, of_rows)
+        few = program.param_size <= variational.NEWTON_PARAMS
+        return with_all_modes(program, training, of_rows, estimate) if few else estimate
+
+    def _start(self, components: int) -> GaussianPrior:
+        size, phi, scaling = self.program.size, self.training.params, self.scaling
+        if scaling is None:
+            # A network's weights start at a draw, as equal ones would stay equal.
+            written = written_gaussian(self.program, phi, diagonal=True)
+            noise = np.random.default_rng(self.training.seed).normal(size=(components, size))
+            mean, root = written.mean + written.root * noise, 0.3 * written.root
+        else:
+            offsets = np.linspace(-1, 1, components) * (components > 1)
+            mean = scaling.origin + np.outer(offsets, scaling.unit.sum(axis=1) / np.sqrt(size))
+            root, phi = 0.7 * scaling.unit, scaling.params
+        equal = np.full(components, -np.log(components))
+        start = Gaussians(equal, mean, np.stack([root] * components))
+        return GaussianPrior.of(phi, start.standard_in_last(self.program.kept_size))
+
+    def _step(
+        self, full_batch: bool, steps: int, optimizer: Any, at: _Iterate, done: int, left: int
+    ) -> Advance:
+        tasks, seed, prior = self.training.tasks, self.training.seed, at.prior
+        (first, n), size = span(len(tasks)), self.program.size
+        chosen = np.sort(np.random.default_rng((seed, done)).choice(n, self.batch_size, False))
+        mine = chosen[(chosen >= first) & (chosen < first + len(tasks))] - first
+        batch = tasks.take(mine if len(mine) else np.zeros(1, int))
+
+        def sums_at(phi: Any) -> _Sums:
+            found = self._e_step(prior._replace(params=phi), batch, seed + done * (not full_batch))
+            return total(_sums(prior.flat(), take(found, slice(len(mine))), batch))
+
+        sums = sums_at(prior.params)
+        share, newton = self.batch_size / n, sums.curvature is not None
+        objective, gradient, curvature = sums.elbo / share, sums.gradient, sums.curvature
+        if newton and self.calibrate and self.scaling and self.scaling.contrasts is not None:
+            contrasts, shift = (
+                self.scaling.contrasts[size:, size:],
+                prior.params - self.scaling.params,
+            )
+            objective += log_f(contrasts @ shift)
+            gradient = gradient + share * log_f_gradient(contrasts, shift)
+            curvature = curvature + share * log_f_curvature(contrasts, shift)
+        if full_batch and newton and objective < at.best - 0.1 and at.damping < 1e3:
+            # Levenberg-Marquardt: the step on the params overshot, so undo it and damp it more.
+            return Advance(
+                at._replace(prior=at.previous, damping=30 * at.damping, stalled=0), at.best
+            )
+        rate = 1.0 if full_batch else max(done - steps // 2, 1) ** -0.7  # Robbins-Monro
+        step, state = np.zeros(0), at.optimizer_state
+        if newton:
+            step = rate * definite_inverse(curvature, at.damping) @ gradient
+            step /= max(np.abs(step * constrained(self.program.params)).max(), 1)
+        elif self.program.params:
+            phi, state = _descend_on_host(optimizer, sums_at, sums, self.batch_size, prior, state)
+            step = phi - prior.params
+        if (ratio := sums.variance_ratio / sums.rows) > 1e11:
+            raise collapsed_noise()
+        # Calibration refines the fit, so it need not be as close.
+        tolerance = (1e-2 if self.calibrate else 1e-4) * max(n / 50, 1)
+        stalled = (at.stalled + 1) * (objective - at.best < tolerance)
+        components = _m_step(prior.flat(), sums, rate).standard_in_last(self.program.kept_size)
+        components = components.with_means(self.training.confounding.places(self.program))
+        moved = GaussianPrior.of(prior.params + np.asarray(step), components)
+        damping = max(at.damping / 2, 1e-4) if full_batch else at.damping
+        best, failed = max(objective, at.best), sums.failed / self.batch_size
+        following = _Iterate(moved, prior, state, best, stalled, damping, ratio, failed)
+        return Advance(following, objective, full_batch and stalled >= 3)
+
+    def _e_step(self, prior: GaussianPrior, tasks: Ragged, seed: int) -> Expectations:
+        compiled = partial(_expectations, self.svi, self.program, jax.device_put(prior), seed)
+        parts = chunks(tasks, 256, 4 * (prior.body.mean.size + self.program.param_size))
+        return map_tasks(lambda chunk: compiled(chunk.rows), parts, len(tasks))
+
+    def _with_likelihood(self, estimate: Estimate, of_rows: MarginalLikelihood) -> Estimate:
+        """Approximate each task's likelihood by a Gaussian factor, as in expectation propagation.
+
+        The factors guide an importance sample of the evidence, which the params move too. With no
+        params, or a network's that stay fixed, they stand in for the likelihood.
+        """
+        scaling, phi = of_rows.scaling, estimate.prior.params
+        tasks, size, body = self.training.tasks, self.program.size, estimate.prior.flat()
+        # The guides are fitted under one Gaussian that covers the mixture, and is not singular.
+        centre, root = body.moments()
+        white = np.linalg.solve(scaling.unit, root)
+        root = scaling.unit @ np.linalg.cholesky(white @ white.T + 0.05 * np.eye(size))
+        cover = body._replace(mean=0 * body.mean + centre, root=0 * body.root + root)
+        cover = cover.standard_in_last(self.program.kept_size)
+        found = self._e_step(GaussianPrior.of(phi, cover), tasks, 0)
+        training = replace(self.training, steps=STEPS, checkpoint=None)
+        if found.mixed is not None:
+            factors = _factors(found, phi)
+            parts = [beside(part, take(factors, part.places)) for part in of_rows.chunks]
+            likelihood = replace(of_rows, chunks=preload(parts))
+            mode = estimate_prior(likelihood, training, start=estimate.prior)
+            return mode._replace(info=estimate.info | {"converged": mode.info["converged"]})
+        parts = statistics_chunks(_gaussian_statistics(found, tasks.counts, scaling.origin), 1)
+        parts = [*training.with_attributes(parts, parts[0].rows.shape[1])]
+        none = dict.fromkeys(("params", "param_centre", "param_scale", "log_params"), np.zeros(0))
+        contrasts = None if scaling.contrasts is None else scaling.contrasts[:size, :size]
+        scaling = scaling._replace(**none, contrasts=contrasts, origin_slope=None, param_unit=None)
+        likelihood = MarginalLikelihood(gaussian_evidence, parts, scaling, of_rows.form)
+        mode = estimate_prior(likelihood, training)
+        converged = mode.info["converged"] and (estimate.info["converged"] or not phi.size)
+        info = estimate.info | {"converged": converged}
+        return mode._replace(prior=mode.prior._replace(params=phi), info=info)
+
+
+@jit(0, 1)
+def _expectations(
+    svi: GuideFit, program: Program, prior: GaussianPrior, seed: int, chunk: Rows
+) -> Expectations:
+    one = partial(variational.expectations, svi, program)
+    return jax.vmap(lambda rows: prior.map(partial(one, rows, jax.random.key(seed))))(chunk)
+
+
+class _Sums(NamedTuple):
+    """Sums over tasks. The moments are by component, weighted by responsibility, about its mean."""
+
+    weight: Any
+    first: Any
+    second: Any
+    elbo: Any
+    rows: Any
+    gradient: Any
+    curvature: Any
+    variance_ratio: Any
+    failed: Any
+
+
+def _sums(prior: Gaussians, found: Expectations, tasks: Ragged) -> _Sums:
+    joint = np.nan_to_num(prior.log_weights + found.elbo, nan=-np.inf, neginf=-np.inf)
+    if (failed := ~np.isfinite(joint).any(axis=1)).any():
+        raise DataError(
+            f"SVI failed on task {listing(tasks.ids[: len(failed)][failed])}: the likelihood is "
+            "zero or undefined near the prior. Check those rows, and the model's priors."
+        )
+    found = jax.tree.map(lambda leaf: np.nan_to_num(leaf.astype(float)), found)
+    elbo = logsumexp(joint, axis=1)
+    # `r` holds the responsibilities of the components for each task.
+    r, gaps, root = np.exp(joint - elbo[:, None]), found.mean - prior.mean, found.root
+    if prior.diagonal:
+        second, ratio = gaps**2 + root**2, np.zeros(())
+    else:
+        second = gaps[..., None] * gaps[..., None, :] + root @ root.mT
+        relative = np.linalg.solve(root, prior.root)
+        ratio = np.einsum("tc,tcia,tcij,tcja", r, relative, found.in_latents[1], relative)
+    moments = (np.einsum("tc,tc...->c...", r, x) for x in (np.ones_like(r), gaps, second))
+    in_params = jax.tree.map(lambda x: np.tensordot(r, x, 2), (found.gradient, found.curvature))
+    rows, failures = tasks.counts[: len(elbo)].sum(), (r * found.failed).sum()
+    return _Sums._make([*moments, elbo.sum(), rows, *in_params, ratio, failures])
+
+
+def _descend_on_host(
+    optimizer: Any, sums_at: Any, here: _Sums, n: int, prior: GaussianPrior, state: Any
+) -> tuple[Any, Any]:
+    """A step on minus the mean ELBO. A line search runs uncompiled, since it repeats the E step."""
+
+    def value_and_gradient(phi: Any) -> tuple[Any, Any]:
+        with jax.disable_jit(False):
+            sums = sums_at(np.asarray(phi))
+        return np.asarray(-sums.elbo / n, phi.dtype), np.asarray(-sums.gradient / n, phi.dtype)
+
+    loss = jax.custom_vjp(lambda phi: value_and_gradient(phi)[0])
+    loss.defvjp(value_and_gradient, lambda gradient, weight: (weight * gradient,))
+    with jax.disable_jit():
+        value, gradient = -here.elbo / n, -here.gradient / n
+        return descend(optimizer.update, loss, value, gradient, prior.params, state)
+
+
+def _m_step(prior: Gaussians, sums: _Sums, rate: float) -> Gaussians:
+    """Match the moments of the mean of the posteriors, `rate` of the way."""
+    per_task = rate / sums.weight.sum()
+    kept = (1 - rate) * np.exp(prior.log_weights) + 1e-9  # a component with no tasks stays put
+    weights = kept + per_task * sums.weight
+    shift = per_task * sums.first / weights[:, None]
+    before = prior.root**2 if prior.diagonal else prior.root @ prior.root.mT
+    second = ((kept * before.T + per_task * sums.second.T) / weights).T
+    if prior.diagonal:
+        root = np.sqrt(np.maximum(second - shift**2, 1e-4 * before))
+    else:
+        root = np.linalg.cholesky(second - shift[..., None] * shift[:, None] + 1e-9 * before)
+    return Gaussians(np.log(weights / weights.sum()), prior.mean + shift, root)
+
+
+def _principal_axes(found: Expectations) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The eigenvalues and eigenvectors of each factor's curvature, and its gradient along those."""
+    slope, curvature = take(found.in_latents, np.s_[:, 0])
+    values, vectors = np.linalg.eigh((curvature + curvature.mT) / 2)
+    slope = np.einsum("tij,ti->tj", vectors, slope)
+    # A gradient with no curvature would make the evidence unbounded.
+    return np.maximum(values, np.clip(slope**2 / 9, 1e-12, 0.1)), vectors, slope
+
+
+def _factors(found: Expectations, phi: np.ndarray) -> Factors:
+    """One for each task, and led by the tasks."""
+    (values, vectors, _), (gradient, _) = (
+        _principal_axes(found),
+        take(found.in_latents, np.s_[:, :1]),
+    )
+    return Factors(
+        mean=found.mean[:, 0],
+        whiten=np.linalg.inv(found.root[:, 0]),
+        phi=np.tile(phi, (len(values), 1)),
+        position=np.zeros_like(gradient),
+        gradient=gradient,
+        curvature=(vectors * values[:, None] @ vectors.mT)[:, None],
+        in_params=found.mixed[:, :1],
+        shares=np.ones_like(values[:, :1]),
+    )
+
+
+def _gaussian_statistics(found: Expectations, sizes: np.ndarray, origin: np.ndarray) -> np.ndarray:
+    """The tasks' Gaussian factors, as flat statistics about `origin`."""
+    mean, root = take((found.mean, found.root), np.s_[:, 0])
+    values, vectors, slope = _principal_axes(found)
+    values = np.sqrt(values)
+    design = values[..., None] * vectors.mT @ np.linalg.inv(root)
+    residual = np.einsum("tij,tj->ti", design, origin - mean) - slope / values
+    design = np.concatenate([design, residual[..., None]], axis=2)
+    gram = (design.mT @ design).reshape(len(design), -1).T
+    return np.vstack([gram, sizes, np.zeros(len(sizes))])

@@ -1,0 +1,118 @@
+"""`Variational`: SVI on each task, alternating with the closed-form prior step."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ...data.tasks import Rows
+from ...errors import ModelError, require_count
+from ...fitting.gaussians import FULL_RANK
+from ...fitting.pooling import pooled_scaling
+from ...fitting.training import Training, require_optimizer
+from ...model.program import Program, Values
+from ..results import Adapted, Atoms, Belief
+from .inference import particles, variational
+from .inference.belief import GaussianBelief, draws_of, or_written, points_of, sites_at
+from .inference.importance import POINTS
+from .inference.variational import GuideFit, is_guide, require_spread
+from .learning.calibration import calibrate
+from .learning.standard_errors import with_standard_errors
+from .learning.variational_em import VariationalEM
+from .method import GaussianMethod, is_poorly_sampled, keep_written
+from .prior import GaussianPrior
+
+_POINTS = (POINTS, 128)  # for a full-rank guide, and for a diagonal one
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variational(GaussianMethod):
+    """Section III-C of the paper, for any differentiable model up to a Bayesian network.
+
+    Args:
+        guide: A NumPyro autoguide class. By default full-rank up to 32 latents, and mean-field
+            (Bayes by Backprop) above. One that is not Gaussian is reduced to its two moments.
+        optimizer: Any Optax optimiser for the guides; by default Adam with a decaying rate.
+        inner_steps: SVI steps for each task.
+        tasks_per_step: The mini-batch. By default up to 256 tasks, or 16 above 32 latents.
+        shared_optimizer: For the params, if there are more than 64; fewer take Newton steps.
+    """
+
+    guide: Any = None
+    optimizer: Any = None
+    inner_steps: int = 150
+    tasks_per_step: int | None = None
+    shared_optimizer: Any = None
+    differentiable: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_count("inner_steps", self.inner_steps)
+        if self.tasks_per_step is not None:
+            require_count("tasks_per_step", self.tasks_per_step)
+        if self.guide is not None and not is_guide(self.guide):
+            raise ModelError(
+                f"guide must be an autoguide class such as AutoNormal: {self.guide!r}."
+            )
+        require_optimizer(self.optimizer)
+        require_optimizer(self.shared_optimizer, "shared_optimizer")
+
+    @property
+    def _svi(self) -> GuideFit:
+        return GuideFit(self.guide, self.optimizer, self.inner_steps)
+
+    def fit(self, program: Program, training: Training) -> tuple[GaussianPrior, dict[str, Any]]:
+        self.require_continuous(program)
+        require_spread(self.guide)
+        large = program.size > FULL_RANK
+        if training.steps == 0:
+            return keep_written(program, training, diagonal=large)
+        if program.shared_sites or (large and training.attributes):
+            raise ModelError(
+                f"Variational takes no shared= sites, and attributes= only up to {FULL_RANK} "
+                "latents. Use Laplace, or make the shared sites params."
+            )
+        scaling = None if large else pooled_scaling(program, training)
+        batch = min(self.tasks_per_step or (16 if large else 256), training.n_tasks)
+        options = (self.calibrate, batch, self.shared_optimizer)
+        estimate = VariationalEM(self._svi, program, training, scaling, *options).estimate(
+            self.components
+        )
+        if not self.calibrate:
+            return with_standard_errors(estimate), estimate.info
+        return calibrate(program, estimate, training, draws=16), estimate.info
+
+    def infer(self, program: Program, state: GaussianPrior, rows: Rows, key: Array) -> Adapted:
+        return variational.posterior(self._svi, program, state, rows, key)
+
+    def weigh_modes(
+        self, program: Program, state: GaussianPrior, rows: Rows, key: Array
+    ) -> Adapted:
+        return particles.posterior(program, state, rows, variational.QUADRATURE[0])
+
+    def atoms(self, program: Program, state: GaussianPrior, belief: Belief, key: Array) -> Atoms:
+        gaussian, z, log_weights = points_of(belief, _POINTS[state.body.diagonal])
+        atoms = Atoms(log_weights, sites_at(program, state, gaussian, z))
+        return or_written(program, state, belief, atoms, jax.random.key(0))
+
+    def joint_draw(
+        self,
+        program: Program,
+        state: GaussianPrior,
+        belief: Belief,
+        key: Array,
+        shared: Array,
+        n: int,
+    ) -> Values:
+        drawn = draws_of(program, state, belief.flat(), key, n, shared, belief.particles)
+        draws = Atoms(jnp.zeros(n), drawn)
+        return or_written(program, state, belief, draws, key).values
+
+    def low_sample_size(self, program: Program, belief: GaussianBelief, sample_size: Any) -> Any:
+        # A diagonal guide gives only a lower bound on the evidence.
+        return program.size <= FULL_RANK and is_poorly_sampled(belief, sample_size)
+
+    def row_cost(self, state: GaussianPrior) -> int:
+        return _POINTS[0] + 4 * (state.body.mean.size + state.tails.mean.size)

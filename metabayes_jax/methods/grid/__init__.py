@@ -1,0 +1,1 @@
+"""The paper's method: the prior is a weight on each point of a grid."""

@@ -1,0 +1,61 @@
+"""Calibrating a grid: its weights are smoothed, and mixed with those of a wide Gaussian."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ...model.likelihood import target_moments
+from ...model.program import Program, Values
+from ...runtime.compilation import jit
+from ...runtime.devices import gather, span
+from .points import GridPoints
+from .table import LikelihoodTable
+
+_TAIL_SCALES = (3.0, 2.0, 1.5, 1.2)
+
+
+def calibrate_grid(
+    table: LikelihoodTable, log_weights: np.ndarray, smoother: Callable[[np.ndarray], Any]
+) -> tuple[np.ndarray, np.ndarray, dict[str, float]]:
+    """The calibrated log-weights, those of the tail alone, and facts for `info`."""
+    n = span(len(table.tasks))[1]
+    weights, facts = smoother(log_weights)
+    log_tail = _limited_grid_tail(table, weights, n)
+    with np.errstate(divide="ignore"):
+        log_weights = np.logaddexp(np.log(n * weights), log_tail) - np.log(n + 1)
+    return log_weights, log_tail, facts | {"wide_weight": 1 / (n + 1)}
+
+
+def grid_tail(grid: GridPoints, weights: np.ndarray, scale: float = _TAIL_SCALES[0]) -> np.ndarray:
+    """The log-weights of a wider Gaussian, with each group's mass as the model wrote it."""
+    mean = weights @ grid.coordinates
+    gaps = grid.coordinates - mean
+    covariance = scale**2 * (gaps.T * weights @ gaps + grid.cell_covariance())
+    return grid.log_gaussian(mean, covariance) + grid.log_masses(grid.log_written)
+
+
+def _limited_grid_tail(table: LikelihoodTable, weights: np.ndarray, n: int) -> np.ndarray:
+    """The widest tail that raises no unbounded positive mean by over a third, or the narrowest."""
+    columns = table.tasks.rows.columns
+    ends = gather({k: np.stack([v.min(axis=0), v.max(axis=0)]) for k, v in columns.items()})
+    extremes = {k: np.stack([v.min(axis=(0, 1)), v.max(axis=(0, 1))]) for k, v in ends.items()}
+    means = np.asarray(_unbounded_means(table.program, table.grid.points, table.phi, extremes))
+    means = np.nan_to_num(means, posinf=np.finfo(means.dtype).max ** 0.5)
+    for scale in _TAIL_SCALES:
+        log_tail = grid_tail(table.grid, weights, scale)
+        if np.all(np.exp(log_tail) @ means <= (1 + (n + 1) / 3) * weights @ means):
+            break
+    return log_tail
+
+
+@jit(0)
+def _unbounded_means(program: Program, points: Values, phi: Array, columns: Any) -> Array:
+    def at(point: Values) -> Array:
+        mean, _, positive, bounded = target_moments(program, program.shared(phi) | point, columns)
+        return jnp.where(positive > bounded, mean, 0.0)
+
+    return jax.vmap(at)(points)

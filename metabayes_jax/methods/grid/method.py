@@ -1,0 +1,148 @@
+"""`Grid`: the paper's discrete setting, a prior that is a weight on each point of a grid."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+from jax import Array
+from scipy.special import softmax
+
+from ...data.tasks import Rows
+from ...errors import ModelError, require_choice, require_count, require_positive
+from ...fitting.training import Training
+from ...kernels.axes import take
+from ...model.program import Program, Values
+from ...model.structure import linear_structure
+from ..base import Method
+from ..results import Adapted, Atoms
+from . import posterior as grid
+from .fit import fit_grid
+from .points import MAX_POINTS, GridLayout
+from .posterior import GridBelief
+from .prior import GridPrior, sample_latents
+from .rules import RULE_STEPS
+
+_DRAWS = 1024  # for the prior's moments
+
+
+@dataclass(frozen=True)
+class Grid(Method):
+    """A prior of any shape, as weights on a grid, for up to about four latents.
+
+    Posteriors are exact on the grid. The model may be discrete or have no derivative.
+
+    Args:
+        axes: Values for some or all latents, in their own units. A vector takes one array for
+            all its components, or one for each. Other latents are placed from the data.
+        rule: `em` and `exact` maximise the evidence, by EM or by Newton steps. `mirror` is the
+            paper's algorithm. `printed` is its equation 20, which moves away from the data.
+        calibrate: Smooth the weights and allow for their uncertainty.
+        points: The number of points on each placed axis.
+        tolerance: In nats per task: `em` stops when a step gains less, and `exact` when no
+            prior could gain more.
+        batch_size: Rows in each task's mini-batch, for `mirror` and `printed`.
+        step_size: The paper's alpha, for `mirror` and `printed`. By default it is 1, or 2 over
+            the number of tasks if that is less.
+    """
+
+    axes: Mapping[str, Any] | None = None
+    _: KW_ONLY
+    rule: str = "em"
+    calibrate: bool = True
+    points: int | None = None
+    tolerance: float | None = None
+    batch_size: int = 1
+    step_size: float | None = None
+    learns_prior: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("rule", self.rule, RULE_STEPS)
+        require_count("batch_size", self.batch_size)
+        if self.points is not None:
+            require_count("points", self.points, 3)
+        for option in ("tolerance", "step_size"):
+            if getattr(self, option) is not None:
+                require_positive(option, getattr(self, option))
+        if self.axes is not None:
+            if not isinstance(self.axes, Mapping):
+                raise ModelError("axes must be a dict of arrays, by the name of each latent.")
+            object.__setattr__(self, "axes", {k: _axis(k, v) for k, v in self.axes.items()})
+
+    def __hash__(self) -> int:
+        return hash((self.rule, frozenset(self.axes or ())))
+
+    def fit(self, program: Program, training: Training) -> tuple[GridPrior, dict[str, Any]]:
+        return fit_grid(self, program, training)
+
+    def infer(self, program: Program, state: GridPrior, rows: Rows, key: Array) -> Adapted:
+        return grid.posterior(GridLayout(program, self.axes), state, rows)
+
+    def atoms(self, program: Program, state: GridPrior, belief: GridBelief, key: Array) -> Atoms:
+        return grid.atoms(GridLayout(program, self.axes), state, belief)
+
+    def draw(
+        self, program: Program, state: GridPrior, belief: GridBelief, key: Array, n: int
+    ) -> Values:
+        return self.joint_draw(program, state, belief, key, jax.random.fold_in(key, 3), n)
+
+    def joint_draw(
+        self,
+        program: Program,
+        state: GridPrior,
+        belief: GridBelief,
+        key: Array,
+        shared: Array,
+        n: int,
+    ) -> Values:
+        return grid.draws_of(GridLayout(program, self.axes), state, belief, key, shared, n)
+
+    def population(self, program: Program, state: GridPrior) -> Atoms | None:
+        return grid.population(GridLayout(program, self.axes), state)
+
+    def between_tasks(self, state: GridPrior) -> GridPrior:
+        return state if state.param_draws is None else state._replace(posterior=None)
+
+    def row_cost(self, state: GridPrior) -> int:
+        return len(state.log_weights) * grid.copies(state)
+
+    def has_tails(self, state: GridPrior) -> bool:
+        return bool(state.tail_weight > 0)
+
+    def sample_prior(self, program: Program, state: GridPrior) -> Callable[[], Any]:
+        return partial(sample_latents, GridLayout(program, self.axes), state)
+
+    def prior_moments(self, program: Program, state: GridPrior) -> tuple[Any, Any] | None:
+        """Only for a generalised linear model: another may have modes that the check misses."""
+        if not program.traits.generalised_linear and isinstance(linear_structure(program), str):
+            return None
+        weights = softmax(np.asarray(state.log_weights, float))
+        chosen = np.random.default_rng(0).choice(len(weights), _DRAWS, p=weights)
+        z = np.asarray(_unconstrained(program, take(state.points, chosen), state.params), float)
+        z = z[np.isfinite(z).all(axis=1)]
+        return z.mean(axis=0), np.linalg.qr((z - z.mean(axis=0)) / np.sqrt(len(z))).R.T
+
+
+@partial(jax.jit, static_argnums=0)
+def _unconstrained(program: Program, points: Values, phi: Array) -> Array:
+    return jax.vmap(lambda point: program.unconstrain(program.shared(phi) | point))(points)
+
+
+def _axis(name: str, values: Any) -> tuple[Any, ...]:
+    """An axis, or one for each component, as sorted tuples that compare by value."""
+    problem = f"axes[{name!r}] must be a 1-D array of finite numbers, or one for each component."
+    try:
+        if np.ndim(next(iter(values))) == 1:
+            return tuple(_axis(name, part) for part in values)
+        too_long = len(values) > MAX_POINTS
+        array = np.zeros(1) if too_long else np.asarray(values, float)
+    except (TypeError, ValueError, StopIteration):
+        raise ModelError(problem) from None
+    if too_long:
+        raise ModelError(f"axes[{name!r}] has {len(values):,} points; the limit is {MAX_POINTS:,}.")
+    if array.ndim != 1 or not np.isfinite(array).all():
+        raise ModelError(problem)
+    return tuple(np.unique(array).tolist())

@@ -1,0 +1,176 @@
+"""Learning shared params on a grid, without a gradient through the whole table."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import logsumexp
+
+from ...data.chunks import Chunk, chunks, preload, sum_chunks
+from ...data.tasks import Rows
+from ...fitting.mixed.factors import FEW_PARAMS
+from ...kernels.axes import systematic, take
+from ...model.likelihood import task_log_likelihood
+from ...model.program import Program, Values
+from ...runtime.compilation import jit
+from ...runtime.devices import total
+from ...runtime.optimisation import minimize
+from .points import latents_at
+from .table import LikelihoodTable
+
+_DRAWS = (32, 256)  # the least and most points that stand for a posterior
+_DRAWN_ROWS = 2**17  # draws times rows, where that leaves enough draws
+_REFIT_STEPS = 3
+_NEGLIGIBLE = 1e-4  # nats
+
+
+def better_params(table: LikelihoodTable, log_prior: np.ndarray) -> tuple[np.ndarray, float]:
+    """Params of higher evidence, and the gain in nats, estimated by importance sampling."""
+    frozen = np.zeros((table.grid.z.shape[1],) * 2)
+    x, gain = _maximise(table, posterior_draws(table, log_prior), frozen, expected=False)
+    return x[: len(table.phi)], gain
+
+
+def expanded_step(
+    table: LikelihoodTable, proposal: LikelihoodTable, log_prior: np.ndarray, root: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Parameter-expanded EM under the posteriors of `proposal`: all points move by `root @ shift`.
+
+    That lets a shared slope trade off against the intercepts, as plain EM does only slowly.
+
+    Returns:
+        The params, the shift, and the gain in the expected log-likelihood.
+    """
+    x, gain = _maximise(table, posterior_draws(proposal, log_prior), root, expected=True)
+    if gain < _NEGLIGIBLE:  # where the likelihood is flat, the shift has no bound
+        return table.phi, np.zeros(len(root)), gain
+    return x[: len(table.phi)], x[len(table.phi) :], gain
+
+
+def information(table: LikelihoodTable, draws: Any, root: np.ndarray) -> np.ndarray:
+    """The empirical Fisher information of a few params, and of a shift as in `expanded_step`."""
+    return _measure(table, draws, root, expected=True)(np.append(table.phi, 0 * root.sum(0)))[2]
+
+
+def _measure(
+    table: LikelihoodTable, draws: Any, root: np.ndarray, *, expected: bool
+) -> Callable[[np.ndarray], tuple[float, np.ndarray, np.ndarray]]:
+    """`_gain` over all tasks, as a function of the params and the shift."""
+    grid, (chosen, shares) = table.grid, draws
+    before = np.where(shares > 0, np.take_along_axis(table.values, chosen, axis=1), 0.0)
+
+    def prepared(part: Chunk) -> Chunk:
+        at = np.where(part.places < 0, part.places[0], part.places)
+        drawn = take((grid.listed, grid.z), chosen[at])
+        weights = shares[at] * (part.places >= 0)[:, None]
+        return Chunk(part.places, (*drawn, weights, before[at], part.rows))
+
+    cost = chosen.shape[1]
+    parts = preload(map(prepared, chunks(table.tasks, cost, per_task=cost * len(table.phi))))
+    return lambda x: sum_chunks(lambda part: _gain(table.program, expected, x, root, *part), parts)
+
+
+def _maximise(
+    table: LikelihoodTable, draws: Any, root: np.ndarray, *, expected: bool
+) -> tuple[Any, float]:
+    measure = _measure(table, draws, root, expected=expected)
+
+    def loss(step: np.ndarray, unit: np.ndarray) -> tuple[float, np.ndarray]:
+        gain, gradient, _ = measure(x := start + _times(unit, step))
+        log_prior, prior_gradient = table.param_prior(x[: len(table.phi)])
+        gain = gain + log_prior - table.param_prior(table.phi)[0]
+        gradient = gradient + np.pad(prior_gradient, (0, len(root)))
+        finite = np.isfinite(gain) and np.isfinite(gradient).all()
+        return (-gain, -_times(unit.T, gradient)) if finite else (np.inf, np.zeros_like(step))
+
+    start = np.concatenate([table.phi, np.zeros(len(root))])
+    if (unit := _step_unit(measure(start)[2])).any():
+        for _ in range(4):  # L-BFGS stops at an infinite loss, so retry with shorter steps
+            options = {"maxiter": 15, "ftol": 1e-7, "gtol": 1e-7}
+            found = minimize(partial(loss, unit=unit), 0 * start, options=options)
+            if found.fun < 0:
+                return start + _times(unit, found.x), -found.fun
+            unit = unit / 30
+    return start, 0.0
+
+
+def _times(unit: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    return unit * vector if unit.ndim == 1 else unit @ vector
+
+
+def _step_unit(information: np.ndarray) -> np.ndarray:
+    """A root of the inverse information, so that steps do not depend on units or origins."""
+    squares = information if information.ndim == 1 else np.diag(information)
+    sd = np.where(squares > 0, squares, np.inf) ** -0.5
+    longer = max(0.3 / sd.max(), 1.0) if sd.any() else 1.0
+    if information.ndim == 1:
+        return longer * sd
+    values, vectors = np.linalg.eigh(np.nan_to_num(information * sd * sd[:, None]))
+    return (
+        longer * sd[:, None] * (vectors * np.where(values > 1e-10, values, 1.0) ** -0.5) @ vectors.T
+    )
+
+
+def refit_params(table: LikelihoodTable, log_prior: np.ndarray) -> LikelihoodTable:
+    """The table at the params that suit a prior which no longer changes."""
+    for _ in range(_REFIT_STEPS if table.phi.size else 0):
+        phi, gain = better_params(table, log_prior)
+        if gain < 0.01:
+            break
+        moved = table.at(phi)
+        if moved.objective(log_prior) <= table.objective(log_prior):
+            break
+        table = moved
+    return table
+
+
+def posterior_draws(
+    table: LikelihoodTable, log_prior: np.ndarray, n: int | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The points that stand for each task's posterior, and their shares of it."""
+    n_rows = int(total(table.tasks.sizes.sum()))
+    n = n or int(np.clip(1 << (_DRAWN_ROWS // n_rows).bit_length(), *_DRAWS))
+    chosen, shares = [], []
+    for weights, _ in table.posteriors(log_prior):
+        if len(log_prior) <= n:
+            best = weights.argmax(axis=1, keepdims=True)
+            chosen.append(np.where(weights > 0, np.arange(len(log_prior)), best))
+            shares.append(weights)
+        else:
+            chosen.append(systematic(weights, n))
+            shares.append(np.full(chosen[-1].shape, 1 / n) * weights.any(axis=1, keepdims=True))
+    return np.concatenate(chosen), np.concatenate(shares)
+
+
+@jit(0)
+def _gain(
+    program: Program, expected: Array, x: Array, root: Array, *tasks: Any
+) -> tuple[Array, Array, Array]:
+    """Sums over tasks: the gain, its gradient, and the outer product of a draw's gradient.
+
+    With many params, the last is its diagonal alone.
+    """
+
+    def of_draw(x: Array, listed: Values, z: Array, rows: Rows) -> Array:
+        phi, shift = jnp.split(x, [program.param_size])
+        latents, _ = latents_at(program, listed, z + root @ shift, phi)
+        return task_log_likelihood(program, program.shared(phi) | latents, rows)
+
+    listed, z, shares, before, rows = tasks
+    of_task = jax.vmap(partial(jax.value_and_grad(of_draw), x), (0, 0, None))
+    after, gradients = jax.vmap(of_task)(listed, z, rows)
+    changes, used = jnp.where(shares > 0, after - before, 0.0), shares.any(axis=1, keepdims=True)
+    ratio = jnp.where(used, logsumexp(jnp.log(shares) + changes, axis=1, keepdims=True), 0.0)
+    gain = jnp.where(expected, jnp.sum(shares * changes), ratio.sum())
+    shares = jnp.where(expected, shares, jnp.exp(jnp.log(shares) + changes - ratio))[..., None]
+    gradients = jnp.where(shares > 0, gradients, 0.0)
+    product = "tdi,tdj->ij" if program.param_size <= FEW_PARAMS else "tdi,tdi->i"
+    return (
+        gain,
+        jnp.sum(shares * gradients, (0, 1)),
+        jnp.einsum(product, shares * gradients, gradients),
+    )

@@ -1,0 +1,143 @@
+"""Bayes' rule on a grid, with flags for a grid that does not suit the task."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import logsumexp
+from jaxtyping import Float, Int
+
+from ...data.tasks import Rows
+from ...kernels import grid_posterior
+from ...kernels.axes import choose, choose_coupled, take
+from ...model.likelihood import likelihood_table
+from ...model.program import Values
+from ..results import Adapted, Atoms
+from .points import GridLayout, latents_at
+from .prior import GridPrior
+
+EDGE_MASS = 0.1
+COARSE_SD = 0.3  # of a posterior, in cells
+_OVERLAP = 0.2  # with itself moved by one cell: less than a Gaussian of that SD has
+_CONFLICT = 1000.0  # the Bayes factor of the tail against the rest of the prior
+_ATOMS = 2048  # a smaller grid repeats its points, each time with another draw of the params
+_GOLDEN = 0.6180339887498949
+
+
+class GridBelief(NamedTuple):
+    """If the params are uncertain, `draws` says which of their draws go with each point."""
+
+    log_weights: Float[Array, " point"]
+    draws: Int[Array, "point copy"] | None = None
+
+
+def posterior(layout: GridLayout, prior: GridPrior, rows: Rows) -> Adapted:
+    table, draws = _likelihoods(layout, prior, rows)
+    both = jnp.stack([prior.log_weights, prior.log_tail])
+    log_weights, (evidence, tail_evidence) = grid_posterior(both, table)
+    weights, informed = jnp.exp(log_weights), rows.real.any()
+    edge = informed & (weights[0] @ prior.edge > EDGE_MASS)
+    # It must be narrow under the tail too, or a concentrated prior would look like a coarse grid.
+    narrow = jax.vmap(partial(_is_narrow, jnp.asarray(prior.cells)))(weights)
+    share = prior.tail_weight
+    flags = {
+        "impossible": evidence == -jnp.inf,
+        "edge": edge,
+        "coarse": informed & ~edge & narrow.all(axis=0).any(),
+        "conflict": jnp.exp(evidence - tail_evidence) < share + (1 - share) / _CONFLICT,
+    }
+    return Adapted(GridBelief(log_weights[0], draws), evidence, flags)
+
+
+def copies(prior: GridPrior) -> int:
+    """How many atoms a belief has at each point."""
+    most = 1 if prior.param_draws is None else len(prior.param_draws)
+    return min(2 ** (max(_ATOMS // len(prior.log_weights), 1).bit_length() - 1), most)
+
+
+def atoms(layout: GridLayout, prior: GridPrior, belief: GridBelief) -> Atoms:
+    if belief.draws is None:
+        return Atoms(belief.log_weights, prior.points)
+    points, n = belief.draws.shape
+    phis = jnp.asarray(prior.param_draws)[belief.draws.ravel()]
+    values = jax.vmap(partial(prior.sites_at, layout))(jnp.arange(points).repeat(n), phis)
+    return Atoms(belief.log_weights.repeat(n) - np.log(n), values)
+
+
+def draws_of(
+    layout: GridLayout, prior: GridPrior, belief: GridBelief, key: Array, shared: Array, n: int
+) -> Values:
+    """Tasks with one `shared` key agree on the params, as far as their own rows allow."""
+    if belief.draws is None or prior.posterior is None:
+        return take(prior.points, choose(jax.random.fold_in(key, 1), belief.log_weights, n))
+    few, each = jnp.asarray(prior.param_draws), belief.draws.shape[1]
+    order = jnp.argsort(draws := belief.draws.ravel())
+    log_weights = (belief.log_weights.repeat(each) - np.log(each))[order]
+    chosen = order[choose_coupled(key, shared, log_weights, draws[order], len(few), n)]
+    # The less the rows tell the few draws apart, the further one moves within the whole sample.
+    mass = jax.ops.segment_sum(jnp.exp(log_weights), draws[order], len(few))
+    free = jnp.clip(1 / (len(few) * mass @ mass), max=1.0)
+    many = jnp.asarray(prior.posterior.sample.params)
+    other, centre = jax.random.choice(jax.random.fold_in(shared, 1), many, (n,)), many.mean(axis=0)
+    phis = (
+        centre
+        + jnp.sqrt(1 - free) * (few[draws[chosen]] - centre)
+        + jnp.sqrt(free) * (other - centre)
+    )
+    return jax.vmap(partial(prior.sites_at, layout))(chosen // each, phis)
+
+
+def population(layout: GridLayout, prior: GridPrior) -> Atoms | None:
+    """`Method.population`: the weights' shape, moved to each draw of its mean and covariance."""
+    if prior.posterior is None:
+        return None
+    sample, _, z_slopes, shape = prior.posterior
+    spaced = [axis for axis in layout.axes if not axis.levels]
+
+    def at(mean: Array, root: Array, phi: Array, index: Array, *own: Array) -> Values:
+        coordinates = own[0] + mean + root @ own[1]
+        listed = {k: v[index] for k, v in prior.points.items() if k not in layout.placed}
+        for (site, component, values, _), cell in zip(spaced, coordinates):
+            value = jnp.interp(cell, np.arange(len(values)), values)
+            listed[site] = listed[site].ravel().at[component].set(value).reshape(listed[site].shape)
+        z = prior.placed_axes.mean + prior.placed_axes.root @ coordinates[len(spaced) :]
+        z += (phi - prior.params) @ z_slopes
+        return latents_at(layout.program, listed, z, phi)[0] | layout.program.shared(phi)
+
+    def of_draw(*draw: Array) -> Values:
+        return jax.vmap(partial(at, *draw))(shape.index, shape.centres, shape.standard)
+
+    _, means, roots = take(sample.components, np.s_[:, 0])
+    log_weights = shape.log_weights + jnp.zeros((len(means), len(shape.index)))
+    return Atoms(jax.nn.log_softmax(log_weights), jax.vmap(of_draw)(means, roots, sample.params))
+
+
+def _likelihoods(layout: GridLayout, prior: GridPrior, rows: Rows) -> tuple[Array, Array | None]:
+    """The log-likelihood at each point, averaged over any draws of the params; and `draws`."""
+    program, n = layout.program, len(prior.log_weights)
+    if prior.param_draws is None:
+        return likelihood_table(program, prior.points, prior.params, rows.at(None))[0], None
+
+    def under(phi: Array) -> Array:
+        moved = jax.vmap(prior.sites_at, (None, 0, None))(layout, jnp.arange(n), phi)
+        return likelihood_table(
+            program, {k: moved[k] for k in program.latents}, phi, rows.at(None)
+        )[0]
+
+    tables, each = jax.lax.map(under, prior.param_draws), copies(prior)
+    # Systematic resampling at each point, whose offsets are spread evenly over its neighbours.
+    marks = ((np.arange(n) * _GOLDEN + 0.5) % 1)[:, None] + np.arange(each)
+    running = jnp.cumsum(jax.nn.softmax(tables, axis=0), axis=0)[:-1, :, None]
+    draws = (running < marks / each).sum(axis=0, dtype=jnp.uint8)
+    return logsumexp(tables, axis=0) - np.log(len(tables)), draws
+
+
+def _is_narrow(cells: Array, weights: Array) -> Array:
+    """Along each axis. Several narrow modes have a large SD, but little overlap."""
+    variance = weights @ (cells * 1.0) ** 2 - (weights @ cells) ** 2
+    roots, strides = jnp.sqrt(jax.lax.stop_gradient(weights)), jnp.argmax(cells > 0, axis=0)
+    overlap = jax.vmap(lambda stride: roots @ jnp.roll(roots, stride))(strides)
+    return (variance < COARSE_SD**2) | (overlap < _OVERLAP)

@@ -1,0 +1,178 @@
+"""Learning the weights of a grid, and the shared params, through the one fitting loop."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import multihost_utils
+
+from ...data.tasks import Rows
+from ...errors import ModelError
+from ...fitting.training import Training
+from ...kernels import grid_newton as newton
+from ...kernels.grid import em_steps, grid_gradient, grid_mirror_step
+from ...model.likelihood import likelihood_table
+from ...model.program import Program
+from ...model.rules import require_independent
+from ...runtime.devices import is_joint, span, total
+from ...runtime.loop import Advance, Run, run
+from .params import better_params
+from .table import LikelihoodTable
+
+RULE_STEPS = {"em": 2000, "exact": 200, "mirror": 100, "printed": 100}
+MAXIMISING = ("em", "exact")  # the paper's rules take a fixed number of steps instead
+MAX_DRAWN_ROWS = 2**21
+_BLOCK = 25  # steps between updates of the params, the progress bar and the checkpoint
+_NEWTON_BLOCK = 8
+
+
+class Carry(NamedTuple):
+    """`extra` is what else a rule keeps: Newton's `Solution.weights`, or the paper's sums z."""
+
+    log_weights: Any
+    params: Any
+    extra: Any = None
+
+
+def maximise_weights(
+    method: Any, table: LikelihoodTable, log_start: np.ndarray, training: Training, used: Any = None
+) -> tuple[Run, LikelihoodTable]:
+    """Raise the evidence by EM or Newton steps, with the options of `method`.
+
+    The params take a step after each block, and the table returned is theirs. Given a mask of
+    `used` tasks, only those count, and the params stay fixed.
+    """
+    exact, fit_params, used = method.rule == "exact", used is None, True if used is None else used
+    steps, tolerance = training.steps, 1e-8 if exact else 1e-4 if method.calibrate else 1e-6
+    if steps is None or method.rule not in MAXIMISING:
+        steps = RULE_STEPS["exact" if exact else "em"]
+    elif not exact and not method.calibrate:
+        tolerance = -np.inf  # exactly the steps that were asked for
+    tolerance = method.tolerance or tolerance
+    counts = table.counts(used)
+    n = int(total(np.sum(np.broadcast_to(used, len(table.tasks)))))
+
+    def at(phi: np.ndarray) -> LikelihoodTable:
+        nonlocal table
+        if not np.array_equal(phi, table.phi):
+            table = table.at(phi)
+        return table
+
+    def advance(carry: Carry, done: int, left: int) -> Advance:
+        block = _newton_block if exact else _em_block
+        carry, trace, converged = block(carry, at(carry.params), counts, left, tolerance * n)
+        if fit_params and carry.params.size:
+            phi, gain = better_params(table, carry.log_weights)
+            # The gain is an estimate, so the step is accepted only if the evidence rises.
+            if gain > max(tolerance * n, 1e-6):
+                before = trace[-1] + table.param_prior(table.phi)[0]
+                evidence = total(at(phi).evidence(carry.log_weights).sum())
+                if evidence + table.param_prior(phi)[0] > before:
+                    carry, trace = carry._replace(params=phi), np.append(trace[:-1], evidence)
+                    converged = False
+        return Advance(carry, trace, converged)
+
+    start = Carry(log_start, table.phi, np.append(np.zeros(len(log_start)), 1.0) if exact else None)
+    result = run(advance, start, steps, training)
+    return result, at(result.carry.params)
+
+
+def _em_block(
+    carry: Carry, table: LikelihoodTable, counts: Array, left: int, gain: float
+) -> Advance:
+    found = _em_steps(carry.log_weights, table.sharded, counts, min(left, _BLOCK), gain, _BLOCK)
+    log_weights, trace, converged = jax.device_get(found)
+    taken = max(int(np.isfinite(trace).sum()) - 1, 1)
+    return Advance(carry._replace(log_weights=log_weights), trace[1 : taken + 1], converged)
+
+
+def _newton_block(
+    carry: Carry, table: LikelihoodTable, counts: Array, left: int, bound: float
+) -> Advance:
+    support, trace = carry.extra, []
+    columns, offset, iterate, bound = _newton_start(table.sharded, counts, support, bound)
+    for _ in range(min(left, _NEWTON_BLOCK)):
+        sizes = newton.working_sizes(len(support) - 1)
+        size = next(size for size in sizes if newton.has_room(support, size))
+        iterate, evidence = _newton_step(iterate, columns, counts, size)
+        support = np.asarray(iterate.weights)
+        trace.append(float(evidence) + float(offset))
+        if converged := float(iterate.gap) <= float(bound):
+            break
+    weights = np.where(table.grid.log_written > -np.inf, newton.without_uniform(support), 0.0)
+    with np.errstate(divide="ignore"):
+        carry = Carry(np.log(weights / weights.sum()), carry.params, support)
+    return Advance(carry, np.array(trace), converged)
+
+
+_em_steps = jax.jit(em_steps, static_argnums=5)
+
+
+@jax.jit
+def _newton_start(table: Array, counts: Array, support: Array, bound: Array) -> Any:
+    columns, scale = newton.likelihoods(table)
+    iterate = newton.evaluate(support, columns, counts, jnp.where(counts > 0, support @ columns, 1))
+    return columns, counts @ scale, iterate, newton.attainable(bound, counts)
+
+
+@partial(jax.jit, static_argnums=3)
+def _newton_step(iterate: newton.Solution, columns: Array, counts: Array, size: int) -> Any:
+    iterate = newton.newton_step(iterate, columns, counts, size)
+    return iterate, counts @ jnp.log(iterate.fitted)
+
+
+def mirror_ascent(method: Any, table: LikelihoodTable, start: Any, training: Training) -> Run:
+    """The paper's algorithm: at each step, every task draws a mini-batch and the prior moves."""
+    tasks, (first, n), batch_size = table.tasks, span(len(table.tasks)), method.batch_size
+    if n * batch_size > MAX_DRAWN_ROWS:
+        raise ModelError(
+            f"Mini-batches of {batch_size:,} rows for {n:,} tasks pass the limit of "
+            f"{MAX_DRAWN_ROWS:,} rows a step. Lower batch_size."
+        )
+    fixed = (table.grid.points, table.phi, table.counts(), method.step_size or min(1.0, 2 / n))
+    require_independent(table.program, f"The rule {method.rule!r}")
+    compiled = partial(_mirror_steps, table.program, method.rule == "printed", fixed)
+
+    def batch(step: int) -> np.ndarray:
+        shares = np.random.default_rng((training.seed, step)).random((n, batch_size))
+        offsets = shares[first : first + len(tasks)] * tasks.sizes[:, None]
+        return tasks.starts[:, None] + offsets.astype(int)
+
+    def advance(carry: Carry, done: int, left: int) -> Advance:
+        index = np.stack([batch(done + i) for i in range(_BLOCK)], axis=1)
+        rows, length = jax.tree.map(table.shard, tasks.rows.at(index)), min(left, _BLOCK)
+        log_weights, sums, trace = compiled(carry, rows, length)
+        if is_joint():  # a checkpoint needs the whole of it
+            sums = multihost_utils.process_allgather(sums, tiled=True)
+        carry = Carry(np.asarray(log_weights), carry.params, sums)
+        return Advance(carry, np.asarray(trace)[:length])
+
+    sums = np.zeros((len(table.counts()), len(start)), table.values.dtype)
+    steps = training.steps or RULE_STEPS[method.rule]
+    return run(advance, Carry(start, table.phi, sums), steps, training)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _mirror_steps(
+    program: Program, printed: bool, fixed: Any, start: Carry, rows: Rows, length: Array
+) -> tuple[Array, Array, Array]:
+    """`rows` is led by (task, step, row) axes."""
+    (points, phi, counts, rate), batch_size = fixed, rows.real.shape[2]
+
+    def step(i: Array, carry: Any) -> Any:
+        log_weights, sums, trace = carry
+
+        def add(e: Array, summed: Array) -> Array:
+            row = rows.at((slice(None), i, e, None))
+            return jnp.logaddexp(summed, likelihood_table(program, points, phi, row))
+
+        batch = jax.lax.fori_loop(0, batch_size, add, jnp.full_like(sums, -jnp.inf))
+        batch -= jnp.log(batch_size)
+        sums += batch
+        gradient, value = grid_gradient(log_weights, sums, batch, printed=printed, counts=counts)
+        return grid_mirror_step(log_weights, gradient, rate), sums, trace.at[i].set(value)
+
+    return jax.lax.fori_loop(0, length, step, (start.log_weights, start.extra, jnp.zeros(_BLOCK)))

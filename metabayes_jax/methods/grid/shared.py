@@ -1,0 +1,209 @@
+"""The posterior of what tasks share under a grid: the params, and the prior's mean and spread.
+
+Free weights have no handy posterior. So this one is that of a mixed model, whose latents are
+Gaussian in the grid's coordinates. Its evidence reweights a few points of each task's posterior.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.linalg import block_diag
+from scipy.special import logsumexp
+
+from ...data.chunks import Chunk, chunks, preload
+from ...data.tasks import Rows
+from ...fitting.bfgs import definite_inverse
+from ...fitting.mixed.empirical_bayes import STEPS, find_optimum
+from ...fitting.mixed.factors import FEW_PARAMS
+from ...fitting.mixed.hyperprior import PARAM_SCALE, Parameterisation, Scaling, triangular_unit
+from ...fitting.mixed.marginal import MarginalLikelihood, TaskEvidence
+from ...fitting.mixed.posterior import sample_posterior
+from ...fitting.mixed.sampled import KinkedLikelihood
+from ...fitting.training import Training
+from ...kernels.axes import systematic, take
+from ...model.likelihood import task_log_likelihood
+from ...model.program import Program, Values
+from ...model.series import map_points
+from ...model.sites import constrained
+from ...model.structure import roughness
+from ...runtime.devices import epsilon, span, total
+from .params import information, posterior_draws
+from .points import GridPoints, PlacedAxes, latents_at
+from .prior import GridPosterior, Shape
+from .smoothing import GroupMoments
+from .table import LikelihoodTable
+
+_WIDER = 1.5  # than the prior's variance is that under which the points are drawn
+_TASK_POINTS = (64, 128, 256)  # of each task, for up to 1, 2 and more dimensions
+_SHAPE_POINTS = 128
+_DRAWS, _LARGE_GRID = (16, 8), 4096  # of the params, on a grid of up to so many points and beyond
+
+
+class _Drawn(NamedTuple):
+    """Points of the tasks' posteriors, led by (task, point).
+
+    Attributes:
+        gaps: Their coordinates, less the mean of their group.
+        log_weights: Over the density that they were drawn under; and the likelihood, if it moves.
+        z_slopes, phi: The points move with the params, as an intercept does with a slope.
+    """
+
+    rows: Rows | None
+    counts: Array
+    gaps: Array
+    log_weights: Array
+    listed: Values
+    z: Array | None
+    z_slopes: Array
+    cell_variance: Array
+
+
+def shared_posterior(
+    table: LikelihoodTable,
+    axes: PlacedAxes,
+    weights: np.ndarray,
+    within: np.ndarray,
+    training: Training,
+) -> GridPosterior | None:
+    """`within` is the sampling covariance of a task's own estimate. None for a network's params."""
+    program, grid, phi = table.program, table.grid, table.phi
+    if phi.size > FEW_PARAMS:
+        return None
+    moments, size = GroupMoments.of(grid, weights), grid.coordinates.shape[1]
+    gaps, cell = grid.coordinates - moments.means, 3 * grid.cell_covariance()
+    covariance = _WIDER * moments.covariance + cell
+    log_density = -(gaps @ np.linalg.inv(covariance) * gaps).sum(axis=1) / 2
+    with np.errstate(divide="ignore"):
+        log_prior = log_density + grid.log_volumes + grid.log_masses(np.log(weights))
+    log_prior[grid.log_written == -np.inf] = -np.inf
+    log_prior -= logsumexp(log_prior)
+    draws = chosen, shares = posterior_draws(
+        table, log_prior, _TASK_POINTS[np.clip(size - 1, 0, 2)]
+    )
+    z_slopes, param_unit = _param_coordinates(table, draws, axes)
+    with np.errstate(divide="ignore"):
+        log_weights = np.log(shares) - log_density[chosen]
+    if phi.size:
+        log_weights -= np.where(shares > 0, np.take_along_axis(table.values, chosen, axis=1), 0.0)
+
+    def prepared(part: Chunk) -> Chunk:
+        at = np.where(part.places < 0, part.places[0], part.places)
+        moved = (
+            (part.rows, *take((grid.listed, grid.z), chosen[at])) if phi.size else (None, {}, None)
+        )
+        fixed = (np.broadcast_to(x, (len(at), *x.shape)) for x in (z_slopes, np.diag(cell)))
+        counts = part.rows.weights.sum(axis=1)
+        drawn = _Drawn(moved[0], counts, gaps[chosen[at]], log_weights[at], *moved[1:], *fixed)
+        return Chunk(part.places, drawn)
+
+    unit = triangular_unit(within * training.task_size)
+    centre, contrasts = table.param_prior
+    param_sd = 1.0 if param_unit is None else np.linalg.norm(param_unit, axis=1)
+    scaling = Scaling(
+        origin=np.zeros(size),
+        unit=unit,
+        max_sd=3 * np.sqrt(np.diag(covariance)) / np.abs(np.diag(unit)),
+        params=phi,
+        param_centre=centre,
+        param_scale=PARAM_SCALE * np.maximum(np.abs(phi - centre), param_sd),
+        log_params=constrained(program.params),
+        task_size=training.task_size,
+        contrasts=block_diag(np.zeros((size, size)), contrasts) if contrasts.size else None,
+        param_unit=param_unit,
+        contrast_centre=centre,
+    )
+    kind = KinkedLikelihood if phi.size and roughness(program) else MarginalLikelihood
+    evidence = _Evidence(program if phi.size else None)
+    parts = preload(map(prepared, chunks(table.tasks, 4 * chosen.shape[1])))
+    likelihood = kind(evidence, parts, scaling, Parameterisation(size, 1, True), True)
+    optimum = find_optimum(likelihood, replace(training, steps=STEPS, checkpoint=None))
+    few = _DRAWS[len(weights) > _LARGE_GRID]
+    with np.errstate(all="ignore"):
+        found = sample_posterior(program, likelihood, optimum.theta, phi, few, training.confounding)
+    shape = _shape(table, weights, moments, log_prior, len(found.sample.params))
+    return GridPosterior(found.sample, found.params, z_slopes, shape)
+
+
+def _param_coordinates(
+    table: LikelihoodTable, draws: tuple[np.ndarray, np.ndarray], axes: PlacedAxes
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """How the best `z` moves with `phi`; and units for `phi`, if the model has not scaled it."""
+    n, real = len(table.phi), ~constrained(table.program.params)
+    if not real.any():
+        return np.zeros((n, len(axes.mean))), None
+    whole = information(table, draws, axes.root)
+    slopes = real[:, None] * -whole[:n, n:] @ definite_inverse(whole[n:, n:])
+    if table.program.traits.standardised:
+        return slopes @ axes.root.T, None
+    unit, block = np.eye(n), np.ix_(real, real)
+    left = (whole[:n, :n] + slopes @ whole[n:, :n]) / total(table.tasks.counts.sum())
+    # A direction in which the latents can undo a param has only rounding error left.
+    own = np.sqrt(np.diag(whole)[:n][real].clip(1e-300) / total(table.tasks.counts.sum()))
+    sizes, vectors = np.linalg.eigh(left[block] / own / own[:, None])
+    sizes = np.where(np.abs(sizes) > 1e3 * epsilon(), np.abs(sizes), 1.0)
+    unit[block] = triangular_unit(vectors / sizes @ vectors.T / own / own[:, None])
+    return slopes @ axes.root.T, unit
+
+
+def _shape(
+    table: LikelihoodTable,
+    weights: np.ndarray,
+    moments: GroupMoments,
+    log_prior: np.ndarray,
+    n: int,
+) -> Shape:
+    grid = table.grid
+    (chosen,) = systematic(weights[None], _SHAPE_POINTS)
+    gaps = grid.coordinates[chosen] - moments.means[chosen]
+    gaps -= gaps.mean(axis=0)
+    root = np.linalg.cholesky(gaps.T @ gaps / len(gaps) + 1e-6 * grid.cell_covariance())
+    groups, log_weights = grid.groups[chosen], np.zeros((1, 1))
+    if grid.groups.any():
+        # The groups' shares are as if counted among the tasks whose groups are known.
+        present, which, counts = np.unique(groups, return_inverse=True, return_counts=True)
+        known = _classified_tasks(table, grid, log_prior) * counts / counts.sum() + 1 / len(present)
+        shares = np.random.default_rng(0).dirichlet(known, n)
+        log_weights = np.log(shares[:, which] / counts[which] + 1e-300)
+    return Shape(chosen, moments.means[chosen], np.linalg.solve(root, gaps.T).T, log_weights)
+
+
+def _classified_tasks(table: LikelihoodTable, grid: GridPoints, log_prior: np.ndarray) -> float:
+    """The number of tasks, times the share of their groups' variance that the rows explain."""
+    n, groups = span(len(table.tasks))[1], grid.groups[-1] + 1
+    blocks = (w.reshape(len(w), groups, -1).sum(axis=2) for w, _ in table.posteriors(log_prior))
+    chances = np.concatenate([*blocks])
+    mean, squares = total((chances.sum(axis=0) / n, (chances**2).sum() / n))
+    return n * float((squares - mean @ mean + 1e-9) / (1 - mean @ mean + 1e-9))
+
+
+@dataclass(frozen=True)
+class _Evidence:
+    """With no params there is no need of the program, so all such models share compiled code."""
+
+    program: Program | None
+
+    def __call__(
+        self, chunk: _Drawn, scaling: Scaling, mean: Array, root: Array, phi: Array
+    ) -> TaskEvidence:
+        # A prior much narrower than a cell would miss every point.
+        factor = jnp.linalg.cholesky(root @ root.T + jnp.diag(chunk.cell_variance[0]))
+        white = (chunk.gaps - mean) @ jnp.linalg.inv(factor).T
+        terms = chunk.log_weights - (white**2).sum(axis=2) / 2 - jnp.log(jnp.diag(factor)).sum()
+        if (program := self.program) is not None:
+            assert chunk.rows is not None and chunk.z is not None
+            shift = (phi - scaling.params) @ chunk.z_slopes[0]
+
+            def of_task(rows: Rows, listed: Values, z: Array) -> Array:
+                def at(z: Array, listed: Values) -> Array:
+                    latents, _ = latents_at(program, listed, z + shift, phi)
+                    return task_log_likelihood(program, program.shared(phi) | latents, rows)
+
+                return map_points(program, rows, at, z, listed)
+
+            terms += jax.vmap(of_task)(chunk.rows, chunk.listed, chunk.z)
+        evidence = jax.nn.logsumexp(jnp.where(terms < jnp.inf, terms, -jnp.inf), axis=1)
+        return TaskEvidence(evidence, jnp.ones_like(evidence), chunk.counts)

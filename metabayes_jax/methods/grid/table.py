@@ -1,0 +1,136 @@
+"""A model's likelihood table on a grid, and what is read from it on the host."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.special import logsumexp
+
+from ...data.chunks import chunks, map_tasks
+from ...data.tasks import Ragged, Rows
+from ...fitting.separation import log_f, log_f_gradient
+from ...model.likelihood import likelihood_table
+from ...model.program import Program, Values
+from ...runtime.compilation import jit
+from ...runtime.devices import gather, shard_everywhere, span, total
+from .points import GridPoints
+
+_BLOCK_CELLS = 2**20
+_log_sum = partial(logsumexp, axis=0)
+
+
+class PosteriorMoments(NamedTuple):
+    """Each task's log-evidence and its posterior's moments; and the sum of the posteriors."""
+
+    evidence: np.ndarray
+    means: np.ndarray
+    covariances: np.ndarray
+    mass: np.ndarray
+
+
+class ParamPrior(NamedTuple):
+    """A log-F prior on `contrasts @ (phi - centre)`. With no contrasts it is flat."""
+
+    centre: np.ndarray
+    contrasts: np.ndarray
+
+    def __call__(self, phi: np.ndarray) -> tuple[float, np.ndarray]:
+        """The log-density and its gradient."""
+        shift = phi - self.centre
+        return log_f(self.contrasts @ shift), log_f_gradient(self.contrasts, shift)
+
+
+class LikelihoodTable:
+    """The log-likelihood of this process's tasks at each point, for one value of the params."""
+
+    def __init__(
+        self, program: Program, tasks: Ragged, grid: GridPoints, phi: np.ndarray, prior: ParamPrior
+    ) -> None:
+        self.program, self.tasks, self.grid, self.phi = program, tasks, grid, phi
+        self.param_prior = prior
+        valid = grid.log_written > -np.inf
+        fixed = jax.device_put((grid.points, valid, phi))
+        parts = chunks(tasks, per_task=len(valid))
+        self.values = map_tasks(lambda part: _table(program, *fixed, part.rows), parts, len(tasks))
+
+    def at(self, phi: np.ndarray) -> LikelihoodTable:
+        return LikelihoodTable(self.program, self.tasks, self.grid, phi, self.param_prior)
+
+    def objective(self, log_prior: np.ndarray) -> float:
+        """What the params maximise: all tasks' log-evidence, and their own log-prior."""
+        return float(total(self.evidence(log_prior).sum())) + self.param_prior(self.phi)[0]
+
+    @cached_property
+    def sharded(self) -> Array:
+        """The table of all processes' tasks, on the devices."""
+        return self.shard(self.values)
+
+    def shard(self, array: np.ndarray) -> Array:
+        """Shard a task-led array, padded with zeros to one of a few lengths, to compile less."""
+        n = len(array)
+        power = max(1 << (n - 1).bit_length(), 16)
+        padding = -n % (power if power <= 256 else power // 16)
+        return shard_everywhere(np.pad(array, [(0, padding)] + [(0, 0)] * (array.ndim - 1)))
+
+    def counts(self, used: Any = True) -> Array:
+        return self.shard(np.broadcast_to(used, len(self.tasks)).astype(self.values.dtype))
+
+    def tempered(self, log_prior: np.ndarray, points: int, nats: float) -> LikelihoodTable:
+        """Likelihoods tempered until each task's best `points` lie within `nats` of its best."""
+        best = -np.partition(-self.values - log_prior, points - 1, axis=1)[:, :points]
+        finite = best > -np.inf
+        gap = best.max(axis=1) - best.min(axis=1, where=finite, initial=np.inf)
+        table = copy.copy(self)
+        table.values = self.values / np.maximum(gap / nats, 1.0)[:, None]
+        return table
+
+    def posteriors(self, log_prior: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Blocks of posteriors with their log-evidence. An impossible task has no mass."""
+        length = max(_BLOCK_CELLS // len(log_prior), 1)
+        for start in range(0, len(self.values), length):
+            joint = self.values[start : start + length] + log_prior
+            top = joint.max(axis=1)
+            joint -= np.where(top > -np.inf, top, 0.0)[:, None]
+            # Subnormal numbers would slow every product that follows.
+            weights = np.exp(joint, where=joint > -100, out=np.zeros_like(joint))
+            sums = np.maximum(weights.sum(axis=1), 1.0)
+            yield weights / sums[:, None], top + np.log(sums)
+
+    def moments(self, log_prior: np.ndarray, coordinates: np.ndarray) -> PosteriorMoments:
+        products = (coordinates[:, :, None] * coordinates[:, None]).reshape(len(coordinates), -1)
+        blocks, mass = [], np.zeros(len(coordinates))
+        for weights, evidence in self.posteriors(log_prior):
+            blocks.append((evidence, weights @ coordinates, weights @ products))
+            mass += weights.sum(axis=0)
+        evidence, means, second = map(np.concatenate, zip(*blocks))
+        outer = means[:, :, None] * means[:, None]
+        return PosteriorMoments(evidence, means, second.reshape(outer.shape) - outer, total(mass))
+
+    def mean_posterior(self, log_prior: np.ndarray) -> np.ndarray:
+        """The log of the mean of all processes' posteriors, which is one EM step."""
+        mass = total(sum(weights.sum(axis=0) for weights, _ in self.posteriors(log_prior)))
+        with np.errstate(divide="ignore"):
+            return np.log(mass / mass.sum())
+
+    def evidence(self, log_prior: np.ndarray) -> np.ndarray:
+        return np.concatenate([evidence for _, evidence in self.posteriors(log_prior)])
+
+    def duality_gap(self, log_prior: np.ndarray) -> float:
+        """A bound on how many more nats of evidence any prior on these points could have."""
+        evidence, n = self.evidence(log_prior), span(len(self.values))[1]
+        blocks = np.array_split(np.arange(len(evidence)), 1 + self.values.size // _BLOCK_CELLS)
+        sums = [_log_sum(self.values[at] - evidence[at, None]) for at in blocks if len(at)]
+        slope = _log_sum(gather(_log_sum(sums))).max()
+        return float(n * max(slope - np.log(n), 0.0))
+
+
+@jit(0)
+def _table(program: Program, points: Values, valid: Array, phi: Array, rows: Rows) -> Array:
+    return jnp.where(valid, likelihood_table(program, points, phi, rows), -jnp.inf)

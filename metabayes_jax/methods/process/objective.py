@@ -1,0 +1,168 @@
+"""The objective of a Gaussian process's fit, as passes over chunks of tasks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ...data.chunks import Chunk, chunks, preload, sum_chunks
+from ...data.tasks import Ragged, Rows
+from ...fitting.bfgs import definite_inverse
+from ...fitting.mixed.hyperprior import PARAM_SCALE
+from ...kernels.scale_mixture import NODES
+from ...model.program import Program
+from ...runtime.compilation import jit
+from ...runtime.devices import agreed, span, total
+from ...runtime.threads import in_parallel
+from . import working
+from .evidence import Form, Scales, Setting, normal_equations, solve, task_terms
+from .posterior import Working
+from .prior import Hyperparameters, Levels, SharedWeights
+
+ROW_COST = 1024
+
+
+@dataclass
+class Objective:
+    """The bound on some tasks. Their scales and working rows carry over between calls."""
+
+    program: Program
+    form: Form
+    setting: Setting
+    parts: list[Chunk]
+    phi: np.ndarray
+    rows: int
+    scales: list[Scales]
+    working: list[Any]
+    weights: Any = None  # `SharedWeights`, once it has been called
+    mean_root: Any = None
+    penalty: float = 0.0
+    correction: float = 0.0
+
+    @classmethod
+    def of(
+        cls,
+        program: Program,
+        form: Form,
+        setting: Setting,
+        tasks: Ragged,
+        phi: np.ndarray,
+        padding: int,
+    ) -> "Objective":
+        parts = preload(chunks(tasks, ROW_COST, free_padding=padding))
+        n = NODES if form.terms.scale_by_task else 1
+        shapes = [(len(part.places), n) for part in parts]
+        scales = [Scales(np.zeros(shape), np.full(shape, 1 / n)) for shape in shapes]
+        gaussian = form.terms.noise == "normal"
+        starts = [None if gaussian else _start(program, phi, part.rows) for part in parts]
+        rows = span(int(tasks.sizes.sum()))[1]
+        return cls(program, form, setting, parts, phi, rows, scales, starts)
+
+    def __call__(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
+        """The value and gradient."""
+        before = self.scales
+        for _ in range(3):
+            flat, old = self.solve(theta), self.scales
+            compiled = partial(task_terms, self.form, self.setting, theta, self.weights)
+            found = [*in_parallel(compiled, self._rows, self.working)]
+            flat = flat + total(sum(np.asarray(terms, float) for terms, _ in found))
+            if not np.isfinite(flat := agreed(flat)).all():
+                self.scales = before
+                return -np.inf, np.zeros(len(theta))
+            self.scales = [scales for _, scales in found]
+            moved = np.concatenate([_mean(a) - _mean(b) for a, b in zip(self.scales, old)])
+            if total(np.array(moved @ moved - 0.03**2 * len(moved))) < 0:
+                break
+        return flat[0] + self.correction, flat[1:]
+
+    @property
+    def _rows(self) -> list[Rows]:
+        return [part.rows for part in self.parts]
+
+    @property
+    def param_precision(self) -> float:
+        """Of the prior on `phi`, about its written value."""
+        return PARAM_SCALE**-2 if self.form.penalised else 1e-6
+
+    def unpack(self, theta: np.ndarray) -> tuple[Hyperparameters, Levels]:
+        return jax.device_get(_unpack(self.form, self.setting, theta))
+
+    def summed(self, fn: Callable[[Rows, Working | None, Scales], Array]) -> np.ndarray:
+        """Over the chunks of all processes."""
+        each = zip(self.parts, self._rows, self.working, self.scales)
+        return sum_chunks(lambda rest: fn(*rest), (Chunk(c.places, rest) for c, *rest in each))
+
+    def solve(self, theta: np.ndarray) -> np.ndarray:
+        """Update `weights`, and return the terms that belong to no task."""
+        gram = self.summed(partial(normal_equations, self.form, self.setting, theta))
+        self.weights, self.mean_root, flat = solve(self.form, self.setting, theta, gram)
+        self.penalty = float((flat := np.asarray(flat, float))[0])
+        return flat[1:]
+
+    def refresh(
+        self, theta: np.ndarray, sweeps: int, written: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Update the scales and working rows. Given the `written` params, update those too.
+
+        Returns the gradient and Hessian in the params, for the tasks' posteriors as they stand.
+        """
+        for _ in range(sweeps):
+            self.solve(theta)
+            compiled = partial(_refresh, self.program, self.form, self.setting, theta, self.phi)
+            found = [*map(partial(compiled, self.weights), self._rows, self.working)]
+            self.scales, self.working, sums = map(list, zip(*jax.device_get(found)))
+            value, gradient, hessian = total(jax.tree.map(lambda *parts: sum(parts), *sums))
+            self.correction = float(value)
+            if written is not None and len(written):
+                precision = self.param_precision
+                inverse = definite_inverse(precision * np.eye(len(written)) - hessian)
+                step = inverse @ (gradient - precision * (self.phi - written))
+                self.phi = agreed(self.phi + np.clip(step, -1, 1))
+        return gradient, hessian
+
+
+def _mean(scales: Scales) -> np.ndarray:
+    return (scales.nodes * scales.weights).sum(axis=1)
+
+
+@jit(0)
+def _unpack(form: Form, setting: Setting, theta: Array) -> Any:
+    process, levels, _ = form.unpack(setting, theta)
+    return process.h, levels
+
+
+@jit(0)
+def _start(program: Program, phi: Array, rows: Rows) -> Working | None:
+    return jax.vmap(partial(working.start, program, phi))(rows)
+
+
+@jit(0, 1)
+def _refresh(
+    program: Program,
+    form: Form,
+    setting: Setting,
+    theta: Array,
+    phi: Array,
+    weights: SharedWeights,
+    rows: Rows,
+    old: Working | None,
+) -> Any:
+    """A chunk's new scales and working rows, and its correction with two derivatives in `phi`."""
+    process, levels, _ = form.unpack(setting, theta)
+
+    def one(rows: Rows, old: Working | None) -> Any:
+        found = working.given_means(process, weights, levels._replace(sd=0 * levels.sd), rows, old)
+        scales = Scales(found.log_scale, jax.nn.softmax(found.log_terms))
+        if old is None:
+            return scales, None, (jnp.zeros(()), jnp.zeros(()), jnp.zeros(()))
+        new = working.update(program, phi, rows, old, found)
+        bound = partial(working.correction, program, rows=rows, working=new, found=found)
+        return scales, new, (*jax.value_and_grad(bound)(phi), jax.hessian(bound)(phi))
+
+    scales, new, sums = jax.vmap(one)(rows, old)
+    return scales, new, jax.tree.map(lambda leaf: leaf.sum(axis=0), sums)

@@ -1,0 +1,67 @@
+"""A Hampel filter for the rare row that would by itself set a transform, or the noise of a fit."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from ...data.tasks import Ragged
+from ...errors import count, listing, warn
+from ...runtime.devices import gather, total
+
+_WILD = 4.0  # times a large change between rows, which is about 9 SDs of normal noise
+_GAP = 2.0  # times the distance of the furthest row that is not wild
+_FEWEST, _SHARE = 2, 0.005  # of the rows; any more are the tail of the distribution
+
+
+def without_wild_rows(tasks: Ragged, *, logged: bool) -> tuple[Ragged, str | None]:
+    """The tasks with each wild target replaced by the median of its neighbours; and a note of it.
+
+    Rows are in time order, or else in that of their targets. If the target may be `logged`, a wild
+    row is far out on both scales, so that no power accounts for it.
+    """
+    y, timed = tasks.rows.columns["y"], "time" in tasks.rows.columns
+    starts, sizes = tasks.starts[tasks.owner], tasks.sizes[tasks.owner]
+    place = np.arange(len(y)) - starts
+    middle = place.clip(1, sizes - 2) if timed else sizes // 2
+    window = starts[:, None] + (middle[:, None] + np.arange(-1, 2)).clip(0, sizes[:, None] - 1)
+    typical = np.where(sizes > 2, np.median(y[window], axis=1), y)
+    before = np.where(place > 0, np.roll(y, 1), np.nan) if timed else typical
+    distances = [
+        np.abs(f(y) - f(typical)) / _large_change(np.abs(f(y) - f(before)), tasks.owner)
+        for f in (np.positive, np.log)[: 1 + logged]
+    ]
+    distance = np.min(distances, axis=0)
+    most = max(_FEWEST, int(_SHARE * total(np.array(len(y)))))
+    furthest = gather(np.sort(np.pad(distance, (0, most + 1)))[-most - 1 :])
+    wild = distance > max(_WILD, _GAP * np.sort(furthest, axis=None)[-most - 1])
+    wild &= ~_explained(wild, tasks.rows.columns)
+    if not (n := int(total(wild.sum()))):
+        return tasks, None
+    owners = tasks.ids[np.unique(tasks.owner[wild])]
+    note = (
+        f"The target of {count(n, 'row')} is far from its neighbours, and from all other rows' "
+        f"scatter{f' (task {listing(owners)})' if len(owners) else ''}. The prior was fitted with "
+        "the neighbours' median in its place. Check for a slip in typing."
+    )
+    warn(note)
+    columns = tasks.rows.columns | {"y": np.where(wild, typical, y)}
+    return replace(tasks, rows=tasks.rows._replace(columns=columns)), note
+
+
+def _explained(wild: np.ndarray, columns: dict[str, np.ndarray]) -> np.ndarray:
+    """The rows in a category or group most of whose rows are wild: that is its effect."""
+    inputs = [columns[k] for k in ("features", "shared", "labels") if k in columns]
+    found = np.zeros(len(wild), bool)
+    for values in np.column_stack(inputs).T if inputs and wild.any() else ():
+        _, level, counts = np.unique(values, return_inverse=True, return_counts=True)
+        if 2 * len(counts) <= len(values):
+            found |= (2 * np.bincount(level, wild) > counts)[level]
+    return found
+
+
+def _large_change(changes: np.ndarray, owner: np.ndarray) -> np.ndarray:
+    """For each row: the table's upper decile, or in a noisy task twice its own median."""
+    known = changes[changes > 0]
+    decile = gather(np.array(np.quantile(known, 0.9) if len(known) else 0.0)).max() or np.inf
+    return np.fmax(decile, 2 * pd.Series(changes).groupby(owner).transform("median").to_numpy())

@@ -1,0 +1,153 @@
+"""Likelihoods that are not Gaussian, by a Gaussian variational approximation.
+
+Its fixed point is that of iteratively reweighted least squares, with each row's score and
+information averaged over the posterior (Khan and Lin, 2017). Student-t noise is a scale mixture.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+
+from ...data.tasks import Rows
+from ...distributions import corrected
+from ...kernels.scale_mixture import normal_nodes
+from ...model.program import Program, Values
+from .posterior import Posterior, Working, posterior
+from .prior import Levels, Process, SharedWeights
+
+_NODES = 12
+_SWEEPS, _MOST_SWEEPS = 24, 200
+_DAMPING, _LATE_DAMPING = 0.6, 0.3  # rows that have not settled by `_SWEEPS` may be oscillating
+_TOLERANCE = 0.01  # posterior SDs, for an undamped sweep's change in a row's linear predictor
+_START_SD, _START_STEPS = 2.0, 24
+_LEAST_INFORMATION = 1e-6
+
+
+def at_predictor(program: Program, phi: Array, predictor: Array) -> Values:
+    """Values of the sites that give each row this linear predictor, before its offset."""
+    values = program.placeholder() | program.shared(phi)
+    zeros = {name: 0 * values[name] for name in ("slopes", "shared") if name in values}
+    return values | zeros | {"intercept": predictor}
+
+
+def start(program: Program, phi: Array, rows: Rows) -> Working | None:
+    """Under a link, at each row's own mode given a wide prior."""
+    ones = jnp.ones_like(rows.columns["y"])
+    if (noise := program.terms.noise) is not None:
+        return None if noise == "normal" else Working(ones)
+
+    def newton(_: int, carry: tuple[Array, Working]) -> tuple[Array, Working]:
+        at = carry[0]
+        score, information = _derivatives(program, phi, rows, at)
+        step = (score - at / _START_SD**2) / (information + _START_SD**-2)
+        return at + jnp.clip(step, -1, 1), Working(information, at + score / information)
+
+    return jax.lax.fori_loop(0, _START_STEPS, newton, (0 * ones, Working(ones, ones)))[1]
+
+
+def converge(
+    program: Program,
+    process: Process,
+    weights: SharedWeights,
+    levels: Levels,
+    phi: Array,
+    rows: Rows,
+    tail: Array | None,
+) -> tuple[Working | None, Array]:
+    """The working rows at their fixed point, and whether it was reached."""
+
+    def sweep(carry: tuple[Array, Working, Array, Array]) -> tuple[Array, Working, Array, Array]:
+        done, working, before, _ = carry
+        found = given_means(process, weights, levels, rows, working, tail)
+        damping = jnp.where(done < _SWEEPS, _DAMPING, _LATE_DAMPING)
+        (mean, variance, _), shares = found.marginals(), jax.nn.softmax(found.log_terms)
+        mean, sd = mean @ shares, jnp.sqrt(variance @ shares)
+        settled = (jnp.abs(mean - before) <= _TOLERANCE * damping * sd) | ~rows.real
+        return done + 1, update(program, phi, rows, working, found, damping), mean, settled.all()
+
+    def unfinished(carry: tuple[Array, Working, Array, Array]) -> Array:
+        return (carry[0] < _SWEEPS) | (~carry[3] & (carry[0] < _MOST_SWEEPS))
+
+    if (working := start(program, phi, rows)) is None:
+        return None, jnp.array(True)
+    first = jnp.zeros((), int), working, jnp.zeros_like(working.weight), jnp.array(False)
+    _, working, _, settled = jax.lax.while_loop(unfinished, sweep, first)
+    return working, settled
+
+
+def given_means(
+    process: Process,
+    weights: SharedWeights,
+    levels: Levels,
+    rows: Rows,
+    working: Working | None,
+    tail: Array | None = None,
+) -> Posterior:
+    """The posterior with the shared weights at their mean, which is far cheaper."""
+    weights = weights._replace(root=weights.root[:, :0])
+    return posterior(process, weights, levels, rows, working, tail, mixed=False)
+
+
+def update(
+    program: Program,
+    phi: Array,
+    rows: Rows,
+    old: Working,
+    found: Posterior,
+    damping: Array | float = _DAMPING,
+) -> Working:
+    if old.response is None:
+        df = program.shared(phi)["df"]
+        return Working(jnp.where(rows.real, (df + 1) / (df + _squared_residuals(found)), 1.0))
+    points, weights = _quadrature(found)
+    derivatives = jax.vmap(partial(_derivatives, program, phi, rows))(points)
+    score, information = (weights @ part for part in derivatives)
+    weight = (1 - damping) * old.weight + damping * information
+    natural = information * (weights @ points) + score
+    return Working(weight, ((1 - damping) * old.weight * old.response + damping * natural) / weight)
+
+
+def correction(
+    program: Program, phi: Array, rows: Rows, working: Working, found: Posterior
+) -> Array:
+    """What turns the evidence of the working rows into a lower bound on that of the real ones."""
+    precision = jnp.sqrt(working.weight)
+    if working.response is None:
+        residuals = jnp.sqrt(_squared_residuals(found))
+        real = corrected(dist.StudentT(program.shared(phi)["df"])).log_prob(residuals)
+        terms = real - jax.scipy.stats.norm.logpdf(residuals, 0, 1 / precision)
+    else:
+        points, weights = _quadrature(found)
+        real = jax.vmap(partial(_log_likelihood, program, phi, rows))(points)
+        terms = weights @ (
+            real - jax.scipy.stats.norm.logpdf(points, working.response, 1 / precision)
+        )
+    return jnp.where(rows.real, rows.weights * terms, 0.0).sum()
+
+
+def _squared_residuals(found: Posterior) -> Array:
+    mean, variance, noise = found.marginals()
+    squares = ((found.observed.response[:, None] - mean) ** 2 + variance) / noise
+    return squares @ jax.nn.softmax(found.log_terms)
+
+
+def _quadrature(found: Posterior) -> tuple[Array, Array]:
+    """Values of each row's linear predictor, led by node; and the nodes' weights."""
+    (mean, variance, _), (nodes, weights) = found.marginals(), normal_nodes(_NODES)
+    points = mean[:, 0] + jnp.sqrt(variance[:, 0]) * nodes[:, None]
+    return jnp.where(found.seen, points, 0.0), jnp.asarray(weights)
+
+
+def _log_likelihood(program: Program, phi: Array, rows: Rows, predictor: Array) -> Array:
+    """Of a single row, since its weight applies to the working row."""
+    return program.log_likelihood(at_predictor(program, phi, predictor), rows.unweighted())
+
+
+def _derivatives(program: Program, phi: Array, rows: Rows, predictor: Array) -> tuple[Array, Array]:
+    """Each row's score and observed information."""
+    gradient = jax.grad(lambda at: _log_likelihood(program, phi, rows, at).sum())
+    score, curvature = jax.jvp(gradient, (predictor,), (jnp.ones_like(predictor),))
+    return score, jnp.maximum(-curvature, _LEAST_INFORMATION)

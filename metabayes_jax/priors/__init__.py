@@ -1,1 +1,0 @@
-"""Learned priors, each a pytree with named axes."""

@@ -1,3 +1,0 @@
-"""An alias: the fitting loop, at its released path."""
-
-from ..runtime.loop import Advance, Control, Run, run
