@@ -3,23 +3,25 @@
 import operator
 from collections.abc import Callable, Iterable
 from functools import partial, reduce
-from typing import Any, TypeVar
+from types import ModuleType
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+AnyArray: TypeAlias = np.ndarray | Array  # on the host or on a device
 Tree = TypeVar("Tree")
 _TINY = 4
 
 
-def namespace(arrays: Iterable[Any]) -> Any:
+def namespace(arrays: Iterable[AnyArray]) -> ModuleType:
     """NumPy for host arrays, and `jax.numpy` if any is a JAX array."""
     return np if all(isinstance(array, np.ndarray) for array in arrays) else jnp
 
 
-def take(tree: Tree, index: Any) -> Tree:
+def take(tree: Tree, index: AnyArray | int | slice | tuple | list | None) -> Tree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
@@ -76,7 +78,7 @@ def choose(key: Array, log_weights: Array, n: int) -> Array:
 
 
 def choose_coupled(
-    key: Array, shared: Array, log_weights: Array, group: Any, groups: int, n: int
+    key: Array, shared: Array, log_weights: Array, group: AnyArray, groups: int, n: int
 ) -> Array:
     """`choose`, such that callers with one `shared` key pick the same group as often as they can.
 
@@ -92,7 +94,7 @@ def choose_coupled(
     return jnp.searchsorted(jnp.cumsum(weights), at).clip(max=len(weights) - 1)
 
 
-def sigma_points(root: Any) -> Array:
+def sigma_points(root: AnyArray) -> Array:
     """Points of equal weight, led by the point axis, with mean 0 and covariance `root @ root.T`."""
     return jnp.concatenate([root.T, -root.T]) * root.shape[1] ** 0.5
 
