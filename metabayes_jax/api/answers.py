@@ -35,19 +35,34 @@ class Answers(ABC):
         target: Any = None,
         seed: int = 0,
     ) -> Any:
-        """Predict a new observation at each row of `data`, keeping its index and order.
+        """Predict a new observation at each row of `data`.
 
-        The columns are the task, `n_rows` (the rows adapted on), `mean`, `median`, `sd`,
-        `lower`, `upper`, and `log_prob` if `data` has the target. A categorical target has a
-        `p_<class>` column for each class.
+        A row with a missing feature or an unseen category is NaN, and is counted in a warning.
+        A task that a posterior has not seen gets the prior's prediction, and a warning.
 
         Args:
-            level: The probability between `lower` and `upper`. None skips those and the median.
+            level: The probability between `lower` and `upper`. None leaves out those and the
+                median, which is much faster. Bounds for counts are whole numbers.
             quantiles: Probabilities such as 0.99, each of which adds a column such as `q0.99`.
             above: A number or a column's name. It adds `p_above`, the chance of exceeding that.
             noise: False describes the expected value, and not a new observation.
             target: Which one to predict, if the model observes several; or a deterministic site.
             seed: Matters only where a method or family must be sampled.
+
+        Returns:
+            A frame with the index and order of `data`. It has the task columns, `n_rows` (the
+                rows adapted on), `mean`, `median`, `sd`, `lower` and `upper`. `log_prob` is there
+                if `data` has the target. A vector target has `mean[0]` and so on. A categorical
+                target has only `p_<class>`, which an ordinal or labelled binary one adds. A task
+                column with one of these names becomes `task`, or `task_<name>` among several.
+
+        Raises:
+            DataError: A column is missing, or holds values that the model cannot use.
+            ModelError: An option is invalid, or the model cannot answer it.
+
+        Examples:
+            >>> posterior.predict(later).columns.tolist()
+            ['Subject', 'n_rows', 'mean', 'median', 'sd', 'lower', 'upper', 'log_prob']
         """
         learned, request = self._learned, Request(level, quantiles, above, noise, target, seed)
         with learned.computing():
@@ -58,7 +73,16 @@ class Answers(ABC):
     def sample_predictive(
         self, data: Any, n: int, seed: int = 0, *, target: Any = None
     ) -> np.ndarray:
-        """Draws led by (draw, row). They are joint within a task, so they can be summed."""
+        """Return an array with the axes (draw, row) first. Draws are joint within a task.
+
+        Raises:
+            DataError: A column is missing, or holds values that the model cannot use.
+            ModelError: An option is invalid, or the model cannot answer it.
+
+        Examples:
+            >>> posterior.sample_predictive(later, 1000).shape
+            (1000, 7)
+        """
         require_count("n", n)
         with self._learned.computing():
             return draws.sample_predictive(self._learned, self._query(data), n, target, seed)
@@ -73,15 +97,24 @@ class Answers(ABC):
         target: Any = None,
         seed: int = 0,
     ) -> Any:
-        """Rank the rows of `data` by their expected values, keeping its index and order.
-
-        The columns are the task, `by`, the expected value's `mean`, `lower` and `upper`; `p_best`,
-        the chance that it is the best; `rank`, by the mean and from 1; and `expected_loss`, how far
-        it is expected to fall short of the best. The chance and the loss rest on joint draws.
+        """Rank the rows of `data` by their expected values.
 
         Args:
             by: A column, or a list of them. Rows are compared within each of its values.
             best: Whether the best is the `max` or the `min`.
+
+        Returns:
+            A frame with the index and order of `data`. It has the task columns, `by`, and the
+                expected value's `mean`, `lower` and `upper`. `p_best` is the chance that the row is
+                the best, `rank` counts from 1, and `expected_loss` is its expected shortfall.
+
+        Raises:
+            DataError: A column is missing, or holds values that the model cannot use.
+            ModelError: An option is invalid, or the model cannot answer it.
+
+        Examples:
+            >>> posterior.compare(later, best="max")["rank"].tolist()
+            [7, 6, 5, 4, 3, 2, 1]
         """
         require_level(level)
         learned, request = self._learned, Request(level, noise=False, target=target, seed=seed)
@@ -96,7 +129,7 @@ class Answers(ABC):
     def suggest(
         self, candidates: Any, *, n: int = 1, goal: str = "learn", target: Any = None, seed: int = 0
     ) -> Any:
-        """The `n` rows of `candidates` to measure next in each task, with two further columns.
+        """Return the `n` rows of `candidates` to measure next in each task, with two more columns.
 
         `order` counts from 1, and `gain` is what a row is expected to add to those before it.
 
@@ -104,6 +137,14 @@ class Answers(ABC):
             goal: `learn` chooses the rows with the most expected information; the gain
                 is in nats. `max` and `min` seek the best row, by expected improvement on the best
                 that has been measured; the gain is in the target's units.
+
+        Raises:
+            DataError: A column is missing, or holds values that the model cannot use.
+            ModelError: An option is invalid, or the model cannot answer it.
+
+        Examples:
+            >>> posterior.suggest(later, n=1)["order"].tolist()
+            [1]
         """
         learned = self._learned
         with learned.computing():

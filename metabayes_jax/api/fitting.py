@@ -61,13 +61,14 @@ def fit(
     check: bool = True,
     joint: bool | None = None,
 ) -> Prior:
-    """Learn a prior from many tasks.
+    """Learn from many tasks, and return the `Prior` that they have in common.
 
     Args:
         model: `Curves`, a `Regression`, or a NumPyro function for one task.
         data: A pandas, Polars or Arrow frame, `Tasks`, or a traceable `sampler(key)` that returns
             one task's arrays.
         task: The frame's column that says which task a row belongs to, or a list of columns.
+            A column named `task` needs no mention.
         time: The column of numbers or dates that orders a task's rows.
         attributes: Columns that are constant in a task, and known before its first row.
         shared: Sites of a NumPyro function that all tasks share. They keep their written priors.
@@ -75,12 +76,20 @@ def fit(
         columns: The column, or list of columns, for each argument not named after its own.
         method: By default `Conjugate` for a linear-Gaussian model, else the best that applies.
         steps: Overrides the method's own. 0 keeps the written prior, uncalibrated.
-        progress: False keeps a long fit from showing how far it has come.
+        progress: False hides the progress of a long fit.
         checkpoint: A file that a long fit keeps its progress in, resumes from, and removes.
         check: Whether to test the residuals. A calibrated fit allows for any serial correlation or
             overdispersion in them. Of other faults, it warns.
         joint: With several JAX processes, False fits in this one alone. By default all fit
             together, and must call `fit` within a minute of each other; True skips that check.
+
+    Raises:
+        DataError: The data or the checkpoint cannot be used. The message names the column or row.
+        ModelError: The model, the method or an option cannot be used.
+
+    Examples:
+        >>> mb.fit(mb.Regression("Reaction", ["Days"]), history, task="Subject")
+        Prior(Conjugate, 17 tasks, 170 rows)
     """
     started, task = perf_counter(), task_columns(task)
     if method is not None and not isinstance(method, Method):

@@ -41,9 +41,14 @@ Data: TypeAlias = Any  # a pandas, Polars or Arrow frame, or `Tasks`
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Prior(Answers):
-    """What many tasks have in common. It holds no training rows; `print` it for a diagnosis.
+    """What many tasks have in common, as `fit` returns it. `print` it for a table and a diagnosis.
 
-    Its `predict`, `compare` and `suggest` are for tasks of which nothing is known yet.
+    It is immutable and holds no training rows. Its `predict`, `sample_predictive`, `compare` and
+    `suggest` are for tasks of which nothing is known yet, so they need no task column.
+
+    Examples:
+        >>> isinstance(prior, mb.Prior), prior.task, prior.info["converged"]
+        (True, 'Subject', True)
     """
 
     _learned: Learned
@@ -51,10 +56,12 @@ class Prior(Answers):
 
     @property
     def model(self) -> Any:
+        """The model that was fitted."""
         return self._learned.schema.model
 
     @property
     def method(self) -> Method:
+        """The method that fitted it, with its options."""
         return self._learned.method
 
     @property
@@ -64,15 +71,22 @@ class Prior(Answers):
 
     @property
     def time(self) -> Hashable | None:
+        """The name of the time column, or None."""
         return self._learned.schema.roles.time
 
     @property
     def attributes(self) -> list[Hashable]:
+        """The names of the attribute columns."""
         return list(self._learned.schema.roles.attributes)
 
     @property
     def info(self) -> dict[str, Any]:
-        """How the fit went: the method, its objective at each step, convergence and notes."""
+        """How the fit went.
+
+        The keys are `method`, `tasks`, `rows`, `steps`, `objective` (at each step), `converged`,
+        `seconds` and `notes`. Some methods add `log_evidence` (at the most probable prior),
+        `quadrature`, `between_share` and `rows_worth`.
+        """
         return copy.deepcopy(self._learned.info)
 
     @property
@@ -82,7 +96,15 @@ class Prior(Answers):
             return summaries.shared_values(self._learned)
 
     def adapt(self, data: Data) -> Posterior:
-        """The posterior of each task in `data`, given its rows."""
+        """Return the `Posterior` of every task in `data`, given its rows.
+
+        Raises:
+            DataError: A column is missing, or holds values that the model cannot use.
+
+        Examples:
+            >>> prior.adapt(first)
+            Posterior(Conjugate, 1 task, 3 rows)
+        """
         with self._learned.computing():
             tasks = self._learned.tasks(data)
             adapted = adapt_and_warn(self._learned, tasks)
@@ -95,7 +117,16 @@ class Prior(Answers):
         return Query.of(learned, table, None, None)
 
     def log_evidence(self, data: Data) -> Any:
-        """The log marginal likelihood of each task's rows: a Series, or a frame if not pandas."""
+        """Return each task's log marginal likelihood: a Series, or a frame if not pandas.
+
+        Raises:
+            DataError: A column is missing, or holds values that the model cannot use.
+            ModelError: The method has no marginal likelihood.
+
+        Examples:
+            >>> prior.log_evidence(first).index.tolist()
+            [309]
+        """
         learned = self._learned
         with learned.computing():
             tasks = learned.tasks(data)
@@ -109,12 +140,18 @@ class Prior(Answers):
         return found if backend is None else to_backend(found.reset_index(), backend)
 
     def summary(self, *, level: float = 0.9) -> Any:
-        """A row for each site: its mean, SD and central interval over tasks; and intervals for
-        that mean and that SD, in `mean_lower`, `mean_upper`, `sd_lower` and `sd_upper`.
+        """Return a frame with a row for each site, and the diagnosis in `attrs["notes"]`.
 
-        `scope` is `task` for a latent and `shared` for a param. A calibrated prior has very
-        long tails, so its mean and SD are winsorised. The diagnosis in words is in the frame's
-        `attrs["notes"]`, and in `info["notes"]`.
+        `scope` is `task` for a latent and `shared` for a param. `mean`, `sd`, `lower` and `upper`
+        describe the site over tasks, and a calibrated prior's mean and SD are winsorised.
+        `mean_lower` and `mean_upper` bound that mean. `sd_lower` and `sd_upper` bound that SD.
+
+        Raises:
+            ModelError: `level` is not between 0 and 1.
+
+        Examples:
+            >>> prior.summary(level=0.95)["site"].tolist()
+            ['intercept', 'Days', 'noise']
         """
         return to_backend(self._summary(level), self._backend)
 
@@ -126,7 +163,12 @@ class Prior(Answers):
         return frame
 
     def correlation(self) -> Any:
-        """How the latents vary together from task to task."""
+        """Return a frame of the latents' correlations between tasks.
+
+        Examples:
+            >>> prior.correlation().shape
+            (3, 3)
+        """
         with self._learned.computing():
             found = summaries.correlation(between_tasks(self._learned))
         if self._backend is None:
@@ -134,13 +176,30 @@ class Prior(Answers):
         return to_backend(led_by_task(found, {"site": found.index}), self._backend)
 
     def sample(self, n: int, seed: int = 0) -> dict[str, Any]:
-        """The latents of `n` simulated tasks by site, with the params if those are uncertain."""
+        """Return the latents of `n` simulated tasks by site, with any uncertain params.
+
+        Raises:
+            ModelError: `n` is not a positive whole number, or asks for too many numbers.
+
+        Examples:
+            >>> prior.sample(100)["Days"].shape
+            (100,)
+        """
         with self._learned.computing():
             draws = summaries.sample(self._learned, self._learned.prior_belief, n, seed)
         return {name: take(values, np.s_[:, 0]) for name, values in draws.items()}
 
     def numpyro_model(self) -> Callable[..., Any]:
-        """The model with this prior in place of the written one, for NUTS, SVI and Predictive."""
+        """Return the model with this prior in place of the written one, for NUTS or SVI.
+
+        Raises:
+            ModelError: The method has no prior that a NumPyro model can hold.
+
+        Examples:
+            >>> simulate = numpyro.infer.Predictive(prior.numpyro_model(), num_samples=5)
+            >>> simulate(jax.random.key(0), Days=np.arange(3.0))["Reaction"].shape
+            (5, 3)
+        """
         learned, program = self._learned, self._learned.program
         if (sample_prior := self.method.sample_prior(program, learned.state)) is None:
             raise ModelError(f"{type(self.method).__name__} learns no prior to put in a model.")
@@ -153,19 +212,41 @@ class Prior(Answers):
         return learned.schema.numpyro_model(program, sample)
 
     def functions(self) -> Functions:
-        """Pure `adapt`, `predict` and `draw` for one task, for `jit`, `vmap`, `grad` and `scan`.
+        """Return pure `adapt`, `predict` and `draw` for one task, for `jit`, `vmap` and `grad`.
 
         They compute in the precision that JAX is set to, and check no values.
+
+        Examples:
+            >>> adapt, predict, draw = prior.functions()
+            >>> belief = adapt({"Days": np.arange(2.0), "Reaction": np.array([223.0, 205.0])})
+            >>> predict(belief, {"Days": np.arange(2.0, 6.0)}).mean.shape
+            (4,)
         """
         return functions(self._learned)
 
     def with_method(self, method: Method) -> Prior:
-        """The same fit, adapting under other options of its method, as `load(method=)` gives."""
+        """Return the same fit, set to adapt under other options of its method.
+
+        Raises:
+            ModelError: `method` is of another class than the one that was fitted.
+
+        Examples:
+            >>> prior.with_method(mb.Conjugate(precision="float32")).method.precision
+            'float32'
+        """
         if type(method) is not type(self.method):
             raise ModelError(f"The prior was fitted with {type(self.method).__name__}: {method!r}.")
         return Prior(replace(self._learned, method=method), self._backend)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the prior to a file for `load`, and return None.
+
+        Raises:
+            OSError: The file cannot be written.
+
+        Examples:
+            >>> prior.save("prior.safetensors")
+        """
         _files().write(path, self._learned)
 
     def __repr__(self) -> str:
@@ -183,7 +264,14 @@ class Prior(Answers):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Posterior(Answers):
-    """A prior adapted to a batch of tasks. It holds their rows, so `update` loses nothing."""
+    """A prior adapted to a batch of tasks, as `adapt` returns it.
+
+    It is immutable and holds the tasks' rows. Its attribute `prior` is the prior that it came from.
+
+    Examples:
+        >>> isinstance(posterior, mb.Posterior), posterior.tasks.tolist()
+        (True, [309])
+    """
 
     prior: Prior
     _tasks: Ragged
@@ -207,10 +295,16 @@ class Posterior(Answers):
         return self.tasks[self._conflict]
 
     def update(self, data: Data) -> Posterior:
-        """Add rows, of these tasks or new ones.
+        """Return the posterior after more rows, of these tasks or of new ones.
 
-        With normal noise and independent rows or `Curves`, the cost does not grow with the rows
-        held, as long as a task's rows come in time order.
+        The result is that of `adapt` on all the rows. Rows that it seems to hold get a warning.
+
+        Raises:
+            DataError: A column is missing, or holds values that the model cannot use.
+
+        Examples:
+            >>> posterior.update(later[:1])
+            Posterior(Conjugate, 1 task, 4 rows)
         """
         learned, known = self._learned, len(self._tasks)
         with learned.computing():
@@ -233,9 +327,16 @@ class Posterior(Answers):
         return Posterior(self.prior, tasks, *merged, backend_of(data), kept)
 
     def summary(self, *, level: float = 0.9, above: float | None = None) -> Any:
-        """A row for each task and latent, and whether the task conflicts with the prior.
+        """Return a frame with a row for each task and latent, and a `conflict` flag.
 
-        `above` adds `p_above`, the chance that the latent exceeds it.
+        `above` adds `p_above`, the chance that the latent exceeds that number.
+
+        Raises:
+            ModelError: `level` is not between 0 and 1, or `above` is not finite.
+
+        Examples:
+            >>> posterior.summary(above=0).columns.tolist()
+            ['Subject', 'site', 'mean', 'sd', 'lower', 'upper', 'p_above', 'conflict']
         """
         require_level(level)
         if above is not None:
@@ -256,8 +357,13 @@ class Posterior(Answers):
         )
 
     def diagnostics(self) -> Any:
-        """For each task: whether inference `converged`, and the `effective_size` and `pareto_k`
-        of its importance sample. Those two are missing where the method takes none.
+        """Return a frame that says for each task whether inference `converged`.
+
+        `effective_size` and `pareto_k` describe its importance sample, if the method takes one.
+
+        Examples:
+            >>> posterior.diagnostics()["converged"].tolist()
+            [True]
         """
         learned = self._learned
         with learned.computing():
@@ -265,16 +371,39 @@ class Posterior(Answers):
         return to_backend(led_by_task(frame, self.tasks.to_frame()), self._backend)
 
     def sample(self, n: int, seed: int = 0) -> dict[str, Any]:
-        """Draws of the latents, and of any uncertain params, by site and led by (draw, task)."""
+        """Return the latents and any uncertain params by site, with the axes (draw, task) first.
+
+        Raises:
+            ModelError: `n` is not a positive whole number, or asks for too many numbers.
+
+        Examples:
+            >>> posterior.sample(100)["Days"].shape
+            (100, 1)
+        """
         with self._learned.computing():
             return summaries.sample(self._learned, self._beliefs, n, seed)
 
     def to_arviz(self, n: int = 1000, seed: int = 0) -> Any:
-        """The draws of `sample` as one chain for ArviZ, with a dimension of tasks."""
+        """Return the draws of `sample` as one chain for ArviZ, with a dimension of tasks.
+
+        Raises:
+            ImportError: ArviZ is not installed. The extra `arviz` has it.
+
+        Examples:
+            >>> posterior.to_arviz(100).posterior["Days"].shape
+            (1, 100, 1)
+        """
         return as_arviz(self.sample(n, seed), self.tasks)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the prior and these tasks' rows."""
+        """Write the prior and these tasks' rows to a file for `load`, and return None.
+
+        Raises:
+            OSError: The file cannot be written.
+
+        Examples:
+            >>> posterior.save("posterior.safetensors")
+        """
         tasks = self._tasks
         saved = {"rows": tuple(tasks.rows), "sizes": tasks.sizes, "ids": tasks.ids}
         _files().write(path, self._learned, saved | {"attributes": tasks.attributes})
@@ -299,12 +428,20 @@ class Posterior(Answers):
 def load(
     path: str | os.PathLike[str], *, model: Any = None, method: Method | None = None
 ) -> Prior | Posterior:
-    """Read a saved prior or posterior. The file never causes code to be imported or run.
+    """Return the saved `Prior` or `Posterior`. The file never causes code to be imported or run.
 
     Args:
-        model: The NumPyro function or other model that it was fitted on. `Regression` and
-            `Curves` need none.
+        model: The model that it was fitted on. `Regression` and `Curves` need none.
         method: Needed only if it was fitted with a method, guide or optimiser of your own.
+
+    Raises:
+        DataError: The file is damaged, foreign or of a newer version.
+        ModelError: `model` or `method` is needed, or is not the one that was fitted.
+
+    Examples:
+        >>> prior.save("prior.safetensors")
+        >>> mb.load("prior.safetensors")
+        Prior(Conjugate, 17 tasks, 170 rows)
     """
     learned, saved = _files().read(path, model, method)
     if saved is None:
