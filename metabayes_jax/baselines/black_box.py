@@ -19,6 +19,13 @@ class Recurrent(Encoder):
     """A GRU reads the rows in order, and its last state gives the task's parameters.
 
     The same rows in another order give a slightly different result.
+
+    Raises:
+        ModelError: An option is invalid.
+
+    Examples:
+        >>> mb.fit(model, history, task="Subject", method=mb.baselines.Recurrent(steps=50))
+        Prior(Recurrent, 17 tasks, 170 rows)
     """
 
     def _network(self, random: np.random.Generator, inputs: int) -> Layers:
@@ -53,6 +60,13 @@ class Attentive(Encoder):
     Args:
         heads: Attention heads; they must divide `width`.
         rounds: Rounds of attention.
+
+    Raises:
+        ModelError: An option is invalid.
+
+    Examples:
+        >>> mb.fit(model, history, task="Subject", method=mb.baselines.Attentive(steps=50))
+        Prior(Attentive, 17 tasks, 170 rows)
     """
 
     heads: int = 8

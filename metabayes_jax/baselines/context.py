@@ -60,6 +60,13 @@ class CAVIA(_Contextual):
         context: The length of the context.
         adapt: The sites that the context enters. By default the latents, or else the first
             vector among the params, which in a network is the first layer's bias.
+
+    Raises:
+        ModelError: An option is invalid.
+
+    Examples:
+        >>> mb.fit(model, history, task="Subject", method=mb.baselines.CAVIA(steps=50))
+        Prior(CAVIA, 17 tasks, 170 rows)
     """
 
     def _shifted(self, program: Program) -> list[str]:
@@ -79,6 +86,13 @@ class BiasTransformation(_Contextual):
     Args:
         context: The length of the context.
         biases: The sites that the context enters. The default is the same as for `CAVIA`.
+
+    Raises:
+        ModelError: An option is invalid.
+
+    Examples:
+        >>> mb.fit(model, history, task="Subject", method=mb.baselines.BiasTransformation(steps=50))
+        Prior(BiasTransformation, 17 tasks, 170 rows)
     """
 
     biases: tuple[str, ...] | None = None

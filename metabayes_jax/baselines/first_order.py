@@ -15,7 +15,15 @@ from .points import Point
 
 @dataclass(frozen=True, kw_only=True)
 class FOMAML(MAML):
-    """First-order MAML: the start follows the query gradient at the adapted point."""
+    """First-order MAML: the start follows the query gradient at the adapted point.
+
+    Raises:
+        ModelError: An option is invalid.
+
+    Examples:
+        >>> mb.fit(model, history, task="Subject", method=mb.baselines.FOMAML(steps=50))
+        Prior(FOMAML, 17 tasks, 170 rows)
+    """
 
     def _second_order(self) -> bool:
         return False
@@ -29,6 +37,13 @@ class Reptile(MAML):
     what the inner loop leaves alone, such as a noise scale, so that follows the query loss to
     first order. The query loss is also the objective that is reported. For a network,
     `rate=None` keeps its first, stable value.
+
+    Raises:
+        ModelError: An option is invalid.
+
+    Examples:
+        >>> mb.fit(model, history, task="Subject", method=mb.baselines.Reptile(steps=50))
+        Prior(Reptile, 17 tasks, 170 rows)
     """
 
     inner_steps: int = 10

@@ -38,6 +38,17 @@ def reverse_hg(
         inner: The training loss, as a function of (weights, hyper). Both may be pytrees.
         outer: The validation loss, of the same arguments.
         steps: The number of steps of gradient descent, each of size `rate`.
+
+    Returns:
+        The outer `loss`, its `gradient` for `hyper`, and the `weights` after the descent.
+
+    Raises:
+        ModelError: `steps` is not a whole number, or is negative.
+
+    Examples:
+        >>> inner, outer = lambda w, h: (w - h) ** 2, lambda w, h: w**2
+        >>> float(mb.baselines.reverse_hg(inner, outer, 3.0, 0.0, steps=1, rate=0.5).gradient)
+        6.0
     """
     require_count("steps", steps, 0)
 

@@ -65,6 +65,13 @@ class MAML(Episodic):
         learning_rate: The first outer rate of the default optimiser, clipped Adam with cosine
             decay. By default 0.001, or 0.03 in standardised units.
         optimizer: An Optax optimiser to use instead.
+
+    Raises:
+        ModelError: An option is invalid.
+
+    Examples:
+        >>> mb.fit(model, history, task="Subject", method=mb.baselines.MAML(steps=50))
+        Prior(MAML, 17 tasks, 170 rows)
     """
 
     adapt: Any = None
@@ -214,7 +221,16 @@ class MAML(Episodic):
 
 
 def with_test_steps(prior: Prior, steps: int) -> Prior:
-    """The same fitted prior, adapting with another number of inner steps."""
+    """Return the same fitted prior, set to adapt with another number of inner steps.
+
+    Raises:
+        ModelError: The prior's method does not adapt by gradient steps.
+
+    Examples:
+        >>> maml = mb.fit(model, history, task="Subject", method=mb.baselines.MAML(steps=50))
+        >>> mb.baselines.with_test_steps(maml, 10).method.test_steps
+        10
+    """
     if not hasattr(prior.method, "test_steps"):
         raise ModelError(f"{type(prior.method).__name__} does not adapt by gradient steps.")
     return prior.with_method(replace(prior.method, test_steps=steps))  # type: ignore[call-arg]

@@ -19,7 +19,15 @@ from .points import Point, select
 
 @dataclass(frozen=True, kw_only=True)
 class MetaSGD(MAML):
-    """Meta-SGD (Li et al. 2017): every number learns its own inner rate, starting at `rate`."""
+    """Meta-SGD (Li et al. 2017): every number learns its own inner rate, starting at `rate`.
+
+    Raises:
+        ModelError: An option is invalid.
+
+    Examples:
+        >>> mb.fit(model, history, task="Subject", method=mb.baselines.MetaSGD(steps=50))
+        Prior(MetaSGD, 17 tasks, 170 rows)
+    """
 
     def _weights(
         self, program: Program, start: Point, rate: float, random: np.random.Generator
@@ -41,6 +49,13 @@ class AlphaMAML(MAML):
 
     Args:
         hyper_rate: The most that the log of the outer rate changes in a step.
+
+    Raises:
+        ModelError: An option is invalid.
+
+    Examples:
+        >>> mb.fit(model, history, task="Subject", method=mb.baselines.AlphaMAML(steps=50))
+        Prior(AlphaMAML, 17 tasks, 170 rows)
     """
 
     hyper_rate: float = 0.002
@@ -85,6 +100,13 @@ class MAMLPlusPlus(MAML):
         first_order: The outer steps that ignore second derivatives.
         per_step: Sites that learn a copy for each inner step, such as the gains and biases of
             normalisation layers. The inner loop does not move them.
+
+    Raises:
+        ModelError: An option is invalid.
+
+    Examples:
+        >>> mb.fit(model, history, task="Subject", method=mb.baselines.MAMLPlusPlus(steps=50))
+        Prior(MAMLPlusPlus, 17 tasks, 170 rows)
     """
 
     inner_steps: int = 3

@@ -90,6 +90,13 @@ class Amortised(_Stochastic):
     Args:
         test_draws: Draws from `q` behind a prediction.
         kl_weight: The weight of both KL terms. At 1 the objectives are lower bounds.
+
+    Raises:
+        ModelError: An option is invalid.
+
+    Examples:
+        >>> mb.fit(model, history, task="Subject", method=mb.baselines.Amortised(steps=50))
+        Prior(Amortised, 17 tasks, 170 rows)
     """
 
     inner_steps: int = 3
@@ -192,6 +199,13 @@ class PLATIPUS(_Stochastic):
     Args:
         test_draws: Starts drawn for a task. Its posterior is where they end up.
         kl_weight: The weight of the KL term. At 1 the objective is a lower bound.
+
+    Raises:
+        ModelError: An option is invalid.
+
+    Examples:
+        >>> mb.fit(model, history, task="Subject", method=mb.baselines.PLATIPUS(steps=50))
+        Prior(PLATIPUS, 17 tasks, 170 rows)
     """
 
     def infer(self, program: Program, state: Initialisation, rows: Rows, key: Array) -> Adapted:

@@ -41,6 +41,13 @@ class VERSA(Encoder):
     Args:
         draws: Draws of the parameters in training.
         test_draws: Draws behind a prediction.
+
+    Raises:
+        ModelError: An option is invalid.
+
+    Examples:
+        >>> mb.fit(model, history, task="Subject", method=mb.baselines.VERSA(steps=50))
+        Prior(VERSA, 17 tasks, 170 rows)
     """
 
     draws: int = 8
