@@ -41,6 +41,13 @@ class Method(ABC):
     Args:
         steps: The most steps of fitting; None leaves it to the method.
         precision: `float64` or `float32`. A TPU always uses `float32`.
+
+    Raises:
+        ModelError: An option is invalid.
+
+    Examples:
+        >>> isinstance(prior.method, mb.Method), prior.method.precision
+        (True, 'float64')
     """
 
     steps: int | None = None

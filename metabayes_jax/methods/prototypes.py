@@ -57,14 +57,22 @@ class Prototypes(Episodic):
     its posterior predictive density, which is wider for a class with few rows. The model's
     params and the prior are trained to predict the labels of held-out rows.
 
-    The model names its features and has the centres as its only latent:
+    The model names its `features`, and has the centres as its only latent. A task may use fewer
+    classes than the model has.
 
-        features = numpyro.deterministic("features", network(image))
-        centres = numpyro.sample("centres", dist.Normal(0, 1).expand([classes, width]))
-        logits = features @ centres.T - (centres**2).sum(axis=1) / 2
-        numpyro.sample("label", dist.Categorical(logits=logits), obs=label)
+    Raises:
+        ModelError: An option is invalid.
 
-    A task may use fewer classes than the model has.
+    Examples:
+        >>> def classifier(x, label=None):
+        ...     features = numpyro.deterministic("features", x * numpyro.param("gain", jnp.ones(3)))
+        ...     centres = numpyro.sample("centres", dist.Normal(0.0, 1.0).expand([3, 3]))
+        ...     logits = features @ centres.T - (centres**2).sum(axis=1) / 2
+        ...     numpyro.sample("label", dist.Categorical(logits=logits), obs=label)
+        >>> label = np.tile([0, 1, 2], (8, 4))
+        >>> tasks = mb.Tasks.from_arrays(x=np.eye(3)[label], label=label)
+        >>> mb.fit(classifier, tasks, method=mb.Prototypes(steps=50))
+        Prior(Prototypes, 8 tasks, 96 rows)
     """
 
     def fit(self, program: Program, training: Training) -> tuple[PrototypePrior, dict[str, Any]]:

@@ -40,6 +40,13 @@ class Conjugate(GaussianMethod):
         shots: The support rows of an episode. None scores all of its rows from the prior.
         tasks_per_step: The episodes in a step.
         optimizer: Any Optax optimiser for those steps; by default Adam with a decaying rate.
+
+    Raises:
+        ModelError: An option is invalid.
+
+    Examples:
+        >>> mb.fit(model, history, task="Subject", method=mb.Conjugate(calibrate=False))
+        Prior(Conjugate, 17 tasks, 170 rows)
     """
 
     shots: int | None = None

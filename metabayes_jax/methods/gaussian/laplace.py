@@ -54,6 +54,13 @@ class Laplace(GaussianMethod):
         quadrature: The prior maximises the evidence by adaptive Gauss-Hermite quadrature, with
             this many nodes for each latent, as under lme4's `nAGQ`. 1 is Laplace's approximation.
             None is 1, except when calibrating on binary rows, few to a task, of up to 4 latents.
+
+    Raises:
+        ModelError: An option is invalid.
+
+    Examples:
+        >>> mb.fit(model, history, task="Subject", method=mb.Laplace(calibrate=False))
+        Prior(Laplace, 17 tasks, 170 rows)
     """
 
     quadrature: int | None = None

@@ -38,6 +38,13 @@ class Variational(GaussianMethod):
         inner_steps: SVI steps for each task.
         tasks_per_step: The mini-batch. By default up to 256 tasks, or 16 above 32 latents.
         shared_optimizer: For the params, if there are more than 64; fewer take Newton steps.
+
+    Raises:
+        ModelError: An option is invalid.
+
+    Examples:
+        >>> mb.fit(model, history, task="Subject", method=mb.Variational(calibrate=False))
+        Prior(Variational, 17 tasks, 170 rows)
     """
 
     guide: Any = None

@@ -46,6 +46,14 @@ class Grid(Method):
         batch_size: Rows in each task's mini-batch, for `mirror` and `printed`.
         step_size: The paper's alpha, for `mirror` and `printed`. By default it is 1, or 2 over
             the number of tasks if that is less.
+
+    Raises:
+        ModelError: An option is invalid.
+
+    Examples:
+        >>> means = mb.Regression("Reaction", noise="shared")
+        >>> mb.fit(means, history, task="Subject", method=mb.Grid(rule="exact", calibrate=False))
+        Prior(Grid, 17 tasks, 170 rows)
     """
 
     axes: Mapping[str, Any] | None = None

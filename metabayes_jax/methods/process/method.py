@@ -68,6 +68,14 @@ class GaussianProcess(Method):
         calibrate: Whether to allow for uncertainty in the prior, for unusual tasks, and for a
             task's scale to change after its last row. For a `Regression`, False is plain maximum
             likelihood.
+
+    Raises:
+        ModelError: An option is invalid.
+
+    Examples:
+        >>> method = mb.GaussianProcess(calibrate=False)
+        >>> mb.fit(model, history, task="Subject", time="Days", method=method)
+        Prior(GaussianProcess, 17 tasks, 170 rows)
     """
 
     calibrate: bool = True
