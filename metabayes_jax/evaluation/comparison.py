@@ -83,6 +83,15 @@ def evaluate(
         A row for each method and number of shots. A `_se` column is a standard error over
         tasks, and a `_diff` column is the measure less the first method's, paired by task.
         The attribute `scores` has the scores of each row, and `horizons` those of each horizon.
+
+    Raises:
+        DataError: The data cannot be used, or have too few tasks or rows.
+        ModelError: The model, a method or an option cannot be used.
+
+    Examples:
+        >>> result = mb.evaluate(model, sleep, task="Subject", shots=(1, 3), folds=3)
+        >>> result.query("method == 'MetaBayes'")["shots"].tolist()
+        [1, 3]
     """
     by_default, shots, task = shots is _SHOTS, _checked_shots(shots), task_columns(task)
     roles = Roles.of(time, attributes, task, shared, fixed)

@@ -34,6 +34,11 @@ class Evaluation(pd.DataFrame):
             how many of a task's times a row lies past the last one given. Otherwise None.
         notes: What the methods warned of while fitting and adapting.
         level: The probability that the intervals were meant to hold.
+
+    Examples:
+        >>> result = mb.evaluate(model, sleep, task="Subject", shots=(1, 3), folds=3)
+        >>> result.level, result.scores["task"].nunique()
+        (0.9, 18)
     """
 
     _metadata: ClassVar[list[str]] = ["scores", "horizons", "notes", "level"]

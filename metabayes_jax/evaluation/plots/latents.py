@@ -20,11 +20,18 @@ def prior(
     tasks: Any = None,
     level: float = 0.9,
 ) -> Figure:
-    """A panel for each latent: the prior's interval, and each task's posterior mean and interval.
+    """Return a figure of each latent's prior interval, with each task's posterior beside it.
 
     Args:
         sites: Names from `posterior.summary()`; by default the first four.
         tasks: An id or a list of ids; by default up to 25, spread over the first site's range.
+
+    Raises:
+        DataError: A task is not in the posterior.
+        ModelError: A site is unknown, or the model has no latents.
+
+    Examples:
+        >>> mb.plots.prior(posterior, sites=["Days"]).savefig("prior.png")
     """
     found = as_pandas(posterior.summary(level=level))
     if found.empty:

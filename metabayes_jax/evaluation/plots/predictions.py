@@ -103,7 +103,7 @@ def band(
     level: float = 0.9,
     target: Any = None,
 ) -> Figure:
-    """A panel for each task: its predictive mean and interval over its rows, and the prior's.
+    """Return a figure of each task's predictive mean and interval, with the prior's behind.
 
     Where `x` is a number or a date and no other input varies, the interval is a smooth band.
     Otherwise it is a bar at each row. For a binary target only the mean is drawn.
@@ -115,6 +115,13 @@ def band(
         given: The rows that the posterior was adapted on, drawn as filled points.
         tasks: An id or a list of ids; by default the first six in `data`.
         target: Which one to draw, if the model observes several.
+
+    Raises:
+        DataError: A column or a task is not in `data`.
+        ModelError: The target is not one number in each row, or there are too many panels.
+
+    Examples:
+        >>> mb.plots.band(posterior, later, given=first).savefig("band.png")
     """
     variables, legend = _Variables.of(posterior, x, target), dict[str, Any]()
     variables = variables.along_rows(data, given) if x is None else variables
@@ -147,9 +154,16 @@ def fan(
     levels: Sequence[float] = (0.5, 0.8, 0.95),
     target: Any = None,
 ) -> Figure:
-    """A fan chart for each task: its predictive median and nested intervals, along time.
+    """Return a figure of each task's predictive median and nested intervals, along time.
 
     The other arguments are those of `band`. The horizontal axis is chosen as it is there.
+
+    Raises:
+        DataError: A column or a task is not in `data`.
+        ModelError: The target is not one number in each row, or there are too many panels.
+
+    Examples:
+        >>> mb.plots.fan(posterior, later, given=first).savefig("fan.png")
     """
     variables, legend = (
         _Variables.of(posterior, None, target).along_rows(data, given),
@@ -163,13 +177,19 @@ def fan(
 def curve(
     prior: Prior, data: Any, *, x: Hashable | None = None, level: float = 0.9, target: Any = None
 ) -> Figure:
-    """The curve that tasks share: the prediction for a task with no rows, over those in `data`.
+    """Return a figure of the prediction for a task with no rows, over the tasks in `data`.
 
     Other inputs take the values that are typical near each `x`. The first attribute that has a
     few levels gets a line for each.
 
     Args:
         x: A column of numbers or dates. The default is that of `band`.
+
+    Raises:
+        ModelError: No input holds numbers or dates, or the target is not one number in each row.
+
+    Examples:
+        >>> mb.plots.curve(prior, history).savefig("curve.png")
     """
     variables = _Variables.of(prior, x, target)
     variables = variables.along_rows(data) if x is None else variables

@@ -23,11 +23,18 @@ _MEASURES = {
 
 
 def error(evaluation: pd.DataFrame, *, measures: str | Sequence[str] | None = None) -> Figure:
-    """Each method's error against the number of shots, with bars of one standard error.
+    """Return a figure of each method's error against shots, with bars of one standard error.
 
     Args:
         evaluation: The result of `evaluate`, or some of its rows.
         measures: Its columns to show; by default RMSE, or else accuracy, and log-loss.
+
+    Raises:
+        ModelError: A measure is not among the columns.
+
+    Examples:
+        >>> result = mb.evaluate(model, sleep, task="Subject", shots=(1, 3), folds=3)
+        >>> mb.plots.error(result, measures="crps").savefig("error.png")
     """
     if measures is None:
         measures = ["accuracy" if "accuracy" in evaluation else "rmse", "log_loss"]
@@ -53,7 +60,7 @@ def error(evaluation: pd.DataFrame, *, measures: str | Sequence[str] | None = No
 
 
 def calibration(evaluation: pd.DataFrame, *, shots: int | None = None) -> Figure:
-    """How often each method was right, against how often it claimed to be.
+    """Return a figure of how often each method was right, against how often it claimed to be.
 
     For numbers, that is the coverage of central intervals; for classes, the accuracy at each
     confidence. A curve under the diagonal is overconfident.
@@ -61,6 +68,14 @@ def calibration(evaluation: pd.DataFrame, *, shots: int | None = None) -> Figure
     Args:
         evaluation: The result of `evaluate`, or its `scores`.
         shots: One number of shots to show; by default all are taken together.
+
+    Raises:
+        DataError: `evaluation` has no scores by row.
+        ModelError: That number of shots was not scored.
+
+    Examples:
+        >>> result = mb.evaluate(model, sleep, task="Subject", shots=(1, 3), folds=3)
+        >>> mb.plots.calibration(result, shots=3).savefig("calibration.png")
     """
     scores = getattr(evaluation, "scores", evaluation)
     if "quantile" not in scores and "confidence" not in scores:
@@ -96,11 +111,19 @@ def calibration(evaluation: pd.DataFrame, *, shots: int | None = None) -> Figure
 
 
 def horizon(evaluation: pd.DataFrame, *, shots: int | None = None) -> Figure:
-    """Each method's error and coverage against how far ahead it forecasts.
+    """Return a figure of each method's error and coverage against how far ahead it forecasts.
 
     Args:
         evaluation: The result of `evaluate` with `time=`.
         shots: Which number of shots to show; by default the largest.
+
+    Raises:
+        DataError: `evaluation` is not the result of `evaluate` with `time=`.
+        ModelError: That number of shots was not scored.
+
+    Examples:
+        >>> result = mb.evaluate(model, sleep, task="Subject", time="Days", shots=3, folds=3)
+        >>> mb.plots.horizon(result).savefig("horizon.png")
     """
     found = pooled_horizons(evaluation, shots)
     figure, panels = layout(2, (4.4, 3.5))
