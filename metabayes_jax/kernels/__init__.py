@@ -1,4 +1,7 @@
-"""Pure functions on arrays, for use under your own `jit`, `vmap` and `grad`. Tasks lead."""
+"""Pure functions on arrays, for your own `jit`, `vmap` and `grad`. The task axis comes first.
+
+They compute in the precision that JAX is set to, and raise no errors of their own.
+"""
 
 from .grid import grid_em_step, grid_gradient, grid_mirror_step, grid_posterior, grid_table
 from .grid_newton import grid_optimum

@@ -24,10 +24,15 @@ _HEADROOM = 20.0  # how far a weight may rise, in nats, before EM rescales its t
 def grid_table(
     log_likelihood: Callable[[Any, Any], Array], points: Any, rows: Any
 ) -> LogLikelihoods:
-    """Sum `log_likelihood(point, row)` over each task's rows, at every point.
+    """Return the sum of `log_likelihood(point, row)` over each task's rows, at every point.
 
     `points` is a pytree of arrays led by a point axis, and `rows` one led by (task, row) axes.
     Rows are added one at a time, so no (task, row, point) array is made. NaN becomes -inf.
+
+    Examples:
+        >>> points, rows = jnp.array([0.0, 1.0]), jnp.array([[1.0, 2.0]])
+        >>> print(mb.kernels.grid_table(lambda mean, y: -((y - mean) ** 2) / 2, points, rows))
+        [[-2.5 -0.5]]
     """
     at_points = jax.vmap(jax.vmap(log_likelihood, (0, None)), (None, 0))
     by_row = jax.tree.map(lambda leaf: jnp.swapaxes(leaf, 0, 1), rows)
@@ -39,14 +44,26 @@ def grid_table(
 
 
 def grid_posterior(log_prior: Weights, table: LogLikelihoods) -> tuple[LogLikelihoods, Counts]:
-    """Each task's log-posterior over the points, and its log-evidence."""
+    """Return each task's log-posterior over the points, and its log-evidence.
+
+    Examples:
+        >>> flat, table = jnp.log(jnp.full(2, 0.5)), jnp.log(jnp.array([[0.1, 0.3]]))
+        >>> print(*(np.exp(part).round(3) for part in mb.kernels.grid_posterior(flat, table)))
+        [[0.25 0.75]] [0.2]
+    """
     joint = log_prior + table
     evidence = logsumexp(joint, axis=-1)
     return joint - evidence[..., None], evidence
 
 
 def grid_em_step(log_prior: Weights, table: LogLikelihoods) -> Weights:
-    """The log of the mean of the tasks' posteriors. It never lowers the evidence."""
+    """Return the log of the mean of the tasks' posteriors. It never lowers the evidence.
+
+    Examples:
+        >>> flat, table = jnp.log(jnp.full(2, 0.5)), jnp.log(jnp.array([[0.1, 0.3]]))
+        >>> print(np.exp(mb.kernels.grid_em_step(flat, table)).round(3))
+        [0.25 0.75]
+    """
     return logsumexp(grid_posterior(log_prior, table)[0], axis=0) - jnp.log(len(table))
 
 
@@ -100,10 +117,15 @@ def grid_gradient(
     printed: bool = False,
     counts: Counts | None = None,
 ) -> tuple[Weights, Array]:
-    """The gradient in the prior's weights of `sum_i <posterior_i, batch_i>`, and that sum.
+    """Return the gradient in the prior's weights of `sum_i <posterior_i, batch_i>`, and that sum.
 
     `table` adds up the log-likelihoods of all mini-batches so far, and `batch` is the latest.
     With `printed`, the posteriors' normalisers are held constant, as in the paper's equation 20.
+
+    Examples:
+        >>> flat, table = jnp.log(jnp.full(2, 0.5)), jnp.log(jnp.array([[0.1, 0.3]]))
+        >>> print(mb.kernels.grid_gradient(flat, table, table)[0].round(2))
+        [-0.41  0.41]
     """
     counts = jnp.ones(len(table)) if counts is None else counts
     log_posterior, evidence = grid_posterior(log_prior, table)
@@ -116,7 +138,13 @@ def grid_gradient(
 
 
 def grid_mirror_step(log_prior: Weights, gradient: Weights, step_size: Any = 1.0) -> Weights:
-    """Multiply the weights by `exp(step_size * gradient)`, by at most `e**3` either way."""
+    """Return the log-prior after adding `step_size * gradient`, by at most 3, and normalising.
+
+    Examples:
+        >>> flat, gradient = jnp.log(jnp.full(2, 0.5)), jnp.log(jnp.array([1.0, 3.0]))
+        >>> print(np.exp(mb.kernels.grid_mirror_step(flat, gradient)).round(3))
+        [0.25 0.75]
+    """
     return jax.nn.log_softmax(log_prior + jnp.clip(step_size * gradient, -MAX_MOVE, MAX_MOVE))
 
 

@@ -34,10 +34,15 @@ class Solution(NamedTuple):
 def grid_optimum(
     table: LogLikelihoods, *, tolerance: float = 1e-3, steps: int = 200
 ) -> tuple[Weights, Array]:
-    """The weights that maximise the evidence, and a bound on how many nats they fall short.
+    """Return the weights that maximise the evidence, and a bound on how many nats they fall short.
 
     Stops when the bound is under `tolerance`, or after `steps` Newton steps. Use float64 for
     a tight bound: rounding alone adds about ten units in the last place for each task.
+
+    Examples:
+        >>> table = jnp.log(jnp.array([[0.9, 0.1], [0.1, 0.9]]))
+        >>> print(mb.kernels.grid_optimum(table)[0].round(2))
+        [0.5 0.5]
     """
     columns, _ = likelihoods(table)
     counts, left = jnp.ones(len(table)), jnp.asarray(steps)

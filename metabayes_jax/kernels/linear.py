@@ -217,10 +217,16 @@ def linear_posterior(
     noise: Float[Array, ""] | float,
     mask: Bool[Array, "task row"] | None = None,
 ) -> tuple[Float[Array, "task k"], Float[Array, "task k k"], Float[Array, " task"]]:
-    """Each task's posterior mean, covariance and log-evidence in `y = x @ b + noise * e`.
+    """Return each task's posterior mean, covariance and log-evidence in `y = x @ b + noise * e`.
 
     The prior on `b` has covariance `root @ root.T`, which may be singular. Rows where `mask`
     is false are ignored, whatever they hold.
+
+    Examples:
+        >>> x, y = jnp.ones((1, 3, 1)), jnp.array([[1.0, 2.0, 5.0]])
+        >>> mean, covariance, _ = mb.kernels.linear_posterior(x, y, jnp.zeros(1), jnp.eye(1), 1.0)
+        >>> print(mean.round(3), covariance.round(3))
+        [[2.]] [[[0.25]]]
     """
     mask = jnp.ones(y.shape, bool) if mask is None else mask
     x, y = jnp.where(mask[..., None], x, 0.0), jnp.where(mask, y, 0.0)
@@ -239,10 +245,14 @@ def gaussian_prior(
     covariances: Float[Array, "task k k"] | Float[Array, "task k"],
     weights: Float[Array, " task"] | None = None,
 ) -> tuple[Float[Array, " k"], Array]:
-    """The Gaussian closest to the mean of the posteriors: the closed-form prior step.
+    """Return the mean and covariance of the Gaussian closest to the mean of the posteriors.
 
     Its covariance is the mean of theirs plus the covariance of their means. Given variances
     alone, it returns variances.
+
+    Examples:
+        >>> print(*mb.kernels.gaussian_prior(jnp.array([[1.0], [3.0]]), jnp.ones((2, 1))))
+        [2.] [2.]
     """
     mean = jnp.average(means, axis=0, weights=weights)
     gaps = means - mean
