@@ -11,15 +11,34 @@ from typing import Any
 
 
 class DataError(ValueError):
-    """The data or a file cannot be used. The message names the column, row or task."""
+    """The data or a file cannot be used. The message names the column, row or task.
+
+    Examples:
+        >>> prior.adapt(first.drop(columns="Days"))
+        Traceback (most recent call last):
+        metabayes_jax.errors.DataError: ...'Days'...
+    """
 
 
 class ModelError(ValueError):
-    """The model or method cannot be used. The message names the site or option."""
+    """The model or method cannot be used. The message names the site or option.
+
+    Examples:
+        >>> mb.Grid(rule="best")
+        Traceback (most recent call last):
+        metabayes_jax.errors.ModelError: ...rule...
+    """
 
 
 class MetaBayesWarning(UserWarning):
-    """A result was produced, with a reservation that the message explains."""
+    """A result was produced, with a reservation that the message explains.
+
+    Examples:
+        >>> with warnings.catch_warnings(action="error", category=mb.MetaBayesWarning):
+        ...     posterior.predict(later.assign(Subject=1))
+        Traceback (most recent call last):
+        metabayes_jax.errors.MetaBayesWarning: The posterior has no rows for 1 task...
+    """
 
 
 def warn(message: str) -> None:

@@ -32,6 +32,10 @@ class Tasks:
         columns: Arrays led by a row axis that runs through the tasks one after another.
         sizes: The number of rows in each task.
         ids: The label of each task.
+
+    Examples:
+        >>> mb.Tasks.from_arrays(y=[[1.0, 2.0], [3.0]]).sizes.tolist()
+        [2, 1]
     """
 
     columns: Mapping[Hashable, np.ndarray]
@@ -40,9 +44,16 @@ class Tasks:
 
     @classmethod
     def from_arrays(cls, *, ids: Any = None, **columns: Any) -> Tasks:
-        """Gather arrays led by (task, row) axes, or lists with one array for each task.
+        """Return `Tasks` from arrays with the axes (task, row) first, or lists of arrays by task.
 
         `ids` labels the tasks, which are otherwise numbered from 0.
+
+        Raises:
+            DataError: The arrays differ in their tasks or rows, or the ids are not distinct.
+
+        Examples:
+            >>> len(mb.Tasks.from_arrays(ids=["a", "b"], x=np.ones((2, 5)), y=np.zeros((2, 5))))
+            2
         """
         if not columns:
             raise DataError("No arrays were given. Name each one: from_arrays(x=..., y=...).")

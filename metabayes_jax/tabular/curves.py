@@ -33,6 +33,13 @@ class Curves(TableModel):
         season: A period, or several, in the units of time. For dates, days or a `Timedelta`.
         transform: `"auto"` learns a Box-Cox power if the target is positive; `"log"`; or None.
         family, trials, offset, se, weights, censored, reference: As for `Regression`.
+
+    Raises:
+        ModelError: An option is invalid, or does not go with another.
+
+    Examples:
+        >>> mb.fit(mb.Curves("Reaction"), history, task="Subject", time="Days")
+        Prior(GaussianProcess, 17 tasks, 170 rows)
     """
 
     _: KW_ONLY

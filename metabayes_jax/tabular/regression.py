@@ -24,8 +24,8 @@ class Regression(TableModel):
 
     Columns are scaled internally and results come back in their own units. Text, Boolean and
     `categorical` columns are categories, with the first sorted level as the reference. Dates
-    become elapsed days. A term `"a:b"` is an interaction, unless a column has that name. With the
-    `time=` of `fit`, a task's deviations are serially correlated.
+    become days since the first in training. A term `"a:b"` is an interaction, unless a column has
+    that name. With the `time=` of `fit`, a task's deviations are serially correlated.
 
     Args:
         target: The column to predict.
@@ -46,6 +46,13 @@ class Regression(TableModel):
         hidden: Layer widths of a shared network that turns `features` into learned ones.
         nugget: With `time=`, whether there is white noise beside the serial correlation. False
             is a pure continuous-time AR(1), for the normal family.
+
+    Raises:
+        ModelError: An option is invalid, or does not go with another.
+
+    Examples:
+        >>> mb.fit(mb.Regression("Reaction", ["Days"], noise="shared"), history, task="Subject")
+        Prior(Conjugate, 17 tasks, 170 rows)
     """
 
     _: KW_ONLY
