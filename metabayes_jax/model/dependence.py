@@ -5,9 +5,14 @@ Numerical probes miss a clip that the probe never reaches; the structure cannot 
 
 import re
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from functools import cache, partial
+from itertools import product
+from typing import NamedTuple, cast
 
-from jax.extend.core import Literal
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jax.scipy import special
 
 _LINEAR = {
     *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "copy", "copy_p", "pad", "rev"),
@@ -19,7 +24,11 @@ _SCATTERS = {"scatter", "scatter-add"}
 _PRODUCTS = {"mul", "dot_general", "conv_general_dilated"}
 _STEPS = {"lt", "le", "gt", "ge", "floor", "ceil", "round", "sign", "argmax", "argmin", "rem"}
 # Special functions compare their argument to choose a formula, and yet are smooth.
-_SPECIAL = re.compile(r"jax.(_src.)?(scipy.special|nn.functions|third_party.scipy)")
+# Most show in a jaxpr as a call with their name. The others, given here with their numbers of
+# arguments, are known by their sequence of primitives.
+_SPECIAL = {*dir(special), *dir(jax.nn)}
+_INLINED = {"ndtr": 1, "ndtri": 1, "entr": 1, "factorial": 1, "betaln": 2, "rel_entr": 2, "comb": 2}
+_CASTS = ("broadcast_in_dim", "convert_element_type")
 _ALONG_AN_AXIS = re.compile(r"cum|sort|rev|gather|scatter|dynamic|conv_|reduce_window|fft|pad")
 _CALLS = {"jit": "jaxpr", "pjit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
@@ -39,36 +48,60 @@ def merge(parts: Sequence[Dependence]) -> Dependence:
     return Dependence(inputs, max((part.degree for part in parts), default=0))
 
 
-def propagate(jaxpr: Any, inputs: Sequence[Dependence]) -> list[Dependence]:
+def propagate(closed: ClosedJaxpr, inputs: Sequence[Dependence]) -> list[Dependence]:
     """The dependence of each output. An unknown primitive counts as nonlinear."""
-    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    jaxpr, smooth = closed.jaxpr, cache(partial(_in_special_functions, closed))
     known = dict(zip(jaxpr.invars, inputs, strict=True))
 
-    def read(var: Any) -> Dependence:
+    def read(var: Var | Literal) -> Dependence:
         return Dependence() if isinstance(var, Literal) else known.get(var, Dependence())
 
     for equation in jaxpr.eqns:
         operands = [read(var) for var in equation.invars]
         if equation.primitive.name in _CALLS:
             results = propagate(equation.params[_CALLS[equation.primitive.name]], operands)
-            if equation.primitive.name == "custom_jvp_call":  # softplus compares, yet is smooth
-                most = max(merge(operands).degree, 2)
-                results = [r._replace(degree=min(r.degree, most)) for r in results]
         elif equation.primitive.name == "scan":
             results = _through_scan(equation, operands)
         else:
             degree = _degree(equation, [operand.degree for operand in operands])
             results = [Dependence(merge(operands).inputs, degree)] * len(equation.outvars)
+        if merge(results).degree == 3 > merge(operands).degree and (
+            equation.primitive.name == "custom_jvp_call"
+            or equation.params.get("name") in _SPECIAL
+            or id(equation) in smooth()
+        ):
+            results = [result._replace(degree=min(result.degree, 2)) for result in results]
         known.update(zip(equation.outvars, results))
     return [read(var) for var in jaxpr.outvars]
 
 
-def _through_scan(equation: Any, operands: list[Dependence]) -> list[Dependence]:
+def _in_special_functions(jaxpr: ClosedJaxpr) -> set[int]:
+    """The `id` of each equation that belongs to one of `_INLINED`."""
+    equations, names = _without_casts(jaxpr)
+    found = set[int]()
+    for formula, start in product(_formulas(), range(len(names))):
+        if names[(span := slice(start, start + len(formula)))] == formula:
+            found.update(map(id, equations[span]))
+    return found
+
+
+@cache
+def _formulas() -> list[list[str]]:
+    traced = (jax.make_jaxpr(getattr(special, k))(*np.ones((n, 2))) for k, n in _INLINED.items())
+    return [_without_casts(jaxpr)[1] for jaxpr in traced]
+
+
+def _without_casts(jaxpr: ClosedJaxpr) -> tuple[list[JaxprEqn], list[str]]:
+    equations = [equation for equation in jaxpr.eqns if equation.primitive.name not in _CASTS]
+    return equations, [equation.primitive.name for equation in equations]
+
+
+def _through_scan(equation: JaxprEqn, operands: list[Dependence]) -> list[Dependence]:
     """Repeat the body until its carry depends on nothing new."""
     body = equation.params["jaxpr"]
     # What is neither constant nor carried has one more axis outside the body than inside it.
     unstacked, n = (
-        sum(outer.aval.ndim == inner.ndim for outer, inner in zip(*pair))
+        sum(cast(jax.Array, outer.aval).ndim == inner.ndim for outer, inner in zip(*pair))
         for pair in ((equation.invars, body.in_avals), (equation.outvars, body.out_avals))
     )
     first = unstacked - n
@@ -80,7 +113,7 @@ def _through_scan(equation: Any, operands: list[Dependence]) -> list[Dependence]
         operands = operands[:first] + carry + operands[first + n :]
 
 
-def _degree(equation: Any, degrees: list[int]) -> int:
+def _degree(equation: JaxprEqn, degrees: list[int]) -> int:
     name = equation.primitive.name
     if not any(degrees):
         return 0
@@ -99,29 +132,26 @@ def _degree(equation: Any, degrees: list[int]) -> int:
     return max(degrees) if linear else 2
 
 
-def _is_step(equation: Any) -> bool:
+def _is_step(equation: JaxprEqn) -> bool:
     name = equation.primitive.name
     if name == "convert_element_type":
-        before, after = equation.invars[0].aval.dtype, equation.params["new_dtype"]
+        before, after = cast(jax.Array, equation.invars[0].aval).dtype, equation.params["new_dtype"]
         return before.kind == "f" and after.kind in "iu"
-    if name not in _STEPS:
-        return False
-    frames = getattr(equation.source_info.traceback, "frames", ())
-    return not any(_SPECIAL.search(frame.file_name) for frame in frames)
+    return name in _STEPS
 
 
-def inner_jaxprs(equation: Any) -> Iterator[Any]:
+def inner_jaxprs(equation: JaxprEqn) -> Iterator[ClosedJaxpr]:
     for value in equation.params.values():
         yield from (
             v for v in (value if isinstance(value, tuple) else [value]) if hasattr(v, "eqns")
         )
 
 
-def mixes_rows(jaxpr: Any, n: int) -> bool:
+def mixes_rows(closed: ClosedJaxpr, n: int) -> bool:
     """Whether any operation may combine, move or number the entries along an axis of length `n`."""
-    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    jaxpr = closed.jaxpr
 
-    def axes(variables: Any) -> list[int]:
+    def axes(variables: Sequence[Var | Literal]) -> list[int]:
         return [getattr(variable.aval, "shape", ()).count(n) for variable in variables]
 
     for equation in jaxpr.eqns:

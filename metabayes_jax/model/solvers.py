@@ -4,39 +4,45 @@
 adjoint system. Their loops can be differentiated forwards, which is cheap for a few latents.
 """
 
-import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Literal, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
 from jax.flatten_util import ravel_pytree
+from jaxtyping import PyTree
 
+from ..kernels.axes import Tree
 from .dependence import inner_jaxprs
 
-_SOLVERS = re.compile(r"jax.experimental.ode\.py|diffrax._")
+Parameter = TypeVar("Parameter")
+# The names of the jitted functions. These, and the form of `odeint`'s loop, are no public
+# interface: tests/model/test_solvers.py fails if a release changes them.
+_ODEINT, _DIFFRAX = "_odeint_wrapper", "diffeqsolve"
 _UNSOLVED = 0.01  # the most weight that may be left out
 MOST_STEPS = 300  # of `odeint`, from one time to the next
-_STEP_SIZES = {"initial_step_size", "optimal_step_size", "mean_error_ratio"}
 
 
-def has_solver(jaxpr: Any) -> bool:
+def has_solver(jaxpr: ClosedJaxpr) -> bool:
     return any(map(_is_solver, _equations(jaxpr)))
 
 
-def through_solvers(function: Callable[..., Any], *arguments: Any) -> Any:
+def through_solvers(function: Callable[..., Tree], *arguments: PyTree) -> Tree:
     """`function(*arguments)`, in either mode of differentiation. It must close over no tracer."""
     jaxpr, shapes = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
-    flat = jaxpr_as_fun(_rewritten(_pruned(jaxpr), _inlined))
+    # Where only the latents are wanted, nothing needs solving.
+    pruned = _with_equations(jaxpr, _needed(jaxpr, lambda _: True))
+    flat = jaxpr_as_fun(_rewritten(pruned, _forward))
     found = _by_jacobian(flat)(*jax.tree.leaves(arguments))
     return jax.tree.unflatten(jax.tree.structure(shapes), found)
 
 
-def without_unsolved(log_weights: Array, results: Any) -> Array:
+def without_unsolved(log_weights: Array, results: PyTree) -> Array:
     """The weights of points, less a few whose ODE was too stiff to give finite `results`."""
     parts = (x.reshape(len(x), -1) for x in jax.tree.leaves(results))
     kept = jnp.where(jnp.isfinite(jnp.hstack([*parts])).all(axis=1), log_weights, -jnp.inf)
@@ -44,93 +50,149 @@ def without_unsolved(log_weights: Array, results: Any) -> Array:
     return jnp.where(few, jax.nn.log_softmax(kept), log_weights)
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
+def _equations(jaxpr: ClosedJaxpr) -> Iterator[JaxprEqn]:
     for equation in jaxpr.eqns:
         yield equation
         for inner in inner_jaxprs(equation):
             yield from _equations(inner)
 
 
-def _frames(equation: Any) -> Any:
-    return getattr(equation.source_info.traceback, "frames", ())
+def _named(primitive: str, jaxpr: ClosedJaxpr) -> list[JaxprEqn]:
+    return [equation for equation in jaxpr.eqns if equation.primitive.name == primitive]
 
 
-def _is_solver(equation: Any) -> bool:
-    own_rule = equation.primitive.name == "custom_vjp_call"
-    return own_rule and any(_SOLVERS.search(frame.file_name) for frame in _frames(equation))
+def _is_solver(equation: JaxprEqn) -> bool:
+    """Whether it calls a solver that has its own rule for reverse mode."""
+    return equation.params.get("name") in (_ODEINT, _DIFFRAX) and any(
+        inner.primitive.name == "custom_vjp_call" for inner in _equations(equation.params["jaxpr"])
+    )
 
 
-def _pruned(closed: Any) -> Any:
-    """Without the equations that no output needs, as when only the latents are wanted."""
-    needed, kept = {v for v in closed.jaxpr.outvars if not isinstance(v, Literal)}, []
-    for equation in reversed(closed.jaxpr.eqns):
-        if needed.intersection(equation.outvars):
-            needed.update(v for v in equation.invars if not isinstance(v, Literal))
+def _with_equations(closed: ClosedJaxpr, equations: list[JaxprEqn]) -> ClosedJaxpr:
+    return closed.replace(jaxpr=closed.jaxpr.replace(eqns=equations))
+
+
+def _with_params(equation: JaxprEqn, **params: object) -> JaxprEqn:
+    return equation.replace(params=equation.params | params)
+
+
+def _needed(closed: ClosedJaxpr, follows: Callable[[Var], bool]) -> list[JaxprEqn]:
+    """The equations that lead to an output, through variables that it `follows`."""
+    needed, kept = {v for v in closed.jaxpr.outvars if isinstance(v, Var)}, []
+    for equation in reversed(closed.eqns):
+        if any(v in needed and follows(v) for v in equation.outvars):
+            needed.update(v for v in equation.invars if isinstance(v, Var))
             kept.append(equation)
-    return closed.replace(jaxpr=closed.jaxpr.replace(eqns=kept[::-1]))
+    return kept[::-1]
 
 
-def _rewritten(value: Any, rewrite: Callable[[Any], list[Any]]) -> Any:
+def _rewritten(value: Parameter, rewrite: Callable[[JaxprEqn], JaxprEqn]) -> Parameter:
     """A jaxpr with each equation replaced. Any other parameter of an equation stays as it is."""
-    if type(value) is tuple:
-        return tuple(_rewritten(part, rewrite) for part in value)
-    if not hasattr(value, "eqns"):
-        return value
-    if getattr(value, "jaxpr", value) is not value:
-        return value.replace(jaxpr=_rewritten(value.jaxpr, rewrite))
-    return value.replace(eqns=[new for old in value.eqns for new in rewrite(old)])
+    if isinstance(value, tuple) and type(value) is tuple:  # a named tuple holds no jaxpr
+        return cast(Parameter, tuple(_rewritten(part, rewrite) for part in value))
+    if isinstance(value, Jaxpr):
+        return cast(Parameter, value.replace(eqns=[*map(rewrite, value.eqns)]))
+    if isinstance(value, ClosedJaxpr):
+        return cast(Parameter, value.replace(jaxpr=_rewritten(value.jaxpr, rewrite)))
+    return value
 
 
-def _inside(equation: Any, rewrite: Callable[[Any], list[Any]]) -> Any:
-    return equation.replace(params={k: _rewritten(v, rewrite) for k, v in equation.params.items()})
+def _forward(equation: JaxprEqn, solver: str | None = None) -> JaxprEqn:
+    """With each rule for reverse mode left out, inside the call of a `solver`."""
+    solver = equation.params["name"] if _is_solver(equation) else solver
+    own_rule = equation.primitive.name == "custom_vjp_call"
+    # In `odeint` the outermost rule is the solver's. Any inside it belongs to the user's equation.
+    within = "user" if own_rule and solver else solver
+    if solver or any(map(has_solver, inner_jaxprs(equation))):
+        inside = partial(_forward, solver=within)
+        params = {name: _rewritten(value, inside) for name, value in equation.params.items()}
+        equation = equation.replace(params=params)
+    if not (own_rule and solver):
+        return equation
+    body = equation.params["call_jaxpr"]
+    return _in_place_of(equation, jaxpr_as_fun(_amended(body) if solver == _ODEINT else body))
 
 
-def _inlined(equation: Any) -> list[Any]:
-    """A solver as a plain call, without its own rule for derivatives."""
-    if any(map(has_solver, inner_jaxprs(equation))):
-        equation = _inside(equation, _inlined)
-    if not _is_solver(equation):
-        return [equation]
-    return [_as_call(jaxpr_as_fun(_rewritten(equation.params["call_jaxpr"], _amended)), equation)]
+def _amended(odeint: ClosedJaxpr) -> ClosedJaxpr:
+    """Three changes to `odeint`, after which it behaves as Diffrax does.
+
+    It is a scan over the times, in which a loop takes steps and the last step is interpolated.
+    """
+    scan = _named("scan", odeint)[-1]
+    interval = scan.params["jaxpr"]
+    (loop,), (fraction,) = _named("while", interval), _named("div", interval)
+    condition, step = loop.params["cond_jaxpr"], loop.params["body_jaxpr"]
+    # The loop goes on while its step size is positive, which tells where it carries that.
+    (positive,) = _named("gt", condition)
+    place = condition.jaxpr.invars.index(positive.invars[0]) - len(condition.jaxpr.invars)
+    first_size = scan.invars[interval.jaxpr.invars.index(loop.invars[place])]
+
+    # Its steps get a limit, or one stiff point would stall all those solved with it.
+    # The derivative of its step size is only noise.
+    limited = _with_params(
+        loop,
+        cond_jaxpr=_rewritten(condition, _limited),
+        body_jaxpr=_without_derivative(step, step.jaxpr.outvars[place]),
+    )
+    # Past the limit it would extrapolate, and gives NaN instead.
+    guarded = _in_place_of(fraction, lambda a, b: jnp.where(a > 1.001 * b, jnp.nan, a / b))
+    interval = _replaced(_replaced(interval, loop, limited), fraction, guarded)
+    odeint = _replaced(odeint, scan, _with_params(scan, jaxpr=interval))
+    return _without_derivative(odeint, first_size)
 
 
-def _amended(equation: Any) -> list[Any]:
-    """Three changes to `odeint`, after which it behaves as Diffrax does."""
-    name, operands = equation.primitive.name, list(equation.invars)
-    callers = [f.function_name for f in _frames(equation) if _SOLVERS.search(f.file_name)]
-    if name in ("scan", "while"):
-        return [_inside(equation, _amended)]
-    if name == "lt" and getattr(operands[1], "val", 0) == np.inf:
-        # Its steps get a limit, or one stiff point would stall all those solved with it.
-        operands[1] = Literal(operands[1].aval.dtype.type(MOST_STEPS), operands[1].aval)
-    elif name == "div" and callers and callers[0].endswith("scan_fun"):
-        # Past the limit it would extrapolate, and gives NaN instead.
-        return [_as_call(lambda a, b: jnp.where(a > 1.001 * b, jnp.nan, a / b), equation)]
-    elif {*callers} & _STEP_SIZES:
-        # The derivative of its step size is only noise.
-        def stopped(*given: Any) -> Any:
-            return equation.primitive.bind(*jax.lax.stop_gradient(given), **equation.params)
-
-        return [_as_call(stopped, equation)]
-    return [equation.replace(invars=operands)]
+def _replaced(closed: ClosedJaxpr, old: JaxprEqn, new: JaxprEqn) -> ClosedJaxpr:
+    return _with_equations(closed, [new if found is old else found for found in closed.eqns])
 
 
-def _as_call(function: Callable[..., Any], old: Any) -> Any:
-    """An equation that calls `function` in place of an old one."""
-    (new,) = jax.make_jaxpr(jax.jit(function))(*(v.aval for v in old.invars)).eqns
-    return new.replace(invars=old.invars, outvars=old.outvars)
+def _limited(equation: JaxprEqn) -> JaxprEqn:
+    if equation.primitive.name != "lt" or getattr(equation.invars[1], "val", 0) != np.inf:
+        return equation
+    steps, limit = equation.invars
+    most = np.dtype(cast(Array, limit.aval).dtype).type(MOST_STEPS)
+    return equation.replace(invars=[steps, Literal(most, limit.aval)])
 
 
-def _by_jacobian(function: Callable[..., Any]) -> Callable[..., Any]:
+def _without_derivative(closed: ClosedJaxpr, constant: Var | Literal) -> ClosedJaxpr:
+    """With no derivative taken of the equations that serve only to compute `constant`."""
+    differentiated = {*map(id, _needed(closed, lambda v: v is not constant and _is_float(v)))}
+    equations, stopped = [], set[Var]()
+    for equation in closed.eqns:
+        if id(equation) not in differentiated and any(map(_is_float, equation.outvars)):
+            operands = list(equation.invars)
+            for i, operand in enumerate(operands):
+                if isinstance(operand, Var) and _is_float(operand) and operand not in stopped:
+                    equations.append(_call(jax.lax.stop_gradient, [operand]))
+                    (operands[i],) = equations[-1].outvars
+            equation = equation.replace(invars=operands)
+            stopped.update(equation.outvars)
+        equations.append(equation)
+    return _with_equations(closed, equations)
+
+
+def _is_float(variable: Var) -> bool:
+    return jnp.issubdtype(cast(Array, variable.aval).dtype, jnp.inexact)
+
+
+def _call(function: Callable[..., PyTree], operands: Sequence[Var | Literal]) -> JaxprEqn:
+    (equation,) = jax.make_jaxpr(jax.jit(function))(*(v.aval for v in operands)).eqns
+    return equation.replace(invars=list(operands))
+
+
+def _in_place_of(old: JaxprEqn, function: Callable[..., PyTree]) -> JaxprEqn:
+    return _call(function, old.invars).replace(outvars=old.outvars)
+
+
+def _by_jacobian(function: Callable[..., Tree]) -> Callable[..., Tree]:
     """Each derivative is a product with a Jacobian from forward mode, so it can be transposed."""
 
-    def rule(primals: Any, tangents: Any) -> Any:
+    def rule(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Tree, Tree]:
         moved = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
 
-        def with_jacobian(*primals: Any) -> Any:
+        def with_jacobian(*primals: Array) -> tuple[Tree, Tree]:
             vector, unravel = ravel_pytree({i: primals[i] for i in moved})
 
-            def twice(vector: Any) -> Any:
+            def twice(vector: Array) -> list[Tree]:
                 return [function(*(dict(enumerate(primals)) | unravel(vector)).values())] * 2
 
             return jax.jacfwd(twice, has_aux=True)(vector)

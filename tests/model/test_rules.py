@@ -191,6 +191,10 @@ def test_a_global_that_changed_after_the_fit_is_noticed():
     [
         (jax.scipy.stats.norm.cdf, True),
         (jax.nn.sigmoid, True),
+        (lambda t: jax.nn.sigmoid(jax.nn.elu(t) + jax.nn.softplus(t)), True),
+        (lambda t: jax.nn.sigmoid(jax.scipy.special.ndtri(jax.nn.sigmoid(t))), True),
+        (lambda t: jax.scipy.special.beta(1 + t**2, 2.0), True),
+        (lambda t: jax.scipy.stats.norm.cdf(t * (t > 1)), False),
         (lambda t: 0.1 + (t > 0) / 2, False),
     ],
 )

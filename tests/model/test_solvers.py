@@ -13,7 +13,7 @@ from jax.experimental.ode import odeint
 import metabayes_jax as mb
 import models
 from experiments.dynamics import theoph
-from metabayes_jax.model.solvers import through_solvers
+from metabayes_jax.model.solvers import has_solver, through_solvers
 
 
 def by_odeint(rate, times):
@@ -82,3 +82,28 @@ def test_diffrax_from_fit_to_forecast():
         for solve in (by_diffrax, lambda rate, t: jnp.exp(-rate * t))
     )
     np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_the_solvers_are_still_known_by_the_names_of_their_calls():
+    """If this fails, a release of JAX or Diffrax has renamed one: see model/solvers.py."""
+    for solve in (by_odeint, by_diffrax):
+        assert has_solver(jax.make_jaxpr(solve)(0.7, jnp.arange(3.0))), solve.__name__
+
+
+def test_a_rule_of_the_users_own_is_not_taken_for_a_solver():
+    @jax.custom_vjp
+    def halved(x):
+        return jax.lax.while_loop(lambda y: y > 1, lambda y: y / 2, x)
+
+    halved.defvjp(lambda x: (halved(x), None), lambda _, g: (g,))
+    assert not has_solver(jax.make_jaxpr(halved)(3.0))
+
+
+def test_odeint_has_a_derivative_at_rest_and_when_the_model_maps_it():
+    """At rest its error is 0, so the derivative of its step size would be NaN."""
+
+    def total(rates):
+        return jax.vmap(by_odeint, (0, None))(rates, jnp.arange(3.0)).sum()
+
+    found = jax.jit(jax.grad(lambda rates: through_solvers(total, rates)))(jnp.array([0.0, 0.7]))
+    np.testing.assert_allclose(found, [-3, -np.exp(-0.7) - 2 * np.exp(-1.4)], rtol=1e-3)
