@@ -34,7 +34,6 @@ from ..model.terms import Roles
 from ..predictive.learned import Learned
 from ..runtime.compilation import SMALL_ROWS, effort
 from ..runtime.devices import gather, is_joint, jointly, precision, total
-from ..runtime.progress import logging_progress
 from .diagnosis import diagnose
 from .prior import Prior
 from .refitting import checked, fitted
@@ -106,7 +105,6 @@ def fit(
         raise DataError("Say which column tells the tasks apart, with task=.")
     with ExitStack() as stack:
         stack.enter_context(precision("float64" if method is None else method.precision))
-        stack.enter_context(logging_progress("Fitting", progress in (None, True)))
         stack.enter_context(jointly(joint))
         table = Table.of(data if sampler is None else _sample_tasks(sampler, seed), task)
         roles = Roles.of(time, attributes, task, shared, fixed)

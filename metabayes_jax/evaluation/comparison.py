@@ -25,7 +25,7 @@ from ..errors import (
 from ..model.function import as_model
 from ..model.protocol import Required
 from ..model.terms import Roles
-from ..runtime.progress import tracking
+from ..runtime.progress import progress_bar
 from . import splits
 from .candidates import DRIFT, NAIVE, Candidate, Fitter, candidates
 from .naive import Naive, Series
@@ -145,8 +145,8 @@ def evaluate(
     options = {"task": task, "columns": columns, "seed": seed, "progress": False, "joint": False}
     fitters = (Fitter(training(kept), table, steps, roles, **options) for kept, _ in cuts)
     work = ((f, cut, label) for f, (_, cut) in zip(fitters, cuts) for label in list(results))
-    with tracking("Evaluating", len(cuts) * len(compared), progress in (None, True)) as show:
-        for done, (fitter, cut, label) in enumerate(work, 1):
+    with progress_bar("Evaluating", len(cuts) * len(compared), progress in (None, True)) as bar:
+        for fitter, cut, label in work:
             try:
                 with _noting(notes, label):
                     results[label] += _scored(scorer, fitter, compared[label], cut, required)
@@ -155,7 +155,7 @@ def evaluate(
                     raise
                 del results[label]
                 warn(f"The baseline {label!r} is left out, since it failed: {error}")
-            show(done)
+            bar.update()
     return _collect(results, held_out, list(notes.values()), level)
 
 

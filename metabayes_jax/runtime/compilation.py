@@ -1,6 +1,5 @@
 """Compiling with an effort that suits the job. A small one waits for XLA, and not for its code."""
 
-import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -75,14 +74,7 @@ class Jitted:
     def __call__(self, *arguments: Any) -> Any:
         if is_traced() or jax.default_backend() != "cpu":
             return self.plain(*arguments)
-        compiled, collecting = self._sized(_SIZE.get()), gc.isenabled()
-        # Tracing makes so many objects that the collector would go through the whole heap.
-        gc.disable()
-        try:
-            return compiled(*arguments)
-        finally:
-            if collecting:
-                gc.enable()
+        return self._sized(_SIZE.get())(*arguments)
 
 
 def jit(*static: int) -> Callable[[Callable[..., Any]], Jitted]:

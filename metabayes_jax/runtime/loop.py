@@ -13,7 +13,7 @@ import safetensors.numpy
 from ..errors import DataError, ModelError
 from .devices import agreed, gather, is_joint
 from .files import write_atomically
-from .progress import tracking
+from .progress import progress_bar
 
 CHECKPOINT_SECONDS = 30.0
 
@@ -59,7 +59,7 @@ def run(
         carry, traces[0], converged = _restore(control, carry)
     done = len(traces[0])
     saved = time.monotonic()
-    with tracking("Fitting", steps, control.progress) as show:
+    with progress_bar("Fitting", steps, control.progress, done) as bar:
         while done < steps and not converged:
             carry, objective, converged = advance(carry, done, steps - done)
             objective = np.atleast_1d(np.asarray(objective, float))
@@ -72,7 +72,7 @@ def run(
                     "values and the scale of the data, or lower the learning rate."
                 )
             done, now = done + len(objective), time.monotonic()
-            show(done)
+            bar.update(len(objective))
             if control.checkpoint and gather(now - saved >= CHECKPOINT_SECONDS)[0]:
                 _save(control, Run(carry, np.concatenate(traces), converged))
                 saved = now

@@ -65,16 +65,17 @@ def test_a_log_gets_plain_lines_from_long_work_only(lines, capsys):
         mb.fit(LINE, lines(), progress=False)
         assert capsys.readouterr().err == ""
         mb.fit(LINE, lines())
-    assert capsys.readouterr().err.startswith("Fitting: step 1 of at most")
+    assert "\n\rFitting: step 1 of at most" in capsys.readouterr().err
 
 
-def test_a_notebook_gets_one_line_that_is_updated_and_then_cleared():
+def test_a_notebook_gets_one_line_that_is_updated_and_then_cleared(capsys):
     with (
-        mock.patch("rich.console._is_jupyter", return_value=True),
-        mock.patch("IPython.display.display") as display,
+        mock.patch.dict("sys.modules", ipykernel=mock.Mock()),
         mock.patch.object(progress, "QUIET_SECONDS", 0),
-        progress.tracking("Fitting", 9, True) as show,
+        progress.progress_bar("Fitting", 9, True) as bar,
     ):
-        show(4)
-    shown = [call.args[0]["text/plain"] for call in display.return_value.update.call_args_list]
-    assert shown == ["Fitting: step 4 of at most 9, after 0 s", ""]
+        bar.update(4)
+        bar.refresh()
+    *_, last, cleared, end = (shown := capsys.readouterr().err).split("\r")
+    assert last.startswith("Fitting: step 4 of at most 9, after") and "\n" not in shown
+    assert cleared.isspace() and not end

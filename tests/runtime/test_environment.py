@@ -1,9 +1,9 @@
 """The library works, or says why not, whatever the program around it has done with JAX."""
 
+import gc
 import os
 import subprocess
 import sys
-import time
 from unittest import mock
 
 import jax
@@ -14,7 +14,7 @@ import numpyro.distributions as dist
 import pytest
 
 import metabayes_jax as mb
-from metabayes_jax.runtime import compilation, progress
+from metabayes_jax.runtime import compilation
 from metabayes_jax.runtime.devices import precision
 
 # With two threads, JAX 0.10 by itself hangs in the loop within a few calls.
@@ -112,14 +112,5 @@ def test_an_option_that_xla_has_dropped_is_left_out():
     assert kept == compilation._accepted("medium") and "xla_disable_hlo_passes" in kept
 
 
-def test_a_log_gets_lines_while_no_step_ends(capsys):
-    lines = []
-    with (
-        mock.patch.multiple(progress, LOG_SECONDS=0.01, QUIET_SECONDS=0.01),
-        progress.logging_progress("Fitting", True),
-    ):
-        for _ in range(6000):
-            if len(lines := lines + capsys.readouterr().err.splitlines()) >= 2:
-                break
-            time.sleep(0.01)
-    assert lines[0].startswith("Fitting: preparing, after") and len(lines) >= 2
+def test_the_garbage_collector_stays_on_while_a_function_is_traced():
+    assert compilation.jit()(lambda x: x * gc.isenabled())(3.0) == 3
