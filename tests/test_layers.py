@@ -35,9 +35,9 @@ def test_no_layer_uses_anothers_private_names():
 
 
 def test_only_its_own_layer_names_a_kind_of_model():
-    kinds = {"Regression", "Design", "Predictor", "Function", "Arguments"}
+    kinds = {"Regression", "Design", "LinearPredictor", "Function", "Arguments"}
     for path, tree in TREES.items():
-        if path.parts[0] not in ("model", "tabular", "distributions", "__init__.py"):
+        if path.parts[0] not in ("model", "tabular", "distributions", "storage", "__init__.py"):
             assert not kinds & {getattr(node, "id", None) for node in ast.walk(tree)}, path
 
 

@@ -15,6 +15,8 @@ from metabayes_jax.storage.files import VERSION
 VERSIONS = sorted(Path(record.__file__).parent.glob("v*"))
 PREDICTIONS = {folder.name: record.expected(folder) for folder in VERSIONS}
 INTERFACES = {v.name: json.loads((v / "interface.json").read_text()) for v in VERSIONS}
+# The other members of `Method` were optional hooks, which the changelog says how to upgrade.
+PROTOCOL = {"fit", "infer", "atoms", "row_cost", "steps", "precision"}
 # Each of these compiles for several seconds, so they are among the long tests.
 LONG = {f"curves_{name}" for name in record.CURVES} | {"crossed", "serial_counts", "ratings"}
 LONG |= {"student_t", "bernoulli", "binomial", "negative_binomial", "censored_errors", "written"}
@@ -78,6 +80,8 @@ def test_released_calls_keep_their_meaning(version):
     ):
         today[name].append([split, "KEYWORD_ONLY", default])
     for name, released in INTERFACES[version].items():
+        if name.startswith("Method.") and name.removeprefix("Method.") not in PROTOCOL:
+            continue
         assert [p for p in released if p not in today[name]] == [], name
         assert [p for p in today[name] if p not in released and p[2] is None] == [], name
         old, new = ([p for p in ps if "POSITIONAL" in p[1]] for ps in (released, today[name]))

@@ -17,6 +17,7 @@ import metabayes_jax as mb
 from experiments.common import parser, publish
 from metabayes_jax.data.table import Table as View
 from metabayes_jax.evaluation.candidates import MIXED, NO_POOLING, OURS, POOLING, Fitter
+from metabayes_jax.extend import Abilities, Ability
 from metabayes_jax.model.terms import Roles
 
 from . import nuts
@@ -70,8 +71,9 @@ def measure(
 class _AsWritten(mb.Conjugate):
     """Calibrated, but with no drift whatever the residuals show."""
 
-    def takes_additions(self, program: Any) -> bool:
-        return False
+    @property
+    def abilities(self) -> Abilities:
+        return super().abilities.without(Ability.REFIT)
 
 
 def _contender(table: Table, method: str) -> tuple[Any, Any]:

@@ -12,7 +12,7 @@ from ..data.table import Task
 from ..errors import require_count, require_level
 from ..predictive import decisions, draws, prediction
 from ..predictive.learned import Learned
-from ..predictive.prediction import Request
+from ..predictive.prediction import PredictOptions
 from ..predictive.query import Query
 
 
@@ -64,9 +64,12 @@ class Answers(ABC):
             >>> posterior.predict(later).columns.tolist()
             ['Subject', 'n_rows', 'mean', 'median', 'sd', 'lower', 'upper', 'log_prob']
         """
-        learned, request = self._learned, Request(level, quantiles, above, noise, target, seed)
+        learned, options = (
+            self._learned,
+            PredictOptions(level, quantiles, above, noise, target, seed),
+        )
         with learned.computing():
-            found = prediction.predict(learned, query := self._query(data), request)
+            found = prediction.predict(learned, query := self._query(data), options)
         frame = _by_row(learned, query, {"n_rows": query.n_rows} | found)
         return like(frame, data, {*learned.task_names} - {"n_rows", *found})
 
@@ -117,9 +120,12 @@ class Answers(ABC):
             [7, 6, 5, 4, 3, 2, 1]
         """
         require_level(level)
-        learned, request = self._learned, Request(level, noise=False, target=target, seed=seed)
+        learned, options = (
+            self._learned,
+            PredictOptions(level, noise=False, target=target, seed=seed),
+        )
         with learned.computing():
-            found = decisions.compare(learned, query := self._query(data), by, best, request)
+            found = decisions.compare(learned, query := self._query(data), by, best, options)
         names = [by] if isinstance(by, Hashable) else list(by)
         copied = [k for k in names if k in query.table and k not in learned.task_names]
         groups = {f"by_{k}" if k in found else k: query.table.raw(k).array for k in copied}

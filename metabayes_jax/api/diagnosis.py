@@ -1,13 +1,12 @@
 """A fit's diagnostics, and the flags of compiled code, in plain words."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
 from ..data.tasks import Ragged
 from ..errors import DataError, count, listing, warn
+from ..methods.base import Info
 from ..methods.gaussian.inference.importance import pareto_k
 from ..methods.results import Adapted
 from ..model.rules import warn_of_gaps
@@ -28,7 +27,7 @@ _WARNINGS = {
 }
 
 
-def diagnose(info: dict[str, Any]) -> dict[str, Any]:
+def diagnose(info: Info) -> Info:
     """Replace a method's `variance_ratio` in `info` by what it means, and word that in the notes.
 
     It is the prior variance of a row's fitted value over the noise variance.
@@ -52,10 +51,10 @@ def diagnose(info: dict[str, Any]) -> dict[str, Any]:
 
 def adapt_and_warn(learned: Learned, tasks: Ragged, *, conflicts: bool = True) -> Adapted:
     warn_of_gaps(learned.program, tasks)
-    return checked(learned.adapt(tasks), tasks.ids, conflicts=conflicts)
+    return report_flags(learned.adapt(tasks), tasks.ids, conflicts=conflicts)
 
 
-def checked(adapted: Adapted, ids: pd.Index, *, conflicts: bool = True) -> Adapted:
+def report_flags(adapted: Adapted, ids: pd.Index, *, conflicts: bool = True) -> Adapted:
     """Raise or warn of its flags."""
     flags = dict(adapted.flags or {})
     if not conflicts:
@@ -75,8 +74,9 @@ def task_diagnostics(learned: Learned, tasks: Ragged) -> pd.DataFrame:
     adapted = learned.adapt(tasks)
     failed = [(adapted.flags or {}).get(flag, np.zeros(len(tasks), bool)) for flag in _FAILURES]
     size = shape = np.full(len(tasks), np.nan)
-    if (log_weights := learned.method.log_importance(adapted.belief)) is not None:
-        log_weights = np.asarray(log_weights, float)
+    predictor = learned.method.predictor(learned.program, learned.state, adapted.belief)
+    if (found := predictor.log_importance()) is not None:
+        log_weights = np.asarray(found, float)
         size, shape = 1 / (softmax(log_weights, axis=1) ** 2).sum(axis=1), pareto_k(log_weights)
     measures = pd.DataFrame({"effective_size": size, "pareto_k": shape}, dtype="Float64")
     measures.insert(0, "converged", ~np.any(failed, axis=0))

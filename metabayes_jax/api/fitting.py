@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,29 +13,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from jax import Array
 
 from ..data.frames import as_pandas, backend_of
-from ..data.screening import screen_columns
+from ..data.screening import Ranges, screen_columns
 from ..data.table import DEFAULT_TASK, Table, Task, task_columns
-from ..data.tasks import Rows, Tasks
-from ..errors import DataError, ModelError, listing, require_count, warn
-from ..fitting import identification
+from ..data.tasks import Ragged, Rows, Tasks
+from ..errors import DataError, ModelError, require_count, warn
 from ..fitting.effects import Attributes
-from ..fitting.training import Confounding, Training
-from ..methods.base import Method, shared_params
-from ..methods.choice import choose_method, suited
+from ..fitting.training import Training
+from ..methods.base import Info, Method
+from ..methods.results import shared_params
 from ..model.function import as_model
 from ..model.identity import ADDRESS, Sampler
 from ..model.program import Program
 from ..model.protocol import Schema
-from ..model.rules import require_fittable, warn_of_gaps
+from ..model.rules import warn_of_gaps
 from ..model.terms import Roles
 from ..predictive.learned import Learned
 from ..runtime.compilation import SMALL_ROWS, effort
 from ..runtime.devices import gather, is_joint, jointly, precision, total
 from .diagnosis import diagnose
+from .planning import Plan, identified, make_plan
 from .prior import Prior
-from .refitting import checked, fitted
+from .refitting import Fitted, checked, fitted
+
+TaskSampler = Callable[[Array], Mapping[Hashable, Array]]
 
 _SAMPLED_TASKS = (32, 1024)  # the least and most that stand in for a sampler
 _SAMPLED_NUMBERS = 2**22
@@ -91,119 +93,112 @@ def fit(
         Prior(Conjugate, 17 tasks, 170 rows)
     """
     started, task = perf_counter(), task_columns(task)
-    if method is not None and not isinstance(method, Method):
-        raise ModelError(f"method must be an instance such as mb.Laplace(), not {method!r}.")
-    steps = method.steps if steps is None and method is not None else steps
-    if steps is not None:
-        require_count("steps", steps, 0)
-    require_count("seed", seed, 0)
     backend, data = backend_of(data), as_pandas(data)
     sampler = data if callable(data) else None
-    if sampler is not None and steps is None:
-        raise ModelError("A task sampler never runs out, so give steps=.")
+    steps = _checked_steps(method, steps, sampler is not None)
+    require_count("seed", seed, 0)
     if isinstance(data, pd.DataFrame) and task is None and DEFAULT_TASK not in data and steps != 0:
         raise DataError("Say which column tells the tasks apart, with task=.")
-    with ExitStack() as stack:
-        stack.enter_context(precision("float64" if method is None else method.precision))
-        stack.enter_context(jointly(joint))
+    shown = progress in (None, True)
+    with precision("float64" if method is None else method.precision), jointly(joint):
         table = Table.of(data if sampler is None else _sample_tasks(sampler, seed), task)
         roles = Roles.of(time, attributes, task, shared, fixed)
         bound = as_model(model).bind_roles(table, columns, roles)
-        with_method = partial(_with_method, method=method)
-        schema, program, method, reasons = with_method(bound, steps=steps)
-        if program.kept and program.kept_size == program.size and not program.params:
-            # Nothing is left to learn.
-            schema, program, method, reasons = with_method(bound, steps=(steps := 0))
+        plan = make_plan(bound, method, steps)
         few = total(np.array(len(table))) <= SMALL_ROWS
-        stack.enter_context(effort(small=few and method.runs_quickly(program)))
-        tasks, params = schema.tasks(program, table), program.initial_params(seed)
-        if not tasks.counts.any():
-            raise DataError("No row has a target.")
-        if not tasks.counts.all():
-            tasks = tasks.take(np.flatnonzero(tasks.counts))
-        schema.verify(program, tasks, params)
-        warn_of_gaps(program, tasks)
-        targets = [name for target in program.targets for name in schema.sources[target]]
-        features = schema.numeric_features(targets)
-        ranges, problems = screen_columns(schema.read, table, features, targets)
-        if steps == 0 or sampler is not None:  # the rows do not limit what is known
-            ranges, problems = {}, []
-        else:
-            problems += schema.problems(program, tasks.rows)
-        for problem in problems:
-            warn(problem)
-        require_fittable(program, method.learns_prior and steps != 0)
-        confounded = Confounding()
-        if program.traits.non_centred:
-            confounded = identification.confounding(program, tasks, params)
-        if roles.attributes and (unmoved := {*program.kept, *confounded.latents} - {*roles.fixed}):
-            problem = (
-                f"attributes= cannot move {listing(sorted(unmoved))}, whose prior is set by other "
-                "sites. For an effect there, use those columns in the likelihood."
-            )
-            if confounded.latents or program.kept_size == program.size:
-                raise ModelError(problem)
-            warn(problem)
-            problems.append(problem)
-        if confounded.latents:
-            schema, program, method, reasons = with_method(
-                bound.fixing(confounded.latents), steps=steps
-            )
-        reasons += identification.notes(program, confounded)
-        draw = None if sampler is None else _encoded(sampler, schema, program)
-        design = schema.attribute_design(tasks.attributes)
-        moved = None if design is None else Attributes(*design)
-        training = Training(
-            tasks, draw, params, steps, seed, moved, confounded, progress=progress in (None, True)
-        )
-        if checkpoint is not None:
-            identity = _identity(program, method, training)
-            training = replace(training, checkpoint=Path(checkpoint), identity=identity)
-        found = fitted(schema, program, method, training)
-        if check and steps != 0:
-            found, findings = checked(found, method, training)
-            problems += findings
-        schema, program, state, info = found
-        n_tasks, n_rows = total(np.array([len(tasks), tasks.counts.sum()])).tolist()
-        info = {"method": type(method).__name__, "tasks": n_tasks, "rows": n_rows} | info
-        if "log_evidence" in info:
-            jacobian = total(np.array(tasks.rows.density_weights.sum())) * np.log(schema.units()[1])
-            info |= {k: info[k] - jacobian for k in ("log_evidence", "objective") if k in info}
-        reference = schema.reference(program, shared_params(state))
-        if training.checkpoint is not None:
-            gather(0)  # no process may still be reading it
-            training.checkpoint.unlink(missing_ok=True)
-    info = diagnose(info)
-    info |= {"notes": reasons + info["notes"] + problems, "seconds": perf_counter() - started}
-    return Prior(Learned(schema, program, method, state, task, info, ranges, reference), backend)
+        with effort(small=few and plan.method.compilation(plan.program).runs_quickly):
+            tasks, params = _tasks(plan, table), plan.program.initial_params(seed)
+            plan.schema.verify(plan.program, tasks, params)
+            warn_of_gaps(plan.program, tasks)
+            # Otherwise the rows do not limit what is known.
+            screened = plan.steps != 0 and sampler is None
+            ranges, problems = _screen(plan, table, tasks, screened)
+            plan = identified(plan, bound, method, tasks, params)
+            training = _training(plan, tasks, sampler, params, seed, shown, checkpoint)
+            found = fitted(plan.schema, plan.program, plan.method, training)
+            problems += plan.problems
+            if check and plan.steps != 0:
+                found, findings = checked(found, plan.method, training)
+                problems += findings
+            info = diagnose(_in_units(found, plan.method, tasks))
+            reference = found.schema.reference(found.program, shared_params(found.state))
+            if training.checkpoint is not None:
+                gather(0)  # no process may still be reading it
+                training.checkpoint.unlink(missing_ok=True)
+    info |= {"notes": [*plan.notes, *info["notes"], *problems], "seconds": perf_counter() - started}
+    schema, program, state, _ = found
+    learned = Learned(schema, program, plan.method, state, task, info, ranges, reference)
+    return Prior(learned, backend)
 
 
-def _with_method(
-    bound: Schema, method: Method | None, steps: int | None
-) -> tuple[Schema, Program, Method, list[str]]:
-    """The method and any reason for it, and the model in the form that it takes."""
-    roles, reasons = bound.roles, []
-    schema = bound.non_centred(steps != 0 and (method is None or method.hierarchical))
-    program = schema.program()
-    if method is None:
-        method, reason = choose_method(program, steps, bool(roles.attributes))
-        reasons.append(f"{type(method).__name__} was chosen, as {reason}.")
-    method, notes = suited(method, program)
-    reasons += notes
-    if not (method.hierarchical or program.traits.terms):
-        keeps = (program.shared_sites or roles.fixed) and method.learns_prior
-        if steps != 0 and (roles.attributes or keeps):
-            raise ModelError(
-                f"{type(method).__name__} has no Gaussian prior here for attributes= to move, or "
-                "for shared= and fixed= sites to be part of. Use Laplace, or Conjugate without "
-                "shots, or leave those out."
-            )
-        schema = bound
-        program = schema.program() if program.kept else program
-    return schema, program, method, reasons
+def _checked_steps(method: Method | None, steps: int | None, sampled: bool) -> int | None:
+    """The `steps` of `fit`, or else the method's."""
+    if method is not None and not isinstance(method, Method):
+        raise ModelError(f"method must be an instance such as mb.Laplace(), not {method!r}.")
+    if steps is None and method is not None:
+        steps = method.steps
+    if steps is not None:
+        require_count("steps", steps, 0)
+    elif sampled:
+        raise ModelError("A task sampler never runs out, so give steps=.")
+    return steps
 
 
-def _sample_tasks(sampler: Callable[[Any], Any], seed: int) -> Tasks:
+def _tasks(plan: Plan, table: Table) -> Ragged:
+    """Those that have a target."""
+    tasks = plan.schema.tasks(plan.program, table)
+    if not tasks.counts.any():
+        raise DataError("No row has a target.")
+    return tasks if tasks.counts.all() else tasks.take(np.flatnonzero(tasks.counts))
+
+
+def _screen(plan: Plan, table: Table, tasks: Ragged, wanted: bool) -> tuple[Ranges, list[str]]:
+    """The range of each feature, and the problems in the columns, of which it warns."""
+    schema = plan.schema
+    targets = [name for target in plan.program.targets for name in schema.sources[target]]
+    features = schema.numeric_features(targets)
+    ranges, problems = screen_columns(schema.read, table, features, targets)
+    if not wanted:
+        return {}, []
+    problems += schema.problems(plan.program, tasks.rows)
+    for problem in problems:
+        warn(problem)
+    return ranges, problems
+
+
+def _training(
+    plan: Plan,
+    tasks: Ragged,
+    sampler: TaskSampler | None,
+    params: np.ndarray,
+    seed: int,
+    progress: bool,
+    checkpoint: str | os.PathLike[str] | None,
+) -> Training:
+    draw = None if sampler is None else _encoded(sampler, plan.schema, plan.program)
+    design = plan.schema.attribute_design(tasks.attributes)
+    attributes = None if design is None else Attributes(*design)
+    training = Training(
+        tasks, draw, params, plan.steps, seed, attributes, plan.confounding, progress=progress
+    )
+    if checkpoint is None:
+        return training
+    identity = _identity(plan.program, plan.method, training)
+    return replace(training, checkpoint=Path(checkpoint), identity=identity)
+
+
+def _in_units(found: Fitted, method: Method, tasks: Ragged) -> Info:
+    """The fit's facts with the size of its data, and its evidence in the target's own units."""
+    n_tasks, n_rows = total(np.array([len(tasks), tasks.counts.sum()])).tolist()
+    info = {"method": type(method).__name__, "tasks": n_tasks, "rows": n_rows} | found.info
+    if "log_evidence" in info:
+        densities = total(np.array(tasks.rows.density_weights.sum()))
+        jacobian = densities * np.log(found.schema.units()[1])
+        info |= {k: info[k] - jacobian for k in ("log_evidence", "objective") if k in info}
+    return info
+
+
+def _sample_tasks(sampler: TaskSampler, seed: int) -> Tasks:
     """Tasks that fix the scalings, and that methods without episodes are fitted on."""
     key = jax.random.fold_in(jax.random.key(seed), 2**31 - 1)
     try:
@@ -220,12 +215,12 @@ def _sample_tasks(sampler: Callable[[Any], Any], seed: int) -> Tasks:
 
 
 @partial(jax.jit, static_argnums=0)
-def _sample(sampler: Sampler, keys: Any) -> Any:
+def _sample(sampler: Sampler, keys: Array) -> dict[str, Array]:
     return jax.vmap(sampler)(keys)
 
 
-def _encoded(sampler: Any, schema: Schema, program: Program) -> Sampler:
-    def draw(key: Any) -> Rows:
+def _encoded(sampler: TaskSampler, schema: Schema, program: Program) -> Sampler:
+    def draw(key: Array) -> Rows:
         columns = schema.encode({name: jnp.asarray(v) for name, v in sampler(key).items()})
         return Rows(columns, {name: jnp.ones(len(columns[name]), bool) for name in program.targets})
 

@@ -21,19 +21,20 @@ from ..data.table import Table, Task
 from ..data.tasks import Ragged, Rows
 from ..errors import ModelError, count, listing, require_finite, require_level, warn
 from ..kernels.axes import concatenate, take
-from ..methods.base import Method
+from ..methods.abilities import Ability, refusal
+from ..methods.base import Info, Method
 from ..methods.results import Adapted, Belief
 from ..model.program import Values
 from ..predictive import streaming, summaries
 from ..predictive.draws import draw_rows
 from ..predictive.functions import Functions, functions
 from ..predictive.learned import Learned
-from ..predictive.population import between_tasks, prior_summary
+from ..predictive.population import prior_summary
 from ..predictive.prediction import warn_if_certain
 from ..predictive.query import Query
-from ..predictive.streaming import Kept
+from ..predictive.streaming import Cache
 from .answers import Answers, led_by_task
-from .diagnosis import adapt_and_warn, checked, task_diagnostics
+from .diagnosis import adapt_and_warn, report_flags, task_diagnostics
 from .exports import as_arviz, as_html, reading
 
 Data: TypeAlias = Any  # a pandas, Polars or Arrow frame, or `Tasks`
@@ -80,7 +81,7 @@ class Prior(Answers):
         return list(self._learned.schema.roles.attributes)
 
     @property
-    def info(self) -> dict[str, Any]:
+    def info(self) -> Info:
         """How the fit went.
 
         The keys are `method`, `tasks`, `rows`, `steps`, `objective` (at each step), `converged`,
@@ -132,7 +133,7 @@ class Prior(Answers):
             tasks = learned.tasks(data)
             evidence = adapt_and_warn(learned, tasks, conflicts=False).log_evidence
         if evidence is None:
-            raise ModelError(f"{type(self.method).__name__} has no evidence. Use predict instead.")
+            raise refusal(type(self.method).__name__, Ability.EVIDENCE)
         jacobian = tasks.sums(tasks.rows.density_weights) * np.log(learned.schema.units()[1])
         values = np.asarray(evidence, float) - jacobian
         found = pd.Series(values, learned.labelled(tasks.ids), name="log_evidence")
@@ -170,7 +171,7 @@ class Prior(Answers):
             (3, 3)
         """
         with self._learned.computing():
-            found = summaries.correlation(between_tasks(self._learned))
+            found = summaries.correlation(self._learned.between_tasks)
         if self._backend is None:
             return found
         return to_backend(led_by_task(found, {"site": found.index}), self._backend)
@@ -201,13 +202,14 @@ class Prior(Answers):
             (5, 3)
         """
         learned, program = self._learned, self._learned.program
-        if (sample_prior := self.method.sample_prior(program, learned.state)) is None:
-            raise ModelError(f"{type(self.method).__name__} learns no prior to put in a model.")
+        if (sample_prior := learned.population.sampler()) is None:
+            raise refusal(type(self.method).__name__, Ability.NUMPYRO)
 
         def sample() -> Values:
             drawn, phi = sample_prior(), jnp.asarray(learned.params, float)
-            by_site = isinstance(drawn, dict)
-            return program.shared(phi) | drawn if by_site else program.values(drawn, phi)
+            if isinstance(drawn, dict):
+                return program.shared(phi) | drawn
+            return program.values(drawn, phi)
 
         return learned.schema.numpyro_model(program, sample)
 
@@ -278,7 +280,7 @@ class Posterior(Answers):
     _beliefs: Belief
     _conflict: np.ndarray
     _backend: Any = None  # the kind of frame that it was adapted on
-    _kept: Kept = field(default_factory=dict)
+    _cache: Cache = field(default_factory=dict)
 
     @property
     def _learned(self) -> Learned:  # type: ignore[override]
@@ -315,16 +317,16 @@ class Posterior(Answers):
                 warn(f"The added rows are taken to be of new tasks ({listing(added.ids)}).{hint}")
             tasks = self._tasks.join(added)
             touched = positions(tasks.ids, added.ids)
-            if streamed := streaming.update(learned, tasks, touched, added, self._kept):
-                adapted, kept = checked(streamed[0], added.ids), streamed[1]
+            if streamed := streaming.update(learned, tasks, touched, added, self._cache):
+                adapted, cache = report_flags(streamed[0], added.ids), streamed[1]
             else:
                 adapted = adapt_and_warn(learned, tasks.take(touched))
-                kept = streaming.without(self._kept, touched)
+                cache = streaming.without(self._cache, touched)
             fresh = _beliefs(adapted, len(touched))
         source = np.arange(len(tasks))
         source[touched] = known + np.arange(len(touched))
         merged = take(concatenate((self._beliefs, self._conflict), fresh), source)
-        return Posterior(self.prior, tasks, *merged, backend_of(data), kept)
+        return Posterior(self.prior, tasks, *merged, backend_of(data), cache)
 
     def summary(self, *, level: float = 0.9, above: float | None = None) -> Any:
         """Return a frame with a row for each task and latent, and a `conflict` flag.
@@ -343,11 +345,11 @@ class Posterior(Answers):
             require_finite("above", above)
         learned = self._learned
         with learned.computing():
-            labels, values = summaries.statistics(learned, self._beliefs, level, above=above)
-        kept = [i for i, label in enumerate(labels) if not summaries.is_shared(learned, label)]
-        sites = [labels[i] for i in kept]
-        names = summaries.STATISTICS + ["p_above"] * (above is not None)
-        frame = pd.DataFrame(values[:, kept].reshape(-1, len(names)), columns=names)
+            labels, values = summaries.site_table(learned, self._beliefs, level, above=above)
+        own = [i for i, label in enumerate(labels) if not summaries.is_shared(learned, label)]
+        sites = [labels[i] for i in own]
+        names = summaries.COLUMNS + ["p_above"] * (above is not None)
+        frame = pd.DataFrame(values[:, own].reshape(-1, len(names)), columns=names)
         if above is not None:
             warn_if_certain(learned, frame["sd"].to_numpy())
         frame["conflict"] = self._conflict.repeat(len(sites))
@@ -417,7 +419,7 @@ class Posterior(Answers):
                 f"The posterior has no rows for {count(len(unseen), 'task')} ({listing(unseen)}), "
                 f"so the prior alone predicts there.{type_mismatch(self._tasks.ids, new)}"
             )
-        return Query.of(learned, table, self._tasks, self._beliefs)._replace(kept=self._kept)
+        return Query.of(learned, table, self._tasks, self._beliefs)._replace(cache=self._cache)
 
     def __repr__(self) -> str:
         source = f"{count(len(self._tasks), 'task')}, {count(self._tasks.counts.sum(), 'row')}"

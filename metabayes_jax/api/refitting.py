@@ -8,7 +8,9 @@ import numpy as np
 
 from ..errors import DataError, ModelError, warn
 from ..fitting.training import Training
-from ..methods.base import Method, State
+from ..methods.abilities import Ability
+from ..methods.base import Method
+from ..methods.results import State
 from ..model.additions import Addition
 from ..model.program import Program
 from ..model.protocol import Schema
@@ -40,7 +42,8 @@ def fitted(schema: Schema, program: Program, method: Method, training: Training)
 def checked(first: Fitted, method: Method, training: Training) -> tuple[Fitted, list[str]]:
     """The fit that allows for what the residuals show, if one can; and notes that say so."""
     findings = check_residuals(first.schema, first.program, method, first.state, training.tasks)
-    chosen = _additions(findings) if method.takes_additions(first.program) else ()
+    refits = Ability.REFIT in method.abilities.can and not first.program.has_network
+    chosen = _additions(findings) if refits else ()
     second = _with_additions(first, method, training, chosen) if chosen else None
     notes = []
     for finding in findings:

@@ -21,7 +21,8 @@ from scipy.special import chdtrc
 from ..data.tasks import CENSORED, Ragged
 from ..distributions import corrected, moments
 from ..errors import listing
-from ..methods.base import Method, State, shared_params
+from ..methods.base import Method
+from ..methods.results import State, shared_params
 from ..model.additions import Addition, Drift, Overdispersion
 from ..model.program import Program
 from ..model.protocol import Schema
@@ -72,7 +73,7 @@ def check_residuals(
     schema: Schema, program: Program, method: Method, state: State, tasks: Ragged
 ) -> list[Finding]:
     """What the first process's tasks show. It is empty for a method or model with no check."""
-    prior, findings = method.prior_moments(program, state), list[Finding]()
+    prior, findings = method.population(program, state).moments(), list[Finding]()
     by_row = not (program.series or program.analysis.has_solver or program.weighted_sites)
     if prior is None or not by_row or CENSORED in program.arguments or roughness(program):
         return findings

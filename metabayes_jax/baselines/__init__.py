@@ -26,3 +26,8 @@ __all__ = [
     "reverse_hg",
     "with_test_steps",
 ]
+
+METHODS = (
+    *(MAML, FOMAML, Reptile, MetaSGD, AlphaMAML, MAMLPlusPlus, CAVIA, BiasTransformation),
+    *(Amortised, PLATIPUS, VERSA, Recurrent, Attentive),
+)

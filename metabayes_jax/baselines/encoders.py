@@ -22,11 +22,12 @@ from ..errors import require_count
 from ..fitting.episodes import Episode, Loss, pooled_rows
 from ..fitting.training import Training
 from ..kernels.axes import take
+from ..methods.abilities import TABLE, Abilities
+from ..methods.base import Info
 from ..methods.episodic import Episodic, train_on_episodes
 from ..methods.results import Adapted, Atoms
 from ..model import classes
 from ..model.program import Program, Values
-from ..model.rules import require_independent
 from . import tuning
 from .points import Point, in_units, mean_loss, select, to_values, to_vector
 from .tuning import first_point
@@ -83,8 +84,11 @@ class Encoder(Episodic):
         super().__post_init__()
         require_count("width", self.width)
 
-    def fit(self, program: Program, training: Training) -> tuple[EncoderState, dict[str, Any]]:
-        require_independent(program, type(self).__name__)
+    @property
+    def abilities(self) -> Abilities:
+        return TABLE["VERSA"]
+
+    def fit(self, program: Program, training: Training) -> tuple[EncoderState, Info]:
         start, drawn = first_point(program, training)
         units = {name: np.ones(()) for name in start}
         rows = pooled_rows(training)

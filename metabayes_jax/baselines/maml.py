@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +19,8 @@ from ..errors import ModelError, require_choice, require_count, require_positive
 from ..fitting.episodes import Episode, Loss, adam, pooled_rows
 from ..fitting.training import Training
 from ..kernels.axes import take
+from ..methods.abilities import TABLE, Abilities
+from ..methods.base import Info, Method
 from ..methods.episodic import Episodic, train_on_episodes
 from ..methods.results import Adapted, Atoms
 from ..model.program import Program, Values
@@ -26,9 +28,6 @@ from . import tuning
 from .inner import DIRECTIONS, descend
 from .points import Point, in_units, layout, mean_loss, select, to_values, to_vector
 from .tuning import first_point
-
-if TYPE_CHECKING:
-    from ..api.prior import Prior
 
 Weights = dict[str, Any]  # what the outer loop learns: "start", and whatever a variant adds
 _LOG_RATE = 4.0  # times the weights' learning rate, for the log of a learned inner rate
@@ -91,7 +90,11 @@ class MAML(Episodic):
         if self.rate is not None:
             require_positive("rate", self.rate)
 
-    def fit(self, program: Program, training: Training) -> tuple[Initialisation, dict[str, Any]]:
+    @property
+    def abilities(self) -> Abilities:
+        return TABLE["MAML"]
+
+    def fit(self, program: Program, training: Training) -> tuple[Initialisation, Info]:
         (start, drawn), rate = first_point(program, training), self.rate
         units: Point = {}
         if rate is None:
@@ -220,6 +223,18 @@ class MAML(Episodic):
         return self.optimizer or adam(rate, steps)
 
 
+class _Fitted(Protocol):
+    """What `with_test_steps` needs of a `Prior`, which lies in a layer above this one."""
+
+    @property
+    def method(self) -> Method: ...
+
+    def with_method(self, method: Method) -> Self: ...
+
+
+Prior = TypeVar("Prior", bound=_Fitted)
+
+
 def with_test_steps(prior: Prior, steps: int) -> Prior:
     """Return the same fitted prior, set to adapt with another number of inner steps.
 
@@ -231,9 +246,9 @@ def with_test_steps(prior: Prior, steps: int) -> Prior:
         >>> mb.baselines.with_test_steps(maml, 10).method.test_steps
         10
     """
-    if not hasattr(prior.method, "test_steps"):
+    if not isinstance(prior.method, MAML):
         raise ModelError(f"{type(prior.method).__name__} does not adapt by gradient steps.")
-    return prior.with_method(replace(prior.method, test_steps=steps))  # type: ignore[call-arg]
+    return prior.with_method(replace(prior.method, test_steps=steps))
 
 
 def as_names(names: Any) -> tuple[str, ...] | None:

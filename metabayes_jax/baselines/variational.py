@@ -12,6 +12,8 @@ from ..data.tasks import Rows
 from ..errors import require_count, require_positive
 from ..fitting.episodes import Episode
 from ..fitting.training import Training
+from ..methods.base import Info
+from ..methods.predictor import Predictor
 from ..methods.results import Adapted, Atoms, Belief
 from ..model.program import Program, Values
 from .inner import descend
@@ -53,7 +55,7 @@ class _Stochastic(MAML):
         require_count("test_draws", self.test_draws)
         require_positive("kl_weight", self.kl_weight)
 
-    def fit(self, program: Program, training: Training) -> tuple[Initialisation, dict[str, Any]]:
+    def fit(self, program: Program, training: Training) -> tuple[Initialisation, Info]:
         state, info = super().fit(program, training)
         return state, info | {"notes": []}
 
@@ -111,13 +113,11 @@ class Amortised(_Stochastic):
         return Adapted(q, flags={"diverged": diverged})
 
     def atoms(self, program: Program, state: Initialisation, belief: Belief, key: Array) -> Atoms:
-        return Atoms.equal(self.draw(program, state, belief, key, self.test_draws), self.test_draws)
+        draws = self.predictor(program, state, belief).draw_alone(key, self.test_draws)
+        return Atoms.equal(draws, self.test_draws)
 
-    def draw(
-        self, program: Program, state: Initialisation, belief: Belief, key: Array, n: int
-    ) -> Values:
-        moved = self._at(state.weights, belief, normal_like(key, belief.gap, n))
-        return self._as_values(program, state, moved)
+    def predictor(self, program: Program, state: Initialisation, belief: MeanField) -> Predictor:
+        return _MeanFieldPredictor(self, program, state, belief)
 
     def _weights(
         self, program: Program, start: Point, rate: float, random: np.random.Generator
@@ -182,6 +182,17 @@ class Amortised(_Stochastic):
         q = self._infer(program, units, weights, episode.support, self.inner_steps, inner)
         noise = {name: value[0] for name, value in normal_like(outer, q.gap, 1).items()}
         return self._bound(program, units, weights, q, episode.query, noise) / self.queries
+
+
+class _MeanFieldPredictor(Predictor):
+    method: Amortised
+    state: Initialisation
+    belief: MeanField
+
+    def draw(self, key: Array, common: Array, n: int) -> Values:
+        noise = normal_like(key, self.belief.gap, n)
+        moved = self.method._at(self.state.weights, self.belief, noise)
+        return self.method._as_values(self.program, self.state, moved)
 
 
 @dataclass(frozen=True, kw_only=True)

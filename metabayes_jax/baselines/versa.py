@@ -1,7 +1,7 @@
 """VERSA (Gordon, Bronskill, Bauer, Nowozin and Turner 2019)."""
 
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,12 @@ from ..distributions import each
 from ..errors import require_count
 from ..fitting.episodes import Episode
 from ..fitting.training import Training
+from ..methods.abilities import require_variant
+from ..methods.base import Info
+from ..methods.predictor import Columns, Predictor, Stack
 from ..methods.results import Atoms
 from ..model import classes
 from ..model.program import Program, Values
-from ..model.rules import require_unweighted
 from .encoders import Code, Encoder, EncoderState, Layers, block, emit, perceptron, shortened
 from .points import Point, normal_like, to_values
 
@@ -58,33 +60,17 @@ class VERSA(Encoder):
         require_count("draws", self.draws)
         require_count("test_draws", self.test_draws)
 
-    def fit(self, program: Program, training: Training) -> tuple[EncoderState, dict[str, Any]]:
+    def fit(self, program: Program, training: Training) -> tuple[EncoderState, Info]:
         if _classes(program):
-            require_unweighted(program, "VERSA")
+            require_variant("VERSA by class", program)
         return super().fit(program, training)
 
     def atoms(self, program: Program, state: EncoderState, belief: Code, key: Array) -> Atoms:
-        return Atoms.equal(self.draw(program, state, belief, key, self.test_draws), self.test_draws)
+        draws = self.predictor(program, state, belief).draw_alone(key, self.test_draws)
+        return Atoms.equal(draws, self.test_draws)
 
-    def draw(
-        self, program: Program, state: EncoderState, belief: Code, key: Array, n: int
-    ) -> Values:
-        shifts = self._shifts(program, state, belief, key, n)
-        return jax.vmap(lambda shift: self._values(program, state, shift))(shifts)
-
-    def predictive(
-        self,
-        program: Program,
-        state: EncoderState,
-        belief: Code,
-        columns: dict[str, Any],
-        target: str,
-        key: Array,
-    ) -> tuple[Array, Any]:
-        log_weights, fns = super().predictive(program, state, belief, columns, target, key)
-        if _classes(program):
-            fns = each(lambda fn: _among_present(state, belief, fn), fns)
-        return log_weights, fns
+    def predictor(self, program: Program, state: EncoderState, belief: Code) -> Predictor:
+        return _VersaPredictor(self, program, state, belief)
 
     def _loss(self, program: Program, state: EncoderState, episode: Episode, key: Array) -> Array:
         (support, query), (cut, noise) = episode, jax.random.split(key)
@@ -160,6 +146,22 @@ class VERSA(Encoder):
         return []
 
 
+class _VersaPredictor(Predictor):
+    method: VERSA
+    state: EncoderState
+    belief: Code
+
+    def draw(self, key: Array, common: Array, n: int) -> Values:
+        shifts = self.method._shifts(self.program, self.state, self.belief, key, n)
+        return jax.vmap(partial(self.method._values, self.program, self.state))(shifts)
+
+    def predictive(self, columns: Columns, target: str, key: Array) -> tuple[Array, Stack]:
+        log_weights, fns = super().predictive(columns, target, key)
+        if _classes(self.program):
+            fns = each(partial(_among_present, self.state, self.belief), fns)
+        return log_weights, fns
+
+
 def _classes(program: Program) -> int:
     """The number of classes if each has latents of its own, and otherwise 0."""
     counts = list(classes.class_counts(program).values())
@@ -169,6 +171,8 @@ def _classes(program: Program) -> int:
     return counts[0] * all(s.shape[:1] == (counts[0],) and not s.constrained for s in sites)
 
 
-def _among_present(state: EncoderState, belief: Code, fn: Any) -> Any:
+def _among_present(
+    state: EncoderState, belief: Code, fn: dist.CategoricalLogits
+) -> dist.CategoricalLogits:
     log_probs = classes.class_log_probs(fn.logits, belief.counts, state.weights["concentration"])
-    return dist.Categorical(logits=log_probs)
+    return dist.CategoricalLogits(log_probs)

@@ -1,34 +1,63 @@
 """The one protocol behind `fit`, `adapt` and `predict`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 from jax import Array
 
+from ..data.chunks import FREE_PADDING
 from ..data.tasks import Rows
-from ..distributions import stack
 from ..errors import require_choice, require_count
 from ..fitting.training import Training
-from ..kernels.axes import choose, take
-from ..model.program import Program, Values
-from .results import Adapted, Atoms, Belief
+from ..model.program import Program
+from .abilities import DEFAULT, Abilities
+from .population import Population
+from .predictor import Predictor
+from .results import Adapted, Atoms, Belief, State
 
-# What a method learns: one of the library's typed priors, or a dict of arrays. Either has `params`.
-State = Any
-CONDITIONED = "result of condition"  # passed among the columns, under a name no argument can have
-
-
-def shared_params(state: State) -> Any:
-    """The shared params as one unconstrained vector, `phi`."""
-    return state["params"] if isinstance(state, Mapping) else state.params
+Info: TypeAlias = dict[str, Any]  # plain facts about a fit, for `Prior.info`
+Infer: TypeAlias = Callable[[Program, State, Rows, Array], Adapted]
+Earlier = Any  # the sufficient statistics of earlier rows, as a pytree of floats
 
 
-def shared_key(seed: Any) -> Array:
-    """For the draws that all tasks have in common. No task's position gives it."""
-    return jax.random.fold_in(jax.random.key(seed), 2**31 - 2)
+class Streaming(NamedTuple):
+    """Inference from sufficient statistics, so that `update` reads no row twice.
+
+    Attributes:
+        statistics: Those of some rows and of the earlier ones. Zeros and None both stand for none.
+        infer: The posterior given some rows and the statistics of the earlier ones.
+        time: The column in whose order the rows must come, if their order matters.
+    """
+
+    statistics: Callable[[State, Rows, Earlier], Earlier]
+    infer: Callable[[State, Rows, Earlier], Adapted]
+    time: str | None = None
+
+
+class Conditioner(Protocol):
+    def __call__(
+        self, state: State, rows: Rows, key: Array, common: Array, n: int | None, earlier: Earlier
+    ) -> Belief:
+        """What a task's rows say of each of its masked rows, as arrays that are led by rows.
+
+        `n` is a number of joint draws, or None for each row's marginal distribution. All tasks
+        have the key `common`. `earlier` is as for `Streaming`, and never comes with `n`.
+        """
+
+
+class Compilation(NamedTuple):
+    """What compiling a method costs, beside running it.
+
+    Attributes:
+        runs_quickly: Whether a few rows take so little work that optimising would not pay.
+        free_padding: The rows of padding that cost less than compiling for another shape.
+    """
+
+    runs_quickly: bool = False
+    free_padding: int = FREE_PADDING
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,11 +81,6 @@ class Method(ABC):
 
     steps: int | None = None
     precision: str = "float64"
-    learns_prior: ClassVar[bool] = False  # whether a distribution replaces the written prior
-    hierarchical: ClassVar[bool] = False  # whether it keeps nested priors, and takes attributes
-    differentiable: ClassVar[bool] = True  # whether `infer` has derivatives in the rows
-    conditions_on_rows: ClassVar[bool] = False  # whether predictions need `condition`
-    compiles_slowly: ClassVar[bool] = False  # whether compiling costs more than running
 
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, ("float32", "float64"))
@@ -64,7 +88,7 @@ class Method(ABC):
             require_count("steps", self.steps, 0)
 
     @abstractmethod
-    def fit(self, program: Program, training: Training) -> tuple[State, dict[str, Any]]:
+    def fit(self, program: Program, training: Training) -> tuple[State, Info]:
         """Return the state, of NumPy arrays, and plain facts for `Prior.info`."""
 
     @abstractmethod
@@ -75,178 +99,35 @@ class Method(ABC):
     def atoms(self, program: Program, state: State, belief: Belief, key: Array) -> Atoms:
         """The belief as weighted values of the model's sites."""
 
-    def repair(self, program: Program, state: State, rows: Rows, key: Array) -> Adapted:
-        """`infer` at greater cost, for a task for which it raised the flag `repair`."""
-        return self.infer(program, state, rows, key)
+    @property
+    def abilities(self) -> Abilities:
+        """What the method can do. `fit` refuses a model that needs more."""
+        return DEFAULT
 
-    def weigh_modes(self, program: Program, state: State, rows: Rows, key: Array) -> Adapted:
-        """`infer` at greater cost, for a task for which it raised the flag `several modes`."""
-        return self.infer(program, state, rows, key)
+    def predictor(self, program: Program, state: State, belief: Belief) -> Predictor:
+        """One task's predictor, from the belief that `infer` or the `conditioner` gave."""
+        return Predictor(self, program, state, belief)
 
-    def has_statistics(self, program: Program) -> bool:
-        """Whether it has `statistics` and `infer_after`, so that `update` reads no row twice."""
-        return False
+    def population(self, program: Program, state: State) -> Population:
+        """What the state says of all tasks."""
+        return Population(program, state)
 
-    def statistics(self, program: Program, state: State, rows: Rows, earlier: Any) -> Any:
-        """Sufficient statistics of `rows` and those before them in time, as arrays of floats.
-
-        `earlier` are the statistics of those before. Zeros and None both stand for no rows.
-        """
-        raise NotImplementedError
-
-    def infer_after(self, program: Program, state: State, rows: Rows, earlier: Any) -> Adapted:
-        """`infer`, given the `statistics` of earlier rows too."""
-        raise NotImplementedError
-
-    def log_importance(self, belief: Belief) -> Any:
-        """The log-weights of a belief's importance sample, if it has one."""
-        return None
-
-    def condition(
-        self,
-        program: Program,
-        state: State,
-        rows: Rows,
-        key: Array,
-        shared: Array,
-        n: int | None,
-        earlier: Any = None,
-    ) -> Any:
-        """What a task's rows say of each of its masked rows, where no belief can summarise them.
-
-        The arrays are led by rows. `predictive` then finds them in its columns as `CONDITIONED`,
-        and so does `joint_predictive`, for which `n` is the number of draws and `shared` a key that
-        all tasks have. `earlier` is as for `infer_after`, and never comes with `n`.
-        """
-        return None
-
-    def predictive(
-        self,
-        program: Program,
-        state: State,
-        belief: Belief,
-        columns: dict[str, Any],
-        target: str,
-        key: Array,
-    ) -> tuple[Array, Any]:
-        """A mixture for the target at each row: log-weights, and a stack of distributions."""
-        atoms = self.atoms(program, state, belief, key)
-        return atoms.log_weights, _distributions(program, state, atoms.values, columns, target)
-
-    def joint_predictive(
-        self,
-        program: Program,
-        state: State,
-        belief: Belief,
-        columns: dict[str, Any],
-        target: str,
-        key: Array,
-        n: int,
-    ) -> Any:
-        """`n` draws from that mixture. With the same key, other rows get the same draws."""
-        log_weights, fns = self.predictive(program, state, belief, columns, target, key)
-        chosen = choose(jax.random.fold_in(key, 1), log_weights, n)
-        return take(fns, chosen)
-
-    def draw(self, program: Program, state: State, belief: Belief, key: Array, n: int) -> Values:
-        """`n` independent draws of the sites that `atoms` covers."""
-        atoms = self.atoms(program, state, belief, key)
-        chosen = choose(jax.random.fold_in(key, 1), atoms.log_weights, n)
-        return take(atoms.values, chosen)
-
-    def joint_draw(
-        self, program: Program, state: State, belief: Belief, key: Array, shared: Array, n: int
-    ) -> Values:
-        """`draw`, such that tasks with one `shared` key agree on what is unknown of the prior."""
-        return self.draw(program, state, belief, key, n)
-
-    def expected(
-        self,
-        program: Program,
-        state: State,
-        belief: Belief,
-        columns: dict[str, Any],
-        target: str,
-        key: Array,
-    ) -> tuple[Array, Any]:
-        """`predictive` for the target's expected value. An array stands for point masses."""
-        log_weights, fns = self.predictive(program, state, belief, columns, target, key)
-        return log_weights, program.moments(fns, columns[target].shape)[0]
-
-    def joint_expected(
-        self,
-        program: Program,
-        state: State,
-        belief: Belief,
-        columns: dict[str, Any],
-        target: str,
-        key: Array,
-        shared: Array,
-        n: int,
-    ) -> tuple[Array, Array]:
-        """The target's mean and variance at each row, under each draw of `joint_draw`."""
-        draws = self.joint_draw(program, state, belief, key, shared, n)
-        fns = _distributions(program, state, draws, columns, target)
-        return program.moments(fns, columns[target].shape)
-
-    def population(self, program: Program, state: State) -> Atoms | None:
-        """The prior as atoms, under each of many draws from the posterior of its own parameters.
-
-        They are led by (draw, atom). `SigmaPoints` give standard errors alone.
-        """
-        return None
-
-    def between_tasks(self, state: State) -> State:
-        """The state with its shared slopes at their estimates, for the spread between tasks."""
-        return state
-
-    def estimates(self, program: Program, state: State) -> Values:
-        """What tasks share beyond the program's params, for the schema to report."""
+    def refinements(self) -> dict[str, Infer]:
+        """Costlier forms of `infer`. Each in turn is run on the tasks that raised its flag."""
         return {}
 
-    def task_prior(self, state: State, attributes: Array | None) -> State:
-        """The state that `infer` gets for a task with these attributes."""
-        return state
+    def streaming(self, program: Program) -> Streaming | None:
+        """How to update a task without its earlier rows, if the method can."""
+        return None
 
-    def takes_additions(self, program: Program) -> bool:
-        """Whether to fit again with the terms that the residuals call for."""
-        return False
-
-    def runs_quickly(self, program: Program) -> bool:
-        """Whether a few rows take so little work that optimising its code would not pay."""
-        return False
+    def conditioner(self, program: Program) -> Conditioner | None:
+        """For a method that predicts from a task's rows, as no belief can summarise them."""
+        return None
 
     def row_cost(self, state: State) -> int:
         """About how many numbers one row takes to adapt or predict; it sets chunk sizes."""
         return max(leaf.size for leaf in jax.tree.leaves(state))
 
-    def has_tails(self, state: State) -> bool:
-        """Whether the prior has tails so long that they would dominate its moments."""
-        return False
-
-    def low_sample_size(self, program: Program, belief: Belief, sample_size: Any) -> Any:
-        """Which rows' densities to take as ratios of evidences, as too few atoms lie near them.
-
-        `sample_size` is the effective number of atoms in each row's density.
-        """
-        return False
-
-    def prior_moments(self, program: Program, state: State) -> tuple[Any, Any] | None:
-        """The prior's mean of `z` and a root of its covariance, for checking the residuals."""
-        return None
-
-    def sample_prior(self, program: Program, state: State) -> Callable[[], Any] | None:
-        """A NumPyro function that samples `z`, or a dict of sites, from the learned prior."""
-        return None
-
-
-def _distributions(
-    program: Program, state: State, points: Values, columns: dict[str, Any], target: str
-) -> Any:
-    """A stack of the target's distributions, one at each of `points`."""
-    params = program.shared(shared_params(state))
-
-    def distribution(values: Values) -> Any:
-        return program.distributions(params | values, columns)[target]
-
-    return stack(distribution, points, program.analysis.families[target])
+    def compilation(self, program: Program) -> Compilation:
+        """How much effort its code is worth compiling with."""
+        return Compilation()

@@ -1,12 +1,12 @@
 """Picking a method from a model's structure."""
 
-from ..errors import ModelError
 from ..fitting.gaussians import FULL_RANK
 from ..model.program import Program
 from ..model.structure import linear_structure, roughness
 from ..model.written import written_gaussian
+from .abilities import TABLE
 from .base import Method
-from .gaussian import conjugate, laplace
+from .gaussian.conjugate import Conjugate
 from .gaussian.laplace import Laplace
 
 _GRID_LATENTS = 3
@@ -19,16 +19,16 @@ def choose_method(program: Program, steps: int | None, attributes: bool) -> tupl
 
         return GaussianProcess(), "the model has curves, time, attributes or groups"
     linear = linear_structure(program)
-    if not isinstance(linear, str) and program.size <= conjugate.MAX_LATENTS:
+    if not isinstance(linear, str) and _takes("Conjugate", program):
         if steps != 0 or written_gaussian(program, program.initial_params()).is_gaussian:
-            return conjugate.Conjugate(), "the model is linear-Gaussian"
+            return Conjugate(), "the model is linear-Gaussian"
         linear = "the written prior is not Gaussian"
     from .gaussian.variational import Variational
     from .grid.method import Grid
 
     if program.discrete:
         return Grid(), "the model has discrete latents"
-    if (attributes or program.shared_sites) and program.size <= laplace.MAX_LATENTS:
+    if (attributes or program.shared_sites) and _takes("Laplace", program):
         return Laplace(), f"the model has attributes or shared sites, and {linear}"
     if program.size > FULL_RANK or program.has_network:
         return Variational(), "the model is large"
@@ -40,21 +40,20 @@ def choose_method(program: Program, steps: int | None, attributes: bool) -> tupl
     return Laplace(), f"the likelihood has no step in a latent, but {linear}"
 
 
+def _takes(name: str, program: Program) -> bool:
+    return program.size <= (TABLE[name].max_latents or program.size)
+
+
 def suited(method: Method, program: Program) -> tuple[Method, list[str]]:
     """The user's method, or for a model with `Terms` the one that gives its answer; and a note."""
-    if not program.traits.terms:
+    terms = program.traits.terms
+    if not (terms and terms.noise == "normal" and isinstance(method, Conjugate | Laplace)):
+        return method, []
+    options = {k: getattr(method, k) for k in ("steps", "precision", "calibrate")}
+    if method != type(method)(**options):  # an option would be dropped
         return method, []
     from .process.method import GaussianProcess
 
-    if isinstance(method, GaussianProcess):
-        return method, []
-    if isinstance(method, conjugate.Conjugate | Laplace) and program.terms.noise == "normal":
-        options = {k: getattr(method, k) for k in ("steps", "precision", "calibrate")}
-        if method == type(method)(**options):
-            name = type(method).__name__
-            note = f"GaussianProcess was used for {name}, as both are exact for normal errors."
-            return GaussianProcess(**options), [note]
-    raise ModelError(
-        f"{method!r} cannot fit Curves, nor a Regression with time, attributes or groups. "
-        "Leave method= out, or use mb.GaussianProcess(), which takes calibrate= too."
-    )
+    name = type(method).__name__
+    note = f"GaussianProcess was used for {name}, as both are exact for normal errors."
+    return GaussianProcess(**options), [note]

@@ -13,7 +13,7 @@ from ..fitting.training import Training
 from ..model.program import Program, Values
 from ..model.written import written_gaussian
 from ..runtime.devices import span
-from .base import Method
+from .base import Info, Method
 from .results import Adapted, Atoms
 
 
@@ -27,7 +27,7 @@ class PooledPrior(NamedTuple):
 class Pooled(Method):
     """The posterior mode given all training rows as one task."""
 
-    def fit(self, program: Program, training: Training) -> tuple[PooledPrior, dict[str, Any]]:
+    def fit(self, program: Program, training: Training) -> tuple[PooledPrior, Info]:
         # Padding to a power of two lets the folds share one compilation.
         n = max(2 ** (span(int(training.tasks.sizes.sum()))[1] - 1).bit_length(), 256)
         z = written_gaussian(program, training.params, diagonal=True).mean

@@ -19,9 +19,11 @@ from ..fitting.training import Training
 from ..kernels.axes import concatenate
 from ..model import classes
 from ..model.program import Program, Values
-from ..model.rules import require_independent, require_unweighted
 from ..model.written import written_gaussian
+from .abilities import TABLE, Abilities
+from .base import Info
 from .episodic import Episodic, train_on_episodes
+from .predictor import Columns, Predictor, Stack
 from .results import Adapted, Atoms
 
 _ATOMS = 256
@@ -75,8 +77,11 @@ class Prototypes(Episodic):
         Prior(Prototypes, 8 tasks, 96 rows)
     """
 
-    def fit(self, program: Program, training: Training) -> tuple[PrototypePrior, dict[str, Any]]:
-        require_independent(program, "Prototypes")
+    @property
+    def abilities(self) -> Abilities:
+        return TABLE["Prototypes"]
+
+    def fit(self, program: Program, training: Training) -> tuple[PrototypePrior, Info]:
         _require_form(program, training)
         dtype, (site,) = jnp.result_type(float), program.latents.values()
         phi = np.asarray(training.params, dtype)
@@ -100,25 +105,12 @@ class Prototypes(Episodic):
     def atoms(
         self, program: Program, state: PrototypePrior, belief: PrototypeBelief, key: Array
     ) -> Atoms:
-        return Atoms.equal(self.draw(program, state, belief, key, _ATOMS), _ATOMS)
+        return Atoms.equal(self.predictor(program, state, belief).draw_alone(key, _ATOMS), _ATOMS)
 
-    def draw(
-        self, program: Program, state: PrototypePrior, belief: PrototypeBelief, key: Array, n: int
-    ) -> Values:
-        noise = jax.random.normal(key, (n, *belief.mean.shape))
-        return dict.fromkeys(program.latents, belief.mean + jnp.sqrt(belief.variance) * noise)
-
-    def predictive(
-        self,
-        program: Program,
-        state: PrototypePrior,
-        belief: PrototypeBelief,
-        columns: dict[str, Any],
-        target: str,
-        key: Array,
-    ) -> tuple[Array, Any]:
-        log_probs = _log_probs(state, belief, _features(program, state.params, columns))
-        return jnp.zeros(1), jax.vmap(dist.discrete.CategoricalLogits)(log_probs[None])
+    def predictor(
+        self, program: Program, state: PrototypePrior, belief: PrototypeBelief
+    ) -> Predictor:
+        return _PrototypePredictor(self, program, state, belief)
 
     def row_cost(self, state: PrototypePrior) -> int:
         return max(state.params.size // 16, 64)
@@ -134,6 +126,21 @@ class Prototypes(Episodic):
             log_probs = _log_probs(state, _posterior(program, state, *given), asked)
             total -= classes.label_log_probs(log_probs, answers, target).sum()
         return total / jnp.maximum(rows.real.sum(), 1)
+
+
+class _PrototypePredictor(Predictor):
+    state: PrototypePrior
+    belief: PrototypeBelief
+
+    def draw(self, key: Array, common: Array, n: int) -> Values:
+        _, mean, variance = self.belief
+        noise = jax.random.normal(key, (n, *mean.shape))
+        return dict.fromkeys(self.program.latents, mean + jnp.sqrt(variance) * noise)
+
+    def predictive(self, columns: Columns, target: str, key: Array) -> tuple[Array, Stack]:
+        features = _features(self.program, self.state.params, columns)
+        log_probs = _log_probs(self.state, self.belief, features)
+        return jnp.zeros(1), jax.vmap(dist.discrete.CategoricalLogits)(log_probs[None])
 
 
 def _posterior(
@@ -158,12 +165,12 @@ def _log_probs(state: PrototypePrior, belief: PrototypeBelief, features: Array) 
     return classes.class_log_probs(logits, counts, state.concentration)
 
 
-def _flat(program: Program, network: dict[str, Any]) -> Array:
+def _flat(program: Program, network: Values) -> Array:
     leaves = jax.tree.leaves([network[name] for name in program.params])
     return jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, leaves)])
 
 
-def _features(program: Program, phi: Array, columns: dict[str, Any]) -> Array:
+def _features(program: Program, phi: Array, columns: Columns) -> Array:
     features = classes.features(program, program.shared(phi), columns)
     if features is None:
         raise ModelError(f"Prototypes found no site named 'features'. {_FORM}")
@@ -175,7 +182,6 @@ def _require_form(program: Program, training: Training) -> None:
     counts, sites = classes.class_counts(program), list(program.latents.values())
     if len(counts) != 1 or len(program.targets) != 1 or len(sites) != 1 or sites[0].constrained:
         raise ModelError(f"Prototypes cannot use this model's latents or targets. {_FORM}")
-    require_unweighted(program, "Prototypes")
     columns = training.tasks.rows.at(slice(4)).columns
     features = jax.eval_shape(partial(_features, program), training.params, columns)
     if features.ndim != 2 or sites[0].shape != (*counts.values(), features.shape[1]):
@@ -191,7 +197,7 @@ def _require_form(program: Program, training: Training) -> None:
 
 @partial(jax.jit, static_argnums=0)
 def _written_and_assumed(
-    program: Program, phi: Array, centres: Array, columns: Any
+    program: Program, phi: Array, centres: Array, columns: Columns
 ) -> tuple[Array, Array]:
     values = program.shared(phi) | dict.fromkeys(program.latents, centres)
     (written,) = program.distributions(values, columns).values()

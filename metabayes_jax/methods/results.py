@@ -1,5 +1,6 @@
 """What inference gives for one task, whatever the method."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -8,8 +9,14 @@ from jax import Array
 
 from ..model.program import Values
 
-# A pytree of arrays. A user's method may keep them in a dict.
+# Both are pytrees of arrays, whose types each method chooses. A user's method may use dicts.
+State = Any  # what a method learns; it has `params`
 Belief = Any
+
+
+def shared_params(state: State) -> np.ndarray:
+    """The shared params as one unconstrained vector, `phi`."""
+    return state["params"] if isinstance(state, Mapping) else state.params
 
 
 class Adapted(NamedTuple):
@@ -35,11 +42,3 @@ class Atoms(NamedTuple):
     @classmethod
     def equal(cls, values: Values, n: int) -> "Atoms":
         return cls(jnp.full(n, -np.log(n)), values)
-
-
-class ConfidenceDraws(Atoms):
-    """A prior under draws that give intervals for its point estimates, and do not replace them."""
-
-
-class SigmaPoints(Atoms):
-    """A prior under values of its parameters that have only the right mean and covariance."""

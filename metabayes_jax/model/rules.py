@@ -10,7 +10,7 @@ from jax import Array
 
 from ..data.chunks import chunks
 from ..data.series import TIME, UNKNOWN
-from ..data.tasks import WEIGHTS, Ragged, Rows
+from ..data.tasks import Ragged, Rows
 from ..distributions import corrected
 from ..errors import DataError, ModelError, count, suggestion, warn
 from ..runtime.compilation import jit
@@ -66,23 +66,6 @@ def require_fittable(program: Program, learns_prior: bool) -> None:
                 f"Site {name!r} depends on random numbers that no numpyro.sample site draws, as "
                 "with numpyro.prng_key() or dropout. Make them a latent, or turn them off."
             )
-
-
-def require_unweighted(program: Program, method: str) -> None:
-    """For a method that counts each row of a class once."""
-    for name in program.weighted_sites:
-        raise ModelError(f"{method} cannot use the factor, scale or mask at site {name!r}.")
-    if WEIGHTS in program.arguments:
-        raise ModelError(f"{method} cannot use weights. Repeat the rows, or use another method.")
-
-
-def require_independent(program: Program, method: str) -> None:
-    """For a method that takes rows one by one."""
-    if program.series:
-        raise ModelError(
-            f"{method} takes a task's rows one by one, but in this model they depend on earlier "
-            "rows. Use the default method, or MAML."
-        )
 
 
 def require_predictable(program: Program) -> None:

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax
 import numpy as np
+from jax import Array
 
 _MOST = 2**13
 
@@ -18,6 +20,11 @@ class Batch(NamedTuple):
     @property
     def used(self) -> int:
         return self.place.stop - self.place.start
+
+
+def common_key(seed: int) -> Array:
+    """For the draws that all tasks have in common. No task's position gives it."""
+    return jax.random.fold_in(jax.random.key(seed), 2**31 - 2)
 
 
 def batches(n: int, most: int, seed: int) -> Iterator[Batch]:

@@ -1,18 +1,18 @@
 """`compare` and `suggest`: which row is best, and which to measure next."""
 
-from typing import Any
+from collections.abc import Hashable
 
 import numpy as np
 import pandas as pd
 
 from ..data.chunks import chunks
-from ..data.table import Table, task_columns
+from ..data.table import Table, Task, task_columns
 from ..data.tasks import Ragged, Rows
 from ..errors import DataError, ModelError, count, require_choice, require_count, warn
 from ..kernels.acquisition import by_improvement, by_information
 from .expected import draw_count, draw_expected, require_decidable
 from .learned import Learned
-from .prediction import Request, describe, expected_means, warn_if_certain
+from .prediction import PredictOptions, expected_means, predict_rows, warn_if_certain
 from .query import Query
 from .rows import query_rows, target_argument
 
@@ -24,24 +24,24 @@ _SIGNS = {"max": 1.0, "min": -1.0}
 
 
 def compare(
-    learned: Learned, query: Query, by: Any, best: str, request: Request
+    learned: Learned, query: Query, by: Task | None, best: str, options: PredictOptions
 ) -> dict[str, np.ndarray]:
     """The columns of `compare`. A row that cannot be predicted is NaN, and takes no part."""
     require_choice("best", best, _SIGNS)
     require_decidable(len(table := query.table))
-    group, argument = _groups(learned, table, by), target_argument(learned, request.target)
+    group, argument = _groups(learned, table, by), target_argument(learned, options.target)
     rows, complete = query_rows(learned, query, noise=False)
-    most = _FEWER_DRAWS if learned.method.conditions_on_rows else _DRAWS  # which cost more each
+    most = _FEWER_DRAWS if learned.conditioner else _DRAWS  # each then reads the given rows
     order = np.flatnonzero(complete)[np.argsort(group[complete], kind="stable")]
     _, starts, owner = np.unique(group[order], return_index=True, return_inverse=True)
     if len(order) > 1 and len(starts) == len(order):
         warn(f"Each value of {by!r} has one row, so no row is compared with another.")
     _warn_of_unequal_trials(learned, rows, order, owner)
     n, wins, losses = draw_count(query, most), np.zeros(len(order)), np.zeros(len(order))
-    for batch in draw_expected(learned, query, rows, order, argument, n, request.seed):
+    for batch in draw_expected(learned, query, rows, order, argument, n, options.seed):
         won, lost = _contest(batch.draws, _SIGNS[best], starts, owner)
         wins, losses = wins + won, losses + lost
-    found = describe(learned, query, rows, complete, request)
+    found = predict_rows(learned, query, rows, complete, options)
     columns = {name: found[name] for name in ("mean", "lower", "upper")}
     warn_if_certain(learned, found["sd"][complete])
     rank = pd.Series(-_SIGNS[best] * found["mean"][order]).groupby(owner).rank(method="min")
@@ -72,7 +72,7 @@ def _contest(
 
 
 def suggest(
-    learned: Learned, query: Query, n: int, goal: str, target: Any, seed: int
+    learned: Learned, query: Query, n: int, goal: str, target: Hashable, seed: int
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """The positions of the rows chosen, task by task; and their `order` and `gain`."""
     require_choice("goal", goal, ("learn", *_SIGNS))
@@ -128,7 +128,7 @@ def suggest(
     return position[by_task], {"order": order[by_task] + 1, "gain": gain[by_task]}
 
 
-def _groups(learned: Learned, table: Table, by: Any) -> np.ndarray:
+def _groups(learned: Learned, table: Table, by: Task | None) -> np.ndarray:
     if (by := task_columns(by)) is None:
         return np.zeros(len(table), int)
     # `Tasks` know their tasks without a column for them.
@@ -141,7 +141,9 @@ def _groups(learned: Learned, table: Table, by: Any) -> np.ndarray:
     return group
 
 
-def _warn_of_unequal_trials(learned: Learned, rows: Rows, order: np.ndarray, owner: Any) -> None:
+def _warn_of_unequal_trials(
+    learned: Learned, rows: Rows, order: np.ndarray, owner: np.ndarray
+) -> None:
     name, *_ = learned.schema.sources.get("trials") or [None]
     optional = name in learned.schema.defaults(False)
     if optional and np.diff(rows.columns["trials"][order])[np.diff(owner) == 0].any():

@@ -1,7 +1,7 @@
 """Draws of new observations: joint within a task, or each row by itself."""
 
+from collections.abc import Hashable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,32 +10,30 @@ import numpyro.distributions as dist
 from jax import Array
 
 from ..data.table import by_row
-from ..data.tasks import Rows
 from ..distributions import draw, each
 from ..errors import count, warn
 from ..kernels.axes import take
-from ..methods.base import Method, State
-from ..methods.results import Belief
+from ..methods.base import Method
+from ..methods.results import State
 from ..model.program import Program
 from ..runtime.compilation import jit
-from . import components
+from . import targets
 from .learned import Learned
-from .query import Query, conditioned
+from .query import Query
 from .rows import (
-    draw_batches,
-    map_rows,
-    map_tiles,
     naming_site,
     query_rows,
     require_drawable,
     target_argument,
 )
+from .tiles import Tile, Work, draw_batches, map_rows
 
 ROW_DRAWS = 400
-_NOISE = "noise of the draws"  # passed among the columns, under a name no argument can have
 
 
-def sample_predictive(learned: Learned, query: Query, n: int, target: Any, seed: int) -> np.ndarray:
+def sample_predictive(
+    learned: Learned, query: Query, n: int, target: Hashable, seed: int
+) -> np.ndarray:
     """Draws led by (draw, row). The rows of a task share each draw of its latents."""
     require_drawable(n * len(query.table))
     argument = target_argument(learned, target)
@@ -44,7 +42,7 @@ def sample_predictive(learned: Learned, query: Query, n: int, target: Any, seed:
     for batch in draw_batches(learned, query, n, seed):
         size, own = batch.size, batch.seed
         compiled = partial(learned.bind(_sample), argument, size, own)
-        found = map_rows(compiled, learned, query, rows, argument, own, size, size)
+        found = map_rows(compiled, learned, query, rows, Work(argument, own, size, size))
         found = learned.schema.in_units(found[:, : batch.used])
         undefined |= complete & by_row(np.isnan(found))
         found = found if complete.all() else np.where(complete, found.T, np.nan).T
@@ -74,47 +72,50 @@ def draw_rows(
         return np.where(np.isnan(draws), np.nanmedian(draws, axis=0), draws)  # after a warning
     schema = learned.schema.knowing(query.given)
     rows, _ = schema.rows(learned.program, query.table, schema.defaults(True))
-    rows = conditioned(learned, query, rows, seed)
-    noise = {_NOISE: random.standard_normal((len(query.table), 2, ROW_DRAWS))}
-    compiled, cost = partial(learned.bind(_draws), argument, seed), learned.row_cost + 8 * ROW_DRAWS
-    draws = map_tiles(compiled, query, Rows(rows.columns | noise, rows.seen), cost)
+    noise = random.standard_normal((len(query.table), 2, ROW_DRAWS))
+    compiled, work = (
+        partial(learned.bind(_draws), argument, seed),
+        Work(argument, seed, 8 * ROW_DRAWS),
+    )
+    draws = map_rows(compiled, learned, query, rows, work, noise)
     return schema.in_units(np.moveaxis(draws, 1, 0).astype(float))
 
 
 @jit(0, 1, 3)
 def _draws(
-    method: Method, program: Program, state: State, target: str, seed: int, *tiles: Any
+    method: Method, program: Program, state: State, target: str, seed: int, tiles: Tile
 ) -> Array:
     key = jax.random.key(seed)
 
-    def one(belief: Belief, rows: Rows, _: Array, tile: Array) -> Array:
-        columns = dict(rows.columns)
-        noise, shape = columns.pop(_NOISE), columns[target].shape
-        log_weights, fns = method.predictive(program, state, belief, columns, target, key)
+    def one(tile: Tile) -> Array:
+        columns, noise = tile.rows.columns, jnp.asarray(tile.extra)
+        predictor, shape = method.predictor(program, state, tile.belief), columns[target].shape
+        log_weights, fns = predictor.predictive(columns, target, key)
         mass = jnp.cumsum(jnp.exp(log_weights))
         chosen = jnp.searchsorted(mass, jax.scipy.special.ndtr(noise[0, 0]) * mass[-1])
         fns = take(fns, chosen)
         if type(fns) is dist.Normal and len(shape) == 1:
             return jax.vmap(lambda fn, z: fn.loc + fn.scale * z, (0, 1), 1)(fns, noise[:, 1])
-        keys = jax.random.split(jax.random.fold_in(key, tile), ROW_DRAWS)
+        keys = jax.random.split(jax.random.fold_in(key, tile.position), ROW_DRAWS)
         return each(partial(draw, shape=shape), fns, keys, out_axes=1)
 
-    return jax.vmap(one)(*tiles)
+    return jax.vmap(one)(tiles)
 
 
 @jit(0, 1, 3, 4)
 def _sample(
-    method: Method, program: Program, state: State, target: str, n: int, seed: int, *tiles: Any
+    method: Method, program: Program, state: State, target: str, n: int, seed: int, tiles: Tile
 ) -> Array:
     by_task, by_tile = jax.random.split(jax.random.key(seed))
 
-    def one(belief: Belief, rows: Rows, task: Array, tile: Array) -> Array:
-        key = jax.random.fold_in(by_task, task)
-        fns = components.joint_predictive(method, program, state, belief, rows, target, key, n)
+    def one(tile: Tile) -> Array:
+        predictor = method.predictor(program, state, tile.belief)
+        key = jax.random.fold_in(by_task, tile.task)
+        fns = targets.joint_predictive(predictor, tile.rows, target, key, n)
         if isinstance(fns, jax.Array):
             return jnp.moveaxis(fns, 0, 1)
-        keys = jax.random.split(jax.random.fold_in(by_tile, tile), n)
-        return each(partial(draw, shape=rows.columns[target].shape), fns, keys, out_axes=1)
+        keys = jax.random.split(jax.random.fold_in(by_tile, tile.position), n)
+        return each(partial(draw, shape=tile.rows.columns[target].shape), fns, keys, out_axes=1)
 
     with naming_site(program, target):
-        return jax.vmap(one)(*tiles)
+        return jax.vmap(one)(tiles)

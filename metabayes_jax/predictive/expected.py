@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,16 @@ from jax import Array
 
 from ..data.tasks import Rows
 from ..errors import DataError, ModelError, warn
-from ..methods.base import Method, State, shared_key
-from ..methods.results import Belief
+from ..methods.base import Method
+from ..methods.results import State
 from ..model.program import Program
 from ..runtime.compilation import jit
-from . import components
+from . import targets
+from .batches import common_key
 from .learned import Learned
 from .query import Query
-from .rows import draw_batches, map_rows, naming_site
+from .rows import naming_site
+from .tiles import Tile, Work, draw_batches, map_rows
 
 MAX_ROWS = 250_000
 _NUMBERS = 2**25  # to save time, the draws are made fewer to stay under this, down to `_FEWEST`
@@ -45,26 +47,26 @@ def draw_count(query: Query, most: int) -> int:
 
 
 def draw_expected(
-    learned: Learned, query: Query, rows: Rows, kept: np.ndarray, argument: str, n: int, seed: int
+    learned: Learned, query: Query, rows: Rows, chosen: np.ndarray, argument: str, n: int, seed: int
 ) -> Iterator[Expected]:
-    """At the `kept` rows. A draw at which the model fails is replaced by the row's median."""
-    if not len(kept):
+    """At the `chosen` rows. A draw at which the model fails is replaced by the row's median."""
+    if not len(chosen):
         raise DataError("No row can be predicted: every row has a missing feature.")
-    failures = np.zeros(len(kept))
+    failures = np.zeros(len(chosen))
     for batch in draw_batches(learned, query, n, seed):
         size, own = batch.size, batch.seed
         compiled = partial(learned.bind(_draw), argument, size, own)
-        draws, noise = map_rows(compiled, learned, query, rows, argument, own, size, 2 * size)
+        draws, noise = map_rows(compiled, learned, query, rows, Work(argument, own, 2 * size, size))
         if draws.ndim > 2:
             raise ModelError(f"{argument!r} has several numbers in a row, so rows have no order.")
-        draws = draws[kept, : batch.used]
+        draws = draws[chosen, : batch.used]
         if (failed := ~np.isfinite(draws)).any():
             failures += failed.sum(axis=1)
             medians = np.ma.median(np.ma.array(draws, mask=failed), axis=1, keepdims=True)
             draws = np.where(failed, medians.filled(0), draws)
-        yield Expected(batch.place, draws, noise[kept])
+        yield Expected(batch.place, draws, noise[chosen])
     if failures.any():
-        where = query.table.where(kept[failures.argmax()])
+        where = query.table.where(chosen[failures.argmax()])
         if failures.max() > n / 2:
             raise ModelError(f"The target has no finite expected value in {where}.")
         warn(f"Some draws are undefined (NaN), most in {where}: the model fails at their latents.")
@@ -72,15 +74,14 @@ def draw_expected(
 
 @jit(0, 1, 3, 4)
 def _draw(
-    method: Method, program: Program, state: State, name: str, n: int, seed: int, *tiles: Any
+    method: Method, program: Program, state: State, name: str, n: int, seed: int, tiles: Tile
 ) -> tuple[Array, Array]:
-    def one(belief: Belief, rows: Rows, task: Array, _: Array) -> tuple[Array, Array]:
-        keys = jax.random.fold_in(jax.random.key(seed), task), shared_key(seed)
-        mean, variance = components.joint_expected(
-            method, program, state, belief, rows, name, *keys, n
-        )
+    def one(tile: Tile) -> tuple[Array, Array]:
+        predictor = method.predictor(program, state, tile.belief)
+        keys = jax.random.fold_in(jax.random.key(seed), tile.task), common_key(seed)
+        mean, variance = targets.joint_expected(predictor, tile.rows, name, *keys, n)
         # The geometric mean, which a prior's long tails do not dominate.
         return jnp.moveaxis(mean, 0, 1), jnp.exp(jnp.nanmean(jnp.log(variance + 1e-30), axis=0))
 
     with naming_site(program, name):
-        return jax.vmap(one)(*tiles)
+        return jax.vmap(one)(tiles)

@@ -1,27 +1,30 @@
 """A fitted prior as pure functions of one task, for the user's own JAX transformations."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jax import Array
+from jax.typing import ArrayLike
 
 from ..data.series import TIME, UNKNOWN, TimeSeries, selection
 from ..data.table import Table
 from ..data.tasks import Rows
 from ..errors import DataError, ModelError, suggestion
-from ..kernels.axes import concatenate, replaced_if, take
-from ..methods.base import CONDITIONED, Method, State, shared_params
-from ..model.program import Program
+from ..kernels.axes import Tree, concatenate, replaced_if, take
+from ..methods.abilities import Ability, refusal
+from ..methods.base import Method
+from ..methods.results import Adapted, Belief, State
+from ..model.program import Program, Values
 from ..model.rules import require_predictable
-from . import components
 from .distribution import Predictive
 from .learned import Learned
 from .rows import target_argument
+from .targets import predictive
 
 
 class Functions(NamedTuple):
@@ -34,26 +37,28 @@ class Functions(NamedTuple):
         draw: `draw(belief, key)` gives one draw of the latents and params, by name.
     """
 
-    adapt: Callable[..., Any]
-    predict: Callable[..., Any]
-    draw: Callable[..., Any]
+    adapt: Callable[..., "TaskBelief"]
+    predict: Callable[..., Predictive]
+    draw: Callable[["TaskBelief", Array], Values]
 
 
 class TaskBelief(NamedTuple):
     """`rows` and `present` are kept only if predictions need them."""
 
-    belief: Any
+    belief: Belief
     log_evidence: Array | None
-    attributes: dict[Any, Array]
+    attributes: dict[Hashable, Array]
     rows: Rows | None
     present: Array | None
 
 
 def functions(learned: Learned) -> Functions:
-    return Functions(*(partial(function, learned) for function in (_adapt, _predict, _draw)))
+    return Functions(partial(_adapt, learned), partial(_predict, learned), partial(_draw, learned))
 
 
-def _adapt(learned: Learned, rows: Mapping[Any, Any], mask: Any = None) -> TaskBelief:
+def _adapt(
+    learned: Learned, rows: Mapping[Hashable, ArrayLike], mask: ArrayLike | None = None
+) -> TaskBelief:
     schema, program = learned.schema, learned.program
     targets = [schema.sources[argument][0] for argument in program.targets]
     if not any(name in rows for name in targets):
@@ -68,14 +73,17 @@ def _adapt(learned: Learned, rows: Mapping[Any, Any], mask: Any = None) -> TaskB
     evidence = found.log_evidence
     if evidence is not None:
         evidence -= encoded.density_weights.sum() * float(np.log(schema.units()[1]))
-    kept = (
-        (encoded, present) if program.series or learned.method.conditions_on_rows else (None, None)
-    )
-    return TaskBelief(found.belief, evidence, attributes, *kept)
+    if program.series or learned.conditioner:
+        return TaskBelief(found.belief, evidence, attributes, encoded, present)
+    return TaskBelief(found.belief, evidence, attributes, None, None)
 
 
 def _predict(
-    learned: Learned, belief: TaskBelief, rows: Mapping[Any, Any], *, target: Any = None
+    learned: Learned,
+    belief: TaskBelief,
+    rows: Mapping[Hashable, ArrayLike],
+    *,
+    target: Hashable = None,
 ) -> Predictive:
     require_predictable(program := learned.program)
     if (argument := target_argument(learned, target)) not in program.targets:
@@ -93,10 +101,10 @@ def _predict(
         )
 
 
-def _draw(learned: Learned, belief: TaskBelief, key: Array) -> dict[str, Any]:
-    program, state = learned.program, _state(learned)
-    drawn = take(learned.method.draw(program, state, belief.belief, key, 1), 0)
-    values = program.shared(shared_params(state)) | drawn
+def _draw(learned: Learned, belief: TaskBelief, key: Array) -> Values:
+    program = learned.program
+    predictor = learned.method.predictor(program, _state(learned), belief.belief)
+    values = predictor.params | take(predictor.draw_alone(key, 1), 0)
     values = {name: values[name] for name in program.latents | program.params}
     return learned.schema.report(values | program.deterministic(values))
 
@@ -104,15 +112,18 @@ def _draw(learned: Learned, belief: TaskBelief, key: Array) -> dict[str, Any]:
 def _state(learned: Learned) -> State:
     """In the caller's precision."""
 
-    def cast(leaf: Any) -> Array:
+    def cast(leaf: ArrayLike) -> Array:
         return jnp.asarray(leaf, float if np.asarray(leaf).dtype.kind == "f" else None)
 
     return jax.tree.map(cast, learned.state)
 
 
 def _encoded(
-    learned: Learned, given: Mapping[Any, Any], mask: Any, defaults: Mapping[Any, float]
-) -> tuple[Rows, Array, Any]:
+    learned: Learned,
+    given: Mapping[Hashable, ArrayLike],
+    mask: ArrayLike | None,
+    defaults: Mapping[Hashable, float],
+) -> tuple[Rows, Array, dict[Hashable, Array]]:
     """The model's rows, which of them are present, and the task's attributes."""
     schema, targets = learned.schema, learned.program.targets
     optional = {name: k for k in targets for name in schema.sources[k]}
@@ -144,7 +155,7 @@ def _encoded(
     return Rows(schema.encode(raw), seen), present, attributes
 
 
-def _numbers(learned: Learned, name: Any, column: Any) -> Array:
+def _numbers(learned: Learned, name: Hashable, column: ArrayLike) -> Array:
     """Labels and dates are read on the host. A JAX array must hold their codes or days."""
     if isinstance(column, jax.Array) or learned.schema.kind(name)[0] == "number":
         return jnp.asarray(column)
@@ -159,18 +170,15 @@ def _repaired(column: Array, real: Array) -> Array:
     return jnp.where(real.reshape(-1, *[1] * (column.ndim - 1)), column, filler)
 
 
-def _guarded(method: Method, inputs: Any) -> Any:
+def _guarded(method: Method, inputs: Tree) -> Tree:
     """`inputs`, with an error in place of a derivative that would be wrong."""
 
-    def refuse(*_: Any) -> Any:
-        raise ModelError(
-            f"{type(method).__name__} has no derivatives in a task's rows. Conjugate, Laplace, "
-            "Grid and MAML do."
-        )
+    def refuse(*_: object) -> NoReturn:
+        raise refusal(type(method).__name__, Ability.DERIVATIVES)
 
     identity = jax.custom_jvp(lambda inputs: inputs)
     identity.defjvp(refuse)
-    return inputs if method.differentiable else identity(inputs)
+    return inputs if Ability.DERIVATIVES in method.abilities.can else identity(inputs)
 
 
 def _in_time_order(series: TimeSeries, rows: Rows, present: Array) -> tuple[Rows, Array]:
@@ -186,15 +194,20 @@ def _in_time_order(series: TimeSeries, rows: Rows, present: Array) -> tuple[Rows
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _infer(
-    method: Method, program: Program, state: State, rows: Rows, present: Array, attributes: Any
-) -> Any:
+    method: Method,
+    program: Program,
+    state: State,
+    rows: Rows,
+    present: Array,
+    attributes: Array | None,
+) -> Adapted:
     rows, attributes = _guarded(method, (rows, attributes))
     rows = _in_time_order(program.series, rows, present)[0] if program.series else rows
-    given = program, method.task_prior(state, attributes), rows, jax.random.key(0)
-    found = method.infer(*given)
-    if (several := (found.flags or {}).get("several modes")) is None:
+    given = program, method.population(program, state).given(attributes), rows, jax.random.key(0)
+    found, refine = method.infer(*given), method.refinements().get("several modes")
+    if refine is None or (several := (found.flags or {}).get("several modes")) is None:
         return found
-    return replaced_if(several, partial(method.weigh_modes, *given), found)
+    return replaced_if(several, partial(refine, *given), found)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -202,24 +215,21 @@ def _predictive(
     method: Method,
     program: Program,
     target: str,
-    units: Any,
+    units: tuple[float, float],
     state: State,
     task: TaskBelief,
     rows: Rows,
 ) -> Predictive:
-    key, index = jax.random.key(0), jnp.arange(n := len(rows.real))
+    key, belief, index = jax.random.key(0), task.belief, jnp.arange(n := len(rows.real))
     if task.rows is not None and task.present is not None:
         both = concatenate(task.rows, rows)
         if program.series:
-            rows, places = _in_time_order(
-                program.series, both, jnp.pad(task.present, (0, n), constant_values=True)
-            )
+            present = jnp.pad(task.present, (0, n), constant_values=True)
+            rows, places = _in_time_order(program.series, both, present)
             index = places[-n:]
-        else:
-            found = take(
-                method.condition(program, state, _guarded(method, both), key, key, None),
-                slice(-n, None),
+        elif condition := method.conditioner(program):
+            belief = take(
+                condition(state, _guarded(method, both), key, key, None, None), np.s_[-n:]
             )
-            rows = rows._replace(columns=rows.columns | {CONDITIONED: found})
-    parts = components.predictive(method, program, state, task.belief, rows, target, key)
+    parts = predictive(method.predictor(program, state, belief), rows, target, key)
     return Predictive(*parts, rows.columns[target].shape, index, units)

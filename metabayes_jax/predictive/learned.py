@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -13,8 +13,6 @@ import pandas as pd
 from jax import Array
 
 from ..data.chunks import (
-    FREE_PADDING,
-    GENEROUS_PADDING,
     Chunk,
     blocks,
     chunk_length,
@@ -26,14 +24,16 @@ from ..data.table import DEFAULT_TASK, Table, Task
 from ..data.tasks import Ragged, Rows
 from ..errors import listing, warn
 from ..kernels.axes import take
-from ..methods.base import Method, State, shared_params
-from ..methods.gaussian.prior import WrittenPrior
-from ..methods.results import Adapted, Belief
+from ..methods.base import Compilation, Conditioner, Info, Method
+from ..methods.population import Population
+from ..methods.results import Adapted, Belief, State, shared_params
 from ..model.program import Program, Values
 from ..model.protocol import Schema
 from ..model.rules import require_imputable
 from ..runtime.compilation import LARGE_ROWS, SMALL_CALLS, SMALL_ROWS, effort, jit
 from ..runtime.devices import precision
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ class Learned:
     method: Method
     state: State
     task: Task | None
-    info: dict[str, Any]
+    info: Info
     ranges: Ranges
     reference: np.ndarray | None  # see `Schema.reference`
 
@@ -59,7 +59,7 @@ class Learned:
 
         `loops` says that its time goes on series or continued fractions.
         """
-        small = rows <= SMALL_ROWS and self.method.runs_quickly(self.program)
+        small = rows <= SMALL_ROWS and self.compilation.runs_quickly
         large = loops and rows >= LARGE_ROWS
         return effort(small=small and next(self._calls) < SMALL_CALLS, large=large)
 
@@ -87,26 +87,44 @@ class Learned:
         return self.method.row_cost(self.state)
 
     @property
-    def free_padding(self) -> int:
-        return GENEROUS_PADDING if self.method.compiles_slowly else FREE_PADDING
+    def compilation(self) -> Compilation:
+        return self.method.compilation(self.program)
+
+    @property
+    def conditioner(self) -> Conditioner | None:
+        return self.method.conditioner(self.program)
+
+    @property
+    def population(self) -> Population:
+        return self.method.population(self.program, self.state)
+
+    @property
+    def between_tasks(self) -> "Learned":
+        """The prior without what is unknown of the shared slopes, which all tasks have alike."""
+        return self._between_tasks or self
+
+    @cached_property
+    def _between_tasks(self) -> "Learned | None":
+        state = self.population.between_tasks()
+        return None if state is self.state else replace(self, state=state)
 
     @property
     def params(self) -> np.ndarray:
         return shared_params(self.state)
 
     @cached_property
-    def shared(self) -> Values:
+    def estimates(self) -> Values:
         """The params in their own units, and the method's other estimates."""
         with effort(small=True):
-            return jax.device_get(self.bind(_shared)())
+            return jax.device_get(self.bind(_estimates)())
 
-    def tasks(self, data: Any, held: Ragged | None = None) -> Ragged:
+    def tasks(self, data: object, held: Ragged | None = None) -> Ragged:
         tasks = self.schema.knowing(held).tasks(self.program, Table.of(data, self.task))
         if self.program.analysis.may_couple:  # in a way that the training rows did not show
             self.schema.verify(self.program, tasks, self.params)
         return tasks
 
-    def bind(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def bind(self, fn: Callable[..., Result]) -> Callable[..., Result]:
         """Give `fn` its first three arguments: the method, the program and the state."""
         return partial(fn, self.method, self.program, self._on_device)
 
@@ -114,7 +132,7 @@ class Learned:
     def _on_device(self) -> State:
         return jax.device_put(self.state)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """Pickling would round JAX's arrays to float32."""
         return {
             name: value
@@ -125,19 +143,20 @@ class Learned:
     def adapt(self, tasks: Ragged) -> Adapted:
         """Every task's posterior, as host arrays led by the task axis."""
         require_imputable(self.program, tasks)
-        adapted = self._adapt(tasks, "infer")
-        for flag, how in (("repair", "repair"), ("several modes", "weigh_modes")):
+        adapted = self._adapt(tasks, None)
+        for flag in self.method.refinements():
             if len(poor := np.flatnonzero((adapted.flags or {}).get(flag, False))):
-                repaired = self._adapt(tasks.take(poor), how)
-                for whole, part in zip(jax.tree.leaves(adapted), jax.tree.leaves(repaired)):
+                refined = self._adapt(tasks.take(poor), flag)
+                for whole, part in zip(jax.tree.leaves(adapted), jax.tree.leaves(refined)):
                     whole[poor] = part
         return adapted
 
     @cached_property
     def statistics_size(self) -> int:
-        """How many numbers a task's `Method.statistics` are."""
-        statistics = partial(self.method.statistics, self.program)
-        shapes = jax.eval_shape(statistics, self.state, self._unseen_rows(1), None)
+        """How many numbers a task's sufficient statistics are; 0 if the method has none."""
+        if (streaming := self.method.streaming(self.program)) is None:
+            return 0
+        shapes = jax.eval_shape(streaming.statistics, self.state, self._unseen_rows(1), None)
         return sum(leaf.size for leaf in jax.tree.leaves(shapes))
 
     def _unseen_rows(self, n: int) -> Rows:
@@ -145,18 +164,18 @@ class Learned:
         return Rows(jax.device_get(self.program.example(n)), unseen)
 
     def design(self, attributes: np.ndarray | None) -> np.ndarray | None:
-        """Each task's row for `Method.task_prior`."""
+        """Each task's row for `Population.given`."""
         return (self.schema.attribute_design(attributes) or (None,))[0]
 
-    def _adapt(self, tasks: Ragged, how: str) -> Adapted:
-        compiled = self.bind(_adapt_tasks)
+    def _adapt(self, tasks: Ragged, flag: str | None) -> Adapted:
+        compiled, free_padding = self.bind(_adapt_tasks), self.compilation.free_padding
         design = self.design(tasks.attributes)
         parts = (
             Chunk(places, (rows, take(design, places)))
-            for places, rows in chunks(tasks, self.row_cost, free_padding=self.free_padding)
+            for places, rows in chunks(tasks, self.row_cost, free_padding=free_padding)
         )
         with self.effort(tasks.sizes.sum()):
-            return map_tasks(lambda chunk: compiled(how, *chunk.rows), parts, len(tasks))
+            return map_tasks(lambda chunk: compiled(flag, *chunk.rows), parts, len(tasks))
 
     @cached_property
     def prior_belief(self) -> Belief:
@@ -165,7 +184,7 @@ class Learned:
 
     def priors(self, attributes: np.ndarray | None) -> Belief:
         """The beliefs of tasks that have these attributes, and no rows."""
-        if isinstance(self.state, WrittenPrior) and (improper := self.program.analysis.improper):
+        if self.population.is_written() and (improper := self.program.analysis.improper):
             warn(
                 f"The written prior of {listing(improper)} is improper, so results for a task "
                 "with no rows have no meaning. Learn a prior, or write a proper one."
@@ -174,7 +193,9 @@ class Learned:
         tasks = Ragged(rows, np.ones(n, int), pd.RangeIndex(n), attributes, self.program.series)
         return self.adapt(tasks).belief
 
-    def map_beliefs(self, fn: Callable[[Belief, Any], Any], beliefs: Belief, cost: int) -> Any:
+    def map_beliefs(
+        self, fn: Callable[[Belief, np.ndarray], Result], beliefs: Belief, cost: int
+    ) -> Result:
         """Collect `fn(beliefs, their positions)` over chunks of tasks."""
         n = len(jax.tree.leaves(beliefs)[0]) if jax.tree.leaves(beliefs) else 1
 
@@ -186,7 +207,7 @@ class Learned:
 
 
 @jit(0, 1)
-def _shared(method: Method, program: Program, state: State) -> Values:
+def _estimates(method: Method, program: Program, state: State) -> Values:
     values = program.shared(shared_params(state))
     if names := [
         k
@@ -195,15 +216,24 @@ def _shared(method: Method, program: Program, state: State) -> Values:
     ]:
         derived = program.deterministic(program.placeholder() | values)
         values |= {name: derived[name] for name in names}
-    return values | method.estimates(program, state)
+    return values | method.population(program, state).estimates()
 
 
 @jit(0, 1, 3)
-def _adapt_tasks(method: Method, program: Program, state: State, how: str, *tasks: Any) -> Adapted:
-    def one(rows: Rows, attributes: Array | None) -> Adapted:
-        # One key for all, so that a task's posterior does not depend on the other tasks.
-        return getattr(method, how)(
-            program, method.task_prior(state, attributes), rows, jax.random.key(0)
-        )
+def _adapt_tasks(
+    method: Method,
+    program: Program,
+    state: State,
+    flag: str | None,
+    rows: Rows,
+    design: Array | None,
+) -> Adapted:
+    """By `infer`, or by the method's refinement for that flag."""
+    infer = method.infer if flag is None else method.refinements()[flag]
 
-    return jax.vmap(one)(*tasks)
+    def one(rows: Rows, attributes: Array | None) -> Adapted:
+        prior = method.population(program, state).given(attributes)
+        # One key for all, so that a task's posterior does not depend on the other tasks.
+        return infer(program, prior, rows, jax.random.key(0))
+
+    return jax.vmap(one)(rows, design)

@@ -1,6 +1,5 @@
 """The summary of a prior: how each site varies between tasks, and how well that is known."""
 
-from dataclasses import replace
 from functools import partial
 
 import jax
@@ -8,8 +7,10 @@ import numpy as np
 import pandas as pd
 from scipy.special import chdtri, expit, logit, ndtri
 
-from ..methods.base import Method, State
-from ..methods.results import Atoms, ConfidenceDraws, SigmaPoints
+from ..kernels.axes import take
+from ..methods.base import Method
+from ..methods.population import Draws
+from ..methods.results import Atoms, State
 from ..model.program import Program
 from ..runtime.compilation import jit
 from . import summaries
@@ -18,28 +19,26 @@ from .learned import Learned
 _BOUNDS = ["mean_lower", "mean_upper", "sd_lower", "sd_upper"]
 
 
-def between_tasks(learned: Learned) -> Learned:
-    """The prior without what is unknown of the shared slopes, which is the same in every task."""
-    state = learned.method.between_tasks(learned.state)
-    return learned if state is learned.state else replace(learned, state=state)
-
-
 def prior_summary(learned: Learned, level: float) -> pd.DataFrame:
-    held, winsorise = between_tasks(learned), learned.method.has_tails(learned.state)
-    sites, (values,) = summaries.statistics(held, held.prior_belief, level, winsorise=winsorise)
-    frame = pd.DataFrame(values, pd.Index(sites, name="site"), summaries.STATISTICS)
+    held, population = learned.between_tasks, learned.population
+    winsorise = population.has_tails()
+    sites, (values,) = summaries.site_table(held, held.prior_belief, level, winsorise=winsorise)
+    frame = pd.DataFrame(values, pd.Index(sites, name="site"), summaries.COLUMNS)
     frame["scope"] = ["shared" if summaries.is_shared(learned, s) else "task" for s in sites]
     for site, effect in summaries.effects(learned, level).items():
         frame.loc[site] = [*effect, "shared"]
-    atoms = jax.device_get(learned.bind(_population)())
+    atoms, kind = jax.device_get(learned.bind(_draws)()), population.draws_are()
     tails = np.array([0.5 - level / 2, 0.5 + level / 2])
-    if atoms is None or isinstance(atoms, SigmaPoints) or len(atoms.log_weights) == 1:
-        errors = _moments(learned, atoms)[0].std(ddof=0) if isinstance(atoms, SigmaPoints) else None
-        frame[_BOUNDS[:2]] = _normal_intervals(learned, frame, errors, tails)
-        frame[_BOUNDS[2:]] = _balanced_sd_intervals(learned, frame, tails)
-    elif isinstance(atoms, ConfidenceDraws):
+    if atoms is None or len(atoms.log_weights) == 1:
+        frame[_BOUNDS] = _approximate_intervals(learned, frame, None, tails)
+    elif kind is Draws.SIGMA_POINTS:
+        errors = _moments(learned, atoms)[0].std(ddof=0)
+        frame[_BOUNDS] = _approximate_intervals(learned, frame, errors, tails)
+    elif kind is Draws.SAMPLING:
         means, sds = _moments(learned, atoms)
-        frame[_BOUNDS[:2]], frame[_BOUNDS[2:]] = (_confidence(x, tails) for x in (means, sds))
+        wald = pd.DataFrame({p: means.mean() + ndtri(p) * means.std(ddof=0) for p in tails})
+        frame[_BOUNDS[:2]] = wald.where(_is_normal(learned, atoms), means.quantile(tails).T)
+        frame[_BOUNDS[2:]] = sds.quantile(tails).T
     else:
         _describe_draws(frame, *_moments(learned, atoms), level)
     return frame.reset_index()
@@ -47,16 +46,24 @@ def prior_summary(learned: Learned, level: float) -> pd.DataFrame:
 
 def _moments(learned: Learned, atoms: Atoms) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Each site's mean and SD between tasks, with a row for each value of the prior."""
-    labels, weights, values = summaries.scalars(learned, learned.shared, atoms)
+    labels, weights, values = summaries.scalars(learned, learned.estimates, atoms)
     mean, sd = summaries.mean_and_sd(weights, values)
     return pd.DataFrame(mean[..., 0], columns=labels), pd.DataFrame(sd[..., 0], columns=labels)
 
 
-def _confidence(draws: pd.DataFrame, tails: np.ndarray) -> pd.DataFrame:
-    """Quantiles. Draws that are exactly symmetric are of a normal, which gives Wald's interval."""
-    mean, sd = draws.mean(), draws.std(ddof=0)
-    normal = pd.DataFrame({tail: mean + ndtri(tail) * sd for tail in tails})
-    return normal.where((draws.median() - mean).abs() < 1e-9 * sd, draws.quantile(tails).T)
+def _is_normal(learned: Learned, atoms: Atoms) -> pd.Series:
+    """Which rows of the summary are made from normal sites alone. A NaN marks any other site."""
+    normal, one = learned.population.normal_sites(), take(atoms, np.s_[:1, :1])
+    marked = {k: x if k in normal else np.full(x.shape, np.nan) for k, x in one.values.items()}
+    return _moments(learned, one._replace(values=marked))[0].iloc[0].notna()
+
+
+def _approximate_intervals(
+    learned: Learned, frame: pd.DataFrame, errors: pd.Series | None, tails: np.ndarray
+) -> np.ndarray:
+    """For each mean from any standard errors, and otherwise as in a balanced design."""
+    means = _normal_intervals(learned, frame, errors, tails)
+    return np.hstack([means, _balanced_sd_intervals(learned, frame, tails)])
 
 
 def _describe_draws(
@@ -67,7 +74,7 @@ def _describe_draws(
     uncertain = shared.intersection(means.columns[means.max() > means.min()])
     values = means[uncertain].to_numpy().T[None]
     weights = np.full((1, 1, len(means)), 1 / len(means))
-    frame.loc[uncertain, summaries.STATISTICS] = summaries.describe(weights, values, level, True)[0]
+    frame.loc[uncertain, summaries.COLUMNS] = summaries.summarise(weights, values, level, True)[0]
     tails = [0.5 - level / 2, 0.5 + level / 2]
     frame[_BOUNDS[:2]], frame[_BOUNDS[2:]] = (x.quantile(tails).T for x in (means, sds))
     frame.loc[shared, _BOUNDS] = frame.loc[shared, ["lower", "upper", "sd", "sd"]].to_numpy()
@@ -127,8 +134,8 @@ def _balanced_sd_intervals(learned: Learned, frame: pd.DataFrame, tails: np.ndar
 
 
 @jit(0, 1)
-def _population(method: Method, program: Program, state: State) -> Atoms | None:
-    if (atoms := method.population(program, state)) is None:
+def _draws(method: Method, program: Program, state: State) -> Atoms | None:
+    if (atoms := method.population(program, state).draws()) is None:
         return None
     derived = jax.vmap(partial(summaries.with_derived, program, state))
     return atoms._replace(values=derived(atoms.values))

@@ -1,9 +1,10 @@
 """The columns of `predict`: of a new observation, an expected value or a deterministic site."""
 
 import numbers
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -25,31 +26,32 @@ from ..errors import (
     suggestion,
     warn,
 )
-from ..kernels.axes import merge_axes
-from ..methods.base import Method, State, shared_params
-from ..methods.results import Belief
+from ..kernels.axes import AnyArray, merge_axes
+from ..methods.base import Method
+from ..methods.predictor import Predictor
+from ..methods.results import State
 from ..model.program import Program
 from ..runtime.compilation import SMALL_ROWS, jit
-from . import components
+from . import targets
 from .learned import Learned
 from .mixture import DRAWS, Mixture, average_density
-from .query import ASKED, Query
+from .query import Query
 from .reduction import LEAST_TAIL, NORMAL, binned, is_normal, normal_quantiles
-from .rows import map_rows, naming_site, query_rows, target_argument
+from .rows import naming_site, query_rows, target_argument
+from .tiles import Tile, Work, map_rows
 
-_ABOVE = "threshold of the row"  # passed among the columns, under a name no argument can have
 _NOTICEABLE = 0.03  # nats
 _LARGE = 512  # numbers for each row
 
 
-class Request(NamedTuple):
+class PredictOptions(NamedTuple):
     """The options of `predict`."""
 
     level: float | None = 0.9
-    quantiles: Any = ()
-    above: Any = None
+    quantiles: Sequence[float] | float = ()
+    above: Hashable = None
     noise: bool = True
-    target: Any = None
+    target: Hashable = None
     seed: int = 0
 
     @property
@@ -59,25 +61,25 @@ class Request(NamedTuple):
         if (level := self.level) is not None:
             require_level(level)
             found = {"median": 0.5, "lower": (1 - level) / 2, "upper": (1 + level) / 2}
-        given = self.quantiles if pd.api.types.is_list_like(self.quantiles) else [self.quantiles]
+        given = [*self.quantiles] if isinstance(self.quantiles, Iterable) else [self.quantiles]
         for q in given:
             require_probability("Each of quantiles", q)
         return found | {f"q{float(q):.12g}": float(q) for q in given}
 
 
-def predict(learned: Learned, query: Query, request: Request) -> dict[str, np.ndarray]:
+def predict(learned: Learned, query: Query, options: PredictOptions) -> dict[str, np.ndarray]:
     """The columns of `predict`, in the user's units."""
-    return describe(learned, query, *query_rows(learned, query, noise=request.noise), request)
+    return predict_rows(learned, query, *query_rows(learned, query, noise=options.noise), options)
 
 
-def describe(
-    learned: Learned, query: Query, rows: Rows, complete: np.ndarray, request: Request
+def predict_rows(
+    learned: Learned, query: Query, rows: Rows, complete: np.ndarray, options: PredictOptions
 ) -> dict[str, np.ndarray]:
-    schema, levels = learned.schema, request.levels
-    argument, (shift, scale) = target_argument(learned, request.target), schema.units()
-    observed = request.noise and argument in learned.program.targets
-    above = _thresholds(learned, query.table, request.above)
-    extra = {} if above is None else {_ABOVE: (np.nan_to_num(above) - shift) / scale}
+    schema, levels = learned.schema, options.levels
+    argument, (shift, scale) = target_argument(learned, options.target), schema.units()
+    observed = options.noise and argument in learned.program.targets
+    above = _thresholds(learned, query.table, options.above)
+    thresholds = None if above is None else (np.nan_to_num(above) - shift) / scale
     probabilities = np.array([*levels.values()]) if levels else None
     bound = learned.bind(_predict if observed else _underlying)
     extreme = any(min(p, 1 - p) < LEAST_TAIL * 0.999 for p in levels.values())
@@ -86,13 +88,13 @@ def describe(
     scored = not many or (observed and bool(rows.seen[argument].any()))
     family = learned.program.analysis.families.get(argument)
     quick = many and bool(levels) and not (extreme or learned.program.series)
-    options, cost = (argument, scored, probabilities, request.seed), DRAWS * (family not in COMMON)
+    given, cost = (argument, scored, probabilities, options.seed), DRAWS * (family not in COMMON)
     if quick and _one_at_a_time(learned.row_cost):  # so that a call can take more tiles
         cost -= learned.row_cost * 3 // 4
-    compiled, exact = partial(bound, quick, *options), partial(bound, False, *options)
+    compiled, exact = partial(bound, quick, *given), partial(bound, False, *given)
     with learned.effort(query.size, loops=quick and family not in NORMAL):
-        given = learned, query, rows, argument, request.seed
-        found = map_rows(compiled, *given, None, cost, extra, exact)
+        work = Work(argument, options.seed, cost)
+        found = map_rows(compiled, learned, query, rows, work, thresholds, exact)
     seen, log_prob = rows.seen.get(argument, False), found.pop("log_prob", np.zeros(len(complete)))
     if len(unreliable := np.flatnonzero(seen & found.get("unreliable", False))):
         ratios = _evidence_ratios(learned, query, _only(rows, argument), unreliable)
@@ -100,7 +102,7 @@ def describe(
         log_prob[unreliable[better]] = ratios[better]
     if "p" in found and (scores := schema.scores()) is not None:
         found |= _of_points(np, found["p"].T, scores[:, None], probabilities, above)
-    elif "p" in found and (above is not None or np.size(request.quantiles)):
+    elif "p" in found and (above is not None or np.size(options.quantiles)):
         raise ModelError("Classes without an order have no quantiles=, and nothing is above=.")
     columns = _columns(found, [*levels], shift, scale)
     if (classes := schema.classes()) and schema.scores() is None:
@@ -138,14 +140,16 @@ def warn_if_certain(learned: Learned, sd: np.ndarray) -> None:
 def expected_means(learned: Learned, query: Query, rows: Rows, name: str, seed: int) -> np.ndarray:
     compiled = partial(learned.bind(_underlying), False, name, False, None, seed)
     shift, scale = learned.schema.units()
-    return map_rows(compiled, learned, query, rows, name, seed, None, 0)["mean"] * scale + shift
+    return map_rows(compiled, learned, query, rows, Work(name, seed))["mean"] * scale + shift
 
 
-def _columns(found: dict[str, Any], names: list[str], shift: float, scale: float) -> dict[str, Any]:
+def _columns(
+    found: dict[str, np.ndarray], names: list[str], shift: float, scale: float
+) -> dict[str, np.ndarray]:
     if "mean" not in found:
         return {}
     named = found | (dict(zip(names, found["quantiles"].swapaxes(0, 1))) if names else {})
-    columns: dict[str, Any] = {}
+    columns: dict[str, np.ndarray] = {}
     for name in dict.fromkeys(["mean", *{"median"} & {*names}, "sd", *names]):
         columns |= _by_component(name, named[name].astype(float) * scale + shift * (name != "sd"))
     return columns
@@ -157,7 +161,7 @@ def _by_component(name: str, values: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
-def _thresholds(learned: Learned, table: Table, above: Any) -> np.ndarray | None:
+def _thresholds(learned: Learned, table: Table, above: Hashable) -> np.ndarray | None:
     """Each row's, from a number, a column's name or the label of an ordered class."""
     if above is None:
         return None
@@ -220,34 +224,21 @@ def _predict(
     scored: bool,
     levels: Array | None,
     seed: int,
-    *tiles: Any,
+    tiles: Tile,
 ) -> dict[str, Array]:
     key = jax.random.key(seed)
 
-    def one(belief: Belief, rows: Rows, *_: Array) -> dict[str, Any]:
-        parts = components.predictive(method, program, state, belief, rows, target, key)
-        rows = rows.columns.get(ASKED, rows)
-        mixture = Mixture(*parts, shape := rows.columns[target].shape)
-        found = score(belief, rows, mixture) if scored else {}
+    def one(tile: Tile) -> dict[str, Any]:
+        predictor = method.predictor(program, state, tile.belief)
+        shape = tile.rows.columns[target].shape
+        mixture = Mixture(*targets.predictive(predictor, tile.rows, target, key), shape)
+        found = _scores(predictor, mixture, tile.targets, target, key) if scored else {}
         if isinstance(first(mixture.components), CLASSES):
             if len(shape) > 1:
                 raise DataError("predict needs one class in each row of a categorical target.")
             probs = mixture.expect(lambda fn: fn.probs)
             return found | {"p": jnp.broadcast_to(probs, (*shape, probs.shape[-1]))}
-        return found | _of_mixture(mixture, quick, levels, rows.columns.get(_ABOVE), key)
-
-    def score(belief: Belief, rows: Rows, mixture: Mixture) -> dict[str, Array]:
-        observed, side = rows.columns[target], rows.columns.get(CENSORED)
-        if program.targets[target] in program.weighted_sites and not program.series:
-            values = method.atoms(program, state, belief, key).values
-            shared, own = program.shared(shared_params(state)), _only(rows, target)
-            densities = jax.vmap(lambda v: program.log_likelihood(shared | v, own))(values)
-        else:
-            densities = mixture.log_densities(observed, rows.seen[target], side)
-        log_prob, sample_size = average_density(mixture.log_weights, densities)
-        # A ratio of evidences would leave out the queried rows that this one depends on.
-        unreliable = not program.series and method.low_sample_size(program, belief, sample_size)
-        return {"log_prob": log_prob, "unreliable": jnp.broadcast_to(unreliable, log_prob.shape)}
+        return found | _of_mixture(mixture, quick, levels, tile.extra, key)
 
     with naming_site(program, target):
         return _each_tile(one, tiles, method.row_cost(state), levels, key)
@@ -261,16 +252,17 @@ def _underlying(
     quick: bool,
     name: str,
     scored: bool,
-    levels: Any,
+    levels: Array | None,
     seed: int,
-    *tiles: Any,
+    tiles: Tile,
 ) -> dict[str, Array]:
     """`_predict` for a target's expected value, or for a deterministic site."""
     key = jax.random.key(seed)
 
-    def one(belief: Belief, rows: Rows, *_: Array) -> dict[str, Array]:
-        log_weights, values = components.expected(method, program, state, belief, rows, name, key)
-        above = rows.columns.get(ASKED, rows).columns.get(_ABOVE)
+    def one(tile: Tile) -> dict[str, Any]:
+        rows, above = tile.rows, tile.extra
+        predictor = method.predictor(program, state, tile.belief)
+        log_weights, values = targets.expected(predictor, rows, name, key)
         if not isinstance(values, jax.Array):
             mixture = Mixture(log_weights, values, rows.columns[name].shape)
             return _of_mixture(mixture, quick, levels, above, key)
@@ -281,12 +273,30 @@ def _underlying(
         return _each_tile(one, tiles, method.row_cost(state), levels, key)
 
 
+def _scores(
+    predictor: Predictor, mixture: Mixture, rows: Rows, target: str, key: Array
+) -> dict[str, Array]:
+    """Each row's log-density, and whether it rests on too few atoms."""
+    program = predictor.program
+    if program.targets[target] in program.weighted_sites and not program.series:
+        params, own = predictor.params, _only(rows, target)
+        values = predictor.atoms(key).values
+        densities = jax.vmap(lambda point: program.log_likelihood(params | point, own))(values)
+    else:
+        side = rows.columns.get(CENSORED)
+        densities = mixture.log_densities(rows.columns[target], rows.seen[target], side)
+    log_prob, sample_size = average_density(mixture.log_weights, densities)
+    # A ratio of evidences would leave out the queried rows that this one depends on.
+    unreliable = not program.series and predictor.poorly_sampled(sample_size)
+    return {"log_prob": log_prob, "unreliable": jnp.broadcast_to(unreliable, log_prob.shape)}
+
+
 def _of_mixture(
-    mixture: Mixture, quick: bool, levels: Any, above: Any, key: Array
+    mixture: Mixture, quick: bool, levels: Array | None, above: AnyArray | None, key: Array
 ) -> dict[str, Any]:
     mean, sd = mixture.moments(key)
     found: dict[str, Any] = {"mean": mean, "sd": sd}
-    if quick and is_normal(mixture):
+    if quick and levels is not None and is_normal(mixture):
         found["quantiles"] = normal_quantiles(mixture, levels).T
         found["doubtful"] = ~jnp.isfinite(found["quantiles"]).all(axis=1)
     elif quick and (bins := binned(mixture, sd)):
@@ -306,12 +316,15 @@ def _one_at_a_time(row_cost: int) -> bool:
     return jax.default_backend() == "cpu" and row_cost >= _LARGE and jax.local_device_count() == 1
 
 
-def _each_tile(one: Any, tiles: Any, row_cost: int, levels: Any, key: Array) -> dict[str, Array]:
+def _each_tile(
+    one: Callable[[Tile], dict[str, Any]],
+    tiles: Tile,
+    row_cost: int,
+    levels: Array | None,
+    key: Array,
+) -> dict[str, Array]:
     """Bins are small, and so are inverted all at once."""
-    if _one_at_a_time(row_cost):
-        found = jax.lax.map(lambda tile: one(*tile), tiles)
-    else:
-        found = jax.vmap(one)(*tiles)
+    found = jax.lax.map(one, tiles) if _one_at_a_time(row_cost) else jax.vmap(one)(tiles)
     if bins := found.pop("bins", None):
         quantiles, doubtful = merge_axes(bins).quantiles(levels, key)
         found["quantiles"] = quantiles.T.reshape(*found["mean"].shape, -1)
@@ -319,7 +332,13 @@ def _each_tile(one: Any, tiles: Any, row_cost: int, levels: Any, key: Array) -> 
     return found
 
 
-def _of_points(xp: Any, weights: Any, values: Any, levels: Any, above: Any) -> dict[str, Any]:
+def _of_points(
+    xp: ModuleType,
+    weights: AnyArray,
+    values: AnyArray,
+    levels: AnyArray | None,
+    above: AnyArray | None,
+) -> dict[str, AnyArray]:
     """Of weighted points, led by (point, row)."""
     weights, values = xp.broadcast_arrays(weights, values)
     mean = (weights * values).sum(axis=0)

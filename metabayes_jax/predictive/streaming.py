@@ -5,7 +5,7 @@ Rows go through compiled code in blocks of one width, so a growing task compiles
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,43 +15,43 @@ from jax import Array
 from ..data.chunks import Chunk, blocks, chunk_length, map_tasks
 from ..data.tasks import Ragged, Rows
 from ..kernels.axes import concatenate, take
-from ..methods.base import Method, State
-from ..methods.results import Adapted
+from ..methods.base import Earlier, Method, Streaming
+from ..methods.results import Adapted, State
 from ..model.program import Program
 from ..runtime.compilation import jit
 from .learned import Learned
 
 _BLOCK = 64  # rows; a task with no more keeps no statistics, as it has one block to read anyway
 _FEW_TASKS = 16  # if more are updated at once and all are short, adapting anew is quicker
-_MOST_KEPT = 2**26  # numbers
+_MOST_CACHED = 2**26  # numbers
 
 
-class Statistics(NamedTuple):
-    """One task's, as a vector; and the time of its last row."""
+class _Cached(NamedTuple):
+    """One task's statistics, as a vector; and the time of its last row."""
 
     flat: np.ndarray
     latest: float
 
 
-Kept = dict[int, Statistics]  # by the task's position
+Cache = dict[int, _Cached]  # by the task's position
 
 
 def update(
-    learned: Learned, tasks: Ragged, touched: np.ndarray, added: Ragged, kept: Kept
-) -> tuple[Adapted, Kept] | None:
+    learned: Learned, tasks: Ragged, touched: np.ndarray, added: Ragged, cache: Cache
+) -> tuple[Adapted, Cache] | None:
     """The posteriors of the `touched` tasks, which now hold the `added` rows; and what to keep.
 
-    None if they must be adapted anew. A task is read in full if nothing was kept for it, or if a
+    None if they must be adapted anew. A task is read in full if nothing is cached for it, or if a
     row is added before its last.
     """
     long = tasks.sizes[touched] > _BLOCK
     quicker = long.any() or len(touched) <= _FEW_TASKS
-    if not (quicker and learned.method.has_statistics(learned.program)):
+    if not (quicker and learned.method.streaming(learned.program)):
         return None
     design = learned.design(take(tasks.attributes, touched))
-    if (size := learned.statistics_size) * len(touched) > _MOST_KEPT:
+    if (size := learned.statistics_size) * len(touched) > _MOST_CACHED:
         return None
-    earlier, anew = _usable(learned, kept, touched, added)
+    earlier, anew = _usable(learned, cache, touched, added)
     unread = _in_time_order(learned, _replaced(added, anew, tasks.take(touched[anew])))
     length = chunk_length(len(touched), size + _BLOCK * learned.row_cost)
     parts = (
@@ -59,39 +59,42 @@ def update(
         for index in blocks(np.argsort(-unread.sizes, kind="stable"), length)
     )
     flat, adapted = map_tasks(partial(_read, learned, unread), parts, len(touched))
-    found = map(Statistics, flat[long], _times(learned, unread, np.maximum)[long])
-    others = kept if size * (len(kept) + len(touched)) <= _MOST_KEPT else {}
+    found = map(_Cached, flat[long], _times(learned, unread, np.maximum)[long])
+    others = cache if size * (len(cache) + len(touched)) <= _MOST_CACHED else {}
     return adapted, others | dict(zip(touched[long].tolist(), found))
 
 
-def without(kept: Kept, tasks: np.ndarray) -> Kept:
-    return {task: kept[task] for task in kept.keys() - {*tasks.tolist()}}
+def without(cache: Cache, tasks: np.ndarray) -> Cache:
+    return {task: cache[task] for task in cache.keys() - {*tasks.tolist()}}
 
 
 def before(
-    learned: Learned, kept: Kept, tasks: np.ndarray, asked: Ragged
+    learned: Learned, cache: Cache, tasks: np.ndarray, asked: Ragged
 ) -> tuple[np.ndarray | None, np.ndarray]:
     """The statistics of these tasks for their `asked` rows, and which must be read in full."""
-    if kept.keys().isdisjoint(tasks.tolist()) or learned.statistics_size * len(tasks) > _MOST_KEPT:
+    if (
+        cache.keys().isdisjoint(tasks.tolist())
+        or learned.statistics_size * len(tasks) > _MOST_CACHED
+    ):
         return None, np.ones(len(tasks), bool)
-    earlier, anew = _usable(learned, kept, tasks, asked)
+    earlier, anew = _usable(learned, cache, tasks, asked)
     return None if anew.all() else earlier, anew
 
 
 def _usable(
-    learned: Learned, kept: Kept, tasks: np.ndarray, rows: Ragged
+    learned: Learned, cache: Cache, tasks: np.ndarray, rows: Ragged
 ) -> tuple[np.ndarray, np.ndarray]:
     """Zeros for a task that has none, or whose `rows` do not all follow; and which those are."""
-    empty = Statistics(np.zeros(learned.statistics_size), -np.inf)
-    earlier, latest = map(np.array, zip(*(kept.get(task, empty) for task in tasks.tolist())))
+    empty = _Cached(np.zeros(learned.statistics_size), -np.inf)
+    earlier, latest = map(np.array, zip(*(cache.get(task, empty) for task in tasks.tolist())))
     anew = np.isinf(latest) | (rows.sizes == 0) | (_times(learned, rows, np.minimum) < latest)
     earlier[anew] = 0
     return earlier, anew
 
 
-def unravel(method: Method, program: Program, state: State, rows: Rows, flat: Array) -> Any:
+def unravel(method: Method, program: Program, state: State, rows: Rows, flat: Array) -> Earlier:
     """A vector as the method's own statistics."""
-    shapes = jax.eval_shape(partial(method.statistics, program), state, rows, None)
+    shapes = jax.eval_shape(_streaming(method, program).statistics, state, rows, None)
     leaves, structure = jax.tree.flatten(shapes)
     pieces = jnp.split(flat.astype(float), np.cumsum([leaf.size for leaf in leaves[:-1]]))
     return jax.tree.unflatten(structure, [x.reshape(k.shape) for x, k in zip(pieces, leaves)])
@@ -110,8 +113,8 @@ def _read(learned: Learned, unread: Ragged, chunk: Chunk) -> tuple[Array, Adapte
 
 def _time(learned: Learned, tasks: Ragged) -> np.ndarray:
     """Zeros, if the order of the rows does not matter."""
-    ordered = learned.schema.roles.time is not None and learned.method.conditions_on_rows
-    return tasks.rows.columns["time"] if ordered else np.zeros(tasks.sizes.sum())
+    time = _streaming(learned.method, learned.program).time
+    return np.zeros(tasks.sizes.sum()) if time is None else tasks.rows.columns[time]
 
 
 def _times(learned: Learned, tasks: Ragged, extreme: np.ufunc) -> np.ndarray:
@@ -128,25 +131,36 @@ def _in_time_order(learned: Learned, tasks: Ragged) -> Ragged:
 def _replaced(tasks: Ragged, chosen: np.ndarray, others: Ragged) -> Ragged:
     """With the rows of the `chosen` tasks taken from `others`."""
     owner = np.append(tasks.owner, np.flatnonzero(chosen)[others.owner])
-    kept = np.append(~chosen[tasks.owner], np.ones(len(others.owner), bool))
-    return Ragged.group(concatenate(tasks.rows, others.rows).at(kept), owner[kept], tasks.ids)
+    stays = np.append(~chosen[tasks.owner], np.ones(len(others.owner), bool))
+    return Ragged.group(concatenate(tasks.rows, others.rows).at(stays), owner[stays], tasks.ids)
+
+
+def _streaming(method: Method, program: Program) -> Streaming:
+    streaming = method.streaming(program)
+    assert streaming is not None
+    return streaming
 
 
 @jit(0, 1)
-def _accumulate(method: Method, program: Program, state: State, *tasks: Any) -> Array:
+def _accumulate(
+    method: Method, program: Program, state: State, flat: Array, design: Array | None, rows: Rows
+) -> Array:
     def one(flat: Array, attributes: Array | None, rows: Rows) -> Array:
-        prior = method.task_prior(state, attributes)
+        prior = method.population(program, state).given(attributes)
         earlier = unravel(method, program, prior, rows, flat)
-        found = method.statistics(program, prior, rows, earlier)
+        found = _streaming(method, program).statistics(prior, rows, earlier)
         return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(found)])
 
-    return jax.vmap(one)(*tasks)
+    return jax.vmap(one)(flat, design, rows)
 
 
 @jit(0, 1)
-def _conclude(method: Method, program: Program, state: State, *tasks: Any) -> Adapted:
+def _conclude(
+    method: Method, program: Program, state: State, flat: Array, design: Array | None, rows: Rows
+) -> Adapted:
     def one(flat: Array, attributes: Array | None, rows: Rows) -> Adapted:
-        prior = method.task_prior(state, attributes)
-        return method.infer_after(program, prior, rows, unravel(method, program, prior, rows, flat))
+        prior = method.population(program, state).given(attributes)
+        earlier = unravel(method, program, prior, rows, flat)
+        return _streaming(method, program).infer(prior, rows, earlier)
 
-    return jax.vmap(one)(*tasks)
+    return jax.vmap(one)(flat, design, rows)

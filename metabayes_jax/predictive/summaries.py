@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,22 +10,22 @@ from jax import Array
 from scipy.special import ndtri
 
 from ..errors import require_count
-from ..methods.base import Method, State, shared_key, shared_params
-from ..methods.results import Atoms, Belief
+from ..methods.base import Method
+from ..methods.results import Atoms, Belief, State, shared_params
 from ..model.program import Program, Values
 from ..runtime.compilation import jit
-from .batches import batches
+from .batches import batches, common_key
 from .learned import Learned
 from .rows import require_drawable
 
 _BATCH_NUMBERS = 2**22  # of one task's draws
-STATISTICS = ["mean", "sd", "lower", "upper"]
+COLUMNS = ["mean", "sd", "lower", "upper"]
 _LISTED = 64  # a larger shared param, such as a network, is left to `Prior.params`
 _ATOMS = 2048  # about the most that a belief has
 
 
-def shared_values(learned: Learned) -> dict[str, Any]:
-    reported = _report(learned, learned.shared, learned.shared)
+def shared_values(learned: Learned) -> Values:
+    reported = _report(learned, learned.estimates, learned.estimates)
     names = learned.schema.shared_names(_shared_sites(learned))
     return jax.tree.map(
         lambda leaf: np.array(leaf)[()], {name: reported[name] for name in names}
@@ -34,8 +33,8 @@ def shared_values(learned: Learned) -> dict[str, Any]:
 
 
 def effects(learned: Learned, level: float) -> dict[str, np.ndarray]:
-    """The `STATISTICS` of each attribute's effect on each latent, on its unconstrained scale."""
-    if (found := getattr(learned.state, "effects", None)) is None:
+    """The `COLUMNS` of each attribute's effect on each latent, on its unconstrained scale."""
+    if (found := learned.population.effects()) is None:
         return {}
     program, z = learned.program, ndtri(0.5 + level / 2)
     latents = [
@@ -52,12 +51,12 @@ def effects(learned: Learned, level: float) -> dict[str, np.ndarray]:
 
 
 def is_shared(learned: Learned, label: str) -> bool:
-    """Whether a row of `statistics` belongs to a param."""
+    """Whether a row of `site_table` belongs to a param."""
     names = learned.schema.shared_names(_shared_sites(learned))
     return label in names or label.rpartition("[")[0] in names
 
 
-def statistics(
+def site_table(
     learned: Learned,
     beliefs: Belief,
     level: float,
@@ -67,14 +66,14 @@ def statistics(
 ) -> tuple[list[str], np.ndarray]:
     """The label of each scalar in the sites, and a (task, scalar, statistic) array.
 
-    After the `STATISTICS` comes the chance of exceeding `above`, if that is given.
+    After the `COLUMNS` comes the chance of exceeding `above`, if that is given.
     """
     labels: list[str] = []
-    compiled, params = learned.bind(_atoms), learned.shared
+    compiled, params = learned.bind(_atoms), learned.estimates
 
-    def of_chunk(part: Belief, _: Any) -> np.ndarray:
+    def of_chunk(part: Belief, _: np.ndarray) -> np.ndarray:
         labels[:], weights, values = scalars(learned, params, jax.device_get(compiled(part)))
-        found = [describe(weights, values, level, winsorise)]
+        found = [summarise(weights, values, level, winsorise)]
         if above is not None:
             found.append((weights * (values > above)).sum(axis=2, keepdims=True).clip(0, 1))
         return np.concatenate(found, axis=2)
@@ -82,8 +81,8 @@ def statistics(
     return labels, learned.map_beliefs(of_chunk, beliefs, _ATOMS * (learned.program.size + 1))
 
 
-def describe(weights: np.ndarray, values: np.ndarray, level: float, winsorise: bool) -> np.ndarray:
-    """The `STATISTICS` of (task, scalar, atom) arrays, along the last axis."""
+def summarise(weights: np.ndarray, values: np.ndarray, level: float, winsorise: bool) -> np.ndarray:
+    """The `COLUMNS` of (task, scalar, atom) arrays, along the last axis."""
     moments = mean_and_sd(weights, _winsorised(weights, values) if winsorise else values)
     return np.concatenate([*moments, _interval(weights, values, level)], axis=2)
 
@@ -121,18 +120,18 @@ def correlation(learned: Learned) -> pd.DataFrame:
     atoms = learned.map_beliefs(
         lambda part, _: compiled(part), learned.prior_belief, _ATOMS * (learned.program.size + 1)
     )
-    labels, weights, values = scalars(learned, learned.shared, atoms)
-    values = _winsorised(weights, values) if learned.method.has_tails(learned.state) else values
+    labels, weights, values = scalars(learned, learned.estimates, atoms)
+    values = _winsorised(weights, values) if learned.population.has_tails() else values
     derived = [label.partition("[")[0] in learned.program.derived for label in labels]
-    kept = [i for i, label in enumerate(labels) if not (derived[i] or is_shared(learned, label))]
-    covariance = np.atleast_2d(np.cov(values[0, kept], aweights=weights[0, 0], ddof=0))
+    own = [i for i, label in enumerate(labels) if not (derived[i] or is_shared(learned, label))]
+    covariance = np.atleast_2d(np.cov(values[0, own], aweights=weights[0, 0], ddof=0))
     sd = np.sqrt(np.maximum(np.diag(covariance), 1e-150))
-    matrix, names = covariance / sd / sd[:, None], [labels[i] for i in kept]
+    matrix, names = covariance / sd / sd[:, None], [labels[i] for i in own]
     np.fill_diagonal(matrix, 1.0)
     return pd.DataFrame(matrix, names, names)
 
 
-def sample(learned: Learned, beliefs: Belief, n: int, seed: int) -> dict[str, Any]:
+def sample(learned: Learned, beliefs: Belief, n: int, seed: int) -> Values:
     """Draws of the latents, and of any params that are uncertain, led by (draw, task)."""
     require_count("n", n)
     program = learned.program
@@ -146,7 +145,7 @@ def sample(learned: Learned, beliefs: Belief, n: int, seed: int) -> dict[str, An
             drawn = jax.tree.map(lambda x: np.empty((n, *x[:, 0].shape), x.dtype), found)
         for whole, part in zip(jax.tree.leaves(drawn), jax.tree.leaves(found)):
             whole[batch.place] = part[:, : batch.used].swapaxes(0, 1)
-    reported = _report(learned, learned.shared, drawn)
+    reported = _report(learned, learned.estimates, drawn)
     fixed = learned.schema.shared_names(
         name for name in _shared_sites(learned) if name not in drawn
     )
@@ -154,7 +153,7 @@ def sample(learned: Learned, beliefs: Belief, n: int, seed: int) -> dict[str, An
 
 
 def _shared_sites(learned: Learned) -> list[str]:
-    return list(learned.program.params | learned.shared)
+    return list(learned.program.params | learned.estimates)
 
 
 def _report(learned: Learned, params: Values, values: Values) -> Values:
@@ -163,7 +162,9 @@ def _report(learned: Learned, params: Values, values: Values) -> Values:
     return learned.schema.report({name: both[name] for name in sites if name in both} | both)
 
 
-def scalars(learned: Learned, params: Values, atoms: Atoms) -> tuple[list[str], Any, Any]:
+def scalars(
+    learned: Learned, params: Values, atoms: Atoms
+) -> tuple[list[str], np.ndarray, np.ndarray]:
     """Labels, and the weights and values of a chunk's atoms as (task, scalar, atom) arrays."""
     lead = atoms.log_weights.shape
     params = jax.tree.map(lambda leaf: np.broadcast_to(leaf, lead + leaf.shape), params)
@@ -186,7 +187,7 @@ def scalars(learned: Learned, params: Values, atoms: Atoms) -> tuple[list[str], 
 @jit(0, 1)
 def _atoms(method: Method, program: Program, state: State, beliefs: Belief) -> Atoms:
     def one(belief: Belief) -> Atoms:
-        log_weights, values = method.atoms(program, state, belief, jax.random.key(0))
+        log_weights, values = method.predictor(program, state, belief).atoms(jax.random.key(0))
         return Atoms(log_weights, with_derived(program, state, values))
 
     return jax.vmap(one)(beliefs)
@@ -205,7 +206,7 @@ def _sample(
 ) -> Values:
     def one(belief: Belief, task: Array) -> Values:
         key = jax.random.fold_in(jax.random.key(seed), task)
-        drawn = method.joint_draw(program, state, belief, key, shared_key(seed), n)
+        drawn = method.predictor(program, state, belief).draw(key, common_key(seed), n)
         return with_derived(program, state, drawn)
 
     return jax.vmap(one)(beliefs, tasks)

@@ -4,23 +4,39 @@ import dataclasses
 import hashlib
 import json
 import os
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
+from ..baselines import METHODS as BASELINES
 from ..errors import DataError, ModelError, listing, warn
-from ..methods.base import Method, shared_params
+from ..methods.base import Method
+from ..methods.gaussian.conjugate import Conjugate
+from ..methods.gaussian.laplace import Laplace
+from ..methods.gaussian.variational import Variational
+from ..methods.grid.method import Grid
+from ..methods.process.method import GaussianProcess
+from ..methods.prototypes import Prototypes
+from ..methods.results import shared_params
 from ..model.function import as_model
 from ..model.protocol import Model
 from ..predictive.learned import Learned
 from ..runtime.devices import precision
 from ..runtime.files import write_atomically
+from ..tabular.curves import Curves
+from ..tabular.regression import Regression
 from .migrations import from_version_1
 from .values import UnsavableError, is_savable, pack, unpack
 
 FORMAT, VERSION = "metabayes-jax", 3
+
+# A file names its method and its model, and never picks other code than these.
+_METHODS: dict[str, type[Method]] = {
+    kind.__name__: kind
+    for kind in (Conjugate, GaussianProcess, Grid, Laplace, Prototypes, Variational, *BASELINES)
+}
+_MODELS: dict[str, type[Model]] = {"Curves": Curves, "Regression": Regression}
 
 
 def write(path: str | os.PathLike[str], learned: Learned, posterior: Any = None) -> None:
@@ -49,7 +65,7 @@ def write(path: str | os.PathLike[str], learned: Learned, posterior: Any = None)
 def read(path: str | os.PathLike[str], model: Any, method: Method | None) -> tuple[Learned, Any]:
     version, contents = _open(path)
     if version == 1:
-        kind = _exported(contents["method"], Method) if method is None else type(method)
+        kind = _METHODS.get(contents["method"]) if method is None else type(method)
         contents = from_version_1(contents, kind)
     method = _method(contents["method"], method)
     schema = _model(contents["model"], model).restore(contents["schema"])
@@ -124,22 +140,13 @@ def _describe(method: Method) -> dict[str, Any]:
     }
 
 
-def _exported(name: str, base: type) -> Any:
-    """The library's public subclass of `base` by that name: a file never picks other code."""
-    for module in map(import_module, ("metabayes_jax", "metabayes_jax.baselines")):
-        kind = getattr(module, name) if name in module.__all__ else None
-        if isinstance(kind, type) and issubclass(kind, base) and kind is not base:
-            return kind
-    return None
-
-
 def _method(saved: dict[str, Any], given: Method | None) -> Method:
     name = saved["name"]
     if given is not None:
         if type(given).__name__ != name:
             raise ModelError(f"The file was fitted with {name}, not {type(given).__name__}.")
         return given
-    if (kind := _exported(name, Method)) is None or saved["custom"]:
+    if (kind := _METHODS.get(name)) is None or saved["custom"]:
         custom = " and ".join(saved["custom"]) or "method"
         raise ModelError(
             f"The file was fitted with a custom {custom}. Pass the same {name} as method=."
@@ -148,7 +155,7 @@ def _method(saved: dict[str, Any], given: Method | None) -> Method:
 
 
 def _model(saved: dict[str, Any] | None, given: Any) -> Model:
-    kind = saved and _exported(saved["name"], Model)
+    kind = saved and _MODELS.get(saved["name"])
     if saved and kind and given is None:
         return kind(**saved["options"])
     if given is None or (saved is None and as_model(given).describe() is not None):

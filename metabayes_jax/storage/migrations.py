@@ -10,13 +10,13 @@ from ..baselines.maml import Initialisation
 from ..data.encoding import Encoding
 from ..fitting.gaussians import Gaussians
 from ..kernels.axes import take
-from ..methods.base import State
 from ..methods.gaussian.method import GaussianMethod
 from ..methods.gaussian.prior import GaussianPrior, WrittenPrior
 from ..methods.grid.method import Grid
 from ..methods.grid.points import PlacedAxes
 from ..methods.grid.prior import GridPrior
 from ..methods.prototypes import PrototypePrior, Prototypes
+from ..methods.results import State
 
 
 def from_version_1(old: dict[str, Any], method: type | None) -> dict[str, Any]:

@@ -36,7 +36,7 @@ from ..model.program import Program, Traits, Values
 from ..model.protocol import Raw, Schema
 from ..model.terms import Terms
 from ..runtime.devices import mean_and_sd, total
-from .families import FAMILIES, GAPS, Family, Predictor
+from .families import FAMILIES, GAPS, Family, LinearPredictor
 from .observation import SIDES, read_censoring, read_positive
 
 Term = Encoding | Interaction
@@ -147,7 +147,9 @@ class Design(Schema):
         raw = {name: np.zeros(1) for names in self.sources.values() for name in names}
         shapes = tuple((name, values.shape[1:]) for name, values in self.encode(raw).items())
         classes = len(self.target.levels or ()) if self.family.ordered else None
-        predictor = Predictor(self.family, self.noise, tuple(self.model.hidden), classes=classes)
+        predictor = LinearPredictor(
+            self.family, self.noise, tuple(self.model.hidden), classes=classes
+        )
         scores = None if classes is None else tuple(np.array(self.scores()).tolist())
         traits = Traits(
             bool(predictor.hidden),
@@ -388,5 +390,5 @@ def coefficient_terms(encodings: Sequence[Term]) -> list[tuple[str, float, float
 
 
 @lru_cache(maxsize=64)
-def _program(predictor: Predictor, shapes: Any, traits: Traits, x64: bool) -> Program:
+def _program(predictor: LinearPredictor, shapes: Any, traits: Traits, x64: bool) -> Program:
     return Program(predictor, dict(shapes), traits=traits)

@@ -153,7 +153,7 @@ FAMILIES = {
 
 
 @dataclass(frozen=True)
-class Predictor:
+class LinearPredictor:
     """A generalised linear model. Its priors suit standardised columns, times `prior_scale`."""
 
     family: Family

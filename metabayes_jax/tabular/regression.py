@@ -14,7 +14,7 @@ from ..data.table import Table
 from ..errors import ModelError, require_choice, require_count
 from ..model.protocol import Model, Schema
 from ..model.terms import Roles
-from .families import FAMILIES, Predictor
+from .families import FAMILIES, LinearPredictor
 from .model import TableModel
 
 
@@ -89,7 +89,7 @@ class Regression(TableModel):
         def matrix(terms: Sequence[Any]) -> Any:
             return jnp.stack([*map(product, terms)], -1) if terms else None
 
-        Predictor(FAMILIES[self.family], self.noise, tuple(self.hidden), 100.0, self.target)(
+        LinearPredictor(FAMILIES[self.family], self.noise, tuple(self.hidden), 100.0, self.target)(
             features=matrix(self.features),
             shared=matrix(self.shared),
             offset=columns.get(self.offset),

@@ -101,5 +101,5 @@ def test_a_task_with_no_rows_is_predicted_from_its_attributes(prior, tmp_path):
 def test_an_attribute_that_varies_and_a_method_without_a_prior_are_refused():
     with pytest.raises(mb.DataError, match="'junk' varies within 4 tasks"):
         mb.fit(level_and_noise, table(4, 0).assign(junk=range(24)), attributes="junk")
-    with pytest.raises(mb.ModelError, match="MAML has no Gaussian prior"):
+    with pytest.raises(mb.ModelError, match="MAML cannot take attributes="):
         mb.fit(level_and_noise, table(4, 0), attributes="junk", method=mb.baselines.MAML())

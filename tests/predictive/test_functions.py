@@ -59,8 +59,8 @@ def test_gradients_under_vmap_are_those_of_finite_differences(prior, lines):
         fn = predict(adapt({"x": x, "y": y, "kind": "a"}), {"x": np.ones(1)})
         return (fn.mean + fn.variance).sum()
 
-    if not prior.method.differentiable:
-        with pytest.raises(mb.ModelError, match="no derivatives"):
+    if isinstance(prior.method, mb.Variational | mb.GaussianProcess):
+        with pytest.raises(mb.ModelError, match="cannot give derivatives"):
             jax.grad(spread)(x[0], y[0])
         return
     with jax.enable_x64(True):

@@ -70,7 +70,7 @@ def test_rows_in_any_batches_and_order_give_the_posterior_of_all(name):
     for batch in batches[1:]:
         branch, posterior = posterior, posterior.update(batch)
     whole = prior.adapt(pd.concat(batches))
-    assert posterior._kept.keys() == {0, 1}
+    assert posterior._cache.keys() == {0, 1}
     assert_same(pickle.loads(pickle.dumps(posterior)), whole, future)
     assert_same(posterior, whole, rows[place >= 112])  # these need the rows themselves
     mixed = rows[place >= np.where(rows.task == 0, 120, 112)]
@@ -106,20 +106,20 @@ def test_a_task_whose_added_rows_are_all_dropped_is_unchanged():
     assert_same(posterior, prior.adapt(pd.concat([rows[~last], added.dropna()])), rows[last])
 
 
-def test_statistics_past_the_limit_are_not_kept():
+def test_statistics_past_the_limit_are_not_cache():
     prior, rows = prior_of("task noise"), table(2, 70, 4)
-    with mock.patch.object(streaming, "_MOST_KEPT", prior._learned.statistics_size):
+    with mock.patch.object(streaming, "_MOST_CACHED", prior._learned.statistics_size):
         posterior = prior.adapt(rows[:1]).update(rows[1:69]).update(rows[70:139])
-        assert posterior._kept.keys() == {1}
+        assert posterior._cache.keys() == {1}
         posterior = posterior.update(rows.loc[[69, 139]])
-    assert not posterior._kept
+    assert not posterior._cache
     assert_same(posterior, prior.adapt(rows), rows[:3])
 
 
 def test_adapting_many_short_tasks_leaves_the_statistics_of_a_long_one():
     long, short = table(1, 70, 5), table(21, 2, 6)[2:]
     posterior = prior_of("task noise").adapt(long[:1]).update(long[1:]).update(short)
-    assert posterior._kept.keys() == {0}
+    assert posterior._cache.keys() == {0}
 
 
 def test_a_subclass_with_its_own_inference_is_not_bypassed():

@@ -25,9 +25,7 @@ import typer
 
 import metabayes_jax as mb
 from metabayes_jax.cli.app import app
-from metabayes_jax.methods.base import Method
-from metabayes_jax.methods.results import Adapted, Atoms
-from metabayes_jax.runtime.loop import Advance, run
+from metabayes_jax.extend import Adapted, Advance, Atoms, Method, run
 
 ROWS = Path(__file__).parent / "v1" / "rows.csv"
 

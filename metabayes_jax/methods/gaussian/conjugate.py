@@ -1,9 +1,9 @@
 """`Conjugate`: exact posteriors for any model that is linear-Gaussian in its latents."""
 
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING
 
-import jax
 from jax import Array
 
 from ...data.tasks import Rows
@@ -12,7 +12,9 @@ from ...fitting.mixed.hyperprior import Parameterisation
 from ...fitting.training import Training, require_optimizer
 from ...kernels.axes import merge_axes
 from ...model.program import Program, Values
-from ...model.rules import require_independent
+from ..abilities import TABLE, VARIANTS, Abilities, hierarchy_needs, require_variant
+from ..base import Compilation, Info, Streaming
+from ..predictor import Columns, Predictor, Stack
 from ..results import Adapted, Atoms
 from .inference import exact
 from .inference.belief import atoms_of, draws_of
@@ -20,11 +22,15 @@ from .inference.exact import ExactBelief
 from .learning.calibration import calibrate
 from .learning.linear import estimate_linear
 from .learning.standard_errors import with_standard_errors
-from .method import GaussianMethod, keep_written
+from .method import GaussianMethod, keep_written, require_latents
 from .prior import GaussianPrior
 
-MAX_LATENTS, _FEW_LATENTS = 256, 6
+if TYPE_CHECKING:
+    import optax
+
+_FEW_LATENTS = 6
 _POINTS = 2048
+_EPISODES = "Conjugate on episodes"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +57,7 @@ class Conjugate(GaussianMethod):
 
     shots: int | None = None
     tasks_per_step: int = 25
-    optimizer: Any = None
+    optimizer: "optax.GradientTransformation | None" = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -61,11 +67,11 @@ class Conjugate(GaussianMethod):
             require_count("shots", self.shots)
 
     @property
-    def hierarchical(self) -> bool:  # type: ignore[override]
-        return self.shots is None
+    def abilities(self) -> Abilities:
+        return self._narrowed(TABLE["Conjugate"]) if self.shots is None else VARIANTS[_EPISODES]
 
-    def fit(self, program: Program, training: Training) -> tuple[GaussianPrior, dict[str, Any]]:
-        self.require_continuous(program, MAX_LATENTS)
+    def fit(self, program: Program, training: Training) -> tuple[GaussianPrior, Info]:
+        require_latents(program)
         linear = exact.require_linear(program)
         if training.steps == 0:
             prior, info = keep_written(program, training)
@@ -76,9 +82,8 @@ class Conjugate(GaussianMethod):
                 )
             return prior, info
         if self.shots is not None or program.has_network:
-            require_independent(program, "Training on episodes")
-            if training.attributes or program.shared_sites or program.kept:
-                raise ModelError("Training on episodes takes no attributes=, shared= or fixed=.")
+            needs = hierarchy_needs(program, bool(training.attributes), bool(program.kept))
+            require_variant(_EPISODES, program, needs)
             from .learning.features import estimate_features  # Optax is slow to import
 
             estimate = estimate_features(self, program, linear, training)
@@ -93,70 +98,40 @@ class Conjugate(GaussianMethod):
     def infer(self, program: Program, state: GaussianPrior, rows: Rows, key: Array) -> Adapted:
         return exact.posterior(program, state, rows)
 
-    def has_statistics(self, program: Program) -> bool:
-        return program.series is None and type(self).infer is Conjugate.infer
-
-    def statistics(self, program: Program, state: GaussianPrior, rows: Rows, earlier: Any) -> Any:
-        return exact.statistics(program, state, rows, earlier)
-
-    def infer_after(
-        self, program: Program, state: GaussianPrior, rows: Rows, earlier: Any
-    ) -> Adapted:
-        return exact.posterior(program, state, rows, earlier)
-
-    def predictive(
-        self,
-        program: Program,
-        state: GaussianPrior,
-        belief: ExactBelief,
-        columns: dict[str, Any],
-        target: str,
-        key: Array,
-    ) -> tuple[Array, Any]:
-        return merge_axes(exact.predictive(program, state, belief, columns, target))
-
-    def expected(
-        self,
-        program: Program,
-        state: GaussianPrior,
-        belief: ExactBelief,
-        columns: dict[str, Any],
-        target: str,
-        key: Array,
-    ) -> tuple[Array, Any]:
-        return merge_axes(exact.predictive(program, state, belief, columns, target, noisy=False))
-
-    def joint_predictive(
-        self,
-        program: Program,
-        state: GaussianPrior,
-        belief: ExactBelief,
-        columns: dict[str, Any],
-        target: str,
-        key: Array,
-        n: int,
-    ) -> Any:
-        shared, draws = program.shared(state.params), self.draw(program, state, belief, key, n)
-        return jax.vmap(lambda drawn: program.distributions(shared | drawn, columns)[target])(draws)
-
     def atoms(
         self, program: Program, state: GaussianPrior, belief: ExactBelief, key: Array
     ) -> Atoms:
         return atoms_of(program, state, exact.smoothed(program, belief), _POINTS)
 
-    def joint_draw(
-        self,
-        program: Program,
-        state: GaussianPrior,
-        belief: ExactBelief,
-        key: Array,
-        shared: Array,
-        n: int,
-    ) -> Values:
-        return draws_of(program, state, exact.smoothed(program, belief), key, n, shared)
+    def predictor(self, program: Program, state: GaussianPrior, belief: ExactBelief) -> Predictor:
+        return _ExactPredictor(self, program, state, belief)
 
-    def runs_quickly(self, program: Program) -> bool:
-        return program.size <= _FEW_LATENTS and not program.has_network
+    def streaming(self, program: Program) -> Streaming | None:
+        if program.series or type(self).infer is not Conjugate.infer:
+            return None
+        return Streaming(partial(exact.statistics, program), partial(exact.posterior, program))
 
     def row_cost(self, state: GaussianPrior) -> int:
         return (state.body.root.size + state.tails.root.size) * exact.NODES // 2
+
+    def compilation(self, program: Program) -> Compilation:
+        return Compilation(runs_quickly=program.size <= _FEW_LATENTS and not program.has_network)
+
+
+class _ExactPredictor(Predictor):
+    state: GaussianPrior
+    belief: ExactBelief
+
+    def draw(self, key: Array, common: Array, n: int) -> Values:
+        posterior = exact.smoothed(self.program, self.belief)
+        return draws_of(self.program, self.state, posterior, key, n, common)
+
+    def predictive(self, columns: Columns, target: str, key: Array) -> tuple[Array, Stack]:
+        return merge_axes(exact.predictive(self.program, self.state, self.belief, columns, target))
+
+    def joint_predictive(self, columns: Columns, target: str, key: Array, n: int) -> Stack:
+        return self.distributions(self.draw_alone(key, n), columns, target)
+
+    def expected(self, columns: Columns, target: str, key: Array) -> tuple[Array, Stack]:
+        given = self.program, self.state, self.belief, columns, target
+        return merge_axes(exact.predictive(*given, noisy=False))

@@ -1,7 +1,6 @@
 """`Laplace`: Newton's method on each task, for any smooth model of a few latents."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,10 @@ from ...fitting.pooling import pooled_scaling
 from ...fitting.training import Training
 from ...model.program import Program, Values
 from ...runtime.devices import gather
-from ..results import Adapted, Atoms, Belief
+from ..abilities import TABLE, Abilities
+from ..base import Infer, Info
+from ..predictor import Predictor
+from ..results import Adapted, Atoms
 from .inference import laplace, particles
 from .inference.belief import (
     GaussianBelief,
@@ -33,10 +35,9 @@ from .learning.calibration import calibrate
 from .learning.estimate import estimate_prior
 from .learning.modes import with_all_modes
 from .learning.standard_errors import with_standard_errors
-from .method import GaussianMethod, is_poorly_sampled, keep_written
+from .method import GaussianMethod, SampledPredictor, keep_written, require_latents
 from .prior import GaussianPrior
 
-MAX_LATENTS = 128
 _MAX_AXIS, _MAX_NODES = 100, 20_000
 _NODES = {1: 15, 2: 7, 3: 5, 4: 3}  # by the number of latents
 _FEW_ROWS = 16  # for each latent
@@ -70,8 +71,12 @@ class Laplace(GaussianMethod):
         if self.quadrature is not None:
             require_count("quadrature", self.quadrature)
 
-    def fit(self, program: Program, training: Training) -> tuple[GaussianPrior, dict[str, Any]]:
-        self.require_continuous(program, MAX_LATENTS)
+    @property
+    def abilities(self) -> Abilities:
+        return self._narrowed(TABLE["Laplace"])
+
+    def fit(self, program: Program, training: Training) -> tuple[GaussianPrior, Info]:
+        require_latents(program)
         if training.steps == 0:
             return keep_written(program, training)
         size, nodes = program.size, self._nodes(program, training)
@@ -103,18 +108,15 @@ class Laplace(GaussianMethod):
             )
         return self.quadrature
 
-    def repair(self, program: Program, state: GaussianPrior, rows: Rows, key: Array) -> Adapted:
-        return laplace.posterior(program, state, rows, repair=True)
-
     def infer(self, program: Program, state: GaussianPrior, rows: Rows, key: Array) -> Adapted:
         return laplace.posterior(program, state, rows)
 
-    def weigh_modes(
-        self, program: Program, state: GaussianPrior, rows: Rows, key: Array
-    ) -> Adapted:
-        return particles.posterior(program, state, rows, POINTS)
+    def refinements(self) -> dict[str, Infer]:
+        return {"repair": _repaired, "several modes": _with_modes_weighed}
 
-    def atoms(self, program: Program, state: GaussianPrior, belief: Belief, key: Array) -> Atoms:
+    def atoms(
+        self, program: Program, state: GaussianPrior, belief: GaussianBelief, key: Array
+    ) -> Atoms:
         gaussian, z, log_weights = points_of(belief, POINTS)
         # Truncated importance sampling: no weight is over 1 / sqrt(n), which bounds the variance.
         truncated = jnp.minimum(belief.log_importance, -np.log(POINTS) / 2)
@@ -123,26 +125,30 @@ class Laplace(GaussianMethod):
         atoms = Atoms(jax.nn.log_softmax(truncated), sites_at(program, state, gaussian, z))
         return or_written(program, state, belief, atoms, jax.random.key(0))
 
-    def joint_draw(
-        self,
-        program: Program,
-        state: GaussianPrior,
-        belief: Belief,
-        key: Array,
-        shared: Array,
-        n: int,
-    ) -> Values:
-        gaussian, z, _ = points_of(belief, POINTS)
-        log_weights = self.atoms(program, state, belief, key).log_weights
-        chosen = choose_jointly(state, log_weights, gaussian, key, shared, n)
-        draws = drawn_sites(program, state, belief.flat(), gaussian[chosen], z[chosen], shared)
-        return or_written(program, state, belief, Atoms(jnp.zeros(n), draws), key).values
-
-    def low_sample_size(self, program: Program, belief: GaussianBelief, sample_size: Any) -> Any:
-        return is_poorly_sampled(belief, sample_size)
+    def predictor(
+        self, program: Program, state: GaussianPrior, belief: GaussianBelief
+    ) -> Predictor:
+        return _LaplacePredictor(self, program, state, belief)
 
     def row_cost(self, state: GaussianPrior) -> int:
         return POINTS + state.body.root.size + state.tails.root.size
+
+
+class _LaplacePredictor(SampledPredictor):
+    def draw(self, key: Array, common: Array, n: int) -> Values:
+        program, state, belief = self.program, self.state, self.belief
+        gaussian, z, _ = points_of(belief, POINTS)
+        chosen = choose_jointly(state, self.atoms(key).log_weights, gaussian, key, common, n)
+        draws = drawn_sites(program, state, belief.flat(), gaussian[chosen], z[chosen], common)
+        return or_written(program, state, belief, Atoms(jnp.zeros(n), draws), key).values
+
+
+def _repaired(program: Program, state: GaussianPrior, rows: Rows, key: Array) -> Adapted:
+    return laplace.posterior(program, state, rows, repair=True)
+
+
+def _with_modes_weighed(program: Program, state: GaussianPrior, rows: Rows, key: Array) -> Adapted:
+    return particles.posterior(program, state, rows, POINTS)
 
 
 @dataclass(frozen=True)

@@ -2,20 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
-import jax
 import numpy as np
 from jax import Array
 
-from ...errors import ModelError, listing, require_count
-from ...fitting.gaussians import FULL_RANK, Gaussians
+from ...errors import ModelError, require_count
+from ...fitting.gaussians import FULL_RANK, Effects, Gaussians
 from ...fitting.training import Training
 from ...kernels.axes import merge_axes
 from ...model.program import Program, Values
 from ...model.written import written_gaussian
-from ..base import Method
-from ..results import Atoms, Belief
+from ..abilities import Abilities, Ability
+from ..base import Info, Method
+from ..population import Draws, Population
+from ..predictor import Predictor
+from ..results import Atoms
 from .inference.belief import GaussianBelief, population_of
 from .prior import GaussianPrior, WrittenPrior, gaussian_sampler
 
@@ -34,65 +35,81 @@ class GaussianMethod(Method):
 
     components: int = 1
     calibrate: bool = True
-    learns_prior: ClassVar[bool] = True
-    hierarchical: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_count("components", self.components)
 
-    def require_continuous(self, program: Program, most: int | None = None) -> None:
-        name = type(self).__name__
-        if program.discrete:
-            raise ModelError(
-                f"{name} cannot take the discrete {listing(program.discrete)}. Use Grid."
-            )
-        if not program.latents:
-            raise ModelError(
-                "The model has no latents, so nothing differs by task. Draw some values with "
-                "numpyro.sample, or use mb.baselines.MAML()."
-            )
-        if most is not None and program.size > most:
-            raise ModelError(
-                f"The model has {program.size:,} latents; {name} takes {most}. Use Variational."
-            )
+    def population(self, program: Program, state: GaussianPrior) -> Population:
+        return GaussianPopulation(program, state)
 
-    def takes_additions(self, program: Program) -> bool:
-        return self.calibrate and self.hierarchical and not program.has_network
+    def _narrowed(self, abilities: Abilities) -> Abilities:
+        """Without calibration, the model stays as it is written."""
+        return abilities if self.calibrate else abilities.without(Ability.REFIT)
 
-    def task_prior(self, state: GaussianPrior, attributes: Array | None) -> GaussianPrior:
-        return state.given(attributes)
 
-    def population(self, program: Program, state: GaussianPrior) -> Atoms | None:
-        return population_of(program, state)
+class GaussianPopulation(Population):
+    state: GaussianPrior
 
-    def between_tasks(self, state: GaussianPrior) -> GaussianPrior:
-        return (
-            state if state.sample is None else state.with_slopes(state.sample.params.mean(axis=0))
+    def given(self, attributes: Array | None) -> GaussianPrior:
+        return self.state.given(attributes)
+
+    def between_tasks(self) -> GaussianPrior:
+        if (sample := self.state.sample) is None:
+            return self.state
+        return self.state.with_slopes(sample.params.mean(axis=0))
+
+    def draws(self) -> Atoms:
+        return population_of(self.program, self.state)
+
+    def draws_are(self) -> Draws:
+        has_errors = self.state.sample is None and self.state.mean_root is not None
+        return Draws.SIGMA_POINTS if has_errors else Draws.POSTERIOR
+
+    def effects(self) -> Effects | None:
+        return self.state.effects
+
+    def has_tails(self) -> bool:
+        return len(self.state.tails.mean) > 0
+
+    def is_written(self) -> bool:
+        return self.state.written
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray] | None:
+        if self.state.body.diagonal or self.program.size > FULL_RANK:
+            return None
+        return merge_axes(self.state.with_slopes(self.state.params).body).moments()
+
+    def sampler(self) -> Callable[[], Array | Values]:
+        return gaussian_sampler(self.program, self.state)
+
+
+class SampledPredictor(Predictor):
+    """For a posterior that is approximated by a sample of weighted points."""
+
+    state: GaussianPrior
+    belief: GaussianBelief
+
+    def poorly_sampled(self, sample_size: Array) -> Array | bool:
+        # Random draws of a written prior are noisier than quasi-random ones.
+        from_written = self.belief.from_written
+        return (sample_size < _FEW_ATOMS) | (False if from_written is None else from_written)
+
+    def log_importance(self) -> Array | None:
+        return self.belief.log_importance
+
+
+def require_latents(program: Program) -> None:
+    if not program.latents:
+        raise ModelError(
+            "The model has no latents, so nothing differs by task. Draw some values with "
+            "numpyro.sample, or use mb.baselines.MAML()."
         )
-
-    def draw(
-        self, program: Program, state: GaussianPrior, belief: Belief, key: Array, n: int
-    ) -> Values:
-        return self.joint_draw(program, state, belief, key, jax.random.fold_in(key, 3), n)
-
-    def log_importance(self, belief: Any) -> Any:
-        return getattr(belief, "log_importance", None)
-
-    def has_tails(self, state: GaussianPrior) -> bool:
-        return len(state.tails.mean) > 0
-
-    def sample_prior(self, program: Program, state: GaussianPrior) -> Callable[[], Any]:
-        return gaussian_sampler(program, state)
-
-    def prior_moments(self, program: Program, state: GaussianPrior) -> tuple[Any, Any] | None:
-        small = not state.body.diagonal and program.size <= FULL_RANK
-        return merge_axes(state.with_slopes(state.params).body).moments() if small else None
 
 
 def keep_written(
     program: Program, training: Training, *, diagonal: bool = False
-) -> tuple[GaussianPrior, dict[str, Any]]:
+) -> tuple[GaussianPrior, Info]:
     """What `fit` returns for `steps=0`."""
     mean, root, is_gaussian = written_gaussian(program, training.params, diagonal=diagonal)
     kind = GaussianPrior if is_gaussian and not diagonal else WrittenPrior
@@ -100,10 +117,3 @@ def keep_written(
     notes += ["The shared sites are held near their written medians."] * bool(program.shared_sites)
     info = {"objective": np.zeros(0), "steps": 0, "converged": True, "notes": notes}
     return kind.of(training.params, Gaussians(np.zeros(1), mean[None], root[None])), info
-
-
-def is_poorly_sampled(belief: GaussianBelief, sample_size: Any) -> Any:
-    """For `low_sample_size`. Random draws of a written prior are noisier than quasi-random ones."""
-    return (sample_size < _FEW_ATOMS) | (
-        False if belief.from_written is None else belief.from_written
-    )

@@ -1,7 +1,8 @@
 """`Variational`: SVI on each task, alternating with the closed-form prior step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,10 @@ from ...fitting.gaussians import FULL_RANK
 from ...fitting.pooling import pooled_scaling
 from ...fitting.training import Training, require_optimizer
 from ...model.program import Program, Values
-from ..results import Adapted, Atoms, Belief
+from ..abilities import TABLE, Abilities
+from ..base import Infer, Info
+from ..predictor import Predictor
+from ..results import Adapted, Atoms
 from .inference import particles, variational
 from .inference.belief import GaussianBelief, draws_of, or_written, points_of, sites_at
 from .inference.importance import POINTS
@@ -21,8 +25,12 @@ from .inference.variational import GuideFit, is_guide, require_spread
 from .learning.calibration import calibrate
 from .learning.standard_errors import with_standard_errors
 from .learning.variational_em import VariationalEM
-from .method import GaussianMethod, is_poorly_sampled, keep_written
+from .method import GaussianMethod, SampledPredictor, keep_written, require_latents
 from .prior import GaussianPrior
+
+if TYPE_CHECKING:
+    import optax
+    from numpyro.infer.autoguide import AutoGuide
 
 _POINTS = (POINTS, 128)  # for a full-rank guide, and for a diagonal one
 
@@ -47,12 +55,11 @@ class Variational(GaussianMethod):
         Prior(Variational, 17 tasks, 170 rows)
     """
 
-    guide: Any = None
-    optimizer: Any = None
+    guide: "Callable[..., AutoGuide] | None" = None
+    optimizer: "optax.GradientTransformation | None" = None
     inner_steps: int = 150
     tasks_per_step: int | None = None
-    shared_optimizer: Any = None
-    differentiable: ClassVar[bool] = False
+    shared_optimizer: "optax.GradientTransformation | None" = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -70,16 +77,19 @@ class Variational(GaussianMethod):
     def _svi(self) -> GuideFit:
         return GuideFit(self.guide, self.optimizer, self.inner_steps)
 
-    def fit(self, program: Program, training: Training) -> tuple[GaussianPrior, dict[str, Any]]:
-        self.require_continuous(program)
+    @property
+    def abilities(self) -> Abilities:
+        return self._narrowed(TABLE["Variational"])
+
+    def fit(self, program: Program, training: Training) -> tuple[GaussianPrior, Info]:
+        require_latents(program)
         require_spread(self.guide)
         large = program.size > FULL_RANK
         if training.steps == 0:
             return keep_written(program, training, diagonal=large)
-        if program.shared_sites or (large and training.attributes):
+        if large and training.attributes:
             raise ModelError(
-                f"Variational takes no shared= sites, and attributes= only up to {FULL_RANK} "
-                "latents. Use Laplace, or make the shared sites params."
+                f"Variational takes attributes= only up to {FULL_RANK} latents. Use Laplace."
             )
         scaling = None if large else pooled_scaling(program, training)
         batch = min(self.tasks_per_step or (16 if large else 256), training.n_tasks)
@@ -94,32 +104,35 @@ class Variational(GaussianMethod):
     def infer(self, program: Program, state: GaussianPrior, rows: Rows, key: Array) -> Adapted:
         return variational.posterior(self._svi, program, state, rows, key)
 
-    def weigh_modes(
-        self, program: Program, state: GaussianPrior, rows: Rows, key: Array
-    ) -> Adapted:
-        return particles.posterior(program, state, rows, variational.QUADRATURE[0])
+    def refinements(self) -> dict[str, Infer]:
+        return {"several modes": _with_modes_weighed}
 
-    def atoms(self, program: Program, state: GaussianPrior, belief: Belief, key: Array) -> Atoms:
+    def atoms(
+        self, program: Program, state: GaussianPrior, belief: GaussianBelief, key: Array
+    ) -> Atoms:
         gaussian, z, log_weights = points_of(belief, _POINTS[state.body.diagonal])
         atoms = Atoms(log_weights, sites_at(program, state, gaussian, z))
         return or_written(program, state, belief, atoms, jax.random.key(0))
 
-    def joint_draw(
-        self,
-        program: Program,
-        state: GaussianPrior,
-        belief: Belief,
-        key: Array,
-        shared: Array,
-        n: int,
-    ) -> Values:
-        drawn = draws_of(program, state, belief.flat(), key, n, shared, belief.particles)
-        draws = Atoms(jnp.zeros(n), drawn)
-        return or_written(program, state, belief, draws, key).values
-
-    def low_sample_size(self, program: Program, belief: GaussianBelief, sample_size: Any) -> Any:
-        # A diagonal guide gives only a lower bound on the evidence.
-        return program.size <= FULL_RANK and is_poorly_sampled(belief, sample_size)
+    def predictor(
+        self, program: Program, state: GaussianPrior, belief: GaussianBelief
+    ) -> Predictor:
+        return _VariationalPredictor(self, program, state, belief)
 
     def row_cost(self, state: GaussianPrior) -> int:
         return _POINTS[0] + 4 * (state.body.mean.size + state.tails.mean.size)
+
+
+class _VariationalPredictor(SampledPredictor):
+    def draw(self, key: Array, common: Array, n: int) -> Values:
+        program, state, belief = self.program, self.state, self.belief
+        draws = draws_of(program, state, belief.flat(), key, n, common, belief.particles)
+        return or_written(program, state, belief, Atoms(jnp.zeros(n), draws), key).values
+
+    def poorly_sampled(self, sample_size: Array) -> Array | bool:
+        # A diagonal guide gives only a lower bound on the evidence.
+        return self.program.size <= FULL_RANK and super().poorly_sampled(sample_size)
+
+
+def _with_modes_weighed(program: Program, state: GaussianPrior, rows: Rows, key: Array) -> Adapted:
+    return particles.posterior(program, state, rows, variational.QUADRATURE[0])

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +16,10 @@ from ...fitting.training import Training
 from ...kernels.axes import take
 from ...model.program import Program, Values
 from ...model.structure import linear_structure
-from ..base import Method
+from ..abilities import TABLE, Abilities
+from ..base import Info, Method
+from ..population import Population
+from ..predictor import Predictor
 from ..results import Adapted, Atoms
 from . import posterior as grid
 from .fit import fit_grid
@@ -64,7 +67,6 @@ class Grid(Method):
     tolerance: float | None = None
     batch_size: int = 1
     step_size: float | None = None
-    learns_prior: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,7 +85,11 @@ class Grid(Method):
     def __hash__(self) -> int:
         return hash((self.rule, frozenset(self.axes or ())))
 
-    def fit(self, program: Program, training: Training) -> tuple[GridPrior, dict[str, Any]]:
+    @property
+    def abilities(self) -> Abilities:
+        return TABLE["Grid"]
+
+    def fit(self, program: Program, training: Training) -> tuple[GridPrior, Info]:
         return fit_grid(self, program, training)
 
     def infer(self, program: Program, state: GridPrior, rows: Rows, key: Array) -> Adapted:
@@ -92,39 +98,50 @@ class Grid(Method):
     def atoms(self, program: Program, state: GridPrior, belief: GridBelief, key: Array) -> Atoms:
         return grid.atoms(GridLayout(program, self.axes), state, belief)
 
-    def draw(
-        self, program: Program, state: GridPrior, belief: GridBelief, key: Array, n: int
-    ) -> Values:
-        return self.joint_draw(program, state, belief, key, jax.random.fold_in(key, 3), n)
+    def predictor(self, program: Program, state: GridPrior, belief: GridBelief) -> Predictor:
+        return _GridPredictor(self, program, state, belief)
 
-    def joint_draw(
-        self,
-        program: Program,
-        state: GridPrior,
-        belief: GridBelief,
-        key: Array,
-        shared: Array,
-        n: int,
-    ) -> Values:
-        return grid.draws_of(GridLayout(program, self.axes), state, belief, key, shared, n)
-
-    def population(self, program: Program, state: GridPrior) -> Atoms | None:
-        return grid.population(GridLayout(program, self.axes), state)
-
-    def between_tasks(self, state: GridPrior) -> GridPrior:
-        return state if state.param_draws is None else state._replace(posterior=None)
+    def population(self, program: Program, state: GridPrior) -> Population:
+        return _GridPopulation(program, state, self)
 
     def row_cost(self, state: GridPrior) -> int:
         return len(state.log_weights) * grid.copies(state)
 
-    def has_tails(self, state: GridPrior) -> bool:
-        return bool(state.tail_weight > 0)
 
-    def sample_prior(self, program: Program, state: GridPrior) -> Callable[[], Any]:
-        return partial(sample_latents, GridLayout(program, self.axes), state)
+class _GridPredictor(Predictor):
+    method: Grid
+    state: GridPrior
+    belief: GridBelief
 
-    def prior_moments(self, program: Program, state: GridPrior) -> tuple[Any, Any] | None:
+    def draw(self, key: Array, common: Array, n: int) -> Values:
+        layout = GridLayout(self.program, self.method.axes)
+        return grid.draws_of(layout, self.state, self.belief, key, common, n)
+
+
+@dataclass(frozen=True, eq=False)
+class _GridPopulation(Population):
+    state: GridPrior
+    method: Grid
+
+    @property
+    def layout(self) -> GridLayout:
+        return GridLayout(self.program, self.method.axes)
+
+    def between_tasks(self) -> GridPrior:
+        return self.state if self.state.param_draws is None else self.state._replace(posterior=None)
+
+    def draws(self) -> Atoms | None:
+        return grid.population(self.layout, self.state)
+
+    def has_tails(self) -> bool:
+        return bool(self.state.tail_weight > 0)
+
+    def sampler(self) -> Callable[[], Values]:
+        return partial(sample_latents, self.layout, self.state)
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray] | None:
         """Only for a generalised linear model: another may have modes that the check misses."""
+        program, state = self.program, self.state
         if not program.traits.generalised_linear and isinstance(linear_structure(program), str):
             return None
         weights = softmax(np.asarray(state.log_weights, float))

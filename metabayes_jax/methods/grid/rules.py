@@ -16,9 +16,9 @@ from ...kernels import grid_newton as newton
 from ...kernels.grid import em_steps, grid_gradient, grid_mirror_step
 from ...model.likelihood import likelihood_table
 from ...model.program import Program
-from ...model.rules import require_independent
 from ...runtime.devices import is_joint, span, total
 from ...runtime.loop import Advance, Run, run
+from ..abilities import require_variant
 from .params import better_params
 from .table import LikelihoodTable
 
@@ -133,7 +133,7 @@ def mirror_ascent(method: Any, table: LikelihoodTable, start: Any, training: Tra
             f"{MAX_DRAWN_ROWS:,} rows a step. Lower batch_size."
         )
     fixed = (table.grid.points, table.phi, table.counts(), method.step_size or min(1.0, 2 / n))
-    require_independent(table.program, f"The rule {method.rule!r}")
+    require_variant("Grid on mini-batches", table.program)
     compiled = partial(_mirror_steps, table.program, method.rule == "printed", fixed)
 
     def batch(step: int) -> np.ndarray:

@@ -16,7 +16,7 @@ from ...fitting.gaussians import Gaussians
 from ...kernels.axes import merge_axes, take
 from ...model.program import Program, Values
 from ...runtime.compilation import jit
-from ..results import Atoms, ConfidenceDraws
+from ..results import Atoms
 from .prior import Hyperparameters, Process, ProcessPrior, typical_log_noise
 
 _DRAWS = 1024
@@ -107,8 +107,7 @@ def population(program: Program, state: ProcessPrior) -> Atoms:
         shared = _of_prior(program, state, h, phi) | _effects(program, state, weights)
         return values | {k: jnp.broadcast_to(x, (len(tasks), *x.shape)) for k, x in shared.items()}
 
-    kind = Atoms if state.mean_root is None else ConfidenceDraws
-    return kind(jnp.zeros((_DRAWS, len(tasks))), jax.vmap(one)(h, phi, weights))
+    return Atoms(jnp.zeros((_DRAWS, len(tasks))), jax.vmap(one)(h, phi, weights))
 
 
 def with_known_slopes(state: ProcessPrior) -> ProcessPrior:

@@ -14,7 +14,7 @@ from ....data.tasks import Rows
 from ....fitting.gaussians import Gaussians
 from ....kernels.axes import choose_coupled, merge_axes, sigma_points, take
 from ....model.program import Program, Values
-from ...results import Atoms, SigmaPoints
+from ...results import Atoms
 from ..prior import GaussianPrior, join
 from .shared import moved_params
 
@@ -143,15 +143,15 @@ def choose_jointly(
 
 
 def population_of(program: Program, prior: GaussianPrior) -> Atoms:
-    """`Method.population`, from the prior's sample, its standard errors or its draws."""
-    body, phis, kind = prior.body, prior.param_draws, Atoms
+    """`Population.draws`, from the prior's sample, its standard errors or its draws."""
+    body, phis = prior.body, prior.param_draws
     if prior.sample is not None:
         body, phis = prior.sample.components, prior.sample.params
     elif prior.mean_root is not None:
         body = jax.tree.map(lambda leaf: leaf.mean(axis=0, keepdims=True), body)
         shifts, phis = jnp.split(sigma_points(prior.mean_root), [program.size], axis=1)
         body, phis = take(body, np.zeros(len(shifts), int)), prior.params + phis
-        body, kind = body._replace(mean=body.mean + shifts[:, None]), SigmaPoints
+        body = body._replace(mean=body.mean + shifts[:, None])
 
     def of_component(component: Gaussians, phi: Array) -> tuple[Array, Values]:
         which, standard, log_weights = (alone := take(component, None)).points(_POPULATION_POINTS)
@@ -160,7 +160,7 @@ def population_of(program: Program, prior: GaussianPrior) -> Atoms:
 
     def of_draw(components: Gaussians, phi: Array) -> Atoms:
         log_weights, values = merge_axes(jax.vmap(of_component, (0, None))(components, phi))
-        return kind(jax.nn.log_softmax(log_weights), values)
+        return Atoms(jax.nn.log_softmax(log_weights), values)
 
     phis = jnp.tile(prior.params, (len(body.mean), 1)) if phis is None else phis
     return jax.vmap(of_draw)(body, phis)

@@ -1,0 +1,77 @@
+"""Before a fit: which method runs, on which form of the model, and whether it can."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..data.tasks import Ragged
+from ..errors import ModelError, listing, warn
+from ..fitting import identification
+from ..fitting.training import Confounding
+from ..methods.abilities import Ability, hierarchy_needs, model_needs, require_able
+from ..methods.base import Method
+from ..methods.choice import choose_method, suited
+from ..model.program import Program
+from ..model.protocol import Schema
+from ..model.rules import require_fittable
+
+
+class Plan(NamedTuple):
+    """`notes` give the reasons for it, and `problems` are what it has warned of."""
+
+    schema: Schema
+    program: Program
+    method: Method
+    steps: int | None
+    notes: tuple[str, ...]
+    confounding: Confounding = Confounding()
+    problems: tuple[str, ...] = ()
+
+
+def make_plan(bound: Schema, method: Method | None, steps: int | None) -> Plan:
+    """For the user's method, or for the best that applies."""
+    schema = bound.non_centred(steps != 0 and (method is None or _keeps_nested(method)))
+    program, notes = schema.program(), []
+    learned = program.kept_size < program.size or program.params or program.discrete
+    if program.kept and not learned:
+        steps, schema = 0, bound.non_centred(False)  # nothing is left to learn
+        program = schema.program()
+    if method is None:
+        method, reason = choose_method(program, steps, bool(bound.roles.attributes))
+        notes.append(f"{type(method).__name__} was chosen, as {reason}.")
+    method, substitution = suited(method, program)
+    needs = model_needs(program)
+    if steps != 0:
+        needs |= hierarchy_needs(program, bool(bound.roles.attributes), bool(bound.roles.fixed))
+    require_able(type(method).__name__, method.abilities, program, needs)
+    if not (_keeps_nested(method) or program.traits.terms):
+        schema, program = bound, bound.program() if program.kept else program
+    return Plan(schema, program, method, steps, (*notes, *substitution))
+
+
+def identified(
+    plan: Plan, bound: Schema, method: Method | None, tasks: Ragged, params: np.ndarray
+) -> Plan:
+    """The plan that keeps as written whatever part of the prior the data cannot tell apart."""
+    program, roles = plan.program, bound.roles
+    require_fittable(program, Ability.PRIOR in plan.method.abilities.can and plan.steps != 0)
+    confounding, problems = Confounding(), []
+    if program.traits.non_centred:
+        confounding = identification.confounding(program, tasks, params)
+    if roles.attributes and (unmoved := {*program.kept, *confounding.latents} - {*roles.fixed}):
+        problem = (
+            f"attributes= cannot move {listing(sorted(unmoved))}, whose prior is set by other "
+            "sites. For an effect there, use those columns in the likelihood."
+        )
+        if confounding.latents or program.kept_size == program.size:
+            raise ModelError(problem)
+        warn(problem)
+        problems.append(problem)
+    if confounding.latents:
+        plan = make_plan(bound.fixing(confounding.latents), method, plan.steps)
+    notes = (*plan.notes, *identification.notes(plan.program, confounding))
+    return plan._replace(notes=notes, confounding=confounding, problems=(*problems,))
+
+
+def _keeps_nested(method: Method) -> bool:
+    return Ability.NESTED in method.abilities.can

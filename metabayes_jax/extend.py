@@ -1,0 +1,48 @@
+"""Every name that a method, a family, a model or a process component of your own needs.
+
+docs/architecture.md shows one of each. Other modules of the package may move between releases.
+"""
+
+from .data.table import Table
+from .data.tasks import Ragged, Rows
+from .fitting.training import Training
+from .methods.abilities import Abilities, Ability
+from .methods.base import Compilation, Conditioner, Method, Streaming
+from .methods.population import Draws, Population
+from .methods.predictor import Predictor
+from .methods.results import Adapted, Atoms
+from .model.function import Arguments
+from .model.likelihood import likelihood_table
+from .model.program import Program
+from .model.protocol import Model, Schema
+from .model.terms import Roles
+from .runtime.loop import Advance, run
+from .tabular.families import FAMILIES, Family
+
+__all__ = [
+    "FAMILIES",
+    "Abilities",
+    "Ability",
+    "Adapted",
+    "Advance",
+    "Arguments",
+    "Atoms",
+    "Compilation",
+    "Conditioner",
+    "Draws",
+    "Family",
+    "Method",
+    "Model",
+    "Population",
+    "Predictor",
+    "Program",
+    "Ragged",
+    "Roles",
+    "Rows",
+    "Schema",
+    "Streaming",
+    "Table",
+    "Training",
+    "likelihood_table",
+    "run",
+]

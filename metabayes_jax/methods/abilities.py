@@ -1,0 +1,144 @@
+"""What each method can do. The refusals and the table in docs/methods.md both come from here."""
+
+from enum import Enum
+from typing import NamedTuple
+
+from ..data.tasks import WEIGHTS
+from ..errors import ModelError, listing
+from ..model.program import Program
+
+
+class Ability(Enum):
+    """Each value completes the sentence "The method can ..."."""
+
+    PLAIN = "fit a NumPyro function or a plain Regression"
+    TERMS = "fit Curves, or a Regression with time, attributes or groups"
+    DISCRETE = "take discrete latents"
+    SERIES = "take rows that depend on earlier rows"
+    WEIGHTS = "take weights on the rows"
+    ATTRIBUTES = "take attributes= with a NumPyro function"
+    SHARED = "take shared= sites"
+    FIXED = "take fixed= latents"
+    PRIOR = "learn a distribution in place of the written prior"
+    NESTED = "keep a prior that depends on other sites"
+    EVIDENCE = "give the evidence"
+    NUMPYRO = "put its prior in a NumPyro model"
+    DERIVATIVES = "give derivatives in a task's rows"
+    REFIT = "fit again with the terms that its residuals call for"
+
+
+Needs = dict[Ability, str]  # each with the reason that a refusal gives, if it is not plain
+
+
+class Abilities(NamedTuple):
+    """What one method can do, and the most latents that it takes, if there is a limit."""
+
+    can: frozenset[Ability]
+    max_latents: int | None = None
+
+    def adding(self, *others: Ability) -> "Abilities":
+        return self._replace(can=self.can | {*others})
+
+    def without(self, *others: Ability) -> "Abilities":
+        return self._replace(can=self.can - {*others})
+
+
+def _row(names: str, max_latents: int | None = None) -> Abilities:
+    return Abilities(frozenset(Ability[name] for name in names.split()), max_latents)
+
+
+_MODELS = "PLAIN SERIES WEIGHTS"
+_HIERARCHY = "ATTRIBUTES FIXED NESTED"
+_BAYESIAN = "PRIOR EVIDENCE NUMPYRO"
+
+TABLE = {
+    "Grid": _row(f"{_MODELS} {_BAYESIAN} DISCRETE DERIVATIVES"),
+    "Conjugate": _row(f"{_MODELS} {_BAYESIAN} {_HIERARCHY} SHARED DERIVATIVES REFIT", 256),
+    "Laplace": _row(f"{_MODELS} {_BAYESIAN} {_HIERARCHY} SHARED DERIVATIVES REFIT", 128),
+    "Variational": _row(f"{_MODELS} {_BAYESIAN} {_HIERARCHY} REFIT"),
+    "GaussianProcess": _row("TERMS WEIGHTS PRIOR EVIDENCE"),
+    "Prototypes": _row("PLAIN SHARED FIXED DERIVATIVES"),
+    "MAML": _row(f"{_MODELS} SHARED FIXED DERIVATIVES"),
+    "VERSA": _row("PLAIN WEIGHTS SHARED FIXED DERIVATIVES"),
+}
+# A method's row under an option or a model that narrows it.
+VARIANTS = {
+    "Grid on mini-batches": TABLE["Grid"].without(Ability.SERIES),
+    "Conjugate on episodes": _row(f"PLAIN WEIGHTS {_BAYESIAN} DERIVATIVES", 256),
+    "VERSA by class": TABLE["VERSA"].without(Ability.WEIGHTS),
+}
+# For a user's method: every model that is a function is passed on to it.
+DEFAULT = _row(f"{_MODELS} DISCRETE SHARED FIXED DERIVATIVES")
+
+_ADVICE = {
+    Ability.PLAIN: " Leave method= out, and one is chosen.",
+    Ability.TERMS: " Leave method= out, or use mb.GaussianProcess(), which takes calibrate= too.",
+    Ability.DISCRETE: " Or sum the latent out in the model.",
+    Ability.WEIGHTS: " Or repeat the rows.",
+    Ability.SHARED: " Or make the shared sites params.",
+}
+
+
+def refusal(name: str, ability: Ability, reason: str = "") -> ModelError:
+    """The error for a method that lacks an ability. It names the methods that have it."""
+    able = ", ".join(method for method, row in TABLE.items() if ability in row.can)
+    because = f", and {reason}" if reason else ""
+    return ModelError(
+        f"{name} cannot {ability.value}{because}. These can: {able}.{_ADVICE.get(ability, '')}"
+    )
+
+
+def require_able(name: str, abilities: Abilities, program: Program, needs: Needs) -> None:
+    """Refuse a model that needs what the method lacks."""
+    for ability, reason in needs.items():
+        if ability not in abilities.can:
+            raise refusal(name, ability, reason)
+    if (most := abilities.max_latents) is not None and program.size > most:
+        raise ModelError(
+            f"The model has {program.size:,} latents; {name} takes {most}. Use Variational."
+        )
+
+
+def require_variant(name: str, program: Program, needs: Needs | None = None) -> None:
+    require_able(name, VARIANTS[name], program, model_needs(program) | (needs or {}))
+
+
+def model_needs(program: Program) -> Needs:
+    """What it takes to adapt this model to a task."""
+    needs = {Ability.TERMS if program.traits.terms else Ability.PLAIN: ""}
+    if WEIGHTS in program.arguments:
+        needs[Ability.WEIGHTS] = ""
+    for site in program.weighted_sites:
+        needs[Ability.WEIGHTS] = f"the model has a factor, scale or mask at site {site!r}"
+    if program.discrete:
+        needs[Ability.DISCRETE] = f"the model has the discrete latent {listing(program.discrete)}"
+    if program.series:
+        needs[Ability.SERIES] = "it would take this model's rows one by one"
+    return needs
+
+
+def hierarchy_needs(program: Program, attributes: bool, fixed: bool) -> Needs:
+    """What it takes to learn a prior under those options of `fit`, and under `shared=`."""
+    needs = {}
+    if attributes and not program.traits.terms:
+        needs[Ability.ATTRIBUTES] = "it has no Gaussian prior here for them to move"
+    if program.shared_sites:
+        needs[Ability.SHARED] = ""
+    if fixed:
+        needs[Ability.FIXED] = ""
+    return needs
+
+
+def markdown() -> str:
+    """The table as docs/methods.md shows it."""
+    rows = [["The method can", *(f"`{name}`" for name in TABLE)], ["---"] + [":-:"] * len(TABLE)]
+    for ability in Ability:
+        rows.append([ability.value, *("yes" * (ability in row.can) for row in TABLE.values())])
+    limits = (str(row.max_latents or "") for row in TABLE.values())
+    rows.append(["take no more latents than", *limits])
+    lines = [f"| {' | '.join(row)} |" for row in rows] + [""]
+    for name, row in VARIANTS.items():
+        lost = TABLE[name.split()[0]].can - row.can
+        phrases = "; nor ".join(ability.value for ability in Ability if ability in lost)
+        lines.append(f"- {name} cannot {phrases}.")
+    return "\n".join(lines)

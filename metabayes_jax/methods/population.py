@@ -1,0 +1,71 @@
+"""`Population`: a learned prior, as everything that its summary and its checks ask of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import numpy as np
+from jax import Array
+
+from ..fitting.gaussians import Effects
+from ..model.program import Program, Values
+from .results import Atoms, State
+
+
+class Draws(Enum):
+    """What the draws of a prior's own parameters stand for."""
+
+    POSTERIOR = auto()  # they describe the shared values, and give all intervals
+    SAMPLING = auto()  # a sampling distribution: they give intervals for the point estimates
+    SIGMA_POINTS = auto()  # only their mean and covariance are right: they give standard errors
+
+
+@dataclass(frozen=True, eq=False)
+class Population:
+    """What a method has learned of all tasks. A subclass overrides the answers that it has."""
+
+    program: Program
+    state: State
+
+    def given(self, attributes: Array | None) -> State:
+        """The state that `infer` gets for a task with these attributes."""
+        return self.state
+
+    def between_tasks(self) -> State:
+        """The state with its shared slopes at their estimates, for the spread between tasks."""
+        return self.state
+
+    def draws(self) -> Atoms | None:
+        """The prior as atoms led by (draw, atom), under many draws of its own parameters."""
+        return None
+
+    def draws_are(self) -> Draws:
+        return Draws.POSTERIOR
+
+    def normal_sites(self) -> set[str]:
+        """The sites whose mean has a normal sampling distribution, and so Wald's interval."""
+        return set()
+
+    def estimates(self) -> Values:
+        """What tasks share beyond the program's params, for the schema to report."""
+        return {}
+
+    def effects(self) -> Effects | None:
+        """The effects of attributes on the latents, if they are not among the `estimates`."""
+        return None
+
+    def has_tails(self) -> bool:
+        """Whether the prior has tails so long that they would dominate its moments."""
+        return False
+
+    def is_written(self) -> bool:
+        """Whether a task with no rows has the density that is written in the model."""
+        return False
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The mean of `z` and a root of its covariance, for checking the residuals."""
+        return None
+
+    def sampler(self) -> Callable[[], Array | Values] | None:
+        """A NumPyro function that samples `z`, or a dict of sites, from the prior."""
+        return None

@@ -1,0 +1,175 @@
+"""A task's predictions under the process, from what its rows say of each row that is asked for."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from jaxtyping import Float, Int
+
+from ...distributions import stack
+from ...distributions.box_cox import BoxCoxNormal
+from ...fitting.gaussians import Gaussians
+from ...kernels.axes import choose, merge_axes, take
+from ...kernels.scale_mixture import normal_nodes
+from ...model.program import Values
+from ..predictor import Columns, Predictor, Stack
+from . import sites, working
+from .posterior import Marginals
+from .prior import Process, ProcessPrior
+from .sites import ProcessBelief
+
+POINTS = 2048
+_LINK_NODES = np.linspace(-5.5, 5.5, 192)  # SDs of the linear predictor
+_FEW_NODES, _NOISE_NODES = 3.0, 9
+_PRECISION_NODES = np.linspace(-9.0, 2.25, 16)  # the log of Student-t noise's precision
+
+
+class RowMarginals(NamedTuple):
+    """Each row's linear predictor by itself, under each draw of the hyperparameters and node."""
+
+    ceiling: Float[Array, " row"] | None
+    log_weights: Float[Array, "row draw_and_node"]
+    marginals: Marginals
+
+
+class RowDraws(NamedTuple):
+    """Joint draws of the linear predictor, and the variance of the white noise about it.
+
+    Attributes:
+        draw: The draw of the hyperparameters that each one is under.
+        errors: Standard normal draws of that noise, where it comes before a link.
+    """
+
+    ceiling: Float[Array, " row"] | None
+    draw: Int[Array, "row n"]
+    predictor: Float[Array, "row n"]
+    noise: Float[Array, "row n"]
+    errors: Float[Array, "row n"] | None
+
+
+class SitePredictor(Predictor):
+    """For the task's coefficients."""
+
+    state: ProcessPrior
+    belief: ProcessBelief
+
+    def draw(self, key: Array, common: Array, n: int) -> Values:
+        log_weights, mean, _ = merge_axes(self.belief.coefficients)
+        keys = jax.random.split(key, 3)
+        standard = jax.random.normal(keys[0], (n, mean.shape[1]))
+        which = choose(keys[1], log_weights, n)
+        return sites.of_belief(self.program, self.state, self.belief, which, standard, keys[2])
+
+
+class _RowPredictor(Predictor):
+    """From the linear predictor at each row to the target's distribution."""
+
+    state: ProcessPrior
+    belief: RowMarginals | RowDraws
+
+    def _moments(
+        self, columns: Columns, draw: Array, predictor: Array, noise: Array
+    ) -> tuple[Array, Array]:
+        """The target's mean and variance, given its linear predictor less the white noise."""
+        program, shape = self.program, columns["y"].shape
+        if program.terms.noise is not None:
+            return program.moments(self._normal(columns, draw, predictor, noise), shape)
+
+        def at(node: Array) -> tuple[Array, Array]:
+            return program.moments(self._linked(columns, predictor + node * jnp.sqrt(noise)), shape)
+
+        nodes, weights = normal_nodes(_NOISE_NODES if "noise" in self.state.hyperparameters else 1)
+        means, variances = jax.vmap(at)(jnp.asarray(nodes))
+        mean = jnp.tensordot(weights, means, 1)
+        return mean, jnp.tensordot(weights, variances + (means - mean) ** 2, 1)
+
+    def _linked(self, columns: Columns, at: Array) -> Stack:
+        if (ceiling := self.belief.ceiling) is not None:
+            at = jnp.minimum(at, ceiling) + jnp.log1p(jnp.maximum(at - ceiling, 0.0))
+
+        def distribution(predictor: Array) -> dist.Distribution:
+            values = working.at_predictor(self.program, self.state.params, predictor)
+            return self.program.distributions(values, columns)["y"]
+
+        return stack(distribution, at, self.program.analysis.families["y"])
+
+    def _normal(self, columns: Columns, draw: Array, mean: Array, variance: Array) -> Stack:
+        """Normal distributions for the transformed target."""
+        terms, basis, sd = self.program.terms, self.state.basis, jnp.sqrt(variance)
+        if basis.box_cox is None:
+            return jax.vmap(dist.Normal)(mean + columns.get("offset", 0.0), sd)
+        each = jax.vmap(lambda h: Process(terms, basis, h).box_cox)(self.state.hyperparameters)
+        assert each is not None
+        offset, box_cox = Process(terms, basis, {}).offset(columns), take(each, draw)
+        if (ceiling := self.belief.ceiling) is not None:
+            high = basis.box_cox.centre * jnp.exp(basis.box_cox.unit * (ceiling + offset))
+            box_cox = box_cox._replace(high=jnp.minimum(box_cox.high[:, None], high))
+        return jax.vmap(BoxCoxNormal)(mean + offset, sd, box_cox)
+
+
+class MarginalPredictor(_RowPredictor):
+    """For each row by itself."""
+
+    belief: RowMarginals
+
+    def predictive(self, columns: Columns, target: str, key: Array) -> tuple[Array, Stack]:
+        log_weights, draw, (mean, variance, noise) = self._nodes()
+        if self.program.terms.noise is None:
+            # The draws of the hyperparameters are merged into the one normal with their moments.
+            centre = (weights := jnp.exp(log_weights)) @ mean
+            sd = jnp.sqrt(weights @ (variance + (mean - centre) ** 2))
+            predictor = centre + sd * _LINK_NODES.copy()[:, None]
+            return jax.nn.log_softmax(-(_LINK_NODES**2) / 2), self._linked(columns, predictor)
+        if self.program.terms.noise == "student_t":
+            half = self.params["df"] / 2
+            # The nodes close up as the degrees of freedom grow.
+            nodes = _PRECISION_NODES.copy() * jnp.minimum(1, (2 / half) ** 0.6)
+            mixing = jax.nn.log_softmax(half * (nodes - jnp.exp(nodes)))
+            log_weights = (log_weights[:, None] + mixing).ravel()
+            noise = merge_axes(noise[:, None] * jnp.exp(-nodes)[:, None])
+            mean, variance, draw = (
+                jnp.repeat(x, len(nodes), axis=0) for x in (mean, variance, draw)
+            )
+        return log_weights, self._normal(columns, draw, mean, variance + noise)
+
+    def expected(self, columns: Columns, target: str, key: Array) -> tuple[Array, Stack | Array]:
+        log_weights, draw, (mean, variance, noise) = self._nodes()
+        if self.program.terms.noise is None:
+            variance = jnp.maximum(variance - noise, 0.0)
+        elif self.state.basis.box_cox is None:
+            return log_weights, self._normal(columns, draw, mean, variance + 1e-24)
+        ones = jnp.ones((len(mean), 1))
+        which, standard, log_weights = Gaussians(log_weights, 0 * ones, ones).points(POINTS)
+        predictor = mean[which] + jnp.sqrt(variance[which]) * standard
+        return log_weights, self._moments(columns, draw[which], predictor, noise[which])[0]
+
+    def poorly_sampled(self, sample_size: Array) -> Array | bool:
+        return self.program.terms.noise is None and sample_size < _FEW_NODES
+
+    def _nodes(self) -> tuple[Array, Array, Marginals]:
+        """The log-weight of each node, its draw of the hyperparameters, and its `Marginals`."""
+        _, log_weights, marginals = self.belief
+        n, draws = log_weights.shape[1], len(self.state.weights.mean)
+        found = Marginals(*(x.reshape(len(x), -1).T for x in marginals))
+        return log_weights[0], jnp.arange(n) // (n // draws), found
+
+
+class JointPredictor(_RowPredictor):
+    """For all of a task's rows together. The belief already holds the draws."""
+
+    belief: RowDraws
+
+    def joint_predictive(self, columns: Columns, target: str, key: Array, n: int) -> Stack:
+        _, draw, predictor, noise, errors = self.belief
+        if errors is not None:
+            return self._linked(columns, (predictor + jnp.sqrt(noise) * errors).T)
+        return self._normal(columns, draw[0], predictor.T, noise.T)
+
+    def joint_expected(
+        self, columns: Columns, target: str, key: Array, common: Array, n: int
+    ) -> tuple[Array, Array]:
+        _, draw, predictor, noise, _ = self.belief
+        return self._moments(columns, draw[0], predictor.T, noise.T)

@@ -1,0 +1,295 @@
+"""A query's rows go through compiled code in tiles, each of which holds rows of one task."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
+import pandas as pd
+from jax import Array
+
+from ..data.chunks import Chunk, blocks, chunk_length, chunks
+from ..data.tasks import Ragged, Rows
+from ..kernels.axes import AnyArray, concatenate, take
+from ..methods.base import Method
+from ..methods.results import Belief, State
+from ..model.program import Program
+from ..model.rules import require_independent_rows, require_no_later_rows, warn_of_gaps
+from ..runtime.compilation import jit
+from ..runtime.devices import shard
+from ..runtime.threads import in_parallel
+from .batches import Batch, batches, common_key
+from .learned import Learned
+from .query import Query
+from .streaming import before, unravel
+
+Result = TypeVar("Result")  # arrays, led by (tile, row) when compiled and by row on the host
+
+_WIDTHS = np.array([1, 3, 5, 8, 12, 16, 32])  # of a tile; fewer than `_MANY_ROWS` always have 8
+_MANY_ROWS = 2**12
+_BLOCK_ROWS, _BLOCK_DRAWN = 2**14, 2**21  # rows, or rows times draws, conditioned at once
+_BATCH_NUMBERS, _TASK_NUMBERS, _LEAST_BATCH = 2**24, 2**20, 16  # rows times draws in a batch
+_TILE_COST = 4  # of the work on a tile's belief, in rows
+
+
+class Tile(NamedTuple):
+    """Some rows of one task, and all that it takes to predict them.
+
+    Attributes:
+        rows: What the model is given. In a time series, the query's own targets are hidden here.
+        observed: The targets that the query has for those rows.
+        extra: Whatever else the caller gave for each row.
+        task, position: The positions of the task and of the tile, which seed their draws.
+    """
+
+    belief: Belief
+    rows: Rows
+    observed: Rows | None
+    extra: AnyArray | None
+    task: AnyArray
+    position: AnyArray
+
+    @property
+    def targets(self) -> Rows:
+        return self.rows if self.observed is None else self.observed
+
+
+class Work(NamedTuple):
+    """How a compiled function is to be run on a query.
+
+    Attributes:
+        target: The target or deterministic site that it is for.
+        cost: The numbers that it adds to the method's own for each row.
+        draws: How many joint draws it makes, or None if it takes each row by itself.
+    """
+
+    target: str
+    seed: int
+    cost: int = 0
+    draws: int | None = None
+
+
+class _ByRow(NamedTuple):
+    """Arrays that are led by the query's rows. `beliefs` are those of the method's conditioner."""
+
+    rows: Rows
+    extra: np.ndarray | None
+    beliefs: Belief
+
+
+def map_rows(
+    compiled: Callable[[Tile], Result],
+    learned: Learned,
+    query: Query,
+    rows: Rows,
+    work: Work,
+    extra: np.ndarray | None = None,
+    exact: Callable[[Tile], Result] | None = None,
+) -> Result:
+    """Run `compiled` on the query's rows, together with whatever rows they depend on.
+
+    With `exact`, a result is a dict, and `exact` does again the rows that are `doubtful` in it.
+    """
+    program, per_row = learned.program, learned.row_cost + work.cost
+    site = None if work.target in program.targets else work.target
+    if program.series:
+        series = _merged(learned, query, rows)
+        if site:
+            require_no_later_rows(program, series.tasks, learned.params, site)
+        return _map_series(compiled, query, series, rows, extra, per_row)
+    if program.analysis.may_couple:  # in a way that the training rows did not show
+        require_independent_rows(program, rows, learned.params, site)
+
+    def run(part: Query, rows: Rows, extra: np.ndarray | None) -> Result:
+        by_row = _ByRow(rows, extra, _conditioned(learned, part, rows, work))
+        result = _map_tiles(compiled, part, by_row, per_row)
+        if exact is None or not isinstance(result, dict):
+            return result
+        if len(chosen := np.flatnonzero(result.pop("doubtful", False))):
+            with learned.effort(len(chosen), loops=True):
+                again = _map_tiles(exact, part, by_row, per_row, chosen)
+            _store(result, len(part.table), chosen, again)
+        return result
+
+    if len(places := _row_blocks(learned, query, work.draws)) == 1:
+        return run(query, rows, extra)
+    collected, offset = None, 0
+    for place in places:
+        found = run(query.at(place, offset), *take((rows, extra), place))
+        collected, offset = _store(collected, len(query.table), place, found), offset + len(place)
+    assert collected is not None
+    return collected
+
+
+def draw_batches(learned: Learned, query: Query, n: int, seed: int) -> Iterator[Batch]:
+    """`n` joint draws of the query's rows, in batches that bound the memory in use."""
+    most = _BATCH_NUMBERS // len(query.table)
+    if learned.conditioner or learned.program.series:  # a task is drawn at once
+        owner = query.owner
+        longest = (np.bincount(owner)[owner] + query.n_rows).max()
+        most = min(most, max(_TASK_NUMBERS // longest, _LEAST_BATCH))
+    return batches(n, most, seed)
+
+
+def _row_blocks(learned: Learned, query: Query, n: int | None) -> list[np.ndarray]:
+    """The rows to condition at once. For `n` joint draws, a task stays whole."""
+    if not learned.conditioner:
+        return [np.arange(len(query.table))]
+    order = np.argsort(query.table.owner, kind="stable")
+    if n is None:  # each block reads its tasks' given rows again, so it is no shorter than they are
+        length = max(_BLOCK_ROWS, query.n_rows.max())
+        return np.split(order, range(length, len(order), length))
+    owner = query.table.owner[order]
+    block = np.searchsorted(owner, owner) // max(_BLOCK_DRAWN // n, 1)
+    return np.split(order, np.flatnonzero(np.diff(block)) + 1)
+
+
+def _store(whole: Result | None, length: int, place: np.ndarray, part: Result) -> Result:
+    """`whole`, which is made if it is None, with `part` at these places of its first axis."""
+    if whole is None:
+        whole = jax.tree.map(lambda x: np.empty((length, *x.shape[1:]), x.dtype), part)
+    for leaf, values in zip(jax.tree.leaves(whole), jax.tree.leaves(part), strict=True):
+        leaf[place] = values
+    return whole
+
+
+def _map_tiles(
+    compiled: Callable[[Tile], Result],
+    query: Query,
+    by_row: _ByRow,
+    per_row: int,
+    chosen: np.ndarray | slice = np.s_[:],
+) -> Result:
+    """Run `compiled` on tiles of the `chosen` rows, all of one width."""
+    owner, which, by_row = query.owner[chosen], query.which[chosen], take(by_row, chosen)
+    order, sizes = np.argsort(owner, kind="stable"), np.bincount(owner)
+    widths = _WIDTHS if len(query.table) > _MANY_ROWS else _WIDTHS[3:4]
+    width = int(widths[np.argmin(-(sizes // -widths[:, None]).sum(axis=1) * (widths + _TILE_COST))])
+    tiles = -(-sizes // width)
+    task = np.repeat(np.arange(len(sizes)), tiles)
+    within = (np.arange(len(task)) - (np.cumsum(tiles) - tiles)[task])[:, None] * width
+    within = within + np.arange(width)
+    real = within < sizes[task, None]
+    source = order[(np.cumsum(sizes) - sizes)[task, None] + np.where(real, within, 0)]
+    per_row = max(per_row, sum(leaf[0].size for leaf in jax.tree.leaves(by_row)))
+
+    def parts() -> Iterator[Chunk]:
+        for index in blocks(np.arange(len(task)), chunk_length(len(task), width * per_row)):
+            rows, extra, beliefs = take(by_row, source[index])
+            if beliefs is None:
+                beliefs = take(query.beliefs, which[source[index, 0]])
+            yield Chunk(index, Tile(beliefs, rows, None, extra, task[index], index + query.offset))
+
+    collected = None
+    for index, found in in_parallel(
+        lambda part: (part.places, compiled(shard(part.rows))), parts()
+    ):
+        filled = real[index] & (index[:, None] >= 0)
+        collected = _store(collected, len(owner), source[index][filled], take(found, filled))
+    assert collected is not None
+    return collected
+
+
+class _Series(NamedTuple):
+    """Time series of the given and queried rows; each one's belief; and where the query's are."""
+
+    tasks: Ragged
+    which: np.ndarray
+    places: np.ndarray
+
+
+def _merged(learned: Learned, query: Query, rows: Rows) -> _Series:
+    """The query's own targets are not seen."""
+    _, first, owner = np.unique(query.owner, return_index=True, return_inverse=True)
+    which, ids = query.which[first], pd.RangeIndex(len(first))
+    hidden = {name: np.ones_like(rows.columns[name]) for name in rows.seen}
+    asked = Ragged.group(Rows(rows.columns | hidden, rows.masked(False).seen), owner, ids)
+    held = Ragged(asked.rows.at(slice(0)), 0 * asked.sizes, ids, series=learned.program.series)
+    if query.given is not None:
+        known = np.flatnonzero((which >= 0) & (which < len(query.given)))
+        given = query.given.take(which[known])
+        sizes = np.bincount(known, given.sizes, len(ids)).astype(int)
+        held = replace(held, rows=given.rows, sizes=sizes)
+    labels = pd.Index([*query.table.ids[query.table.owner[first]]], tupleize_cols=False)
+    ids = labels if labels.is_unique else ids  # for messages
+    tasks, places = replace(held, ids=ids).merge(replace(asked, ids=ids))
+    warn_of_gaps(learned.program, tasks)
+    return _Series(tasks, which, places[np.argsort(np.argsort(owner, kind="stable"))])
+
+
+def _map_series(
+    compiled: Callable[[Tile], Result],
+    query: Query,
+    series: _Series,
+    queried: Rows,
+    extra: np.ndarray | None,
+    per_row: int,
+) -> Result:
+    """Each tile is a whole time series."""
+    (tasks, which, places), parts = series, []
+    source = np.zeros(len(tasks.owner), int)  # a given row borrows the query's first
+    source[places] = np.arange(len(places))
+    observed = Rows({name: queried.columns[name] for name in queried.seen}, queried.seen)
+    for index, rows in chunks(tasks, per_row):
+        slot = np.arange(rows.real.shape[1])
+        place = tasks.starts[index, None] + np.minimum(slot, tasks.sizes[index, None] - 1)
+        own = take((observed, extra), source[place])
+        tiles = Tile(take(query.beliefs, which[index]), rows, *own, index, index)
+        real = (slot < tasks.sizes[index, None]) & (index[:, None] >= 0)
+        parts.append((place[real], take(jax.device_get(compiled(shard(tiles))), real)))
+    order, results = concatenate(*parts)
+    return take(results, np.argsort(order)[places])
+
+
+def _conditioned(learned: Learned, query: Query, rows: Rows, work: Work) -> Belief:
+    """What the method's conditioner says of each of the query's `rows`, if it has one."""
+    if not learned.conditioner:
+        return None
+    _, first, owner = np.unique(query.table.owner, return_index=True, return_inverse=True)
+    tasks = asked = Ragged.group(rows.masked(False), owner, pd.RangeIndex(len(first)))
+    cache = {} if work.draws else query.cache or {}  # joint draws need the rows themselves
+    earlier, anew = before(learned, cache, query.which[first], asked)
+    if query.given is not None:
+        known = np.flatnonzero((query.which[first] >= 0) & anew)
+        held = query.given.take(query.which[first[known]])
+        tasks = asked.join(replace(held, ids=pd.Index(known), attributes=None))
+    compiled = partial(learned.bind(_condition), work.draws, work.seed)
+    per_row, order = learned.row_cost + 8 * (work.draws or 0), np.argsort(owner, kind="stable")
+
+    def run(chunk: Chunk) -> tuple[np.ndarray, Belief]:
+        given = chunk.places + query.offset, chunk.rows, take(earlier, chunk.places)
+        return chunk.places, compiled(*shard(given))
+
+    collected = None
+    parts = chunks(tasks, per_row, free_padding=learned.compilation.free_padding)
+    for places, found in in_parallel(run, parts):
+        slot = np.arange(jax.tree.leaves(found)[0].shape[1])
+        task, row = np.nonzero((slot < asked.sizes[places, None]) & (places[:, None] >= 0))
+        place = order[asked.starts[places[task]] + row]
+        collected = _store(collected, len(owner), place, take(found, (task, row)))
+    return collected
+
+
+@jit(0, 1, 3)
+def _condition(
+    method: Method,
+    program: Program,
+    state: State,
+    n: int | None,
+    seed: int,
+    tasks: Array,
+    rows: Rows,
+    statistics: Array | None,
+) -> Belief:
+    condition = method.conditioner(program)
+    assert condition is not None
+
+    def one(task: Array, rows: Rows, flat: Array | None) -> Belief:
+        # Past the positions of the tasks, which seed the noise of the observations.
+        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), 2**31 - 1), task)
+        earlier = None if flat is None else unravel(method, program, state, rows, flat)
+        return condition(state, rows, key, common_key(seed), n, earlier)
+
+    return jax.vmap(one)(tasks, rows, statistics)
