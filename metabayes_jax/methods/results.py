@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Float
 
 from ..model.program import Values
 
@@ -14,7 +15,7 @@ State = Any  # what a method learns; it has `params`
 Belief = Any
 
 
-def shared_params(state: State) -> np.ndarray:
+def shared_params(state: State) -> Float[Any, " param"]:
     """The shared params as one unconstrained vector, `phi`."""
     return state["params"] if isinstance(state, Mapping) else state.params
 

@@ -135,7 +135,7 @@ def _encoded(
             raise DataError(f"The rows have no column {name!r}. {suggestion(name, given)}")
     attributes = {name: raw[name].ravel()[0] * 1.0 for name in schema.roles.attributes}
     lengths = {np.shape(column)[:1] for name, column in raw.items() if name not in attributes}
-    lengths = (lengths | {np.shape(mask)} - {()}) or {
+    lengths = (lengths | {() if mask is None else np.shape(mask)} - {()}) or {
         np.shape(next(iter(given.values()), [0]))[:1] or (1,)
     }
     if len(lengths) > 1 or not min(lengths) > (0,):

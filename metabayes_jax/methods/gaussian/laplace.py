@@ -118,6 +118,7 @@ class Laplace(GaussianMethod):
         self, program: Program, state: GaussianPrior, belief: GaussianBelief, key: Array
     ) -> Atoms:
         gaussian, z, log_weights = points_of(belief, POINTS)
+        assert belief.log_importance is not None
         # Truncated importance sampling: no weight is over 1 / sqrt(n), which bounds the variance.
         truncated = jnp.minimum(belief.log_importance, -np.log(POINTS) / 2)
         if belief.particles is not None:
