@@ -17,7 +17,7 @@ from . import messages, writing
 from .models import load_model, locating_errors, model_file, roles_of
 from .options import Dialect
 from .reading import Role, read_table, warn_of_lookalikes
-from .sheets import key
+from .sheets import canonical
 
 
 class Files(NamedTuple):
@@ -105,10 +105,12 @@ def _read(belief: Any, files: Files, further: dict[str, Role]) -> _Asked:
     """The query, with the `further` columns; and the belief after any given rows."""
     learned, fresh = learned_of(belief), not isinstance(belief, mb.Posterior)
     (roles, targets), names = _roles(belief), learned.task_names
-    roles |= {name: role for name, role in further.items() if key(name) not in map(key, roles)}
+    roles |= {
+        name: role for name, role in further.items() if canonical(name) not in map(canonical, roles)
+    }
     held = learned.schema.roles.attributes * (not fresh or files.given is not None)
     optional = [*targets, *held, *names * fresh, *learned.schema.defaults(False)]
-    optional = [name for name in optional if key(name) not in map(key, further)]
+    optional = [name for name in optional if canonical(name) not in map(canonical, further)]
     query = rows = read_table(files.query, roles, files.dialect, optional)
     writing.check_table_path(files.out, len(rows))
     if files.given is not None:
@@ -125,7 +127,9 @@ def _threshold(belief: Any, text: str | None) -> tuple[Any, dict[str, Role]]:
     """`--above` as the label of a class, a number or a column; and the role of that column."""
     if text is None:
         return None, {}
-    if labels := [x for x in learned_of(belief).schema.classes() or () if key(x) == key(text)]:
+    if labels := [
+        x for x in learned_of(belief).schema.classes() or () if canonical(x) == canonical(text)
+    ]:
         return labels[0], {}
     try:
         return float(text), {}
@@ -136,7 +140,7 @@ def _threshold(belief: Any, text: str | None) -> tuple[Any, dict[str, Role]]:
 
 
 def _spelled(name: str, rows: pd.DataFrame) -> Any:
-    return next(column for column in rows if key(column) == key(name))
+    return next(column for column in rows if canonical(column) == canonical(name))
 
 
 def _same_tasks(

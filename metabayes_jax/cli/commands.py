@@ -24,7 +24,7 @@ from .models import (
 )
 from .options import Dialect, Request
 from .reading import read_table
-from .sheets import key
+from .sheets import canonical
 from .verdict import horizon_text, judge, score_table
 
 
@@ -71,7 +71,7 @@ def evaluate(
     with locating_errors(request.model):
         problem = _read_problem(table, request, dialect)
         held_out = None if test is None else read_table(test, problem.roles, dialect)
-        named = [name for name in problem.roles if key(name) == key(request.target)]
+        named = [name for name in problem.roles if canonical(name) == canonical(request.target)]
         settings |= {"test": held_out, "target": named[0] if request.target else None}
         settings["split"] = settings["split"] or splits.default(request.time)
         methods = None

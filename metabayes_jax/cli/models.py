@@ -23,7 +23,7 @@ from ..tabular.families import FAMILIES
 from ..tabular.observation import SIDES
 from .options import METHODS, Dialect, Request, names, numbers, pairs
 from .reading import Role, read_table
-from .sheets import key
+from .sheets import canonical
 
 _BUILT_IN_ONLY = (
     *("categorical", "family", "noise", "trials", "offset"),
@@ -74,15 +74,15 @@ def read_problem(table: Path, request: Request, dialect: Dialect) -> Problem:
 def _read(table: Path, request: Request, dialect: Dialect) -> Problem:
     require_choice("--method", request.method.lower(), METHODS)
     model, roles, optional, columns = (_own if request.model else _built_in)(request)
-    if not (task := [*{key(name): name for name in request.task}.values()]):
+    if not (task := [*{canonical(name): name for name in request.task}.values()]):
         raise ModelError("Name the column that tells the tasks apart with --task.")
     attributes = names(request.attributes)
     # One of several columns may be an attribute too, as a school is of its pupils.
-    allowed = {*map(key, attributes)} if len(task) > 1 else set()
-    spelled = {key(name): name for name in roles}  # as a function's arguments are
-    for name in (name for name in task if key(name) in spelled.keys() - allowed):
+    allowed = {*map(canonical, attributes)} if len(task) > 1 else set()
+    spelled = {canonical(name): name for name in roles}  # as a function's arguments are
+    for name in (name for name in task if canonical(name) in spelled.keys() - allowed):
         raise ModelError(f"{name!r} tells the tasks apart, so the model cannot also use it.")
-    task = [spelled.get(key(name), name) for name in task]
+    task = [spelled.get(canonical(name), name) for name in task]
     roles = dict.fromkeys(task, Role("task")) | {k: v for k, v in roles.items() if k not in task}
     data = read_table(table, roles, dialect, optional)
     if request.levels:
@@ -99,8 +99,8 @@ def _read(table: Path, request: Request, dialect: Dialect) -> Problem:
         "columns": columns,
         "steps": request.steps,
     }
-    options["time"] = request.time and spelled[key(request.time)]
-    options["attributes"] = [spelled[key(name)] for name in attributes]
+    options["time"] = request.time and spelled[canonical(request.time)]
+    options["attributes"] = [spelled[canonical(name)] for name in attributes]
     options["shared"] = names(request.shared) if request.model else []
     options["fixed"] = names(request.fixed)
     roles = {name: role for name, role in roles.items() if name in data}
@@ -128,7 +128,7 @@ def _references(request: Request, spelled: dict[str, str]) -> dict[str, str]:
         name, equals, level = (part.strip() for part in pair.partition("="))
         if not equals:
             raise ModelError(f"--reference takes COL=LEVEL, such as arm=placebo, not {pair!r}.")
-        found.append((spelled.get(key(name), name), level))
+        found.append((spelled.get(canonical(name), name), level))
     return pairs("--reference", found)
 
 
@@ -144,9 +144,9 @@ def _built_in(request: Request) -> tuple[Any, dict[Any, Role], list[str], None]:
     if not request.curves and (request.season or request.transform):
         raise ModelError("--season and --transform go with --curves.")
     # The time may be a feature too, and must then be spelled alike.
-    time = {key(request.time): request.time} if request.time else {}
+    time = {canonical(request.time): request.time} if request.time else {}
     features, shared, groups, attributes = (
-        [time.get(key(name), name) for name in names(values)]
+        [time.get(canonical(name), name) for name in names(values)]
         for values in (request.features, request.shared, request.groups, request.attributes)
     )
     whole = [
@@ -159,17 +159,17 @@ def _built_in(request: Request) -> tuple[Any, dict[Any, Role], list[str], None]:
         *time.values(),
     ]
     factors = [k.strip() for term in (*features, *shared) if ":" in term for k in term.split(":")]
-    spelled = {key(name): name for name in (*factors, *whole)}
+    spelled = {canonical(name): name for name in (*factors, *whole)}
     features, shared = (
         [
-            ":".join(k.replace(k.strip(), spelled[key(k)]) for k in term.split(":"))
+            ":".join(k.replace(k.strip(), spelled[canonical(k)]) for k in term.split(":"))
             if ":" in term
             else term
             for term in terms
         ]
         for terms in (features, shared)
     )
-    categorical = [spelled.get(key(name), name) for name in names(request.categorical)]
+    categorical = [spelled.get(canonical(name), name) for name in names(request.categorical)]
     options: dict[str, Any] = {"shared": shared, "categorical": categorical, "groups": groups}
     numeric = {name: getattr(request, name) for name in ("trials", "offset", "se", "weights")}
     options |= numeric | {"censored": request.censored, "reference": _references(request, spelled)}
@@ -185,7 +185,7 @@ def _built_in(request: Request) -> tuple[Any, dict[Any, Role], list[str], None]:
         )
     else:
         model = mb.Regression(request.target, features, noise=request.noise or "task", **options)
-    family, factors = FAMILIES[model.family], [spelled[key(name)] for name in factors]
+    family, factors = FAMILIES[model.family], [spelled[canonical(name)] for name in factors]
     roles = {model.target: Role("outcome" if family.binary or family.ordered else "number")}
     if request.levels:
         if not family.ordered:
@@ -221,12 +221,12 @@ def _own(request: Request) -> tuple[Any, dict[Any, Role], list[str], dict[str, A
     free = [name for name in defaults if name not in columns]
     inputs = [name for name in free if defaults[name] is inspect.Parameter.empty]
     targets = [name for name in free if defaults[name] is None]
-    taken = {key(name) for name in (*defaults, *_flat(columns))}
+    taken = {canonical(name) for name in (*defaults, *_flat(columns))}
     for flag, given, candidates in (
         ("--target", [request.target] if request.target else [], targets),
         ("--features", names(request.features), inputs),
     ):
-        if any(key(name) not in taken for name in given):
+        if any(canonical(name) not in taken for name in given):
             if len(candidates) != 1:
                 raise ModelError(
                     f"It is unclear which of the model's arguments ({listing(defaults, 20)}) "
@@ -236,12 +236,12 @@ def _own(request: Request) -> tuple[Any, dict[Any, Role], list[str], dict[str, A
     own = [name for name in defaults if name not in columns]
     optional = [name for name in own if name not in inputs + targets[-1:] + _flat(columns)]
     roles = dict.fromkeys([*_flat(columns), *own], Role("number"))
-    spelled = {key(name): name for name in roles}
-    roles |= {k: Role("any") for k in names(request.attributes) if key(k) not in spelled}
+    spelled = {canonical(name): name for name in roles}
+    roles |= {k: Role("any") for k in names(request.attributes) if canonical(k) not in spelled}
     if request.time:
-        roles[spelled.get(key(request.time), request.time)] = Role("time")
-    named = {key(name) for name in (request.time or "", *names(request.attributes))}
-    return model, roles, [name for name in optional if key(name) not in named], columns
+        roles[spelled.get(canonical(request.time), request.time)] = Role("time")
+    named = {canonical(name) for name in (request.time or "", *names(request.attributes))}
+    return model, roles, [name for name in optional if canonical(name) not in named], columns
 
 
 def _flat(columns: dict[str, Any]) -> list[str]:

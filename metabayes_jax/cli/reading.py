@@ -13,7 +13,7 @@ import pandas as pd
 from ..errors import DataError, count, listing, warn
 from . import dates, numerals
 from .options import Dialect
-from .sheets import NO_NUMBER, SPREADSHEET_DIGITS, CellError, Failed, Wanted, key, read_sheet
+from .sheets import NO_NUMBER, SPREADSHEET_DIGITS, CellError, Failed, Wanted, canonical, read_sheet
 
 _MISSING = [marker.casefold() for marker in (*NO_NUMBER, "--", "\u2013", "\u2014")]
 _UNDECIDED = ("any", "time")
@@ -82,7 +82,11 @@ def read_table(
 def _without_total(cells: pd.DataFrame, roles: Mapping[Any, Role]) -> pd.DataFrame:
     for name in (name for name in cells if roles[name].kind == "task"):
         last = cells[name].iloc[-1]
-        if len(cells) > 1 and key(last).rstrip(":") in _TOTALS and (cells[name] == last).sum() == 1:
+        if (
+            len(cells) > 1
+            and canonical(last).rstrip(":") in _TOTALS
+            and (cells[name] == last).sum() == 1
+        ):
             warn(f"Left out row {cells.index[-1]}, {last!r}, which is not a task.")
             return cells.iloc[:-1]
     return cells
@@ -255,9 +259,11 @@ def _rounded(cells: pd.Series, text: pd.Series) -> np.ndarray:
 
 def _known(text: pd.Series, levels: Collection[Any]) -> pd.Series:
     exact = {str(level): level for level in levels}
-    keys = pd.Series(list(levels), [key(level) for level in levels], dtype=object)
+    keys = pd.Series(list(levels), [canonical(level) for level in levels], dtype=object)
     loose = dict(keys[~keys.index.duplicated(keep=False)].items())
-    return text.astype(object).map(lambda label: exact.get(label, loose.get(key(label), label)))
+    return text.astype(object).map(
+        lambda label: exact.get(label, loose.get(canonical(label), label))
+    )
 
 
 def warn_of_lookalikes(name: Any, labels: Iterable[Any]) -> None:

@@ -10,13 +10,12 @@ import re
 import unicodedata
 import warnings
 import zipfile
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple
-from xml.etree import ElementTree
+from typing import NamedTuple
 
 import numpy as np
 import openpyxl
@@ -24,8 +23,6 @@ import pandas as pd
 import pandas.core.arrays.arrow.extension_types  # or Arrow would read periods as integers
 import pyarrow as pa
 import pyarrow.parquet as pq
-from openpyxl.utils import coordinate_to_tuple
-from openpyxl.xml.constants import SHEET_MAIN_NS
 
 from ..errors import DataError, count, listing, suggestion
 from .options import Dialect
@@ -33,9 +30,10 @@ from .options import Dialect
 NO_NUMBER = ("", "NA", "N/A", "#N/A", "NaN", "NULL", "None", "<NA>", "NaT", "-", "?", ".")
 SPREADSHEET_DIGITS = 15
 _SEPARATORS = (",", ";", "\t", "|")
-_HEAD_ROWS = 100
-_HEAD_CHARACTERS = 2**20
+_HEAD_ROWS, _HEAD_CHARACTERS = 100, 2**20
 _OTHER_FORMATS = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".gz", ".zip", ".safetensors")
+# Numbers that show a point to be a decimal point: between commas any, elsewhere not 1.234.
+_PLAIN, _POINTED = re.compile(r"[+-]?\d+\.?\d*"), re.compile(r"[+-]?\d*\.(?:\d\d?|\d{4,})")
 # By default an integer column with a gap becomes floats, which would merge long ids.
 _NULLABLE = {
     **dict.fromkeys([pa.int8(), pa.int16(), pa.int32(), pa.int64()], pd.Int64Dtype()),
@@ -47,7 +45,7 @@ _NULLABLE = {
 class CellError(DataError):
     """One cell is at fault, so the message can go on to name its task."""
 
-    def __init__(self, message: str, row: Any) -> None:
+    def __init__(self, message: str, row: int) -> None:
         super().__init__(message)
         self.row = row
 
@@ -65,19 +63,28 @@ class Failed:
 class Wanted(NamedTuple):
     """Column names. A file may lack the `optional` ones; the `numeric` ones may hold numbers."""
 
-    names: Sequence[Any]
-    optional: Collection[Any] = ()
-    numeric: Collection[Any] = ()
+    names: Sequence[Hashable]
+    optional: Collection[Hashable] = ()
+    numeric: Collection[Hashable] = ()
 
 
 class Sheet(NamedTuple):
-    """The wanted columns under the names asked for, as text unless the file has types."""
+    """The wanted columns under the names asked for, as text unless they have types."""
 
     cells: pd.DataFrame
     separator: str | None = None
 
 
-def key(name: Any) -> str:
+class _Header(NamedTuple):
+    """A row that may be the header: how many wanted names and filled cells it has, and where."""
+
+    found: int
+    filled: int
+    row: int
+    names: list[str]
+
+
+def canonical(name: object) -> str:
     """What is left of a name when case and spaces make no difference."""
     return re.sub(r"[\s\ufeff\u200b]", "", unicodedata.normalize("NFKC", str(name))).casefold()
 
@@ -87,10 +94,14 @@ def read_sheet(path: Path, wanted: Wanted, dialect: Dialect) -> Sheet:
     if suffix in _OTHER_FORMATS:
         raise DataError(f"A {suffix} file is not read as a table. Use CSV, TSV, Parquet or xlsx.")
     if suffix in (".parquet", ".pq"):
-        return _parquet(path, wanted)
-    if suffix in (".xlsx", ".xlsm"):
-        return _workbook(path, wanted, dialect)
-    return _delimited(path, wanted, dialect)
+        sheet = _parquet(path, wanted)
+    elif suffix in (".xlsx", ".xlsm"):
+        sheet = _workbook(path, wanted, dialect)
+    else:
+        sheet = _delimited(path, wanted, dialect)
+    if not len(sheet.cells):
+        raise DataError("There are no rows under the header.")
+    return sheet
 
 
 def _parquet(path: Path, wanted: Wanted) -> Sheet:
@@ -106,19 +117,17 @@ def _parquet(path: Path, wanted: Wanted) -> Sheet:
             if isinstance(index, dict) and index["name"] not in (None, *stored)
         }
         header, columns = [*stored, *ranges], {}
-        for name, position in _positions(header, wanted, "").items():
+        for name, position in _positions([str(k).strip() for k in header], wanted, "").items():
             found = header[position]
             values = pa.array(ranges[found]) if found in ranges else file.read([found])[found]
             columns[name] = _single_values(name, values)
     except (pa.ArrowException, OSError) as error:
         raise DataError(f"This is not a Parquet file that can be read: {error}") from None
-    if not file.metadata.num_rows:
-        raise DataError("There are no rows under the header.")
     frame = pd.DataFrame(columns, pd.RangeIndex(file.metadata.num_rows))
     return Sheet(frame.set_axis(frame.index + 1))
 
 
-def _single_values(name: Any, values: Any) -> pd.Series:
+def _single_values(name: Hashable, values: pa.ChunkedArray) -> pd.Series:
     advice = "Each row needs one number, date or label."
     try:
         column = pa.table({"v": values}).to_pandas(types_mapper=_NULLABLE.get)["v"]
@@ -138,78 +147,60 @@ def _workbook(path: Path, wanted: Wanted, dialect: Dialect) -> Sheet:
         with (
             # openpyxl warns of styles and features that it drops, which do not affect the values.
             warnings.catch_warnings(action="ignore", category=UserWarning),
-            closing(openpyxl.load_workbook(source, read_only=True, data_only=True)) as book,
+            closing(openpyxl.load_workbook(source, read_only=True, data_only=True)) as values,
+            closing(openpyxl.load_workbook(source, read_only=True)) as formulas,
         ):
-            sheet = book[_sheet_name(book, wanted, dialect)]
-            rows = list(_rows(sheet))
-            for row, column in _uncalculated(sheet, zipfile.ZipFile(source)):
-                rows[row - 1][column - 1] = Failed()
+            for sheet in (*values.worksheets, *formulas.worksheets):
+                sheet.reset_dimensions()  # some programs record the wrong size
+            name, header = _sheet(values, wanted, dialect)
+            pending = b'fullCalcOnLoad="1"' in zipfile.ZipFile(source).read("xl/workbook.xml")
+            frame = _contents(values[name].rows, formulas[name].values, pending)
     except (zipfile.BadZipFile, KeyError, SyntaxError, OSError) as error:
         raise DataError(f"This is not an xlsx workbook that can be read: {error}.") from None
-    index = range(1, len(rows) + 1)
-    frame = pd.DataFrame(dict(enumerate(zip_longest(*rows))), index, dtype=object)
-    head = rows[dialect.skip_rows :][:_HEAD_ROWS]
-    _, row = _header(head, wanted)
     advice = " If the header is elsewhere, give --sheet or --skip-rows."
-    positions = _positions(head[row] if head else [], wanted, advice)
+    positions = _positions(header.names, wanted, advice)
     # Formulas that were filled down past the data do not make rows of it.
     for position in set(frame) - set(positions.values()):
         frame[position] = frame[position].mask([isinstance(c, Failed) for c in frame[position]])
-    return Sheet(_select(frame.iloc[dialect.skip_rows + row + 1 :], positions))
+    return Sheet(_select(frame.set_axis(frame.index + 1).iloc[header.row + 1 :], positions))
 
 
-def _sheet_name(book: Any, wanted: Wanted, dialect: Dialect) -> str:
+def _sheet(book: openpyxl.Workbook, wanted: Wanted, dialect: Dialect) -> tuple[str, _Header]:
     names = [sheet.title for sheet in book.worksheets]
-    if dialect.sheet is not None:
-        if dialect.sheet in names:
-            return dialect.sheet
+    if dialect.sheet not in (None, *names):
         raise DataError(f"There is no sheet {dialect.sheet!r}. {suggestion(dialect.sheet, names)}")
-    heads = {k: list(islice(_rows(book[k]), dialect.skip_rows + _HEAD_ROWS)) for k in names}
-    found = {name: _header(head, wanted)[0][0] for name, head in heads.items()}
-    names = [name for name in names if found[name] == max(found.values())]
-    if len(names) > 1 and found[names[0]]:
+    names = names if dialect.sheet is None else [dialect.sheet]
+    headers = {name: _header(book[name].values, wanted, dialect.skip_rows) for name in names}
+    most = max(header.found for header in headers.values())
+    names = [name for name in names if headers[name].found == most]
+    if len(names) > 1 and most:
         raise DataError(f"Several sheets fit: {listing(names)}. Pick one with --sheet.")
-    return names[0]
+    return names[0], headers[names[0]]
 
 
-def _rows(sheet: Any) -> Iterator[list[Any]]:
-    def content(cell: Any) -> Any:
-        if cell.data_type == "e":
-            return None if cell.value in (None, "#N/A") else Failed(cell.value)
-        return cell.value
+def _contents(
+    stored: Iterable[Sequence[openpyxl.cell.Cell]],
+    written: Iterable[Sequence[object]],
+    pending: bool,
+) -> pd.DataFrame:
+    """The `stored` value of each cell, or `Failed`. It has a formula if it is `written` otherwise.
 
-    sheet.reset_dimensions()  # some programs record the wrong size
-    return ([content(cell) for cell in row] for row in sheet.iter_rows())
-
-
-def _uncalculated(sheet: Any, archive: zipfile.ZipFile) -> list[tuple[int, int]]:
-    """The row and column of each formula that has no stored value.
-
-    This reads the XML, since openpyxl gives None both for these and for formulas that give "".
+    A `pending` workbook asks to be calculated on opening, and may store 0 or no text until then.
     """
-    tags = {name: f"{{{SHEET_MAIN_NS}}}{name}" for name in ("row", "f", "v", "is")}
-    absent, zeros, calculated, row = [], [], False, 0
-    with sheet._get_source() as source:
-        for _, element in ElementTree.iterparse(source):
-            if element.tag != tags["row"]:
-                continue
-            row, column = int(float(element.get("r", row + 1))), 0
-            for cell in element:
-                column = coordinate_to_tuple(place)[1] if (place := cell.get("r")) else column + 1
-                if cell.find(tags["f"]) is None or cell.find(tags["is"]) is not None:
-                    continue
-                value = cell.findtext(tags["v"])
-                if value is None or (value == "" and cell.get("t") != "str"):
-                    absent.append((row, column))
-                elif value == "0":
-                    zeros.append((row, column))
-                else:
-                    calculated = True
-            element.clear()
-    # Some programs store 0 for every formula, and ask the spreadsheet to calculate on opening.
-    if zeros and not calculated and b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml"):
-        return absent + zeros
-    return absent
+    rows, results = [], {}
+    for cells, entries in zip(stored, written):
+        rows.append(row := [cell.value for cell in cells])
+        for column, (cell, entry) in enumerate(zip(cells, entries)):
+            if entry != cell.value:
+                results[len(rows) - 1, column] = cell.value
+            if cell.data_type == "e":
+                row[column] = None if cell.value in (None, "#N/A") else Failed(cell.value)
+            elif entry is not None and cell.value is None and cell.data_type != "str":
+                row[column] = Failed()
+    if pending and not any(results.values()):
+        for number, column in results:
+            rows[number][column] = Failed()
+    return pd.DataFrame(dict(enumerate(zip_longest(*rows))), range(len(rows)), dtype=object)
 
 
 def _delimited(path: Path, wanted: Wanted, dialect: Dialect) -> Sheet:
@@ -224,68 +215,78 @@ def _delimited(path: Path, wanted: Wanted, dialect: Dialect) -> Sheet:
         ) from None
     *skipped, text = text.split("\n", dialect.skip_rows)
     lines = io.StringIO(text[:_HEAD_CHARACTERS]).readlines()
-    heads = {sep: _records(lines, sep) for sep in ([dialect.sep] if dialect.sep else _SEPARATORS)}
-    sep = max(heads, key=lambda sep: _header(heads[sep][0], wanted)[0])
-    head, ends = heads[sep]
-    _, row = _header(head, wanted)
+    heads = {sep: _head(lines, sep) for sep in ([dialect.sep] if dialect.sep else _SEPARATORS)}
+    headers = {sep: _header(rows, wanted) for sep, rows in heads.items()}
+    sep = max(headers, key=lambda sep: (headers[sep].found, headers[sep].filled))
+    header, head = headers[sep], heads[sep][headers[sep].row :]
     advice = " If the header was misread, give --sep, --skip-rows or --encoding."
-    positions = _positions(head[row] if head else [], wanted, advice)
-    sample = pd.DataFrame(dict(enumerate(zip_longest(*head[row:], fillvalue="")))).iloc[1:]
-    plain = [
-        position
-        for name, position in positions.items()
-        if name in wanted.numeric and dialect.decimal != "," and _plain(sample[position], sep)
-    ]
-    first = len(skipped) + row + 2
+    positions = _positions(header.names, wanted, advice)
+    # pandas may convert the columns that start with such numbers, which is quick.
+    number = _PLAIN if sep == "," else _POINTED
+    shown = {i for row in head[1:] for i, cell in enumerate(row) if number.fullmatch(cell)}
+    numeric = {i for k, i in positions.items() if k in wanted.numeric and dialect.decimal != ","}
+    numeric &= shown
     # Further columns catch rows that are too long, which pandas would otherwise shift or cut.
-    width = len(head[row])
-    body = text[sum(map(len, lines[: ends[row]])) :].encode()
-    layout = {
-        "sep": sep,
-        "names": range(sample.shape[1] + 1),
-        "skipinitialspace": f"{sep} " in lines[ends[row] - 1],
-    }
-    as_text = [*positions.values(), *range(width, sample.shape[1] + 1)]
-    frame = _parse(body, as_text, plain, len(skipped) + ends[row], layout)
-    frame.index += first
-    for position in range(width, frame.shape[1]):
-        if (extra := ~blank(frame[position])).any():
+    columns = range(max(map(len, head)) + 1)
+    try:
+        frame = pd.read_csv(
+            io.BytesIO(text.encode()),
+            sep=sep,
+            names=columns,
+            index_col=False,
+            skiprows=header.row + 1,
+            skipinitialspace=f"{sep} " in lines[header.row],
+            skip_blank_lines=False,
+            keep_default_na=False,
+            na_values={i: NO_NUMBER if i in numeric else [""] for i in columns},
+            dtype={i: object for i in positions.values() if i not in numeric},
+            low_memory=False,
+        )
+    except pd.errors.ParserError as error:
+        if long := re.search(r"fields in line (\d+)", str(error)):
+            raise _too_long(len(skipped) + int(long[1]), sep) from None
+        if quote := re.search(r"inside string starting at row (\d+)", str(error)):
+            row = len(skipped) + int(quote[1]) + 1
+            raise DataError(f"A quotation mark in row {row} is never closed.") from None
+        raise DataError(f"The rows cannot be read: {error}") from None
+    frame.index += len(skipped) + header.row + 2
+    for position in columns[len(header.names) :]:
+        if (extra := ~_blank(frame[position])).any():
             raise _too_long(extra.idxmax(), sep)
     return Sheet(_select(frame, positions), sep)
 
 
-def _records(lines: list[str], sep: str) -> tuple[list[list[str]], list[int]]:
-    """The first rows, and the line on which each ends."""
-    reader, rows, ends = csv.reader(lines, delimiter=sep, skipinitialspace=True), [], []
-    try:
-        for row, _ in zip(reader, range(_HEAD_ROWS)):
-            rows.append(row)
-            ends.append(reader.line_num)
-    except csv.Error:
-        pass  # an endless quote: the rows before it still show the header
-    return rows, ends
+def _head(lines: list[str], sep: str) -> list[list[str]]:
+    rows: list[list[str]] = []
+    with suppress(csv.Error):  # an endless quote: the rows before it still show the header
+        rows.extend(islice(csv.reader(lines, delimiter=sep, skipinitialspace=True), _HEAD_ROWS))
+    return rows
 
 
-def _header(rows: list[list[Any]], wanted: Wanted) -> tuple[tuple[int, int], int]:
-    """The first row with the most wanted names, or else the most cells, and those counts."""
-    keys = {key(name) for name in wanted.names}
-    rows = [[cell for cell in row if cell is not None] for row in rows]
-    found = [len(keys & set(map(key, row))) for row in rows]
-    filled = [sum(bool(key(cell)) for cell in row) for row in rows]
-    if not any(filled):
-        return (0, 0), 0
-    row = found.index(max(found)) if any(found) else filled.index(max(filled))
-    return (found[row], filled[row]), row
+def _too_long(row: int, sep: str) -> DataError:
+    return DataError(
+        f"Row {row} has more cells than the header. Put quotes around a value that has {sep!r}, "
+        "such as a number with a decimal comma, or name the separator with --sep."
+    )
 
 
-def _positions(header: list[Any], wanted: Wanted, advice: str) -> dict[Any, int]:
-    names = ["" if name is None else str(name).strip() for name in header]
+def _header(rows: Iterable[Sequence[object]], wanted: Wanted, skip: int = 0) -> _Header:
+    """The first row with the most wanted names, or else with the most cells."""
+    keys, candidates = {*map(canonical, wanted.names)}, [_Header(0, 0, 0, [])]
+    for number, row in islice(enumerate(rows), skip, skip + _HEAD_ROWS):
+        names = ["" if cell is None else str(cell).strip() for cell in row]
+        filled = [*filter(None, map(canonical, names))]
+        candidates.append(_Header(len(keys & {*filled}), len(filled), number, names))
+    return max(candidates, key=lambda row: (row.found, 0 if row.found else row.filled))
+
+
+def _positions(names: list[str], wanted: Wanted, advice: str) -> dict[Hashable, int]:
     if not any(names):
         raise DataError("There is no table in it.")
-    positions = {}
+    positions, loose = {}, [*map(canonical, names)]
     for name in wanted.names:
         matches = [i for i, found in enumerate(names) if found == str(name)]
-        matches = matches or [i for i, found in enumerate(names) if key(found) == key(name)]
+        matches = matches or [i for i, found in enumerate(loose) if found == canonical(name)]
         if len(matches) > 1:
             raise DataError(f"{count(len(matches), 'column')} are named {name!r}. Keep one.")
         if matches:
@@ -300,50 +301,7 @@ def _positions(header: list[Any], wanted: Wanted, advice: str) -> dict[Any, int]
     return positions
 
 
-def _plain(sample: pd.Series, sep: str) -> bool:
-    """Whether a column starts with numbers whose point, if any, must be a decimal point."""
-    if pd.to_numeric(sample[~sample.isin(NO_NUMBER)], errors="coerce").isna().any():
-        return False
-    return sep == "," or bool(sample.str.contains(r"\.(?:\d{1,2}|\d{4,})$").any())
-
-
-def _parse(
-    body: bytes, text: Iterable[int], plain: Sequence[int], above: int, layout: dict[str, Any]
-) -> pd.DataFrame:
-    """Let pandas convert the `plain` columns, which is fast, unless one proves not to be."""
-    try:
-        with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
-            return pd.read_csv(
-                io.BytesIO(body),
-                header=None,
-                index_col=False,
-                skip_blank_lines=False,
-                keep_default_na=False,
-                na_values={i: NO_NUMBER if i in plain else [""] for i in layout["names"]},
-                dtype=dict.fromkeys(text, object) | dict.fromkeys(plain, float),
-                **layout,
-            )
-    except pd.errors.ParserError as error:
-        if long := re.search(r"fields in line (\d+)", str(error)):
-            raise _too_long(above + int(long[1]), layout["sep"]) from None
-        if quote := re.search(r"inside string starting at row (\d+)", str(error)):
-            row = above + int(quote[1]) + 1
-            raise DataError(f"A quotation mark in row {row} is never closed.") from None
-        raise DataError(f"The rows cannot be read: {error}") from None
-    except ValueError:
-        if not plain:
-            raise
-        return _parse(body, text, (), above, layout)
-
-
-def _too_long(row: int, sep: str) -> DataError:
-    return DataError(
-        f"Row {row} has more cells than the header. Put quotes around a value that has {sep!r}, "
-        "such as a number with a decimal comma, or name the separator with --sep."
-    )
-
-
-def blank(column: pd.Series) -> pd.Series:
+def _blank(column: pd.Series) -> pd.Series:
     missing = column.isna()
     if column.dtype.kind != "O" or missing.all():
         return missing
@@ -351,13 +309,11 @@ def blank(column: pd.Series) -> pd.Series:
     return missing | column.isin(values[values.astype(str).str.strip() == ""])
 
 
-def _select(frame: pd.DataFrame, positions: dict[Any, int]) -> pd.DataFrame:
+def _select(frame: pd.DataFrame, positions: dict[Hashable, int]) -> pd.DataFrame:
     """The wanted columns, without the rows that are empty in every column."""
     empty = frame
     # Numbers first: they rule out most rows at little cost.
-    for position in sorted(range(frame.shape[1]), key=lambda i: frame.dtypes.iloc[i].kind == "O"):
-        empty = empty[blank(empty.iloc[:, position])]
+    for position in sorted(frame, key=lambda i: frame[i].dtype.kind == "O"):
+        empty = empty[_blank(empty[position])]
     frame = frame.drop(empty.index) if len(empty) else frame
-    if not len(frame):
-        raise DataError("There are no rows under the header.")
-    return frame.iloc[:, list(positions.values())].set_axis(list(positions), axis=1)
+    return frame[list(positions.values())].set_axis(list(positions), axis=1)

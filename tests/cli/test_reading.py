@@ -229,6 +229,9 @@ DATES = {
     "March 2024": "2024-03-01",
     "3/2024": "2024-03-01",
     "2024-03": "2024-03-01",
+    "2024 March": "2024-03-01",
+    "2024-01-02 0:30 am": "2024-01-02 00:30",
+    "2024-01-02 9h06": "2024-01-02 09:06",
     "1600-01-02": "1600-01-02",
     "2024-01-02 12:05 AM": "2024-01-02 00:05",
     "2024-01-02 12:05 pm": "2024-01-02 12:05",
@@ -275,6 +278,8 @@ def test_dates_are_read_as_meant(read, zoned):
         (["2024-01-02 13:00 AM"], "no valid time"),
         (["2024-01-02 24:01"], "no valid time"),
         (["2024-01-02 10:60"], "no valid time"),
+        (["2024-01-02 1060"], "no valid time"),
+        (["2024-01-02 930"], "no valid time"),
         (["2024-01-02 10.50"], "no valid time"),
         (["29-Feb-23"], "is not one"),
         (["02 Jan 10:15:00"], "is not one"),
@@ -300,7 +305,7 @@ def test_short_years(read):
 def typed(tmp_path):
     """Read a column `v` from a workbook, or from Parquet if it is an Arrow array."""
 
-    def typed(cells, kind, levels=(), xml=None):
+    def typed(cells, kind, levels=(), xml=()):
         if isinstance(cells, pa.Array):
             path = tmp_path / "t.parquet"
             pq.write_table(pa.table({"v": cells}), path)
@@ -314,7 +319,9 @@ def typed(tmp_path):
                 parts = {name: archive.read(name).decode() for name in archive.namelist()}
             with zipfile.ZipFile(path, "w") as archive:
                 for name, text in parts.items():
-                    archive.writestr(name, text.replace(*xml) if xml else text)
+                    for old, new in xml:
+                        text = text.replace(old, new)
+                    archive.writestr(name, text)
         return read_table(path, {"v": Role(kind, levels)}, Dialect())["v"]
 
     return typed
@@ -334,10 +341,13 @@ def test_a_failed_formula_is_named(read, typed, kind):
 
 def test_a_formulas_stored_value_is_read(typed):
     def stored(cell):
-        return typed([1, 777], "number", xml=('t="n"><v>777</v>', cell)).tolist()
+        return typed([1, 777], "number", xml=[('t="n"><v>777</v>', cell)]).tolist()
 
     assert stored("><f>1+1</f><v>2</v>") == [1, 2]
-    assert np.isnan(stored('t="str"><f>""</f><v></v>')[1])
+    # A formula may give no text, in a workbook whose other formulas show that it was calculated.
+    results = {"777": 't="str"><f>""</f><v></v>', "888": "><f>1+1</f><v>2</v>"}
+    xml = [(f't="n"><v>{value}</v>', cell) for value, cell in results.items()]
+    assert typed([777, 888], "number", xml=xml).fillna(-1).tolist() == [-1, 2]
     with pytest.raises(DataError, match="the error #NEW! in row 3"):
         stored('t="e"><f>A1</f><v>#NEW!</v>')
     for placeholder in ('t="str"><f>1+1</f>', "><f>1+1</f><v>0</v>"):
