@@ -19,7 +19,8 @@ import metabayes_jax as mb
 from experiments.common import parser, publish
 from experiments.speed.mixed import simulate
 from experiments.tables.data import NORMAL
-from metabayes_jax.fitting.bfgs import BFGS, definite_inverse
+from metabayes_jax.fitting.bfgs import BFGS
+from metabayes_jax.fitting.matrices import definite_inverse
 from metabayes_jax.fitting.mixed.fisher_scoring import FisherScoring
 from metabayes_jax.kernels.newton import find_mode
 

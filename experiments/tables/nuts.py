@@ -41,7 +41,7 @@ def hierarchical(scaling: Scaling, data: Data, tasks: int) -> None:
     flat = dist.ImproperUniform(dist.constraints.real, (), (_FORM.length,))
     theta = numpyro.sample("theta", flat)
     numpyro.factor("hyperprior", _FORM.log_hyperprior(scaling, theta))
-    (_, (mean,), (root,)), _ = _FORM.gaussians(scaling, theta, jnp)
+    (_, (mean,), (root,)), _ = _FORM.gaussians(scaling, theta)
     standard = numpyro.sample("standard", dist.Normal().expand([tasks, 3]).to_event(2))
     terms = _log_likelihood((mean + standard @ root.T)[data.owner], data.x, data.y)
     numpyro.factor("rows", jnp.where(data.real, terms, 0.0).sum())
@@ -67,11 +67,11 @@ def _new_task(
     scaling: Scaling, thetas: Array, key: Array, x: Array, y: Array, given: Array
 ) -> Array:
     """Each row's log-density, by weighting a million draws of the task against its given rows."""
-    (_, means, roots), _ = jax.vmap(partial(_FORM.gaussians, scaling, xp=jnp))(thetas)
+    (_, means, roots), _ = jax.vmap(partial(_FORM.gaussians, scaling))(thetas)
 
     def block(key: Array) -> tuple[Array, Array]:
         standard = jax.random.normal(key, (len(thetas), 50, 3))
-        terms = _log_likelihood((means + standard @ roots[:, 0].mT).reshape(-1, 1, 3), x, y)
+        terms = _log_likelihood((standard @ roots[:, 0].mT + means).reshape(-1, 1, 3), x, y)
         log_weights = jnp.where(given, terms, 0.0).sum(axis=1, keepdims=True)
         return logsumexp(log_weights + terms, axis=0), logsumexp(log_weights)
 

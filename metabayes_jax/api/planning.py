@@ -58,12 +58,14 @@ def identified(
     confounding, problems = Confounding(), []
     if program.traits.non_centred:
         confounding = identification.confounding(program, tasks, params)
-    if roles.attributes and (unmoved := {*program.kept, *confounding.latents} - {*roles.fixed}):
+    unmoved = {*program.kept, *confounding.latents}
+    moves_none = program.kept_size == program.size
+    if roles.attributes and (unmoved := unmoved if moves_none else unmoved - {*roles.fixed}):
         problem = (
-            f"attributes= cannot move {listing(sorted(unmoved))}, whose prior is set by other "
-            "sites. For an effect there, use those columns in the likelihood."
+            f"attributes= cannot move {listing(sorted(unmoved))}, whose prior is fixed or set by "
+            "other sites. For an effect there, use those columns in the likelihood."
         )
-        if confounding.latents or program.kept_size == program.size:
+        if confounding.latents or moves_none:
             raise ModelError(problem)
         warn(problem)
         problems.append(problem)

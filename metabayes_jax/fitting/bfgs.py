@@ -13,6 +13,7 @@ import numpy as np
 from ..errors import ModelError
 from ..runtime.devices import agreed
 from ..runtime.loop import Advance, Control, Run, run
+from .matrices import definite_inverse
 
 _TRIES = 30
 _NEAR = 0.1  # nats: a run that stalls with less than this to gain has converged
@@ -63,7 +64,8 @@ class BFGS:
 
     def start(self, position: np.ndarray) -> Iterate:
         """An iterate with no Hessian yet, which an age of -1 marks."""
-        value, gradient = agreed(self.objective(position := agreed(position)))
+        position = agreed(position)
+        value, gradient = agreed(self.objective(position))
         if not np.isfinite(value) or not np.isfinite(gradient).all():
             raise ModelError(
                 "The likelihood is zero or undefined where the fit starts. Check that the "
@@ -120,27 +122,3 @@ class BFGS:
                 vertex = slope * length / (2 * (slope * length - gain))
                 length = longest = length * np.clip(np.nan_to_num(vertex), 0.1, 0.5)
         return best
-
-
-def definite_inverse(curvature: np.ndarray, damping: float = 0.0) -> np.ndarray:
-    """The inverse with every eigenvalue made positive, whatever the units of the axes.
-
-    A direction with no curvature at all gets that of a typical one, to keep steps finite.
-    """
-    curvature = np.nan_to_num((curvature + curvature.T) / 2, posinf=0, neginf=0)
-    unit = np.sqrt(np.abs(np.diag(curvature)))
-    unit = np.where(unit > 1e-100, unit, 1.0)
-    values, vectors = np.linalg.eigh(curvature / unit / unit[:, None])
-    values = np.where(np.abs(values) > 1e-11, np.abs(values), 1.0) + damping
-    return (vectors / values) @ vectors.T / unit / unit[:, None]
-
-
-def finite_differences(
-    gradient: Callable[[np.ndarray], np.ndarray],
-    position: np.ndarray,
-    eps: float,
-    axes: np.ndarray | slice = slice(None),
-) -> np.ndarray:
-    """Minus the Hessian's rows for `axes`, from forward differences of the gradient."""
-    here, moves = gradient(position), np.diag(eps**0.38 * np.maximum(np.abs(position), 1))[axes]
-    return np.array([(here - gradient(position + move)) / move.sum() for move in moves])

@@ -4,12 +4,10 @@ Each attribute has, for each latent, a normal prior whose SD is estimated by EM.
 share it, and so are partially pooled. A number's one effect has in effect a Student-t prior.
 """
 
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ..data.chunks import Chunk
 from .gaussians import Effects
 
 _GUESS = 0.15  # of an SD, in the pooled fit's units; it counts as one effect seen
@@ -27,22 +25,19 @@ class Attributes(NamedTuple):
         """The attribute of each column that has an effect to learn."""
         return np.repeat(np.arange(len(self.levels)), np.maximum(self.levels, 1))
 
-    def beside(self, parts: Iterable[Chunk], length: int | None = None) -> Iterator[Chunk]:
-        """Chunks with their tasks' rows of the design. `length` is theirs, if not their places'."""
-        for places, rows in parts:
-            design = self.design[np.resize(places, length or len(places)), : len(self.owner)]
-            yield Chunk(places, (rows, design))
-
-    def prior_sd(self, effects: np.ndarray, covariance: np.ndarray, shrink_numbers: bool) -> Any:
+    def prior_sd(
+        self, effects: np.ndarray, covariance: np.ndarray, shrink_numbers: bool
+    ) -> np.ndarray:
         """The M step, from the effects' posterior. Both it and `effects` are (column, latent)."""
         members = self.owner == np.arange(len(self.levels))[:, None]
         squares = members @ (effects**2 + np.diag(covariance).reshape(effects.shape))
         sd = np.sqrt((squares + _GUESS**2) / (members.sum(axis=1, keepdims=True) + 1))
-        return np.where(shrink_numbers | (np.array(self.levels) > 0)[:, None], sd, np.inf)[
-            self.owner
-        ]
+        shrunk = shrink_numbers | (np.array(self.levels) > 0)
+        return np.where(shrunk[:, None], sd, np.inf)[self.owner]
 
-    def estimate(self, effects: Any, covariance: Any, prior_sd: Any, unit: Any) -> Effects:
+    def estimate(
+        self, effects: np.ndarray, covariance: np.ndarray, prior_sd: np.ndarray, unit: np.ndarray
+    ) -> Effects:
         """In the latents' own units; `unit` is (latent, latent with effects)."""
         n, k = effects.shape
         blocks = covariance.reshape(n, k, n, k)[np.arange(n), :, np.arange(n)]

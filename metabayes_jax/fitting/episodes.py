@@ -1,9 +1,9 @@
 """Training on episodes: a task's rows split into a support set and a query set."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,11 @@ from jax.tree_util import Partial
 from ..data.series import TIME
 from ..data.tasks import Ragged, Rows
 from ..errors import DataError
-from ..kernels.axes import take
+from ..kernels.axes import Tree, take
 from ..kernels.descent import descend
-from ..runtime.devices import gather, is_joint, mesh_devices, span, task_sharding, total
+from ..runtime.devices import gather, is_joint, mesh_devices, span, task_sharding
 from ..runtime.loop import Advance, Run, run
-from .pooling import sample_rows
+from .pooling import from_owners, sample_rows
 from .training import Training
 
 _POOLED_ROWS = 2048
@@ -66,7 +66,9 @@ class Episodes:
         query = (rank > shots) & (rank <= shots + self.queries)
         return Episode(rows.masked(rank <= shots), rows.masked(query))
 
-    def from_tasks(self, tasks: Ragged, shape: tuple[int, ...], seed: Any) -> Episode:
+    def from_tasks(
+        self, tasks: Ragged, shape: tuple[int, ...], seed: int | tuple[int, int]
+    ) -> Episode:
         """Episodes led by `shape`, the same however the tasks are split among processes."""
         random, (first, n) = np.random.default_rng(seed), span(len(tasks))
         chosen = random.integers(n, size=shape) - first
@@ -77,11 +79,11 @@ class Episodes:
         else:
             whole = tasks.first(self.shots + self.queries).rectangular()
             episode = self._first_and_next(whole.at(chosen))
-        if not is_joint():
-            return episode
-        return total(jax.tree.map(lambda x: (x.T * mine.T).T.astype(x.dtype), episode))
+        return from_owners(episode, mine) if is_joint() else episode
 
-    def _of_random_rows(self, tasks: Ragged, chosen: np.ndarray, random: Any) -> Episode:
+    def _of_random_rows(
+        self, tasks: Ragged, chosen: np.ndarray, random: np.random.Generator
+    ) -> Episode:
         sizes, width = tasks.sizes[chosen][..., None], self.shots + self.queries
         # Stratified sampling: one row from each of `width` equal parts of the task, shuffled. Rows
         # never repeat, and the cost does not grow with the task.
@@ -116,10 +118,10 @@ class Loss:
     Bind arrays on top of it with `jax.tree_util.Partial`.
     """
 
-    def __init__(self, function: Callable[..., Array], *fixed: Any) -> None:
+    def __init__(self, function: Callable[..., Array], *fixed: Hashable) -> None:
         self.parts = (function, fixed)
 
-    def __call__(self, *arguments: Any) -> Array:
+    def __call__(self, *arguments: object) -> Array:
         return self.parts[0](*self.parts[1], *arguments)
 
     def __hash__(self) -> int:
@@ -140,36 +142,41 @@ def adam(rate: float, steps: int | None = None) -> optax.GradientTransformation:
     Both numbers are held in its state, so that one compiled loop serves them all.
     """
 
-    def init(weights: Any) -> Any:
+    def init(weights: optax.Params) -> optax.OptState:
         schedule = jnp.array([rate, np.pi / steps if steps else 0.0])
         return _DIRECTION.init(weights), schedule, jnp.zeros((), int)
 
     return optax.GradientTransformation(init, _adam_update)
 
 
-def _adam_update(gradient: Any, state: Any, weights: Any = None) -> Any:
+def _adam_update(
+    gradient: optax.Updates, state: optax.OptState, weights: optax.Params = None
+) -> tuple[optax.Updates, optax.OptState]:
     moments, schedule, step = state
     direction, moments = _DIRECTION.update(gradient, moments)
     decay = _LAST_RATE + (1 - _LAST_RATE) * (1 + jnp.cos(schedule[1] * step)) / 2
     return optax.tree.scale(-schedule[0] * decay, direction), (moments, schedule, step + 1)
 
 
+_Current = tuple[optax.Params, optax.OptState]
+
+
 class _Progress(NamedTuple):
-    current: tuple[Any, Any]  # the weights and the optimiser's state
-    best: Any
+    current: _Current
+    best: optax.Params
     best_step: int = 0
     best_loss: float = np.inf
     stalled: int = 0
 
 
 def train(
-    loss: Callable[[Any, Episode, Array, Array], Array],
-    weights: Any,
+    loss: Callable[[Tree, Episode, Array, Array], Array],
+    weights: Tree,
     optimizer: optax.GradientTransformation,
     episodes: Episodes,
     steps: int,
     training: Training,
-    validate: Callable[[Any], float] | None = None,
+    validate: Callable[[Tree], float] | None = None,
     patience: int = 10,
     block: int = _BLOCK,
 ) -> Run:
@@ -191,7 +198,8 @@ def train(
             batches = episodes.from_tasks(tasks, (block, n), (training.seed, done))
         else:
             batches = _draw(sampler, episodes, block, training.seed, done)
-        length, batches = min(block, left), jax.device_get(batches) if is_joint() else batches
+        length = min(block, left)
+        batches = jax.device_get(batches) if is_joint() else batches
         given = (bound, at.current, batches, training.seed, done, length)
         current, losses = _steps(optimizer.update, is_joint(), *given)
         at = at._replace(current=current)
@@ -224,7 +232,9 @@ def _draw(
 
 
 @partial(jax.jit, static_argnums=0)
-def _initial_state(optimizer: optax.GradientTransformation, weights: Any) -> Any:
+def _initial_state(
+    optimizer: optax.GradientTransformation, weights: optax.Params
+) -> optax.OptState:
     return optimizer.init(weights)
 
 
@@ -233,18 +243,18 @@ def _steps(
     update: optax.TransformUpdateFn,
     joint: bool,
     loss: Partial,
-    current: Any,
+    current: _Current,
     batches: Episode,
     seed: Array,
     first: Array,
     length: Array,
-) -> tuple[Any, Array]:
+) -> tuple[_Current, Array]:
     block, n = batches.query.real.shape[:2]
     keys = _keys(seed, first, block * n, 1).reshape(block, n)
     devices = len(mesh_devices(everywhere=joint))
     slots = np.arange(-(-n // devices) * devices)  # padded to divide among the devices
 
-    def mean_loss(weights: Any, i: Array) -> Array:
+    def mean_loss(weights: optax.Params, i: Array) -> Array:
         work = take((batches, keys), i)
         if devices > 1:
             work = take(work, slots % n)
@@ -252,7 +262,7 @@ def _steps(
         losses = jax.vmap(lambda episode, key: loss(weights, episode, first + i, key))(*work)
         return jnp.where(slots < n, losses, 0.0).sum() / n
 
-    def step(i: Array, carry: Any) -> Any:
+    def step(i: Array, carry: tuple[_Current, Array]) -> tuple[_Current, Array]:
         (weights, state), losses = carry
         value, gradient = jax.value_and_grad(mean_loss)(weights, i)
         moved = descend(update, partial(mean_loss, i=i), value, gradient, weights, state)

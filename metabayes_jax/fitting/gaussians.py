@@ -1,7 +1,7 @@
 """Weighted Gaussians, and what else the priors of every family are made of."""
 
 from functools import lru_cache
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Float
 from scipy.special import ndtri, softmax
 
-from ..kernels.axes import namespace
+from ..kernels.axes import AnyArray, namespace
 
 FULL_RANK = 32  # latents; above this, priors and guides are diagonal
 
@@ -18,9 +18,14 @@ FULL_RANK = 32  # latents; above this, priors and guides are diagonal
 class Gaussians(NamedTuple):
     """Weighted Gaussians. `root` is any square root of the covariance, or a vector of SDs."""
 
-    log_weights: Float[Any, "*gaussian"]
-    mean: Float[Any, "*gaussian latent"]
-    root: Float[Any, "*gaussian latent rank"] | Float[Any, "*gaussian latent"]
+    log_weights: Float[AnyArray, "*gaussian"]
+    mean: Float[AnyArray, "*gaussian latent"]
+    root: Float[AnyArray, "*gaussian latent rank"] | Float[AnyArray, "*gaussian latent"]
+
+    @classmethod
+    def single(cls, mean: AnyArray, root: AnyArray) -> Self:
+        """A mixture of one Gaussian."""
+        return cls(namespace([mean]).zeros(1), mean[None], root[None])
 
     @property
     def diagonal(self) -> bool:
@@ -43,7 +48,8 @@ class Gaussians(NamedTuple):
 
     def standard_in_last(self, n: int) -> Self:
         """With the last `n` latents standard normal. The others' roots must not involve them."""
-        last = np.arange(size := self.mean.shape[-1]) >= size - n
+        size = self.mean.shape[-1]
+        last = np.arange(size) >= size - n
         chosen, standard = (last, 1.0) if self.diagonal else (last[:, None], np.eye(size))
         root = np.where(chosen, standard, self.root)
         return self._replace(mean=np.where(last, 0.0, self.mean), root=root) if n else self
@@ -76,10 +82,10 @@ class Effects(NamedTuple):
         unseen: For each label, the covariance between its levels, which an unseen level adds.
     """
 
-    draws: Float[Any, "draw column latent"]
-    mean: Float[Any, "column latent"]
-    sd: Float[Any, "column latent"]
-    unseen: Float[Any, "label latent latent"]
+    draws: Float[AnyArray, "draw column latent"]
+    mean: Float[AnyArray, "column latent"]
+    sd: Float[AnyArray, "column latent"]
+    unseen: Float[AnyArray, "label latent latent"]
 
 
 class PosteriorSample(NamedTuple):
@@ -96,14 +102,15 @@ class PosteriorSample(NamedTuple):
     """
 
     components: Gaussians
-    params: Float[Any, "draw param"]
-    along_slopes: Float[Any, "param param"]
-    mean_slopes: Float[Any, "param latent"]
-    projection: Float[Any, "param body"] | None = None
+    params: Float[AnyArray, "draw param"]
+    along_slopes: Float[AnyArray, "param param"]
+    mean_slopes: Float[AnyArray, "param latent"]
+    projection: Float[AnyArray, "param body"] | None = None
 
 
-def scale(root: Any, standard: Array) -> Array:
-    return root * standard if root.ndim == 1 else root @ standard
+def scale(root: AnyArray, standard: Array) -> Array:
+    """`root @ standard`, where a vector stands for a diagonal matrix."""
+    return standard * root if root.ndim == 1 else jnp.matmul(root, standard)
 
 
 @lru_cache(maxsize=32)

@@ -31,7 +31,7 @@ def confounding(program: Program, tasks: Ragged, phi: np.ndarray) -> Confounding
     written = written_gaussian(program, phi, diagonal=True)
     fit = fit_pooled(program, rows, written.mean, phi)
     x = np.append(fit.z, fit.params)
-    information = np.diag(np.asarray(pooled_derivatives(program, rows, np.zeros(0), x)[3]))[:size]
+    information = np.diag(pooled_derivatives(program, rows, np.zeros(0), x).scatter)[:size]
     spread = _SPREAD * (np.nan_to_num(information) / rows.weights.sum() + written.root**-2) ** -0.5
     gram, random = np.zeros((size + len(x),) * 2), np.random.default_rng(0)
     every_row = () if tasks.series else tasks.rows.blocks(ROWS)
@@ -73,7 +73,7 @@ def _may_be_confounded(program: Program) -> bool:
 def _gram(program: Program, x: np.ndarray, gaps: np.ndarray, rows: Rows) -> np.ndarray:
     """Of the scores in the latents' shifts, their stretches and the params, `gaps` from `x`."""
     size, params = len(gaps), len(x) - len(gaps)
-    found = pooled_derivatives(program, rows, np.zeros(0), x + np.pad(gaps, (0, params)))[3]
+    found = pooled_derivatives(program, rows, np.zeros(0), x + np.pad(gaps, (0, params))).scatter
     columns, factors = np.r_[:size, : len(x)], np.r_[np.ones(size), gaps, np.ones(params)]
     gram = np.asarray(found, float)[np.ix_(columns, columns)] * factors * factors[:, None]
     return gram if np.isfinite(gram).all() else np.zeros_like(gram)
@@ -82,10 +82,8 @@ def _gram(program: Program, x: np.ndarray, gaps: np.ndarray, rows: Rows) -> np.n
 def _null_space(gram: np.ndarray, among: np.ndarray) -> np.ndarray:
     """Orthonormal rows, in units in which every column of scores has length 1."""
     among = among & (np.diag(gram) > 0)
-    part = gram[np.ix_(among, among)]
-    values, vectors = np.linalg.eigh(
-        part / np.sqrt(np.diag(part)) / np.sqrt(np.diag(part))[:, None]
-    )
+    lengths = np.sqrt(np.diag(gram)[among])
+    values, vectors = np.linalg.eigh(gram[np.ix_(among, among)] / lengths / lengths[:, None])
     found = np.zeros((len(values), len(gram)))
     found[:, among] = vectors.T
     return found[values < 300 * epsilon() * values.max(initial=0)]

@@ -5,7 +5,6 @@ log-rate. That is Jeffreys's prior for a proportion, and weighs as much as one o
 """
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +15,7 @@ from scipy.linalg import solve_triangular
 
 from ..data.tasks import WEIGHTS, Rows
 from ..distributions import CLASSES, corrected, log_density
+from ..kernels.axes import AnyArray, namespace
 from ..model.program import Program
 from ..runtime.compilation import jit
 from ..runtime.devices import total
@@ -26,9 +26,9 @@ _MOST_PARAMS = 4096
 _RIDGE = 1e-10  # so that a redundant parameter has an effect of zero
 
 
-def log_f(effects: Any, xp: Any = np) -> Any:
+def log_f(effects: AnyArray) -> float:
     """The log-density, up to a constant."""
-    return -xp.logaddexp(effects / 2, -effects / 2).sum()
+    return -namespace([effects]).logaddexp(effects / 2, -effects / 2).sum()
 
 
 def log_f_gradient(contrasts: np.ndarray, shift: np.ndarray) -> np.ndarray:
@@ -41,7 +41,9 @@ def log_f_curvature(contrasts: np.ndarray, shift: np.ndarray) -> np.ndarray:
     return contrasts.T * (1 - np.tanh(contrasts @ shift / 2) ** 2) / 4 @ contrasts
 
 
-def link_contrasts(program: Program, rows: Rows, z: Any, phi: Any) -> np.ndarray | None:
+def link_contrasts(
+    program: Program, rows: Rows, z: np.ndarray, phi: np.ndarray
+) -> np.ndarray | None:
     """An upper-triangular matrix from changes in `z` and `phi` to effects on the link scale.
 
     Each parameter's slopes over the rows are made orthogonal to those before it, so the prior
@@ -66,8 +68,8 @@ def link_contrasts(program: Program, rows: Rows, z: Any, phi: Any) -> np.ndarray
 
 
 @jit(0)
-def _jacobian(program: Program, x: Array, columns: dict[str, Any]) -> Array:
-    def natural(x: Array, columns: dict[str, Any]) -> Array:
+def _jacobian(program: Program, x: Array, columns: dict[str, Array]) -> Array:
+    def natural(x: Array, columns: dict[str, Array]) -> Array:
         """`log P(k + 1) - log P(k)`: a binomial's log-odds and a Poisson's log-rate at k = 0."""
         fns = program.distributions(program.values(x[: program.size], x[program.size :]), columns)
         found = []
@@ -82,6 +84,5 @@ def _jacobian(program: Program, x: Array, columns: dict[str, Any]) -> Array:
             found.append(jnp.diff(logs).reshape(_BLOCK, -1))
         return jnp.hstack(found)
 
-    return jnp.nan_to_num(
-        jax.jacfwd(program.differentiably, 1)(natural, x, columns), posinf=0, neginf=0
-    )
+    slopes = jax.jacfwd(program.differentiably, 1)(natural, x, columns)
+    return jnp.nan_to_num(slopes, posinf=0, neginf=0)

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .bfgs import definite_inverse
-from .mixed.hyperprior import triangular_unit
+from .matrices import definite_inverse, floored_inverse, upper_root
 
 
 class SlopeCoordinates(NamedTuple):
@@ -48,12 +47,10 @@ def slope_coordinates(
     regular[real] = (np.array(falls) > 0.5) & (np.array(falls) < 2)
     latents, params = np.flatnonzero(free), size + np.flatnonzero(real)
     # A floor and not a ridge, which would count as information on a slope that is far from zero.
-    units = np.outer(plausible[free], plausible[free])
-    sizes, axes = np.linalg.eigh(np.nan_to_num(information[np.ix_(latents, latents)] * units))
-    inverse = units * (axes / np.abs(sizes).clip(1) @ axes.T)
+    inverse = floored_inverse(information[np.ix_(latents, latents)], 1 / plausible[free], 1.0)
     origin_slope, unit = np.zeros((size, len(real))), np.eye(len(real))
     origin_slope[np.ix_(free, real)] = -inverse @ information[np.ix_(latents, params)]
     left = information[size:, size:] + information[size:, :size] @ origin_slope
     block = np.ix_(regular, regular)
-    unit[block] = triangular_unit(rows * definite_inverse(left[block]))
+    unit[block] = upper_root(rows * definite_inverse(left[block]))
     return SlopeCoordinates(regular, origin_slope, unit)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
@@ -51,14 +51,21 @@ class Training(Control):
 
     tasks: Ragged
     sampler: Callable[[Array], Rows] | None
-    params: Any
+    params: np.ndarray
     steps: int | None
     seed: int = 0
     attributes: Attributes | None = None
     confounding: Confounding = Confounding()  # noqa: RUF009
 
     def with_attributes(self, parts: Iterable[Chunk], length: int | None = None) -> Iterable[Chunk]:
-        return self.attributes.beside(parts, length) if self.attributes else parts
+        """Each chunk paired with its tasks' attributes, if any, which are repeated to `length`."""
+        if self.attributes is None:
+            return parts
+        design = self.attributes.design[:, : len(self.attributes.owner)]
+        return (
+            Chunk(places, (rows, design[np.resize(places, length or len(places))]))
+            for places, rows in parts
+        )
 
     @property
     def n_tasks(self) -> int:
@@ -71,7 +78,7 @@ class Training(Control):
         return float(total(np.array(self.tasks.rows.weights.sum()))) / self.n_tasks
 
 
-def require_optimizer(value: Any, option: str = "optimizer") -> None:
+def require_optimizer(value: object, option: str = "optimizer") -> None:
     if value is None:
         return
     import optax  # slow to import

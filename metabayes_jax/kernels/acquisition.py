@@ -86,9 +86,9 @@ def by_information(
     for i in np.tile(np.arange(n), _PASSES):
         pick, column, _ = best(np.delete(chosen, i, 1), np.delete(columns, i, 2), real)
         chosen[:, [i]], columns[..., [i]] = pick, column
-    kept = np.zeros_like(real)
-    kept[task, chosen] = True
-    chosen, _, gains = greedy(real & (kept | (sizes <= n)[:, None]))
+    in_design = np.zeros_like(real)
+    in_design[task, chosen] = True
+    chosen, _, gains = greedy(real & (in_design | (sizes <= n)[:, None]))
     return chosen, in_nats(gains)
 
 

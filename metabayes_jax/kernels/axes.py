@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 AnyArray: TypeAlias = np.ndarray | Array  # on the host or on a device
+ArrayT = TypeVar("ArrayT", np.ndarray, Array)  # the result is where the argument is
 Tree = TypeVar("Tree")
 _TINY = 4
 
@@ -67,20 +68,25 @@ def squared_norms(x: Array) -> Array:
     return (x**2).sum(axis=0) if len(x) > _TINY else reduce(operator.add, x**2)
 
 
+def impossible_if_undefined(log_density: Array) -> Array:
+    """With minus infinity in place of NaN and of infinity."""
+    return jnp.where(log_density < jnp.inf, log_density, -jnp.inf)
+
+
 def normals(key: Array, shape: tuple[int, ...]) -> Array:
     """Standard normal draws. They are made in float32, which is several times faster."""
     return jax.random.normal(key, shape, jnp.float32).astype(float)
 
 
-def choose(key: Array, log_weights: Array, n: int) -> Array:
+def choose(key: Array, log_weights: AnyArray, n: int) -> Array:
     """`n` positions drawn by weight, in memory that does not grow with `n` times the weights."""
     return jax.random.choice(key, len(log_weights), (n,), p=jnp.exp(log_weights))
 
 
 def choose_coupled(
-    key: Array, shared: Array, log_weights: Array, group: AnyArray, groups: int, n: int
+    key: Array, common_key: Array, log_weights: AnyArray, group: AnyArray, groups: int, n: int
 ) -> Array:
-    """`choose`, such that callers with one `shared` key pick the same group as often as they can.
+    """`choose`, such that callers with one `common_key` pick the same group as often as they can.
 
     `group` is ascending. Positions in group `groups` are picked independently. The coupling is by
     the Gumbel-max trick, which leaves each caller's own probabilities as they are.
@@ -88,8 +94,8 @@ def choose_coupled(
     first, second = jax.random.split(key)
     weights = jnp.exp(log_weights)
     mass = jax.ops.segment_sum(weights, group, groups + 1)
-    noise = jnp.hstack([jax.random.gumbel(shared, (n, groups)), jax.random.gumbel(first, (n, 1))])
-    chosen = jnp.argmax(jnp.log(mass) + noise, axis=1)
+    common, own = jax.random.gumbel(common_key, (n, groups)), jax.random.gumbel(first, (n, 1))
+    chosen = jnp.argmax(jnp.log(mass) + jnp.hstack([common, own]), axis=1)
     at = jnp.cumsum(mass)[chosen] - mass[chosen] * jax.random.uniform(second, (n,))
     return jnp.searchsorted(jnp.cumsum(weights), at).clip(max=len(weights) - 1)
 

@@ -68,10 +68,8 @@ def _saturated(k: Array) -> Array:
 
     A small `k` is first raised by the gamma function's recurrence. XLA's log-gamma is far slower.
     """
-    small, raised = (
-        jnp.where(k > 0, jnp.minimum(k, _SHIFT), 1),
-        jnp.where(k < _SHIFT, k + _SHIFT, k),
-    )
+    small = jnp.where(k > 0, jnp.minimum(k, _SHIFT), 1)
+    raised = jnp.where(k < _SHIFT, k + _SHIFT, k)
     top = small + _SHIFT
     ratio = math.prod((small + j) * (1 / top) for j in range(1, _SHIFT))
     recurrence = small * jnp.log(small / top) + _SHIFT + jnp.log(ratio)

@@ -2,14 +2,20 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import optax
+from jax.typing import ArrayLike
+
+from .axes import Tree
 
 
 def updated(
-    update: Callable[..., Any], gradient: Any, state: Any, params: Any, **extra: Any
-) -> Any:
+    update: optax.TransformUpdateFn,
+    gradient: optax.Updates,
+    state: optax.OptState,
+    params: optax.Params,
+    **extra: object,
+) -> tuple[optax.Updates, optax.OptState]:
     """An optimiser's `update`, with the extra arguments if it takes any."""
     kinds = {parameter.kind for parameter in inspect.signature(update).parameters.values()}
     takes_extra = kinds & {inspect.Parameter.VAR_KEYWORD, inspect.Parameter.KEYWORD_ONLY}
@@ -17,10 +23,14 @@ def updated(
 
 
 def descend(
-    update: Callable[..., Any], loss: Any, value: Any, gradient: Any, params: Any, state: Any
-) -> tuple[Any, Any]:
+    update: optax.TransformUpdateFn,
+    loss: Callable[[Tree], ArrayLike],
+    value: ArrayLike,
+    gradient: Tree,
+    params: Tree,
+    state: optax.OptState,
+) -> tuple[Tree, optax.OptState]:
     """The next params and state. A line search or a schedule may use the loss and its value."""
-    step, state = updated(
-        update, gradient, state, params, value=value, grad=gradient, value_fn=loss
-    )
+    extra = {"value": value, "grad": gradient, "value_fn": loss}
+    step, state = updated(update, gradient, state, params, **extra)
     return optax.apply_updates(params, step), state

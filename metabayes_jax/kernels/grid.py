@@ -5,24 +5,29 @@ say how many times each task counts, and 0 marks padding.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import logsumexp
+from jax.typing import ArrayLike
 from jaxtyping import Float
+
+from .axes import impossible_if_undefined
 
 LogLikelihoods = Float[Array, "task point"]
 Weights = Float[Array, " point"]
 Counts = Float[Array, " task"]
+Point = TypeVar("Point")
+Row = TypeVar("Row")
 
 MAX_MOVE = 3.0  # the most that one mirror step changes a log-weight
 _HEADROOM = 20.0  # how far a weight may rise, in nats, before EM rescales its table
 
 
 def grid_table(
-    log_likelihood: Callable[[Any, Any], Array], points: Any, rows: Any
+    log_likelihood: Callable[[Point, Row], Array], points: Point, rows: Row
 ) -> LogLikelihoods:
     """Return the sum of `log_likelihood(point, row)` over each task's rows, at every point.
 
@@ -40,7 +45,7 @@ def grid_table(
     table, _ = jax.lax.scan(
         lambda table, row: (table + at_points(points, row), None), jnp.zeros_like(like), by_row
     )
-    return jnp.where(table < jnp.inf, table, -jnp.inf)
+    return impossible_if_undefined(table)
 
 
 def grid_posterior(log_prior: Weights, table: LogLikelihoods) -> tuple[LogLikelihoods, Counts]:
@@ -67,6 +72,14 @@ def grid_em_step(log_prior: Weights, table: LogLikelihoods) -> Weights:
     return logsumexp(grid_posterior(log_prior, table)[0], axis=0) - jnp.log(len(table))
 
 
+class _EMState(NamedTuple):
+    steps: Array
+    log_weights: Weights
+    fitted: Counts  # each task's evidence, over that at the start
+    trace: Array
+    safe: Array  # whether the table's scaling still suits the weights
+
+
 def em_steps(
     log_prior: Weights, table: LogLikelihoods, counts: Counts, steps: Array, gain: Array, most: int
 ) -> tuple[Weights, Array, Array]:
@@ -88,25 +101,26 @@ def em_steps(
     def fit(log_weights: Array) -> Array:
         return jnp.where(real, scaled @ jnp.exp(log_weights + peak), 1.0)
 
-    def step(carry: Any) -> Any:
-        i, log_weights, fitted, trace, _ = carry
-        log_weights += peak + jnp.log((counts / fitted) @ scaled / counts.sum())
+    def step(at: _EMState) -> _EMState:
+        log_weights = at.log_weights + (
+            peak + jnp.log((counts / at.fitted) @ scaled / counts.sum())
+        )
         safe, fitted = jnp.max(log_weights + peak) < _HEADROOM, fit(log_weights)
         risen = jax.lax.cond(
             safe,
             lambda: jnp.log(fitted),
             lambda: jnp.where(real, logsumexp(log_weights + table, axis=1) - base, 0.0),
         )
-        return i + 1, log_weights, fitted, trace.at[i + 1].set(counts @ risen), safe
+        trace = at.trace.at[at.steps + 1].set(counts @ risen)
+        return _EMState(at.steps + 1, log_weights, fitted, trace, safe)
 
-    def flat(i: Any, trace: Array) -> Array:
-        return (i > 0) & (trace[i] - trace[i - 1] < gain)
+    def flat(at: _EMState) -> Array:
+        return (at.steps > 0) & (at.trace[at.steps] - at.trace[at.steps - 1] < gain)
 
-    start = (0, log_prior, fit(log_prior), jnp.full(most + 1, jnp.nan).at[0].set(0.0), True)
-    i, log_weights, _, trace, _ = jax.lax.while_loop(
-        lambda c: (c[0] < steps) & c[4] & ~flat(c[0], c[3]), step, start
-    )
-    return log_weights, trace + counts @ base, flat(i, trace)
+    trace = jnp.full(most + 1, jnp.nan).at[0].set(0.0)
+    start = _EMState(jnp.array(0), log_prior, fit(log_prior), trace, jnp.array(True))
+    end = jax.lax.while_loop(lambda at: (at.steps < steps) & at.safe & ~flat(at), step, start)
+    return end.log_weights, end.trace + counts @ base, flat(end)
 
 
 def grid_gradient(
@@ -137,7 +151,7 @@ def grid_gradient(
     return counts @ (ratio * (batch if printed else batch - expected[:, None])), counts @ expected
 
 
-def grid_mirror_step(log_prior: Weights, gradient: Weights, step_size: Any = 1.0) -> Weights:
+def grid_mirror_step(log_prior: Weights, gradient: Weights, step_size: ArrayLike = 1.0) -> Weights:
     """Return the log-prior after adding `step_size * gradient`, by at most 3, and normalising.
 
     Examples:

@@ -7,13 +7,15 @@ about 80 times as long, and stops short (`python -m experiments.optimisers`).
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import cho_solve
+from jax.typing import ArrayLike
 
+from .axes import AnyArray, ArrayT
 from .grid import Counts, LogLikelihoods, Weights
 
 _FIRST_SIZE, _LAST_SIZE = 32, 2048  # of the working set, which grows fourfold when it fills
@@ -64,7 +66,7 @@ def uniform(points: int) -> Array:
     return jnp.zeros(points + 1).at[-1].set(1.0)
 
 
-def without_uniform(weights: Any) -> Any:
+def without_uniform(weights: ArrayT) -> ArrayT:
     """The weights with the uniform prior's share divided among the points."""
     return weights[:-1] + weights[-1] / (len(weights) - 1)
 
@@ -77,11 +79,13 @@ def working_sizes(points: int) -> list[int]:
     return sizes[:-2] + sizes[-1:] if len(sizes) > 2 and sizes[-1] < 2 * sizes[-2] else sizes
 
 
-def has_room(weights: Any, size: int) -> Any:
+def has_room(weights: AnyArray, size: int) -> AnyArray:
     return (size >= min(len(weights), _LAST_SIZE)) | ((weights > 0).sum() < size - size // 8)
 
 
-def evaluate(weights: Array, columns: Array, counts: Counts, fitted: Any = None) -> Solution:
+def evaluate(
+    weights: Array, columns: Array, counts: Counts, fitted: Array | None = None
+) -> Solution:
     fitted = weights @ columns if fitted is None else fitted
     gradient = columns @ (counts / fitted) / counts.sum()
     return Solution(
@@ -89,13 +93,13 @@ def evaluate(weights: Array, columns: Array, counts: Counts, fitted: Any = None)
     )
 
 
-def attainable(tolerance: Any, counts: Counts) -> Array:
+def attainable(tolerance: ArrayLike, counts: Counts) -> Array:
     """The tolerance, or the least bound that rounding allows."""
     return jnp.maximum(tolerance, 32 * jnp.finfo(counts.dtype).eps * counts.sum())
 
 
 def refine(
-    iterate: Solution, columns: Array, counts: Counts, tolerance: Any, steps: Any, size: int
+    iterate: Solution, columns: Array, counts: Counts, tolerance: float, steps: Array, size: int
 ) -> tuple[Solution, Array]:
     """Take Newton steps until the bound is met or the working set fills; count them."""
 
@@ -151,7 +155,7 @@ def _quadratic_step(hessian: Array, gradient: Array, weights: Array) -> Array:
     hessian = hessian * scale * scale[:, None] + jnp.eye(n) * 4 * n * eps
     gradient, floor = gradient * scale, -weights / scale
 
-    def pivot(carry: Any) -> Any:
+    def pivot(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         i, move, free, _ = carry
         root = jnp.linalg.cholesky(jnp.where(free & free[:, None], hessian, jnp.eye(n)))
         direction = cho_solve((root, True), jnp.where(free, gradient - hessian @ move, 0.0))
@@ -162,6 +166,6 @@ def _quadratic_step(hessian: Array, gradient: Array, weights: Array) -> Array:
         released = (jnp.arange(n) == jnp.argmax(multiplier)) & (multiplier > 8 * eps)
         return i + 1, move, (free & ~blocked) | released, blocked.any() | released.any()
 
-    start = (0, jnp.zeros(n), weights > 0, True)
+    start = (jnp.array(0), jnp.zeros(n), weights > 0, jnp.array(True))
     _, move, free, _ = jax.lax.while_loop(lambda c: c[3] & (c[0] < 4 * n), pivot, start)
     return jnp.where(free, move * scale, -weights)

@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Bool, Float
 from scipy.special import ndtri
 
-from .axes import concatenate, take
+from .axes import concatenate, impossible_if_undefined, take
 from .newton import ascend
 
 _STARTS = 8  # of each of two kinds in a round: dispersed points, and the best points of groups
@@ -49,10 +49,8 @@ class Modes(NamedTuple):
 
     @classmethod
     def empty(cls, n: int, size: int, dtype: DTypeLike) -> "Modes":
-        none, precision = (
-            jnp.full(n, -jnp.inf, dtype),
-            jnp.tile(jnp.eye(size, dtype=dtype), (n, 1, 1)),
-        )
+        none = jnp.full(n, -jnp.inf, dtype)
+        precision = jnp.tile(jnp.eye(size, dtype=dtype), (n, 1, 1))
         return cls(0 * precision[:, 0], precision, none, none, jnp.zeros_like(none), none > 0)
 
     def share(self, chosen: Array) -> Array:
@@ -73,9 +71,8 @@ def find_modes(
     dispersed, groups = (jnp.asarray(x.copy(), dtype) for x in _points(size))
 
     def from_starts(starts: Array, given: Array) -> Modes:
-        found, ended = jax.vmap(lambda u: ascend(log_density, u, longest, _STEPS, _TOLERANCE))(
-            starts
-        )
+        climb = jax.vmap(lambda u: ascend(log_density, u, longest, _STEPS, _TOLERANCE))
+        found, ended = climb(starts)
         root = jnp.linalg.cholesky(found.covariance)
         inverse = jax.scipy.linalg.solve_triangular(root, jnp.eye(size) + 0 * root, lower=True)
         log_mass = found.value + jnp.log(jnp.diagonal(root, axis1=1, axis2=2)).sum(axis=1)
@@ -92,7 +89,7 @@ def find_modes(
     def step(carry: tuple[Array, Modes]) -> tuple[Array, Modes]:
         i, modes = carry
         values = each(log_density, groups[i].reshape(-1, size)).reshape(_STARTS, _GROUP)
-        best = jnp.argmax(jnp.where(values < jnp.inf, values, -jnp.inf), axis=1)
+        best = jnp.argmax(impossible_if_undefined(values), axis=1)
         starts = jnp.concatenate([dispersed[i], groups[i, np.arange(_STARTS), best]])
         given = (i == 0) & (jnp.arange(len(starts)) == 0)
         found = from_starts(jnp.where(given[:, None], start, starts), given)

@@ -5,12 +5,14 @@ does not give the Hessian.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from .sweep import log_determinant, sweep
 
@@ -29,10 +31,23 @@ class Mode(NamedTuple):
     converged: Array
 
 
+class _Best(NamedTuple):
+    """The highest point so far, with the Newton step from it and twice that step's gain."""
+
+    value: Array
+    position: Array
+    direction: Array
+    gain: Array
+    covariance: Array
+
+
+_Carry = tuple[Array, Array, Array, _Best]  # the steps taken, the next trial and its step's length
+
+
 def expand(log_density: Callable[[Array], Array], u: Array) -> tuple[Array, Array, Array]:
     """The value, the gradient and minus the Hessian."""
 
-    def slope(u: Array) -> Any:
+    def slope(u: Array) -> tuple[Array, tuple[Array, Array]]:
         value, gradient = jax.value_and_grad(log_density)(u)
         return gradient, (value, gradient)
 
@@ -46,7 +61,9 @@ def invert(curvature: Array) -> tuple[Array, Array]:
     return -swept, log_determinant(pivots)
 
 
-def find_mode(log_density: Callable[[Array], Array], start: Array, longest: Any = None) -> Mode:
+def find_mode(
+    log_density: Callable[[Array], Array], start: Array, longest: ArrayLike | None = None
+) -> Mode:
     """Newton's method. A step that lowers the density is shortened (backtracking).
 
     `longest` is for a density that comes from solving an ODE: the most that a step may move a
@@ -58,7 +75,11 @@ def find_mode(log_density: Callable[[Array], Array], start: Array, longest: Any 
 
 
 def ascend(
-    log_density: Callable[[Array], Array], start: Array, longest: Any, steps: int, least: Any
+    log_density: Callable[[Array], Array],
+    start: Array,
+    longest: ArrayLike | None,
+    steps: int,
+    least: ArrayLike,
 ) -> tuple[Mode, Array]:
     """`find_mode`, until a step's gain or length is under `least`; and whether it got so far.
 
@@ -68,34 +89,30 @@ def ascend(
     # At a logit of exactly 0, the derivatives of NumPyro's Bernoulli are wrong.
     start += 1e-4 * jnp.cos(jnp.arange(len(start), dtype=start.dtype))
 
-    def step(carry: Any) -> Any:
-        i, trial, length, (best, at, direction, gain, covariance) = carry
+    def step(carry: _Carry) -> _Carry:
+        i, trial, length, best = carry
         value, gradient, curvature = expand(log_density, trial)
         inverse, _ = invert(curvature)
         newton = inverse @ gradient
-        better = (value >= best - 8 * eps * jnp.abs(best) - solver * _SOLVER_ERROR) & jnp.isfinite(
-            newton
-        ).all()
-        kept = jax.tree.map(
-            lambda new, old: jnp.where(better, new, old),
-            (value, trial, newton, gradient @ newton, inverse),
-            (best, at, direction, gain, covariance),
-        )
+        least_value = best.value - 8 * eps * jnp.abs(best.value) - solver * _SOLVER_ERROR
+        better = (value >= least_value) & jnp.isfinite(newton).all()
+        found = _Best(value, trial, newton, gradient @ newton, inverse)
+        best = jax.tree.map(partial(jnp.where, better), found, best)
         length = jnp.where(better, jnp.minimum(4 * length, 1.0), length / 4)
-        if solver:
-            length = jnp.minimum(length, longest / jnp.abs(kept[2]).max())
-        return i + 1, kept[1] + length * kept[2], length, kept
+        if longest is not None:
+            length = jnp.minimum(length, longest / jnp.abs(best.direction).max())
+        return i + 1, best.position + length * best.direction, length, best
 
-    def unfinished(carry: Any) -> Array:
-        i, _, length, (_, _, _, gain, _) = carry
-        return (i < steps) & (gain > least) & (length > least)
+    def unfinished(carry: _Carry) -> Array:
+        i, _, length, best = carry
+        return (i < steps) & (best.gain > least) & (length > least)
 
     infinity, identity = jnp.array(jnp.inf, start.dtype), jnp.eye(len(start), dtype=start.dtype)
-    nothing = (-infinity, start, 0 * start, infinity, identity)
-    carry = jax.lax.while_loop(unfinished, step, (0, start, jnp.ones((), start.dtype), nothing))
-    value, position, _, gain, covariance = carry[3]
-    converged = gain < 1e-2
-    return Mode(position, value, covariance, converged), converged | (carry[0] < steps)
+    nothing = _Best(-infinity, start, 0 * start, infinity, identity)
+    first = (jnp.array(0), start, jnp.ones((), start.dtype), nothing)
+    taken, _, _, best = jax.lax.while_loop(unfinished, step, first)
+    converged = best.gain < 1e-2
+    return Mode(best.position, best.value, best.covariance, converged), converged | (taken < steps)
 
 
 def differentiable(log_density: Callable[[Array], Array], mode: Mode) -> tuple[Mode, Array, Array]:

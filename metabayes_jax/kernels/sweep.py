@@ -4,14 +4,13 @@ The matrix axes come first and the batch last, so that each step is one vectoris
 the batch. That is several times faster than a Cholesky call for each matrix.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
 _UNROLLED = 4
+_Pivot = tuple[Array, Array, Array]  # a row, that row over its pivot, and the pivot
 
 
 def sweep(
@@ -24,16 +23,17 @@ def sweep(
     """
     position = jnp.arange(len(matrix)).reshape(-1, *[1] * (matrix.ndim - 2))
 
-    def lead(current: Array, j: Array | int) -> tuple[Array, Array, Array]:
+    def lead(current: Array, j: Array | int) -> _Pivot:
         row = current[j]
         pivot = row[j] if floor is None else jnp.maximum(jnp.abs(row[j]), floor)
         row = jnp.where(position == j, -1.0, row)
         return row, row / pivot, pivot
 
-    def step(carry: Any, j: Array | int) -> tuple[Any, Array]:
+    def step(carry: tuple[Array, _Pivot], j: Array | int) -> tuple[tuple[Array, _Pivot], Array]:
         # Taking the next row out a step early lets the matrix be updated in place.
-        (current, (row, scaled, pivot)), kept = carry, jnp.asarray(position != j, matrix.dtype)
-        current = current * kept * kept[:, None] - row[:, None] * scaled
+        current, (row, scaled, pivot) = carry
+        others = jnp.asarray(position != j, matrix.dtype)
+        current = current * others * others[:, None] - row[:, None] * scaled
         following = j + (j + 1 < k)
         return (current, lead(current, following)), pivot
 

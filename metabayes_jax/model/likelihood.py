@@ -23,6 +23,7 @@ from jax.lax import stop_gradient
 from ..data.tasks import WEIGHTS, Rows
 from ..distributions import corrected, moments
 from ..kernels import grid_table
+from ..kernels.axes import AnyArray
 from ..kernels.linear import Statistics
 from .program import Program, Values
 from .series import map_points
@@ -36,7 +37,7 @@ def task_log_likelihood(program: Program, values: Values, rows: Rows) -> Array:
 
 
 def task_statistics(
-    program: Program, linear: Linear, centre: Array, phi: Array, rows: Rows
+    program: Program, linear: Linear, centre: AnyArray, phi: AnyArray, rows: Rows
 ) -> Statistics:
     """The sufficient statistics of (task, row) arrays, about the coefficients `centre`."""
 
@@ -47,7 +48,7 @@ def task_statistics(
     return Statistics(*jax.vmap(one, out_axes=-1)(rows))
 
 
-def likelihood_table(program: Program, points: Values, phi: Array, rows: Rows) -> Array:
+def likelihood_table(program: Program, points: Values, phi: AnyArray, rows: Rows) -> Array:
     """The (task, point) log-likelihoods of (task, row) arrays."""
     shared = program.shared(phi)
 
@@ -63,7 +64,7 @@ def likelihood_table(program: Program, points: Values, phi: Array, rows: Rows) -
 
 
 def standardised_design(
-    program: Program, linear: Linear, centre: Array, phi: Array, rows: Rows
+    program: Program, linear: Linear, centre: AnyArray, phi: AnyArray, rows: Rows
 ) -> tuple[Array, Array, Array]:
     """One task's likelihood as `constant - |[coefficients - centre, 1] @ design|^2 / 2`.
 

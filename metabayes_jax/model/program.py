@@ -27,6 +27,7 @@ from ..data.series import UNKNOWN, TimeSeries
 from ..data.tasks import CENSORED, WEIGHTS, Rows
 from ..distributions import COMMON, censored_log_density, corrected, draw, each, expectation, plain
 from ..errors import ModelError
+from ..kernels.axes import AnyArray
 from ..runtime.compilation import jit
 from . import series
 from .additions import Addition, hidden_latents, with_additions
@@ -291,14 +292,14 @@ class Program:
             pieces[name] = jax.tree.unflatten(site.structure, leaves)
         return pieces
 
-    def shared(self, phi: Array) -> Values:
+    def shared(self, phi: AnyArray) -> Values:
         """The params in their own units."""
         return {
             name: jax.tree.map(biject_to(self.params[name].support), piece)
             for name, piece in self.split(phi, self.params).items()
         }
 
-    def values(self, z: Array, phi: Array, discrete: Values | None = None) -> Values:
+    def values(self, z: AnyArray, phi: AnyArray, discrete: Values | None = None) -> Values:
         """Latents and params in their own units."""
 
         def continuous(*given: Any) -> Values:
@@ -323,11 +324,11 @@ class Program:
         pieces = [self.transform(trace[k]).inv(values[k]) for k in self.continuous]
         return jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, pieces)])
 
-    def log_prior(self, z: Array, phi: Array, discrete: Values | None = None) -> Array:
+    def log_prior(self, z: AnyArray, phi: AnyArray, discrete: Values | None = None) -> Array:
         """The written prior's log-density of `z`, with the Jacobian."""
         return self.differentiably(partial(self._log_prior, self.latents), z, phi, discrete)
 
-    def log_kept_ratio(self, z: Array, phi: Array) -> Any:
+    def log_kept_ratio(self, z: AnyArray, phi: AnyArray) -> Any:
         """The written prior's log-density of the `kept` latents, less that of a standard normal."""
         if not self.kept:
             return 0.0
@@ -355,7 +356,7 @@ class Program:
                 total += jnp.sum(self.transform(site).log_abs_det_jacobian(piece, site["value"]))
         return total
 
-    def draw_written(self, phi: Array, key: Array) -> Values:
+    def draw_written(self, phi: AnyArray, key: Array) -> Values:
         """One draw of the latents from the written prior."""
         given = self.shared(phi)
 

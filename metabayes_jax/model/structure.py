@@ -12,6 +12,7 @@ from jax import Array
 
 from ..data.tasks import CENSORED
 from ..distributions import parts, plain
+from ..kernels.axes import AnyArray
 from .dependence import Dependence, merge, propagate
 from .program import Program
 from .sites import observed_sites
@@ -120,7 +121,7 @@ def _proportional(program: Program, noise: str, moments: Any) -> bool:
 
 
 def linearise(
-    program: Program, linear: Linear, centre: Array, phi: Array, columns: dict[str, Any]
+    program: Program, linear: Linear, centre: AnyArray, phi: AnyArray, columns: dict[str, Any]
 ) -> dict[str, tuple[Array, Array, Array, type]]:
     """Each target's location at `centre`, slopes (coefficient first), scale and family."""
     families = {}

@@ -10,6 +10,7 @@ from jax import Array
 from scipy.linalg import block_diag
 
 from ..distributions import plain
+from ..kernels.axes import AnyArray
 from ..runtime.compilation import jit
 from .program import Program
 
@@ -25,7 +26,7 @@ class Written(NamedTuple):
     is_gaussian: bool  # whether the written prior is this Gaussian
 
 
-def written_gaussian(program: Program, phi: np.ndarray, *, diagonal: bool = False) -> Written:
+def written_gaussian(program: Program, phi: AnyArray, *, diagonal: bool = False) -> Written:
     known = jax.device_get(_gaussian_sites(program, phi))
     draws = {} if len(known) == len(program.continuous) else jax.device_get(_draws(program, phi))
     means, roots = [np.zeros(0)], [np.zeros(0) if diagonal else np.zeros((0, 0))]

@@ -103,3 +103,12 @@ def test_an_attribute_that_varies_and_a_method_without_a_prior_are_refused():
         mb.fit(level_and_noise, table(4, 0).assign(junk=range(24)), attributes="junk")
     with pytest.raises(mb.ModelError, match="MAML cannot take attributes="):
         mb.fit(level_and_noise, table(4, 0), attributes="junk", method=mb.baselines.MAML())
+
+
+def test_attributes_are_refused_where_every_latent_is_fixed():
+    def model(y=None):
+        noise = numpyro.param("noise", 1.0, constraint=dist.constraints.positive)
+        numpyro.sample("y", dist.Normal(numpyro.sample("a", dist.Normal()), noise), obs=y)
+
+    with pytest.raises(mb.ModelError, match="cannot move 'a'"):
+        mb.fit(model, table(4, 0), attributes="junk", fixed=["a"])

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import DataError, ModelError, warn
+from ...kernels.axes import AnyArray
 from ...runtime.devices import epsilon
 from ...runtime.loop import Control, Run
-from ..bfgs import definite_inverse
 from ..effects import FIRST_SD, Attributes
 from ..gaussians import Effects, Gaussians
+from ..matrices import definite_inverse
 from ..training import Training
 from .fisher_scoring import FisherScoring
 from .hyperprior import Parameterisation, Scaling
@@ -34,39 +35,23 @@ def find_optimum(
     likelihood: MarginalLikelihood,
     training: Training,
     fallback: Evidence | None = None,
-    start: tuple[Gaussians, np.ndarray] | None = None,
+    mixture: Gaussians | None = None,
+    phi: AnyArray | None = None,
 ) -> Optimum:
-    """`fallback` is the same evidence with a more exact gradient, for when the optimiser stalls.
+    """Start at the moments of `mixture` and at `phi`, or without them at the pooled fit.
 
-    It starts at the pooled fit, or at the moments of the mixture in `start`, and its `phi`.
+    `fallback` is the same evidence with a more exact gradient, for when the optimiser stalls.
     """
-    scaling, form, steps = likelihood.scaling, likelihood.form, training.steps or STEPS
-    if len(scaling.params) > MAX_PARAMS:
-        raise ModelError(
-            f"The model has {len(scaling.params):,} shared parameters; this method takes "
-            f"{MAX_PARAMS:,}. Use Variational."
-        )
-    if form.attributes:
-        if not form.size:
-            raise ModelError(
-                "Every latent keeps its written prior, as one does that is nested, fixed or "
-                "multiplied by a shared scale. So attributes= can move none: use those columns "
-                "in the likelihood."
-            )
-        if form.length + len(scaling.params) > MAX_HESSIAN:
-            raise ModelError(
-                f"The attributes make {form.attributes * form.size:,} effects, one for each column "
-                f"or level and each latent. The prior may have {MAX_HESSIAN} parameters in all."
-            )
-        scaling = scaling._replace(effect_sd=np.full((form.attributes, form.size), FIRST_SD))
+    scaling, layout, steps = likelihood.scaling, likelihood.layout, training.steps or STEPS
+    _require_size(layout, len(scaling.params))
+    if layout.attributes:
+        scaling = scaling._replace(effect_sd=np.full((layout.attributes, layout.size), FIRST_SD))
         likelihood = replace(likelihood, scaling=scaling)
-    single, half = form._replace(components=1), 0.5 * np.eye(form.size)[None]
-    phi = scaling.params if scaling.start is None else scaling.start
-    theta = single.pack(scaling, np.zeros((1, form.size)), half, phi)
-    theta = theta if start is None else _packed(single, scaling, *start)
+    single = layout._replace(components=1)
+    theta = _start(single, scaling, mixture, scaling.params if phi is None else np.asarray(phi))
     with np.errstate(all="ignore"):
-        if form.components > 1 and form.size:
-            theta = _maximise(replace(likelihood, form=single), theta, steps).carry.position
+        if layout.components > 1 and layout.size:
+            theta = _maximise(replace(likelihood, layout=single), theta, steps).carry.position
             theta = _split(likelihood, *single.unpack(scaling, theta)[1:])
         result = _maximise(likelihood, theta, steps, training)
         if fallback and not result.converged and len(result.objective) < steps:
@@ -75,17 +60,17 @@ def find_optimum(
         effects = None
         if training.attributes:
             likelihood, result, effects = _shrink(likelihood, result, training.attributes, steps)
-        totals = likelihood.totals(theta := result.carry.position)
-    if (ratio := float(max(totals.variance_ratio / totals.rows, 0))) > epsilon() ** -0.75:
+        theta = result.carry.position
+        totals = likelihood.totals(theta)
+    ratio = float(max(totals.variance_ratio / totals.rows, 0))
+    if ratio > epsilon() ** -0.75:
         raise collapsed_noise()
     if not result.converged and training.steps is None:
         warn(UNCONVERGED)
     info = result.info() | {"log_evidence": float(totals.log_evidence), "variance_ratio": ratio}
-    variances = np.linalg.svd(form.unpack(scaling, theta)[2], compute_uv=False) ** 2
-    singular = variances.min(
-        axis=1, initial=np.inf
-    ) * ratio * scaling.task_size <= 1e-5 * variances.sum(axis=1)
-    if singular.any() and not form.calibrate:
+    variances = np.linalg.svd(layout.unpack(scaling, theta)[2], compute_uv=False) ** 2
+    least = variances.min(axis=1, initial=np.inf) * ratio * scaling.task_size
+    if not layout.calibrate and (least <= 1e-5 * variances.sum(axis=1)).any():
         info["notes"] = [
             "The prior is at the boundary: in some direction the tasks do not differ at all. "
             "Intervals will be too narrow there; calibrate=True allows for that."
@@ -93,10 +78,27 @@ def find_optimum(
     return Optimum(likelihood, theta, effects, info)
 
 
-def _packed(
-    single: Parameterisation, scaling: Scaling, mixture: Gaussians, phi: np.ndarray
+def _require_size(layout: Parameterisation, params: int) -> None:
+    if params > MAX_PARAMS:
+        raise ModelError(
+            f"The model has {params:,} shared parameters; this method takes {MAX_PARAMS:,}. "
+            "Use Variational."
+        )
+    if layout.attributes and layout.length + params > MAX_HESSIAN:
+        raise ModelError(
+            f"The attributes make {layout.attributes * layout.size:,} effects, one for each column "
+            f"or level and each latent. The prior may have {MAX_HESSIAN} parameters in all."
+        )
+
+
+def _start(
+    single: Parameterisation, scaling: Scaling, mixture: Gaussians | None, phi: np.ndarray
 ) -> np.ndarray:
-    (mean, root), size = mixture.moments(), single.size
+    """The first `theta`, for a prior of one component."""
+    size = single.size
+    if mixture is None:
+        return single.pack(scaling, np.zeros((1, size)), 0.5 * np.eye(size)[None], phi)
+    mean, root = mixture.moments()
     gap = mean - scaling.origin - scaling.shifts(np.zeros((1, size)), phi)[0]
     white = np.linalg.solve(scaling.unit, np.column_stack([gap, root]))[:size]
     factor = np.linalg.cholesky(white[:, 1:] @ white[:, 1:].T + 1e-4 * np.eye(size))
@@ -107,56 +109,60 @@ def _shrink(
     likelihood: MarginalLikelihood, result: Run, attributes: Attributes, steps: int
 ) -> tuple[MarginalLikelihood, Run, Effects]:
     """Estimate the effects' prior SDs under Laplace's approximation, and fit again with those."""
-    form, theta, at = likelihood.form, result.carry.position, likelihood.form.of_effects
-    sd, effects = likelihood.scaling.effect_sd, form.effects(theta).ravel()
+    layout, theta, at = likelihood.layout, result.carry.position, likelihood.layout.of_effects
+    sd, effects = np.full((layout.attributes, layout.size), FIRST_SD), layout.effects(theta).ravel()
     precision = definite_inverse(definite_inverse(likelihood.curvature(theta))[at, at])
     information, score = precision - np.diag(sd.ravel() ** -2.0), precision @ effects
     for _ in range(_EM_STEPS):
         covariance = definite_inverse(information + np.diag(sd.ravel() ** -2.0))
-        sd = attributes.prior_sd((covariance @ score).reshape(sd.shape), covariance, form.calibrate)
+        sd = attributes.prior_sd(
+            (covariance @ score).reshape(sd.shape), covariance, layout.calibrate
+        )
     likelihood = replace(likelihood, scaling=likelihood.scaling._replace(effect_sd=sd))
     result = likelihood.optimiser(reuse_hessian=True).maximise(theta, steps)
-    theta, unit = result.carry.position, likelihood.scaling.unit[:, : form.size]
+    theta, unit = result.carry.position, likelihood.scaling.unit[:, : layout.size]
     covariance = definite_inverse(likelihood.curvature(theta))[at, at]
-    return likelihood, result, attributes.estimate(form.effects(theta), covariance, sd, unit)
+    return likelihood, result, attributes.estimate(layout.effects(theta), covariance, sd, unit)
 
 
 def _maximise(
     likelihood: MarginalLikelihood, theta: np.ndarray, steps: int, control: Control | None = None
 ) -> Run:
     """A large table is first fitted on a subsample, and then by Fisher scoring if it can be."""
-    scaling, form = likelihood.scaling, likelihood.form
+    scaling, layout = likelihood.scaling, likelihood.layout
     if (subsample := likelihood.subsample) is None:
         return likelihood.optimiser().maximise(theta, steps, control)
     first = replace(replace(subsample, weight=1.0).optimiser(reuse_hessian=True), tolerance=0.5)
     if scaling.log_params.all():
         # Every coordinate is in standard units, so a diagonal guess at the Hessian is enough.
-        per_task = np.where(np.arange(len(theta)) < form.length, 3, 2 * scaling.task_size)
+        per_task = np.where(np.arange(len(theta)) < layout.length, 3, 2 * scaling.task_size)
         first = replace(first, curvature=lambda _: np.diag(subsample.tasks * per_task))
     # An SD that the subsample cannot tell from zero may still be positive.
     least_sd = 0.5 * (scaling.task_size**2 * subsample.tasks) ** -0.25
-    theta = form.at_least(first.maximise(theta, steps).carry.position, least_sd)
-    if (
-        form.components == 1
-        and len(theta) <= MAX_HESSIAN
-        and form.size
-        and not (form.attributes or form.kept or form.kept_means)
-    ):
+    theta = layout.at_least(first.maximise(theta, steps).carry.position, least_sd)
+    plain = layout.components == 1 and not (
+        layout.attributes or layout.kept_size or layout.kept_means
+    )
+    if plain and layout.size and len(theta) <= MAX_HESSIAN:
         return FisherScoring(likelihood, subsample, theta, least_sd).maximise(steps, control)
     optimiser = replace(likelihood.optimiser(reuse_hessian=True), curvature=subsample.curvature)
     return optimiser.maximise(theta, steps, control)
 
 
-def _split(likelihood: MarginalLikelihood, means: Any, factors: Any, phi: Any) -> np.ndarray:
+def _split(
+    likelihood: MarginalLikelihood, means: np.ndarray, factors: np.ndarray, phi: np.ndarray
+) -> np.ndarray:
     """Start a mixture by splitting one Gaussian along the best of its first principal axes."""
-    (mean,), (factor,), form = means, factors, likelihood.form
+    (mean,), (factor,), layout = means, factors, likelihood.layout
     axes, lengths, _ = np.linalg.svd(factor)
-    offsets = np.linspace(-1, 1, form.components)
+    offsets = np.linspace(-1, 1, layout.components)
     floor, ends = (1e-4 * lengths[0] ** 2 + 1e-12) * np.eye(len(mean)), []
     for axis in (axes * lengths).T[:3]:
         narrower = np.linalg.cholesky(factor @ factor.T - 0.8 * np.outer(axis, axis) + floor)
         means = mean + np.outer(0.9 * offsets / offsets.std(), axis)
-        start = form.pack(likelihood.scaling, means, np.stack([narrower] * form.components), phi)
+        start = layout.pack(
+            likelihood.scaling, means, np.stack([narrower] * layout.components), phi
+        )
         ends.append(_maximise(likelihood, start, 40).carry)
     return max(ends, key=lambda end: end.value).position
 

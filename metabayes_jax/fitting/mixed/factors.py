@@ -7,7 +7,7 @@ of a calibrated prior, and give an evidence that is smooth in the prior and the 
 
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,24 +18,30 @@ from jaxtyping import Float
 from scipy.special import chdtri, gammaln, ndtri
 
 from ...data.tasks import Rows
-from ...kernels.axes import take
+from ...kernels.axes import AnyArray, impossible_if_undefined, take
 from ...model.likelihood import task_log_likelihood
 from ...model.program import Program
 from ...model.series import map_points
 from ..gaussians import scale
 
-FEW_PARAMS = 64  # the most in which a factor has derivatives
+FEW_PARAMS = 64  # the most params whose second derivatives are computed; more are a network's
 _PRIOR_SHARE = 0.2  # of the points, for whatever lies between the modes (defensive sampling)
 _DF = 8  # of the Student-t proposals
 
 
 def whitened_density(
-    program: Program, rows: Rows, mean: Array, root: Array, phi: Array, *, written: bool = False
+    program: Program,
+    rows: Rows,
+    mean: AnyArray,
+    root: AnyArray,
+    phi: AnyArray,
+    *,
+    written: bool = False,
 ) -> Callable[[Array], Array]:
     """One task's joint log-density of `u`, where `z = mean + root @ u`, times `(2 pi)^(k/2)`."""
 
     def log_density(u: Array) -> Array:
-        z = mean + scale(root, u)
+        z = scale(root, u) + mean
         likelihood = task_log_likelihood(program, program.values(z, phi), rows)
         if not written:
             return likelihood - u @ u / 2 + program.log_kept_ratio(z, phi)
@@ -55,14 +61,14 @@ class Factors(NamedTuple):
         shares: Of the points that each factor proposes.
     """
 
-    mean: Float[Any, " latent"]
-    whiten: Float[Any, "latent latent"]
-    phi: Float[Any, " param"]
-    position: Float[Any, "factor latent"]
-    gradient: Float[Any, "factor latent"]
-    curvature: Float[Any, "factor latent latent"]
-    in_params: Float[Any, "factor latent param"]
-    shares: Float[Any, " factor"]
+    mean: Float[AnyArray, " latent"]
+    whiten: Float[AnyArray, "latent latent"]
+    phi: Float[AnyArray, " param"]
+    position: Float[AnyArray, "factor latent"]
+    gradient: Float[AnyArray, "factor latent"]
+    curvature: Float[AnyArray, "factor latent latent"]
+    in_params: Float[AnyArray, "factor latent param"]
+    shares: Float[AnyArray, " factor"]
 
     def with_flat(self, shares: Array) -> "Factors":
         """With a last factor that is constant, so that its proposal is the prior."""
@@ -71,6 +77,8 @@ class Factors(NamedTuple):
 
 
 class Factored(NamedTuple):
+    """A task's rows, and the factors that approximate their likelihood."""
+
     rows: Rows
     factors: Factors
 
@@ -87,7 +95,7 @@ class Proposal(NamedTuple):
     whiten: Float[Array, "factor latent latent"]
 
     @classmethod
-    def of(cls, factors: Factors, mean: Array, root: Array, phi: Array) -> "Proposal":
+    def of(cls, factors: Factors, mean: AnyArray, root: AnyArray, phi: AnyArray) -> "Proposal":
         """Under the prior `z = mean + root @ u`, whose root may be singular."""
         offset, design = factors.whiten @ (mean - factors.mean), factors.whiten @ root
         change = (phi - factors.phi)[: factors.in_params.shape[-1]]
@@ -102,7 +110,9 @@ class Proposal(NamedTuple):
     def log_volume(self) -> Array:
         return jnp.log(jnp.diagonal(self.root, axis1=-2, axis2=-1)).sum(axis=-1)
 
-    def sample(self, shares: Array, uniform: Array, standard: Array) -> tuple[Array, Array, Array]:
+    def sample(
+        self, shares: AnyArray, uniform: Array, standard: Array
+    ) -> tuple[Array, Array, Array]:
         """Points of the mixture from `student_points`: each one's factor, its position, and the
         mixture's log-density there times `(2 pi)^(k/2)`.
         """
@@ -124,7 +134,12 @@ def log_evidence(program: Program, n: int, task: Factored, *gaussian: Array) -> 
 
 
 @log_evidence.defjvp
-def _evidence_derivative(program: Program, n: int, primals: Any, tangents: Any) -> Any:
+def _evidence_derivative(
+    program: Program,
+    n: int,
+    primals: tuple[Factored, Array, Array, Array],
+    tangents: tuple[Array, ...],
+) -> tuple[Array, Array]:
     """Points of no weight are left out, since the model's derivatives may be undefined there."""
     (task, *gaussian), points = primals, student_points(n, program.size)
     ratios = _log_ratios(program, task, points, *gaussian)
@@ -137,10 +152,20 @@ def _evidence_derivative(program: Program, n: int, primals: Any, tangents: Any) 
 def _log_ratios(
     program: Program, task: Factored, points: tuple[Array, Array], *gaussian: Array
 ) -> Array:
-    _, u, log_proposal = Proposal.of(task.factors, *gaussian).sample(task.factors.shares, *points)
     density = whitened_density(program, task.rows, *gaussian)
-    ratios = map_points(program, task.rows, density, u) - log_proposal
-    return jnp.where(ratios < jnp.inf, ratios, -jnp.inf)
+    return weighted_points(program, task, density, points, *gaussian)[1]
+
+
+def weighted_points(
+    program: Program,
+    task: Factored,
+    density: Callable[[Array], Array],
+    points: tuple[Array, Array],
+    *gaussian: AnyArray,
+) -> tuple[Array, Array]:
+    """`student_points` moved to the factors' proposal, and their log-weights under `density`."""
+    _, u, log_proposal = Proposal.of(task.factors, *gaussian).sample(task.factors.shares, *points)
+    return u, impossible_if_undefined(map_points(program, task.rows, density, u) - log_proposal)
 
 
 def shares_of(log_mass: Array) -> Array:

@@ -15,7 +15,9 @@ from scipy.linalg import lstsq
 
 from ...runtime.devices import agreed, epsilon
 from ...runtime.loop import Advance, Control, Run, run
-from ..bfgs import BFGS, Iterate, finite_differences
+from ..bfgs import BFGS, Iterate
+from ..matrices import finite_differences
+from .hyperprior import Parameterisation
 from .marginal import MarginalLikelihood
 
 _DIFFERENCE = 1e-4
@@ -46,8 +48,12 @@ class FisherScoring:
     start: np.ndarray
     least_sd: float
 
+    @property
+    def layout(self) -> Parameterisation:
+        return self.likelihood.layout
+
     def maximise(self, steps: int, control: Control | None) -> Run:
-        bfgs, form = self.likelihood.optimiser(reuse_hessian=True), self.likelihood.form
+        bfgs, layout = self.likelihood.optimiser(reuse_hessian=True), self.layout
 
         def advance(at: Iterate, done: int, left: int) -> Advance:
             if at.age >= 0:
@@ -62,11 +68,10 @@ class FisherScoring:
             gain = moved.value - at.value if np.isfinite(moved.gradient).all() else np.nan
             better, failed = moved if gain > 0 else at, not gain > proposal.value / 4
             if (failed and at.age <= -_FAILURES) or np.isnan(gain) or done >= _STEPS:
-                better = bfgs.restart(bfgs.start(form.at_least(better.position, self.least_sd)))
+                better = bfgs.restart(bfgs.start(layout.at_least(better.position, self.least_sd)))
             else:
-                better = better._replace(
-                    inverse=self._secant(at, moved), age=at.age - 1 if failed else -1
-                )
+                age = at.age - 1 if failed else -1
+                better = better._replace(inverse=self._secant(at, moved), age=age)
             return Advance(better, better.value)
 
         return bfgs.finish(run(advance, bfgs.start(self.start), steps, control or Control()))
@@ -74,9 +79,8 @@ class FisherScoring:
     def _score(self, at: Iterate) -> tuple[np.ndarray, np.ndarray]:
         """The moments, and the gradient of the evidence in them."""
         values, jacobian, _ = self._moments(at.position)
-        return values, _solve(
-            jacobian, at.gradient - self.likelihood.log_hyperprior(at.position)[1]
-        )
+        of_hyperprior = self.likelihood.log_hyperprior(at.position)[1]
+        return values, _solve(jacobian, at.gradient - of_hyperprior)
 
     def _secant(self, at: Iterate, moved: Iterate) -> np.ndarray:
         """The information after a step, by Powell's damped BFGS update."""
@@ -89,7 +93,7 @@ class FisherScoring:
 
     def _propose(self, at: Iterate, information: np.ndarray, tolerance: float) -> Iterate:
         """The maximum of the quadratic approximation, whose value is the gain to expect."""
-        hyperprior, form = self.likelihood.log_hyperprior, self.likelihood.form
+        hyperprior, layout = self.likelihood.log_hyperprior, self.layout
         (here, score), before = self._score(at), hyperprior(at.position)[0]
 
         def objective(theta: np.ndarray) -> tuple[float, np.ndarray]:
@@ -105,25 +109,22 @@ class FisherScoring:
             prior = finite_differences(lambda at: hyperprior(at)[1], theta, 1e-8)
             return jacobian @ information @ jacobian.T + np.diag(rest) + prior
 
-        max_step = np.where(np.arange(len(at.position)) < form.length, 2.0, np.inf)
+        max_step = np.where(np.arange(len(at.position)) < layout.length, 2.0, np.inf)
         bfgs = BFGS(objective, curvature, max_step, tolerance, reuse_hessian=True)
-        return bfgs.maximise(form.at_least(at.position, self.least_sd), _INNER_STEPS).carry
+        return bfgs.maximise(layout.at_least(at.position, self.least_sd), _INNER_STEPS).carry
 
     @cached_property
     def _at_start(self) -> tuple[np.ndarray, np.ndarray]:
         """Those rows of the Hessian with a column for each moment, and one task's precision."""
-        n, jacobian = self.likelihood.form.size, self._moments(self.start).jacobian
-        axes, totals = (
-            np.r_[:n, self.likelihood.form.length : len(self.start)],
-            self.subsample.totals,
-        )
+        n, jacobian = self.layout.size, self._moments(self.start).jacobian
+        axes, totals = np.r_[:n, self.layout.length : len(self.start)], self.subsample.totals
         rows = finite_differences(lambda at: totals(at).gradient, self.start, epsilon(), axes)
         rows = _solve(jacobian, rows.T).T
         return rows, rows[:n, :n] / np.diag(jacobian)[:n, None] / self.likelihood.tasks
 
     def _information(self, theta: np.ndarray) -> np.ndarray:
         """About the moments, as if every task measured its latents equally well."""
-        n, length, (i, j) = self.likelihood.form.size, self.likelihood.form.length, self._entries()
+        n, length, (i, j) = self.layout.size, self.layout.length, self._entries()
         rows, first = self._at_start
         wider = self._covariance(theta) - self._covariance(self.start)
         p = _solve(np.eye(n) + first @ wider, first)  # one task's precision, at `theta`
@@ -136,25 +137,25 @@ class FisherScoring:
 
     def _entries(self) -> tuple[np.ndarray, np.ndarray]:
         """The covariance's entries that are free, in the order of `theta`."""
-        diagonal, (rows, columns) = np.arange(self.likelihood.form.size), self.likelihood.form.below
+        diagonal, (rows, columns) = np.arange(self.layout.size), self.layout.below
         return np.append(diagonal, rows), np.append(diagonal, columns)
 
     def _covariance(self, theta: np.ndarray) -> np.ndarray:
-        (factor,) = self.likelihood.form.unpack(self.likelihood.scaling, theta)[2]
+        (factor,) = self.layout.unpack(self.likelihood.scaling, theta)[2]
         return factor @ factor.T
 
     def _moments(self, theta: np.ndarray) -> _Moments:
         """By central differences. An entry of `theta` moves one latent's mean and row of the
         factor, so one entry of each latent is moved at a time.
         """
-        form, (i, j) = self.likelihood.form, self._entries()
-        n, size = form.length, form.size
+        layout, (i, j) = self.layout, self._entries()
+        n, size = layout.length, layout.size
         latent = np.append(np.arange(size), i)
         group = np.concatenate([np.zeros(size, int), np.where(i == j, 1, 2 + j)])
         moves = _DIFFERENCE * (group == np.arange(groups := group.max() + 1)[:, None])
         blocks = theta[:n] + np.vstack([moves, -moves, np.zeros(n)])
         # Unpacked all at once, as the components of a mixture.
-        _, means, factors, _ = form._replace(components=len(blocks)).unpack(
+        _, means, factors, _ = layout._replace(components=len(blocks)).unpack(
             self.likelihood.scaling, np.append(np.zeros(2 * groups), blocks)
         )
         mean, factor, own = means[-1], factors[-1], latent[:, None] == np.arange(size)

@@ -4,7 +4,7 @@ They are standardised by the pooled fit: its estimate is the origin, and the uni
 latents must move to change one row's prediction by its error. One hyperprior then suits any table.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +12,7 @@ from jax import Array
 from scipy.linalg import solve_triangular
 from scipy.special import log_softmax
 
+from ...kernels.axes import ArrayT, namespace
 from ...model.program import Program
 from ...model.sites import among
 from ..gaussians import FULL_RANK, Gaussians
@@ -29,6 +30,7 @@ class Scaling(NamedTuple):
     """The standardisation of the latents, and the scales of the hyperprior.
 
     Attributes:
+        origin, params: The pooled fit's `z` and `phi`.
         unit: A root of the inverse Fisher information of one row (the unit information prior).
         max_sd: For each latent on a log or logit scale, an SD that is still plausible, in
             units. It is infinite for a linear coefficient.
@@ -39,39 +41,44 @@ class Scaling(NamedTuple):
         contrasts: The `link_contrasts` of the means and params, which have a log-F prior.
         origin_slope: How the best origin moves with the params, as an intercept does with the slope
             of an uncentred feature. Means are measured from the origin so moved.
-        start: Where the params start, if not at `params`.
         effect_sd: Of the normal prior on each attribute's effect on each latent.
         param_unit: If `theta` has `phi` in other units than its own, and about `params`: those.
         contrast_centre: The `phi` about which its log-F prior lies, if not `params`.
     """
 
-    origin: Any
-    unit: Any
-    max_sd: Any
-    params: Any
-    param_centre: Any
-    param_scale: Any
-    log_params: Any
-    task_size: Any
-    centre: Any = None
-    contrasts: Any = None
-    origin_slope: Any = None
-    start: Any = None
-    effect_sd: Any = None
-    param_unit: Any = None
-    contrast_centre: Any = None
+    origin: np.ndarray
+    unit: np.ndarray
+    max_sd: np.ndarray
+    params: np.ndarray
+    param_centre: np.ndarray
+    param_scale: np.ndarray
+    log_params: np.ndarray
+    task_size: float
+    centre: np.ndarray | None = None
+    contrasts: np.ndarray | None = None
+    origin_slope: np.ndarray | None = None
+    effect_sd: np.ndarray | None = None
+    param_unit: np.ndarray | None = None
+    contrast_centre: np.ndarray | None = None
 
-    def params_at(self, coordinates: Any) -> Any:
+    def without_params(self) -> "Scaling":
+        """For a likelihood in which `phi` is held fixed."""
+        none, size = np.zeros(0), len(self.origin)
+        contrasts = None if self.contrasts is None else self.contrasts[:size, :size]
+        given = self.origin, self.unit, self.max_sd, none, none, none, none, self.task_size
+        return Scaling(*given, contrasts=contrasts)
+
+    def params_at(self, coordinates: ArrayT) -> ArrayT:
         """`phi`, from its part of `theta`."""
         unit = self.param_unit
-        return coordinates if unit is None else self.params + coordinates @ unit.T
+        return coordinates if unit is None else coordinates @ unit.T + self.params
 
     def coordinates(self, phi: np.ndarray) -> np.ndarray:
         """The inverse of `params_at`."""
         unit = self.param_unit
         return phi if unit is None else solve_triangular(unit, phi - self.params)
 
-    def shifts(self, means: Any, phi: Any) -> Any:
+    def shifts(self, means: ArrayT, phi: ArrayT) -> ArrayT:
         """From the origin, in the latents' own units."""
         moved = 0.0 if self.origin_slope is None else (phi - self.params) @ self.origin_slope.T
         return means @ self.unit[:, : means.shape[1]].T + moved
@@ -87,7 +94,7 @@ class Parameterisation(NamedTuple):
 
     Attributes:
         size: The number of latents whose prior is learned.
-        kept: The number of further ones, which stay standard normal.
+        kept_size: The number of further ones, which stay standard normal.
         attributes: The number of columns that move the means.
         program: If it has shared sites, whose written priors are then part of the hyperprior.
         kept_means: The position and value of each mean that is kept as written. Its entries
@@ -98,7 +105,7 @@ class Parameterisation(NamedTuple):
     size: int
     components: int
     calibrate: bool
-    kept: int = 0
+    kept_size: int = 0
     attributes: int = 0
     program: Program | None = None
     kept_means: tuple[tuple[int, float], ...] = ()
@@ -109,10 +116,11 @@ class Parameterisation(NamedTuple):
         cls, program: Program, training: Training, components: int, calibrate: bool
     ) -> "Parameterisation":
         columns = len(training.attributes.owner) if training.attributes else 0
-        kept, shares = program.kept_size, program if program.shared_sites else None
         means = tuple(training.confounding.places(program).items())
         slopes = tuple(np.flatnonzero(among(program.continuous, program.traits.effects)).tolist())
-        return cls(program.size - kept, components, calibrate, kept, columns, shares, means, slopes)
+        kept, with_priors = program.kept_size, program if program.shared_sites else None
+        size = program.size - kept
+        return cls(size, components, calibrate, kept, columns, with_priors, means, slopes)
 
     @property
     def has_hyperprior(self) -> bool:
@@ -122,12 +130,13 @@ class Parameterisation(NamedTuple):
     def of_effects(self) -> slice:
         return slice(self.length - self.attributes * self.size, self.length)
 
-    def effects(self, theta: Any) -> Any:
+    def effects(self, theta: ArrayT) -> ArrayT:
         """In standard units, led by (column, latent)."""
         return theta[self.of_effects].reshape(self.attributes, self.size)
 
     @property
-    def below(self) -> tuple[Any, ...]:
+    def below(self) -> tuple[np.ndarray, ...]:
+        """The rows and columns of a factor's free entries below the diagonal."""
         return np.nonzero(np.tri(self.size if self.size <= FULL_RANK else 0, k=-1, dtype=bool))
 
     @property
@@ -140,7 +149,7 @@ class Parameterisation(NamedTuple):
         return self.components * (self.block + 1) - 1 + self.attributes * self.size
 
     def pack(
-        self, scaling: Scaling, means: np.ndarray, factors: np.ndarray, phi: Any
+        self, scaling: Scaling, means: np.ndarray, factors: np.ndarray, phi: np.ndarray
     ) -> np.ndarray:
         """`theta` for equal weights, and for means and Cholesky factors in standard units."""
         diagonal = np.diagonal(factors, axis1=1, axis2=2)
@@ -148,13 +157,14 @@ class Parameterisation(NamedTuple):
             sd = np.linalg.norm(factors, axis=2)
             means = means / _mean_unit(sd**2, scaling)
             factors, diagonal = factors / diagonal[..., None], np.log(sd)
-        blocks = np.hstack([means, diagonal, factors[:, *self.below]])
+        rows, columns = self.below
+        blocks = np.hstack([means, diagonal, factors[:, rows, columns]])
         logits, effects = np.zeros(self.components - 1), np.zeros(self.attributes * self.size)
         return np.concatenate([logits, blocks.ravel(), effects, scaling.coordinates(phi)])
 
-    def unpack(self, scaling: Scaling, theta: Any, xp: Any = np) -> tuple[Any, Any, Any, Any]:
+    def unpack(self, scaling: Scaling, theta: ArrayT) -> tuple[ArrayT, ArrayT, ArrayT, ArrayT]:
         """Log-weights, means and triangular factors in standard units, and `phi`."""
-        n, first, last = self.size, self.components - 1, self.length
+        xp, n, first, last = namespace([theta]), self.size, self.components - 1, self.length
         logits = xp.concatenate([xp.zeros(1, theta.dtype), theta[:first]])
         blocks = theta[first : self.of_effects.start].reshape(self.components, self.block)
         means, diagonal, identity = blocks[:, :n], blocks[:, n : 2 * n], np.eye(n, dtype=bool)
@@ -177,13 +187,13 @@ class Parameterisation(NamedTuple):
         diagonal &= place % max(self.block, 1) // max(self.size, 1) == 1
         return np.where(diagonal & (abs(theta) < sd) & (not self.calibrate), sd, theta)
 
-    def gaussians(self, scaling: Scaling, theta: Any, xp: Any = np) -> tuple[Gaussians, Any]:
+    def gaussians(self, scaling: Scaling, theta: ArrayT) -> tuple[Gaussians, ArrayT]:
         """The prior that `theta` stands for, in the latents' own units; and `phi`."""
-        log_weights, means, factors, phi = self.unpack(scaling, theta, xp)
-        if self.kept:
-            after = (0, self.kept)
-            factors = xp.pad(factors, [(0, 0), after, after])
-            factors += np.diag(np.arange(self.size + self.kept) >= self.size)
+        log_weights, means, factors, phi = self.unpack(scaling, theta)
+        if self.kept_size:
+            after = (0, self.kept_size)
+            factors = namespace([theta]).pad(factors, [(0, 0), after, after])
+            factors += np.diag(np.arange(self.size + self.kept_size) >= self.size)
         mean = scaling.origin + scaling.shifts(means, phi)
         found = Gaussians(log_weights, mean, scaling.unit @ factors)
         return found.with_means(dict(self.kept_means)), phi
@@ -203,20 +213,19 @@ class Parameterisation(NamedTuple):
 
     def log_hyperprior(self, scaling: Scaling, theta: Array) -> Array:
         """The log-density of `theta`, up to a constant."""
-        found = self._calibrating(scaling, theta) if self.calibrate else jnp.zeros(())
-        if self.attributes:
+        found = self._calibration_prior(scaling, theta) if self.calibrate else jnp.zeros(())
+        if scaling.effect_sd is not None:
             found -= ((self.effects(theta) / scaling.effect_sd) ** 2).sum() / 2
         if self.kept_means:
-            log_weights, means, *_ = self.unpack(scaling, theta, jnp)
-            found -= (
-                (jnp.exp(log_weights) @ means)[np.array([*dict(self.kept_means)])] ** 2
-            ).sum() / 2
+            log_weights, means, *_ = self.unpack(scaling, theta)
+            places = np.array([place for place, _ in self.kept_means])
+            found -= ((jnp.exp(log_weights) @ means)[places] ** 2).sum() / 2
         if self.program:
             found += self.program.log_shared_prior(scaling.params_at(theta[self.length :]))
         return found
 
-    def _calibrating(self, scaling: Scaling, theta: Array) -> Array:
-        log_weights, means, factors, phi = self.unpack(scaling, theta, jnp)
+    def _calibration_prior(self, scaling: Scaling, theta: Array) -> Array:
+        log_weights, means, factors, phi = self.unpack(scaling, theta)
         variance = (factors**2).sum(axis=2)
         # Half-Cauchy on each SD, times a half-normal of scale `max_sd`; with the Jacobian.
         on_sd = jnp.log(variance) / 2 - jnp.log1p(variance / SD_SCALE**2)
@@ -231,10 +240,10 @@ class Parameterisation(NamedTuple):
         on_links = 0.0
         if scaling.contrasts is not None:
             centre = scaling.params if scaling.contrast_centre is None else scaling.contrast_centre
-            shared = jnp.tile(phi - centre, (self.components, 1))
-            effects = jnp.hstack([scaling.shifts(means, phi), shared]) @ scaling.contrasts.T
-            n = self.size + self.kept
-            on_links = log_f(effects[:, :n], jnp) + log_f(effects[0, n:], jnp)
+            of_params = jnp.tile(phi - centre, (self.components, 1))
+            effects = jnp.hstack([scaling.shifts(means, phi), of_params]) @ scaling.contrasts.T
+            n = self.size + self.kept_size
+            on_links = log_f(effects[:, :n]) + log_f(effects[0, n:])
         by_latent = on_sd + on_mean + on_correlation
         on_weights = 2 * log_weights.sum()  # Dirichlet(2), with the Jacobian
         on_effects = self._small_effects(scaling, means, factors, phi) if self.slopes else 0.0
@@ -253,7 +262,7 @@ class Parameterisation(NamedTuple):
         return jnp.log1p(wide / narrow / (1 + (effect / narrow) ** 2)).sum()
 
 
-def _mean_unit(variance: Any, scaling: Scaling) -> Any:
+def _mean_unit(variance: ArrayT, scaling: Scaling) -> ArrayT:
     """The SD of one task's estimate, or the scale of the mean's own prior: a smooth minimum.
 
     Otherwise the density of a component with no tasks would not fall as its SD grows.
@@ -261,8 +270,7 @@ def _mean_unit(variance: Any, scaling: Scaling) -> Any:
     return ((variance + 1 / scaling.task_size) ** -4 + MEAN_SCALE**-8) ** -0.125
 
 
-def triangular_unit(covariance: np.ndarray) -> np.ndarray:
-    """An upper-triangular root: the first axis moves the intercept alone, wherever x = 0 lies."""
-    sd = np.sqrt(np.diag(covariance))
-    correlation = (covariance / sd / sd[:, None])[::-1, ::-1]
-    return sd[:, None] * np.linalg.cholesky(correlation + 1e-14 * np.eye(len(sd)))[::-1, ::-1]
+def param_scales(distance: np.ndarray, unit: np.ndarray | None) -> np.ndarray:
+    """Of the params' Cauchy priors, whose centres lie at this `distance` from the pooled fit."""
+    sd = 1.0 if unit is None else np.linalg.norm(unit, axis=1)
+    return PARAM_SCALE * np.maximum(np.abs(distance), sd)

@@ -16,10 +16,11 @@ from jaxtyping import Float
 
 from ...data.chunks import Chunk, sum_chunks
 from ...data.tasks import Rows
-from ...kernels.axes import take
+from ...kernels.axes import Tree, take
 from ...runtime.compilation import jit
 from ...runtime.devices import epsilon, total
-from ..bfgs import BFGS, finite_differences
+from ..bfgs import BFGS
+from ..matrices import finite_differences
 from .factors import Factored
 from .hyperprior import Parameterisation, Scaling
 
@@ -44,10 +45,12 @@ Evidence = Callable[[Any, Scaling, Array, Array, Array], TaskEvidence]
 
 
 class Totals(NamedTuple):
-    log_evidence: Any
-    variance_ratio: Any
-    rows: Any
-    gradient: Any
+    """`TaskEvidence` summed over all tasks, and the gradient of the log-evidence in `theta`."""
+
+    log_evidence: float
+    variance_ratio: float
+    rows: float
+    gradient: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class MarginalLikelihood:
     """The tasks, in chunks, and how a method computes the evidence of each.
 
     Attributes:
+        layout: What each entry of `theta` stands for.
         approximate: Whether the evidence comes from an inner optimisation or quadrature.
         weight: How many times each task counts, so that a subsample can stand for all.
     """
@@ -62,7 +66,7 @@ class MarginalLikelihood:
     evidence: Evidence
     chunks: list[Chunk]
     scaling: Scaling
-    form: Parameterisation
+    layout: Parameterisation
     approximate: bool = False
     weight: float = 1.0
     _latest: dict[bytes, np.ndarray] = field(default_factory=dict, init=False)
@@ -75,7 +79,7 @@ class MarginalLikelihood:
     def subsample(self) -> MarginalLikelihood | None:
         """A few chunks weighted to stand for all, if they hold enough tasks yet a small share."""
         largest = max(self.chunks, key=lambda chunk: chunk.size)
-        needed = max(_SUBSAMPLE, 2 * (self.form.length + len(self.scaling.params)))
+        needed = max(_SUBSAMPLE, 2 * (self.layout.length + len(self.scaling.params)))
         n = -(-needed // max(largest.size, 1))
         spread = self.chunks[:: max(len(self.chunks) // n, 1)][:n]
         few = replace(self, chunks=[largest] if n == 1 else spread)
@@ -85,7 +89,7 @@ class MarginalLikelihood:
     @property
     def for_standard_errors(self) -> MarginalLikelihood:
         """The subsample, unless there are slopes: it may lack the rows of a rare category."""
-        has_slopes = self.form.attributes or not self.scaling.log_params.all()
+        has_slopes = self.layout.attributes or not self.scaling.log_params.all()
         return self if has_slopes or self.subsample is None else self.subsample
 
     @cached_property
@@ -94,16 +98,16 @@ class MarginalLikelihood:
 
     def totals(self, theta: np.ndarray) -> Totals:
         if (key := theta.tobytes()) not in self._latest:
-            compiled = partial(_totals, self.evidence, self.form, self._on_device, theta)
+            compiled = partial(_totals, self.evidence, self.layout, self._on_device, theta)
             self._latest.clear()
             self._latest[key] = self.weight * sum_chunks(compiled, self.chunks)
         flat = self._latest[key]
         return Totals(flat[0], flat[1], flat[2], flat[3:])
 
     def log_hyperprior(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
-        if not self.form.has_hyperprior:
+        if not self.layout.has_hyperprior:
             return 0.0, np.zeros(len(theta))
-        flat = np.asarray(_hyperprior(self.form, self._on_device, theta))
+        flat = np.asarray(_hyperprior(self.layout, self._on_device, theta))
         return flat[0], flat[1:]
 
     def log_posterior(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
@@ -112,8 +116,8 @@ class MarginalLikelihood:
         return totals.log_evidence + value, totals.gradient + gradient
 
     def log_posteriors(self, thetas: np.ndarray) -> np.ndarray:
-        compiled = partial(_values, self.evidence, self.form, self.scaling, thetas)
-        hyperprior = np.asarray(_hyperpriors(self.form, self.scaling, thetas))
+        compiled = partial(_values, self.evidence, self.layout, self.scaling, thetas)
+        hyperprior = np.asarray(_hyperpriors(self.layout, self.scaling, thetas))
         return sum_chunks(compiled, self.chunks) + hyperprior
 
     def curvature(self, theta: np.ndarray) -> np.ndarray:
@@ -123,10 +127,12 @@ class MarginalLikelihood:
         return finite_differences(lambda at: self.log_posterior(at)[1], theta, epsilon())
 
     def optimiser(self, *, reuse_hessian: bool = False) -> BFGS:
-        log_scale = np.append(np.ones(self.form.length), self.scaling.log_params)
+        log_scale = np.append(np.ones(self.layout.length), self.scaling.log_params)
         rounding = 10 * epsilon() * self.tasks * self.scaling.task_size
         # The tolerance grows with the tasks, as each step costs a pass over them all.
-        loosest = 0.05 if self.form.calibrate else 1e-3  # 0.05 nats is a third of a standard error
+        loosest = (
+            0.05 if self.layout.calibrate else 1e-3
+        )  # 0.05 nats is a third of a standard error
         return BFGS(
             self.log_posterior,
             self.curvature,
@@ -138,14 +144,15 @@ class MarginalLikelihood:
 
 
 def _sums(
-    evidence: Evidence, form: Parameterisation, scaling: Scaling, theta: Array, chunk: Any
+    evidence: Evidence, layout: Parameterisation, scaling: Scaling, theta: Array, chunk: Any
 ) -> tuple[Array, Array]:
-    (log_weights, means, roots), phi = form.gaussians(scaling, theta, jnp)
-    if form.attributes:
+    components, phi = layout.gaussians(scaling, theta)
+    log_weights, means, roots = map(jnp.asarray, components)
+    if layout.attributes:
         chunk, design = chunk
-        shifts = design @ form.effects(theta) @ scaling.unit[:, : form.size].T
+        shifts = design @ layout.effects(theta) @ scaling.unit[:, : layout.size].T
         evidence = partial(_shifted, evidence, shifts)
-    if form.components == 1:
+    if layout.components == 1:
         found = evidence(chunk, scaling, means[0], roots[0], phi)
     else:
         each = jax.vmap(evidence, (None, None, 0, 0, None))(chunk, scaling, means, roots, phi)
@@ -156,12 +163,12 @@ def _sums(
 
 
 def _shifted(
-    evidence: Evidence, shifts: Array, chunk: Any, scaling: Scaling, mean: Array, *rest: Array
+    evidence: Evidence, shifts: Array, chunk: Tree, scaling: Scaling, mean: Array, *rest: Array
 ) -> TaskEvidence:
     """With a mean for each task. Statistics, unlike rows, have their task axis last."""
     axis = 0 if isinstance(chunk, Rows | Factored) else 1
 
-    def one(task: Any, shift: Array) -> TaskEvidence:
+    def one(task: Tree, shift: Array) -> TaskEvidence:
         alone = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, axis), task)
         return take(evidence(alone, scaling, mean + shift, *rest), 0)
 
@@ -170,26 +177,26 @@ def _shifted(
 
 @jit(0, 1)
 def _totals(
-    evidence: Evidence, form: Parameterisation, scaling: Scaling, theta: Array, chunk: Any
+    evidence: Evidence, layout: Parameterisation, scaling: Scaling, theta: Array, chunk: Tree
 ) -> Array:
-    sums = partial(_sums, evidence, form, scaling, chunk=chunk)
+    sums = partial(_sums, evidence, layout, scaling, chunk=chunk)
     (value, rest), gradient = jax.value_and_grad(sums, has_aux=True)(theta)
     return jnp.concatenate([value[None], rest, gradient])
 
 
 @jit(0, 1)
 def _values(
-    evidence: Evidence, form: Parameterisation, scaling: Scaling, thetas: Array, chunk: Any
+    evidence: Evidence, layout: Parameterisation, scaling: Scaling, thetas: Array, chunk: Tree
 ) -> Array:
-    return jax.lax.map(lambda theta: _sums(evidence, form, scaling, theta, chunk)[0], thetas)
+    return jax.lax.map(lambda theta: _sums(evidence, layout, scaling, theta, chunk)[0], thetas)
 
 
 @jit(0)
-def _hyperprior(form: Parameterisation, scaling: Scaling, theta: Array) -> Array:
-    value, gradient = jax.value_and_grad(partial(form.log_hyperprior, scaling))(theta)
+def _hyperprior(layout: Parameterisation, scaling: Scaling, theta: Array) -> Array:
+    value, gradient = jax.value_and_grad(partial(layout.log_hyperprior, scaling))(theta)
     return jnp.concatenate([value[None], gradient])
 
 
 @jit(0)
-def _hyperpriors(form: Parameterisation, scaling: Scaling, thetas: Array) -> Array:
-    return jax.vmap(partial(form.log_hyperprior, scaling))(thetas)
+def _hyperpriors(layout: Parameterisation, scaling: Scaling, thetas: Array) -> Array:
+    return jax.vmap(partial(layout.log_hyperprior, scaling))(thetas)

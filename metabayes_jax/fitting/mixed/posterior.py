@@ -1,12 +1,12 @@
-"""The posterior of what all tasks share: a few draws to adapt under, and many to report."""
+"""The posterior of the prior's own parameters: a few draws to adapt under, and many to report."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from ...model.program import Program
-from ..bfgs import definite_inverse
 from ..gaussians import Gaussians, PosteriorSample
+from ..matrices import definite_inverse, upper_root
 from ..training import Confounding
 from . import resampling
 from .marginal import MarginalLikelihood
@@ -20,8 +20,14 @@ _WORK = 2**20  # between those: the effective size times the rows and the latent
 _SOLVER_COST = 64
 
 
-class Draws(NamedTuple):
-    """The many draws; and of the few, the prior's components, `phi` and the attributes' effects."""
+class ParameterDraws(NamedTuple):
+    """Draws from the posterior of `theta`.
+
+    Attributes:
+        sample: Many, for reports.
+        body, params, effects: Under a few, the prior's components, `phi` and the attributes'
+            effects. Each is None if there are no such draws, or nothing to draw.
+    """
 
     sample: PosteriorSample
     body: Gaussians | None = None
@@ -29,54 +35,52 @@ class Draws(NamedTuple):
     effects: np.ndarray | None = None
 
 
+@np.errstate(all="ignore")
 def sample_posterior(
     program: Program,
     likelihood: MarginalLikelihood,
     mode: np.ndarray,
-    params: np.ndarray,
     draws: int,
     confounding: Confounding,
-) -> Draws:
-    """About `draws` is the number of the few, which may be none. `params` is `phi` at the mode."""
-    form, scaling = likelihood.form, likelihood.scaling
-    slopes = program.slopes(confounding.params) & bool(len(scaling.params))
+) -> ParameterDraws:
+    """Draw `theta` from its posterior, whose maximum is `mode`.
+
+    `draws` is how many to adapt under, and may be 0. Many tasks lower it, and many slopes raise it.
+    """
+    layout, scaling = likelihood.layout, likelihood.scaling
+    slopes = program.slopes(confounding.params)[: len(scaling.params)]
     if draws:
         draws = draws if likelihood.tasks <= _ASYMPTOTIC else min(draws, 16)
         # A task's posterior is regressed on the slopes, which takes more draws than those.
         needed = 2 ** int(slopes.sum() * 4 / 3).bit_length()
         draws = max(draws, needed) if needed <= _MOST_DRAWS else draws
-    numbers = form.components * (form.size + form.kept) ** 2
+    numbers = layout.components * (layout.size + layout.kept_size) ** 2
     room = 2 ** (max(_SAMPLE_NUMBERS // max(numbers, 1), 1).bit_length() - 1)
     few, many = _thetas(program, likelihood, mode, draws, max(min(room, _SAMPLE), draws, 2))
-    components, phis = form.many_gaussians(scaling, many)
-    phis = phis if phis.size else np.tile(params, (len(many), 1))
+    components, phis = layout.many_gaussians(scaling, many)
     means = np.einsum("dc,dck->dk", np.exp(components.log_weights), components.mean)
     along = np.where(slopes, np.diag(slopes), _projection(phis * slopes) @ (phis - phis.mean(0)))
     sample = PosteriorSample(components, phis, along, _projection(phis) @ (means - means.mean(0)))
     if not draws:
-        return Draws(sample)
-    body, phis = form.many_gaussians(scaling, few)
+        return ParameterDraws(sample)
+    body, phis = layout.many_gaussians(scaling, few)
     body = body._replace(log_weights=body.log_weights - np.log(draws))
     effects = None
-    if form.attributes:
-        effects = np.stack([*map(form.effects, few)]) @ scaling.unit[:, : form.size].T
+    if layout.attributes:
+        effects = np.stack([*map(layout.effects, few)]) @ scaling.unit[:, : layout.size].T
     if phis.size and slopes.sum() * 4 / 3 < draws:
         sample = sample._replace(projection=_projection(phis * slopes))
-    return Draws(sample, body, phis if phis.size else None, effects)
+    return ParameterDraws(sample, body, phis if phis.size else None, effects)
 
 
 def _thetas(
     program: Program, likelihood: MarginalLikelihood, mode: np.ndarray, few: int, many: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Two equally weighted samples, in one order: each of the few is near a run of the many."""
-    tasks = likelihood.for_standard_errors
-    covariance = definite_inverse(
-        (tasks if tasks.tasks >= 4 * len(mode) else likelihood).curvature(mode)
-    )
+    size, subsample = len(mode), likelihood.for_standard_errors
+    curvature = (subsample if subsample.tasks >= 4 * size else likelihood).curvature(mode)
     # Reversed, so that the first axes of the standard coordinates are those of `phi` alone.
-    sd, size = np.sqrt(np.diag(covariance)), len(mode)
-    correlation = (covariance / sd / sd[:, None])[::-1, ::-1]
-    root = sd[:, None] * np.linalg.cholesky(correlation + 1e-10 * np.eye(size))[::-1]
+    root = upper_root(definite_inverse(curvature), jitter=1e-10)[:, ::-1]
     rows = likelihood.totals(mode).rows
     if program.series and program.series.joint:  # its time is cubic in a task's rows
         rows *= likelihood.scaling.task_size**2

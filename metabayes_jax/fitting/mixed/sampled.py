@@ -18,7 +18,7 @@ from .marginal import MAX_HESSIAN, MarginalLikelihood, TaskEvidence
 _STEP_TRIES = 6
 
 
-def beside(chunk: Chunk, factors: Factors) -> Chunk:
+def with_factors(chunk: Chunk, factors: Factors) -> Chunk:
     """A chunk of rows, and of any attributes, with its tasks' factors."""
     if isinstance(chunk.rows, Rows):
         return Chunk(chunk.places, Factored(chunk.rows, factors))

@@ -86,7 +86,16 @@ class Conjugate(GaussianMethod):
             require_variant(_EPISODES, program, needs)
             from .learning.features import estimate_features  # Optax is slow to import
 
-            estimate = estimate_features(self, program, linear, training)
+            estimate = estimate_features(
+                program,
+                linear,
+                training,
+                components=self.components,
+                calibrate=self.calibrate,
+                shots=self.shots,
+                tasks_per_step=self.tasks_per_step,
+                optimizer=self.optimizer,
+            )
         else:
             form = Parameterisation.of(program, training, self.components, self.calibrate)
             estimate = estimate_linear(program, linear, training, form)

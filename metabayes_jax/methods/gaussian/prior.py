@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jaxtyping import Float
 from scipy.special import softmax
 
 from ...fitting.gaussians import Effects, Gaussians, PosteriorSample, scale
-from ...kernels.axes import Tree, concatenate, merge_axes, namespace, take
+from ...kernels.axes import AnyArray, ArrayT, Tree, concatenate, merge_axes, namespace, take
 from ...model.program import Program, Values
 
 SITE = "learned_prior"
@@ -33,17 +33,17 @@ class GaussianPrior(NamedTuple):
         mean_root: With no `sample`, a root of the covariance of its estimated mean and `phi`.
     """
 
-    params: Float[Any, " param"]
+    params: Float[AnyArray, " param"]
     body: Gaussians
     tails: Gaussians
-    param_draws: Float[Any, "draw param"] | None = None
+    param_draws: Float[AnyArray, "draw param"] | None = None
     effects: Effects | None = None
-    mean_root: Float[Any, "estimate rank"] | None = None
+    mean_root: Float[AnyArray, "estimate rank"] | None = None
     sample: PosteriorSample | None = None
-    tail_shifts: Float[Any, "tail param"] | None = None
+    tail_shifts: Float[AnyArray, "tail param"] | None = None
 
     @classmethod
-    def of(cls, params: np.ndarray, components: Gaussians) -> Self:
+    def of(cls, params: AnyArray, components: Gaussians) -> Self:
         """A point estimate, with no tails."""
         return cls(params, take(components, None), take(components, slice(0)))
 
@@ -71,20 +71,18 @@ class GaussianPrior(NamedTuple):
             return Gaussians(part.log_weights, part.mean + shift, root)
 
         body = moved(self.body, (known @ self.effects.draws)[:, None])
-        return self._replace(
-            body=body, tails=moved(self.tails, known @ self.effects.mean), effects=None
-        )
+        tails = moved(self.tails, known @ self.effects.mean)
+        return self._replace(body=body, tails=tails, effects=None)
 
-    def with_slopes(self, phi: np.ndarray) -> Self:
+    def with_slopes(self, phi: AnyArray) -> Self:
         """The prior given that its shared slopes are those in `phi`. On the host.
 
         An intercept then no longer varies with the slope of a feature that lies far from zero.
         """
         if (sample := self.sample) is None or self.param_draws is None:
             return self
-        of_body, of_tails = (
-            (phi - x) @ sample.along_slopes for x in (self.param_draws, self.params)
-        )
+        of_body = (phi - self.param_draws) @ sample.along_slopes
+        of_tails = (phi - self.params) @ sample.along_slopes
         return self._replace(
             params=self.params + of_tails,
             param_draws=self.param_draws + of_body,
@@ -95,7 +93,18 @@ class GaussianPrior(NamedTuple):
     def flat(self) -> Gaussians:
         return join(self.body, self.tails)
 
-    def flat_params(self) -> Float[Any, "gaussian param"]:
+    @property
+    def n_gaussians(self) -> int:
+        return self.body.log_weights.size + len(self.tails.mean)
+
+    def source(self, posterior: Gaussians, which: ArrayT) -> ArrayT:
+        """The Gaussian of `flat` that each of the posterior's Gaussians `which` comes from.
+
+        A posterior has equally many for each, in a row.
+        """
+        return which // (len(posterior.mean) // self.n_gaussians)
+
+    def flat_params(self) -> Float[AnyArray, "gaussian param"]:
         """`phi` for each Gaussian of `flat`."""
         xp, (draws, components) = namespace([self.params]), self.body.log_weights.shape
         drawn = xp.tile(self.params, (draws, 1)) if self.param_draws is None else self.param_draws
@@ -103,7 +112,7 @@ class GaussianPrior(NamedTuple):
         for_tails = for_tails if self.tail_shifts is None else for_tails + self.tail_shifts
         return xp.concatenate([xp.repeat(drawn, components, axis=0), for_tails])
 
-    def map(self, fn: Callable[..., Any], gaussians: Gaussians | None = None) -> Any:
+    def map(self, fn: Callable[..., Tree], gaussians: Gaussians | None = None) -> Tree:
         """`vmap` of `fn(mean, root, phi)` over `flat`, or over a posterior that is laid out alike.
 
         What depends on `phi` alone is computed once if all share it.
@@ -133,7 +142,7 @@ def join(body: Tree, tails: Tree) -> Tree:
     return concatenate(merge_axes(body), tails)
 
 
-def gaussian_sampler(program: Program, prior: GaussianPrior) -> Callable[[], Any]:
+def gaussian_sampler(program: Program, prior: GaussianPrior) -> Callable[[], Array | Values]:
     """A NumPyro function that gives `z`, or a dict of sites."""
     if prior.written:
         return partial(_sample_written, program, prior.params)
@@ -176,7 +185,7 @@ def _sampler(mixture: Gaussians, n_body: int) -> Callable[[], Array]:
         return lambda: mean[0] + scale(root[0], numpyro.sample(SITE, standard))
     centre, unit = take(mixture, slice(n_body)).moments()
     if mixture.diagonal:
-        parts: Any = dist.Normal((mean - centre) / unit, root / unit).to_event(1)
+        parts = dist.Normal((mean - centre) / unit, root / unit).to_event(1)
     else:
         white = np.linalg.solve(unit, root)
         factor = np.linalg.cholesky(white @ white.mT + 1e-6 * np.eye(len(unit)))
@@ -186,7 +195,7 @@ def _sampler(mixture: Gaussians, n_body: int) -> Callable[[], Array]:
     return lambda: centre + scale(unit, numpyro.sample(SITE, site))
 
 
-def _sample_written(program: Program, phi: np.ndarray) -> Values:
+def _sample_written(program: Program, phi: AnyArray) -> Values:
     values = program.shared(jnp.asarray(phi, float))
     for name in program.latents:
         known = program.placeholder() | values

@@ -1,8 +1,7 @@
 """The order of a grid's fit: place the axes, learn the weights and params, and calibrate."""
 
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import logsumexp
@@ -15,70 +14,90 @@ from ...model.written import written_gaussian
 from ...runtime.devices import total
 from ...runtime.loop import Run
 from . import placement
-from .calibration import calibrate_grid, grid_tail
 from .params import refit_params
 from .placement import Placement
 from .points import NO_AXES, GridLayout, GridPoints, PlacedAxes
 from .posterior import COARSE_SD, EDGE_MASS
 from .prior import GridPosterior, GridPrior
-from .rules import MAXIMISING, maximise_weights, mirror_ascent
-from .shared import shared_posterior
+from .rules import MAXIMISING, Rule, maximise_weights, mirror_ascent
 from .smoothing import VarianceComponents, smooth_weights
 from .table import LikelihoodTable, ParamPrior
+from .tail import grid_tail, limited_tail
+from .uncertainty import parameter_posterior
 
 _FLAT_SHARE = 0.1  # of a calibrated start, in case the data conflict with the written prior
 
 
-def fit_grid(method: Any, program: Program, training: Training) -> tuple[GridPrior, dict[str, Any]]:
-    """`method` holds the options of `Grid`."""
-    layout, learns, phi = GridLayout(program, method.axes), training.steps != 0, training.params
+def fit_grid(
+    layout: GridLayout, rule: Rule, points: int | None, training: Training
+) -> tuple[GridPrior, dict[str, Any]]:
+    """`points` is the number on each placed axis, or None to choose it."""
+    program, learns, phi = layout.program, training.steps != 0, training.params
     n = training.n_tasks if learns else 1
-    points = method.points or placement.points_per_axis(layout, n)
+    points = points or placement.points_per_axis(layout, n)
     layout.require_size(points, n)
-    contrasts = np.zeros((0, len(phi)))
-    if method.calibrate and learns and phi.size and program.analysis.discrete:
-        link = link_contrasts(
-            program, training.tasks.rows, written_gaussian(program, phi).mean, phi
-        )
-        contrasts = contrasts if link is None else link[program.size :, program.size :]
-    axes, at, param_prior = NO_AXES, None, ParamPrior(phi, contrasts)
+    param_prior = _param_prior(program, training, weak=rule.calibrate and learns)
+    axes, at = NO_AXES, None
     if layout.dimensions:
         axes, at = placement.place(layout, training, points, param_prior)
         phi = at.phi
     grid = layout.grid(axes, phi)
-    edge, log_weights, log_tail = layout.edge(grid, phi), grid.log_written, None
-    info, posterior = Run(None, np.zeros(0), True).info(), None
+    edge = layout.edge(grid, phi)
+    fit = _Weights(phi, grid.log_written, Run(None, np.zeros(0), True).info())
     if learns:
         table = LikelihoodTable(program, training.tasks, grid, phi, param_prior)
-        phi, log_weights, log_tail, posterior, info = _learn(
-            method, table, axes, at, edge, training
-        )
-    log_tail = grid_tail(grid, np.exp(log_weights)) if log_tail is None else log_tail
-    tail_weight, cells = np.array(info.get("wide_weight", 0.0)), grid.cells.astype(np.int32)
+        fit = _learn(rule, table, axes, at, edge, training)
     prior = GridPrior(
-        phi, log_weights, log_tail, tail_weight, grid.points, cells, edge, axes, posterior
+        params=fit.phi,
+        log_weights=fit.log_weights,
+        log_tail=grid_tail(grid, np.exp(fit.log_weights)) if fit.log_tail is None else fit.log_tail,
+        tail_weight=np.array(fit.info.get("wide_weight", 0.0)),
+        points=grid.points,
+        cells=grid.cells.astype(np.int32),
+        edge=edge,
+        placed_axes=axes,
+        posterior=fit.posterior,
     )
-    return prior, info | {"rule": method.rule, "points": len(edge)}
+    return prior, fit.info | {"rule": rule.name, "points": len(edge)}
+
+
+class _Weights(NamedTuple):
+    """What is learned on a grid. Only a calibrated fit has a tail and a posterior."""
+
+    phi: np.ndarray
+    log_weights: np.ndarray
+    info: dict[str, Any]
+    log_tail: np.ndarray | None = None
+    posterior: GridPosterior | None = None
+
+
+def _param_prior(program: Program, training: Training, *, weak: bool) -> ParamPrior:
+    """Flat, unless a `weak` one is wanted and a discrete target needs it."""
+    phi, link = training.params, None
+    if weak and phi.size and program.analysis.discrete:
+        z = written_gaussian(program, phi).mean
+        link = link_contrasts(program, training.tasks.rows, z, phi)
+    size = program.size
+    return ParamPrior(phi, np.zeros((0, len(phi))) if link is None else link[size:, size:])
 
 
 def _learn(
-    method: Any,
+    rule: Rule,
     table: LikelihoodTable,
     axes: PlacedAxes,
     at: Placement | None,
     edge: np.ndarray,
     training: Training,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, GridPosterior | None, dict[str, Any]]:
-    """The params, the log-weights, any calibrated tail and posterior, and `info`."""
+) -> _Weights:
     _require_possible(table)
-    start, diffuse = _start(table.grid, at, method.calibrate)
-    maximises, unsaved = method.rule in MAXIMISING, replace(training, checkpoint=None)
+    start, diffuse = _start(table.grid, at, rule.calibrate)
+    maximises, unsaved = rule.name in MAXIMISING, replace(training, checkpoint=None)
     if maximises:
-        result, table = maximise_weights(method, table, start, training)
+        result, table = maximise_weights(rule, table, start, training)
     else:
         # Past mini-batches stay in each task's sum, so the params must be known beforehand.
-        table = maximise_weights(method, table, start, unsaved)[1] if table.phi.size else table
-        result = mirror_ascent(method, table, start, training)
+        table = maximise_weights(rule, table, start, unsaved)[1] if table.phi.size else table
+        result = mirror_ascent(rule, table, start, training)
     log_weights, log_tail, posterior = np.asarray(result.carry.log_weights, float), None, None
     info = result.info() | {"shortfall": table.duality_gap(log_weights)}
     problems = _problems(table, edge, log_weights, diffuse)
@@ -94,27 +113,30 @@ def _learn(
     if between.size and not table.grid.groups.any():
         ratio = float(np.trace(np.linalg.solve(within, between))) / training.task_size
         info |= {"variance_ratio": ratio, "coefficients": len(between)}
-    if method.calibrate:
-        refit = partial(maximise_weights, method, table, start, unsaved)
-        smoother = partial(smooth_weights, table, variances, refit, training.seed)
-        log_weights, log_tail, facts = calibrate_grid(table, supported, smoother)
+
+    def refit(used: np.ndarray) -> np.ndarray:
+        return maximise_weights(rule, table, start, unsaved, used)[0].carry.log_weights
+
+    if rule.calibrate:
+        # The weights are smoothed, and mixed with a tail that weighs as much as one task.
+        body, facts = smooth_weights(table, variances, refit, training.seed, supported)
+        n = training.n_tasks
+        log_tail = limited_tail(table, body, n)
+        with np.errstate(divide="ignore"):
+            log_weights = np.logaddexp(np.log(n * body), log_tail) - np.log(n + 1)
+        info |= facts | {"wide_weight": 1 / (n + 1)}
         # Unsmoothed weights absorb some of the noise, so the params are fitted again.
-        info, table = info | facts, refit_params(table, log_weights)
-        posterior = shared_posterior(
-            table, axes, _body(log_weights, log_tail, facts), within, training
-        )
+        table = refit_params(table, log_weights)
+        posterior = parameter_posterior(table, axes, body / body.sum(), within, training)
     info["log_evidence"] = float(total(table.evidence(log_weights).sum()))
-    learned = f"The {method.rule!r} rule weighted each of {count(len(edge), 'grid point')}."
-    return table.phi, log_weights, log_tail, posterior, info | {"notes": [learned, *problems]}
+    learned = f"The {rule.name!r} rule weighted each of {count(len(edge), 'grid point')}."
+    info["notes"] = [learned, *problems]
+    return _Weights(table.phi, log_weights, info, log_tail, posterior)
 
 
-def _body(log_weights: np.ndarray, log_tail: np.ndarray, facts: dict[str, float]) -> np.ndarray:
-    """The calibrated weights without their tail."""
-    weights = np.maximum(np.exp(log_weights) - facts["wide_weight"] * np.exp(log_tail), 0)
-    return weights / weights.sum()
-
-
-def _start(grid: GridPoints, at: Placement | None, calibrate: bool) -> tuple[Any, Any]:
+def _start(
+    grid: GridPoints, at: Placement | None, calibrate: bool
+) -> tuple[np.ndarray, np.ndarray]:
     """The log-weights to start from, and those of a diffuse prior."""
     if at is not None:
         return placement.log_start(grid, at), placement.log_start(grid, at, 3.0)
@@ -135,7 +157,7 @@ def _require_possible(table: LikelihoodTable) -> None:
 
 
 def _problems(
-    table: LikelihoodTable, edge: np.ndarray, log_weights: Any, log_diffuse: Any
+    table: LikelihoodTable, edge: np.ndarray, log_weights: np.ndarray, log_diffuse: np.ndarray
 ) -> list[str]:
     """How the grid does not suit the training tasks."""
     if (share := np.exp(log_weights) @ edge) > EDGE_MASS:

@@ -26,7 +26,7 @@ from .fit import fit_grid
 from .points import MAX_POINTS, GridLayout
 from .posterior import GridBelief
 from .prior import GridPrior, sample_latents
-from .rules import RULE_STEPS
+from .rules import RULE_STEPS, Rule
 
 _DRAWS = 1024  # for the prior's moments
 
@@ -90,7 +90,8 @@ class Grid(Method):
         return TABLE["Grid"]
 
     def fit(self, program: Program, training: Training) -> tuple[GridPrior, Info]:
-        return fit_grid(self, program, training)
+        rule = Rule(self.rule, self.calibrate, self.tolerance, self.batch_size, self.step_size)
+        return fit_grid(GridLayout(program, self.axes), rule, self.points, training)
 
     def infer(self, program: Program, state: GridPrior, rows: Rows, key: Array) -> Adapted:
         return grid.posterior(GridLayout(program, self.axes), state, rows)

@@ -1,8 +1,8 @@
-"""Learning shared params on a grid, without a gradient through the whole table."""
+"""Learning the params on a grid, without a gradient through the whole table."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,11 @@ from ...data.chunks import Chunk, chunks, preload, sum_chunks
 from ...data.tasks import Rows
 from ...fitting.mixed.factors import FEW_PARAMS
 from ...kernels.axes import systematic, take
-from ...model.likelihood import task_log_likelihood
 from ...model.program import Program, Values
 from ...runtime.compilation import jit
 from ...runtime.devices import total
 from ...runtime.optimisation import minimize
-from .points import latents_at
+from .points import log_likelihood_at
 from .table import LikelihoodTable
 
 _DRAWS = (32, 256)  # the least and most points that stand for a posterior
@@ -28,10 +27,25 @@ _REFIT_STEPS = 3
 _NEGLIGIBLE = 1e-4  # nats
 
 
+class PosteriorPoints(NamedTuple):
+    """The grid points that stand for each task's posterior, led by (task, draw).
+
+    Attributes:
+        chosen: Which points they are.
+        shares: Of the posterior. A point with no share only fills a place.
+    """
+
+    chosen: np.ndarray
+    shares: np.ndarray
+
+    def log_likelihoods(self, table: LikelihoodTable) -> np.ndarray:
+        return np.where(self.shares > 0, np.take_along_axis(table.values, self.chosen, axis=1), 0.0)
+
+
 def better_params(table: LikelihoodTable, log_prior: np.ndarray) -> tuple[np.ndarray, float]:
     """Params of higher evidence, and the gain in nats, estimated by importance sampling."""
     frozen = np.zeros((table.grid.z.shape[1],) * 2)
-    x, gain = _maximise(table, posterior_draws(table, log_prior), frozen, expected=False)
+    x, gain = _maximise(table, posterior_points(table, log_prior), frozen, expected=False)
     return x[: len(table.phi)], gain
 
 
@@ -45,23 +59,22 @@ def expanded_step(
     Returns:
         The params, the shift, and the gain in the expected log-likelihood.
     """
-    x, gain = _maximise(table, posterior_draws(proposal, log_prior), root, expected=True)
+    x, gain = _maximise(table, posterior_points(proposal, log_prior), root, expected=True)
     if gain < _NEGLIGIBLE:  # where the likelihood is flat, the shift has no bound
         return table.phi, np.zeros(len(root)), gain
     return x[: len(table.phi)], x[len(table.phi) :], gain
 
 
-def information(table: LikelihoodTable, draws: Any, root: np.ndarray) -> np.ndarray:
+def information(table: LikelihoodTable, draws: PosteriorPoints, root: np.ndarray) -> np.ndarray:
     """The empirical Fisher information of a few params, and of a shift as in `expanded_step`."""
-    return _measure(table, draws, root, expected=True)(np.append(table.phi, 0 * root.sum(0)))[2]
+    return _total_gain(table, draws, root, expected=True)(np.append(table.phi, 0 * root.sum(0)))[2]
 
 
-def _measure(
-    table: LikelihoodTable, draws: Any, root: np.ndarray, *, expected: bool
+def _total_gain(
+    table: LikelihoodTable, draws: PosteriorPoints, root: np.ndarray, *, expected: bool
 ) -> Callable[[np.ndarray], tuple[float, np.ndarray, np.ndarray]]:
     """`_gain` over all tasks, as a function of the params and the shift."""
-    grid, (chosen, shares) = table.grid, draws
-    before = np.where(shares > 0, np.take_along_axis(table.values, chosen, axis=1), 0.0)
+    grid, (chosen, shares), before = table.grid, draws, draws.log_likelihoods(table)
 
     def prepared(part: Chunk) -> Chunk:
         at = np.where(part.places < 0, part.places[0], part.places)
@@ -71,13 +84,13 @@ def _measure(
 
     cost = chosen.shape[1]
     parts = preload(map(prepared, chunks(table.tasks, cost, per_task=cost * len(table.phi))))
-    return lambda x: sum_chunks(lambda part: _gain(table.program, expected, x, root, *part), parts)
+    return lambda x: sum_chunks(lambda part: _gain(table.program, expected, x, root, part), parts)
 
 
 def _maximise(
-    table: LikelihoodTable, draws: Any, root: np.ndarray, *, expected: bool
-) -> tuple[Any, float]:
-    measure = _measure(table, draws, root, expected=expected)
+    table: LikelihoodTable, draws: PosteriorPoints, root: np.ndarray, *, expected: bool
+) -> tuple[np.ndarray, float]:
+    measure = _total_gain(table, draws, root, expected=expected)
 
     def loss(step: np.ndarray, unit: np.ndarray) -> tuple[float, np.ndarray]:
         gain, gradient, _ = measure(x := start + _times(unit, step))
@@ -110,9 +123,8 @@ def _step_unit(information: np.ndarray) -> np.ndarray:
     if information.ndim == 1:
         return longer * sd
     values, vectors = np.linalg.eigh(np.nan_to_num(information * sd * sd[:, None]))
-    return (
-        longer * sd[:, None] * (vectors * np.where(values > 1e-10, values, 1.0) ** -0.5) @ vectors.T
-    )
+    roots = np.where(values > 1e-10, values, 1.0) ** -0.5
+    return longer * sd[:, None] * (vectors * roots) @ vectors.T
 
 
 def refit_params(table: LikelihoodTable, log_prior: np.ndarray) -> LikelihoodTable:
@@ -128,10 +140,10 @@ def refit_params(table: LikelihoodTable, log_prior: np.ndarray) -> LikelihoodTab
     return table
 
 
-def posterior_draws(
+def posterior_points(
     table: LikelihoodTable, log_prior: np.ndarray, n: int | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The points that stand for each task's posterior, and their shares of it."""
+) -> PosteriorPoints:
+    """`n` for each task; by default more where the rows are few."""
     n_rows = int(total(table.tasks.sizes.sum()))
     n = n or int(np.clip(1 << (_DRAWN_ROWS // n_rows).bit_length(), *_DRAWS))
     chosen, shares = [], []
@@ -143,12 +155,16 @@ def posterior_draws(
         else:
             chosen.append(systematic(weights, n))
             shares.append(np.full(chosen[-1].shape, 1 / n) * weights.any(axis=1, keepdims=True))
-    return np.concatenate(chosen), np.concatenate(shares)
+    return PosteriorPoints(np.concatenate(chosen), np.concatenate(shares))
 
 
 @jit(0)
 def _gain(
-    program: Program, expected: Array, x: Array, root: Array, *tasks: Any
+    program: Program,
+    expected: Array,
+    x: Array,
+    root: Array,
+    tasks: tuple[Values, Array, Array, Array, Rows],
 ) -> tuple[Array, Array, Array]:
     """Sums over tasks: the gain, its gradient, and the outer product of a draw's gradient.
 
@@ -157,8 +173,7 @@ def _gain(
 
     def of_draw(x: Array, listed: Values, z: Array, rows: Rows) -> Array:
         phi, shift = jnp.split(x, [program.param_size])
-        latents, _ = latents_at(program, listed, z + root @ shift, phi)
-        return task_log_likelihood(program, program.shared(phi) | latents, rows)
+        return log_likelihood_at(program, listed, z + root @ shift, phi, rows)
 
     listed, z, shares, before, rows = tasks
     of_task = jax.vmap(partial(jax.value_and_grad(of_draw), x), (0, 0, None))
@@ -169,8 +184,5 @@ def _gain(
     shares = jnp.where(expected, shares, jnp.exp(jnp.log(shares) + changes - ratio))[..., None]
     gradients = jnp.where(shares > 0, gradients, 0.0)
     product = "tdi,tdj->ij" if program.param_size <= FEW_PARAMS else "tdi,tdi->i"
-    return (
-        gain,
-        jnp.sum(shares * gradients, (0, 1)),
-        jnp.einsum(product, shares * gradients, gradients),
-    )
+    weighted = shares * gradients
+    return gain, weighted.sum(axis=(0, 1)), jnp.einsum(product, weighted, gradients)

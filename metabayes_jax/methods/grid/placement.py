@@ -70,7 +70,7 @@ def place(
     layout: GridLayout, training: Training, points: int, prior: ParamPrior
 ) -> tuple[PlacedAxes, Placement]:
     """The final axes, and the placement that the search ended on."""
-    search = _Search(layout, replace(training, checkpoint=None), points, prior)
+    search = _PlacementSearch(layout, replace(training, checkpoint=None), points, prior)
     at, d = search.run(), layout.dimensions
     extent = np.full(d, max(7.0, 1.5 * points**0.5))
     if training.steps == 0:
@@ -99,7 +99,7 @@ def log_start(grid: GridPoints, at: Placement, scale: float = 1.0) -> np.ndarray
     return logits - logsumexp(logits)
 
 
-class _Search:
+class _PlacementSearch:
     def __init__(
         self, layout: GridLayout, training: Training, points: int, prior: ParamPrior
     ) -> None:
@@ -210,8 +210,8 @@ class _Search:
         step, covariance = found.centre, found.between + found.within
         if self.learns:
             # Undo the shrinkage: a mean moves by the share of variance that its rows remove.
-            kept, rotation = np.linalg.eigh(found.within)
-            step = rotation @ (step @ rotation / np.maximum(1 - kept, 0.3))
+            remaining, rotation = np.linalg.eigh(found.within)
+            step = rotation @ (step @ rotation / np.maximum(1 - remaining, 0.3))
             # Few tasks may agree by chance, and the grid must leave room for that.
             written = np.linalg.solve(at.root, self.start.root)
             rotation, spread, _ = np.linalg.svd(written)

@@ -1,18 +1,22 @@
 """The points of a grid: listed axes, crossed with axes placed in the unconstrained space."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpyro.distributions import biject_to
+from numpyro.primitives import Message
 from scipy.special import logsumexp
 
+from ...data.tasks import Rows
 from ...errors import ModelError, listing, suggestion
+from ...kernels.axes import AnyArray, namespace
+from ...model.likelihood import task_log_likelihood
 from ...model.program import Program, Values
 
 MAX_POINTS = 2**22
@@ -82,7 +86,7 @@ class GridPoints(NamedTuple):
 class GridLayout:
     """Which latents lie on listed axes, and which are left to be placed."""
 
-    def __init__(self, program: Program, axes: Mapping[str, Any] | None) -> None:
+    def __init__(self, program: Program, axes: Mapping[str, tuple] | None) -> None:
         self.program, axes = program, dict(axes or {})
         if not program.latents:
             raise ModelError("Grid needs a latent: a numpyro.sample site that is not observed.")
@@ -97,14 +101,14 @@ class GridLayout:
                     f"axes names {name!r}, which is not a latent of the model. "
                     + suggestion(name, program.latents)
                 )
-        given = {name: site.levels for name, site in program.discrete.items()} | axes
+        given = {name: site.levels or () for name, site in program.discrete.items()} | axes
         found = [axis for name in given for axis in self._axes(name, given[name])]
         self.axes = sorted(found, key=lambda axis: not axis.levels)
         self.placed = {k: site for k, site in program.continuous.items() if k not in given}
         self.dimensions = sum(site.size for site in self.placed.values())
         self.listed_size = math.prod(len(axis.values) for axis in self.axes)
 
-    def _axes(self, name: str, given: Any) -> list[Axis]:
+    def _axes(self, name: str, given: tuple) -> list[Axis]:
         site = self.program.latents[name]
         n = math.prod(site.shape)
         parts = given if isinstance(given[0], tuple) else [given] * n
@@ -123,10 +127,8 @@ class GridLayout:
 
     def require_size(self, per_axis: int, tasks: int) -> None:
         """Refuse a grid that is too large, from its shape alone."""
-        points, most = (
-            self.listed_size * per_axis**self.dimensions,
-            MAX_ENTRIES * jax.device_count(),
-        )
+        points = self.listed_size * per_axis**self.dimensions
+        most = MAX_ENTRIES * jax.device_count()
         if points > MAX_POINTS:
             shown = f"{points:,}" if points < 10**15 else f"about 1e{math.log10(points):.0f}"
             raise ModelError(
@@ -144,7 +146,7 @@ class GridLayout:
         ticks = [axis.values for axis in self.axes] + list(placed_axes.ticks)
         index = np.indices([len(values) for values in ticks]).reshape(len(ticks), -1)
         n_levels, n_listed = sum(axis.levels for axis in self.axes), len(self.axes)
-        listed = self.to_sites([values[i] for values, i in zip(ticks, index[:n_listed])], np)
+        listed = self.to_sites([values[i] for values, i in zip(ticks, index[:n_listed])])
         t = np.take_along_axis(placed_axes.ticks, index[n_listed:], axis=1).T
         z = placed_axes.mean + t @ placed_axes.root.T
         points, density = jax.device_get(_evaluate(self.program, listed, z, phi))
@@ -169,15 +171,15 @@ class GridLayout:
             groups=np.arange(len(valid)) // (len(valid) // n_groups),
         )
 
-    def to_sites(self, components: list[Any], xp: Any) -> Values:
+    def to_sites(self, components: Sequence[AnyArray]) -> Values:
         """Sites from the values of their components, given in the order of `axes`."""
-        sites: dict[str, dict[int, Any]] = {}
+        sites: dict[str, dict[int, AnyArray]] = {}
         for axis, value in zip(self.axes, components):
             sites.setdefault(axis.site, {})[axis.component] = value
         return {
-            name: xp.stack([parts[j] for j in sorted(parts)], axis=-1).reshape(
-                *parts[0].shape, *self.program.latents[name].shape
-            )
+            name: namespace(components)
+            .stack([parts[j] for j in sorted(parts)], axis=-1)
+            .reshape(*parts[0].shape, *self.program.latents[name].shape)
             for name, parts in sites.items()
         }
 
@@ -212,12 +214,14 @@ class GridLayout:
             )
 
 
-def latents_at(program: Program, listed: Values, z: Array, phi: Array) -> tuple[Values, Array]:
+def latents_at(
+    program: Program, listed: Values, z: AnyArray, phi: AnyArray
+) -> tuple[Values, Array]:
     """All latents at one point, and the written prior's log-density of `listed` and `z`."""
     placed = {name: site for name, site in program.continuous.items() if name not in listed}
     pieces, given = program.split(z, placed), program.shared(phi) | listed
 
-    def supply(site: Any) -> Any:
+    def supply(site: Message) -> Array | None:
         name = site["name"]
         return biject_to(site["fn"].support)(pieces[name]) if name in pieces else given.get(name)
 
@@ -228,6 +232,12 @@ def latents_at(program: Program, listed: Values, z: Array, phi: Array) -> tuple[
         if name in pieces:
             density += jnp.sum(biject_to(fn.support).log_abs_det_jacobian(pieces[name], value))
     return {name: trace[name]["value"] for name in program.latents}, density
+
+
+def log_likelihood_at(program: Program, listed: Values, z: Array, phi: Array, rows: Rows) -> Array:
+    """Of one task's rows, at one point."""
+    latents, _ = latents_at(program, listed, z, phi)
+    return task_log_likelihood(program, program.shared(phi) | latents, rows)
 
 
 @partial(jax.jit, static_argnums=0)

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 
 from ...data.tasks import Rows
 from ...kernels import grid_posterior
-from ...kernels.axes import choose, choose_coupled, take
+from ...kernels.axes import AnyArray, choose, choose_coupled, take
 from ...model.likelihood import likelihood_table
 from ...model.program import Values
 from ..results import Adapted, Atoms
@@ -68,25 +68,25 @@ def atoms(layout: GridLayout, prior: GridPrior, belief: GridBelief) -> Atoms:
 
 
 def draws_of(
-    layout: GridLayout, prior: GridPrior, belief: GridBelief, key: Array, shared: Array, n: int
+    layout: GridLayout, prior: GridPrior, belief: GridBelief, key: Array, common_key: Array, n: int
 ) -> Values:
-    """Tasks with one `shared` key agree on the params, as far as their own rows allow."""
+    """Tasks with one `common_key` key agree on the params, as far as their own rows allow."""
     if belief.draws is None or prior.posterior is None:
         return take(prior.points, choose(jax.random.fold_in(key, 1), belief.log_weights, n))
     few, each = jnp.asarray(prior.param_draws), belief.draws.shape[1]
     order = jnp.argsort(draws := belief.draws.ravel())
     log_weights = (belief.log_weights.repeat(each) - np.log(each))[order]
-    chosen = order[choose_coupled(key, shared, log_weights, draws[order], len(few), n)]
+    chosen = order[choose_coupled(key, common_key, log_weights, draws[order], len(few), n)]
     # The less the rows tell the few draws apart, the further one moves within the whole sample.
     mass = jax.ops.segment_sum(jnp.exp(log_weights), draws[order], len(few))
     free = jnp.clip(1 / (len(few) * mass @ mass), max=1.0)
     many = jnp.asarray(prior.posterior.sample.params)
-    other, centre = jax.random.choice(jax.random.fold_in(shared, 1), many, (n,)), many.mean(axis=0)
-    phis = (
-        centre
-        + jnp.sqrt(1 - free) * (few[draws[chosen]] - centre)
-        + jnp.sqrt(free) * (other - centre)
+    other, centre = (
+        jax.random.choice(jax.random.fold_in(common_key, 1), many, (n,)),
+        many.mean(axis=0),
     )
+    own = few[draws[chosen]]
+    phis = centre + jnp.sqrt(1 - free) * (own - centre) + jnp.sqrt(free) * (other - centre)
     return jax.vmap(partial(prior.sites_at, layout))(chosen // each, phis)
 
 
@@ -97,8 +97,7 @@ def population(layout: GridLayout, prior: GridPrior) -> Atoms | None:
     sample, _, z_slopes, shape = prior.posterior
     spaced = [axis for axis in layout.axes if not axis.levels]
 
-    def at(mean: Array, root: Array, phi: Array, index: Array, *own: Array) -> Values:
-        coordinates = own[0] + mean + root @ own[1]
+    def at(phi: AnyArray, index: Array, coordinates: AnyArray) -> Values:
         listed = {k: v[index] for k, v in prior.points.items() if k not in layout.placed}
         for (site, component, values, _), cell in zip(spaced, coordinates):
             value = jnp.interp(cell, np.arange(len(values)), values)
@@ -107,8 +106,9 @@ def population(layout: GridLayout, prior: GridPrior) -> Atoms | None:
         z += (phi - prior.params) @ z_slopes
         return latents_at(layout.program, listed, z, phi)[0] | layout.program.shared(phi)
 
-    def of_draw(*draw: Array) -> Values:
-        return jax.vmap(partial(at, *draw))(shape.index, shape.centres, shape.standard)
+    def of_draw(mean: AnyArray, root: AnyArray, phi: AnyArray) -> Values:
+        coordinates = shape.centres + mean + shape.standard @ root.T
+        return jax.vmap(partial(at, phi))(shape.index, coordinates)
 
     _, means, roots = take(sample.components, np.s_[:, 0])
     log_weights = shape.log_weights + jnp.zeros((len(means), len(shape.index)))
@@ -123,9 +123,8 @@ def _likelihoods(layout: GridLayout, prior: GridPrior, rows: Rows) -> tuple[Arra
 
     def under(phi: Array) -> Array:
         moved = jax.vmap(prior.sites_at, (None, 0, None))(layout, jnp.arange(n), phi)
-        return likelihood_table(
-            program, {k: moved[k] for k in program.latents}, phi, rows.at(None)
-        )[0]
+        points = {name: moved[name] for name in program.latents}
+        return likelihood_table(program, points, phi, rows.at(None))[0]
 
     tables, each = jax.lax.map(under, prior.param_draws), copies(prior)
     # Systematic resampling at each point, whose offsets are spread evenly over its neighbours.

@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float, Int
 from numpyro.distributions import constraints
 
 from ...fitting.gaussians import PosteriorSample
-from ...kernels.axes import choose
+from ...kernels.axes import AnyArray, choose
 from ...model.program import Values
 from .points import GridLayout, PlacedAxes, latents_at
 
@@ -31,10 +31,10 @@ class Shape(NamedTuple):
         log_weights: Under each draw of the groups' shares; zero if there is one group.
     """
 
-    index: Int[Any, " point"]
-    centres: Float[Any, "point axis"]
-    standard: Float[Any, "point axis"]
-    log_weights: Float[Any, "#draw #point"]
+    index: Int[Any, " point"]  # it hides `tuple.index`, so mypy allows no other type
+    centres: Float[AnyArray, "point axis"]
+    standard: Float[AnyArray, "point axis"]
+    log_weights: Float[AnyArray, "#draw #point"]
 
 
 class GridPosterior(NamedTuple):
@@ -47,8 +47,8 @@ class GridPosterior(NamedTuple):
     """
 
     sample: PosteriorSample
-    param_draws: Float[Any, "draw param"] | None
-    z_slopes: Float[Any, "param placed"]
+    param_draws: Float[AnyArray, "draw param"] | None
+    z_slopes: Float[AnyArray, "param placed"]
     shape: Shape
 
 
@@ -62,18 +62,18 @@ class GridPrior(NamedTuple):
         posterior: If it is calibrated.
     """
 
-    params: Float[Any, " param"]
-    log_weights: Float[Any, " point"]
-    log_tail: Float[Any, " point"]
-    tail_weight: Float[Any, ""]
+    params: Float[AnyArray, " param"]
+    log_weights: Float[AnyArray, " point"]
+    log_tail: Float[AnyArray, " point"]
+    tail_weight: Float[AnyArray, ""]
     points: Values
-    cells: Int[Any, "point axis"]
-    edge: Bool[Any, " point"]
+    cells: Int[AnyArray, "point axis"]
+    edge: Bool[AnyArray, " point"]
     placed_axes: PlacedAxes
     posterior: GridPosterior | None = None
 
     @property
-    def param_draws(self) -> Float[Any, "draw param"] | None:
+    def param_draws(self) -> Float[AnyArray, "draw param"] | None:
         return None if self.posterior is None else self.posterior.param_draws
 
     def sites_at(self, layout: GridLayout, point: Array, phi: Array) -> Values:
@@ -104,10 +104,10 @@ class Interpolated(dist.Distribution):
         return np.array(self.log_weights.shape) - 1
 
     @constraints.dependent_property(is_discrete=False, event_dim=1)
-    def support(self) -> Any:
+    def support(self) -> constraints.Constraint:
         return constraints.independent(constraints.interval(0.0, self._last * 1.0), 1)
 
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         first, second = jax.random.split(key)
         chosen = choose(first, self.log_weights.ravel(), int(np.prod(sample_shape)))
         point = jnp.stack(jnp.unravel_index(chosen, self.log_weights.shape), axis=-1)
@@ -115,7 +115,7 @@ class Interpolated(dist.Distribution):
         folded = self._last - jnp.abs(self._last - jnp.abs(moved))
         return folded.reshape(*sample_shape, -1)
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+    def log_prob(self, value: Array, intermediates: None = None) -> Array:
         sides = np.array(list(itertools.product((0, 1), repeat=len(self._last))))
         corners = jnp.clip(jnp.floor(value), 0, self._last - 1).astype(int)[..., None, :] + sides
         nearness = jnp.maximum(1 - jnp.abs(value[..., None, :] - corners), 1e-12)
@@ -141,4 +141,4 @@ def sample_latents(layout: GridLayout, prior: GridPrior) -> Values:
         found += [jnp.interp(position[j], np.arange(len(t)), t) for j, t in enumerate(ticks)]
     z = placed_axes.mean + placed_axes.root @ jnp.array(found[len(layout.axes) :], float)
     phi = jnp.asarray(prior.params, float)
-    return latents_at(layout.program, layout.to_sites(found, jnp), z, phi)[0]
+    return latents_at(layout.program, layout.to_sites(found), z, phi)[0]

@@ -1,7 +1,7 @@
-"""Learning the weights of a grid, and the shared params, through the one fitting loop."""
+"""Learning the weights of a grid, and the params, through the one fitting loop."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from ...fitting.training import Training
 from ...kernels import grid_newton as newton
 from ...kernels.grid import em_steps, grid_gradient, grid_mirror_step
 from ...model.likelihood import likelihood_table
-from ...model.program import Program
+from ...model.program import Program, Values
 from ...runtime.devices import is_joint, span, total
 from ...runtime.loop import Advance, Run, run
 from ..abilities import require_variant
@@ -29,31 +29,45 @@ _BLOCK = 25  # steps between updates of the params, the progress bar and the che
 _NEWTON_BLOCK = 8
 
 
+class Rule(NamedTuple):
+    """How the weights are learned. The fields are the options of `Grid`."""
+
+    name: str
+    calibrate: bool
+    tolerance: float | None
+    batch_size: int
+    step_size: float | None
+
+
 class Carry(NamedTuple):
     """`extra` is what else a rule keeps: Newton's `Solution.weights`, or the paper's sums z."""
 
-    log_weights: Any
-    params: Any
-    extra: Any = None
+    log_weights: np.ndarray
+    params: np.ndarray
+    extra: np.ndarray | None = None
 
 
 def maximise_weights(
-    method: Any, table: LikelihoodTable, log_start: np.ndarray, training: Training, used: Any = None
+    rule: Rule,
+    table: LikelihoodTable,
+    log_start: np.ndarray,
+    training: Training,
+    used: np.ndarray | None = None,
 ) -> tuple[Run, LikelihoodTable]:
-    """Raise the evidence by EM or Newton steps, with the options of `method`.
+    """Raise the evidence by EM or Newton steps.
 
     The params take a step after each block, and the table returned is theirs. Given a mask of
     `used` tasks, only those count, and the params stay fixed.
     """
-    exact, fit_params, used = method.rule == "exact", used is None, True if used is None else used
-    steps, tolerance = training.steps, 1e-8 if exact else 1e-4 if method.calibrate else 1e-6
-    if steps is None or method.rule not in MAXIMISING:
+    exact, fit_params = rule.name == "exact", used is None
+    used = np.ones(len(table.tasks), bool) if used is None else used
+    steps, tolerance = training.steps, 1e-8 if exact else 1e-4 if rule.calibrate else 1e-6
+    if steps is None or rule.name not in MAXIMISING:
         steps = RULE_STEPS["exact" if exact else "em"]
-    elif not exact and not method.calibrate:
+    elif not exact and not rule.calibrate:
         tolerance = -np.inf  # exactly the steps that were asked for
-    tolerance = method.tolerance or tolerance
-    counts = table.counts(used)
-    n = int(total(np.sum(np.broadcast_to(used, len(table.tasks)))))
+    tolerance = rule.tolerance or tolerance
+    counts, n = table.counts(used), int(total(used.sum()))
 
     def at(phi: np.ndarray) -> LikelihoodTable:
         nonlocal table
@@ -92,6 +106,7 @@ def _em_block(
 def _newton_block(
     carry: Carry, table: LikelihoodTable, counts: Array, left: int, bound: float
 ) -> Advance:
+    assert carry.extra is not None
     support, trace = carry.extra, []
     columns, offset, iterate, bound = _newton_start(table.sharded, counts, support, bound)
     for _ in range(min(left, _NEWTON_BLOCK)):
@@ -112,29 +127,33 @@ _em_steps = jax.jit(em_steps, static_argnums=5)
 
 
 @jax.jit
-def _newton_start(table: Array, counts: Array, support: Array, bound: Array) -> Any:
+def _newton_start(
+    table: Array, counts: Array, support: Array, bound: Array
+) -> tuple[Array, Array, newton.Solution, Array]:
     columns, scale = newton.likelihoods(table)
     iterate = newton.evaluate(support, columns, counts, jnp.where(counts > 0, support @ columns, 1))
     return columns, counts @ scale, iterate, newton.attainable(bound, counts)
 
 
 @partial(jax.jit, static_argnums=3)
-def _newton_step(iterate: newton.Solution, columns: Array, counts: Array, size: int) -> Any:
+def _newton_step(
+    iterate: newton.Solution, columns: Array, counts: Array, size: int
+) -> tuple[newton.Solution, Array]:
     iterate = newton.newton_step(iterate, columns, counts, size)
     return iterate, counts @ jnp.log(iterate.fitted)
 
 
-def mirror_ascent(method: Any, table: LikelihoodTable, start: Any, training: Training) -> Run:
+def mirror_ascent(rule: Rule, table: LikelihoodTable, start: np.ndarray, training: Training) -> Run:
     """The paper's algorithm: at each step, every task draws a mini-batch and the prior moves."""
-    tasks, (first, n), batch_size = table.tasks, span(len(table.tasks)), method.batch_size
+    tasks, (first, n), batch_size = table.tasks, span(len(table.tasks)), rule.batch_size
     if n * batch_size > MAX_DRAWN_ROWS:
         raise ModelError(
             f"Mini-batches of {batch_size:,} rows for {n:,} tasks pass the limit of "
             f"{MAX_DRAWN_ROWS:,} rows a step. Lower batch_size."
         )
-    fixed = (table.grid.points, table.phi, table.counts(), method.step_size or min(1.0, 2 / n))
+    fixed = (table.grid.points, table.phi, table.counts(), rule.step_size or min(1.0, 2 / n))
     require_variant("Grid on mini-batches", table.program)
-    compiled = partial(_mirror_steps, table.program, method.rule == "printed", fixed)
+    compiled = partial(_mirror_steps, table.program, rule.name == "printed", fixed)
 
     def batch(step: int) -> np.ndarray:
         shares = np.random.default_rng((training.seed, step)).random((n, batch_size))
@@ -151,18 +170,23 @@ def mirror_ascent(method: Any, table: LikelihoodTable, start: Any, training: Tra
         return Advance(carry, np.asarray(trace)[:length])
 
     sums = np.zeros((len(table.counts()), len(start)), table.values.dtype)
-    steps = training.steps or RULE_STEPS[method.rule]
+    steps = training.steps or RULE_STEPS[rule.name]
     return run(advance, Carry(start, table.phi, sums), steps, training)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _mirror_steps(
-    program: Program, printed: bool, fixed: Any, start: Carry, rows: Rows, length: Array
+    program: Program,
+    printed: bool,
+    fixed: tuple[Values, Array, Array, float],
+    start: Carry,
+    rows: Rows,
+    length: Array,
 ) -> tuple[Array, Array, Array]:
     """`rows` is led by (task, step, row) axes."""
     (points, phi, counts, rate), batch_size = fixed, rows.real.shape[2]
 
-    def step(i: Array, carry: Any) -> Any:
+    def step(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         log_weights, sums, trace = carry
 
         def add(e: Array, summed: Array) -> Array:

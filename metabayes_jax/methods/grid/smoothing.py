@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,10 +13,9 @@ from scipy.special import softmax
 from ...kernels.axes import systematic
 from ...kernels.grid import smooth
 from ...runtime.devices import span, total
-from ...runtime.loop import Run
-from .calibration import grid_tail
 from .points import GridPoints
 from .table import LikelihoodTable
+from .tail import grid_tail
 
 _CENTRES = (16, 32)  # the kernels that stand for the weights, in blocks
 _CROSS_VALIDATED = 20  # the fewest tasks that choose their own bandwidth
@@ -58,19 +57,21 @@ class VarianceComponents(NamedTuple):
 def smooth_weights(
     table: LikelihoodTable,
     variances: VarianceComponents,
-    refit: Callable[[np.ndarray], tuple[Run, Any]],
+    refit: Callable[[np.ndarray], np.ndarray],
     seed: int,
     log_weights: np.ndarray,
 ) -> tuple[np.ndarray, dict[str, float]]:
-    """The smoothed weights, and facts for `info`. `refit` learns from the tasks in a mask."""
+    """The smoothed weights, and facts for `info`.
+
+    `refit` gives the log-weights that are learned from the tasks in a mask.
+    """
     weights, n, d = np.exp(log_weights), span(len(table.tasks))[1], len(variances.between)
     if not d:
         return weights, {}
     between, within = variances
     # The sampling variance of the prior's estimated mean and spread.
-    extra = (
-        2 / n * between + (1 / n + 0.3 / n**0.5) * within + rank_deficiency_variance(*variances, n)
-    )
+    extra = 2 / n * between + (1 / n + 0.3 / n**0.5) * within
+    extra += rank_deficiency_variance(between, within, n)
     # Bandwidths are multiples of Scott's rule.
     smoothed, scott = partial(_smoothed, table.grid, extra), n ** (-1 / (d + 4))
     bandwidths = np.unique(np.minimum([scott / 4, scott / 2, scott, 2 * scott, 1.0], 1.0))
@@ -124,12 +125,16 @@ def _folds(scores: np.ndarray, seed: int) -> np.ndarray:
 
 
 def _held_out_shares(
-    table: LikelihoodTable, refit: Any, smoothed: Any, bandwidths: np.ndarray, fold: np.ndarray
+    table: LikelihoodTable,
+    refit: Callable[[np.ndarray], np.ndarray],
+    smoothed: Callable[[np.ndarray, float], np.ndarray],
+    bandwidths: np.ndarray,
+    fold: np.ndarray,
 ) -> np.ndarray:
     """Weight each bandwidth by how well the prior from half the tasks predicts the other half."""
     scores, n = np.zeros(len(bandwidths)), span(len(fold))[1]
     for used in (fold, ~fold):
-        weights = np.exp(refit(used)[0].carry.log_weights, dtype=float)
+        weights = np.exp(refit(used), dtype=float)
         floor = np.exp(grid_tail(table.grid, weights)) / n + 1e-300
         for i, h in enumerate(bandwidths):
             scores[i] += table.evidence(np.log(smoothed(weights, h) + floor))[~used].sum()

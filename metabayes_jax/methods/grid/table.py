@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -79,7 +79,7 @@ class LikelihoodTable:
         padding = -n % (power if power <= 256 else power // 16)
         return shard_everywhere(np.pad(array, [(0, padding)] + [(0, 0)] * (array.ndim - 1)))
 
-    def counts(self, used: Any = True) -> Array:
+    def counts(self, used: np.ndarray | bool = True) -> Array:
         return self.shard(np.broadcast_to(used, len(self.tasks)).astype(self.values.dtype))
 
     def tempered(self, log_prior: np.ndarray, points: int, nats: float) -> LikelihoodTable:

@@ -12,7 +12,7 @@ from jax import Array
 
 from ...data.chunks import Chunk, chunks, preload, sum_chunks
 from ...data.tasks import Ragged, Rows
-from ...fitting.bfgs import definite_inverse
+from ...fitting.matrices import definite_inverse
 from ...fitting.mixed.hyperprior import PARAM_SCALE
 from ...kernels.scale_mixture import NODES
 from ...model.program import Program

@@ -1,7 +1,7 @@
-"""What the posteriors under a Gaussian prior share."""
+"""A task's posterior under a Gaussian prior, and its atoms and draws, however it was found."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,11 @@ from jaxtyping import Bool, Float, Int
 
 from ....data.tasks import Rows
 from ....fitting.gaussians import Gaussians
-from ....kernels.axes import choose_coupled, merge_axes, sigma_points, take
+from ....kernels.axes import AnyArray, choose_coupled, merge_axes, sigma_points, take
 from ....model.program import Program, Values
 from ...results import Atoms
 from ..prior import GaussianPrior, join
-from .shared import moved_params
+from .param_draws import drawn_params
 
 _CONFLICT = 1e-3  # the prior's tail probability
 _POPULATION_POINTS = 128
@@ -54,7 +54,7 @@ class GaussianBelief(NamedTuple):
         return join(self.body, self.tails)
 
 
-def conflict(prior: GaussianPrior, log_posterior: Array, distance: Array) -> Array:
+def conflict(prior: GaussianPrior, log_posterior: AnyArray, distance: Array) -> Array:
     """Prior-data conflict, from each Gaussian's weight and squared Mahalanobis distance."""
     size, (distance, _) = prior.body.mean.shape[-1], prior.split(distance)
     # Wilson and Hilferty's normal approximation to the chi-squared tail.
@@ -81,9 +81,8 @@ def or_written(
 
 def atoms_of(program: Program, prior: GaussianPrior, posterior: Gaussians, n: int) -> Atoms:
     which, standard, log_weights = posterior.points(n)
-    return Atoms(
-        log_weights, _sites(program, prior, posterior, which, posterior.at(which, standard))
-    )
+    gaussian, z = prior.source(posterior, which), posterior.at(which, standard)
+    return Atoms(log_weights, sites_at(program, prior, gaussian, z))
 
 
 def points_of(belief: GaussianBelief, n: int) -> tuple[Array, Array, Array]:
@@ -101,45 +100,52 @@ def draws_of(
     posterior: Gaussians,
     key: Array,
     n: int,
-    shared: Array,
+    common_key: Array,
     particles: Particles | None = None,
 ) -> Values:
+    """Joint draws of the latents and params. Tasks with one `common_key` agree on the params."""
     first, second = jax.random.split(key)
     standard = jax.random.normal(second, (n, program.size), posterior.mean.dtype)
-    gaussian = np.arange(len(posterior.mean)) // (len(posterior.mean) // len(prior.flat().mean))
-    which = choose_jointly(prior, posterior.log_weights, gaussian, first, shared, n)
-    drawn = which, posterior.at(which, standard)
+    sources = prior.source(posterior, np.arange(len(posterior.mean)))
+    which = choose_jointly(prior, posterior.log_weights, sources, first, common_key, n)
+    drawn = prior.source(posterior, which), posterior.at(which, standard)
     if particles is not None:
-        chosen = choose_jointly(prior, particles.log_weights, particles.gaussian, first, shared, n)
+        chosen = choose_jointly(
+            prior, particles.log_weights, particles.gaussian, first, common_key, n
+        )
         others = particles.gaussian[chosen], particles.z[chosen]
         drawn = jax.tree.map(partial(jnp.where, particles.used), others, drawn)
-    return drawn_sites(program, prior, posterior, *drawn, shared)
+    return drawn_sites(program, prior, posterior, *drawn, common_key)
 
 
 def drawn_sites(
     program: Program,
     prior: GaussianPrior,
     posterior: Gaussians,
-    which: Array,
+    gaussian: Array,
     z: Array,
-    shared: Array,
+    common_key: Array,
 ) -> Values:
-    """Points of the Gaussians `which` as sites, with params from their whole posterior."""
+    """As `sites_at`, but with params from their whole posterior."""
     if prior.sample is None or not len(prior.params):
-        return _sites(program, prior, posterior, which, z)
-    shifts, phis = moved_params(
-        prior, prior.sample, posterior, which, jax.random.fold_in(shared, 1)
-    )
+        return sites_at(program, prior, gaussian, z)
+    key = jax.random.fold_in(common_key, 1)
+    shifts, phis = drawn_params(prior, prior.sample, posterior, gaussian, key)
     return jax.vmap(program.values)(z + shifts, phis)
 
 
 def choose_jointly(
-    prior: GaussianPrior, log_weights: Array, gaussian: Any, key: Array, shared: Array, n: int
+    prior: GaussianPrior,
+    log_weights: AnyArray,
+    gaussian: AnyArray,
+    key: Array,
+    common_key: Array,
+    n: int,
 ) -> Array:
     """Points, each from that `gaussian` of the prior. Tasks agree on its draw, not its tails."""
     draws, components = prior.body.log_weights.shape
     group = jnp.minimum(gaussian // components, draws)
-    return choose_coupled(key, shared, log_weights, group, draws, n)
+    return choose_coupled(key, common_key, log_weights, group, draws, n)
 
 
 def population_of(program: Program, prior: GaussianPrior) -> Atoms:
@@ -153,12 +159,12 @@ def population_of(program: Program, prior: GaussianPrior) -> Atoms:
         body, phis = take(body, np.zeros(len(shifts), int)), prior.params + phis
         body = body._replace(mean=body.mean + shifts[:, None])
 
-    def of_component(component: Gaussians, phi: Array) -> tuple[Array, Values]:
+    def of_component(component: Gaussians, phi: AnyArray) -> tuple[Array, Values]:
         which, standard, log_weights = (alone := take(component, None)).points(_POPULATION_POINTS)
         values = jax.vmap(program.values, (0, None))(alone.at(which, standard), phi)
-        return component.log_weights + log_weights, values
+        return log_weights + component.log_weights, values
 
-    def of_draw(components: Gaussians, phi: Array) -> Atoms:
+    def of_draw(components: Gaussians, phi: AnyArray) -> Atoms:
         log_weights, values = merge_axes(jax.vmap(of_component, (0, None))(components, phi))
         return Atoms(jax.nn.log_softmax(log_weights), values)
 
@@ -166,16 +172,8 @@ def population_of(program: Program, prior: GaussianPrior) -> Atoms:
     return jax.vmap(of_draw)(body, phis)
 
 
-def _sites(
-    program: Program, prior: GaussianPrior, posterior: Gaussians, which: Array, z: Array
-) -> Values:
-    # The posterior may have several Gaussians in a row for each of the prior's.
-    each = len(posterior.mean) // len(prior.flat().mean)
-    return sites_at(program, prior, which // each, z)
-
-
 def sites_at(program: Program, prior: GaussianPrior, gaussian: Array, z: Array) -> Values:
-    """Points as the model's latents, and its params too if those are uncertain."""
+    """Points, each from that `gaussian` of the prior, as latents; and params if those vary."""
     if prior.has_one_phi:
         values = jax.vmap(program.values, (0, None))(z, prior.params)
         return {name: values[name] for name in program.latents}

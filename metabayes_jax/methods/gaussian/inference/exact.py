@@ -1,7 +1,7 @@
 """The exact posterior of a linear-Gaussian task. A noise latent is integrated by quadrature."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -69,12 +69,11 @@ def posterior(
         return found.log_weights[:, 0] + value, z, factor, (v**2).sum(axis=0) + u**2
 
     each = jax.vmap(update, (0, 0, None if prior.has_one_phi else 0))
-    evidence, mean, root, distance = each(
-        *prior.flat()[1:], statistics(program, prior, rows, earlier)
-    )
+    flat, sums = prior.flat(), statistics(program, prior, rows, earlier)
+    evidence, mean, root, distance = each(jnp.asarray(flat.mean), jnp.asarray(flat.root), sums)
     # In float32, rounding can make a very wide Gaussian's result NaN. It then gets no weight.
     finite = jnp.isfinite(evidence + distance + root.sum(axis=(2, 3)))
-    joint = jnp.where(finite, prior.flat().log_weights[:, None] + evidence, -1e30)
+    joint = jnp.where(finite, flat.log_weights[:, None] + evidence, -1e30)
     log_evidence = logsumexp(joint)
     found = jax.tree.map(jnp.nan_to_num, Gaussians(joint - log_evidence, mean, root))
     distance = jnp.where(finite, jax.nn.softmax(joint, axis=1) * distance, 0).sum(axis=1)
@@ -89,10 +88,10 @@ def predictive(
     program: Program,
     prior: GaussianPrior,
     belief: ExactBelief,
-    columns: Any,
+    columns: dict[str, Array],
     target: str,
     noisy: bool = True,
-) -> tuple[Array, Any]:
+) -> tuple[Array, dist.Distribution]:
     """Log-weights and distributions of variance `x' S x + noise^2`, led by (Gaussian, node).
 
     If not `noisy`, they are of the expected value.
@@ -101,10 +100,10 @@ def predictive(
     coefficients = linear.coefficients(program.size)
     centre = prior.body.mean[0, 0, coefficients]
 
-    def by_node(mean: Array, root: Array, phi: Array) -> Any:
+    def by_node(mean: Array, root: Array, phi: Array) -> dist.Distribution:
         location, slopes, scale, family = linearise(program, linear, centre, phi, columns)[target]
 
-        def one(mean: Array, root: Array) -> Any:
+        def one(mean: Array, root: Array) -> dist.Distribution:
             moved = location + product((mean[coefficients] - centre)[None], slopes)[0]
             variance = squared_norms(product(root.T, slopes))
             noise = scale if linear.noise is None else scale * jnp.exp(mean[linear.noise])
@@ -116,7 +115,7 @@ def predictive(
 
         return jax.vmap(one)(mean, root)
 
-    return flat.log_weights, prior.map(by_node, flat)
+    return jnp.asarray(flat.log_weights), prior.map(by_node, flat)
 
 
 def smoothed(program: Program, belief: ExactBelief) -> Gaussians:

@@ -1,7 +1,8 @@
 """Importance sampling from a mixture of Gaussians: its weights, their diagnosis, and its repair."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jax.scipy.special import logsumexp
 from scipy.special import softmax
 
 from ....fitting.gaussians import Gaussians
+from ....kernels.axes import AnyArray, impossible_if_undefined
 
 POINTS = 1024  # of a belief
 POOR = 20  # an effective sample size
@@ -21,34 +23,32 @@ _POWERS = 0.8 ** np.arange(24)  # by which weights may be tempered
 Target = Callable[[Array, Array], Array]
 
 
-class Sample(NamedTuple):
+class ImportanceSample(NamedTuple):
     """The log-weights of the proposal's `points`. Their sum estimates the target's integral."""
 
     proposal: Gaussians
     log_weights: Array
 
     @classmethod
-    def of(cls, target: Target, proposal: Gaussians, n: int) -> "Sample":
+    def of(cls, target: Target, proposal: Gaussians, n: int) -> Self:
         """The proposal's roots are triangular."""
         which, standard, log_weights = proposal.points(n)
         volume = jnp.log(jnp.diagonal(proposal.root, axis1=1, axis2=2)).sum(axis=1)
         density = (proposal.log_weights - volume)[which] - (standard**2).sum(axis=1) / 2
         log_weights += target(which, proposal.at(which, standard)) - density
-        return cls(proposal, jnp.where(log_weights < jnp.inf, log_weights, -jnp.inf))
+        return cls(proposal, impossible_if_undefined(log_weights))
 
     @property
     def size(self) -> Array:
         return jnp.nan_to_num(effective_size(self.log_weights))
 
-    def repaired(self, target: Target) -> "Sample":
+    def repaired(self, target: Target) -> Self:
         """The best of a few rounds of moment matching (Paananen and others, 2021)."""
 
-        def step(carry: tuple[Sample, Sample], _: None) -> tuple[tuple[Sample, Sample], None]:
-            new = Sample.of(target, carry[0]._matched(), len(self.log_weights))
-            best = jax.tree.map(
-                lambda a, b: jnp.where(new.size > carry[1].size, a, b), new, carry[1]
-            )
-            return (new, best), None
+        def step(carry: tuple[Self, Self], _: None) -> tuple[tuple[Self, Self], None]:
+            last, best = carry
+            new = self.of(target, last._matched(), len(self.log_weights))
+            return (new, jax.tree.map(partial(jnp.where, new.size > best.size), new, best)), None
 
         return jax.lax.scan(step, (self, self), length=_ROUNDS)[0][1]
 
@@ -66,7 +66,7 @@ class Sample(NamedTuple):
         return Gaussians(log_weights, mean + root @ shift, root @ jnp.linalg.cholesky(covariance))
 
 
-def effective_size(log_weights: Any) -> Array:
+def effective_size(log_weights: AnyArray) -> Array:
     return jnp.exp(2 * logsumexp(log_weights, axis=-1) - logsumexp(2 * log_weights, axis=-1))
 
 

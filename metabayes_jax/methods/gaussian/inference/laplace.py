@@ -1,7 +1,6 @@
 """The Laplace approximation at a task's mode, corrected by importance sampling or quadrature."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from jax.scipy.special import logsumexp
 from ....data.tasks import Rows
 from ....fitting.gaussians import Gaussians
 from ....fitting.mixed.factors import whitened_density
+from ....kernels.axes import AnyArray
 from ....kernels.newton import (
     SOLVER_STEP,
     Mode,
@@ -24,9 +24,9 @@ from ....model.program import Program
 from ....model.series import map_points
 from ...results import Adapted
 from ..prior import GaussianPrior
-from . import modes as several
 from .belief import GaussianBelief, conflict, needs_written
-from .importance import POINTS, POOR, Sample
+from .importance import POINTS, POOR, ImportanceSample
+from .modes import flag_several_modes, search_under
 
 _MISSED = 0.01  # nats of a written prior's mass that the points may miss
 _WORTH_REPAIR = 100  # an effective sample size
@@ -34,7 +34,7 @@ _WORTH_REPAIR = 100  # an effective sample size
 
 def posterior(program: Program, prior: GaussianPrior, rows: Rows, repair: bool = False) -> Adapted:
     flat, phis = prior.flat(), prior.flat_params()
-    search = several.search_under(program, prior, rows)
+    search = search_under(program, prior, rows)
 
     def approximate(*gaussian: Array) -> tuple[Mode, Array, Array]:
         start = jnp.zeros(program.size) if search is None else search.start(*gaussian[:2])
@@ -52,7 +52,8 @@ def posterior(program: Program, prior: GaussianPrior, rows: Rows, repair: bool =
     modes, evidence, factors = prior.map(approximate)
     approximation = logsumexp(flat.log_weights + evidence)
     at_modes = Gaussians(flat.log_weights + evidence - approximation, modes.position, factors)
-    sample = Sample.of(target := partial(map_points, program, rows, log_joint), at_modes, POINTS)
+    target = partial(map_points, program, rows, log_joint)
+    sample = ImportanceSample.of(target, at_modes, POINTS)
     whitened, log_weights = sample = sample.repaired(target) if repair else sample
     sampled = logsumexp(log_weights)
     log_evidence = jnp.where(jnp.isfinite(sampled), sampled, approximation)
@@ -72,11 +73,11 @@ def posterior(program: Program, prior: GaussianPrior, rows: Rows, repair: bool =
         "poor sample": used & (sample.size < POOR),
     }
     adapted = Adapted(belief, log_evidence, flags)
-    return adapted if search is None else several.referred(adapted, search, program, prior, rows)
+    return adapted if search is None else flag_several_modes(adapted, search, program, prior, rows)
 
 
 def evidence(
-    program: Program, nodes: int, pooled: tuple[Array, Array], rows: Rows, *gaussian: Array
+    program: Program, nodes: int, pooled: tuple[AnyArray, AnyArray], rows: Rows, *gaussian: Array
 ) -> tuple[Array, Array]:
     """The log-evidence by `nodes` on each axis, differentiable through the mode; and the
     curvature there. `pooled` is the origin and unit of the pooled fit.
@@ -104,11 +105,16 @@ _mode = jax.custom_jvp(_find, nondiff_argnums=(0, 1))
 
 
 @_mode.defjvp
-def _mode_derivative(program: Program, written: bool, primals: Any, tangents: Any) -> Any:
+def _mode_derivative(
+    program: Program,
+    written: bool,
+    primals: tuple[Array | Rows, ...],
+    tangents: tuple[Array | Rows, ...],
+) -> tuple[Mode, Mode]:
     """Reverse mode cannot pass through the search for the mode."""
     mode = _mode(program, written, *primals)
 
-    def moved(*given: Any) -> Mode:
-        return differentiable(whitened_density(program, *given, written=written), mode)[0]
+    def moved(rows: Rows, *gaussian: Array) -> Mode:
+        return differentiable(whitened_density(program, rows, *gaussian, written=written), mode)[0]
 
     return mode, jax.jvp(moved, primals[1:], tangents[1:])[1]

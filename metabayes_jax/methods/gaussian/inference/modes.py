@@ -15,14 +15,16 @@ from ....data.tasks import Rows
 from ....fitting.gaussians import Gaussians
 from ....fitting.mixed.factors import (
     FEW_PARAMS,
+    Factored,
     Factors,
     Proposal,
     semidefinite,
     shares_of,
     student_points,
+    weighted_points,
     whitened_density,
 )
-from ....kernels.axes import concatenate, take
+from ....kernels.axes import AnyArray, concatenate, take
 from ....kernels.multistart import Modes, find_modes
 from ....kernels.newton import SOLVER_STEP, expand
 from ....model.program import Program
@@ -58,15 +60,15 @@ def _is_unimodal(program: Program) -> bool:
 
 
 @dataclass(frozen=True)
-class Search:
+class ModeSearch:
     """A task's modes under the Gaussian `z = mean + root @ w`, whose root is lower triangular.
 
     With `written`, that Gaussian only sets the coordinates.
     """
 
-    mean: Array
-    root: Array
-    phi: Array
+    mean: AnyArray
+    root: AnyArray
+    phi: AnyArray
     written: bool
     modes: Modes
 
@@ -75,20 +77,20 @@ class Search:
         cls,
         program: Program,
         rows: Rows,
-        gaussian: tuple[Array, Array, Array],
+        gaussian: tuple[AnyArray, AnyArray, AnyArray],
         start: Array | None = None,
         *,
         written: bool = False,
-    ) -> "Search":
-        rows, gaussian = stop_gradient((rows, gaussian))
+    ) -> "ModeSearch":
+        rows, (mean, root, phi) = stop_gradient((rows, gaussian))
         modes = find_modes(
             partial(map_points, program, rows),
-            whitened_density(program, rows, *gaussian, written=written),
+            whitened_density(program, rows, mean, root, phi, written=written),
             jnp.zeros(program.size) if start is None else start,
             32 if program.size <= 16 else 8,
             SOLVER_STEP if program.analysis.has_solver else None,
         )
-        return cls(*gaussian, written, modes)
+        return cls(mean, root, phi, written, modes)
 
     def start(self, mean: Array, root: Array) -> Array:
         """For Newton's method under a Gaussian, as a long step from its mean may go astray."""
@@ -97,7 +99,7 @@ class Search:
 
     @property
     def missed(self) -> Array:
-        """Whether much of the mass may lie in modes that were not found, or not kept.
+        """Whether much of the mass may lie in modes that were not found, or were dropped.
 
         By Good and Turing, that is about the share of those which one start alone has reached.
         """
@@ -125,7 +127,7 @@ class Search:
         far = (gaps @ self.modes.precision[0] * gaps).sum(axis=1) > chdtri(size, _REACH)
         return jax.nn.softmax(log_weights) @ far
 
-    def extended(self, program: Program, rows: Rows) -> "Search":
+    def extended(self, program: Program, rows: Rows) -> "ModeSearch":
         """With further points that count as modes, each the heaviest of a small importance sample.
 
         They follow a curved ridge (incremental mixture importance sampling; Raftery and Bao, 2010).
@@ -151,21 +153,18 @@ class Search:
         uniform, standard = student_points(added * _PROBES, size)
         points = uniform.reshape(added, -1), standard.reshape(added, -1, size)
         first = concatenate(self.modes, Modes.empty(added, size, self.mean.dtype))
-        return replace(
-            self, modes=jax.lax.scan(step, first, (found + jnp.arange(added), points))[0]
-        )
+        modes, _ = jax.lax.scan(step, first, (found + jnp.arange(added), points))
+        return replace(self, modes=modes)
 
-    def _density(self, program: Program, rows: Rows, phi: Array) -> Callable[[Array], Array]:
+    def _density(self, program: Program, rows: Rows, phi: AnyArray) -> Callable[[Array], Array]:
         gaussian = self.mean, self.root, phi
         return whitened_density(program, stop_gradient(rows), *gaussian, written=self.written)
 
     def _sample(
         self, program: Program, rows: Rows, factors: Factors, points: tuple[Array, Array]
     ) -> tuple[Array, Array]:
-        proposal = Proposal.of(factors, self.mean, self.root, self.phi)
-        _, w, log_proposal = proposal.sample(factors.shares, *points)
-        ratios = map_points(program, rows, self._density(program, rows, self.phi), w) - log_proposal
-        return w, jnp.where(ratios < jnp.inf, ratios, -jnp.inf)
+        task, density = Factored(rows, factors), self._density(program, rows, self.phi)
+        return weighted_points(program, task, density, points, self.mean, self.root, self.phi)
 
     def _expansions(self, most: int) -> Factors:
         position, precision = take((self.modes.position, self.modes.precision), slice(most))
@@ -182,14 +181,16 @@ class Search:
         )
 
 
-def search_under(program: Program, prior: GaussianPrior, rows: Rows) -> Search | None:
+def search_under(program: Program, prior: GaussianPrior, rows: Rows) -> ModeSearch | None:
     """The search under one Gaussian that covers the prior, unless the model needs none."""
     if prior.body.diagonal or not may_have_several(program, written=prior.written):
         return None
-    return Search.of(program, rows, (*covering(prior.flat()), prior.params), written=prior.written)
+    return ModeSearch.of(
+        program, rows, (*covering_gaussian(prior.flat()), prior.params), written=prior.written
+    )
 
 
-def covering(mixture: Gaussians) -> tuple[Array, Array]:
+def covering_gaussian(mixture: Gaussians) -> tuple[Array, Array]:
     """The mean, and a lower triangular root of the covariance that is never singular."""
     weights = jax.nn.softmax(mixture.log_weights)
     mean = weights @ mixture.mean
@@ -201,9 +202,9 @@ def covering(mixture: Gaussians) -> tuple[Array, Array]:
     return mean, root * jnp.sign(jnp.diag(root))
 
 
-def referred(
+def flag_several_modes(
     adapted: Adapted,
-    search: Search,
+    search: ModeSearch,
     program: Program,
     prior: GaussianPrior,
     rows: Rows,

@@ -21,7 +21,7 @@ from ....fitting.mixed.factors import (
     tempered,
     whitened_density,
 )
-from ....kernels.axes import take
+from ....kernels.axes import impossible_if_undefined, take
 from ....model.program import Program
 from ....model.series import map_points
 from ...results import Adapted
@@ -45,8 +45,7 @@ def posterior(program: Program, prior: GaussianPrior, rows: Rows, groups: int) -
     def densities(i: Array, u: Array) -> Array:
         gaussian = flat.mean[i], flat.root[i], phis[i]
         density = whitened_density(program, rows, *gaussian, written=prior.written)
-        values = flat.log_weights[i] + map_points(program, rows, density, u)
-        return jnp.where(values < jnp.inf, values, -jnp.inf)
+        return impossible_if_undefined(flat.log_weights[i] + map_points(program, rows, density, u))
 
     def approximate(i: Array) -> tuple[Proposal, Array]:
         proposal = Proposal.of(factors, flat.mean[i], flat.root[i], phis[i])
@@ -60,7 +59,8 @@ def posterior(program: Program, prior: GaussianPrior, rows: Rows, groups: int) -
 
     proposals, log_mass = stop_gradient(jax.lax.map(approximate, jnp.arange(len(phis))))
     gaussian, counts = _allotted(logsumexp(log_mass, axis=1), stop_gradient(flat.log_weights))
-    uniform, standard = student_points(n := _BLOCKS * _BLOCK, size := program.size)
+    n, size = _BLOCKS * _BLOCK, program.size
+    uniform, standard = student_points(n, size)
     points = uniform.reshape(_BLOCKS, _BLOCK), standard.reshape(_BLOCKS, _BLOCK, size)
     which, u, log_weights = jax.lax.map(block, (gaussian, *points))
     z = (flat.mean[gaussian, None] + u @ flat.root[gaussian].mT).reshape(n, size)
@@ -68,10 +68,10 @@ def posterior(program: Program, prior: GaussianPrior, rows: Rows, groups: int) -
     log_weights = log_weights.ravel() - log_evidence
 
     # Systematic resampling adds least noise if neighbours in the order lie near each other.
-    chosen, kept = _resampled(
-        log_weights, z, jnp.lexsort((spatial_ranks(n, size), gaussian, which))
-    )
-    particles = Particles(jnp.ones((), bool), gaussian[chosen].astype(jnp.int32), z[chosen], kept)
+    order = jnp.lexsort((spatial_ranks(n, size), gaussian, which))
+    chosen, resampled = _resampled(log_weights, z, order)
+    sources = gaussian[chosen].astype(jnp.int32)
+    particles = Particles(jnp.ones((), bool), sources, z[chosen], resampled)
     squares = (proposals.mean[gaussian, which] ** 2).sum(axis=1)
     mass, distance = (
         jax.ops.segment_sum(jnp.exp(log_weights) * x, gaussian, len(phis)) for x in (1.0, squares)

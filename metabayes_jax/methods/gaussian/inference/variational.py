@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,16 +17,18 @@ from jax.scipy.special import logsumexp
 from numpyro import handlers
 from numpyro.infer import ELBO, SVI, autoguide, init_to_value
 from numpyro.infer.util import log_density
+from numpyro.primitives import Message
 
 from ....data.tasks import Rows
 from ....distributions import plain
 from ....errors import ModelError
 from ....fitting.gaussians import Gaussians, scale
-from ....fitting.mixed.factors import whitened_density
+from ....fitting.mixed.factors import FEW_PARAMS, whitened_density
+from ....kernels.axes import AnyArray
 from ....kernels.descent import descend
 from ....kernels.newton import find_mode
 from ....model.likelihood import task_log_likelihood
-from ....model.program import Program
+from ....model.program import Program, Values
 from ....model.series import map_points
 from ....model.sites import tracing
 from ....model.structure import roughness
@@ -43,23 +45,25 @@ _MEAN_FIELD = (autoguide.AutoNormal, autoguide.AutoDiagonalNormal, autoguide.Aut
 _POINTS = (autoguide.AutoDelta, autoguide.AutoLaplaceApproximation)
 _GAUSSIANS = (dist.Normal, dist.MultivariateNormal, dist.LowRankMultivariateNormal)
 _SITE = "x"
-NEWTON_PARAMS = 64  # the most params whose curvature is computed
 _CHECKED_PAIRS = 16
 _STATIONARY = (0.5, 0.6)  # the most gradient in a mean and in a log-scale
 QUADRATURE = (128, 8)  # points for a full-rank guide, and for a diagonal one
 _POOR_FIT = 0.05  # the SD of the log importance ratios, past which a guide is not Gaussian enough
 _CURVED = 0.4  # likewise, past which particles replace it
 
+Guide = Callable[..., autoguide.AutoGuide]  # the class, or a partial of it
+_Carry = tuple[Values, optax.OptState, Array]
 
-def is_guide(guide: Any) -> bool:
+
+def is_guide(guide: object) -> bool:
     kind = getattr(guide, "func", guide)  # a partial sets the guide's own options
     return isinstance(kind, type) and issubclass(kind, autoguide.AutoGuide)
 
 
-def require_spread(guide: Any) -> None:
+def require_spread(guide: Guide | None) -> None:
     """Refuse a guide that trains as a point, since a prior is learned from the guides' spread."""
     kind = getattr(guide, "func", guide)
-    if kind is not None and issubclass(kind, _POINTS):
+    if isinstance(kind, type) and issubclass(kind, _POINTS):
         raise ModelError(
             f"The guide {kind.__name__} trains as a single point, so it has no uncertainty to "
             "learn a prior or intervals from. Use mb.Laplace(), or a guide such as AutoNormal."
@@ -70,8 +74,8 @@ def require_spread(guide: Any) -> None:
 class GuideFit:
     """The options of SVI. None takes the default guide or optimiser."""
 
-    guide: Any
-    optimizer: Any
+    guide: Guide | None
+    optimizer: optax.GradientTransformation | None
     steps: int
 
     def run(
@@ -84,14 +88,13 @@ class GuideFit:
         )
         unit = jnp.ones(size)
         if not diagonal:
-            start, unit = _precondition(
-                density, prior_root, start, getattr(kind, "func", kind) in _MEAN_FIELD
-            )
+            mean_field = getattr(kind, "func", kind) in _MEAN_FIELD
+            start, unit = _precondition(density, prior_root, start, mean_field)
 
         def model() -> None:
             numpyro.sample(_SITE, dist.Normal(np.zeros(size), 1.0).to_event(1))
 
-        options: dict[str, Any] = {"init_loc_fn": init_to_value(values={_SITE: jnp.zeros(size)})}
+        options = {"init_loc_fn": init_to_value(values={_SITE: jnp.zeros(size)})}
         if "init_scale" in inspect.signature(kind).parameters:
             options["init_scale"] = 1.0
         # Built here, under vmap: a guide remembers its first trace, and cannot be shared.
@@ -107,28 +110,31 @@ class GuideFit:
         return start + scale(unit, mean), scale(unit, root)
 
 
-def _optimised(svi: Any, optimizer: Any, steps: int, key: Array) -> Any:
+def _optimised(svi: SVI, optimizer: optax.GradientTransformation, steps: int, key: Array) -> Values:
     """The guide's params after `SVI.stable_update`, which itself gives a line search too little."""
 
-    def step(carry: Any, _: None) -> Any:
-        (params, state), (key, now) = carry[0], jax.random.split(carry[1])
+    def step(carry: _Carry, _: None) -> tuple[_Carry, None]:
+        params, state, key = carry
+        key, now = jax.random.split(key)
 
-        def loss(params: Any) -> Array:
+        def loss(params: Values) -> Array:
             return svi.loss.loss(now, svi.constrain_fn(params), svi.model, svi.guide)
 
         value, gradient = jax.value_and_grad(loss)(params)
         moved = descend(optimizer.update, loss, value, gradient, params, state)
         finite = jnp.isfinite(value + optax.tree.norm(gradient))
-        return (optax.tree.where(finite, moved, carry[0]), key), None
+        params, state = optax.tree.where(finite, moved, (params, state))
+        return (params, state, key), None
 
     first = svi.init(key)
     params = svi.optim.get_params(first.optim_state)
-    start = (params, optimizer.init(params)), first.rng_key
-    return svi.constrain_fn(jax.lax.scan(step, start, length=steps)[0][0][0])
+    start = params, optimizer.init(params), first.rng_key
+    (params, _, _), _ = jax.lax.scan(step, start, length=steps)
+    return svi.constrain_fn(params)
 
 
 def _precondition(
-    density: Any, prior_root: Array, start: Array, mean_field: bool
+    density: Callable[[Array], Array], prior_root: Array, start: Array, mean_field: bool
 ) -> tuple[Array, Array]:
     """The Laplace approximation. For a mean-field guide, it keeps the model's own axes."""
     mode = find_mode(density, start)
@@ -147,7 +153,11 @@ class _NegativeELBO(ELBO):
         self.density = density
 
     def loss(
-        self, rng_key: Array, param_map: Any, model: Any, guide: Any, *_: Any, **__: Any
+        self,
+        rng_key: Array,
+        param_map: Values,
+        model: Callable[[], None],
+        guide: autoguide.AutoGuide,
     ) -> Array:
         def one(key: Array) -> Array:
             log_q, trace = log_density(handlers.seed(guide, key), (), {}, param_map)
@@ -158,7 +168,7 @@ class _NegativeELBO(ELBO):
         return jax.vmap(one)(jax.random.split(rng_key, self.num_particles)).mean()
 
 
-def _gaussian_site(trace: Any) -> Any:
+def _gaussian_site(trace: dict[str, Message]) -> Message | None:
     """The guide's one source of randomness, if it is the Gaussian over the latents."""
     sites = [
         s for s in trace.values() if s["type"] == "sample" and not isinstance(s["fn"], dist.Delta)
@@ -166,8 +176,10 @@ def _gaussian_site(trace: Any) -> Any:
     return sites[0] if len(sites) == 1 and isinstance(plain(sites[0]["fn"]), _GAUSSIANS) else None
 
 
-def _guide_moments(guide: Any, params: Any, key: Array, diagonal: bool) -> tuple[Array, Array]:
-    def trace(key: Array) -> Any:
+def _guide_moments(
+    guide: autoguide.AutoGuide, params: Values, key: Array, diagonal: bool
+) -> tuple[Array, Array]:
+    def trace(key: Array) -> dict[str, Message]:
         return handlers.trace(handlers.substitute(handlers.seed(guide, key), params)).get_trace()
 
     if site := _gaussian_site(trace(key)):
@@ -213,14 +225,14 @@ class Expectations(NamedTuple):
         failed: Whether the guide is not at an optimum, or is a poor fit.
     """
 
-    elbo: Any
-    mean: Any
-    root: Any
-    gradient: Any
-    curvature: Any
-    in_latents: Any
-    mixed: Any
-    failed: Any
+    elbo: AnyArray
+    mean: AnyArray
+    root: AnyArray
+    gradient: AnyArray
+    curvature: AnyArray | None
+    in_latents: tuple[AnyArray, AnyArray] | None
+    mixed: AnyArray | None
+    failed: AnyArray
 
 
 def posterior(
@@ -241,9 +253,8 @@ def posterior(
     mean, root = jnp.nan_to_num(guides.mean), jnp.nan_to_num(guides.root)
     moved = flat.mean + jax.vmap(scale)(flat.root, mean)
     found = Gaussians(joint - logsumexp(joint), moved, jax.vmap(scale)(flat.root, root))
-    if (
-        not prior.written and not program.kept
-    ):  # with no rows the answer is known, whatever the guide
+    if not prior.written and not program.kept:
+        # With no rows the answer is known, whatever the guide.
         found = jax.tree.map(partial(jnp.where, rows.real.any()), found, flat)
     from_written = needs_written(program, prior, rows, ~(guides.ratio_sd[0] < _POOR_FIT))
     importance = None if flat.diagonal else guides.log_importance[jnp.argmax(joint)]
@@ -260,7 +271,7 @@ def posterior(
     # On a ridge the ELBO favours a guide far too narrow. A kink would spoil the particles too.
     replaceable = svi.guide is None and not roughness(program)
     curved = replaceable & (jax.nn.softmax(joint) @ jnp.nan_to_num(guides.ratio_sd) > _CURVED)
-    return modes.referred(adapted, search, program, prior, rows, curved)
+    return modes.flag_several_modes(adapted, search, program, prior, rows, curved)
 
 
 def _is_stationary(
@@ -311,7 +322,7 @@ def expectations(
         return weights @ likelihoods(z, phi)
 
     scores, gradient = jax.grad(expected, (0, 1))(z, phi)
-    curvature = -jax.hessian(expected, 1)(z, phi) if 0 < len(phi) <= NEWTON_PARAMS else None
+    curvature = -jax.hessian(expected, 1)(z, phi) if 0 < len(phi) <= FEW_PARAMS else None
     # By Stein's lemma, gradients alone give the mean curvature, even across a kink.
     stein = None if root.ndim == 1 else (scores.sum(0) @ factor, -standard.T @ scores @ factor)
     mixed = None
@@ -345,7 +356,7 @@ def _fit_guide(
 
 def _quadrature(mean: Array, root: Array, key: Array) -> tuple[Array, Array, Array]:
     """Points of a Gaussian, their standard positions and their weights."""
-    gaussian = Gaussians(jnp.zeros(1), mean[None], root[None])
+    gaussian = Gaussians.single(mean, root)
     which, standard, log_weights = gaussian.points(QUADRATURE[root.ndim == 1])
     if root.ndim == 1:  # so few points must at least change from step to step
         standard *= jax.random.rademacher(key, mean.shape, mean.dtype)

@@ -8,7 +8,7 @@
 import numpy as np
 
 from ....fitting.mixed.marginal import MAX_HESSIAN
-from ....fitting.mixed.posterior import Draws, sample_posterior
+from ....fitting.mixed.posterior import ParameterDraws, sample_posterior
 from ....fitting.mixed.resampling import MAX_DIMENSION
 from ....fitting.training import Training
 from ....model.program import Program
@@ -27,10 +27,7 @@ def calibrate(
     n = estimate.tasks or training.n_tasks
     draws *= theta is not None and _worth_averaging(n, len(theta))
     if likelihood and theta is not None and len(theta) <= MAX_HESSIAN:
-        with np.errstate(all="ignore"):
-            found = sample_posterior(
-                program, likelihood, theta, prior.params, draws, training.confounding
-            )
+        found = sample_posterior(program, likelihood, theta, draws, training.confounding)
         prior = _averaged(prior, found)
     if not draws:
         # The mean and the variance are each estimated from n tasks.
@@ -42,12 +39,20 @@ def calibrate(
     return tails.limit_weights(program, prior, training.tasks, closed_form)
 
 
-def _averaged(prior: GaussianPrior, draws: Draws) -> GaussianPrior:
-    """The prior as a mixture over the few draws, if there are any."""
+def _averaged(prior: GaussianPrior, draws: ParameterDraws) -> GaussianPrior:
+    """The prior with its sample, and as a mixture over the few draws if there are any."""
+    sample, size = draws.sample, len(prior.params)
+    if sample.params.shape[1] < size:  # a network's params were held fixed
+        sample = sample._replace(
+            params=np.tile(prior.params, (len(sample.params), 1)),
+            along_slopes=np.zeros((size, size)),
+            mean_slopes=np.zeros((size, sample.mean_slopes.shape[1])),
+        )
     if draws.body is not None:
-        effects = prior.effects and prior.effects._replace(draws=draws.effects)
-        prior = prior._replace(body=draws.body, param_draws=draws.params, effects=effects)
-    return prior._replace(sample=draws.sample)
+        prior = prior._replace(body=draws.body, param_draws=draws.params)
+    if prior.effects is not None and draws.effects is not None:
+        prior = prior._replace(effects=prior.effects._replace(draws=draws.effects))
+    return prior._replace(sample=sample)
 
 
 def _worth_averaging(tasks: float, parameters: int) -> bool:

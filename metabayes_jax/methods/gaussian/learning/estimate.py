@@ -4,9 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ....fitting.gaussians import Gaussians
 from ....fitting.mixed.empirical_bayes import find_optimum
 from ....fitting.mixed.marginal import Evidence, MarginalLikelihood
 from ....fitting.training import Training
+from ....kernels.axes import AnyArray
 from ..prior import GaussianPrior
 
 
@@ -33,11 +35,11 @@ def estimate_prior(
     likelihood: MarginalLikelihood,
     training: Training,
     fallback: Evidence | None = None,
-    start: GaussianPrior | None = None,
+    mixture: Gaussians | None = None,
+    phi: AnyArray | None = None,
 ) -> Estimate:
     """The prior of highest marginal likelihood. The arguments are as for `find_optimum`."""
-    first = None if start is None else (start.flat(), start.params)
-    likelihood, theta, effects, info = find_optimum(likelihood, training, fallback, first)
-    components, phi = likelihood.form.gaussians(likelihood.scaling, theta)
+    likelihood, theta, effects, info = find_optimum(likelihood, training, fallback, mixture, phi)
+    components, phi = likelihood.layout.gaussians(likelihood.scaling, theta)
     prior = GaussianPrior.of(phi, components)._replace(effects=effects)
     return Estimate(prior, info, likelihood.scaling.unit, likelihood, theta)

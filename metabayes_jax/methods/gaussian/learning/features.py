@@ -4,6 +4,7 @@ The head is integrated out exactly, so the loss is the predictive log-density of
 query rows given its support rows. There is no inner loop.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 from jax.lax import stop_gradient
 from jax.tree_util import Partial
@@ -21,7 +23,7 @@ from ....errors import count
 from ....fitting.episodes import Episode, Episodes, Loss, adam, pooled_rows, train
 from ....fitting.gaussians import Gaussians
 from ....fitting.training import Training
-from ....kernels.axes import concatenate
+from ....kernels.axes import AnyArray, concatenate, namespace
 from ....model.likelihood import standardised_design
 from ....model.program import Program
 from ....model.structure import Linear
@@ -31,7 +33,7 @@ from ....runtime.loop import Run
 from ..prior import GaussianPrior
 from .estimate import Estimate
 
-Weights = dict[str, Any]
+Weights = dict[str, AnyArray]
 
 _STEPS = 2000
 _RATE = 0.01
@@ -48,24 +50,27 @@ _NOISE_UNIT = 0.5  # of the log of the noise, for the tails
 
 
 def estimate_features(
-    method: Any, program: Program, linear: Linear, training: Training
+    program: Program,
+    linear: Linear,
+    training: Training,
+    *,
+    components: int,
+    calibrate: bool,
+    shots: int | None,
+    tasks_per_step: int,
+    optimizer: optax.GradientTransformation | None,
 ) -> Estimate:
-    """`method` holds the options of `Conjugate`."""
+    """The options are those of `Conjugate`."""
     steps = _STEPS if training.steps is None else training.steps
-    weights, base = _first_weights(
-        program, linear, method.components, training.params, training.seed
-    )
-    episodes = Episodes(
-        method.shots or 0,
-        int(min(_QUERIES if method.shots else _ROWS, gather(training.tasks.sizes.max()).max())),
-        method.tasks_per_step,
-    )
-    share = _SUPPORT_SHARE if method.calibrate else 0.0
+    weights, base = _first_weights(program, linear, components, training.params, training.seed)
+    longest = int(gather(training.tasks.sizes.max()).max())
+    episodes = Episodes(shots or 0, min(_QUERIES if shots else _ROWS, longest), tasks_per_step)
+    share = _SUPPORT_SHARE if calibrate else 0.0
     loss = Partial(Loss(_loss, program, linear, share), base)
 
     def optimise(steps: int, training: Training, **stopping: Any) -> Run:
-        optimizer = method.optimizer or adam(_RATE, steps)
-        return train(loss, weights, optimizer, episodes, steps, training, block=_BLOCK, **stopping)
+        chosen = optimizer or adam(_RATE, steps)
+        return train(loss, weights, chosen, episodes, steps, training, block=_BLOCK, **stopping)
 
     notes, stopped = [], False
     if training.sampler is None and gather(len(training.tasks)).min() > 1:
@@ -78,7 +83,7 @@ def estimate_features(
         training = replace(training, checkpoint=None)  # it holds the trial's progress
     result = optimise(steps, training)
     prior, unit = _prior(result.carry, base, linear), np.eye(program.size) * _NOISE_UNIT
-    if method.calibrate:
+    if calibrate:
         # Training removes the variance of directions in which its tasks did not differ. The written
         # prior, scaled to the pooled residuals, restores some.
         head, centre = linear.coefficients(program.size), prior.flat().moments()[0]
@@ -89,16 +94,16 @@ def estimate_features(
 
 
 def _early_stopping(
-    optimise: Any, loss: Partial, episodes: Episodes, steps: int, training: Training
+    optimise: Callable[..., Run], loss: Partial, episodes: Episodes, steps: int, training: Training
 ) -> tuple[Run, int]:
     """Train without some tasks, up to the step that predicts them best."""
     tasks = training.tasks
     order = np.random.default_rng(training.seed).permutation(len(tasks))
-    held, kept = np.split(order, [-(-len(tasks) // _HELD_OUT)])
+    held, used = np.split(order, [-(-len(tasks) // _HELD_OUT)])
     batch = episodes.from_tasks(tasks.take(held), (_HELD_EPISODES,), training.seed)
     run = optimise(
         steps,
-        replace(training, tasks=tasks.take(kept)),
+        replace(training, tasks=tasks.take(used)),
         validate=lambda weights: _mean_loss(loss, weights, batch),
         patience=max(steps // (4 * _BLOCK), 4),
     )
@@ -134,16 +139,17 @@ def _first_weights(
     return jax.tree.map(lambda leaf: np.asarray(leaf, dtype), (weights, base))
 
 
-def _head(weights: Weights, base: Weights, xp: Any = jnp) -> tuple[Any, Any]:
+def _head(weights: Weights, base: Weights) -> tuple[AnyArray, AnyArray]:
     """Each component's mean and root, for the coefficients."""
+    xp = namespace(weights.values())
     unit = base["root"] * xp.exp(_LOG_RATE * weights["log_scale"])
     return base["mean"] + weights["mean"] @ unit.T, unit @ weights["root"]
 
 
-def _noise(weights: Weights, base: Weights, xp: Any = jnp) -> tuple[Any, Any]:
+def _noise(weights: Weights, base: Weights) -> tuple[AnyArray, AnyArray]:
     """Each component's mean and SD, for the log of a task's noise."""
     mean, log_sd = (base["noise"] + _LOG_RATE * weights["noise"]).T
-    return mean, xp.exp(log_sd)
+    return mean, namespace([log_sd]).exp(log_sd)
 
 
 def _loss(
@@ -153,8 +159,8 @@ def _loss(
     base: Weights,
     weights: Weights,
     episode: Episode,
-    step: Any,
-    key: Any,
+    step: Array | None,
+    key: Array | None,
 ) -> Array:
     """Minus the log-density of the query rows given the support rows, per query row."""
     means, roots = _head(weights, base)
@@ -163,17 +169,17 @@ def _loss(
     if linear.noise is not None:
         nodes, mass = np.polynomial.hermite_e.hermegauss(_NOISE_NODES)
         centre, spread = _noise(weights, base)
-        log_noise = centre[:, None] + spread[:, None] * nodes
+        log_noise = jnp.asarray(centre[:, None] + spread[:, None] * nodes)
         log_weights += np.log(mass / mass.sum())
 
     rows = concatenate(*episode)
 
-    def log_evidence(keep: Any) -> Array:
+    def log_evidence(keep: AnyArray) -> Array:
         design, n, constant = standardised_design(
             program, linear, base["mean"], weights["params"], rows.masked(keep)
         )
 
-        def component(mean: Array, root: Array, log_noise: Array) -> Array:
+        def component(mean: AnyArray, root: AnyArray, log_noise: Array) -> Array:
             residual = -design[-1] - (mean - base["mean"]) @ design[:-1]
             fit = _log_marginal(root.T @ design[:-1], residual, jnp.exp(2 * log_noise))
             return fit - n * log_noise
@@ -188,7 +194,7 @@ def _loss(
     return signs @ jax.vmap(log_evidence)(masks) / episode.query.real.sum()
 
 
-def _log_marginal(slopes: Array, residual: Array, variances: Array) -> Array:
+def _log_marginal(slopes: AnyArray, residual: Array, variances: Array) -> Array:
     """The log of `exp(-|residual - w @ slopes|^2 / 2 variance)` averaged over `w ~ N(0, I)`.
 
     One decomposition, in row space or feature space, whichever is smaller, serves every
@@ -213,15 +219,14 @@ def _log_marginal(slopes: Array, residual: Array, variances: Array) -> Array:
 
 
 def _prior(weights: Weights, base: Weights, linear: Linear) -> GaussianPrior:
-    mean, root = _head(weights, base, np)
+    mean, root = _head(weights, base)
     if (at := linear.noise) is not None:
-        centre, spread = _noise(weights, base, np)
+        centre, spread = _noise(weights, base)
         mean = np.insert(mean, at, centre, axis=1)
         root = np.insert(np.insert(root, at, 0.0, axis=1), at, 0.0, axis=2)
         root[:, at, at] = spread
-    return GaussianPrior.of(
-        weights["params"], Gaussians(log_softmax(weights["logits"]), mean, root)
-    )
+    components = Gaussians(log_softmax(weights["logits"]), mean, root)
+    return GaussianPrior.of(weights["params"], components)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

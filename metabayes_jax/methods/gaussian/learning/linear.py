@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +14,13 @@ from jax.scipy.special import logsumexp
 from ....data.chunks import Chunk, chunk_length, chunks, preload
 from ....data.tasks import Rows
 from ....errors import warn
-from ....fitting.bfgs import definite_inverse
+from ....fitting.matrices import definite_inverse, upper_root
 from ....fitting.mixed.empirical_bayes import collapsed_noise
-from ....fitting.mixed.hyperprior import PARAM_SCALE, Parameterisation, Scaling, triangular_unit
+from ....fitting.mixed.hyperprior import PARAM_SCALE, Parameterisation, Scaling
 from ....fitting.mixed.marginal import MarginalLikelihood, TaskEvidence
 from ....fitting.pooling import pooled_scaling
 from ....fitting.training import Training
+from ....kernels.axes import AnyArray
 from ....kernels.linear import Statistics, in_row_space, nodes
 from ....kernels.sweep import integrate
 from ....model.likelihood import standardised_design, task_statistics
@@ -40,9 +40,10 @@ FITTING_NODES = 5  # of the quadrature over a noise latent
 
 
 def estimate_linear(
-    program: Program, linear: Linear, training: Training, form: Parameterisation
+    program: Program, linear: Linear, training: Training, layout: Parameterisation
 ) -> Estimate:
-    tasks, k = training.tasks, program.size - (by_task := linear.noise is not None)
+    tasks, by_task = training.tasks, linear.noise is not None
+    k = program.size - by_task
     widths = sum(math.prod(program.arguments[name].shape) for name in program.targets)
     learned = k - program.kept_size
     longest = gather(tasks.sums(tasks.rows.weights).max()).max() * widths
@@ -51,35 +52,31 @@ def estimate_linear(
             f"No task has more rows than its {learned} coefficients, so noise and the spread "
             "between tasks are hard to separate. Treat both estimates with care."
         )
-    if linear.fixed or program.traits.standardised or constrained(program.params).all():
-        flat, scaling = least_squares(program, linear, training)
-    else:  # the shared slopes may have any origin and units
-        pooled = pooled_scaling(program, training)
-        flat, scaling = least_squares(program, linear, replace(training, params=pooled.params))
-        scaling = scaling._replace(
-            param_centre=training.params,
-            origin_slope=pooled.origin_slope,
-            param_unit=pooled.param_unit,
-        )
+    flat, scaling, dispersion = least_squares(program, linear, training)
+    start = _rescaled_noise(program, linear, scaling.params, dispersion)
     short = _are_short(training.task_size * widths, k)
-    linear = linear._replace(fixed=linear.fixed and not (training.attributes or short))
-    if linear.fixed:
+    if linear.fixed and not (training.attributes or short):
         parts = statistics_chunks(flat, FITTING_NODES if by_task else 1)
     else:
         costs = (k + 1) * 4, 0 if short else (k + 1) ** 2 * FITTING_NODES
         parts = preload(training.with_attributes(chunks(tasks, *costs)))
     evidence = LinearEvidence(program, linear)
-    likelihood = MarginalLikelihood(evidence, parts, scaling, form, approximate=by_task)
+    likelihood = MarginalLikelihood(evidence, parts, scaling, layout, approximate=by_task)
     fallback = replace(evidence, exact_gradient=True) if by_task else None
-    estimate = estimate_prior(likelihood, training, fallback)
+    estimate = estimate_prior(likelihood, training, fallback, phi=start)
     return estimate._replace(info=estimate.info | {"coefficients": learned})
 
 
 def least_squares(
     program: Program, linear: Linear, training: Training
-) -> tuple[np.ndarray, Scaling]:
-    """Every task's flat statistics, and the scaling from their sum."""
-    tasks, phi, coefficients = training.tasks, training.params, linear.coefficients(program.size)
+) -> tuple[np.ndarray, Scaling, float]:
+    """Every task's flat statistics, the scaling from their sum, and its residual variance."""
+    tasks, coefficients = training.tasks, linear.coefficients(program.size)
+    phi, origin_slope, param_unit = training.params, None, None
+    if not (linear.fixed or program.traits.standardised or constrained(program.params).all()):
+        # The statistics depend on shared slopes, which may have any origin and units.
+        pooled = pooled_scaling(program, training)
+        phi, origin_slope, param_unit = pooled.params, pooled.origin_slope, pooled.param_unit
     # Latents that keep their written prior come last. They are standard normal, and are left so.
     k, centre = len(coefficients) - program.kept_size, np.zeros(len(coefficients))
     for refined in (False, True):
@@ -87,7 +84,7 @@ def least_squares(
         results = in_parallel(partial(_sized, reduce), chunks(tasks, 4 * (len(centre) + 1)))
         flat = np.hstack([part[:, :size] for size, part in results])
         summed = Statistics.unflatten(total(flat.sum(axis=1, dtype=float)), len(centre))
-        gram, count = np.asarray(summed.gram[..., 0]), summed.observed
+        gram, count = np.asarray(summed.gram[..., 0]), summed.observed.item()
         covariance = definite_inverse(gram[:k, :k])
         step = np.pad(-covariance @ gram[:k, -1], (0, program.kept_size))
         residual = gram[-1, -1] + gram[-1, :-1] @ step
@@ -102,21 +99,40 @@ def least_squares(
     origin, unit = np.zeros(program.size), np.eye(program.size) * _NOISE_UNIT
     origin[:], origin[coefficients] = np.log(dispersion) / 2, centre + step
     learned, kept = np.split(coefficients, [k])
-    unit[np.ix_(learned, learned)] = triangular_unit(covariance * count * dispersion)
+    unit[np.ix_(learned, learned)] = upper_root(covariance * count * dispersion)
     unit[kept, kept] = 1.0
-    max_sd = np.where(constrained(program.latents), _NOISE_MAX_SD / _NOISE_UNIT, np.inf)
-    log_params, task_size = constrained(program.params), count / training.n_tasks
-    param_scale = np.where(log_params, PARAM_SCALE, np.inf)
-    scaling = Scaling(origin, unit, max_sd, phi, phi, param_scale, log_params, task_size, centre)
-    if linear.fixed and linear.noise is None and len(phi) and abs(np.log(dispersion)) > _FAR:
-        # From a noise that is far off, the first steps would throw the means far off too.
-        slope = np.asarray(
-            jax.grad(lambda at: jnp.log(LinearEvidence(program, linear).noise(at)))(phi)
-        )
-        scaling = scaling._replace(
-            start=phi + np.log(dispersion) / 2 * slope / (slope @ slope or 1)
-        )
-    return flat, scaling
+    log_params = constrained(program.params)
+    scaling = Scaling(
+        origin=origin,
+        unit=unit,
+        max_sd=np.where(constrained(program.latents), _NOISE_MAX_SD / _NOISE_UNIT, np.inf),
+        params=phi,
+        param_centre=training.params,
+        param_scale=np.where(log_params, PARAM_SCALE, np.inf),
+        log_params=log_params,
+        task_size=count / training.n_tasks,
+        centre=centre,
+        origin_slope=origin_slope,
+        param_unit=param_unit,
+    )
+    return flat, scaling, dispersion
+
+
+def _rescaled_noise(
+    program: Program, linear: Linear, phi: np.ndarray, dispersion: float
+) -> np.ndarray:
+    """Where `phi` starts. From a noise that is far off, the first steps would throw the means."""
+    if not (linear.fixed and linear.noise is None and len(phi) and abs(np.log(dispersion)) > _FAR):
+        return phi
+    slope = np.asarray(jax.grad(lambda at: jnp.log(_noise_sd(program, linear, at)))(phi))
+    return phi + np.log(dispersion) / 2 * slope / (slope @ slope or 1)
+
+
+def _noise_sd(program: Program, linear: Linear, phi: AnyArray) -> Array:
+    """Of a model whose rows all have the same."""
+    centre = jnp.zeros(len(linear.coefficients(program.size)))
+    ((_, _, scale, _),) = linearise(program, linear, centre, phi, program.example()).values()
+    return scale.ravel()[0]
 
 
 def _are_short(rows: float, coefficients: int) -> bool:
@@ -132,26 +148,26 @@ def _sized(reduce: Callable[[Rows], Array], chunk: Chunk) -> tuple[int, Array]:
 def _flat_statistics(
     program: Program, linear: Linear, centre: Array, phi: Array, rows: Rows
 ) -> Array:
-    return (
-        task_statistics(program, linear, centre, phi, rows).with_residuals(linear.noise).flatten()
-    )
+    statistics = task_statistics(program, linear, centre, phi, rows)
+    return statistics.with_residuals(linear.noise).flatten()
 
 
 @dataclass(frozen=True)
 class LinearEvidence:
-    """From stored statistics if `phi` only rescales them, and else from rows."""
+    """From a chunk of rows, or of flat statistics if `phi` only rescales those."""
 
     program: Program
     linear: Linear
     exact_gradient: bool = False
 
     def __call__(
-        self, chunk: Any, scaling: Scaling, mean: Array, root: Array, phi: Array
+        self, chunk: Rows | Array, scaling: Scaling, mean: Array, root: Array, phi: Array
     ) -> TaskEvidence:
         program, linear = self.program, self.linear
+        assert scaling.centre is not None
         coefficients = linear.coefficients(len(mean))
         centred, noise = mean.at[coefficients].add(-scaling.centre), linear.noise
-        if not linear.fixed:
+        if isinstance(chunk, Rows):
             one = partial(standardised_design, program, linear, scaling.centre, phi)
             design, *sums = jax.vmap(one)(chunk)
             if _are_short(design.shape[2], len(coefficients)):
@@ -159,26 +175,20 @@ class LinearEvidence:
             else:
                 gram = jnp.moveaxis(design @ design.mT, 0, -1)
             statistics = Statistics(gram, *sums).with_residuals(noise)
-        elif program.params:
-            times = self.noise(phi) / self.noise(scaling.params)
-            statistics = Statistics.unflatten(chunk, len(coefficients)).rescaled(times)
         else:
             statistics = Statistics.unflatten(chunk, len(coefficients))
+            if program.params:
+                now, before = (_noise_sd(program, linear, at) for at in (phi, scaling.params))
+                statistics = statistics.rescaled(now / before)
         return linear_evidence(statistics, centred, root, noise, self.exact_gradient)
-
-    def noise(self, phi: Array) -> Array:
-        program, centre = self.program, jnp.zeros(len(self.linear.coefficients(self.program.size)))
-        (found,) = linearise(program, self.linear, centre, phi, program.example()).values()
-        return found[2].ravel()[0]
 
 
 def gaussian_evidence(
     chunk: Array, scaling: Scaling, mean: Array, root: Array, phi: Array
 ) -> TaskEvidence:
     """For likelihoods that are Gaussian in `z`, as statistics about the scaling's origin."""
-    return linear_evidence(
-        Statistics.unflatten(chunk, len(mean)), mean - scaling.origin, root, None
-    )
+    statistics = Statistics.unflatten(chunk, len(mean))
+    return linear_evidence(statistics, mean - scaling.origin, root, None)
 
 
 def linear_evidence(

@@ -17,15 +17,14 @@ from ....fitting.gaussians import Gaussians
 from ....fitting.mixed.empirical_bayes import STEPS
 from ....fitting.mixed.factors import Factors
 from ....fitting.mixed.marginal import MarginalLikelihood
-from ....fitting.mixed.sampled import SampledEvidence, beside
+from ....fitting.mixed.sampled import SampledEvidence, with_factors
 from ....fitting.training import Training
-from ....kernels.axes import take
 from ....kernels.multistart import missed_from_start
 from ....model.program import Program
 from ....model.written import written_gaussian
 from ....runtime.compilation import jit
 from ....runtime.devices import agreed
-from ..inference.modes import Search, covering, may_have_several
+from ..inference.modes import ModeSearch, covering_gaussian, may_have_several
 from ..prior import GaussianPrior
 from .estimate import Estimate, estimate_prior
 
@@ -43,10 +42,10 @@ def with_all_modes(
     """`estimate`, or a better one if it overlooked modes. `likelihood` has chunks of rows."""
     if not may_have_several(program):
         return estimate
-    fit, learned = _Fit(program, training, likelihood), estimate.prior
+    fit, learned = _MultimodalFit(program, training, likelihood), estimate.prior
     # A fit may also have taken the tasks' differences for noise, and hide the modes that way.
     mean, root, _ = written_gaussian(program, learned.params)
-    written = GaussianPrior.of(learned.params, Gaussians(np.zeros(1), mean[None], root[None]))
+    written = GaussianPrior.of(learned.params, Gaussians.single(mean, root))
     overlooked, elsewhere = (fit.misses(prior, learned) for prior in (learned, written))
     if not overlooked and not elsewhere:
         return estimate
@@ -61,7 +60,7 @@ def with_all_modes(
 
 
 @dataclass(frozen=True)
-class _Fit:
+class _MultimodalFit:
     program: Program
     training: Training
     likelihood: MarginalLikelihood
@@ -83,13 +82,12 @@ class _Fit:
         steps = self.training.steps or STEPS
         for _ in range(_ROUNDS):
             chunks = self.likelihood.chunks
-            parts = preload(beside(c, self._search(prior, prior, c.rows)[0]) for c in chunks)
+            parts = preload(with_factors(c, self._search(prior, prior, c.rows)[0]) for c in chunks)
             likelihood = replace(self.likelihood, evidence=evidence, chunks=parts)
             # Far from the prior that they were taken under, the factors are poor guides.
             limit = steps if np.isfinite(before) else min(steps, _ROUND_STEPS)
-            found = estimate_prior(
-                likelihood, replace(self.training, steps=limit, checkpoint=None), start=prior
-            )
+            training = replace(self.training, steps=limit, checkpoint=None)
+            found = estimate_prior(likelihood, training, mixture=prior.flat(), phi=prior.params)
             prior, change = found.prior, found.info["log_evidence"] - before
             if settled := bool(agreed(np.array(abs(change) < self.tolerance))):
                 break
@@ -103,7 +101,7 @@ class _Fit:
         means, roots = [], []
         for each in (prior, origin):
             mean, root = each.flat().moments()
-            shifts = 0 if each.effects is None else design @ each.effects.mean
+            shifts = 0 if design is None or each.effects is None else design @ each.effects.mean
             means.append(np.broadcast_to(mean + shifts, (rows.real.shape[0], len(mean))))
             roots.append(root)
         # It is widened by part of a unit too, as the prior may be singular.
@@ -116,11 +114,11 @@ def _search(
     program: Program, chunk: Rows, means: Array, starts: Array, root: Array, phi: Array
 ) -> tuple[Factors, Array]:
     """Each task's factors, and the sum of the nats that are missed from its start."""
-    root = covering(take(Gaussians(jnp.zeros(()), means[0], root), None))[1]
+    root = covering_gaussian(Gaussians.single(means[0], root))[1]
 
     def one(rows: Rows, mean: Array, start: Array) -> tuple[Factors, Array]:
         start = jax.scipy.linalg.solve_triangular(root, start - mean, lower=True)
-        search = Search.of(program, rows, (mean, root, phi), start)
+        search = ModeSearch.of(program, rows, (mean, root, phi), start)
         missed = jnp.minimum(missed_from_start(search.modes), 100.0)
         return search.factors(program, rows, _MODES), missed * rows.real.any()
 

@@ -16,7 +16,7 @@ from scipy.special import logsumexp
 from ....data.tasks import Ragged, Rows
 from ....fitting.gaussians import Gaussians
 from ....fitting.pooling import sample_rows
-from ....kernels.axes import concatenate, merge_axes, take
+from ....kernels.axes import AnyArray, concatenate, merge_axes, take
 from ....model.likelihood import target_moments
 from ....model.program import Program
 from ....model.sites import among, constrained
@@ -101,13 +101,14 @@ def add_tails(
     return _reweighted(prior._replace(tails=tails), prior.body.log_weights, tails.log_weights)
 
 
-def _noisy_tails(shared: bool, closed_form: bool) -> tuple[Tail, ...]:
+def _noisy_tails(is_param: bool, closed_form: bool) -> tuple[Tail, ...]:
     """For a task on another scale. Their weights fall faster than their variances rise.
 
-    A shared noise has one value in each, so it needs them closer together. Newton's method is slow
-    to find a mode under a very wide prior.
+    A noise that is a param has one value in each, so it needs them closer together. Newton's
+    method is slow to find a mode under a very wide prior.
     """
-    multiples = 2.0 ** np.arange(1, 11 if closed_form else 7)[not shared :: 1 if shared else 2]
+    step = 1 if is_param else 2
+    multiples = 2.0 ** np.arange(step, 11 if closed_form else 7, step)
     return tuple(Tail(3 * m, 0.1, 0.05 / m**3, np.log(m) / 3, noise=m) for m in multiples)
 
 
@@ -137,7 +138,7 @@ def limit_weights(
     return _reweighted(prior, body, np.minimum(prior.tails.log_weights, np.log(0.5) - excess))
 
 
-def _reweighted(prior: GaussianPrior, body: np.ndarray, tails: np.ndarray) -> GaussianPrior:
+def _reweighted(prior: GaussianPrior, body: AnyArray, tails: AnyArray) -> GaussianPrior:
     log_total = logsumexp(np.append(body, tails))
     return prior._replace(
         body=prior.body._replace(log_weights=body - log_total),
@@ -149,13 +150,13 @@ def _reweighted(prior: GaussianPrior, body: np.ndarray, tails: np.ndarray) -> Ga
 def _sampled_moments(program: Program, prior: GaussianPrior, rows: Rows) -> Array:
     """The logs of each Gaussian's mean (NaN if it may be negative) and mean square, by row."""
 
-    def at(z: Array, phi: Array) -> Array:
+    def at(z: AnyArray, phi: AnyArray) -> Array:
         return target_moments(program, program.values(z, phi), rows.columns)
 
     usual, _, positive, _ = at(prior.tails.mean[0], prior.params)
 
     def one(mean: Array, root: Array, phi: Array) -> Array:
-        gaussian = Gaussians(jnp.zeros(1), mean[None], root[None])
+        gaussian = Gaussians.single(mean, root)
         which, standard, log_weights = gaussian.points(_POINTS)
         z, weights = gaussian.at(which, standard), jnp.exp(log_weights)
         means, variances, *_ = jax.vmap(at, (0, None), 1)(z, phi)

@@ -1,8 +1,9 @@
-"""Variational EM: the E step fits each task's guide, and the M step is in closed form."""
+"""Variational EM: the E step fits each task's guide, and the M step is in closed layout."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,16 +13,16 @@ from scipy.special import logsumexp
 from ....data.chunks import chunks, map_tasks, preload
 from ....data.tasks import Ragged, Rows
 from ....errors import DataError, listing, warn
-from ....fitting.bfgs import definite_inverse
 from ....fitting.gaussians import Gaussians
+from ....fitting.matrices import definite_inverse
 from ....fitting.mixed.empirical_bayes import STEPS, UNCONVERGED, collapsed_noise
-from ....fitting.mixed.factors import Factors
+from ....fitting.mixed.factors import FEW_PARAMS, Factors
 from ....fitting.mixed.hyperprior import Parameterisation, Scaling
 from ....fitting.mixed.marginal import MarginalLikelihood
-from ....fitting.mixed.sampled import KinkedLikelihood, SampledEvidence, beside
+from ....fitting.mixed.sampled import KinkedLikelihood, SampledEvidence, with_factors
 from ....fitting.separation import log_f, log_f_curvature, log_f_gradient
 from ....fitting.training import Training
-from ....kernels.axes import take
+from ....kernels.axes import AnyArray, take
 from ....kernels.descent import descend
 from ....model.program import Program
 from ....model.sites import constrained
@@ -42,12 +43,12 @@ _POINTS = 32  # of each task's importance sample
 _FAILED = 0.2  # the share of the guides that may fail
 
 
-class _Iterate(NamedTuple):
+class _EMState(NamedTuple):
     """`previous` is the prior before the last M step; `stalled` counts steps that gained little."""
 
     prior: GaussianPrior
     previous: GaussianPrior
-    optimizer_state: Any
+    optimizer_state: optax.OptState
     best: float = -np.inf
     stalled: int = 0
     damping: float = 0.05
@@ -65,7 +66,7 @@ class VariationalEM:
     scaling: Scaling | None
     calibrate: bool
     batch_size: int
-    optimizer: Any
+    optimizer: optax.GradientTransformation | None
 
     def estimate(self, components: int) -> Estimate:
         """With all tasks in each step and few latents, steps are deterministic and converge.
@@ -73,11 +74,11 @@ class VariationalEM:
         Otherwise it is stochastic EM, and the second half of the run averages over its steps.
         """
         program, training, start = self.program, self.training, self._start(components)
-        newton = program.param_size <= variational.NEWTON_PARAMS
+        newton = program.param_size <= FEW_PARAMS
         full_batch = self.batch_size == training.n_tasks and self.scaling is not None and newton
         steps = training.steps or (_FULL_BATCH_STEPS if full_batch else _STOCHASTIC_STEPS)
         optimizer = self.optimizer or optax.adam(optax.cosine_decay_schedule(0.02, steps))
-        iterate = _Iterate(start, start, () if newton else optimizer.init(start.params))
+        iterate = _EMState(start, start, () if newton else optimizer.init(start.params))
         result = run(partial(self._step, full_batch, steps, optimizer), iterate, steps, training)
         info = result.info() | {"log_evidence": float(result.objective[-1])}
         if not full_batch:
@@ -107,14 +108,14 @@ class VariationalEM:
     def _refined(self, estimate: Estimate, scaling: Scaling, components: int) -> Estimate:
         """With a marginal likelihood if one is needed, and with any modes that EM overlooked."""
         program, training = self.program, self.training
-        form = Parameterisation.of(program, training, components, self.calibrate)
+        layout = Parameterisation.of(program, training, components, self.calibrate)
         kind = KinkedLikelihood if roughness(program) else MarginalLikelihood
         evidence = SampledEvidence.of(program, _POINTS)
         parts = preload(training.with_attributes(chunks(training.tasks, 4 * evidence.points)))
-        of_rows = kind(evidence, parts, scaling, form, True)
+        of_rows = kind(evidence, parts, scaling, layout, True)
         if self.calibrate or training.attributes:
             estimate = self._with_likelihood(estimate, of_rows)
-        few = program.param_size <= variational.NEWTON_PARAMS
+        few = program.param_size <= FEW_PARAMS
         return with_all_modes(program, training, of_rows, estimate) if few else estimate
 
     def _start(self, components: int) -> GaussianPrior:
@@ -133,7 +134,13 @@ class VariationalEM:
         return GaussianPrior.of(phi, start.standard_in_last(self.program.kept_size))
 
     def _step(
-        self, full_batch: bool, steps: int, optimizer: Any, at: _Iterate, done: int, left: int
+        self,
+        full_batch: bool,
+        steps: int,
+        optimizer: optax.GradientTransformation,
+        at: _EMState,
+        done: int,
+        left: int,
     ) -> Advance:
         tasks, seed, prior = self.training.tasks, self.training.seed, at.prior
         (first, n), size = span(len(tasks)), self.program.size
@@ -141,34 +148,34 @@ class VariationalEM:
         mine = chosen[(chosen >= first) & (chosen < first + len(tasks))] - first
         batch = tasks.take(mine if len(mine) else np.zeros(1, int))
 
-        def sums_at(phi: Any) -> _Sums:
+        def sums_at(phi: AnyArray) -> _Sums:
             found = self._e_step(prior._replace(params=phi), batch, seed + done * (not full_batch))
             return total(_sums(prior.flat(), take(found, slice(len(mine))), batch))
 
         sums = sums_at(prior.params)
         share, newton = self.batch_size / n, sums.curvature is not None
         objective, gradient, curvature = sums.elbo / share, sums.gradient, sums.curvature
-        if newton and self.calibrate and self.scaling and self.scaling.contrasts is not None:
+        scaling = self.scaling if self.calibrate else None
+        if curvature is not None and scaling and scaling.contrasts is not None:
             contrasts, shift = (
-                self.scaling.contrasts[size:, size:],
-                prior.params - self.scaling.params,
+                scaling.contrasts[size:, size:],
+                np.asarray(prior.params) - scaling.params,
             )
             objective += log_f(contrasts @ shift)
             gradient = gradient + share * log_f_gradient(contrasts, shift)
             curvature = curvature + share * log_f_curvature(contrasts, shift)
         if full_batch and newton and objective < at.best - 0.1 and at.damping < 1e3:
             # Levenberg-Marquardt: the step on the params overshot, so undo it and damp it more.
-            return Advance(
-                at._replace(prior=at.previous, damping=30 * at.damping, stalled=0), at.best
-            )
+            undone = at._replace(prior=at.previous, damping=30 * at.damping, stalled=0)
+            return Advance(undone, at.best)
         rate = 1.0 if full_batch else max(done - steps // 2, 1) ** -0.7  # Robbins-Monro
         step, state = np.zeros(0), at.optimizer_state
-        if newton:
+        if curvature is not None:
             step = rate * definite_inverse(curvature, at.damping) @ gradient
             step /= max(np.abs(step * constrained(self.program.params)).max(), 1)
         elif self.program.params:
             phi, state = _descend_on_host(optimizer, sums_at, sums, self.batch_size, prior, state)
-            step = phi - prior.params
+            step = np.asarray(phi - prior.params)
         if (ratio := sums.variance_ratio / sums.rows) > 1e11:
             raise collapsed_noise()
         # Calibration refines the fit, so it need not be as close.
@@ -176,10 +183,10 @@ class VariationalEM:
         stalled = (at.stalled + 1) * (objective - at.best < tolerance)
         components = _m_step(prior.flat(), sums, rate).standard_in_last(self.program.kept_size)
         components = components.with_means(self.training.confounding.places(self.program))
-        moved = GaussianPrior.of(prior.params + np.asarray(step), components)
+        moved = GaussianPrior.of(prior.params + step, components)
         damping = max(at.damping / 2, 1e-4) if full_batch else at.damping
         best, failed = max(objective, at.best), sums.failed / self.batch_size
-        following = _Iterate(moved, prior, state, best, stalled, damping, ratio, failed)
+        following = _EMState(moved, prior, state, best, stalled, damping, ratio, failed)
         return Advance(following, objective, full_batch and stalled >= 3)
 
     def _e_step(self, prior: GaussianPrior, tasks: Ragged, seed: int) -> Expectations:
@@ -205,16 +212,14 @@ class VariationalEM:
         training = replace(self.training, steps=STEPS, checkpoint=None)
         if found.mixed is not None:
             factors = _factors(found, phi)
-            parts = [beside(part, take(factors, part.places)) for part in of_rows.chunks]
+            parts = [with_factors(part, take(factors, part.places)) for part in of_rows.chunks]
             likelihood = replace(of_rows, chunks=preload(parts))
-            mode = estimate_prior(likelihood, training, start=estimate.prior)
+            mode = estimate_prior(likelihood, training, mixture=body, phi=phi)
             return mode._replace(info=estimate.info | {"converged": mode.info["converged"]})
         parts = statistics_chunks(_gaussian_statistics(found, tasks.counts, scaling.origin), 1)
         parts = [*training.with_attributes(parts, parts[0].rows.shape[1])]
-        none = dict.fromkeys(("params", "param_centre", "param_scale", "log_params"), np.zeros(0))
-        contrasts = None if scaling.contrasts is None else scaling.contrasts[:size, :size]
-        scaling = scaling._replace(**none, contrasts=contrasts, origin_slope=None, param_unit=None)
-        likelihood = MarginalLikelihood(gaussian_evidence, parts, scaling, of_rows.form)
+        scaling = scaling.without_params()
+        likelihood = MarginalLikelihood(gaussian_evidence, parts, scaling, of_rows.layout)
         mode = estimate_prior(likelihood, training)
         converged = mode.info["converged"] and (estimate.info["converged"] or not phi.size)
         info = estimate.info | {"converged": converged}
@@ -232,15 +237,15 @@ def _expectations(
 class _Sums(NamedTuple):
     """Sums over tasks. The moments are by component, weighted by responsibility, about its mean."""
 
-    weight: Any
-    first: Any
-    second: Any
-    elbo: Any
-    rows: Any
-    gradient: Any
-    curvature: Any
-    variance_ratio: Any
-    failed: Any
+    weight: np.ndarray
+    first: np.ndarray
+    second: np.ndarray
+    elbo: float
+    rows: float
+    gradient: np.ndarray
+    curvature: np.ndarray | None
+    variance_ratio: float
+    failed: float
 
 
 def _sums(prior: Gaussians, found: Expectations, tasks: Ragged) -> _Sums:
@@ -254,7 +259,7 @@ def _sums(prior: Gaussians, found: Expectations, tasks: Ragged) -> _Sums:
     elbo = logsumexp(joint, axis=1)
     # `r` holds the responsibilities of the components for each task.
     r, gaps, root = np.exp(joint - elbo[:, None]), found.mean - prior.mean, found.root
-    if prior.diagonal:
+    if found.in_latents is None:  # a diagonal prior
         second, ratio = gaps**2 + root**2, np.zeros(())
     else:
         second = gaps[..., None] * gaps[..., None, :] + root @ root.mT
@@ -267,11 +272,16 @@ def _sums(prior: Gaussians, found: Expectations, tasks: Ragged) -> _Sums:
 
 
 def _descend_on_host(
-    optimizer: Any, sums_at: Any, here: _Sums, n: int, prior: GaussianPrior, state: Any
-) -> tuple[Any, Any]:
+    optimizer: optax.GradientTransformation,
+    sums_at: Callable[[AnyArray], _Sums],
+    here: _Sums,
+    n: int,
+    prior: GaussianPrior,
+    state: optax.OptState,
+) -> tuple[AnyArray, optax.OptState]:
     """A step on minus the mean ELBO. A line search runs uncompiled, since it repeats the E step."""
 
-    def value_and_gradient(phi: Any) -> tuple[Any, Any]:
+    def value_and_gradient(phi: AnyArray) -> tuple[np.ndarray, np.ndarray]:
         with jax.disable_jit(False):
             sums = sums_at(np.asarray(phi))
         return np.asarray(-sums.elbo / n, phi.dtype), np.asarray(-sums.gradient / n, phi.dtype)
@@ -286,11 +296,11 @@ def _descend_on_host(
 def _m_step(prior: Gaussians, sums: _Sums, rate: float) -> Gaussians:
     """Match the moments of the mean of the posteriors, `rate` of the way."""
     per_task = rate / sums.weight.sum()
-    kept = (1 - rate) * np.exp(prior.log_weights) + 1e-9  # a component with no tasks stays put
-    weights = kept + per_task * sums.weight
+    retained = (1 - rate) * np.exp(prior.log_weights) + 1e-9  # a component with no tasks stays put
+    weights = retained + per_task * sums.weight
     shift = per_task * sums.first / weights[:, None]
     before = prior.root**2 if prior.diagonal else prior.root @ prior.root.mT
-    second = ((kept * before.T + per_task * sums.second.T) / weights).T
+    second = ((retained * before.T + per_task * sums.second.T) / weights).T
     if prior.diagonal:
         root = np.sqrt(np.maximum(second - shift**2, 1e-4 * before))
     else:
@@ -300,6 +310,7 @@ def _m_step(prior: Gaussians, sums: _Sums, rate: float) -> Gaussians:
 
 def _principal_axes(found: Expectations) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The eigenvalues and eigenvectors of each factor's curvature, and its gradient along those."""
+    assert found.in_latents is not None
     slope, curvature = take(found.in_latents, np.s_[:, 0])
     values, vectors = np.linalg.eigh((curvature + curvature.mT) / 2)
     slope = np.einsum("tij,ti->tj", vectors, slope)
@@ -307,12 +318,11 @@ def _principal_axes(found: Expectations) -> tuple[np.ndarray, np.ndarray, np.nda
     return np.maximum(values, np.clip(slope**2 / 9, 1e-12, 0.1)), vectors, slope
 
 
-def _factors(found: Expectations, phi: np.ndarray) -> Factors:
+def _factors(found: Expectations, phi: AnyArray) -> Factors:
     """One for each task, and led by the tasks."""
-    (values, vectors, _), (gradient, _) = (
-        _principal_axes(found),
-        take(found.in_latents, np.s_[:, :1]),
-    )
+    assert found.in_latents is not None and found.mixed is not None
+    values, vectors, _ = _principal_axes(found)
+    gradient = found.in_latents[0][:, :1]
     return Factors(
         mean=found.mean[:, 0],
         whiten=np.linalg.inv(found.root[:, 0]),

@@ -11,31 +11,27 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from ....fitting.gaussians import Gaussians, PosteriorSample
-from ....kernels.axes import merge_axes
+from ....kernels.axes import AnyArray, merge_axes
 from ..prior import GaussianPrior
 
 _BANDWIDTH = 0.1  # in SDs, so that no two draws are equal
 
 
-def moved_params(
+def drawn_params(
     prior: GaussianPrior,
     sample: PosteriorSample,
     posterior: Gaussians,
-    which: Int[Array, " draw"],
+    gaussian: Int[Array, " draw"],
     key: Array,
 ) -> tuple[Float[Array, "draw latent"], Float[Array, "draw param"]]:
-    """The change in `z`, and `phi`, for draws from the Gaussians `which` of the posterior.
-
-    That has the same number of Gaussians in a row for each of the prior's.
-    """
+    """The change in `z`, and `phi`, for draws that each come from that `gaussian` of the prior."""
     draws, components = prior.body.log_weights.shape
-    gaussian = which // (len(posterior.mean) // len(prior.flat().mean))
     start = jnp.asarray(prior._replace(tail_shifts=None).flat_params())[gaussian]
     in_tail = jnp.asarray(prior.flat_params())[gaussian] - start
     runs = jnp.reshape(sample.params, (draws, -1, len(prior.params)))
     # A tail belongs to no draw, so it takes any run.
     run, first, second = jax.random.randint(
-        key, (3, len(which)), 0, jnp.array([[draws], [runs.shape[1]], [runs.shape[1]]])
+        key, (3, len(gaussian)), 0, jnp.array([[draws], [runs.shape[1]], [runs.shape[1]]])
     )
     run = jnp.where(gaussian < draws * components, gaussian // components, run)
     centre = runs.mean(axis=1)[run]
@@ -44,9 +40,11 @@ def moved_params(
         return (centre + end - start) @ sample.mean_slopes, centre + end + in_tail
     start, slopes, along = start - centre, sample.mean_slopes, 0 * sample.along_slopes
     if sample.projection is not None:
-        slopes += sample.projection @ _residuals(prior, sample, posterior)
+        slopes += sample.projection @ _residuals(
+            prior, prior.param_draws @ sample.mean_slopes, posterior
+        )
         along = sample.along_slopes
-    rest = _between(start - start @ along, end - end @ along, _freedom(prior, posterior))
+    rest = _between(start - start @ along, end - end @ along, _volume_ratio(prior, posterior))
     moved = end @ along + rest
     return (moved - start) @ slopes, centre + moved + in_tail
 
@@ -56,21 +54,19 @@ def _between(first: Array, second: Array, share: Array | float) -> Array:
     return jnp.sqrt(1 - share**2) * first + share * second
 
 
-def _freedom(prior: GaussianPrior, posterior: Gaussians) -> Array:
+def _volume_ratio(prior: GaussianPrior, posterior: Gaussians) -> Array:
     """The volume of the posterior's heaviest Gaussian, over that of its prior."""
-    heaviest, flat = posterior.log_weights.argmax(), prior.flat()
-    before = jnp.asarray(flat.root)[heaviest // (len(posterior.mean) // len(flat.mean))]
+    heaviest = jnp.argmax(posterior.log_weights)
+    before = jnp.asarray(prior.flat().root)[prior.source(posterior, heaviest)]
     ratio = jnp.linalg.solve(before, posterior.root[heaviest])
     return jnp.nan_to_num(jnp.sqrt(jnp.linalg.det(ratio @ ratio.T))).clip(max=0.9999)
 
 
-def _residuals(prior: GaussianPrior, sample: PosteriorSample, posterior: Gaussians) -> Array:
+def _residuals(prior: GaussianPrior, explained: AnyArray, posterior: Gaussians) -> Array:
     """The posterior mean under each draw, less what the prior's own mean explains."""
-    each = len(posterior.mean) // len(prior.flat().mean)
-    parts = jax.tree.map(lambda x: x.reshape(-1, each, *x.shape[1:]), posterior[:2])
+    parts = jax.tree.map(lambda x: x.reshape(prior.n_gaussians, -1, *x.shape[1:]), posterior[:2])
     log_weights, means = (jax.vmap(merge_axes)(x) for x in prior.split(parts)[0])
     weights = jnp.nan_to_num(jax.nn.softmax(log_weights, axis=1))
-    found = (weights[..., None] * jnp.nan_to_num(means)).sum(axis=1)
-    found -= prior.param_draws @ sample.mean_slopes
+    found = (weights[..., None] * jnp.nan_to_num(means)).sum(axis=1) - explained
     usable = log_weights.max(axis=1, keepdims=True) > -1e29  # inference may fail under a draw
     return jnp.where(usable, found - found.mean(axis=0, where=usable), 0.0)

@@ -1,7 +1,4 @@
-"""Calibrating a grid: its weights are smoothed, and mixed with those of a wide Gaussian."""
-
-from collections.abc import Callable
-from typing import Any
+"""The tail of a calibrated grid: a wide Gaussian, for a task unlike those seen."""
 
 import jax
 import jax.numpy as jnp
@@ -11,23 +8,11 @@ from jax import Array
 from ...model.likelihood import target_moments
 from ...model.program import Program, Values
 from ...runtime.compilation import jit
-from ...runtime.devices import gather, span
+from ...runtime.devices import gather
 from .points import GridPoints
 from .table import LikelihoodTable
 
 _TAIL_SCALES = (3.0, 2.0, 1.5, 1.2)
-
-
-def calibrate_grid(
-    table: LikelihoodTable, log_weights: np.ndarray, smoother: Callable[[np.ndarray], Any]
-) -> tuple[np.ndarray, np.ndarray, dict[str, float]]:
-    """The calibrated log-weights, those of the tail alone, and facts for `info`."""
-    n = span(len(table.tasks))[1]
-    weights, facts = smoother(log_weights)
-    log_tail = _limited_grid_tail(table, weights, n)
-    with np.errstate(divide="ignore"):
-        log_weights = np.logaddexp(np.log(n * weights), log_tail) - np.log(n + 1)
-    return log_weights, log_tail, facts | {"wide_weight": 1 / (n + 1)}
 
 
 def grid_tail(grid: GridPoints, weights: np.ndarray, scale: float = _TAIL_SCALES[0]) -> np.ndarray:
@@ -38,7 +23,7 @@ def grid_tail(grid: GridPoints, weights: np.ndarray, scale: float = _TAIL_SCALES
     return grid.log_gaussian(mean, covariance) + grid.log_masses(grid.log_written)
 
 
-def _limited_grid_tail(table: LikelihoodTable, weights: np.ndarray, n: int) -> np.ndarray:
+def limited_tail(table: LikelihoodTable, weights: np.ndarray, n: int) -> np.ndarray:
     """The widest tail that raises no unbounded positive mean by over a third, or the narrowest."""
     columns = table.tasks.rows.columns
     ends = gather({k: np.stack([v.min(axis=0), v.max(axis=0)]) for k, v in columns.items()})
@@ -53,7 +38,9 @@ def _limited_grid_tail(table: LikelihoodTable, weights: np.ndarray, n: int) -> n
 
 
 @jit(0)
-def _unbounded_means(program: Program, points: Values, phi: Array, columns: Any) -> Array:
+def _unbounded_means(
+    program: Program, points: Values, phi: Array, columns: dict[str, Array]
+) -> Array:
     def at(point: Values) -> Array:
         mean, _, positive, bounded = target_moments(program, program.shared(phi) | point, columns)
         return jnp.where(positive > bounded, mean, 0.0)

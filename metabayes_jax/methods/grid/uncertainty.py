@@ -1,10 +1,11 @@
-"""The posterior of what tasks share under a grid: the params, and the prior's mean and spread.
+"""The uncertainty in a grid's prior: the posterior of the params, and of its mean and spread.
 
 Free weights have no handy posterior. So this one is that of a mixed model, whose latents are
 Gaussian in the grid's coordinates. Its evidence reweights a few points of each task's posterior.
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -16,23 +17,22 @@ from scipy.special import logsumexp
 
 from ...data.chunks import Chunk, chunks, preload
 from ...data.tasks import Rows
-from ...fitting.bfgs import definite_inverse
+from ...fitting.matrices import definite_inverse, floored_inverse, upper_root
 from ...fitting.mixed.empirical_bayes import STEPS, find_optimum
 from ...fitting.mixed.factors import FEW_PARAMS
-from ...fitting.mixed.hyperprior import PARAM_SCALE, Parameterisation, Scaling, triangular_unit
+from ...fitting.mixed.hyperprior import Parameterisation, Scaling, param_scales
 from ...fitting.mixed.marginal import MarginalLikelihood, TaskEvidence
 from ...fitting.mixed.posterior import sample_posterior
 from ...fitting.mixed.sampled import KinkedLikelihood
 from ...fitting.training import Training
-from ...kernels.axes import systematic, take
-from ...model.likelihood import task_log_likelihood
+from ...kernels.axes import AnyArray, impossible_if_undefined, systematic, take
 from ...model.program import Program, Values
 from ...model.series import map_points
 from ...model.sites import constrained
 from ...model.structure import roughness
 from ...runtime.devices import epsilon, span, total
-from .params import information, posterior_draws
-from .points import GridPoints, PlacedAxes, latents_at
+from .params import PosteriorPoints, information, posterior_points
+from .points import GridPoints, PlacedAxes, log_likelihood_at
 from .prior import GridPosterior, Shape
 from .smoothing import GroupMoments
 from .table import LikelihoodTable
@@ -47,22 +47,21 @@ class _Drawn(NamedTuple):
     """Points of the tasks' posteriors, led by (task, point).
 
     Attributes:
+        points: Their listed latents, their `z` and the tasks' rows, if there are params.
         gaps: Their coordinates, less the mean of their group.
         log_weights: Over the density that they were drawn under; and the likelihood, if it moves.
-        z_slopes, phi: The points move with the params, as an intercept does with a slope.
+        z_slopes: The points move with the params, as an intercept does with a slope.
     """
 
-    rows: Rows | None
-    counts: Array
-    gaps: Array
-    log_weights: Array
-    listed: Values
-    z: Array | None
-    z_slopes: Array
-    cell_variance: Array
+    points: tuple[Values, AnyArray, Rows] | None
+    counts: AnyArray
+    gaps: AnyArray
+    log_weights: AnyArray
+    z_slopes: AnyArray
+    cell_variance: AnyArray
 
 
-def shared_posterior(
+def parameter_posterior(
     table: LikelihoodTable,
     axes: PlacedAxes,
     weights: np.ndarray,
@@ -81,35 +80,33 @@ def shared_posterior(
         log_prior = log_density + grid.log_volumes + grid.log_masses(np.log(weights))
     log_prior[grid.log_written == -np.inf] = -np.inf
     log_prior -= logsumexp(log_prior)
-    draws = chosen, shares = posterior_draws(
-        table, log_prior, _TASK_POINTS[np.clip(size - 1, 0, 2)]
-    )
+    draws = posterior_points(table, log_prior, _TASK_POINTS[np.clip(size - 1, 0, 2)])
+    chosen, shares = draws
     z_slopes, param_unit = _param_coordinates(table, draws, axes)
     with np.errstate(divide="ignore"):
         log_weights = np.log(shares) - log_density[chosen]
     if phi.size:
-        log_weights -= np.where(shares > 0, np.take_along_axis(table.values, chosen, axis=1), 0.0)
+        log_weights -= draws.log_likelihoods(table)
 
     def prepared(part: Chunk) -> Chunk:
         at = np.where(part.places < 0, part.places[0], part.places)
-        moved = (
-            (part.rows, *take((grid.listed, grid.z), chosen[at])) if phi.size else (None, {}, None)
+        points = (*take((grid.listed, grid.z), chosen[at]), part.rows) if phi.size else None
+        slopes, variance = (
+            np.broadcast_to(x, (len(at), *x.shape)) for x in (z_slopes, np.diag(cell))
         )
-        fixed = (np.broadcast_to(x, (len(at), *x.shape)) for x in (z_slopes, np.diag(cell)))
         counts = part.rows.weights.sum(axis=1)
-        drawn = _Drawn(moved[0], counts, gaps[chosen[at]], log_weights[at], *moved[1:], *fixed)
+        drawn = _Drawn(points, counts, gaps[chosen[at]], log_weights[at], slopes, variance)
         return Chunk(part.places, drawn)
 
-    unit = triangular_unit(within * training.task_size)
+    unit = upper_root(within * training.task_size)
     centre, contrasts = table.param_prior
-    param_sd = 1.0 if param_unit is None else np.linalg.norm(param_unit, axis=1)
     scaling = Scaling(
         origin=np.zeros(size),
         unit=unit,
         max_sd=3 * np.sqrt(np.diag(covariance)) / np.abs(np.diag(unit)),
         params=phi,
         param_centre=centre,
-        param_scale=PARAM_SCALE * np.maximum(np.abs(phi - centre), param_sd),
+        param_scale=param_scales(phi - centre, param_unit),
         log_params=constrained(program.params),
         task_size=training.task_size,
         contrasts=block_diag(np.zeros((size, size)), contrasts) if contrasts.size else None,
@@ -117,19 +114,18 @@ def shared_posterior(
         contrast_centre=centre,
     )
     kind = KinkedLikelihood if phi.size and roughness(program) else MarginalLikelihood
-    evidence = _Evidence(program if phi.size else None)
+    evidence = _ReweightedEvidence(program if phi.size else None)
     parts = preload(map(prepared, chunks(table.tasks, 4 * chosen.shape[1])))
     likelihood = kind(evidence, parts, scaling, Parameterisation(size, 1, True), True)
     optimum = find_optimum(likelihood, replace(training, steps=STEPS, checkpoint=None))
     few = _DRAWS[len(weights) > _LARGE_GRID]
-    with np.errstate(all="ignore"):
-        found = sample_posterior(program, likelihood, optimum.theta, phi, few, training.confounding)
+    found = sample_posterior(program, likelihood, optimum.theta, few, training.confounding)
     shape = _shape(table, weights, moments, log_prior, len(found.sample.params))
     return GridPosterior(found.sample, found.params, z_slopes, shape)
 
 
 def _param_coordinates(
-    table: LikelihoodTable, draws: tuple[np.ndarray, np.ndarray], axes: PlacedAxes
+    table: LikelihoodTable, draws: PosteriorPoints, axes: PlacedAxes
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """How the best `z` moves with `phi`; and units for `phi`, if the model has not scaled it."""
     n, real = len(table.phi), ~constrained(table.program.params)
@@ -140,12 +136,11 @@ def _param_coordinates(
     if table.program.traits.standardised:
         return slopes @ axes.root.T, None
     unit, block = np.eye(n), np.ix_(real, real)
-    left = (whole[:n, :n] + slopes @ whole[n:, :n]) / total(table.tasks.counts.sum())
+    rows = total(table.tasks.counts.sum())
+    left = (whole[:n, :n] + slopes @ whole[n:, :n]) / rows
     # A direction in which the latents can undo a param has only rounding error left.
-    own = np.sqrt(np.diag(whole)[:n][real].clip(1e-300) / total(table.tasks.counts.sum()))
-    sizes, vectors = np.linalg.eigh(left[block] / own / own[:, None])
-    sizes = np.where(np.abs(sizes) > 1e3 * epsilon(), np.abs(sizes), 1.0)
-    unit[block] = triangular_unit(vectors / sizes @ vectors.T / own / own[:, None])
+    own = np.sqrt(np.diag(whole)[:n][real].clip(1e-300) / rows)
+    unit[block] = upper_root(floored_inverse(left[block], own, 1e3 * epsilon()))
     return slopes @ axes.root.T, unit
 
 
@@ -181,7 +176,7 @@ def _classified_tasks(table: LikelihoodTable, grid: GridPoints, log_prior: np.nd
 
 
 @dataclass(frozen=True)
-class _Evidence:
+class _ReweightedEvidence:
     """With no params there is no need of the program, so all such models share compiled code."""
 
     program: Program | None
@@ -193,17 +188,13 @@ class _Evidence:
         factor = jnp.linalg.cholesky(root @ root.T + jnp.diag(chunk.cell_variance[0]))
         white = (chunk.gaps - mean) @ jnp.linalg.inv(factor).T
         terms = chunk.log_weights - (white**2).sum(axis=2) / 2 - jnp.log(jnp.diag(factor)).sum()
-        if (program := self.program) is not None:
-            assert chunk.rows is not None and chunk.z is not None
+        if (program := self.program) is not None and chunk.points is not None:
             shift = (phi - scaling.params) @ chunk.z_slopes[0]
 
-            def of_task(rows: Rows, listed: Values, z: Array) -> Array:
-                def at(z: Array, listed: Values) -> Array:
-                    latents, _ = latents_at(program, listed, z + shift, phi)
-                    return task_log_likelihood(program, program.shared(phi) | latents, rows)
+            def of_task(listed: Values, z: AnyArray, rows: Rows) -> Array:
+                at = partial(log_likelihood_at, program, phi=phi, rows=rows)
+                return map_points(program, rows, at, listed, z + shift)
 
-                return map_points(program, rows, at, z, listed)
-
-            terms += jax.vmap(of_task)(chunk.rows, chunk.listed, chunk.z)
-        evidence = jax.nn.logsumexp(jnp.where(terms < jnp.inf, terms, -jnp.inf), axis=1)
-        return TaskEvidence(evidence, jnp.ones_like(evidence), chunk.counts)
+            terms += jax.vmap(of_task)(*chunk.points)
+        evidence = jax.nn.logsumexp(impossible_if_undefined(terms), axis=1)
+        return TaskEvidence(evidence, jnp.ones_like(evidence), jnp.asarray(chunk.counts))
