@@ -23,6 +23,7 @@ import pandas as pd
 import pandas.core.arrays.arrow.extension_types  # or Arrow would read periods as integers
 import pyarrow as pa
 import pyarrow.parquet as pq
+from openpyxl.cell import Cell
 
 from ..errors import DataError, count, listing, suggestion
 from .options import Dialect
@@ -154,7 +155,7 @@ def _workbook(path: Path, wanted: Wanted, dialect: Dialect) -> Sheet:
                 sheet.reset_dimensions()  # some programs record the wrong size
             name, header = _sheet(values, wanted, dialect)
             pending = b'fullCalcOnLoad="1"' in zipfile.ZipFile(source).read("xl/workbook.xml")
-            frame = _contents(values[name].rows, formulas[name].values, pending)
+            frame = _contents([*formulas[name].rows], values[name].rows, pending)
     except (zipfile.BadZipFile, KeyError, SyntaxError, OSError) as error:
         raise DataError(f"This is not an xlsx workbook that can be read: {error}.") from None
     advice = " If the header is elsewhere, give --sheet or --skip-rows."
@@ -179,28 +180,26 @@ def _sheet(book: openpyxl.Workbook, wanted: Wanted, dialect: Dialect) -> tuple[s
 
 
 def _contents(
-    stored: Iterable[Sequence[openpyxl.cell.Cell]],
-    written: Iterable[Sequence[object]],
-    pending: bool,
+    written: list[Sequence[Cell]], stored: Iterable[Sequence[Cell]], pending: bool
 ) -> pd.DataFrame:
-    """The `stored` value of each cell, or `Failed`. It has a formula if it is `written` otherwise.
+    """Each cell's value, or `Failed`. Where a formula is `written`, it is the `stored` one.
 
     A `pending` workbook asks to be calculated on opening, and may store 0 or no text until then.
     """
-    rows, results = [], {}
-    for cells, entries in zip(stored, written):
-        rows.append(row := [cell.value for cell in cells])
-        for column, (cell, entry) in enumerate(zip(cells, entries)):
-            if entry != cell.value:
-                results[len(rows) - 1, column] = cell.value
-            if cell.data_type == "e":
-                row[column] = None if cell.value in (None, "#N/A") else Failed(cell.value)
-            elif entry is not None and cell.value is None and cell.data_type != "str":
-                row[column] = Failed()
-    if pending and not any(results.values()):
-        for number, column in results:
-            rows[number][column] = Failed()
+    formulas = [(c.row - 1, c.column - 1) for row in written for c in row if c.data_type == "f"]
+    cells = [*stored] if formulas else written
+    rows = [[_value(cell) for cell in row] for row in cells]
+    calculated = not pending or any(cells[i][j].value for i, j in formulas)
+    for i, j in formulas:
+        if not calculated or (cells[i][j].value is None and cells[i][j].data_type != "str"):
+            rows[i][j] = Failed()
     return pd.DataFrame(dict(enumerate(zip_longest(*rows))), range(len(rows)), dtype=object)
+
+
+def _value(cell: Cell) -> object:
+    if cell.data_type != "e":
+        return cell.value
+    return None if cell.value in (None, "#N/A") else Failed(cell.value)
 
 
 def _delimited(path: Path, wanted: Wanted, dialect: Dialect) -> Sheet:
