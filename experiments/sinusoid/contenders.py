@@ -14,6 +14,8 @@ from jax import Array
 
 import metabayes_jax as mb
 from metabayes_jax import baselines
+from metabayes_jax.baselines.inner import InnerLoop
+from metabayes_jax.fitting.episodes import Episode
 
 from .protocols import PROTOCOLS, QUERIES, SHOTS, Protocol
 
@@ -58,8 +60,8 @@ class Pooled(baselines.MAML):
 
     test_steps: int | None = 0
 
-    def _descend(self, program: Any, units: Any, weights: Any, *_: Any) -> Any:
-        return self._moving(program, weights), np.zeros(0)
+    def _loss(self, loop: InnerLoop, episode: Episode, step: Array, key: Array) -> Array:
+        return loop.loss(episode.query, loop.start)
 
 
 class Contender(NamedTuple):

@@ -4,15 +4,15 @@ A context joined to a layer's input adds `context @ matrix` to that layer's bias
 way, it needs no change to the model.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 import numpy as np
 
 from ..errors import require_count
 from ..model.program import Program
-from .maml import MAML, Weights, as_names
+from .inner import InnerLoop, Step, Weights
+from .maml import MAML, as_names
 from .points import Point, names, select
 
 # Keys among the model's own arrays, under names that no site is likely to have.
@@ -44,12 +44,15 @@ class _Contextual(MAML):
         weights = super()._weights(program, start, rate, random)
         return weights | {"context": matrices | {_CONTEXT: np.zeros(self.context, dtype)}}
 
-    def _combine(self, program: Program, weights: Weights, moved: Point, i: Any) -> Point:
-        arrays = weights["start"] | weights["context"] | moved
-        point = {name: arrays[name] for name in weights["start"]}
-        for name in self._shifted(program):
-            point[name] += jnp.tensordot(arrays[_CONTEXT], arrays[_MATRIX + name], 1)
-        return point
+    def _inner_loop(self, program: Program, units: Point, weights: Weights) -> InnerLoop:
+        def combine(moved: Point, i: Step) -> Point:
+            arrays = weights["start"] | weights["context"] | moved
+            point = {name: arrays[name] for name in weights["start"]}
+            for name in self._shifted(program):
+                point[name] += jnp.tensordot(arrays[_CONTEXT], arrays[_MATRIX + name], 1)
+            return point
+
+        return replace(super()._inner_loop(program, units, weights), combine=combine)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,13 +73,14 @@ class CAVIA(_Contextual):
     """
 
     def _shifted(self, program: Program) -> list[str]:
-        return super()._shifted(program) if self.adapt is None else select(program, self.adapt)
+        return super()._shifted(program) if self.adapt is None else super()._sites(program)
 
     def _sites(self, program: Program) -> list[str]:
         return self._shifted(program)
 
-    def _moving(self, program: Program, weights: Weights) -> Point:
-        return {_CONTEXT: jnp.zeros(self.context)}
+    def _inner_loop(self, program: Program, units: Point, weights: Weights) -> InnerLoop:
+        loop = super()._inner_loop(program, units, weights)
+        return replace(loop, start={_CONTEXT: jnp.zeros(self.context)})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,8 +108,7 @@ class BiasTransformation(_Contextual):
     def _shifted(self, program: Program) -> list[str]:
         return super()._shifted(program) if self.biases is None else select(program, self.biases)
 
-    def _changed(self, program: Program) -> list[str]:
-        return select(program, [*self._sites(program), *self._shifted(program)])
-
-    def _moving(self, program: Program, weights: Weights) -> Point:
-        return super()._moving(program, weights) | weights["context"]
+    def _inner_loop(self, program: Program, units: Point, weights: Weights) -> InnerLoop:
+        loop = super()._inner_loop(program, units, weights)
+        changed = select(program, [*loop.changed, *self._shifted(program)])
+        return replace(loop, start=loop.start | weights["context"], changed=changed)

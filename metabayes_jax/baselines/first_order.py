@@ -8,9 +8,8 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from ..fitting.episodes import Episode
-from ..model.program import Program
-from .maml import MAML, Weights
-from .points import Point
+from .inner import InnerLoop
+from .maml import MAML
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,8 +24,9 @@ class FOMAML(MAML):
         Prior(FOMAML, 17 tasks, 170 rows)
     """
 
-    def _second_order(self) -> bool:
-        return False
+    def _loss(self, loop: InnerLoop, episode: Episode, step: Array, key: Array) -> Array:
+        moved, _ = loop.run(episode.support, self.inner_steps, second_order=False)
+        return loop.loss(episode.query, moved, self.inner_steps)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,22 +48,15 @@ class Reptile(MAML):
 
     inner_steps: int = 10
 
-    def _loss(
-        self,
-        program: Program,
-        units: Point,
-        weights: Weights,
-        episode: Episode,
-        step: Array,
-        key: Array,
-    ) -> Array:
-        start, k = self._moving(program, weights), self.inner_steps
+    def _loss(self, loop: InnerLoop, episode: Episode, step: Array, key: Array) -> Array:
+        start, weights, k = loop.start, loop.weights, self.inner_steps
         held = weights | {"start": weights["start"] | stop_gradient(start)}
-        if self.rate is None and not units:
+        if self.rate is None and not loop.units:
             # A network's rate would shrink to nothing, and Reptile would become plain pooling.
             held["log_rate"] = stop_gradient(held["log_rate"])
-        moved, _ = self._descend(program, units, held, episode.support, k, second_order=False)
+        loop = self._inner_loop(loop.program, loop.units, held)
+        moved, _ = loop.run(episode.support, k, second_order=False)
         gaps = jax.tree.map(lambda a, b: jnp.sum((a - b) ** 2) / 2, start, stop_gradient(moved))
         pull = sum(gaps.values())
-        query = self._error(program, units, held, moved, k, episode.query)
+        query = loop.loss(episode.query, moved, k)
         return query + (pull - stop_gradient(pull))

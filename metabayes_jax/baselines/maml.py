@@ -1,8 +1,8 @@
-"""MAML (Finn, Abbeel and Levine 2017), written so that each variant overrides one part."""
+"""MAML (Finn, Abbeel and Levine 2017), from which each variant differs in one or two parts."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
@@ -25,11 +25,12 @@ from ..methods.episodic import Episodic, train_on_episodes
 from ..methods.results import Adapted, Atoms
 from ..model.program import Program, Values
 from . import tuning
-from .inner import DIRECTIONS, descend
-from .points import Point, in_units, layout, mean_loss, select, to_values, to_vector
+from .inner import DIRECTIONS, InnerLoop, Weights
+from .points import Point, in_units, layout, select, to_values, to_vector
 from .tuning import first_point
 
-Weights = dict[str, Any]  # what the outer loop learns: "start", and whatever a variant adds
+Names = str | Iterable[str] | None
+
 _LOG_RATE = 4.0  # times the weights' learning rate, for the log of a learned inner rate
 _DIVERGED = 30.0  # a loss this many times larger than at the start means that the steps diverged
 
@@ -73,7 +74,7 @@ class MAML(Episodic):
         Prior(MAML, 17 tasks, 170 rows)
     """
 
-    adapt: Any = None
+    adapt: Names = None
     rate: float | None = None
     inner_steps: int = 1
     test_steps: int | None = None
@@ -106,7 +107,7 @@ class MAML(Episodic):
                 rate = tuning.stable_rate(program, start, units, self._sites(program), rows)
                 rate /= self.inner_steps
         weights = self._weights(program, start, rate, np.random.default_rng(training.seed))
-        loss = Partial(Loss(type(self)._loss, self, program), units)
+        loss = Partial(Loss(type(self)._outer_loss, self, program), units)
         optimizer = partial(self._optimizer, self.learning_rate or (0.03 if units else 1e-3))
         result = train_on_episodes(self, loss, weights, training, optimizer)
         params = to_vector(program, in_units(result.carry["start"], units), program.params)
@@ -114,16 +115,12 @@ class MAML(Episodic):
         return Initialisation(params, result.carry, units), result.info() | {"notes": notes}
 
     def infer(self, program: Program, state: Initialisation, rows: Rows, key: Array) -> Adapted:
-        weights, units = state.weights, state.units
-        steps, first = self._adapting_steps(), self._moving(program, weights)
-        error = partial(self._error, program, units, weights, rows=rows)
+        loop, steps = self._inner_loop(program, state.units, state.weights), self._test_steps
         # Every step is checked: a network can diverge, and end at a finite loss with dead units.
-        last, path = self._descend(program, units, weights, rows, steps, True, error)
-        diverged = ~jnp.all(path <= _DIVERGED * (1 + jnp.abs(error(first, 0))))
-        before, after = (
-            self._point(program, units, weights, moved, steps) for moved in (first, last)
-        )
-        belief = {k: jnp.where(diverged, before[k], after[k]) for k in self._changed(program)}
+        last, losses = loop.run(rows, steps, watch=rows)
+        diverged = ~jnp.all(losses <= _DIVERGED * (1 + jnp.abs(loop.loss(rows, loop.start))))
+        before, after = loop.point(loop.start, steps), loop.point(last, steps)
+        belief = {k: jnp.where(diverged, before[k], after[k]) for k in loop.changed}
         return Adapted(belief, flags={"diverged": diverged})
 
     def atoms(self, program: Program, state: Initialisation, belief: Point, key: Array) -> Atoms:
@@ -140,72 +137,37 @@ class MAML(Episodic):
     def row_cost(self, state: Initialisation) -> int:
         return max(state.params.size // 8, 16)
 
-    def _descend(
-        self,
-        program: Program,
-        units: Point,
-        weights: Weights,
-        rows: Rows,
-        steps: int,
-        second_order: bool | Array = True,
-        watch: Callable[[Point, Array], Any] | None = None,
-    ) -> tuple[Point, Any]:
-        moving = self._moving(program, weights)
-        loss = partial(self._error, program, units, weights, rows=rows)
-        options: Any = {"second_order": second_order, "direction": self.inner, "watch": watch}
-        rates = partial(self._rates, weights, moving)
-        return descend(loss, moving, rates, steps, remat=self.remat, **options)
-
-    def _error(
-        self, program: Program, units: Point, weights: Weights, moved: Point, i: Any, rows: Rows
-    ) -> Array:
-        return mean_loss(program, self._point(program, units, weights, moved, i), rows)
-
-    def _point(
-        self, program: Program, units: Point, weights: Weights, moved: Point, i: Any
-    ) -> Point:
-        return in_units(self._combine(program, weights, moved, i), units)
-
-    def _adapting_steps(self) -> int:
+    @property
+    def _test_steps(self) -> int:
         return self.inner_steps if self.test_steps is None else self.test_steps
-
-    # The parts that variants override.
 
     def _sites(self, program: Program) -> list[str]:
         """The model's arrays that the inner loop moves."""
-        return select(program, self.adapt)
-
-    def _changed(self, program: Program) -> list[str]:
-        """The model's arrays that may end up away from the start."""
-        return self._sites(program)
+        return select(program, as_names(self.adapt))
 
     def _weights(
         self, program: Program, start: Point, rate: float, random: np.random.Generator
     ) -> Weights:
         """What the outer loop learns, at its first values."""
-        learned = {"log_rate": np.log(rate, dtype=jnp.result_type(float)) / _LOG_RATE}
-        return {"start": start} | (learned if self._learns_rate() else {})
+        return {"start": start} | (learned_rate(rate) if self.rate is None else {})
 
-    def _moving(self, program: Program, weights: Weights) -> Point:
-        """Where the inner loop begins."""
-        return {name: weights["start"][name] for name in self._sites(program)}
+    def _inner_loop(self, program: Program, units: Point, weights: Weights) -> InnerLoop:
+        sites = self._sites(program)
+        rate = jnp.exp(_LOG_RATE * weights["log_rate"]) if "log_rate" in weights else self.rate
+        start = {name: weights["start"][name] for name in sites}
+        return InnerLoop(
+            program,
+            units,
+            weights,
+            start,
+            rates=lambda moving, i: dict.fromkeys(moving, rate),
+            combine=lambda moved, i: weights["start"] | moved,
+            changed=sites,
+            direction=self.inner,
+            remat=self.remat,
+        )
 
-    def _rates(self, weights: Weights, moving: Point, i: Array) -> Point:
-        """The rates of inner step `i`."""
-        rate = jnp.exp(_LOG_RATE * weights["log_rate"]) if self._learns_rate() else self.rate
-        return dict.fromkeys(moving, rate)
-
-    def _combine(self, program: Program, weights: Weights, moved: Point, i: Any) -> Point:
-        """The whole model after `i` inner steps."""
-        return weights["start"] | moved
-
-    def _learns_rate(self) -> bool:
-        return self.rate is None
-
-    def _second_order(self) -> bool:
-        return True
-
-    def _loss(
+    def _outer_loss(
         self,
         program: Program,
         units: Point,
@@ -214,13 +176,19 @@ class MAML(Episodic):
         step: Array,
         key: Array,
     ) -> Array:
+        return self._loss(self._inner_loop(program, units, weights), episode, step, key)
+
+    def _loss(self, loop: InnerLoop, episode: Episode, step: Array, key: Array) -> Array:
         """The outer loss of one episode."""
-        k = self.inner_steps
-        moved, _ = self._descend(program, units, weights, episode.support, k, self._second_order())
-        return self._error(program, units, weights, moved, k, episode.query)
+        moved, _ = loop.run(episode.support, self.inner_steps)
+        return loop.loss(episode.query, moved, self.inner_steps)
 
     def _optimizer(self, rate: float, steps: int) -> optax.GradientTransformation:
         return self.optimizer or adam(rate, steps)
+
+
+def learned_rate(rate: float) -> Weights:
+    return {"log_rate": np.log(rate, dtype=jnp.result_type(float)) / _LOG_RATE}
 
 
 class _Fitted(Protocol):
@@ -251,8 +219,10 @@ def with_test_steps(prior: Prior, steps: int) -> Prior:
     return prior.with_method(replace(prior.method, test_steps=steps))
 
 
-def as_names(names: Any) -> tuple[str, ...] | None:
+def as_names(names: Names) -> tuple[str, ...] | None:
     """One name or several, as a tuple that can be hashed."""
     if names is None:
         return None
-    return (names,) if np.isscalar(names) else tuple(map(str, names))  # type: ignore[return-value]
+    return tuple(
+        map(str, names if isinstance(names, Iterable) and not isinstance(names, str) else [names])
+    )

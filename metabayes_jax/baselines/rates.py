@@ -1,7 +1,7 @@
 """The variants that learn their learning rates."""
 
-from dataclasses import dataclass
-from functools import lru_cache, partial
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,7 +13,8 @@ from ..errors import ModelError, require_count, require_positive
 from ..fitting.episodes import Episode, adam
 from ..kernels.descent import updated
 from ..model.program import Program
-from .maml import MAML, Weights, as_names
+from .inner import InnerLoop, Step, Weights
+from .maml import MAML, as_names, learned_rate
 from .points import Point, select
 
 
@@ -35,8 +36,9 @@ class MetaSGD(MAML):
         rates = {name: np.full_like(start[name], rate) for name in self._sites(program)}
         return {"start": start, "rates": rates}
 
-    def _rates(self, weights: Weights, moving: Point, i: Array) -> Point:
-        return weights["rates"]
+    def _inner_loop(self, program: Program, units: Point, weights: Weights) -> InnerLoop:
+        loop = super()._inner_loop(program, units, weights)
+        return replace(loop, rates=lambda moving, i: weights["rates"])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,8 +66,10 @@ class AlphaMAML(MAML):
         super().__post_init__()
         require_positive("hyper_rate", self.hyper_rate)
 
-    def _learns_rate(self) -> bool:
-        return True
+    def _weights(
+        self, program: Program, start: Point, rate: float, random: np.random.Generator
+    ) -> Weights:
+        return {"start": start} | learned_rate(rate)
 
     def _optimizer(self, rate: float, steps: int) -> optax.GradientTransformation:
         return hypergradient(self.optimizer or adam(rate), self.hyper_rate)
@@ -75,10 +79,12 @@ class AlphaMAML(MAML):
 def hypergradient(base: optax.GradientTransformation, rate: float) -> optax.GradientTransformation:
     """Scale the updates of `base` by a factor that descends the loss too."""
 
-    def init(weights: Any) -> Any:
+    def init(weights: optax.Params) -> optax.OptState:
         return base.init(weights), optax.tree.zeros_like(weights), jnp.zeros((), float)
 
-    def update(gradient: Any, memory: Any, weights: Any = None, **extra: Any) -> Any:
+    def update(
+        gradient: optax.Updates, memory: Any, weights: optax.Params | None = None, **extra: object
+    ) -> tuple[optax.Updates, optax.OptState]:
         inner, previous, log_factor = memory
         lengths = optax.tree.norm(gradient) * optax.tree.norm(previous)
         log_factor -= rate * optax.tree.vdot(gradient, previous) / (lengths + 1e-30)
@@ -126,9 +132,6 @@ class MAMLPlusPlus(MAML):
             return sites
         raise ModelError("per_step leaves the inner loop nothing to move. Name fewer sites.")
 
-    def _changed(self, program: Program) -> list[str]:
-        return select(program, [*self._sites(program), *self.per_step])
-
     def _weights(
         self, program: Program, start: Point, rate: float, random: np.random.Generator
     ) -> Weights:
@@ -139,28 +142,22 @@ class MAMLPlusPlus(MAML):
             weights.setdefault("copies", {})[name] = np.stack([start[name]] * (k + 1))
         return weights
 
-    def _rates(self, weights: Weights, moving: Point, i: Array) -> Point:
-        last = self.inner_steps - 1
-        return {name: rates[jnp.minimum(i, last)] for name, rates in weights["rates"].items()}
+    def _inner_loop(self, program: Program, units: Point, weights: Weights) -> InnerLoop:
+        def rates(moving: Point, i: Array) -> Point:
+            i = jnp.minimum(i, self.inner_steps - 1)
+            return {name: by_step[i] for name, by_step in weights["rates"].items()}
 
-    def _combine(self, program: Program, weights: Weights, moved: Point, i: Any) -> Point:
-        i = jnp.minimum(i, self.inner_steps)
-        copies = {name: stack[i] for name, stack in weights.get("copies", {}).items()}
-        return weights["start"] | moved | copies
+        def combine(moved: Point, i: Step) -> Point:
+            i = jnp.minimum(i, self.inner_steps)
+            copies = {name: by_step[i] for name, by_step in weights.get("copies", {}).items()}
+            return weights["start"] | moved | copies
 
-    def _loss(
-        self,
-        program: Program,
-        units: Point,
-        weights: Weights,
-        episode: Episode,
-        step: Array,
-        key: Array,
-    ) -> Array:
-        query = partial(self._error, program, units, weights, rows=episode.query)
+        loop = super()._inner_loop(program, units, weights)
+        changed = select(program, [*loop.changed, *self.per_step])
+        return replace(loop, rates=rates, combine=combine, changed=changed)
+
+    def _loss(self, loop: InnerLoop, episode: Episode, step: Array, key: Array) -> Array:
         second_order = step >= self.first_order if self.first_order else True
-        _, losses = self._descend(
-            program, units, weights, episode.support, self.inner_steps, second_order, query
-        )
+        _, losses = loop.run(episode.support, self.inner_steps, second_order, watch=episode.query)
         early = jnp.clip((self.multi_step - step) / max(self.multi_step, 1), 0.0, 1.0)
         return early * losses.mean() + (1 - early) * losses[-1]

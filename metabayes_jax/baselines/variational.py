@@ -1,7 +1,8 @@
 """The two MAML relatives that keep a distribution over the adapted parameters."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,20 +13,21 @@ from ..data.tasks import Rows
 from ..errors import require_count, require_positive
 from ..fitting.episodes import Episode
 from ..fitting.training import Training
+from ..kernels.axes import Tree
 from ..methods.base import Info
 from ..methods.predictor import Predictor
 from ..methods.results import Adapted, Atoms, Belief
 from ..model.program import Program, Values
-from .inner import descend
-from .maml import MAML, Initialisation, Weights
-from .points import Point, divergence, normal_like, signs_like
+from .inner import InnerLoop, Weights, descend
+from .maml import MAML, Initialisation
+from .points import Point, divergence, in_units, normal_like, signs_like
 
 _FLOOR = 1e-5  # of an SD
 _LOG_RATE = 10.0  # times the weights' learning rate, for the logs of scales and rates
 _DIVERGED = 1e3
 
 
-def _exp(log: Any) -> Any:
+def _exp(log: Tree) -> Tree:
     return jax.tree.map(lambda leaf: jnp.exp(_LOG_RATE * leaf), log)
 
 
@@ -64,17 +66,20 @@ class _Stochastic(MAML):
 
     def _as_values(self, program: Program, state: Initialisation, moved: Point) -> Values:
         """Points led by a draw axis, as the model's sites."""
+        return jax.vmap(lambda point: self._values(program, state, in_units(point, state.units)))(
+            moved
+        )
 
-        def one(moved: Point) -> Values:
-            point = self._point(program, state.units, state.weights, moved, 0)
-            return self._values(program, state, {k: point[k] for k in moved})
 
-        return jax.vmap(one)(moved)
+def _diverged(loop: InnerLoop, moved: Point, rows: Rows) -> Array:
+    return ~(loop.loss(rows, moved) <= _DIVERGED * (1 + jnp.abs(loop.loss(rows, loop.start))))
 
-    def _diverged(self, program: Program, state: Initialisation, moved: Point, rows: Rows) -> Array:
-        weights, units = state.weights, state.units
-        before, after = (self._error(program, units, weights, m, 0, rows) for m in ({}, moved))
-        return ~(after <= _DIVERGED * (1 + jnp.abs(before)))
+
+def _at(weights: Weights, q: MeanField, noise: Point) -> Point:
+    return {
+        k: weights["start"][k] + sd * (q.gap[k] + jnp.exp(q.log_ratio[k]) * noise[k])
+        for k, sd in _sd(weights["log_sd"]).items()
+    }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,10 +110,10 @@ class Amortised(_Stochastic):
     test_draws: int = 64
 
     def infer(self, program: Program, state: Initialisation, rows: Rows, key: Array) -> Adapted:
-        weights, units = state.weights, state.units
-        q = self._infer(program, units, weights, rows, self._adapting_steps(), key)
+        loop = self._inner_loop(program, state.units, state.weights)
+        q = self._infer(loop, rows, self._test_steps, key)
         spread = jax.tree.map(jnp.ones_like, q.gap)
-        diverged = self._diverged(program, state, self._at(weights, q, spread), rows)
+        diverged = _diverged(loop, _at(state.weights, q, spread), rows)
         q = jax.tree.map(lambda leaf: jnp.where(diverged, 0.0, leaf), q)
         return Adapted(q, flags={"diverged": diverged})
 
@@ -125,63 +130,37 @@ class Amortised(_Stochastic):
         sd = _log_like({name: start[name] for name in self._sites(program)}, rate**0.5)
         return {"start": start, "log_sd": sd, "log_speed": np.zeros((), jnp.result_type(float))}
 
-    def _at(self, weights: Weights, q: MeanField, noise: Point) -> Point:
-        return {
-            k: weights["start"][k] + sd * (q.gap[k] + jnp.exp(q.log_ratio[k]) * noise[k])
-            for k, sd in _sd(weights["log_sd"]).items()
-        }
-
-    def _bound(
-        self,
-        program: Program,
-        units: Point,
-        weights: Weights,
-        q: MeanField,
-        rows: Rows,
-        noise: Point,
-    ) -> Array:
+    def _bound(self, loop: InnerLoop, q: MeanField, rows: Rows, noise: Point) -> Array:
         """Minus the lower bound, estimated at `noise` and its antithetic."""
 
         def error(sign: Array) -> Array:
-            moved = self._at(weights, q, {name: sign * value for name, value in noise.items()})
-            return self._error(program, units, weights, moved, 0, rows)
+            moved = _at(loop.weights, q, {name: sign * value for name, value in noise.items()})
+            return loop.loss(rows, moved)
 
         kl = sum(map(divergence, *map(jax.tree.leaves, q)))
         return (
             rows.real.sum() * jax.vmap(error)(jnp.array([1.0, -1.0])).mean() + self.kl_weight * kl
         )
 
-    def _infer(
-        self, program: Program, units: Point, weights: Weights, rows: Rows, steps: int, key: Array
-    ) -> MeanField:
-        zeros = jax.tree.map(jnp.zeros_like, weights["log_sd"])
+    def _infer(self, loop: InnerLoop, rows: Rows, steps: int, key: Array) -> MeanField:
+        zeros = jax.tree.map(jnp.zeros_like, loop.weights["log_sd"])
         signs = signs_like(key, zeros, max(steps, 1))
 
         def bound(q: MeanField, i: Array) -> Array:
-            return self._bound(
-                program, units, weights, q, rows, {k: v[i] for k, v in signs.items()}
-            )
+            return self._bound(loop, q, rows, {k: v[i] for k, v in signs.items()})
 
         # One over the curvature: at most 2 from the KL term, and a learned amount for each row.
-        rate = 1 / (2 * self.kl_weight + rows.real.sum() / _exp(weights["log_speed"]))
+        rate = 1 / (2 * self.kl_weight + rows.real.sum() / _exp(loop.weights["log_speed"]))
         q = MeanField(zeros, zeros)
         # A light KL term allows long steps, which would overflow the exponential of `log_ratio`.
         rates = MeanField(*(dict.fromkeys(zeros, r) for r in (rate, jnp.minimum(rate, 0.5))))
         return descend(bound, q, lambda _: rates, steps, direction=self.inner, remat=self.remat)[0]
 
-    def _loss(
-        self,
-        program: Program,
-        units: Point,
-        weights: Weights,
-        episode: Episode,
-        step: Array,
-        key: Array,
-    ) -> Array:
+    def _loss(self, loop: InnerLoop, episode: Episode, step: Array, key: Array) -> Array:
         inner, outer = jax.random.split(key)
-        q = self._infer(program, units, weights, episode.support, self.inner_steps, inner)
+        q = self._infer(loop, episode.support, self.inner_steps, inner)
         noise = {name: value[0] for name, value in normal_like(outer, q.gap, 1).items()}
-        return self._bound(program, units, weights, q, episode.query, noise) / self.queries
+        return self._bound(loop, q, episode.query, noise) / self.queries
 
 
 class _MeanFieldPredictor(Predictor):
@@ -191,7 +170,7 @@ class _MeanFieldPredictor(Predictor):
 
     def draw(self, key: Array, common: Array, n: int) -> Values:
         noise = normal_like(key, self.belief.gap, n)
-        moved = self.method._at(self.state.weights, self.belief, noise)
+        moved = _at(self.state.weights, self.belief, noise)
         return self.method._as_values(self.program, self.state, moved)
 
 
@@ -220,16 +199,16 @@ class PLATIPUS(_Stochastic):
     """
 
     def infer(self, program: Program, state: Initialisation, rows: Rows, key: Array) -> Adapted:
-        weights, units = state.weights, state.units
-        mean, sd = self._gaussian(program, units, weights, "p", rows)
+        loop = self._inner_loop(program, state.units, state.weights)
+        mean, sd = _start_given(loop, "p", rows)
 
         def particle(noise: Point) -> tuple[Point, Array]:
             first = {name: mean[name] + sd[name] * noise[name] for name in mean}
-            last = self._from(program, units, weights, first, rows, self._adapting_steps())
-            return last, self._diverged(program, state, last, rows)
+            last, _ = replace(loop, start=first).run(rows, self._test_steps)
+            return last, _diverged(loop, last, rows)
 
         moved, diverged = jax.vmap(particle)(normal_like(key, mean, self.test_draws))
-        belief = {k: jnp.where(diverged.any(), weights["start"][k], v) for k, v in moved.items()}
+        belief = {k: jnp.where(diverged.any(), loop.start[k], v) for k, v in moved.items()}
         return Adapted(belief, flags={"diverged": diverged.any()})
 
     def atoms(self, program: Program, state: Initialisation, belief: Belief, key: Array) -> Atoms:
@@ -245,37 +224,22 @@ class PLATIPUS(_Stochastic):
         }
         return super()._weights(program, start, rate, random) | {"p": gaussian, "q": gaussian}
 
-    def _gaussian(
-        self, program: Program, units: Point, weights: Weights, which: str, rows: Rows
-    ) -> tuple[Point, Point]:
-        """The mean and SD of `p` or `q`."""
-        mean, gamma = self._moving(program, weights), _exp(weights[which]["log_gamma"])
-        gradient = jax.grad(lambda at: self._error(program, units, weights, at, 0, rows))(mean)
-        return {k: mean[k] - gamma[k] * gradient[k] for k in mean}, _sd(weights[which]["log_sd"])
-
-    def _from(
-        self, program: Program, units: Point, weights: Weights, first: Point, rows: Rows, steps: int
-    ) -> Point:
-        started = weights | {"start": weights["start"] | first}
-        return self._descend(program, units, started, rows, steps)[0]
-
-    def _loss(
-        self,
-        program: Program,
-        units: Point,
-        weights: Weights,
-        episode: Episode,
-        step: Array,
-        key: Array,
-    ) -> Array:
+    def _loss(self, loop: InnerLoop, episode: Episode, step: Array, key: Array) -> Array:
         support, query = episode
-        mean_p, sd_p = self._gaussian(program, units, weights, "p", support)
-        mean_q, sd_q = self._gaussian(program, units, weights, "q", query)
+        mean_p, sd_p = _start_given(loop, "p", support)
+        mean_q, sd_q = _start_given(loop, "q", query)
         noise = normal_like(key, mean_q, 1)
         first = {name: mean_q[name] + sd_q[name] * noise[name][0] for name in mean_q}
-        moved = self._from(program, units, weights, first, support, self.inner_steps)
-        error = query.real.sum() * self._error(program, units, weights, moved, 0, query)
+        moved, _ = replace(loop, start=first).run(support, self.inner_steps)
+        error = query.real.sum() * loop.loss(query, moved)
         kl = sum(
             divergence((mean_q[k] - mean_p[k]) / sd_p[k], jnp.log(sd_q[k] / sd_p[k])) for k in first
         )
         return (error + self.kl_weight * kl) / self.queries
+
+
+def _start_given(loop: InnerLoop, which: str, rows: Rows) -> tuple[Point, Point]:
+    """The mean and SD of PLATIPUS's `p` or `q`."""
+    mean, weights = loop.start, loop.weights[which]
+    gamma, gradient = _exp(weights["log_gamma"]), jax.grad(partial(loop.loss, rows))(mean)
+    return {k: mean[k] - gamma[k] * gradient[k] for k in mean}, _sd(weights["log_sd"])

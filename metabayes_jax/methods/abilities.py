@@ -21,9 +21,12 @@ class Ability(Enum):
     FIXED = "take fixed= latents"
     PRIOR = "learn a distribution in place of the written prior"
     NESTED = "keep a prior that depends on other sites"
+    MIXTURE = "mix several Gaussians, with components="
+    QUADRATURE = "integrate a task's latents by quadrature="
     EVIDENCE = "give the evidence"
     NUMPYRO = "put its prior in a NumPyro model"
     DERIVATIVES = "give derivatives in a task's rows"
+    RESIDUALS = "check its residuals"
     REFIT = "fit again with the terms that its residuals call for"
 
 
@@ -48,14 +51,14 @@ def _row(names: str, max_latents: int | None = None) -> Abilities:
 
 
 _MODELS = "PLAIN SERIES WEIGHTS"
-_HIERARCHY = "ATTRIBUTES FIXED NESTED"
+_GAUSSIAN = "ATTRIBUTES FIXED NESTED MIXTURE RESIDUALS REFIT"
 _BAYESIAN = "PRIOR EVIDENCE NUMPYRO"
 
 TABLE = {
-    "Grid": _row(f"{_MODELS} {_BAYESIAN} DISCRETE DERIVATIVES"),
-    "Conjugate": _row(f"{_MODELS} {_BAYESIAN} {_HIERARCHY} SHARED DERIVATIVES REFIT", 256),
-    "Laplace": _row(f"{_MODELS} {_BAYESIAN} {_HIERARCHY} SHARED DERIVATIVES REFIT", 128),
-    "Variational": _row(f"{_MODELS} {_BAYESIAN} {_HIERARCHY} REFIT"),
+    "Grid": _row(f"{_MODELS} {_BAYESIAN} DISCRETE DERIVATIVES RESIDUALS"),
+    "Conjugate": _row(f"{_MODELS} {_BAYESIAN} {_GAUSSIAN} SHARED DERIVATIVES", 256),
+    "Laplace": _row(f"{_MODELS} {_BAYESIAN} {_GAUSSIAN} SHARED QUADRATURE DERIVATIVES", 128),
+    "Variational": _row(f"{_MODELS} {_BAYESIAN} {_GAUSSIAN}"),
     "GaussianProcess": _row("TERMS WEIGHTS PRIOR EVIDENCE"),
     "Prototypes": _row("PLAIN SHARED FIXED DERIVATIVES"),
     "MAML": _row(f"{_MODELS} SHARED FIXED DERIVATIVES"),
@@ -64,7 +67,7 @@ TABLE = {
 # A method's row under an option or a model that narrows it.
 VARIANTS = {
     "Grid on mini-batches": TABLE["Grid"].without(Ability.SERIES),
-    "Conjugate on episodes": _row(f"PLAIN WEIGHTS {_BAYESIAN} DERIVATIVES", 256),
+    "Conjugate on episodes": _row(f"PLAIN WEIGHTS {_BAYESIAN} MIXTURE DERIVATIVES RESIDUALS", 256),
     "VERSA by class": TABLE["VERSA"].without(Ability.WEIGHTS),
 }
 # For a user's method: every model that is a function is passed on to it.

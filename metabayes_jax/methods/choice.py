@@ -4,7 +4,7 @@ from ..fitting.gaussians import FULL_RANK
 from ..model.program import Program
 from ..model.structure import linear_structure, roughness
 from ..model.written import written_gaussian
-from .abilities import TABLE
+from .abilities import TABLE, Ability, refusal
 from .base import Method
 from .gaussian.conjugate import Conjugate
 from .gaussian.laplace import Laplace
@@ -47,10 +47,15 @@ def _takes(name: str, program: Program) -> bool:
 def suited(method: Method, program: Program) -> tuple[Method, list[str]]:
     """The user's method, or for a model with `Terms` the one that gives its answer; and a note."""
     terms = program.traits.terms
-    if not (terms and terms.noise == "normal" and isinstance(method, Conjugate | Laplace)):
+    if not (terms and isinstance(method, Conjugate | Laplace)):
         return method, []
+    only = "no other method fits Curves, or a Regression with time, attributes or groups"
+    if method.components > 1:
+        raise refusal("GaussianProcess", Ability.MIXTURE, only)
+    if isinstance(method, Laplace) and method.quadrature is not None:
+        raise refusal("GaussianProcess", Ability.QUADRATURE, only)
     options = {k: getattr(method, k) for k in ("steps", "precision", "calibrate")}
-    if method != type(method)(**options):  # an option would be dropped
+    if terms.noise != "normal" or method != type(method)(**options):  # which would be dropped
         return method, []
     from .process.method import GaussianProcess
 

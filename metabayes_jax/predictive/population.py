@@ -54,7 +54,8 @@ def _moments(learned: Learned, atoms: Atoms) -> tuple[pd.DataFrame, pd.DataFrame
 def _is_normal(learned: Learned, atoms: Atoms) -> pd.Series:
     """Which rows of the summary are made from normal sites alone. A NaN marks any other site."""
     normal, one = learned.population.normal_sites(), take(atoms, np.s_[:1, :1])
-    marked = {k: x if k in normal else np.full(x.shape, np.nan) for k, x in one.values.items()}
+    unknown = jax.tree.map(lambda x: np.full(x.shape, np.nan), one.values)
+    marked = unknown | {site: x for site, x in one.values.items() if site in normal}
     return _moments(learned, one._replace(values=marked))[0].iloc[0].notna()
 
 

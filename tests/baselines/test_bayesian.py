@@ -112,7 +112,7 @@ def logged(value):
 
 def mean_objective(method, weights):
     def one(key):
-        return -method.queries * method._loss(PROGRAM, {}, weights, EPISODE, 0, key)
+        return -method.queries * method._outer_loss(PROGRAM, {}, weights, EPISODE, 0, key)
 
     return float(jax.jit(jax.vmap(one))(jax.random.split(jax.random.key(0), 20_000)).mean())
 

@@ -85,7 +85,7 @@ def outer(method, model=line):
         start = written_point(program, program.initial_params())
         weights = method._weights(program, start, RATE, np.random.default_rng(0))
     compiled = jax.jit(
-        jax.value_and_grad(lambda w, step: method._loss(program, {}, w, EPISODE, step, None))
+        jax.value_and_grad(lambda w, step: method._outer_loss(program, {}, w, EPISODE, step, None))
     )
 
     def evaluate(weights, step=0):
