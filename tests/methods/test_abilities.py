@@ -29,7 +29,7 @@ METHODS = {
 }
 RANDOM = np.random.default_rng(0)
 ROWS = pd.DataFrame({"task": np.arange(24) // 6, "t": np.arange(24) % 6, "y": RANDOM.random(24)})
-ROWS["size"] = ROWS["task"] * 1.0
+ROWS["size"] = ROWS["task"] + 1.0
 
 
 def level(y=None):
@@ -52,7 +52,7 @@ NEEDS = {
     Ability.TERMS: (mb.Regression("y", family="student_t"), {"time": "t"}),
     Ability.DISCRETE: (switch, {}),
     Ability.SERIES: (lagged, {"time": "t"}),
-    Ability.WEIGHTS: (mb.Regression("y", weights="y"), {}),
+    Ability.WEIGHTS: (mb.Regression("y", weights="size"), {}),
     Ability.ATTRIBUTES: (level, {"attributes": ["size"]}),
     Ability.SHARED: (level, {"shared": ["spread"]}),
     Ability.FIXED: (level, {"fixed": ["spread"]}),
