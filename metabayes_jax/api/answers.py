@@ -1,19 +1,29 @@
 """What a prior and a posterior can both be asked about some rows."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Container, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from ..data.frames import like
 from ..data.table import Task
+from ..data.tasks import Tasks
 from ..errors import require_count, require_level
 from ..predictive import decisions, draws, prediction
 from ..predictive.learned import Learned
 from ..predictive.prediction import PredictOptions
 from ..predictive.query import Query
+
+if TYPE_CHECKING:
+    from narwhals.typing import IntoFrame
+    from pandas.api.extensions import ExtensionArray
+
+Data: TypeAlias = "IntoFrame | Tasks"
+_Named: TypeAlias = pd.DataFrame | Mapping[Hashable, pd.Series | pd.Index]
 
 
 class Answers(ABC):
@@ -22,17 +32,17 @@ class Answers(ABC):
     _learned: Learned
 
     @abstractmethod
-    def _query(self, data: Any) -> Query: ...
+    def _query(self, data: Data) -> Query: ...
 
     def predict(
         self,
-        data: Any,
+        data: Data,
         *,
         level: float | None = 0.9,
         quantiles: Sequence[float] = (),
-        above: Any = None,
+        above: Hashable = None,
         noise: bool = True,
-        target: Any = None,
+        target: Hashable = None,
         seed: int = 0,
     ) -> Any:
         """Predict a new observation at each row of `data`.
@@ -74,7 +84,7 @@ class Answers(ABC):
         return like(frame, data, {*learned.task_names} - {"n_rows", *found})
 
     def sample_predictive(
-        self, data: Any, n: int, seed: int = 0, *, target: Any = None
+        self, data: Data, n: int, seed: int = 0, *, target: Hashable = None
     ) -> np.ndarray:
         """Return an array with the axes (draw, row) first. Draws are joint within a task.
 
@@ -92,12 +102,12 @@ class Answers(ABC):
 
     def compare(
         self,
-        data: Any,
+        data: Data,
         *,
         by: Task | None = None,
         best: str = "max",
         level: float = 0.9,
-        target: Any = None,
+        target: Hashable = None,
         seed: int = 0,
     ) -> Any:
         """Rank the rows of `data` by their expected values.
@@ -133,7 +143,13 @@ class Answers(ABC):
         return like(frame, data, {*learned.task_names, *copied} - {*found})
 
     def suggest(
-        self, candidates: Any, *, n: int = 1, goal: str = "learn", target: Any = None, seed: int = 0
+        self,
+        candidates: Data,
+        *,
+        n: int = 1,
+        goal: str = "learn",
+        target: Hashable = None,
+        seed: int = 0,
     ) -> Any:
         """Return the `n` rows of `candidates` to measure next in each task, with two more columns.
 
@@ -162,7 +178,9 @@ class Answers(ABC):
         return like(source.iloc[rows].assign(**found), candidates, source, rows)
 
 
-def _by_row(learned: Learned, query: Query, columns: dict[Any, Any]) -> pd.DataFrame:
+def _by_row(
+    learned: Learned, query: Query, columns: Mapping[Any, np.ndarray | list[object]]
+) -> pd.DataFrame:
     table = query.table
     if isinstance(table.source, pd.DataFrame):
         indexed = {*table.index.names} - {None} if learned.task is not None else set()
@@ -173,16 +191,16 @@ def _by_row(learned: Learned, query: Query, columns: dict[Any, Any]) -> pd.DataF
         }
     else:
         named = learned.labelled(table.ids)[table.owner].to_frame()
-    return pd.DataFrame(_task_columns(named, columns) | columns, index=table.index, copy=False)
+    return pd.DataFrame({**_task_columns(named, columns), **columns}, index=table.index, copy=False)
 
 
-def led_by_task(frame: pd.DataFrame, columns: Any) -> pd.DataFrame:
+def led_by_task(frame: pd.DataFrame, columns: _Named) -> pd.DataFrame:
     for place, (name, ids) in enumerate(_task_columns(columns, frame).items()):
         frame.insert(place, name, ids)
     return frame
 
 
-def _task_columns(columns: Any, taken: Any) -> dict[Any, Any]:
+def _task_columns(columns: _Named, taken: Container[Hashable]) -> dict[Hashable, ExtensionArray]:
     """Renamed if need be: tasks are often called sites, as a summary's latents are."""
     other = "task" if len([*columns]) == 1 else "task_{}"
     return {other.format(k) if k in taken else k: ids.array.copy() for k, ids in columns.items()}

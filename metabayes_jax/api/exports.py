@@ -1,6 +1,6 @@
 """A fit as other tools take it: HTML for a notebook, and draws for ArviZ."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from html import escape
 from typing import Any
 
@@ -27,7 +27,7 @@ def as_html(title: str, table: pd.DataFrame, notes: Iterable[str]) -> str:
     )
 
 
-def as_arviz(draws: dict[str, Any], tasks: pd.Index) -> Any:
+def as_arviz(draws: Mapping[str, object], tasks: pd.Index) -> Any:
     """`draws` are led by (draw, task), and become one chain."""
     try:
         import arviz

@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jax import Array
+from jax.typing import ArrayLike
 
 from ..data.frames import as_pandas, backend_of
 from ..data.screening import Ranges, screen_columns
@@ -27,33 +27,34 @@ from ..methods.results import shared_params
 from ..model.function import as_model
 from ..model.identity import ADDRESS, Sampler
 from ..model.program import Program
-from ..model.protocol import Schema
+from ..model.protocol import ModelLike, Schema
 from ..model.rules import warn_of_gaps
 from ..model.terms import Roles
 from ..predictive.learned import Learned
 from ..runtime.compilation import SMALL_ROWS, effort
 from ..runtime.devices import gather, is_joint, jointly, precision, total
+from .answers import Data
 from .diagnosis import diagnose
 from .planning import Plan, identified, make_plan
 from .prior import Prior
 from .refitting import Fitted, checked, fitted
 
-TaskSampler = Callable[[Array], Mapping[Hashable, Array]]
+TaskSampler = Callable[[Array], Mapping[str, ArrayLike]]
 
 _SAMPLED_TASKS = (32, 1024)  # the least and most that stand in for a sampler
 _SAMPLED_NUMBERS = 2**22
 
 
 def fit(
-    model: Any,
-    data: Any,
+    model: ModelLike,
+    data: "Data | TaskSampler",
     *,
     task: Task | None = None,
     time: Hashable | None = None,
     attributes: Sequence[Hashable] = (),
     shared: Sequence[str] = (),
     fixed: Sequence[str] = (),
-    columns: Mapping[str, Any] | None = None,
+    columns: Mapping[str, Hashable | list[Hashable]] | None = None,
     method: Method | None = None,
     steps: int | None = None,
     seed: int = 0,

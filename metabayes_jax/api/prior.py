@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,6 +25,7 @@ from ..methods.abilities import Ability, refusal
 from ..methods.base import Info, Method
 from ..methods.results import Adapted, Belief
 from ..model.program import Values
+from ..model.protocol import ModelLike
 from ..predictive import streaming, summaries
 from ..predictive.draws import draw_rows
 from ..predictive.functions import Functions, functions
@@ -33,11 +34,12 @@ from ..predictive.population import prior_summary
 from ..predictive.prediction import warn_if_certain
 from ..predictive.query import Query
 from ..predictive.streaming import Cache
-from .answers import Answers, led_by_task
+from .answers import Answers, Data, led_by_task
 from .diagnosis import adapt_and_warn, report_flags, task_diagnostics
 from .exports import as_arviz, as_html, reading
 
-Data: TypeAlias = Any  # a pandas, Polars or Arrow frame, or `Tasks`
+if TYPE_CHECKING:
+    from narwhals import Implementation
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,7 +55,7 @@ class Prior(Answers):
     """
 
     _learned: Learned
-    _backend: Any = None  # the kind of frame that it was fitted on
+    _backend: Implementation | None = None  # the kind of frame that it was fitted on
 
     @property
     def model(self) -> Any:
@@ -91,7 +93,7 @@ class Prior(Answers):
         return copy.deepcopy(self._learned.info)
 
     @property
-    def params(self) -> dict[str, Any]:
+    def params(self) -> Values:
         """The values that all tasks share."""
         with self._learned.computing():
             return summaries.shared_values(self._learned)
@@ -176,7 +178,7 @@ class Prior(Answers):
             return found
         return to_backend(led_by_task(found, {"site": found.index}), self._backend)
 
-    def sample(self, n: int, seed: int = 0) -> dict[str, Any]:
+    def sample(self, n: int, seed: int = 0) -> Values:
         """Return the latents of `n` simulated tasks by site, with any uncertain params.
 
         Raises:
@@ -190,7 +192,7 @@ class Prior(Answers):
             draws = summaries.sample(self._learned, self._learned.prior_belief, n, seed)
         return {name: take(values, np.s_[:, 0]) for name, values in draws.items()}
 
-    def numpyro_model(self) -> Callable[..., Any]:
+    def numpyro_model(self) -> Callable[..., object]:
         """Return the model with this prior in place of the written one, for NUTS or SVI.
 
         Raises:
@@ -279,7 +281,7 @@ class Posterior(Answers):
     _tasks: Ragged
     _beliefs: Belief
     _conflict: np.ndarray
-    _backend: Any = None  # the kind of frame that it was adapted on
+    _backend: Implementation | None = None  # the kind of frame that it was adapted on
     _cache: Cache = field(default_factory=dict)
 
     @property
@@ -372,7 +374,7 @@ class Posterior(Answers):
             frame = task_diagnostics(learned, self._tasks)
         return to_backend(led_by_task(frame, self.tasks.to_frame()), self._backend)
 
-    def sample(self, n: int, seed: int = 0) -> dict[str, Any]:
+    def sample(self, n: int, seed: int = 0) -> Values:
         """Return the latents and any uncertain params by site, with the axes (draw, task) first.
 
         Raises:
@@ -428,7 +430,7 @@ class Posterior(Answers):
 
 
 def load(
-    path: str | os.PathLike[str], *, model: Any = None, method: Method | None = None
+    path: str | os.PathLike[str], *, model: ModelLike | None = None, method: Method | None = None
 ) -> Prior | Posterior:
     """Return the saved `Prior` or `Posterior`. The file never causes code to be imported or run.
 
@@ -465,10 +467,12 @@ def learned_of(fitted: Prior | Posterior) -> Learned:
     return fitted._learned
 
 
-def independent_draws(fitted: Prior | Posterior, data: Data, *options: Any) -> np.ndarray:
+def independent_draws(
+    fitted: Prior | Posterior, data: Data, argument: str, seed: int, random: np.random.Generator
+) -> np.ndarray:
     """`draw_rows` for the rows of `data`."""
     with (learned := learned_of(fitted)).computing():
-        return draw_rows(learned, fitted._query(data), *options)
+        return draw_rows(learned, fitted._query(data), argument, seed, random)
 
 
 def _beliefs(adapted: Adapted, n: int) -> tuple[Belief, np.ndarray]:

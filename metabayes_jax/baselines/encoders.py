@@ -39,18 +39,18 @@ _SHORT = 0.25  # the share of episodes that lose some support rows
 class EncoderState(NamedTuple):
     """`weights` is all that is trained; `centre` and `spread` standardise the network's inputs."""
 
-    params: Float[Any, " param"]
-    weights: dict[str, Any]
+    params: Float[np.ndarray, " param"]
+    weights: Layers
     units: Point
-    centre: Float[Any, " input"]
-    spread: Float[Any, " input"]
+    centre: Float[np.ndarray, " input"]
+    spread: Float[np.ndarray, " input"]
 
 
 class Code(NamedTuple):
     """A task's rows as one vector or, with `counts`, as one for each class."""
 
     code: Float[Array, "*class width"]
-    counts: Float[Any, "*class"] = None
+    counts: Float[Array, "*class"] | None = None
 
 
 def layer(random: np.random.Generator, inputs: int, outputs: int, gain: float = 1.0) -> Layers:
@@ -101,7 +101,7 @@ class Encoder(Episodic):
         random = np.random.default_rng(training.seed)
         weights = {"start": start, "network": self._network(random, inputs.shape[1])}
         weights |= self._outputs(program, {name: start[name] for name in select(program, None)})
-        state = EncoderState(None, weights, units, inputs.mean(axis=0) * column, spread)
+        state = EncoderState(np.zeros(0), weights, units, inputs.mean(axis=0) * column, spread)
         state = jax.tree.map(lambda x: x.astype(inputs.dtype), state)
         loss = Partial(Loss(_with_weights, self, program), state._replace(weights={}))
         result = train_on_episodes(self, loss, state.weights, training)
@@ -169,8 +169,15 @@ class Encoder(Episodic):
         return mean_loss(program, point, episode.query)
 
 
-def _with_weights(method: Encoder, program: Program, fixed: EncoderState, *given: Any) -> Array:
-    weights, episode, _, key = given
+def _with_weights(
+    method: Encoder,
+    program: Program,
+    fixed: EncoderState,
+    weights: Layers,
+    episode: Episode,
+    step: Array,
+    key: Array,
+) -> Array:
     return method._loss(program, fixed._replace(weights=weights), episode, key)
 
 
@@ -187,6 +194,8 @@ def shortened(rows: Rows, key: Array) -> Rows:
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _read(method: Encoder, program: Program, point: Point, rows: Rows) -> tuple[Array, Any]:
+def _read(
+    method: Encoder, program: Program, point: Point, rows: Rows
+) -> tuple[Array, Array | None]:
     features = classes.features(program, to_values(program, point), rows.columns)
     return method._inputs(program, point, rows), features

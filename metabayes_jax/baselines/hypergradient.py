@@ -1,7 +1,7 @@
 """Reverse-HG: the gradient of a validation loss through gradient descent (Franceschi et al.)."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,26 +9,28 @@ from jax import Array
 
 from ..errors import require_count
 
-BilevelLoss = Callable[[Any, Any], Array]
+# Both are pytrees of arrays.
+Hyper = TypeVar("Hyper")
+Weights = TypeVar("Weights")
 
 
-class Hypergradient(NamedTuple):
+class Hypergradient(NamedTuple, Generic[Hyper, Weights]):
     """The outer loss after descent, its gradient for the hyperparameters, and the weights."""
 
     loss: Array
-    gradient: Any
-    weights: Any
+    gradient: Hyper
+    weights: Weights
 
 
 def reverse_hg(
-    inner: BilevelLoss,
-    outer: BilevelLoss,
-    hyper: Any,
-    start: Any,
+    inner: Callable[[Weights, Hyper], Array],
+    outer: Callable[[Weights, Hyper], Array],
+    hyper: Hyper,
+    start: Weights,
     *,
     steps: int,
     rate: float | Array,
-) -> Hypergradient:
+) -> Hypergradient[Hyper, Weights]:
     """Descend `inner` from `start`, and differentiate `outer` at the end with respect to `hyper`.
 
     A pure function for one problem: put it under `jit`, and `vmap` it over episodes. It keeps
@@ -52,11 +54,13 @@ def reverse_hg(
     """
     require_count("steps", steps, 0)
 
-    def descend(weights: Any, hyper: Any) -> Any:
+    def descend(weights: Weights, hyper: Hyper) -> Weights:
         slopes = jax.grad(inner)(weights, hyper)
         return jax.tree.map(lambda value, slope: value - rate * slope, weights, slopes)
 
-    def retrace(carry: tuple[Any, Any], weights: Any) -> tuple[tuple[Any, Any], None]:
+    def retrace(
+        carry: tuple[Weights, Hyper], weights: Weights
+    ) -> tuple[tuple[Weights, Hyper], None]:
         adjoint, gradient = carry
         adjoint, through_step = jax.vjp(descend, weights, hyper)[1](adjoint)
         return (adjoint, jax.tree.map(jnp.add, gradient, through_step)), None

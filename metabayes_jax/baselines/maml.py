@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Protocol, Self, TypeVar
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -38,7 +38,7 @@ _DIVERGED = 30.0  # a loss this many times larger than at the start means that t
 class Initialisation(NamedTuple):
     """What the MAML family learns. `units` scales the arrays of a small model, or is empty."""
 
-    params: Float[Any, " param"]
+    params: Float[np.ndarray, " param"]
     weights: Weights
     units: Point
 

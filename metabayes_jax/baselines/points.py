@@ -17,6 +17,7 @@ from numpyro.distributions import biject_to
 
 from ..data.tasks import Rows
 from ..errors import ModelError, listing, suggestion
+from ..kernels.axes import AnyArray
 from ..model.program import Program, Values
 from ..model.written import written_gaussian
 
@@ -59,7 +60,7 @@ def select(program: Program, patterns: Sequence[str] | None) -> list[str]:
     return [name for name in owners if name in chosen]
 
 
-def to_point(program: Program, z: Any, phi: Any) -> Point:
+def to_point(program: Program, z: AnyArray, phi: AnyArray) -> Point:
     pieces = program.split(z, program.latents) | program.split(phi, program.params)
     return {
         name: leaf

@@ -6,7 +6,6 @@ network's weights have zero gradients, or equal ones, and no gradient step break
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -155,11 +154,13 @@ def standardise(
     return start, units
 
 
-def _dtype() -> Any:
+def _dtype() -> np.dtype:
     return jnp.result_type(float)
 
 
-def stable_rate(program: Program, start: Point, units: Point, moving: Any, rows: Rows) -> float:
+def stable_rate(
+    program: Program, start: Point, units: Point, moving: list[str], rows: Rows
+) -> float:
     """Half the step that would minimise the loss along its most curved direction."""
     random = np.random.default_rng(0)
     probe = {k: random.normal(size=start[k].shape).astype(_dtype()) for k in moving}

@@ -174,5 +174,6 @@ def _classes(program: Program) -> int:
 def _among_present(
     state: EncoderState, belief: Code, fn: dist.CategoricalLogits
 ) -> dist.CategoricalLogits:
+    assert belief.counts is not None
     log_probs = classes.class_log_probs(fn.logits, belief.counts, state.weights["concentration"])
     return dist.CategoricalLogits(log_probs)

@@ -1,7 +1,7 @@
 """The options and training of a method that learns from episodes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import optax
 from jax.tree_util import Partial
@@ -44,7 +44,11 @@ class Episodic(Method):
 
 
 def train_on_episodes(
-    method: Episodic, loss: Partial, weights: Any, training: Training, optimizer: Any = None
+    method: Episodic,
+    loss: Partial,
+    weights: optax.Params,
+    training: Training,
+    optimizer: Callable[[int], optax.GradientTransformation] | None = None,
 ) -> Run:
     """Minimise `loss(weights, episode, step, key)`. `optimizer(steps)` replaces the usual one."""
     steps = _STEPS if training.steps is None else training.steps

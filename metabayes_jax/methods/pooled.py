@@ -1,15 +1,17 @@
 """Complete pooling: one set of values for every task, whatever a task's own rows say."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
 from ..data.tasks import Rows
 from ..fitting.pooling import fit_pooled, joint_levels, sample_rows
 from ..fitting.training import Training
+from ..kernels.axes import AnyArray
 from ..model.program import Program, Values
 from ..model.written import written_gaussian
 from ..runtime.devices import span
@@ -18,9 +20,9 @@ from .results import Adapted, Atoms
 
 
 class PooledPrior(NamedTuple):
-    params: Float[Any, " param"]
-    z: Float[Any, " latent"]
-    log_weights: Float[Any, " level"]  # over the joint values of any discrete latents
+    params: Float[AnyArray, " param"]
+    z: Float[AnyArray, " latent"]
+    log_weights: Float[AnyArray, " level"]  # over the joint values of any discrete latents
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,4 +46,4 @@ class Pooled(Method):
             return {name: values[name] for name in program.latents}
 
         each = jax.vmap(latents, axis_size=len(state.log_weights))
-        return Atoms(state.log_weights, each(joint_levels(program)))
+        return Atoms(jnp.asarray(state.log_weights), each(joint_levels(program)))

@@ -16,7 +16,7 @@ from ..data.tasks import Rows
 from ..errors import ModelError
 from ..fitting.episodes import Episode, Loss
 from ..fitting.training import Training
-from ..kernels.axes import concatenate
+from ..kernels.axes import AnyArray, concatenate
 from ..model import classes
 from ..model.program import Program, Values
 from ..model.written import written_gaussian
@@ -39,8 +39,8 @@ class PrototypePrior(NamedTuple):
     """The Gaussian prior of every centre. `concentration` sets the share of unseen classes."""
 
     params: Float[Any, " param"]
-    mean: Float[Any, " feature"]
-    log_sd: Float[Any, " feature"]
+    mean: Float[AnyArray, " feature"]
+    log_sd: Float[AnyArray, " feature"]
     concentration: Float[Any, ""]
 
 

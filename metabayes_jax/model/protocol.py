@@ -98,6 +98,9 @@ class Model(ABC):
         return self, roles if mixed else roles._replace(attributes=())
 
 
+ModelLike = Model | Callable[..., object]  # the second is a NumPyro function
+
+
 @dataclass(frozen=True, eq=False)
 class Schema(ABC):
     """A model bound to its training table. Every field but `model` is saved with a prior."""

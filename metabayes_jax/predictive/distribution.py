@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
+from jax.typing import ArrayLike
 
 from ..distributions import cdf, first
+from ..methods.predictor import Stack
 from .mixture import Mixture, average_density
 
 
@@ -26,7 +27,12 @@ class Predictive(dist.Distribution):
     pytree_aux_fields = ("full_shape", "units")
 
     def __init__(
-        self, log_weights: Array, components: Any, full_shape: Any, index: Array, units: Any
+        self,
+        log_weights: Array,
+        components: Stack,
+        full_shape: tuple[int, ...],
+        index: Array,
+        units: tuple[float, float],
     ) -> None:
         self.log_weights, self.components, self.index = log_weights, components, index
         self.full_shape, self.units = full_shape, tuple(map(float, units))
@@ -37,7 +43,7 @@ class Predictive(dist.Distribution):
         return Mixture(self.log_weights, self.components, self.full_shape)
 
     @property
-    def support(self) -> Any:
+    def support(self) -> dist.constraints.Constraint:
         plain = self.units == (0.0, 1.0) and not self.event_shape
         real = dist.constraints.independent(dist.constraints.real, len(self.event_shape))
         return first(self.components).support if plain else real
@@ -50,11 +56,11 @@ class Predictive(dist.Distribution):
     def variance(self) -> Array:
         return (self.units[1] * self._mixture.moments(jax.random.key(0))[1][self.index]) ** 2
 
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         draws = self._mixture.sample(key, math.prod(sample_shape))[:, self.index]
         return self._in_units(draws).reshape(self.shape(sample_shape))
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+    def log_prob(self, value: ArrayLike, intermediates: object = None) -> Array:
         wanted = jnp.zeros(self.full_shape[0], bool).at[self.index].set(True)
 
         def density(y: Array) -> Array:
@@ -62,13 +68,13 @@ class Predictive(dist.Distribution):
 
         return self._map(density, (value - self.units[0]) / self.units[1]) - math.log(self.units[1])
 
-    def cdf(self, value: Any) -> Array:
+    def cdf(self, value: ArrayLike) -> Array:
         if cdf(first(self.components), jnp.zeros(self.full_shape)) is None:
             raise NotImplementedError("The target's distribution has no CDF.")
         standard = (value - self.units[0]) / self.units[1]
         return self._map(lambda y: self._mixture.expect(lambda fn: cdf(fn, y)), standard)  # type: ignore[arg-type, return-value]
 
-    def icdf(self, q: Any) -> Array:
+    def icdf(self, q: ArrayLike) -> Array:
         key, levels = jax.random.key(0), jnp.asarray(q, float)
         found = self._mixture.quantiles(levels.ravel(), *self._mixture.moments(key), key)
         shape = jnp.broadcast_shapes(levels.shape, self.shape())
@@ -79,7 +85,7 @@ class Predictive(dist.Distribution):
     def _in_units(self, values: Array) -> Array:
         return values if self.units == (0.0, 1.0) else self.units[0] + self.units[1] * values
 
-    def _map(self, function: Callable[[Array], Array], value: Any) -> Array:
+    def _map(self, function: Callable[[Array], Array], value: ArrayLike) -> Array:
         """`function` of a value for each of the mixture's rows, over any sample axes of `value`."""
         value = jnp.broadcast_to(value, jnp.broadcast_shapes(jnp.shape(value), self.shape()))
 

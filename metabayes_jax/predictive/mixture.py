@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import logsumexp
 from numpyro.distributions import constraints
@@ -21,7 +22,10 @@ from ..distributions import (
     moments,
 )
 from ..kernels.axes import choose, take
+from ..methods.predictor import Stack
 from .search import invert
+
+_Carry = tuple[Array, ...]
 
 DRAWS = 4096  # for a family that has no CDF or no moments
 _COUNTED = (256, 4096)  # the most counts to add up, with a CDF to turn to and without
@@ -34,13 +38,13 @@ class Mixture(NamedTuple):
     """
 
     log_weights: Array
-    components: Any
+    components: Stack
     shape: tuple[int, ...]
 
-    def expect(self, fn: Callable[[Any], Array]) -> Array:
+    def expect(self, fn: Callable[[dist.Distribution], Array]) -> Array:
         """The weighted mean of `fn(component)`, ignoring atoms of zero weight."""
 
-        def term(component: Any, log_weight: Array) -> Array:
+        def term(component: dist.Distribution, log_weight: Array) -> Array:
             weight, value = jnp.exp(log_weight), fn(component)
             return jnp.where(weight > 0, weight * value, 0.0)
 
@@ -58,7 +62,7 @@ class Mixture(NamedTuple):
     def log_densities(self, value: Array, seen: Array, side: Array | None = None) -> Array:
         """Each atom's log-density of each row, which `side` may censor."""
 
-        def by_row(fn: Any) -> Array:
+        def by_row(fn: dist.Distribution) -> Array:
             return censored_log_density(fn, value, seen, side).reshape(len(seen), -1).sum(axis=1)
 
         return each(by_row, self.components)
@@ -114,7 +118,7 @@ class Mixture(NamedTuple):
         # These rise slowly enough that a product which underflows is restarted in time.
         by_ratio = hasattr(one, "ratio")
 
-        def exact(fn: Any, k: Array) -> Array:
+        def exact(fn: dist.Distribution, k: Array) -> Array:
             return log_density(fn, least + k).astype(zeros.dtype)
 
         def following(k: Array, fn: Any, now: Array) -> Array:
@@ -122,21 +126,21 @@ class Mixture(NamedTuple):
                 return now * fn.ratio(k)
             return now + fn.log_ratio(k) if hasattr(fn, "log_ratio") else exact(fn, k + 1)
 
-        def step(_: Array, carry: Any) -> Any:
+        def step(_: Array, carry: _Carry) -> _Carry:
             k, mass, below, now = carry
             mass += jnp.where(weights > 0, weights * (now if by_ratio else jnp.exp(now)), 0).sum(0)
             now = each(partial(following, k), self.components, now)
             return k + 1, mass, below + (mass < levels), now
 
-        def block(carry: Any) -> Any:
+        def block(carry: _Carry) -> _Carry:
             log_pmf = each(partial(exact, k=carry[0]), self.components)
             start = jnp.exp(log_pmf) if by_ratio else log_pmf
             return jax.lax.fori_loop(0, 32 if by_ratio else 16, step, (*carry, start))[:3]
 
-        def unfinished(carry: Any) -> Array:
+        def unfinished(carry: _Carry) -> Array:
             return (carry[0] < most) & ((carry[1] < levels) & ~(mean - least > 4 * most)).any()
 
-        start = (zeros.ravel()[0], zeros, zeros * levels)
+        start: _Carry = (zeros.ravel()[0], zeros, zeros * levels)
         _, mass, below = jax.lax.while_loop(unfinished, block, start)
         return jnp.where(mass >= levels, least + below, jnp.nan)
 

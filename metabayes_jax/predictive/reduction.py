@@ -42,7 +42,7 @@ def is_normal(mixture: Mixture) -> bool:
 def normal_quantiles(mixture: Mixture, levels: Array) -> Float[Array, "level row"]:
     """In float32, on the scale of the heaviest component."""
 
-    def parts(fn: Any) -> list[Array]:
+    def parts(fn: dist.Normal | dist.LogNormal) -> list[Array]:
         return [jnp.broadcast_to(x, mixture.shape) for x in (fn.loc, fn.scale)]
 
     (loc, scale), weights = each(parts, mixture.components), jnp.exp(mixture.log_weights)
@@ -74,27 +74,27 @@ class _Family(NamedTuple):
         bins: How many there are of the mean, and of the `dispersion`.
     """
 
-    matched: Callable[..., Any]
+    matched: Callable[[Array, Array, Array], dist.Distribution]
     link: Callable[[Array], Array]
     bins: tuple[int, int]
     dispersion: Callable[[Any], Any] = lambda fn: 1.0
 
 
-def _matched_gamma(mean: Array, variance: Array, _: Array) -> Any:
+def _matched_gamma(mean: Array, variance: Array, _: Array) -> dist.Distribution:
     return dist.Gamma(mean**2 / variance, mean / variance)
 
 
-def _matched_beta(mean: Array, variance: Array, _: Array) -> Any:
+def _matched_beta(mean: Array, variance: Array, _: Array) -> dist.Distribution:
     precision = mean * (1 - mean) / variance - 1
     return dist.Beta(mean * precision, (1 - mean) * precision)
 
 
-def _negative_binomial(mean: Array, variance: Array, _: Array) -> Any:
+def _negative_binomial(mean: Array, variance: Array, _: Array) -> dist.Distribution:
     rate = 1 / jnp.maximum(variance / mean - 1, jnp.finfo(mean.dtype).eps ** 0.5)
     return dist.GammaPoisson(mean * rate, rate)
 
 
-def _binomial(mean: Array, variance: Array, trials: Array) -> Any:
+def _binomial(mean: Array, variance: Array, trials: Array) -> dist.Distribution:
     """This cannot match the variance, and so has narrow bins."""
     return dist.BinomialProbs((mean / jnp.maximum(trials, 1)).clip(0, 1), jnp.round(trials))
 
@@ -129,7 +129,7 @@ class Bins:
     zeros: Float[Array, " row"] | None
     unit: Float[Array, " row"]
     sd: Float[Array, " row"]
-    matched: Callable[..., Any] = field(metadata={"static": True})
+    matched: Callable[[Array, Array, Array], dist.Distribution] = field(metadata={"static": True})
 
     @property
     def discrete(self) -> bool:
@@ -196,7 +196,7 @@ class Bins:
         mean, square, within = (moment / mass for moment in moments)
         found = [sums[0], mean, within + jnp.maximum(square - mean**2, 0), self.trials + 0 * mean]
         if self.zeros is not None:  # as a count whose mean is nearly zero
-            nothing: Any = self.zeros, 1e-12, 1e-12, 1.0
+            nothing: tuple[Array | float, ...] = self.zeros, 1e-12, 1e-12, 1.0
             found = [jnp.vstack([x, value + 0 * x[0]]) for x, value in zip(found, nothing)]
         weights, *given = (x.astype(jnp.float32) for x in found)
         return Mixture(jnp.log(weights), jax.vmap(self.matched)(*given), self.sd.shape)

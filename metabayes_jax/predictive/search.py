@@ -1,6 +1,6 @@
 """The quantiles of a distribution whose CDF and density can be evaluated."""
 
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,12 @@ _SEARCH_STEPS = 200
 
 
 def invert(
-    evaluate: Any, levels: Array, mean: Array, sd: Array, support: Any, found: Array
+    evaluate: Callable[[Array], tuple[Array, Array]],
+    levels: Array,
+    mean: Array,
+    sd: Array,
+    support: constraints.Constraint,
+    found: Array,
 ) -> Array:
     """Fill the NaNs in `found` by Newton's method on the CDF's logit, in a shrinking bracket.
 
@@ -40,7 +45,7 @@ def invert(
         start = jnp.where(slope > 0, moved_by(mean, slope * step), start)
     start = jnp.round(start) if discrete else start
 
-    def advance(carry: Any) -> Any:
+    def advance(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         i, x, low, high, done = carry
         mass, density = evaluate(x)
         above = mass >= levels - 64 * eps
@@ -68,11 +73,17 @@ def invert(
         return i + 1, jnp.where(done, x, moved), low, high, done | converged | ~jnp.isfinite(moved)
 
     infinite = jnp.full_like(start, jnp.inf)
-    carry = (0, jnp.where(jnp.isnan(found), start, found), -infinite, infinite, ~jnp.isnan(found))
+    carry: tuple[Array, ...] = (
+        jnp.asarray(0),
+        jnp.where(jnp.isnan(found), start, found),
+        -infinite,
+        infinite,
+        ~jnp.isnan(found),
+    )
     return jax.lax.while_loop(lambda c: (c[0] < _SEARCH_STEPS) & ~c[4].all(), advance, carry)[1]
 
 
-def _middle(low: Array, high: Array, unit: Any) -> Array:
+def _middle(low: Array, high: Array, unit: Array | float) -> Array:
     """Of a wide bracket on a logarithmic scale, to cross orders of magnitude in a few steps."""
     at = sum(jnp.sign(x) * jnp.log(1 + jnp.abs(x) / unit) for x in (low, high)) / 2
     wide = high - low > unit + jnp.minimum(jnp.abs(low), jnp.abs(high))

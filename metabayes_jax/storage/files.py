@@ -20,7 +20,7 @@ from ..methods.process.method import GaussianProcess
 from ..methods.prototypes import Prototypes
 from ..methods.results import shared_params
 from ..model.function import as_model
-from ..model.protocol import Model
+from ..model.protocol import Model, ModelLike
 from ..predictive.learned import Learned
 from ..runtime.devices import precision
 from ..runtime.files import write_atomically
@@ -28,6 +28,8 @@ from ..tabular.curves import Curves
 from ..tabular.regression import Regression
 from .migrations import from_version_1
 from .values import UnsavableError, is_savable, pack, unpack
+
+Record = dict[str, Any]  # named values of the kinds that `pack` takes
 
 FORMAT, VERSION = "metabayes-jax", 3
 
@@ -39,7 +41,7 @@ _METHODS: dict[str, type[Method]] = {
 _MODELS: dict[str, type[Model]] = {"Curves": Curves, "Regression": Regression}
 
 
-def write(path: str | os.PathLike[str], learned: Learned, posterior: Any = None) -> None:
+def write(path: str | os.PathLike[str], learned: Learned, posterior: Record | None = None) -> None:
     arrays: dict[str, np.ndarray] = {}
     contents = {
         "method": _describe(learned.method),
@@ -62,7 +64,9 @@ def write(path: str | os.PathLike[str], learned: Learned, posterior: Any = None)
     write_atomically(path, safetensors.numpy.save(arrays, metadata))
 
 
-def read(path: str | os.PathLike[str], model: Any, method: Method | None) -> tuple[Learned, Any]:
+def read(
+    path: str | os.PathLike[str], model: ModelLike | None, method: Method | None
+) -> tuple[Learned, Record | None]:
     version, contents = _open(path)
     if version == 1:
         kind = _METHODS.get(contents["method"]) if method is None else type(method)
@@ -98,7 +102,7 @@ def read(path: str | os.PathLike[str], model: Any, method: Method | None) -> tup
     return learned, contents["posterior"]
 
 
-def _open(path: str | os.PathLike[str]) -> tuple[int, dict[str, Any]]:
+def _open(path: str | os.PathLike[str]) -> tuple[int, Record]:
     with open(path, "rb"):  # names a missing file or a folder better than safetensors does
         pass
     try:
@@ -128,7 +132,7 @@ def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def _describe(method: Method) -> dict[str, Any]:
+def _describe(method: Method) -> Record:
     """A method by its class and options. `custom` names those that cannot be saved."""
     fields = [(f, getattr(method, f.name)) for f in dataclasses.fields(method)]
     return {
@@ -140,7 +144,7 @@ def _describe(method: Method) -> dict[str, Any]:
     }
 
 
-def _method(saved: dict[str, Any], given: Method | None) -> Method:
+def _method(saved: Record, given: Method | None) -> Method:
     name = saved["name"]
     if given is not None:
         if type(given).__name__ != name:
@@ -154,7 +158,7 @@ def _method(saved: dict[str, Any], given: Method | None) -> Method:
     return kind(**saved["options"])
 
 
-def _model(saved: dict[str, Any] | None, given: Any) -> Model:
+def _model(saved: Record | None, given: ModelLike | None) -> Model:
     kind = saved and _MODELS.get(saved["name"])
     if saved and kind and given is None:
         return kind(**saved["options"])
