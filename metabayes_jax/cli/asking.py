@@ -92,7 +92,7 @@ def _loaded(files: Files) -> Iterator[Any]:
     writing.check_outputs([files.out], inputs)
     writing.check_table_path(files.out)
     with locating_errors(files.model):
-        yield mb.load(files.prior, model=files.model and load_model(files.model))
+        yield mb.load(files.prior, model=load_model(files.model) if files.model else None)
 
 
 def _roles(belief: Any) -> tuple[dict[Any, Role], list[Any]]:

@@ -48,7 +48,7 @@ def show(
     as_json: bool,
 ) -> None:
     with locating_errors(model):
-        belief = mb.load(file, model=model and load_model(model))
+        belief = mb.load(file, model=load_model(model) if model else None)
         if given is not None:
             belief = asking.adapted(belief, asking.read_given(belief, given, dialect, []))
         if above is not None and not isinstance(belief, mb.Posterior):

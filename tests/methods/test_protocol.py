@@ -1,6 +1,8 @@
 """Every method through the same checks, on a line whose posterior is known."""
 
 from functools import cache
+from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import numpyro
@@ -8,9 +10,11 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from numpyro.distributions import constraints
-from scipy import stats
+from scipy import optimize, stats
 
 import metabayes_jax as mb
+from metabayes_jax.extend import Ability
+from metabayes_jax.predictive.learned import Learned
 
 AXIS = np.linspace(-6, 6, 121)
 METHODS = {
@@ -18,6 +22,7 @@ METHODS = {
     "conjugate": mb.Conjugate(calibrate=False),
     "laplace": mb.Laplace(calibrate=False),
     "variational": mb.Variational(calibrate=False),
+    "process": mb.GaussianProcess(calibrate=False),
 }
 MEAN, COVARIANCE, NOISE = np.array([0.5, 0.0]), np.diag([1.2**2, 1.0]), 0.7
 
@@ -34,70 +39,114 @@ def design(frame):
     return np.column_stack([np.ones(len(frame)), frame.x])
 
 
-def exact(rows):
-    x = design(rows)
-    covariance = np.linalg.inv(np.linalg.inv(COVARIANCE) + x.T @ x / NOISE**2)
-    mean = covariance @ (np.linalg.solve(COVARIANCE, MEAN) + x.T @ rows.y / NOISE**2)
-    return mean, covariance
+class Known(NamedTuple):
+    """The prior of the line's two coefficients, its noise, and what the method calls the two."""
+
+    mean: np.ndarray
+    covariance: np.ndarray
+    noise: float
+    sites: tuple[str, str]
+
+    def posterior(self, rows):
+        x, precision = design(rows), np.linalg.inv(self.covariance)
+        covariance = np.linalg.inv(precision + x.T @ x / self.noise**2)
+        return covariance @ (precision @ self.mean + x.T @ rows.y / self.noise**2), covariance
+
+    def log_evidence(self, x, y):
+        covariance = x @ self.covariance @ x.T + self.noise**2 * np.eye(len(x))
+        return stats.multivariate_normal.logpdf(y, x @ self.mean, covariance)
+
+
+def maximum_likelihood(frame):
+    tasks = [(design(rows), rows.y.to_numpy()) for _, rows in frame.groupby("task")]
+
+    def known(v):
+        root = np.array([[v[2], 0], [v[3], v[4]]])
+        return Known(v[:2], root @ root.T, np.exp(v[5]), ("intercept", "x"))
+
+    def loss(v):
+        return -sum(known(v).log_evidence(*task) for task in tasks)
+
+    return known(optimize.minimize(loss, [1, -0.5, 1, 0, 0.5, -0.7]).x)
 
 
 @pytest.fixture(scope="module")
 def new(lines):
     """Three ragged tasks with text ids, their rows shuffled."""
     frame = lines(3, 6, seed=5).drop(index=[0, 1, 2, 3, 7]).sample(frac=1, random_state=0)
-    return frame.assign(task=frame.task.map({0: "z", 1: "007", 2: "b"}))
+    return frame.assign(task=frame.task.map({0: "z", 1: "007", 2: "b"}), size=0.0)
 
 
 @pytest.fixture(scope="module", params=METHODS)
-def prior(request, lines):
-    return mb.fit(line, lines(), method=METHODS[request.param], steps=0)
+def case(request, lines):
+    method, rows = METHODS[request.param], lines()
+    if request.param != "process":
+        return mb.fit(line, rows, method=method, steps=0), Known(
+            MEAN, COVARIANCE, NOISE, ("a", "b")
+        )
+    # The process has no written prior, and needs an attribute. Each task comes with both of the
+    # attribute's values, so that its effect is zero and the fit is that of the plain line.
+    both = pd.concat([rows.assign(size=-1.0), rows.assign(size=1.0, task=rows.task + 100)])
+    model = mb.Regression("y", ["x"], noise="shared")
+    prior = mb.fit(model, both, attributes=["size"], method=method, check=False)
+    return prior, maximum_likelihood(rows)
 
 
-def test_predictions_match_the_closed_form(prior, new):
+@pytest.fixture(scope="module")
+def prior(case):
+    return case[0]
+
+
+@pytest.fixture(scope="module")
+def known(case):
+    return case[1]
+
+
+def test_predictions_match_the_closed_form(prior, known, new):
     query = new.assign(x=new.x + 0.5).set_axis([7] * len(new))
     predicted = prior.adapt(new).predict(query, level=0.8)
     names = ["task", "n_rows", "mean", "median", "sd", "lower", "upper", "log_prob"]
     assert list(predicted) == names and predicted.index.equals(query.index)
     assert predicted.task.tolist() == query.task.tolist()
     for task, rows in new.groupby("task"):
-        (mean, covariance), mine = exact(rows), (query.task == task).to_numpy()
+        (mean, covariance), mine = known.posterior(rows), (query.task == task).to_numpy()
         x, got = design(query[mine]), predicted[mine]
-        truth = stats.norm(x @ mean, np.sqrt((x @ covariance * x).sum(axis=1) + NOISE**2))
+        truth = stats.norm(x @ mean, np.sqrt((x @ covariance * x).sum(axis=1) + known.noise**2))
         expected = [truth.mean(), truth.median(), truth.std(), *truth.interval(0.8)]
         np.testing.assert_allclose(got[names[2:7]].T, expected, atol=0.01)
         np.testing.assert_allclose(got.log_prob, truth.logpdf(query.y[mine]), atol=0.02)
         assert (got.n_rows == len(rows)).all()
 
 
-def test_evidence_matches_the_closed_form(prior, new):
+def test_evidence_matches_the_closed_form(prior, known, new):
     evidence = prior.log_evidence(new)
     for task, rows in new.groupby("task"):
-        x = design(rows)
-        marginal = stats.multivariate_normal(
-            x @ MEAN, x @ COVARIANCE @ x.T + NOISE**2 * np.eye(len(x))
-        )
-        assert evidence[task] == pytest.approx(marginal.logpdf(rows.y), abs=2e-3)
+        expected = known.log_evidence(design(rows), rows.y)
+        assert evidence[task] == pytest.approx(expected, abs=2e-3)
 
 
-def test_summary_and_draws_match_the_closed_form(prior, new):
+def test_summary_and_draws_match_the_closed_form(prior, known, new):
     posterior = prior.adapt(new)
     summary, draws = posterior.summary().set_index(["task", "site"]), posterior.sample(4000, 1)
-    assert draws.keys() == {"a", "b"} and draws["a"].shape == (4000, 3)
+    assert {*summary.index.unique("site")} == {*known.sites} <= draws.keys()
+    assert prior.model is not line or draws.keys() == {"a", "b"}
+    assert [draws[site].shape for site in known.sites] == [(4000, 3)] * 2
     for i, task in enumerate(posterior.tasks):
-        mean, covariance = exact(new[new.task == task])
+        mean, covariance = known.posterior(new[new.task == task])
         truth = stats.norm(mean, np.sqrt(np.diag(covariance)))
         got = summary.loc[task]
         np.testing.assert_allclose(got[["mean", "sd"]].T, [mean, truth.std()], atol=5e-3)
         np.testing.assert_allclose(got[["lower", "upper"]].T, truth.interval(0.9), atol=0.06)
-        pair = np.stack([draws["a"][:, i], draws["b"][:, i]])
+        pair = np.stack([draws[site][:, i] for site in known.sites])
         np.testing.assert_allclose(np.cov(pair), covariance, atol=0.1 * covariance.max())
 
 
-def test_predictive_draws_are_joint_within_a_task(prior, new):
+def test_predictive_draws_are_joint_within_a_task(prior, known, new):
     rows, query = new[new.task == "z"], pd.DataFrame({"task": "z", "x": np.linspace(0, 1, 20)})
+    query["size"] = 0.0
     totals = prior.adapt(rows).sample_predictive(query, 4000, 0).sum(axis=1)
-    (mean, covariance), x = exact(rows), design(query).sum(axis=0)
-    sd = np.sqrt(x @ covariance @ x + 20 * NOISE**2)
+    (mean, covariance), x = known.posterior(rows), design(query).sum(axis=0)
+    sd = np.sqrt(x @ covariance @ x + 20 * known.noise**2)
     assert totals.std() == pytest.approx(sd, rel=0.05)
     assert totals.mean() == pytest.approx(x @ mean, abs=0.08 * sd)
 
@@ -109,20 +158,42 @@ def test_update_equals_adapt(prior, new):
     assert first.predict(new.iloc[:2]).n_rows.max() <= 2
 
 
-def test_an_unseen_task_gets_the_prior_and_a_warning(prior, new):
-    query = pd.DataFrame({"task": ["stranger", "z"], "x": 1.0})
+def test_an_unseen_task_gets_the_prior_and_a_warning(prior, known, new):
+    query = pd.DataFrame({"task": ["stranger", "z"], "x": 1.0, "size": 0.0})
     with pytest.warns(mb.MetaBayesWarning, match="'stranger'"):
         predicted = prior.adapt(new).predict(query)
     assert predicted.n_rows.tolist() == [0, 2]
-    assert predicted.sd[0] == pytest.approx(np.sqrt(COVARIANCE.sum() + NOISE**2), rel=2e-3)
-    assert predicted.sd[0] == pytest.approx(prior.predict(query[["x"]]).sd[0])
+    assert predicted.sd[0] == pytest.approx(
+        np.sqrt(known.covariance.sum() + known.noise**2), rel=2e-3
+    )
+    assert predicted.sd[0] == pytest.approx(prior.predict(query[["x", "size"]]).sd[0])
 
 
 def test_a_saved_posterior_predicts_the_same(prior, new, tmp_path):
     posterior = prior.adapt(new)
     posterior.save(tmp_path / "p.safetensors")
-    loaded = mb.load(tmp_path / "p.safetensors", model=line)
+    loaded = mb.load(tmp_path / "p.safetensors", model=prior.model)
     pd.testing.assert_frame_equal(loaded.predict(new), posterior.predict(new))
+
+
+def test_its_row_in_the_table_of_abilities_is_true(prior):
+    can = prior.method.abilities.can
+    assert {Ability.PRIOR, Ability.EVIDENCE} <= can
+    if Ability.NUMPYRO in can:
+        assert callable(prior.numpyro_model())
+    else:
+        with pytest.raises(mb.ModelError, match="NumPyro model"):
+            prior.numpyro_model()
+
+
+@pytest.mark.slow
+def test_a_second_summary_adapts_no_task(lines):
+    prior = mb.fit(line, lines())
+    first = prior.summary()
+    with mock.patch.object(Learned, "adapt") as adapt:
+        pd.testing.assert_frame_equal(prior.summary(), first)
+        assert prior.correlation().shape == (2, 2)
+    adapt.assert_not_called()
 
 
 @cache
