@@ -72,7 +72,7 @@ def grid_em_step(log_prior: Weights, table: LogLikelihoods) -> Weights:
     return logsumexp(grid_posterior(log_prior, table)[0], axis=0) - jnp.log(len(table))
 
 
-class _EMState(NamedTuple):
+class _EMCarry(NamedTuple):
     steps: Array
     log_weights: Weights
     fitted: Counts  # each task's evidence, over that at the start
@@ -101,7 +101,7 @@ def em_steps(
     def fit(log_weights: Array) -> Array:
         return jnp.where(real, scaled @ jnp.exp(log_weights + peak), 1.0)
 
-    def step(at: _EMState) -> _EMState:
+    def step(at: _EMCarry) -> _EMCarry:
         log_weights = at.log_weights + (
             peak + jnp.log((counts / at.fitted) @ scaled / counts.sum())
         )
@@ -112,13 +112,13 @@ def em_steps(
             lambda: jnp.where(real, logsumexp(log_weights + table, axis=1) - base, 0.0),
         )
         trace = at.trace.at[at.steps + 1].set(counts @ risen)
-        return _EMState(at.steps + 1, log_weights, fitted, trace, safe)
+        return _EMCarry(at.steps + 1, log_weights, fitted, trace, safe)
 
-    def flat(at: _EMState) -> Array:
+    def flat(at: _EMCarry) -> Array:
         return (at.steps > 0) & (at.trace[at.steps] - at.trace[at.steps - 1] < gain)
 
     trace = jnp.full(most + 1, jnp.nan).at[0].set(0.0)
-    start = _EMState(jnp.array(0), log_prior, fit(log_prior), trace, jnp.array(True))
+    start = _EMCarry(jnp.array(0), log_prior, fit(log_prior), trace, jnp.array(True))
     end = jax.lax.while_loop(lambda at: (at.steps < steps) & at.safe & ~flat(at), step, start)
     return end.log_weights, end.trace + counts @ base, flat(end)
 

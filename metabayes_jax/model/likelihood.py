@@ -6,7 +6,7 @@
 | `task_statistics`: a quadratic form in the coefficients | the linear-Gaussian model |
 | `likelihood_table`: its values at given points | the grid |
 
-`inference/` sees a task only through these. The pooled fit and episodes take rows one by one, or
+Inference sees a task only through these. The pooled fit and episodes take rows one by one, or
 whole tasks if those are time series.
 """
 

@@ -152,19 +152,18 @@ class FisherScoring:
         n, size = layout.length, layout.size
         latent = np.append(np.arange(size), i)
         group = np.concatenate([np.zeros(size, int), np.where(i == j, 1, 2 + j)])
-        moves = _DIFFERENCE * (group == np.arange(groups := group.max() + 1)[:, None])
-        blocks = theta[:n] + np.vstack([moves, -moves, np.zeros(n)])
-        # Unpacked all at once, as the components of a mixture.
-        _, means, factors, _ = layout._replace(components=len(blocks)).unpack(
-            self.likelihood.scaling, np.append(np.zeros(2 * groups), blocks)
-        )
+        groups = group.max() + 1
+        moves = _DIFFERENCE * (group == np.arange(groups)[:, None])
+        thetas = theta + np.pad(np.vstack([moves, -moves]), [(0, 1), (0, len(theta) - n)])
+        _, means, factors, _ = layout.unpack(self.likelihood.scaling, thetas)
+        means, factors = means[:, 0], factors[:, 0]
         mean, factor, own = means[-1], factors[-1], latent[:, None] == np.arange(size)
 
-        def change(block: np.ndarray) -> np.ndarray:
-            rows = factors[block, latent] - factor[latent]
+        def change(move: np.ndarray) -> np.ndarray:
+            rows = factors[move, latent] - factor[latent]
             cross = rows @ factor.T + own * (rows**2).sum(axis=1, keepdims=True) / 2
             of_covariance = own[:, i] * cross[:, j] + own[:, j] * cross[:, i]
-            return np.hstack([own * (means[block] - mean), of_covariance])
+            return np.hstack([own * (means[move] - mean), of_covariance])
 
         ahead, behind = change(group), change(groups + group)
         jacobian, second = np.eye(len(theta)), np.zeros((len(theta),) * 2)

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy.linalg import solve_triangular
-from scipy.special import log_softmax
 
 from ...kernels.axes import ArrayT, namespace
 from ...model.program import Program
@@ -80,8 +79,10 @@ class Scaling(NamedTuple):
 
     def shifts(self, means: ArrayT, phi: ArrayT) -> ArrayT:
         """From the origin, in the latents' own units."""
-        moved = 0.0 if self.origin_slope is None else (phi - self.params) @ self.origin_slope.T
-        return means @ self.unit[:, : means.shape[1]].T + moved
+        shifts = means @ self.unit[:, : means.shape[-1]].T
+        if self.origin_slope is None:
+            return shifts
+        return shifts + ((phi - self.params) @ self.origin_slope.T)[..., None, :]
 
 
 class Parameterisation(NamedTuple):
@@ -163,22 +164,27 @@ class Parameterisation(NamedTuple):
         return np.concatenate([logits, blocks.ravel(), effects, scaling.coordinates(phi)])
 
     def unpack(self, scaling: Scaling, theta: ArrayT) -> tuple[ArrayT, ArrayT, ArrayT, ArrayT]:
-        """Log-weights, means and triangular factors in standard units, and `phi`."""
-        xp, n, first, last = namespace([theta]), self.size, self.components - 1, self.length
-        logits = xp.concatenate([xp.zeros(1, theta.dtype), theta[:first]])
-        blocks = theta[first : self.of_effects.start].reshape(self.components, self.block)
-        means, diagonal, identity = blocks[:, :n], blocks[:, n : 2 * n], np.eye(n, dtype=bool)
+        """Log-weights, means and triangular factors in standard units, and `phi`.
+
+        Any leading axes of `theta` lead these too.
+        """
+        xp, lead = namespace([theta]), theta.shape[:-1]
+        n, first = self.size, self.components - 1
+        logits = xp.concatenate([xp.zeros((*lead, 1), theta.dtype), theta[..., :first]], axis=-1)
+        blocks = theta[..., first : self.of_effects.start]
+        blocks = blocks.reshape(*lead, self.components, self.block)
+        means, diagonal, identity = blocks[..., :n], blocks[..., n : 2 * n], np.eye(n, dtype=bool)
         source = np.zeros((n, n), int)
         source[self.below] = 2 * n + np.arange(len(self.below[0]))
-        factors = xp.where(source > 0, blocks[:, source], 0.0)
+        factors = xp.where(source > 0, blocks[..., source], 0.0)
         if self.calibrate:
             sd, factors = xp.exp(diagonal), factors + identity
-            factors *= (sd / xp.sqrt((factors**2).sum(axis=2)))[..., None]
+            factors *= (sd / xp.sqrt((factors**2).sum(axis=-1)))[..., None]
             means = means * _mean_unit(sd**2, scaling)
         else:
             factors += identity * diagonal[..., None]
-        log_weights = logits - xp.log(xp.exp(logits).sum()) if first else logits
-        return log_weights, means, factors, scaling.params_at(theta[last:])
+        log_weights = logits - xp.log(xp.exp(logits).sum(axis=-1, keepdims=True))
+        return log_weights, means, factors, scaling.params_at(theta[..., self.length :])
 
     def at_least(self, theta: np.ndarray, sd: float) -> np.ndarray:
         """`theta` with no diagonal entry of a plain factor nearer to zero than `sd`."""
@@ -188,28 +194,15 @@ class Parameterisation(NamedTuple):
         return np.where(diagonal & (abs(theta) < sd) & (not self.calibrate), sd, theta)
 
     def gaussians(self, scaling: Scaling, theta: ArrayT) -> tuple[Gaussians, ArrayT]:
-        """The prior that `theta` stands for, in the latents' own units; and `phi`."""
+        """The prior in the latents' own units, and `phi`; for `theta` or for each row of it."""
         log_weights, means, factors, phi = self.unpack(scaling, theta)
         if self.kept_size:
             after = (0, self.kept_size)
-            factors = namespace([theta]).pad(factors, [(0, 0), after, after])
+            factors = namespace([theta]).pad(factors, [(0, 0)] * theta.ndim + [after, after])
             factors += np.diag(np.arange(self.size + self.kept_size) >= self.size)
         mean = scaling.origin + scaling.shifts(means, phi)
         found = Gaussians(log_weights, mean, scaling.unit @ factors)
         return found.with_means(dict(self.kept_means)), phi
-
-    def many_gaussians(self, scaling: Scaling, thetas: np.ndarray) -> tuple[Gaussians, np.ndarray]:
-        """`gaussians` for each row of `thetas`. Their blocks are unpacked as one mixture's."""
-        first, lead = self.components - 1, (len(thetas), self.components)
-        whole = self._replace(components=lead[0] * lead[1], attributes=0, kept_means=())
-        blocks, phis = thetas[:, first : self.of_effects.start], thetas[:, self.length :]
-        logits, at_origin = np.zeros(whole.components - 1), scaling.coordinates(scaling.params)
-        theta, phis = np.concatenate([logits, blocks.ravel(), at_origin]), scaling.params_at(phis)
-        _, mean, root = whole.gaussians(scaling, theta)[0]
-        mean = mean.reshape(*lead, -1) + scaling.shifts(np.zeros((len(phis), 0)), phis)[:, None]
-        log_weights = log_softmax(np.pad(thetas[:, :first], [(0, 0), (1, 0)]), axis=1)
-        found = Gaussians(log_weights, mean, root.reshape(*lead, *root.shape[1:]))
-        return found.with_means(dict(self.kept_means)), phis
 
     def log_hyperprior(self, scaling: Scaling, theta: Array) -> Array:
         """The log-density of `theta`, up to a constant."""

@@ -57,13 +57,13 @@ def sample_posterior(
     numbers = layout.components * (layout.size + layout.kept_size) ** 2
     room = 2 ** (max(_SAMPLE_NUMBERS // max(numbers, 1), 1).bit_length() - 1)
     few, many = _thetas(program, likelihood, mode, draws, max(min(room, _SAMPLE), draws, 2))
-    components, phis = layout.many_gaussians(scaling, many)
+    components, phis = layout.gaussians(scaling, many)
     means = np.einsum("dc,dck->dk", np.exp(components.log_weights), components.mean)
     along = np.where(slopes, np.diag(slopes), _projection(phis * slopes) @ (phis - phis.mean(0)))
     sample = PosteriorSample(components, phis, along, _projection(phis) @ (means - means.mean(0)))
     if not draws:
         return ParameterDraws(sample)
-    body, phis = layout.many_gaussians(scaling, few)
+    body, phis = layout.gaussians(scaling, few)
     body = body._replace(log_weights=body.log_weights - np.log(draws))
     effects = None
     if layout.attributes:

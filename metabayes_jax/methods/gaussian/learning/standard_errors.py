@@ -30,6 +30,6 @@ def with_standard_errors(estimate: Estimate) -> GaussianPrior:
         variances, axes = np.linalg.eigh(definite_inverse(found))
     steps = (axes * np.sqrt(np.abs(variances))).T
     thetas = np.array([theta, *map(moved, at + steps)])
-    components, phis = layout.many_gaussians(likelihood.scaling, thetas)
+    components, phis = layout.gaussians(likelihood.scaling, thetas)
     found = np.hstack([components.mean[:, 0], phis])
     return prior._replace(mean_root=(found[1:] - found[0]).T)
