@@ -170,7 +170,7 @@ def test_every_latent_may_be_fixed(method):
     ("model", "options", "message"),
     [
         (trend, {"fixed": ["b"]}, "no continuous latent of that name"),
-        (trend, {"fixed": ["a"], "method": mb.Grid()}, "fixed= sites"),
+        (trend, {"fixed": ["a"], "method": mb.Grid()}, "fixed= latents"),
         (mb.Regression("y"), {"fixed": ["intercept"]}, "no written priors"),
     ],
 )

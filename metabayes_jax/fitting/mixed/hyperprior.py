@@ -168,8 +168,8 @@ class Parameterisation(NamedTuple):
 
         Any leading axes of `theta` lead these too.
         """
-        xp, lead = namespace([theta]), theta.shape[:-1]
-        n, first = self.size, self.components - 1
+        lead: tuple[int, ...] = theta.shape[:-1]
+        xp, n, first = namespace([theta]), self.size, self.components - 1
         logits = xp.concatenate([xp.zeros((*lead, 1), theta.dtype), theta[..., :first]], axis=-1)
         blocks = theta[..., first : self.of_effects.start]
         blocks = blocks.reshape(*lead, self.components, self.block)
