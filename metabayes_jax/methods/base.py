@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import jax
 from jax import Array
@@ -20,10 +20,12 @@ from .results import Adapted, Atoms, Belief, State
 
 Info: TypeAlias = dict[str, Any]  # plain facts about a fit, for `Prior.info`
 Infer: TypeAlias = Callable[[Program, State, Rows, Array], Adapted]
-Earlier = Any  # the sufficient statistics of earlier rows, as a pytree of floats
+# The sufficient statistics of earlier rows, as a pytree of floats.
+Earlier = TypeVar("Earlier")
+Earlier_contra = TypeVar("Earlier_contra", contravariant=True)
 
 
-class Streaming(NamedTuple):
+class Streaming(NamedTuple, Generic[Earlier]):
     """Inference from sufficient statistics, so that `update` reads no row twice.
 
     Attributes:
@@ -32,14 +34,20 @@ class Streaming(NamedTuple):
         time: The column in whose order the rows must come, if their order matters.
     """
 
-    statistics: Callable[[State, Rows, Earlier], Earlier]
-    infer: Callable[[State, Rows, Earlier], Adapted]
+    statistics: Callable[[State, Rows, Earlier | None], Earlier]
+    infer: Callable[[State, Rows, Earlier | None], Adapted]
     time: str | None = None
 
 
-class Conditioner(Protocol):
+class Conditioner(Protocol[Earlier_contra]):
     def __call__(
-        self, state: State, rows: Rows, key: Array, common: Array, n: int | None, earlier: Earlier
+        self,
+        state: State,
+        rows: Rows,
+        key: Array,
+        common: Array,
+        n: int | None,
+        earlier: Earlier_contra | None,
     ) -> Belief:
         """What a task's rows say of each of its masked rows, as arrays that are led by rows.
 

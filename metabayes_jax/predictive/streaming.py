@@ -15,7 +15,7 @@ from jax import Array
 from ..data.chunks import Chunk, blocks, chunk_length, map_tasks
 from ..data.tasks import Ragged, Rows
 from ..kernels.axes import concatenate, take
-from ..methods.base import Earlier, Method, Streaming
+from ..methods.base import Method, Streaming
 from ..methods.results import Adapted, State
 from ..model.program import Program
 from ..runtime.compilation import jit
@@ -92,7 +92,7 @@ def _usable(
     return earlier, anew
 
 
-def unravel(method: Method, program: Program, state: State, rows: Rows, flat: Array) -> Earlier:
+def unravel(method: Method, program: Program, state: State, rows: Rows, flat: Array) -> object:
     """A vector as the method's own statistics."""
     shapes = jax.eval_shape(_streaming(method, program).statistics, state, rows, None)
     leaves, structure = jax.tree.flatten(shapes)
