@@ -11,6 +11,7 @@ import numpy as np
 import optax
 from jax import Array
 from jax.tree_util import Partial
+from optax import GradientTransformation, OptState, Params, TransformUpdateFn, Updates
 
 from ..data.series import TIME
 from ..data.tasks import Ragged, Rows
@@ -136,34 +137,34 @@ _DIRECTION = optax.flatten(optax.chain(optax.clip_by_global_norm(_CLIP), optax.s
 
 
 @lru_cache(maxsize=64)
-def adam(rate: float, steps: int | None = None) -> optax.GradientTransformation:
+def adam(rate: float, steps: int | None = None) -> GradientTransformation:
     """The default optimiser: clipped Adam, whose rate decays along a cosine over any `steps`.
 
     Both numbers are held in its state, so that one compiled loop serves them all.
     """
 
-    def init(weights: optax.Params) -> optax.OptState:
+    def init(weights: Params) -> OptState:
         schedule = jnp.array([rate, np.pi / steps if steps else 0.0])
         return _DIRECTION.init(weights), schedule, jnp.zeros((), int)
 
-    return optax.GradientTransformation(init, _adam_update)
+    return GradientTransformation(init, _adam_update)
 
 
 def _adam_update(
-    gradient: optax.Updates, state: optax.OptState, weights: optax.Params = None
-) -> tuple[optax.Updates, optax.OptState]:
+    gradient: Updates, state: OptState, weights: Params = None
+) -> tuple[Updates, OptState]:
     moments, schedule, step = state
     direction, moments = _DIRECTION.update(gradient, moments)
     decay = _LAST_RATE + (1 - _LAST_RATE) * (1 + jnp.cos(schedule[1] * step)) / 2
     return optax.tree.scale(-schedule[0] * decay, direction), (moments, schedule, step + 1)
 
 
-_Current = tuple[optax.Params, optax.OptState]
+_Current = tuple[Params, OptState]
 
 
 class _Progress(NamedTuple):
     current: _Current
-    best: optax.Params
+    best: Params
     best_step: int = 0
     best_loss: float = np.inf
     stalled: int = 0
@@ -172,7 +173,7 @@ class _Progress(NamedTuple):
 def train(
     loss: Callable[[Tree, Episode, Array, Array], Array],
     weights: Tree,
-    optimizer: optax.GradientTransformation,
+    optimizer: GradientTransformation,
     episodes: Episodes,
     steps: int,
     training: Training,
@@ -232,15 +233,13 @@ def _draw(
 
 
 @partial(jax.jit, static_argnums=0)
-def _initial_state(
-    optimizer: optax.GradientTransformation, weights: optax.Params
-) -> optax.OptState:
+def _initial_state(optimizer: GradientTransformation, weights: Params) -> OptState:
     return optimizer.init(weights)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _steps(
-    update: optax.TransformUpdateFn,
+    update: TransformUpdateFn,
     joint: bool,
     loss: Partial,
     current: _Current,
@@ -254,7 +253,7 @@ def _steps(
     devices = len(mesh_devices(everywhere=joint))
     slots = np.arange(-(-n // devices) * devices)  # padded to divide among the devices
 
-    def mean_loss(weights: optax.Params, i: Array) -> Array:
+    def mean_loss(weights: Params, i: Array) -> Array:
         work = take((batches, keys), i)
         if devices > 1:
             work = take(work, slots % n)

@@ -5,17 +5,14 @@ from collections.abc import Callable
 
 import optax
 from jax.typing import ArrayLike
+from optax import OptState, Params, TransformUpdateFn, Updates
 
 from .axes import Tree
 
 
 def updated(
-    update: optax.TransformUpdateFn,
-    gradient: optax.Updates,
-    state: optax.OptState,
-    params: optax.Params,
-    **extra: object,
-) -> tuple[optax.Updates, optax.OptState]:
+    update: TransformUpdateFn, gradient: Updates, state: OptState, params: Params, **extra: object
+) -> tuple[Updates, OptState]:
     """An optimiser's `update`, with the extra arguments if it takes any."""
     kinds = {parameter.kind for parameter in inspect.signature(update).parameters.values()}
     takes_extra = kinds & {inspect.Parameter.VAR_KEYWORD, inspect.Parameter.KEYWORD_ONLY}
@@ -23,13 +20,13 @@ def updated(
 
 
 def descend(
-    update: optax.TransformUpdateFn,
+    update: TransformUpdateFn,
     loss: Callable[[Tree], ArrayLike],
     value: ArrayLike,
     gradient: Tree,
     params: Tree,
-    state: optax.OptState,
-) -> tuple[Tree, optax.OptState]:
+    state: OptState,
+) -> tuple[Tree, OptState]:
     """The next params and state. A line search or a schedule may use the loss and its value."""
     extra = {"value": value, "grad": gradient, "value_fn": loss}
     step, state = updated(update, gradient, state, params, **extra)

@@ -152,20 +152,9 @@ def _evidence_derivative(
 def _log_ratios(
     program: Program, task: Factored, points: tuple[Array, Array], *gaussian: Array
 ) -> Array:
-    density = whitened_density(program, task.rows, *gaussian)
-    return weighted_points(program, task, density, points, *gaussian)[1]
-
-
-def weighted_points(
-    program: Program,
-    task: Factored,
-    density: Callable[[Array], Array],
-    points: tuple[Array, Array],
-    *gaussian: AnyArray,
-) -> tuple[Array, Array]:
-    """`student_points` moved to the factors' proposal, and their log-weights under `density`."""
     _, u, log_proposal = Proposal.of(task.factors, *gaussian).sample(task.factors.shares, *points)
-    return u, impossible_if_undefined(map_points(program, task.rows, density, u) - log_proposal)
+    density = whitened_density(program, task.rows, *gaussian)
+    return impossible_if_undefined(map_points(program, task.rows, density, u) - log_proposal)
 
 
 def shares_of(log_mass: Array) -> Array:

@@ -1,7 +1,6 @@
 """The order of a grid's fit: place the axes, learn the weights and params, and calibrate."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import logsumexp
@@ -13,12 +12,13 @@ from ...model.program import Program
 from ...model.written import written_gaussian
 from ...runtime.devices import total
 from ...runtime.loop import Run
+from ..base import Info
 from . import placement
 from .params import refit_params
 from .placement import Placement
-from .points import NO_AXES, GridLayout, GridPoints, PlacedAxes
+from .points import NO_AXES, GridLayout, GridPoints
 from .posterior import COARSE_SD, EDGE_MASS
-from .prior import GridPosterior, GridPrior
+from .prior import GridPrior
 from .rules import MAXIMISING, Rule, maximise_weights, mirror_ascent
 from .smoothing import VarianceComponents, smooth_weights
 from .table import LikelihoodTable, ParamPrior
@@ -30,7 +30,7 @@ _FLAT_SHARE = 0.1  # of a calibrated start, in case the data conflict with the w
 
 def fit_grid(
     layout: GridLayout, rule: Rule, points: int | None, training: Training
-) -> tuple[GridPrior, dict[str, Any]]:
+) -> tuple[GridPrior, Info]:
     """`points` is the number on each placed axis, or None to choose it."""
     program, learns, phi = layout.program, training.steps != 0, training.params
     n = training.n_tasks if learns else 1
@@ -42,33 +42,15 @@ def fit_grid(
         axes, at = placement.place(layout, training, points, param_prior)
         phi = at.phi
     grid = layout.grid(axes, phi)
-    edge = layout.edge(grid, phi)
-    fit = _Weights(phi, grid.log_written, Run(None, np.zeros(0), True).info())
+    edge, cells, weights = layout.edge(grid, phi), grid.cells.astype(np.int32), grid.log_written
+    prior = GridPrior(phi, weights, weights, np.array(0.0), grid.points, cells, edge, axes)
+    info = Run(None, np.zeros(0), True).info()
     if learns:
         table = LikelihoodTable(program, training.tasks, grid, phi, param_prior)
-        fit = _learn(rule, table, axes, at, edge, training)
-    prior = GridPrior(
-        params=fit.phi,
-        log_weights=fit.log_weights,
-        log_tail=grid_tail(grid, np.exp(fit.log_weights)) if fit.log_tail is None else fit.log_tail,
-        tail_weight=np.array(fit.info.get("wide_weight", 0.0)),
-        points=grid.points,
-        cells=grid.cells.astype(np.int32),
-        edge=edge,
-        placed_axes=axes,
-        posterior=fit.posterior,
-    )
-    return prior, fit.info | {"rule": rule.name, "points": len(edge)}
-
-
-class _Weights(NamedTuple):
-    """What is learned on a grid. Only a calibrated fit has a tail and a posterior."""
-
-    phi: np.ndarray
-    log_weights: np.ndarray
-    info: dict[str, Any]
-    log_tail: np.ndarray | None = None
-    posterior: GridPosterior | None = None
+        prior, info = _learn(rule, table, prior, at, training)
+    if not prior.tail_weight:  # it still serves to detect conflict
+        prior = prior._replace(log_tail=grid_tail(grid, np.exp(prior.log_weights)))
+    return prior, info | {"rule": rule.name, "points": len(edge)}
 
 
 def _param_prior(program: Program, training: Training, *, weak: bool) -> ParamPrior:
@@ -82,13 +64,9 @@ def _param_prior(program: Program, training: Training, *, weak: bool) -> ParamPr
 
 
 def _learn(
-    rule: Rule,
-    table: LikelihoodTable,
-    axes: PlacedAxes,
-    at: Placement | None,
-    edge: np.ndarray,
-    training: Training,
-) -> _Weights:
+    rule: Rule, table: LikelihoodTable, prior: GridPrior, at: Placement | None, training: Training
+) -> tuple[GridPrior, Info]:
+    """`prior` with learned weights and params; if calibrated, with a tail and a posterior too."""
     _require_possible(table)
     start, diffuse = _start(table.grid, at, rule.calibrate)
     maximises, unsaved = rule.name in MAXIMISING, replace(training, checkpoint=None)
@@ -98,7 +76,7 @@ def _learn(
         # Past mini-batches stay in each task's sum, so the params must be known beforehand.
         table = maximise_weights(rule, table, start, unsaved)[1] if table.phi.size else table
         result = mirror_ascent(rule, table, start, training)
-    log_weights, log_tail, posterior = np.asarray(result.carry.log_weights, float), None, None
+    log_weights, edge = np.asarray(result.carry.log_weights, float), np.asarray(prior.edge)
     info = result.info() | {"shortfall": table.duality_gap(log_weights)}
     problems = _problems(table, edge, log_weights, diffuse)
     info["converged"] = result.converged and not problems
@@ -121,17 +99,18 @@ def _learn(
         # The weights are smoothed, and mixed with a tail that weighs as much as one task.
         body, facts = smooth_weights(table, variances, refit, training.seed, supported)
         n = training.n_tasks
-        log_tail = limited_tail(table, body, n)
+        log_tail, share = limited_tail(table, body, n), 1 / (n + 1)
         with np.errstate(divide="ignore"):
             log_weights = np.logaddexp(np.log(n * body), log_tail) - np.log(n + 1)
-        info |= facts | {"wide_weight": 1 / (n + 1)}
+        info |= facts | {"wide_weight": share}
         # Unsmoothed weights absorb some of the noise, so the params are fitted again.
         table = refit_params(table, log_weights)
-        posterior = parameter_posterior(table, axes, body / body.sum(), within, training)
+        found = parameter_posterior(table, prior.placed_axes, body / body.sum(), within, training)
+        prior = prior._replace(log_tail=log_tail, tail_weight=np.array(share), posterior=found)
     info["log_evidence"] = float(total(table.evidence(log_weights).sum()))
     learned = f"The {rule.name!r} rule weighted each of {count(len(edge), 'grid point')}."
     info["notes"] = [learned, *problems]
-    return _Weights(table.phi, log_weights, info, log_tail, posterior)
+    return prior._replace(params=table.phi, log_weights=log_weights), info
 
 
 def _start(

@@ -110,11 +110,9 @@ def draws_of(
     which = choose_jointly(prior, posterior.log_weights, sources, first, common_key, n)
     drawn = prior.source(posterior, which), posterior.at(which, standard)
     if particles is not None:
-        chosen = choose_jointly(
-            prior, particles.log_weights, particles.gaussian, first, common_key, n
-        )
-        others = particles.gaussian[chosen], particles.z[chosen]
-        drawn = jax.tree.map(partial(jnp.where, particles.used), others, drawn)
+        used, gaussian, z, log_weights = particles
+        chosen = choose_jointly(prior, log_weights, gaussian, first, common_key, n)
+        drawn = jax.tree.map(partial(jnp.where, used), (gaussian[chosen], z[chosen]), drawn)
     return drawn_sites(program, prior, posterior, *drawn, common_key)
 
 

@@ -15,16 +15,14 @@ from ....data.tasks import Rows
 from ....fitting.gaussians import Gaussians
 from ....fitting.mixed.factors import (
     FEW_PARAMS,
-    Factored,
     Factors,
     Proposal,
     semidefinite,
     shares_of,
     student_points,
-    weighted_points,
     whitened_density,
 )
-from ....kernels.axes import AnyArray, concatenate, take
+from ....kernels.axes import AnyArray, concatenate, impossible_if_undefined, take
 from ....kernels.multistart import Modes, find_modes
 from ....kernels.newton import SOLVER_STEP, expand
 from ....model.program import Program
@@ -163,8 +161,10 @@ class ModeSearch:
     def _sample(
         self, program: Program, rows: Rows, factors: Factors, points: tuple[Array, Array]
     ) -> tuple[Array, Array]:
-        task, density = Factored(rows, factors), self._density(program, rows, self.phi)
-        return weighted_points(program, task, density, points, self.mean, self.root, self.phi)
+        proposal = Proposal.of(factors, self.mean, self.root, self.phi)
+        _, w, log_proposal = proposal.sample(factors.shares, *points)
+        densities = map_points(program, rows, self._density(program, rows, self.phi), w)
+        return w, impossible_if_undefined(densities - log_proposal)
 
     def _expansions(self, most: int) -> Factors:
         position, precision = take((self.modes.position, self.modes.precision), slice(most))

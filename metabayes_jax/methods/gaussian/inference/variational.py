@@ -18,6 +18,7 @@ from numpyro import handlers
 from numpyro.infer import ELBO, SVI, autoguide, init_to_value
 from numpyro.infer.util import log_density
 from numpyro.primitives import Message
+from optax import GradientTransformation, OptState
 
 from ....data.tasks import Rows
 from ....distributions import plain
@@ -52,7 +53,7 @@ _POOR_FIT = 0.05  # the SD of the log importance ratios, past which a guide is n
 _CURVED = 0.4  # likewise, past which particles replace it
 
 Guide = Callable[..., autoguide.AutoGuide]  # the class, or a partial of it
-_Carry = tuple[Values, optax.OptState, Array]
+_Carry = tuple[Values, OptState, Array]
 
 
 def is_guide(guide: object) -> bool:
@@ -75,7 +76,7 @@ class GuideFit:
     """The options of SVI. None takes the default guide or optimiser."""
 
     guide: Guide | None
-    optimizer: optax.GradientTransformation | None
+    optimizer: GradientTransformation | None
     steps: int
 
     def run(
@@ -110,7 +111,7 @@ class GuideFit:
         return start + scale(unit, mean), scale(unit, root)
 
 
-def _optimised(svi: SVI, optimizer: optax.GradientTransformation, steps: int, key: Array) -> Values:
+def _optimised(svi: SVI, optimizer: GradientTransformation, steps: int, key: Array) -> Values:
     """The guide's params after `SVI.stable_update`, which itself gives a line search too little."""
 
     def step(carry: _Carry, _: None) -> tuple[_Carry, None]:

@@ -1,6 +1,6 @@
 """A point estimate of a Gaussian prior."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from ....fitting.mixed.empirical_bayes import find_optimum
 from ....fitting.mixed.marginal import Evidence, MarginalLikelihood
 from ....fitting.training import Training
 from ....kernels.axes import AnyArray
+from ...base import Info
 from ..prior import GaussianPrior
 
 
@@ -23,7 +24,7 @@ class Estimate(NamedTuple):
     """
 
     prior: GaussianPrior
-    info: dict[str, Any]
+    info: Info
     unit: np.ndarray
     likelihood: MarginalLikelihood | None = None
     theta: np.ndarray | None = None

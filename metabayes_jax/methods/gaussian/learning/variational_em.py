@@ -1,4 +1,4 @@
-"""Variational EM: the E step fits each task's guide, and the M step is in closed layout."""
+"""Variational EM: the E step fits each task's guide, and the M step is in closed form."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import optax
+from optax import GradientTransformation, OptState
 from scipy.special import logsumexp
 
 from ....data.chunks import chunks, map_tasks, preload
@@ -48,7 +49,7 @@ class _EMState(NamedTuple):
 
     prior: GaussianPrior
     previous: GaussianPrior
-    optimizer_state: optax.OptState
+    optimizer_state: OptState
     best: float = -np.inf
     stalled: int = 0
     damping: float = 0.05
@@ -66,7 +67,7 @@ class VariationalEM:
     scaling: Scaling | None
     calibrate: bool
     batch_size: int
-    optimizer: optax.GradientTransformation | None
+    optimizer: GradientTransformation | None
 
     def estimate(self, components: int) -> Estimate:
         """With all tasks in each step and few latents, steps are deterministic and converge.
@@ -137,7 +138,7 @@ class VariationalEM:
         self,
         full_batch: bool,
         steps: int,
-        optimizer: optax.GradientTransformation,
+        optimizer: GradientTransformation,
         at: _EMState,
         done: int,
         left: int,
@@ -157,10 +158,8 @@ class VariationalEM:
         objective, gradient, curvature = sums.elbo / share, sums.gradient, sums.curvature
         scaling = self.scaling if self.calibrate else None
         if curvature is not None and scaling and scaling.contrasts is not None:
-            contrasts, shift = (
-                scaling.contrasts[size:, size:],
-                np.asarray(prior.params) - scaling.params,
-            )
+            contrasts = scaling.contrasts[size:, size:]
+            shift = np.asarray(prior.params) - scaling.params
             objective += log_f(contrasts @ shift)
             gradient = gradient + share * log_f_gradient(contrasts, shift)
             curvature = curvature + share * log_f_curvature(contrasts, shift)
@@ -272,13 +271,13 @@ def _sums(prior: Gaussians, found: Expectations, tasks: Ragged) -> _Sums:
 
 
 def _descend_on_host(
-    optimizer: optax.GradientTransformation,
+    optimizer: GradientTransformation,
     sums_at: Callable[[AnyArray], _Sums],
     here: _Sums,
     n: int,
     prior: GaussianPrior,
-    state: optax.OptState,
-) -> tuple[AnyArray, optax.OptState]:
+    state: OptState,
+) -> tuple[AnyArray, OptState]:
     """A step on minus the mean ELBO. A line search runs uncompiled, since it repeats the E step."""
 
     def value_and_gradient(phi: AnyArray) -> tuple[np.ndarray, np.ndarray]:
