@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-oldest lint bench
+.PHONY: demo test test-slow test-oldest lint bench docs pictures
 
 demo: $(VENV)/.studies
 	$(BIN)/metabayes demo --out results/demo
@@ -28,10 +28,18 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m experiments.speed
 
+# The site, in site/. A broken link or formula fails the build.
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
+
+# The tutorial's pictures, which are kept in docs/images/.
+pictures: $(VENV)/.studies
+	$(BIN)/python docs/pictures.py
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # One stamp for each extra in pyproject.toml.
-$(VENV)/.studies $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.studies $(VENV)/.dev $(VENV)/.docs: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
