@@ -31,7 +31,6 @@ plugins:
           paths: [.]
           options:
             filters: ["!^_"]
-            inherited_members: true
             members_order: source
             merge_init_into_class: true
             separate_signature: true

@@ -69,6 +69,11 @@ def test_public_name_is_documented(key):
         assert inspect.isclass(PUBLIC[key]) or re.search(r"\b[Rr]eturns?\b", text)
 
 
+def test_reference_lists_every_export():
+    pages = "".join(page.read_text() for page in (ROOT / "docs" / "api").glob("*.md"))
+    assert set(mb.__all__) <= set(re.findall(r"^::: metabayes_jax\.(\w+)", pages, re.MULTILINE))
+
+
 @pytest.fixture(scope="module")
 def shared_names():
     """The table and the fitted prior that the API reference sets up for the docstrings."""
