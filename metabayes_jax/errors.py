@@ -7,7 +7,6 @@ import numbers
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 
 class DataError(ValueError):
@@ -49,7 +48,7 @@ def warn(message: str) -> None:
     warnings.warn(message, MetaBayesWarning, stacklevel=level)
 
 
-def listing(items: Iterable[Any], most: int = 5) -> str:
+def listing(items: Iterable[object], most: int = 5) -> str:
     """Quote the first few items and count the rest."""
     values = list(items)
     shown = ", ".join(repr(v.item() if hasattr(v, "item") else v) for v in values[:most])
@@ -60,7 +59,7 @@ def count(n: int, noun: str) -> str:
     return f"{n:,} {noun}{'' if n == 1 else 's'}"
 
 
-def suggestion(name: Any, choices: Iterable[Any]) -> str:
+def suggestion(name: object, choices: Iterable[object]) -> str:
     """A sentence that offers the closest choice, or else lists them."""
     by_key = {str(choice).casefold().strip(): choice for choice in choices}
     close = difflib.get_close_matches(str(name).casefold().strip(), by_key, n=1)
@@ -69,26 +68,26 @@ def suggestion(name: Any, choices: Iterable[Any]) -> str:
     return f"Choose from {listing(by_key.values(), 20)}."
 
 
-def require_choice(option: str, value: Any, choices: Iterable[Any]) -> None:
+def require_choice(option: str, value: object, choices: Iterable[object]) -> None:
     if value not in (choices := list(choices)):
         raise ModelError(f"Unknown {option} {value!r}. {suggestion(value, choices)}")
 
 
-def require_count(option: str, value: Any, least: int = 1) -> None:
+def require_count(option: str, value: object, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ModelError(f"{option} must be a whole number of at least {least}, not {value!r}.")
 
 
-def require_level(level: Any) -> None:
+def require_level(level: object) -> None:
     require_probability("level", level)
 
 
-def require_probability(option: str, value: Any) -> None:
+def require_probability(option: str, value: object) -> None:
     if not (isinstance(value, numbers.Real) and 0 < float(value) < 1):
         raise ModelError(f"{option} must lie between 0 and 1, such as 0.9, not {value!r}.")
 
 
-def require_finite(option: str, value: Any, wanted: str = "a number") -> None:
+def require_finite(option: str, value: object, wanted: str = "a number") -> None:
     if not (isinstance(value, numbers.Real) and math.isfinite(value)):
         shown = (
             repr(value) if isinstance(value, str | numbers.Real) else f"a {type(value).__name__}"
@@ -96,6 +95,6 @@ def require_finite(option: str, value: Any, wanted: str = "a number") -> None:
         raise ModelError(f"{option} must be {wanted}, not {shown}.")
 
 
-def require_positive(option: str, value: Any) -> None:
+def require_positive(option: str, value: object) -> None:
     if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
         raise ModelError(f"{option} must be a positive number, not {value!r}.")

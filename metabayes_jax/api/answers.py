@@ -10,8 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ..data.frames import like
-from ..data.table import Task
-from ..data.tasks import Tasks
+from ..data.table import Data, Task
 from ..errors import require_count, require_level
 from ..predictive import decisions, draws, prediction
 from ..predictive.learned import Learned
@@ -19,10 +18,8 @@ from ..predictive.prediction import PredictOptions
 from ..predictive.query import Query
 
 if TYPE_CHECKING:
-    from narwhals.typing import IntoFrame
     from pandas.api.extensions import ExtensionArray
 
-Data: TypeAlias = "IntoFrame | Tasks"
 _Named: TypeAlias = pd.DataFrame | Mapping[Hashable, pd.Series | pd.Index]
 
 

@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 
 from ..data.frames import as_pandas, backend_of
 from ..data.screening import Ranges, screen_columns
-from ..data.table import DEFAULT_TASK, Table, Task, task_columns
+from ..data.table import DEFAULT_TASK, Data, Table, Task, task_columns
 from ..data.tasks import Ragged, Rows, Tasks
 from ..errors import DataError, ModelError, require_count, warn
 from ..fitting.effects import Attributes
@@ -33,7 +33,6 @@ from ..model.terms import Roles
 from ..predictive.learned import Learned
 from ..runtime.compilation import SMALL_ROWS, effort
 from ..runtime.devices import gather, is_joint, jointly, precision, total
-from .answers import Data
 from .diagnosis import diagnose
 from .planning import Plan, identified, make_plan
 from .prior import Prior
@@ -47,7 +46,7 @@ _SAMPLED_NUMBERS = 2**22
 
 def fit(
     model: ModelLike,
-    data: "Data | TaskSampler",
+    data: Data | TaskSampler,
     *,
     task: Task | None = None,
     time: Hashable | None = None,

@@ -17,7 +17,7 @@ from ..data.dtypes import positions
 from ..data.frames import as_pandas, backend_of, to_backend
 from ..data.labels import type_mismatch
 from ..data.screening import warn_of_repeated_rows
-from ..data.table import Table, Task
+from ..data.table import Data, Table, Task
 from ..data.tasks import Ragged, Rows
 from ..errors import ModelError, count, listing, require_finite, require_level, warn
 from ..kernels.axes import concatenate, take
@@ -34,7 +34,7 @@ from ..predictive.population import prior_summary
 from ..predictive.prediction import warn_if_certain
 from ..predictive.query import Query
 from ..predictive.streaming import Cache
-from .answers import Answers, Data, led_by_task
+from .answers import Answers, led_by_task
 from .diagnosis import adapt_and_warn, report_flags, task_diagnostics
 from .exports import as_arviz, as_html, reading
 

@@ -4,7 +4,6 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from ..errors import DataError, MetaBayesWarning, ModelError
 from . import cache, messages
@@ -24,7 +23,7 @@ def main() -> None:
     sys.exit(status)
 
 
-def run(arguments: Sequence[Any]) -> int:
+def run(arguments: Sequence[object]) -> int:
     """Run a command and return its exit status."""
     messages.warned.clear()
     with warnings.catch_warnings():

@@ -67,7 +67,6 @@ def fit(
 def predict(
     prior: o.PriorFile,
     query: Annotated[Path, o.argument("QUERY", "A table of the rows to predict.")],
-    given: o.Given = None,
     level: o.Level = 0.9,
     quantiles: Annotated[o.Texts, o.option("0.1,0.99", "Further quantiles to add.")] = None,
     above: Annotated[
@@ -76,22 +75,15 @@ def predict(
     expected: Annotated[
         bool, typer.Option("--expected", help="Describe the expected value, without the noise.")
     ] = False,
-    out: o.Out = None,
-    model: o.ModelFile = None,
-    target: o.Target = None,
-    seed: o.Seed = 0,
     *,
+    question: o.Question,
     dialect: o.Dialect,
-    as_json: o.Json = False,
 ) -> None:
     """Predict rows, with intervals. Prints CSV unless --out is given."""
-    settings: dict[str, Any] = {"level": level, "noise": not expected, "target": target}
-    settings |= {"quantiles": o.numbers("--quantiles", quantiles, "0.1,0.99"), "seed": seed}
+    further = o.numbers("--quantiles", quantiles, "0.1,0.99")
     from . import asking
 
-    asking.predict(
-        asking.Files(prior, query, given, model, dialect, out, as_json), above, **settings
-    )
+    asking.predict(asking.Inputs(prior, query, question, dialect), level, further, above, expected)
 
 
 @app.command(cls=o.Command)
@@ -99,23 +91,17 @@ def predict(
 def compare(
     prior: o.PriorFile,
     query: Annotated[Path, o.argument("QUERY", "A table of the rows to rank.")],
-    given: o.Given = None,
     by: Annotated[o.Texts, o.option("A,B", "Rank within each value of these columns.")] = None,
     best: Annotated[str, o.option("B", "Whether the best is the max or the min.")] = "max",
     level: o.Level = 0.9,
-    out: o.Out = None,
-    model: o.ModelFile = None,
-    target: o.Target = None,
-    seed: o.Seed = 0,
     *,
+    question: o.Question,
     dialect: o.Dialect,
-    as_json: o.Json = False,
 ) -> None:
     """Rank rows by expected value, with each one's chance of being the best."""
     from . import asking
 
-    files = asking.Files(prior, query, given, model, dialect, out, as_json)
-    asking.compare(files, o.names(by), best=best.lower(), level=level, target=target, seed=seed)
+    asking.compare(asking.Inputs(prior, query, question, dialect), o.names(by), best.lower(), level)
 
 
 @app.command(cls=o.Command)
@@ -123,22 +109,16 @@ def compare(
 def suggest(
     prior: o.PriorFile,
     candidates: Annotated[Path, o.argument("CANDIDATES", "The rows that could be measured.")],
-    given: o.Given = None,
     rows: Annotated[int, o.option("N", "How many to choose in each task.", min=1)] = 1,
     goal: Annotated[str, o.option("G", "learn the most, or find the max or the min.")] = "learn",
-    out: o.Out = None,
-    model: o.ModelFile = None,
-    target: o.Target = None,
-    seed: o.Seed = 0,
     *,
+    question: o.Question,
     dialect: o.Dialect,
-    as_json: o.Json = False,
 ) -> None:
     """Choose the rows of each task to measure next."""
     from . import asking
 
-    files = asking.Files(prior, candidates, given, model, dialect, out, as_json)
-    asking.suggest(files, n=rows, goal=goal.lower(), target=target, seed=seed)
+    asking.suggest(asking.Inputs(prior, candidates, question, dialect), rows, goal.lower())
 
 
 @app.command(cls=o.Command)

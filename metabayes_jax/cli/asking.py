@@ -2,133 +2,153 @@
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import pandas as pd
 
 import metabayes_jax as mb
 
-from ..api.prior import learned_of
+from ..api.prior import Posterior, Prior, learned_of
 from ..errors import DataError, ModelError, count, require_level, warn
 from . import messages, writing
-from .models import load_model, locating_errors, model_file, roles_of
-from .options import Dialect
-from .reading import Role, read_table, warn_of_lookalikes
+from .models import column_types, load_model, locating_errors, model_file
+from .options import Dialect, Question
+from .reading import ColumnType, read_table, warn_of_lookalikes
 from .sheets import canonical
 
+Fitted: TypeAlias = Prior | Posterior
 
-class Files(NamedTuple):
-    """What a command reads, and where its result goes."""
 
+class Inputs(NamedTuple):
     prior: Path
     query: Path
-    given: Path | None
-    model: str | None
+    question: Question
     dialect: Dialect
-    out: Path | None
-    as_json: bool
 
 
 class _Asked(NamedTuple):
     """`rows` are the query's as read, and `query` the same with a task column if it lacked one."""
 
-    belief: Any
+    fitted: Fitted
     rows: pd.DataFrame
     query: pd.DataFrame
 
 
-def predict(files: Files, above: str | None, **settings: Any) -> None:
-    require_level(settings["level"])
-    with _loaded(files) as belief:
-        threshold, column = _threshold(belief, above)
-        asked = _read(belief, files, column)
-        threshold = _spelled(threshold, asked.rows) if column else threshold
-        found = asked.belief.predict(asked.query, above=threshold, **settings)
-    _write(files, beside(asked.rows, found), {"level": settings["level"]}, "predictions")
+def predict(
+    inputs: Inputs, level: float, quantiles: list[float], above: str | None, expected: bool
+) -> None:
+    require_level(level)
+    question = inputs.question
+    with _loaded(inputs) as fitted:
+        threshold, column = _threshold(fitted, above)
+        asked = _read(fitted, inputs, column)
+        found = asked.fitted.predict(
+            asked.query,
+            level=level,
+            quantiles=quantiles,
+            above=_spelled(threshold, asked.rows) if column else threshold,
+            noise=not expected,
+            target=question.target,
+            seed=question.seed,
+        )
+    _write(question, with_results(asked.rows, found), {"level": level}, "predictions")
 
 
-def compare(files: Files, by: list[str], **settings: Any) -> None:
-    require_level(settings["level"])
-    with _loaded(files) as belief:
-        asked = _read(belief, files, dict.fromkeys(by, Role("category")))
-        within = [_spelled(name, asked.rows) for name in by] or None
-        found = asked.belief.compare(asked.query, by=within, **settings)
-    facts = {"level": settings["level"], "best": settings["best"]}
-    _write(files, beside(asked.rows, found, "mean"), facts, "comparison")
+def compare(inputs: Inputs, by: list[str], best: str, level: float) -> None:
+    require_level(level)
+    question = inputs.question
+    with _loaded(inputs) as fitted:
+        fitted, rows, query = _read(fitted, inputs, dict.fromkeys(by, ColumnType("category")))
+        within = [_spelled(name, rows) for name in by] or None
+        found = fitted.compare(
+            query, by=within, best=best, level=level, target=question.target, seed=question.seed
+        )
+    facts = {"level": level, "best": best}
+    _write(question, with_results(rows, found, "mean"), facts, "comparison")
 
 
-def suggest(files: Files, **settings: Any) -> None:
-    with _loaded(files) as belief:
-        asked = _read(belief, files, {})
-        found = asked.belief.suggest(asked.query, **settings)
-    added = asked.query.columns.difference(asked.rows.columns)
-    _write(files, found.drop(columns=added), {"goal": settings["goal"]}, "suggestions")
+def suggest(inputs: Inputs, n: int, goal: str) -> None:
+    question = inputs.question
+    with _loaded(inputs) as fitted:
+        fitted, rows, query = _read(fitted, inputs, {})
+        found = fitted.suggest(query, n=n, goal=goal, target=question.target, seed=question.seed)
+    added = query.columns.difference(rows.columns)
+    _write(question, found.drop(columns=added), {"goal": goal}, "suggestions")
 
 
-def beside(rows: pd.DataFrame, found: pd.DataFrame, first: str = "n_rows") -> pd.DataFrame:
+def with_results(rows: pd.DataFrame, found: pd.DataFrame, first: str = "n_rows") -> pd.DataFrame:
     """The query's columns, then the results."""
     found = found.loc[:, first:]
     rows = rows.rename(columns=lambda name: f"{name}_input" if name in found else name)
     return pd.concat([rows, found], axis=1)
 
 
-def adapted(belief: Any, known: pd.DataFrame) -> Any:
-    return belief.update(known) if isinstance(belief, mb.Posterior) else belief.adapt(known)
+def adapted(fitted: Fitted, known: pd.DataFrame) -> Posterior:
+    return fitted.update(known) if isinstance(fitted, mb.Posterior) else fitted.adapt(known)
 
 
-def read_given(belief: Any, path: Path, dialect: Dialect, lacking: list[Any]) -> pd.DataFrame:
+def read_given(
+    fitted: Fitted, path: Path, dialect: Dialect, lacking: list[Hashable]
+) -> pd.DataFrame:
     """A table of tasks' known rows, which need not have the columns `lacking`."""
-    roles, targets = _roles(belief)
-    held = learned_of(belief).schema.roles.attributes * isinstance(belief, mb.Posterior)
-    return read_table(path, roles, dialect, [*targets * (len(targets) > 1), *lacking, *held])
+    types, targets = _types(fitted)
+    held = learned_of(fitted).schema.roles.attributes * isinstance(fitted, mb.Posterior)
+    return read_table(path, types, dialect, [*targets * (len(targets) > 1), *lacking, *held])
 
 
 @contextmanager
-def _loaded(files: Files) -> Iterator[Any]:
-    inputs = [files.prior, files.query, files.given, model_file(files.model)]
-    writing.check_outputs([files.out], inputs)
-    writing.check_table_path(files.out)
-    with locating_errors(files.model):
-        yield mb.load(files.prior, model=load_model(files.model) if files.model else None)
+def _loaded(inputs: Inputs) -> Iterator[Fitted]:
+    given, out, model, *_ = inputs.question
+    writing.check_outputs([out], [inputs.prior, inputs.query, given, model_file(model)])
+    writing.check_table_path(out)
+    with locating_errors(model):
+        yield load(inputs.prior, model)
 
 
-def _roles(belief: Any) -> tuple[dict[Any, Role], list[Any]]:
-    roles, targets = roles_of(learned := learned_of(belief))
-    ids = belief.tasks.to_frame() if isinstance(belief, mb.Posterior) else {}
-    return {k: Role("task", list(ids.get(k, ()))) for k in learned.task_names} | roles, targets
+def load(file: Path, model: str | None) -> Fitted:
+    return mb.load(file, model=load_model(model) if model else None)
 
 
-def _read(belief: Any, files: Files, further: dict[str, Role]) -> _Asked:
-    """The query, with the `further` columns; and the belief after any given rows."""
-    learned, fresh = learned_of(belief), not isinstance(belief, mb.Posterior)
-    (roles, targets), names = _roles(belief), learned.task_names
-    roles |= {
-        name: role for name, role in further.items() if canonical(name) not in map(canonical, roles)
+def _types(fitted: Fitted) -> tuple[dict[Hashable, ColumnType], list[Hashable]]:
+    types, targets = column_types(learned := learned_of(fitted))
+    ids = fitted.tasks.to_frame() if isinstance(fitted, mb.Posterior) else {}
+    return {
+        k: ColumnType("task", list(ids.get(k, ()))) for k in learned.task_names
+    } | types, targets
+
+
+def _read(fitted: Fitted, inputs: Inputs, further: dict[str, ColumnType]) -> _Asked:
+    """The query, with the `further` columns; and the fitted after any given rows."""
+    given, dialect = inputs.question.given, inputs.dialect
+    learned, fresh = learned_of(fitted), not isinstance(fitted, mb.Posterior)
+    (types, targets), names = _types(fitted), learned.task_names
+    types |= {
+        name: role for name, role in further.items() if canonical(name) not in map(canonical, types)
     }
-    held = learned.schema.roles.attributes * (not fresh or files.given is not None)
+    held = learned.schema.roles.attributes * (not fresh or given is not None)
     optional = [*targets, *held, *names * fresh, *learned.schema.defaults(False)]
     optional = [name for name in optional if canonical(name) not in map(canonical, further)]
-    query = rows = read_table(files.query, roles, files.dialect, optional)
-    writing.check_table_path(files.out, len(rows))
-    if files.given is not None:
-        known = read_given(belief, files.given, files.dialect, [k for k in names if k not in rows])
+    query = rows = read_table(inputs.query, types, dialect, optional)
+    writing.check_table_path(inputs.question.out, len(rows))
+    if given is not None:
+        known = read_given(fitted, given, dialect, [k for k in names if k not in rows])
         for name in names:
-            known, query = _same_tasks(known, query, name, files.query)
-        belief = adapted(belief, known)
+            known, query = _same_tasks(known, query, name, inputs.query)
+        fitted = adapted(fitted, known)
     elif fresh:
         messages.say("With no --given rows, these are predictions for a task not yet seen.")
-    return _Asked(belief, rows, query)
+    return _Asked(fitted, rows, query)
 
 
-def _threshold(belief: Any, text: str | None) -> tuple[Any, dict[str, Role]]:
-    """`--above` as the label of a class, a number or a column; and the role of that column."""
+def _threshold(fitted: Fitted, text: str | None) -> tuple[Hashable, dict[str, ColumnType]]:
+    """`--above` as the label of a class, a number or a column; and the type of that column."""
     if text is None:
         return None, {}
     if labels := [
-        x for x in learned_of(belief).schema.classes() or () if canonical(x) == canonical(text)
+        x for x in learned_of(fitted).schema.classes() or () if canonical(x) == canonical(text)
     ]:
         return labels[0], {}
     try:
@@ -136,15 +156,15 @@ def _threshold(belief: Any, text: str | None) -> tuple[Any, dict[str, Role]]:
     except ValueError:
         if re.fullmatch(r"[-+]?\d*(,\d+)+", text):
             raise ModelError(f"Write --above with a decimal point and no comma: {text}.") from None
-        return text, {text: Role("number")}
+        return text, {text: ColumnType("number")}
 
 
-def _spelled(name: str, rows: pd.DataFrame) -> Any:
+def _spelled(name: Hashable, rows: pd.DataFrame) -> Hashable:
     return next(column for column in rows if canonical(column) == canonical(name))
 
 
 def _same_tasks(
-    known: pd.DataFrame, rows: pd.DataFrame, task: Any, query: Path
+    known: pd.DataFrame, rows: pd.DataFrame, task: Hashable, query: Path
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Both tables with a task column, which may be left out for a single new task."""
     if task in rows:
@@ -161,11 +181,13 @@ def _same_tasks(
     return known, rows
 
 
-def _write(files: Files, result: pd.DataFrame, facts: dict[str, Any], name: str) -> None:
-    if files.out is not None:
-        writing.write_table(result, files.out)
-        messages.say(f"Wrote {count(len(result), 'row')} to {files.out}.")
-    if files.as_json:
-        writing.print_json(facts | {name: result})
-    elif files.out is None:
+def _write(
+    question: Question, result: pd.DataFrame, facts: Mapping[str, object], name: str
+) -> None:
+    if question.out is not None:
+        writing.write_table(result, question.out)
+        messages.say(f"Wrote {count(len(result), 'row')} to {question.out}.")
+    if question.as_json:
+        writing.print_json({**facts, name: result})
+    elif question.out is None:
         sys.stdout.write(writing.as_csv(result))

@@ -1,5 +1,6 @@
 """What the commands do. Results go to standard output, and progress to standard error."""
 
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,15 @@ from ..api.exports import reading
 from ..api.prior import learned_of
 from ..errors import ModelError, count
 from ..evaluation import splits
-from ..evaluation.candidates import OURS, standard
+from ..evaluation.candidates import OURS, Entry, standard
 from . import asking, messages, writing
 from .models import (
     Problem,
-    load_model,
+    column_types,
     locating_errors,
     model_file,
     predictors,
     read_problem,
-    roles_of,
 )
 from .options import Dialect, Request
 from .reading import read_table
@@ -32,7 +32,7 @@ def fit(table: Path, request: Request, dialect: Dialect, out: Path, as_json: boo
     writing.check_outputs([out], [table, model_file(request.model)])
     with locating_errors(request.model):
         problem = _read_problem(table, request, dialect)
-        prior = _fit(problem)
+        prior = problem.fit(problem.data)
         prior.save(out)
         messages.say(f"Wrote {out}.")
         _describe(prior, 0.9, as_json)
@@ -48,12 +48,12 @@ def show(
     as_json: bool,
 ) -> None:
     with locating_errors(model):
-        belief = mb.load(file, model=load_model(model) if model else None)
+        fitted = asking.load(file, model)
         if given is not None:
-            belief = asking.adapted(belief, asking.read_given(belief, given, dialect, []))
-        if above is not None and not isinstance(belief, mb.Posterior):
+            fitted = asking.adapted(fitted, asking.read_given(fitted, given, dialect, []))
+        if above is not None and not isinstance(fitted, mb.Posterior):
             raise ModelError("--above is for each task's terms. Give the tasks' rows with --given.")
-        _describe(belief, level, as_json, above)
+        _describe(fitted, level, as_json, above)
 
 
 def evaluate(
@@ -70,15 +70,15 @@ def evaluate(
     writing.check_table_path(out)
     with locating_errors(request.model):
         problem = _read_problem(table, request, dialect)
-        held_out = None if test is None else read_table(test, problem.roles, dialect)
-        named = [name for name in problem.roles if canonical(name) == canonical(request.target)]
+        held_out = None if test is None else read_table(test, problem.types, dialect)
+        named = [name for name in problem.types if canonical(name) == canonical(request.target)]
         settings |= {"test": held_out, "target": named[0] if request.target else None}
-        settings["split"] = settings["split"] or splits.default(request.time)
-        methods = None
+        settings["split"] = settings["split"] or splits.default_split(request.time)
+        methods: dict[Hashable, Entry] | None = None
         if problem.method is not None:
             required = problem.required(settings["target"])
-            applying = standard(problem.model, problem.column_roles, settings["split"], required)
-            methods = {name: name for name in applying} | {OURS: problem.method}
+            applying = standard(problem.model, problem.roles, settings["split"], required)
+            methods = {name: problem.method if name == OURS else name for name in applying}
         options = problem.options | settings
         result = mb.evaluate(problem.model, problem.data, methods=methods, **options)
         verdict = judge(result)
@@ -87,7 +87,14 @@ def evaluate(
 
             shown = examples(problem, settings, verdict.shots)
             write_report(
-                report, table.name, problem, settings, result, verdict, shown, _fit(problem)
+                report,
+                table.name,
+                problem,
+                settings,
+                result,
+                verdict,
+                shown,
+                problem.fit(problem.data),
             )
             messages.say(f"Wrote {report}.")
     if out is not None:
@@ -101,10 +108,6 @@ def evaluate(
     else:
         by_horizon = [horizon_text(result)] if ahead else []
         print(verdict, writing.as_text(score_table(result)), *by_horizon, *result.notes, sep="\n\n")
-
-
-def _fit(problem: Problem) -> mb.Prior:
-    return mb.fit(problem.model, problem.data, method=problem.method, **problem.options)
 
 
 def _read_problem(table: Path, request: Request, dialect: Dialect) -> Problem:
@@ -121,19 +124,22 @@ def _read_problem(table: Path, request: Request, dialect: Dialect) -> Problem:
     return problem
 
 
-def _describe(belief: Any, level: float, as_json: bool, above: float | None = None) -> None:
-    adapted = isinstance(belief, mb.Posterior)
-    prior = belief.prior if adapted else belief
+def _describe(
+    fitted: asking.Fitted, level: float, as_json: bool, above: float | None = None
+) -> None:
+    prior = fitted.prior if isinstance(fitted, mb.Posterior) else fitted
+    by_task = {}
+    if isinstance(fitted, mb.Posterior):
+        by_task["posterior"] = fitted.summary(level=level, above=above)
     info, summary = prior.info, prior.summary(level=level)
-    roles, targets = roles_of(learned_of(prior))
-    inputs = [name for name in roles if name not in targets]
+    types, targets = column_types(learned_of(prior))
+    inputs = [name for name in types if name not in targets]
     if as_json:
         facts = {name: info.get(name) for name in ("method", "tasks", "rows", "converged")}
         columns = {"task": prior.task, "targets": targets, "inputs": inputs}
         columns |= {"time": prior.time, "attributes": prior.attributes}
         found = {"level": level, "summary": summary, "notes": info["notes"]}
-        adaptation = {"posterior": belief.summary(level=level, above=above)} if adapted else {}
-        writing.print_json(facts | columns | found | adaptation)
+        writing.print_json(facts | columns | found | by_task)
         return
     by = " and ".join(map(str, learned_of(prior).task_names))
     source = predictors(learned_of(prior))
@@ -143,6 +149,6 @@ def _describe(belief: Any, level: float, as_json: bool, above: float | None = No
         f"{info['method']}, on {count(info['tasks'], 'task')} and {count(info['rows'], 'row')}.",
         writing.as_text(summary),
         "\n".join([reading(level, tasks), *info["notes"]]),
-        *([writing.as_text(belief.summary(level=level, above=above))] if adapted else []),
+        *map(writing.as_text, by_task.values()),
         sep="\n\n",
     )

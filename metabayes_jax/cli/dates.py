@@ -133,7 +133,7 @@ def _groups(cells: pd.Series, pattern: str) -> pd.DataFrame:
 def _days(name: str, cells: pd.Series, dates: pd.Series, order: str | None) -> pd.Series:
     """The day that each of the distinct `dates` stands for, indexed by its text."""
     require = partial(_require, name, cells)
-    fields = dates.astype(object).map(_fields)
+    fields = dates.astype(object).map(_split)
     kinds = fields.map(lambda found: "".join(map(_kind, found))).astype(object)
     if (numeric := kinds.isin(_ORDERS["dmy"])).any():
         order = order or _proven_order(name, cells, fields[numeric])
@@ -157,7 +157,7 @@ def _days(name: str, cells: pd.Series, dates: pd.Series, order: str | None) -> p
     return days.set_axis(dates)
 
 
-def _fields(date: str) -> list[str]:
+def _split(date: str) -> list[str]:
     """Its numbers and its month's name."""
     words = re.findall(r"\d+|[a-z]{3,}", date)
     return ["sep" if word == "sept" else word for word in words]
@@ -197,8 +197,8 @@ def _time_of_day(clock: pd.Series, half: pd.Series) -> pd.Series:
     clock = clock.str.replace(r"^(\d\d)(\d\d)", r"\1:\2", regex=True).str.replace("h", ":")
     clock = clock.mask((half != "").fillna(False), clock.str.replace("^0+:", "12:", regex=True))
     codes, texts = pd.factorize((clock + half).fillna(""))
-    found = np.where(texts.str.fullmatch(r"24(?::00)*(?:\.0*)?"), 24, None).astype("m8[h]")
-    found = found.astype("m8[us]")
+    found = np.full(len(texts), "NaT", "m8[us]")
+    found[np.asarray(texts.str.fullmatch(r"24(?::00)*(?:\.0*)?"), bool)] = np.timedelta64(1, "D")
     for form in (*_CLOCKS, *(form.replace("%H", "%I") + "%p" for form in _CLOCKS)):
         left = np.isnat(found) & ~np.asarray(texts.str.contains(r":6\d"), bool)  # no leap seconds
         spelled = texts[left] + "m" * form.endswith("%p")

@@ -10,10 +10,10 @@ import pandas as pd
 
 import metabayes_jax as mb
 
-from ..evaluation import plots
+from .. import plots
 from ..runtime.files import write_atomically
 from . import messages, writing
-from .asking import beside
+from .asking import with_results
 from .models import read_problem
 from .options import Dialect, Request
 from .report import Examples, write_report
@@ -40,10 +40,10 @@ def run_demo(out: Path, as_json: bool) -> None:
     history, given, query = data[~new], data[new & seen], data[new & ~seen]
 
     messages.say(f"Fitting a prior to {history['country'].nunique()} countries...")
-    prior = mb.fit(problem.model, history, **problem.options)
+    prior = problem.fit(history)
     messages.say(f"Adapting it to {', '.join(_NEW)}, from their years up to {_LAST_SEEN}...")
     posterior = prior.adapt(given)
-    predictions = beside(query, posterior.predict(query))
+    predictions = with_results(query, posterior.predict(query))
     messages.say("Cross-validating over all countries...")
     settings: dict[str, Any] = {"split": "first", "folds": 3, "shots": (3, 6)}
     result = mb.evaluate(problem.model, data, **problem.options, **settings)

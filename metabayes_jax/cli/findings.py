@@ -1,26 +1,29 @@
 """What a report leads with: how well a new task is predicted, and each effect, in users' units."""
 
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy.special import expit
 
 from ..api.prior import Prior, learned_of
+from ..data.encoding import Encoding
 from ..errors import count, listing
 from ..evaluation import Evaluation
-from .writing import figure
+from .writing import rounded
 
 _MOST_EFFECTS = 6
 
 
-def precision(result: Evaluation, shots: int, task: Any, target: Any) -> str:
+def typical_error(result: Evaluation, shots: int, task: str, target: Hashable) -> str:
     ours = result[result["shots"] == shots].iloc[0]
     given = f"From {count(shots, 'row')} of a new {task}"
     if "accuracy" in result:
         return f"{given}, {target} is predicted correctly {ours['accuracy']:.0%} of the time."
     return (
-        f"{given}, {target} is predicted with a typical error of {figure(ours['rmse'], 3)}. Its "
-        f"{100 * result.level:g}% intervals are {figure(ours['width'], 3)} wide."
+        f"{given}, {target} is predicted with a typical error of {rounded(ours['rmse'], 3)}. Its "
+        f"{100 * result.level:g}% intervals are {rounded(ours['width'], 3)} wide."
     )
 
 
@@ -37,9 +40,9 @@ def effects(prior: Prior, level: float) -> list[str]:
     if link == "logit" and (labels := schema.classes()) and not ordered:
         changed = f"the odds that {target} is {labels[1]}"
 
-    def shown(row: Any, value: Any, end: str) -> str:
+    def shown(row: pd.Series, value: Callable[[float], float], end: str) -> str:
         names = ["mean", "mean_lower", "mean_upper", "lower", "upper"]
-        mean, low, high, least, most = (figure(value(row[name]), 3) for name in names)
+        mean, low, high, least, most = (rounded(value(row[name]), 3) for name in names)
         spread = f" For {percent} of tasks it lies between {least} and {most}."
         interval = f"{mean}{end} ({percent} interval {low} to {high})."
         return interval + spread * (row["scope"] == "task")
@@ -67,7 +70,7 @@ def effects(prior: Prior, level: float) -> list[str]:
     return found
 
 
-def _cause(term: Any, name: str) -> str:
+def _cause(term: Encoding, name: str) -> str:
     if term.levels is not None:
         return f"{name}, in place of {term.levels[0]},"
     return f"One {'unit' if term.kind == 'number' else 'day'} more of {name}"

@@ -1,7 +1,6 @@
 """What a command says on standard error."""
 
 import sys
-from typing import Any
 
 from . import cache
 
@@ -12,7 +11,7 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def show_warning(message: Any, *_: Any, **__: Any) -> None:
+def show_warning(message: Warning | str, *_: object, **__: object) -> None:
     if not cache.discard_unreadable(str(message)) and str(message) not in warned:
         warned.append(str(message))
         say(f"Warning: {message}")

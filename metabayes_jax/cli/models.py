@@ -4,7 +4,7 @@ import inspect
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,13 +16,13 @@ import metabayes_jax as mb
 from ..data.table import Table, task_columns
 from ..errors import DataError, ModelError, count, listing, require_choice, suggestion
 from ..model.function import as_model
-from ..model.protocol import Required
+from ..model.protocol import ModelLike, Required
 from ..model.terms import Roles
 from ..predictive.learned import Learned
 from ..tabular.families import FAMILIES
 from ..tabular.observation import SIDES
 from .options import METHODS, Dialect, Request, names, numbers, pairs
-from .reading import Role, read_table
+from .reading import ColumnType, read_table
 from .sheets import canonical
 
 _BUILT_IN_ONLY = (
@@ -36,29 +36,32 @@ _TRANSFORMS = {"auto": "auto", "log": "log", "none": None}
 class Problem(NamedTuple):
     """A table, and how `fit` and `evaluate` are to take it."""
 
-    model: Any
+    model: ModelLike
     data: pd.DataFrame
-    roles: dict[Any, Role]
-    method: Any
+    types: dict[str, ColumnType]
+    method: mb.Method | None
     options: dict[str, Any]
 
     @property
     def task_names(self) -> list[str]:
-        return [name for name, role in self.roles.items() if role.kind == "task"]
+        return [name for name, found in self.types.items() if found.kind == "task"]
 
     @property
     def size(self) -> tuple[str, str]:
         return count(len(self.data), "row"), count(task_count(self.data, self.task_names), "task")
 
     @property
-    def column_roles(self) -> Roles:
+    def roles(self) -> Roles:
         return Roles.of(
             *(self.options[name] for name in ("time", "attributes", "task", "shared", "fixed"))
         )
 
-    def required(self, target: Any) -> Required:
+    def fit(self, data: pd.DataFrame) -> mb.Prior:
+        return mb.fit(self.model, data, method=self.method, **self.options)
+
+    def required(self, target: str | None) -> Required:
         table, columns = Table.of(self.data, self.options["task"]), self.options["columns"]
-        return as_model(self.model).required_columns(table, columns, self.column_roles, target)
+        return as_model(self.model).required_columns(table, columns, self.roles, target)
 
 
 def read_problem(table: Path, request: Request, dialect: Dialect) -> Problem:
@@ -73,18 +76,20 @@ def read_problem(table: Path, request: Request, dialect: Dialect) -> Problem:
 
 def _read(table: Path, request: Request, dialect: Dialect) -> Problem:
     require_choice("--method", request.method.lower(), METHODS)
-    model, roles, optional, columns = (_own if request.model else _built_in)(request)
+    model, types, optional, columns = (_own if request.model else _built_in)(request)
     if not (task := [*{canonical(name): name for name in request.task}.values()]):
         raise ModelError("Name the column that tells the tasks apart with --task.")
     attributes = names(request.attributes)
     # One of several columns may be an attribute too, as a school is of its pupils.
     allowed = {*map(canonical, attributes)} if len(task) > 1 else set()
-    spelled = {canonical(name): name for name in roles}  # as a function's arguments are
+    spelled = {canonical(name): name for name in types}  # as a function's arguments are
     for name in (name for name in task if canonical(name) in spelled.keys() - allowed):
         raise ModelError(f"{name!r} tells the tasks apart, so the model cannot also use it.")
     task = [spelled.get(canonical(name), name) for name in task]
-    roles = dict.fromkeys(task, Role("task")) | {k: v for k, v in roles.items() if k not in task}
-    data = read_table(table, roles, dialect, optional)
+    types = dict.fromkeys(task, ColumnType("task")) | {
+        k: v for k, v in types.items() if k not in task
+    }
+    data = read_table(table, types, dialect, optional)
     if request.levels:
         data[request.target] = _ordered(table, data[request.target], names(request.levels))
     # One row is enough for a task if it says how precise it is.
@@ -103,8 +108,8 @@ def _read(table: Path, request: Request, dialect: Dialect) -> Problem:
     options["attributes"] = [spelled[canonical(name)] for name in attributes]
     options["shared"] = names(request.shared) if request.model else []
     options["fixed"] = names(request.fixed)
-    roles = {name: role for name, role in roles.items() if name in data}
-    return Problem(model, data, roles, method, options | {"seed": request.seed})
+    types = {name: found for name, found in types.items() if name in data}
+    return Problem(model, data, types, method, options | {"seed": request.seed})
 
 
 def task_count(data: pd.DataFrame, task: list[str]) -> int:
@@ -132,7 +137,7 @@ def _references(request: Request, spelled: dict[str, str]) -> dict[str, str]:
     return pairs("--reference", found)
 
 
-def _built_in(request: Request) -> tuple[Any, dict[Any, Role], list[str], None]:
+def _built_in(request: Request) -> tuple[ModelLike, dict[str, ColumnType], list[str], None]:
     if request.column:
         raise ModelError("--column goes with --model. Otherwise use --target and --features.")
     if request.fixed:
@@ -149,26 +154,11 @@ def _built_in(request: Request) -> tuple[Any, dict[Any, Role], list[str], None]:
         [time.get(canonical(name), name) for name in names(values)]
         for values in (request.features, request.shared, request.groups, request.attributes)
     )
-    whole = [
-        request.target,
-        *features,
-        *shared,
-        *attributes,
-        *groups,
-        *request.task,
-        *time.values(),
-    ]
+    whole = [request.target, *features, *shared, *attributes, *groups, *request.task]
+    whole += time.values()
     factors = [k.strip() for term in (*features, *shared) if ":" in term for k in term.split(":")]
     spelled = {canonical(name): name for name in (*factors, *whole)}
-    features, shared = (
-        [
-            ":".join(k.replace(k.strip(), spelled[canonical(k)]) for k in term.split(":"))
-            if ":" in term
-            else term
-            for term in terms
-        ]
-        for terms in (features, shared)
-    )
+    features, shared = ([_respelled(k, spelled) for k in terms] for terms in (features, shared))
     categorical = [spelled.get(canonical(name), name) for name in names(request.categorical)]
     options: dict[str, Any] = {"shared": shared, "categorical": categorical, "groups": groups}
     numeric = {name: getattr(request, name) for name in ("trials", "offset", "se", "weights")}
@@ -177,7 +167,7 @@ def _built_in(request: Request) -> tuple[Any, dict[Any, Role], list[str], None]:
     if request.curves:
         require_choice("--transform", (request.transform or "auto").lower(), _TRANSFORMS)
         options["transform"] = _TRANSFORMS[(request.transform or "auto").lower()]
-        model: Any = mb.Curves(
+        model: mb.Curves | mb.Regression = mb.Curves(
             request.target,
             features,
             season=numbers("--season", request.season, "7,365.25"),
@@ -186,26 +176,38 @@ def _built_in(request: Request) -> tuple[Any, dict[Any, Role], list[str], None]:
     else:
         model = mb.Regression(request.target, features, noise=request.noise or "task", **options)
     family, factors = FAMILIES[model.family], [spelled[canonical(name)] for name in factors]
-    roles = {model.target: Role("outcome" if family.binary or family.ordered else "number")}
+    types = {model.target: ColumnType("outcome" if family.binary or family.ordered else "number")}
     if request.levels:
         if not family.ordered:
             raise ModelError("--levels goes with --family ordinal.")
-        roles = {model.target: Role("category", names(request.levels))}
+        types = {model.target: ColumnType("category", names(request.levels))}
     # A term with a colon is a column if the table has one by that name, and else an interaction.
     optional = [k for k in (*features, *shared) if ":" in k] + [
         k for k in factors if k not in whole
     ]
-    roles |= {k: Role("any") for k in (*features, *shared, *factors, *attributes) if k not in roles}
-    roles |= dict.fromkeys([*categorical, *groups], Role("category"))
-    roles |= dict.fromkeys(filter(None, numeric.values()), Role("number"))
-    roles |= {request.censored: Role("category", list(SIDES))} if request.censored else {}
-    return model, roles | dict.fromkeys(time.values(), Role("time")), optional, None
+    types |= {
+        k: ColumnType("any") for k in (*features, *shared, *factors, *attributes) if k not in types
+    }
+    types |= dict.fromkeys([*categorical, *groups], ColumnType("category"))
+    types |= dict.fromkeys(filter(None, numeric.values()), ColumnType("number"))
+    types |= {request.censored: ColumnType("category", list(SIDES))} if request.censored else {}
+    return model, types | dict.fromkeys(time.values(), ColumnType("time")), optional, None
 
 
-def _own(request: Request) -> tuple[Any, dict[Any, Role], list[str], dict[str, Any]]:
+def _respelled(term: str, spelled: dict[str, str]) -> str:
+    """An interaction with its columns spelled as they are elsewhere among the options."""
+    if ":" not in term:
+        return term
+    return ":".join(k.replace(k.strip(), spelled[canonical(k)]) for k in term.split(":"))
+
+
+def _own(
+    request: Request,
+) -> tuple[ModelLike, dict[str, ColumnType], list[str], dict[str, str | list[str]]]:
     for name in _BUILT_IN_ONLY:
         if getattr(request, name):
             raise ModelError(f"--{name} describes the built-in regression, not a --model.")
+    assert request.model is not None
     model = load_model(request.model)
     parameters = inspect.signature(model).parameters.values()
     defaults = {
@@ -217,7 +219,7 @@ def _own(request: Request) -> tuple[Any, dict[Any, Role], list[str], dict[str, A
         if not (sources := names([source])):
             raise ModelError(f"--column takes ARG=COL, such as x=year, not {pair!r}.")
         mapped.append((argument.strip(), sources if len(sources) > 1 else sources[0]))
-    columns: dict[str, Any] = pairs("--column", mapped)
+    columns: dict[str, str | list[str]] = pairs("--column", mapped)
     free = [name for name in defaults if name not in columns]
     inputs = [name for name in free if defaults[name] is inspect.Parameter.empty]
     targets = [name for name in free if defaults[name] is None]
@@ -235,16 +237,18 @@ def _own(request: Request) -> tuple[Any, dict[Any, Role], list[str], dict[str, A
             columns[candidates[0]] = given if len(given) > 1 else given[0]
     own = [name for name in defaults if name not in columns]
     optional = [name for name in own if name not in inputs + targets[-1:] + _flat(columns)]
-    roles = dict.fromkeys([*_flat(columns), *own], Role("number"))
-    spelled = {canonical(name): name for name in roles}
-    roles |= {k: Role("any") for k in names(request.attributes) if canonical(k) not in spelled}
+    types = dict.fromkeys([*_flat(columns), *own], ColumnType("number"))
+    spelled = {canonical(name): name for name in types}
+    types |= {
+        k: ColumnType("any") for k in names(request.attributes) if canonical(k) not in spelled
+    }
     if request.time:
-        roles[spelled.get(canonical(request.time), request.time)] = Role("time")
+        types[spelled.get(canonical(request.time), request.time)] = ColumnType("time")
     named = {canonical(name) for name in (request.time or "", *names(request.attributes))}
-    return model, roles, [name for name in optional if canonical(name) not in named], columns
+    return model, types, [name for name in optional if canonical(name) not in named], columns
 
 
-def _flat(columns: dict[str, Any]) -> list[str]:
+def _flat(columns: dict[str, str | list[str]]) -> list[str]:
     return [name for v in columns.values() for name in (v if isinstance(v, list) else [v])]
 
 
@@ -257,9 +261,9 @@ def model_file(reference: str | None) -> Path | None:
     return Path(file)
 
 
-def load_model(reference: Any) -> Callable[..., Any]:
-    file, name = model_file(reference), reference.rpartition(":")[2]
-    assert file is not None
+def load_model(reference: str) -> Callable[..., object]:
+    path, _, name = reference.rpartition(":")
+    file = Path(path)
     sys.path.insert(0, str(file.resolve().parent))  # as when Python runs a script
     try:
         defined = runpy.run_path(str(file), run_name=file.stem + "_model")
@@ -296,16 +300,18 @@ def locating_errors(reference: str | None) -> Iterator[None]:
 
 def predictors(learned: Learned) -> str:
     """The end of a title that names what the targets are predicted from, if anything."""
-    roles, targets = roles_of(learned)
+    types, targets = column_types(learned)
     others = [*targets, *learned.schema.defaults(False)]
-    listed = ", ".join(str(name) for name in roles if name not in others)
+    listed = ", ".join(str(name) for name in types if name not in others)
     return f" from {listed}" * bool(listed)
 
 
-def roles_of(learned: Learned) -> tuple[dict[Any, Role], list[Any]]:
+def column_types(learned: Learned) -> tuple[dict[Hashable, ColumnType], list[Hashable]]:
     """The columns that a prior reads, other than the task, and those of them that are targets."""
     schema = learned.schema
-    roles = {name: Role(*schema.kind(name)) for names in schema.sources.values() for name in names}
-    return roles, [
+    types = {
+        name: ColumnType(*schema.kind(name)) for names in schema.sources.values() for name in names
+    }
+    return types, [
         name for argument in learned.program.targets for name in schema.sources[argument]
     ]

@@ -35,7 +35,7 @@ def proven_mark(valid: pd.DataFrame) -> str | None:
     return marks[0] if len(marks) == 1 else None
 
 
-def in_units(cells: pd.Series) -> bool:
+def have_units(cells: pd.Series) -> bool:
     """Whether the cells are mostly amounts such as `$12`, `12%`, `12 kg` or `12:30`."""
     amount = cells.str.fullmatch(r"(?:[^A-Za-z\d]*|[A-Z]{3} |R\$ ?)-?\d[\d.,: ]*\D{0,12}")
     units = cells[amount].str.replace(r"[\d.,: ()+-]", "", regex=True)

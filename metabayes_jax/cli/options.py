@@ -9,6 +9,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 import typer
 from typer.core import TyperCommand
+from typer.models import ArgumentInfo, OptionInfo
 
 from ..errors import DataError, ModelError, require_choice
 
@@ -20,11 +21,11 @@ _FAMILIES = (
 _SEPARATORS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
 
 
-def option(metavar: str | None, text: str, **more: Any) -> Any:
+def option(metavar: str | None, text: str, **more: Any) -> OptionInfo:
     return typer.Option(metavar=metavar, help=text, **more)
 
 
-def argument(metavar: str, text: str) -> Any:
+def argument(metavar: str, text: str) -> ArgumentInfo:
     return typer.Argument(metavar=metavar, help=text)
 
 
@@ -34,9 +35,6 @@ Texts = list[str] | None
 TableFile = Annotated[Path, argument("TABLE", "A CSV, TSV, Parquet or xlsx file.")]
 PriorFile = Annotated[Path, argument("PRIOR", "A file written by fit.")]
 ModelFile = Annotated[Text, option("FILE.py:NAME", "Your own NumPyro model. The file is run.")]
-Given = Annotated[Path | None, option("ROWS", "A table of those tasks' known rows.")]
-Out = Annotated[Path | None, option("FILE", "A csv, tsv, xlsx, parquet or json file.")]
-Target = Annotated[Text, option("COL", "Which target, if --model has several.")]
 Seed = Annotated[int, option("N", "The random seed.", min=0, max=2**31 - 1)]
 Level = Annotated[float, option("P", "The probability that an interval holds.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
@@ -113,6 +111,17 @@ class Request(NamedTuple):
     seed: Seed = 0
 
 
+class Question(NamedTuple):
+    """What `predict`, `compare` and `suggest` all take."""
+
+    given: Annotated[Path | None, option("ROWS", "A table of those tasks' known rows.")] = None
+    out: Annotated[Path | None, option("FILE", "A csv, tsv, xlsx, parquet or json file.")] = None
+    model: ModelFile = None
+    target: Annotated[Text, option("COL", "Which target, if --model has several.")] = None
+    seed: Seed = 0
+    as_json: Json = False
+
+
 class Command(TyperCommand):
     """An option that takes one value is refused if given two, of which the last would win."""
 
@@ -125,13 +134,14 @@ class Command(TyperCommand):
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command an option for each field of its `Request` and `Dialect` arguments."""
+    """Give a command an option for each field of its `Request`, `Question` or `Dialect`."""
     own = inspect.signature(command).parameters
-    groups = {k: p.annotation for k, p in own.items() if p.annotation in (Request, Dialect)}
+    kinds = (Request, Question, Dialect)
+    groups = {k: p.annotation for k, p in own.items() if p.annotation in kinds}
     fields = {name: inspect.signature(kind).parameters for name, kind in groups.items()}
 
     @functools.wraps(command)
-    def run(**given: Any) -> None:
+    def run(**given: object) -> None:
         built = {k: kind(**{f: given.pop(f) for f in fields[k]}) for k, kind in groups.items()}
         command(**built, **given)
 

@@ -1,11 +1,11 @@
 """Reading a user's table: each column as what it is meant to be, or a message saying why not."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from datetime import date
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,7 @@ from . import dates, numerals
 from .options import Dialect
 from .sheets import NO_NUMBER, SPREADSHEET_DIGITS, CellError, Failed, Wanted, canonical, read_sheet
 
+Name = TypeVar("Name", bound=Hashable)
 _MISSING = [marker.casefold() for marker in (*NO_NUMBER, "--", "\u2013", "\u2014")]
 _UNDECIDED = ("any", "time")
 _NUMERIC = ("number", "outcome", *_UNDECIDED)
@@ -28,7 +29,7 @@ _ERROR = (
 _LONG_FLOAT = r"-?(?:\d(?:[.,]\d+)?[eE]\+(?:1[1-9]|[2-9]\d)|[1-9]\d{15,}\.0)"
 
 
-class Role(NamedTuple):
+class ColumnType(NamedTuple):
     """What a column is for.
 
     Attributes:
@@ -39,7 +40,7 @@ class Role(NamedTuple):
     """
 
     kind: str
-    levels: Collection[Any] = ()
+    levels: Collection[Hashable] = ()
 
 
 class _Distinct(NamedTuple):
@@ -64,23 +65,26 @@ class _Distinct(NamedTuple):
 
 
 def read_table(
-    path: Path, roles: Mapping[Any, Role], dialect: Dialect, optional: Collection[Any] = ()
+    path: Path,
+    types: Mapping[Name, ColumnType],
+    dialect: Dialect,
+    optional: Collection[Hashable] = (),
 ) -> pd.DataFrame:
-    """The columns in `roles`, indexed by their row in the file."""
-    numeric = [name for name, role in roles.items() if role.kind in _NUMERIC]
+    """The columns in `types`, indexed by their row in the file."""
+    numeric = [name for name, wanted in types.items() if wanted.kind in _NUMERIC]
     try:
-        sheet = read_sheet(path, Wanted(list(roles), optional, numeric), dialect)
-        return _typed(_without_total(sheet.cells, roles), roles, dialect, sheet.separator)
+        sheet = read_sheet(path, Wanted(list(types), optional, numeric), dialect)
+        return _typed(_without_total(sheet.cells, types), types, dialect, sheet.separator)
     except CellError as error:
-        ids = [str(sheet.cells.at[error.row, k]) for k in sheet.cells if roles[k].kind == "task"]
+        ids = [str(sheet.cells.at[error.row, k]) for k in sheet.cells if types[k].kind == "task"]
         task = f" That row is of task {', '.join(ids)}." * bool(ids)
         raise DataError(f"{path}: {error}{task}") from None
     except DataError as error:
         raise DataError(f"{path}: {error}") from None
 
 
-def _without_total(cells: pd.DataFrame, roles: Mapping[Any, Role]) -> pd.DataFrame:
-    for name in (name for name in cells if roles[name].kind == "task"):
+def _without_total(cells: pd.DataFrame, types: Mapping[Name, ColumnType]) -> pd.DataFrame:
+    for name in (name for name in cells if types[name].kind == "task"):
         last = cells[name].iloc[-1]
         if (
             len(cells) > 1
@@ -93,13 +97,16 @@ def _without_total(cells: pd.DataFrame, roles: Mapping[Any, Role]) -> pd.DataFra
 
 
 def _typed(
-    cells: pd.DataFrame, roles: Mapping[Any, Role], dialect: Dialect, separator: str | None
+    cells: pd.DataFrame,
+    types: Mapping[Name, ColumnType],
+    dialect: Dialect,
+    separator: str | None,
 ) -> pd.DataFrame:
     columns, numeric = {}, {}
     for name, column in cells.items():
-        kind, levels = roles[name]
+        kind, levels = types[name]
         if kind in ("task", "category"):
-            columns[name] = _labels(name, _checked(name, column), roles[name])
+            columns[name] = _labels(name, _checked(name, column), types[name])
         elif isinstance(column.dtype, pd.DatetimeTZDtype):
             columns[name] = column.dt.tz_convert("UTC")
         elif pd.api.types.infer_dtype(column) == "timedelta":
@@ -121,10 +128,10 @@ def _typed(
                 numeric[name] = (distinct, tidy, valid)
             elif text.str.lower().isin(["true", "false"]).all():
                 columns[name] = distinct.expand((text.str.lower() == "true").astype("boolean"))
-            elif kind in ("number", "time") or number.any() or numerals.in_units(tidy):
+            elif kind in ("number", "time") or number.any() or numerals.have_units(tidy):
                 raise _not_a_number(name, text[~number], kind)
             else:
-                columns[name] = _labels(name, distinct, Role(kind, levels))
+                columns[name] = _labels(name, distinct, ColumnType(kind, levels))
     proven = {numerals.proven_mark(valid) for _, _, valid in numeric.values()} - {None}
     if separator not in (None, ",") and any(c.dtype.kind == "f" for _, c in cells.items()):
         proven.add(".")  # only such a column is converted as the file is read
@@ -135,7 +142,7 @@ def _typed(
     return pd.DataFrame({name: columns[name] for name in cells}, cells.index, copy=False)
 
 
-def _checked(name: Any, column: pd.Series) -> _Distinct:
+def _checked(name: Hashable, column: pd.Series) -> _Distinct:
     """The column's different cells, unless a formula among them failed."""
     distinct = _Distinct.of(column)
     cells = distinct.cells
@@ -162,7 +169,7 @@ def _compact_dates(column: pd.Series, kind: str) -> bool:
     )
 
 
-def _not_a_number(name: Any, words: pd.Series, kind: str) -> DataError:
+def _not_a_number(name: Hashable, words: pd.Series, kind: str) -> DataError:
     more = f" (and {count(len(words) - 1, 'other value')})" if len(words) > 1 else ""
     labels = " If its values are labels, list it in --categorical." * (kind in ("any", "outcome"))
     wanted, advice = "numbers", ", with no unit or sign of currency, or leave the cell empty"
@@ -185,7 +192,7 @@ def _whole(values: pd.Series) -> pd.Series:
 def _text(cells: pd.Series, decimal: str | None = None) -> pd.Series:
     """Cells as text. With `decimal`, numbers are spelled so that they cannot be misread."""
 
-    def spell(cell: Any) -> str:
+    def spell(cell: object) -> str:
         if isinstance(cell, float | np.floating | Decimal):
             if math.isfinite(cell) and cell == int(cell):
                 return str(int(cell))
@@ -196,14 +203,14 @@ def _text(cells: pd.Series, decimal: str | None = None) -> pd.Series:
     return (cells if is_text else cells.astype(object).map(spell)).astype("string[pyarrow]")
 
 
-def _labels(name: Any, distinct: _Distinct, role: Role) -> pd.Series:
+def _labels(name: Hashable, distinct: _Distinct, wanted: ColumnType) -> pd.Series:
     """Text, without the spaces around it. `NA` is a label like any other, except as a target."""
     spelled = _text(distinct.cells)
     text = spelled.str.strip()
-    absent = ["", "#n/a", *(["na", "n/a", "nan"] if role.kind == "outcome" else [])]
+    absent = ["", "#n/a", *(["na", "n/a", "nan"] if wanted.kind == "outcome" else [])]
     text = text[~text.str.lower().isin(absent)]
     for message in _merges(name, distinct.cells.loc[text.index], text):
-        if role.kind == "task":
+        if wanted.kind == "task":
             raise DataError(message)
         warn(message)
     if text.str.contains("[^ -~]").any():
@@ -211,11 +218,11 @@ def _labels(name: Any, distinct: _Distinct, role: Role) -> pd.Series:
     if (merged := text.duplicated(keep=False) & (text != spelled[text.index])).any():
         shown = listing(spelled[merged.index[merged]], 3)
         warn(f"Column {name!r} has {shown}, taken to be the same as without the outer spaces.")
-    if role.kind != "task" and role.levels:
-        text = _known(text, role.levels)
+    if wanted.kind != "task" and wanted.levels:
+        text = _known(text, wanted.levels)
     warn_of_lookalikes(name, text)
-    if role.kind == "task" and role.levels:
-        known = {str(level): level for level in role.levels}
+    if wanted.kind == "task" and wanted.levels:
+        known = {str(level): level for level in wanted.levels}
         # Unlike `map`, this does not turn long integers into floats when one id is a float.
         text = pd.Series([known.get(label, label) for label in text], text.index, dtype=object)
     codes, labels = pd.factorize(text)
@@ -223,7 +230,7 @@ def _labels(name: Any, distinct: _Distinct, role: Role) -> pd.Series:
     return pd.Series(pd.Categorical.from_codes(codes, labels.astype(object)), distinct.rows)
 
 
-def _merges(name: Any, cells: pd.Series, text: pd.Series) -> Iterator[str]:
+def _merges(name: Hashable, cells: pd.Series, text: pd.Series) -> Iterator[str]:
     """The ways in which labels that were meant to differ may have become equal."""
     if (rounded := _rounded(cells, text)).any():
         row = text.index[rounded][0]
@@ -257,7 +264,7 @@ def _rounded(cells: pd.Series, text: pd.Series) -> np.ndarray:
     return rounded
 
 
-def _known(text: pd.Series, levels: Collection[Any]) -> pd.Series:
+def _known(text: pd.Series, levels: Collection[Hashable]) -> pd.Series:
     exact = {str(level): level for level in levels}
     keys = pd.Series(list(levels), [canonical(level) for level in levels], dtype=object)
     loose = dict(keys[~keys.index.duplicated(keep=False)].items())
@@ -266,7 +273,7 @@ def _known(text: pd.Series, levels: Collection[Any]) -> pd.Series:
     )
 
 
-def warn_of_lookalikes(name: Any, labels: Iterable[Any]) -> None:
+def warn_of_lookalikes(name: Hashable, labels: Iterable[Hashable]) -> None:
     text = pd.Series(labels).drop_duplicates().astype("string[pyarrow]").reset_index(drop=True)
     keys = text.str.normalize("NFKC") if text.str.contains("[^ -~]").any() else text
     keys = keys.str.lower().str.replace("[\\s\u200b\ufeff]", "", regex=True)

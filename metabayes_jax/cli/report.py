@@ -13,19 +13,21 @@ from typing import Any, NamedTuple
 import matplotlib
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 
 import metabayes_jax as mb
 
+from .. import plots
 from ..api.exports import reading
 from ..api.prior import learned_of
 from ..data.table import Table
 from ..errors import DataError, ModelError, count
-from ..evaluation import Evaluation, plots, splits
+from ..evaluation import Evaluation, splits
 from ..runtime.files import write_atomically
 from . import findings, messages
-from .models import Problem, predictors, roles_of
+from .models import Problem, column_types, predictors
 from .verdict import TIMES_SEEN, Verdict, score_table
-from .writing import figure
+from .writing import rounded
 
 _EXAMPLES = 6
 _METHODS = {
@@ -45,7 +47,7 @@ _TONES = {"yes": "good", "hold": "good", "no": "bad", "narrow": "bad", "off": "b
 class Examples(NamedTuple):
     """A few tasks that the posterior's prior was not fitted to."""
 
-    posterior: Any
+    posterior: mb.Posterior
     given: pd.DataFrame
     later: pd.DataFrame
 
@@ -54,10 +56,8 @@ def examples(problem: Problem, settings: dict[str, Any], shots: int) -> Examples
     """Hold out a few tasks at random, as the evaluation did, and adapt to them."""
     task, test, shots = problem.options["task"], settings.get("test"), max(shots, 1)
     random = np.random.default_rng(problem.options["seed"])
-    pool, required = (
-        problem.data if test is None else test,
-        problem.required(settings.get("target")),
-    )
+    pool = problem.data if test is None else test
+    required, time = problem.required(settings.get("target")), problem.options["time"]
     owner = pd.Series(Table.of(pool, task).owner, pool.index)
     complete = pool.dropna(subset=[*problem.task_names, *required.targets, *required.features])
     pool = pool if required.series else complete
@@ -72,12 +72,10 @@ def examples(problem: Problem, settings: dict[str, Any], shots: int) -> Examples
             held = held.drop(views[1].index[unseen], errors="ignore")
         order = held.sample(frac=1, random_state=random)
         if settings["split"] == "first" or required.series:
-            order = (
-                held.sort_values(time, kind="stable") if (time := problem.options["time"]) else held
-            )
+            order = held.sort_values(time, kind="stable") if time else held
         observed = order[required.targets].notna().all(axis=1)
         given = order[observed.groupby(owner[order.index]).cumsum() - observed < shots]
-        prior = mb.fit(problem.model, training, method=problem.method, **problem.options)
+        prior = problem.fit(training)
         return Examples(prior.adapt(given), given, held.drop(given.index))
 
 
@@ -93,7 +91,7 @@ def write_report(
     credit: str = "",
 ) -> None:
     task, data = " and ".join(problem.task_names), problem.data
-    _, targets = roles_of(learned := learned_of(prior))
+    _, targets = column_types(learned := learned_of(prior))
     target = settings.get("target") or targets[0]
     scheme = "The test table's tasks were" if settings.get("test") is not None else "Each task was"
     which = "its first rows" if settings["split"] == "first" else "a few of its rows, at random"
@@ -103,7 +101,7 @@ def write_report(
     text = {
         "title": f"Predicting {target}{predictors(learned)}, by {task}",
         "source": f"{source}: {', '.join(problem.size)}",
-        "precision": findings.precision(result, verdict.shots, task, target),
+        "precision": findings.typical_error(result, verdict.shots, task, target),
         "reading": reading(result.level),
         "helps": _TONES.get(verdict.helps, "open"),
         "holds": _TONES.get(verdict.intervals, "open"),
@@ -129,7 +127,7 @@ def write_report(
 
 
 def _pictures(
-    result: Evaluation, verdict: Verdict, shown: Examples, data: Any, target: Any
+    result: Evaluation, verdict: Verdict, shown: Examples, data: pd.DataFrame, target: str | None
 ) -> list[str]:
     (posterior, given, later), prior = shown, shown.posterior.prior
     in_time, curved = prior.time is not None, learned_of(prior).program.traits.terms
@@ -179,7 +177,7 @@ def _pictures(
     return sections
 
 
-def _image(drawing: Any, description: str) -> str:
+def _image(drawing: Figure, description: str) -> str:
     # The browser sets the text, since it has fonts for more scripts than Matplotlib does.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "metabayes"}):
         drawing.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
@@ -188,7 +186,7 @@ def _image(drawing: Any, description: str) -> str:
 
 
 def _table(frame: pd.DataFrame) -> str:
-    return frame.to_html(index=False, border=0, float_format=figure, na_rep="", max_rows=200)
+    return frame.to_html(index=False, border=0, float_format=rounded, na_rep="", max_rows=200)
 
 
 def _list(items: list[str]) -> str:

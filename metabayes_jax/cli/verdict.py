@@ -1,7 +1,7 @@
 """An evaluation in plain words: does learning across tasks help, and do the intervals hold?"""
 
 import textwrap
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ from ..errors import count
 from ..evaluation import Evaluation
 from ..evaluation.candidates import DRIFT, LAST_VALUE, MIXED, NO_POOLING, POOLING, WRITTEN
 from ..evaluation.summary import pooled_horizons
-from .writing import as_text, figure
+from .writing import as_text, rounded
 
 # Whether learning across tasks helps is judged against methods that learn no prior.
 _WITHOUT_LEARNING = {
@@ -108,8 +108,8 @@ def _gain(rows: pd.DataFrame, shots: int, critical: float) -> tuple[str, str, st
         change = ours["rmse"] / best["rmse"] - 1
         size = f"{abs(change):.{1 if abs(change) < 0.01 else 0}%}"
         measure = (
-            f"the typical error (RMSE) is {figure(ours['rmse'], 3)}, which is {size} "
-            f"{'less' if change < 0 else 'more'} than the {figure(best['rmse'], 3)}"
+            f"the typical error (RMSE) is {rounded(ours['rmse'], 3)}, which is {size} "
+            f"{'less' if change < 0 else 'more'} than the {rounded(best['rmse'], 3)}"
         )
     other = f" than its best alternative, {_ALTERNATIVES[closest.name]}" * (
         closest.name != best.name
@@ -133,7 +133,7 @@ def _gain(rows: pd.DataFrame, shots: int, critical: float) -> tuple[str, str, st
     return helps, _HEADLINES[helps], text
 
 
-def _is_better(other: Any, critical: float) -> str:
+def _is_better(other: pd.Series, critical: float) -> str:
     """Whether our log-loss is lower than the other's: yes, no or unclear."""
     gain, error = other["log_loss_diff"], other["log_loss_diff_se"]
     if not abs(gain) > np.maximum(critical * error, _SLIGHT):
@@ -141,7 +141,7 @@ def _is_better(other: Any, critical: float) -> str:
     return "yes" if gain > 0 else "no"
 
 
-def _margin(other: Any) -> str:
+def _margin(other: pd.Series) -> str:
     gain, error = other["log_loss_diff"], other["log_loss_diff_se"]
     digits = 3 if abs(gain) < 0.05 else 2
     spread = f" (standard error {error:.{digits}f})" if np.isfinite(error) else ""
@@ -149,12 +149,12 @@ def _margin(other: Any) -> str:
 
 
 def _intervals(
-    ours: Any, scores: pd.DataFrame, level: float, critical: float
+    ours: pd.Series, scores: pd.DataFrame, level: float, critical: float
 ) -> tuple[str, str, str]:
     text = (
         f"The {100 * level:g}% intervals held {ours['coverage']:.1%} of "
         f"{count(int(ours['rows']), 'held-out row')} in {count(int(ours['tasks']), 'task')}, "
-        f"and were {figure(ours['width'], 3)} wide on average."
+        f"and were {rounded(ours['width'], 3)} wide on average."
     )
     gap, margin = ours["coverage"] - level, critical * ours["coverage_se"]
     if gap > _TOLERANCE and "upper" in scores and not np.any(scores[["lower", "upper"]] % 1):
@@ -185,7 +185,7 @@ def _by_horizon(result: Evaluation) -> str:
     return f" After {count(shots, 'row')}, they held {' and '.join(dict.fromkeys(ends))} ahead."
 
 
-def _probabilities(ours: Any, critical: float) -> tuple[str, str, str]:
+def _probabilities(ours: pd.Series, critical: float) -> tuple[str, str, str]:
     error = ours["calibration_error"]
     text = (
         f"Over {count(int(ours['rows']), 'held-out row')}, the probability given to the likeliest "
@@ -212,7 +212,7 @@ def score_table(result: Evaluation) -> pd.DataFrame:
     if classes:
         shown["accuracy"] = rows["accuracy"].map("{:.1%}".format)
     else:
-        shown |= {name.upper(): rows[name].map(figure) for name in ("rmse", "crps")}
+        shown |= {name.upper(): rows[name].map(rounded) for name in ("rmse", "crps")}
     shown["log-loss"] = rows["log_loss"].map("{:.3f}".format)
     shown["difference"] = [
         ""
@@ -225,7 +225,7 @@ def score_table(result: Evaluation) -> pd.DataFrame:
     else:
         shown |= {
             "coverage": rows["coverage"].map("{:.1%}".format),
-            "width": rows["width"].map(figure),
+            "width": rows["width"].map(rounded),
         }
     return pd.DataFrame(shown)
 

@@ -7,16 +7,16 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from datetime import UTC, date, datetime, timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import openpyxl
 import pandas as pd
 import pyarrow as pa
+from openpyxl.cell import Cell
 from openpyxl.styles import Font
 
 from ..errors import DataError
@@ -76,20 +76,15 @@ def write_table(frame: pd.DataFrame, path: Path) -> None:
 def as_csv(frame: pd.DataFrame, sep: str = ",") -> str:
     """A spreadsheet would run text that starts like a formula, so that gets an apostrophe."""
 
-    def inert(cell: Any) -> Any:
+    def inert(cell: object) -> object:
         return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
-    write = partial(_map_text(frame, inert).to_csv, index=False, sep=sep, lineterminator="\n")
+    frame = frame.copy()
+    for name in (name for name in frame if frame[name].dtype.kind == "O"):
+        frame[name] = frame[name].map(inert)
+    write = partial(frame.rename(columns=inert).to_csv, index=False, sep=sep, lineterminator="\n")
     # Some versions of Python do not quote a carriage return, which would then end the row.
     return text if "\r" not in (text := write()) else write(quoting=csv.QUOTE_NONNUMERIC)
-
-
-def _map_text(frame: pd.DataFrame, change: Any) -> pd.DataFrame:
-    text = [name for name in frame if frame[name].dtype.kind == "O"]
-    frame = frame.copy()
-    for name in text:
-        frame[name] = frame[name].map(change)
-    return frame.rename(columns=change)
 
 
 def _parquet(frame: pd.DataFrame) -> bytes:
@@ -108,7 +103,8 @@ def _workbook(frame: pd.DataFrame) -> bytes:
     book.remove(book.worksheets[0])
     sheet.freeze_panes = "A2"
     for column, (name, values) in enumerate(frame.items(), 1):
-        _fill(sheet.cell(1, column), name, name).font = Font(bold=True)
+        _fill(sheet.cell(1, column), name, name)
+        sheet.cell(1, column).font = Font(bold=True)
         for row, value in enumerate(values, 2):
             if not pd.isna(value):
                 _fill(sheet.cell(row, column), value, name)
@@ -116,7 +112,7 @@ def _workbook(frame: pd.DataFrame) -> bytes:
     return content.getvalue()
 
 
-def _fill(cell: Any, value: Any, name: Any) -> Any:
+def _fill(cell: Cell, value: object, name: Hashable) -> None:
     """Store the value in its own type if a spreadsheet can hold that, and else as text."""
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, datetime) and value.tzinfo and value.astimezone(UTC).year >= 1900:
@@ -132,7 +128,6 @@ def _fill(cell: Any, value: Any, name: Any) -> Any:
     else:
         cell.value = _storable(str(value), f"Row {cell.row} of column {str(name)[:60]!r}")
         cell.data_type = "s"  # even if it looks like a formula or an error
-    return cell
 
 
 def _storable(text: str, place: str) -> str:
@@ -146,34 +141,34 @@ def _storable(text: str, place: str) -> str:
     return text
 
 
-def print_json(result: dict[str, Any]) -> None:
-    sys.stdout.write(_json(result | {"warnings": messages.warned}))
+def print_json(result: Mapping[str, object]) -> None:
+    sys.stdout.write(_json({**result, "warnings": messages.warned}))
 
 
-def _json(value: Any) -> str:
-    return json.dumps(_plain(value), ensure_ascii=False, allow_nan=False) + "\n"
+def _json(value: object) -> str:
+    return json.dumps(_json_value(value), ensure_ascii=False, allow_nan=False) + "\n"
 
 
-def _plain(value: Any) -> Any:
+def _json_value(value: object) -> object:
     """Strict JSON values: whatever is missing or infinite becomes null."""
     if isinstance(value, pd.DataFrame):
         value = value.to_dict("records")
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict):
-        return {str(name): _plain(item) for name, item in value.items()}
+        return {str(name): _json_value(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_json_value(item) for item in value]
     if pd.isna(value) or (isinstance(value, float) and math.isinf(value)):
         return None
     return value if isinstance(value, str | int | float) else str(value)
 
 
 def as_text(frame: pd.DataFrame) -> str:
-    return frame.to_string(index=False, float_format=figure, na_rep="", max_rows=200)
+    return frame.to_string(index=False, float_format=rounded, na_rep="", max_rows=200)
 
 
-def figure(value: float, digits: int = 4) -> str:
+def rounded(value: float, digits: int = 4) -> str:
     """A number for reading: a few significant digits, and no exponent at everyday sizes."""
     if not 1e-4 <= abs(value) < 1e12:
         return f"{value:.{digits - 1}g}"

@@ -5,10 +5,11 @@ a short list, so new data rarely compile anew, and a chunk's size bounds the mem
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from ..runtime.devices import shard, total
 from ..runtime.threads import in_parallel
@@ -25,7 +26,7 @@ class Chunk(NamedTuple):
     """Arrays led by tasks, usually padded `Rows`. `places` locates each task, or is -1."""
 
     places: np.ndarray
-    rows: Any
+    rows: PyTree
 
     @property
     def size(self) -> int:
@@ -78,7 +79,7 @@ def chunks(
             yield Chunk(index, rows.masked(index[:, None] >= 0))
 
 
-def map_tasks(fn: Callable[[Chunk], Any], parts: Iterable[Chunk], n: int) -> Any:
+def map_tasks(fn: Callable[[Chunk], PyTree], parts: Iterable[Chunk], n: int) -> PyTree:
     """Run `fn` on each chunk and collect its task-led results on the host, in task order."""
     collected = None
     for index, result in in_parallel(lambda chunk: (chunk.places, fn(shard(chunk))), parts):
@@ -100,7 +101,7 @@ def preload(parts: Iterable[Chunk], axis: int = 0) -> list[Chunk]:
     return kept
 
 
-def sum_chunks(fn: Callable[[Any], Any], parts: Iterable[Chunk]) -> Any:
+def sum_chunks(fn: Callable[[PyTree], PyTree], parts: Iterable[Chunk]) -> PyTree:
     """The sum of `fn(chunk.rows)` over all chunks of all processes, on the host in float64."""
     summed = None
     for result in in_parallel(fn, (chunk.rows for chunk in parts)):

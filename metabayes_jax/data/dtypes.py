@@ -21,11 +21,11 @@ def without_arrow(values: pd.Series) -> pd.Series:
     return found.set_axis(values.index).rename(values.name)
 
 
-def plain(values: pd.Series) -> pd.Series:
+def normalised(values: pd.Series) -> pd.Series:
     """Decimals, fractions, dates and durations in NumPy's dtypes, as are any such categories."""
     values = without_arrow(values)
     if isinstance(values.dtype, pd.CategoricalDtype):
-        categories = pd.Index(plain(pd.Series(values.cat.categories)), tupleize_cols=False)
+        categories = pd.Index(normalised(pd.Series(values.cat.categories)), tupleize_cols=False)
         return values.cat.rename_categories(categories) if categories.is_unique else values
     if values.dtype == np.float16:  # pandas cannot index these
         return values.astype(np.float32)
@@ -60,15 +60,17 @@ def positions(known: pd.Index, asked: pd.Index) -> np.ndarray:
     if object not in (known.dtype, asked.dtype):
         return known.get_indexer(asked)
     found = known.astype(object).get_indexer(asked.astype(object))
-    if (found < 0).any() and (known := plain_ids(known)).is_unique:
-        again = known.astype(object).get_indexer(plain_ids(asked).astype(object))
+    if (found < 0).any() and (known := normalised_ids(known)).is_unique:
+        again = known.astype(object).get_indexer(normalised_ids(asked).astype(object))
         return np.where(found < 0, again, found)
     return found
 
 
-def plain_ids(ids: pd.Index) -> pd.Index:
-    """`plain`, for labels that may be tuples."""
+def normalised_ids(ids: pd.Index) -> pd.Index:
+    """`normalised`, for labels that may be tuples."""
     if len(ids) and all(isinstance(label, tuple) for label in ids):
         parts = pd.DataFrame(list(ids), dtype=object)
-        return pd.Index([*zip(*(plain(part) for _, part in parts.items()))], tupleize_cols=False)
-    return pd.Index(plain(pd.Series(ids)), tupleize_cols=False)
+        return pd.Index(
+            [*zip(*(normalised(part) for _, part in parts.items()))], tupleize_cols=False
+        )
+    return pd.Index(normalised(pd.Series(ids)), tupleize_cols=False)

@@ -1,20 +1,21 @@
 """One column of numbers, dates or labels as standardised numbers."""
 
 import datetime
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype
 
 from ..errors import DataError, count, listing, suggestion, warn
-from ..kernels.axes import namespace
+from ..kernels.axes import AnyArray, namespace
 from ..runtime.devices import gather_plain, mean_and_sd, total
 from .labels import require_exact, type_mismatch, warn_of_mixed_types
 from .table import Table
 
+Label = str | int | float  # a level, as a file stores it
 MAX_LEVELS, _MAX_RATINGS = 1000, 50
 _SKEWED = 1.0
 _DATES = ("datetime64", "datetime", "date", "period")
@@ -28,11 +29,11 @@ class Encoding(NamedTuple):
     standardised; below the floor, that goes on as a straight line.
     """
 
-    name: Any
+    name: Hashable
     kind: str
     centres: list[float]
     scale: float = 1.0
-    levels: list[Any] | None = None
+    levels: list[Label] | None = None
     origin: str | None = None
     floor: float | None = None
 
@@ -47,10 +48,10 @@ class Encoding(NamedTuple):
         """The columns that it is made from, as for an `Interaction`."""
         return [self]
 
-    def design(self, raw: Mapping[Any, Any]) -> list[Any]:
+    def design(self, raw: Mapping[Hashable, AnyArray]) -> list[AnyArray]:
         return self.standardise(raw[self.name])
 
-    def with_reference(self, level: Any) -> "Encoding":
+    def with_reference(self, level: object) -> "Encoding":
         """With that level first. Its text is enough to name it."""
         if self.levels is None:
             raise DataError(
@@ -112,7 +113,7 @@ class Encoding(NamedTuple):
             f"{listing(self.levels, 12)}{'.' * bool(hint)}{hint})"
         )
 
-    def standardise(self, values: Any) -> list[Any]:
+    def standardise(self, values: AnyArray) -> list[AnyArray]:
         if self.floor is not None:
             inside = namespace([values]).maximum(1.0 * values, self.floor)
             values = namespace([values]).log(inside) + (values - inside) / self.floor
@@ -139,17 +140,13 @@ def _skewness(values: np.ndarray, weights: np.ndarray | None) -> float:
     return mean_and_sd(((values - mean) / (sd or np.inf)) ** 3, weights)[0]
 
 
-def _label(value: Any) -> Any:
-    """A level as it is stored in a file."""
+def _label(value: object) -> Label:
     if isinstance(value, datetime.date | np.datetime64):
-        value = pd.Timestamp(value)
-        return str(value.tz_convert("UTC") if value.tz else value).removesuffix(" 00:00:00")
+        time = pd.Timestamp(value)
+        return str(time.tz_convert("UTC") if time.tz else time).removesuffix(" 00:00:00")
     value = value.item() if isinstance(value, np.generic) else value
-    value = (
-        (int if value == value.to_integral() else float)(value)
-        if isinstance(value, Decimal)
-        else value
-    )
+    if isinstance(value, Decimal):
+        value = int(value) if value == value.to_integral() else float(value)
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if isinstance(value, float) and abs(value) < 2**24 and float(np.float32(value)) == value:
@@ -157,7 +154,7 @@ def _label(value: Any) -> Any:
     return value if isinstance(value, str | int | float) else str(value)
 
 
-def kind_of(values: Any) -> str:
+def kind_of(values: pd.Series) -> str:
     inferred = infer_dtype(values, skipna=True)
     if inferred in _DATES:
         return "date"
@@ -175,7 +172,7 @@ def _in_utc(values: pd.Series) -> pd.Series:
     return pd.to_datetime(as_timestamps(values), utc=True)
 
 
-def has_time_zone(table: Table, name: Any) -> bool | None:
+def has_time_zone(table: Table, name: Hashable) -> bool | None:
     """Whether a column's dates have a time zone; None if it has no dates."""
     values = table.column(name).dropna()
     if not len(values) or kind_of(values) != "date":
@@ -188,7 +185,7 @@ def has_time_zone(table: Table, name: Any) -> bool | None:
     return found.pop()
 
 
-def require_times(table: Table, name: Any) -> None:
+def require_times(table: Table, name: Hashable) -> None:
     """Every row needs one, as its place among the others is unknown without it."""
     values = table.column(name)
     if values.ndim > 1:
@@ -209,7 +206,7 @@ def require_times(table: Table, name: Any) -> None:
         )
 
 
-def learn_time(table: Table, name: Any) -> Encoding:
+def learn_time(table: Table, name: Hashable) -> Encoding:
     require_times(table, name)
     if (time := learn_encoding(table, name, False)).kind == "number":
         values = np.unique(time.read(table)).astype(float)
@@ -228,7 +225,9 @@ def learn_time(table: Table, name: Any) -> Encoding:
     return time
 
 
-def learn_encoding(table: Table, name: Any, categorical: bool, most: int = MAX_LEVELS) -> Encoding:
+def learn_encoding(
+    table: Table, name: Hashable, categorical: bool, most: int = MAX_LEVELS
+) -> Encoding:
     values = table.column(name)
     if not np.any(pd.notna(values)):
         raise DataError(f"Column {name!r} has no values.")
@@ -261,7 +260,7 @@ def learn_encoding(table: Table, name: Any, categorical: bool, most: int = MAX_L
     return encoding._replace(centres=[centre], scale=scale or abs(centre) or 1.0)
 
 
-def binary_levels(table: Table, name: Any) -> list[Any]:
+def binary_levels(table: Table, name: Hashable) -> list[Label]:
     """The two levels of a binary target, with the event last: sorted, unless they have an order."""
     levels, dtype = learn_encoding(table, name, True).levels or [], table.column(name).dtype
     if getattr(dtype, "ordered", False):
@@ -277,7 +276,7 @@ def binary_levels(table: Table, name: Any) -> list[Any]:
     return levels
 
 
-def ordered_levels(table: Table, name: Any) -> list[Any]:
+def ordered_levels(table: Table, name: Hashable) -> list[Label]:
     """The levels of an ordinal target, from the lowest: numbers, or ordered categories."""
     values = table.column(name)
     if getattr(values.dtype, "ordered", False):
@@ -299,7 +298,7 @@ def ordered_levels(table: Table, name: Any) -> list[Any]:
     return levels
 
 
-def _refuse_numbers_as_text(table: Table, name: Any, found: pd.Series) -> None:
+def _refuse_numbers_as_text(table: Table, name: Hashable, found: pd.Series) -> None:
     numeric = pd.to_numeric(found.astype(str), errors="coerce").notna()
     if numeric.mean() > 0.5:
         try:

@@ -1,19 +1,24 @@
 """Polars, Arrow and other frames, through Narwhals. Inside the library every frame is pandas."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeAlias, TypeVar, Union, cast
 
+import numpy as np
 import pandas as pd
 
 from ..errors import DataError
 
 if TYPE_CHECKING:
     from narwhals.dtypes import DType
-    from narwhals.stable.v2 import DataFrame, Series
+    from narwhals.stable.v2 import DataFrame, Implementation, Series
+    from narwhals.stable.v2.typing import IntoDataFrame
+
+Frame: TypeAlias = Union[pd.DataFrame, "IntoDataFrame"]  # of any library
+Other = TypeVar("Other")
 
 
-def _foreign(data: Any) -> Any:
+def _foreign(data: object) -> "DataFrame | None":
     """A Narwhals frame, or None for pandas and for what is no frame."""
     if isinstance(data, pd.DataFrame):
         return None
@@ -25,9 +30,10 @@ def _foreign(data: Any) -> Any:
     return frame if isinstance(frame, nw.DataFrame) else None
 
 
-def as_pandas(data: Any) -> Any:
+def as_pandas(data: "IntoDataFrame | Other") -> pd.DataFrame | Other:
+    """Anything but a frame stays as it is."""
     if (frame := _foreign(data)) is None:
-        return data
+        return cast(Other, data)
     inexact = [name for name, kind in frame.schema.items() if _is_long(frame, name, kind)]
     # An unused column may hold anything, so one that Arrow cannot convert becomes objects.
     with suppress(ValueError, TypeError, NotImplementedError):
@@ -51,17 +57,19 @@ def _column(column: "Series", as_objects: bool) -> pd.Series:
     return pd.Series(column.to_list(), dtype=object)
 
 
-def backend_of(data: Any) -> Any:
+def backend_of(data: object) -> "Implementation | None":
     """The library whose frame `data` is, unless that is pandas."""
     return None if (frame := _foreign(data)) is None else frame.implementation
 
 
-def to_backend(frame: pd.DataFrame, backend: Any) -> Any:
+def to_backend(frame: pd.DataFrame, backend: "Implementation | None") -> Frame:
     """The index is dropped, and NaN becomes null."""
     return frame if backend is None else _converted(frame, backend).to_native()
 
 
-def like(frame: pd.DataFrame, source: Any, copied: Iterable[Any], rows: Any = None) -> Any:
+def like(
+    frame: pd.DataFrame, source: object, copied: Iterable[Hashable], rows: np.ndarray | None = None
+) -> Frame:
     """As the kind that `source` is. The `copied` columns are its `rows`, and keep their types."""
     if (original := _foreign(source)) is None:
         return frame
@@ -71,9 +79,9 @@ def like(frame: pd.DataFrame, source: Any, copied: Iterable[Any], rows: Any = No
     return own.with_columns(*map(original.get_column, copied)).select([*frame]).to_native()
 
 
-def _converted(frame: pd.DataFrame, backend: Any) -> Any:
+def _converted(frame: pd.DataFrame, backend: "Implementation") -> "DataFrame":
     import narwhals.stable.v2 as nw
     import pyarrow as pa
 
     table = pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata()
-    return nw.from_arrow(table, backend=backend)
+    return nw.from_arrow(table, backend=backend.to_native_namespace())

@@ -2,12 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import operator
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import DataError, suggestion
+from ..kernels.axes import AnyArray
 from ..runtime.devices import mean_and_sd
 from .encoding import MAX_LEVELS, Encoding
 from .table import Table
@@ -21,7 +24,7 @@ class Interaction(NamedTuple):
         aliased: Whether the first product is left out, since the intercept stands for it.
     """
 
-    name: Any
+    name: Hashable
     factors: list[Encoding]
     skipped: list[int]
     aliased: bool
@@ -30,7 +33,11 @@ class Interaction(NamedTuple):
 
     @classmethod
     def learn(
-        cls, table: Table, name: Any, factors: list[Encoding], terms: Collection[frozenset[Any]]
+        cls,
+        table: Table,
+        name: Hashable,
+        factors: list[Encoding],
+        terms: Collection[frozenset[Hashable]],
     ) -> "Interaction":
         """As in R, a category has a reference level if the term without it is among `terms`."""
         names = frozenset(e.name for e in factors)
@@ -44,7 +51,9 @@ class Interaction(NamedTuple):
         complete = ~np.isnan(np.sum([*raw.values()], axis=0, dtype=float))
         products = found.products({k: column[complete] for k, column in raw.items()})
         weights = None if table.weights is None else table.weights[complete]
-        centres, sds = np.reshape([mean_and_sd(x, weights) for x in products], (-1, 2)).T
+        centres, sds = np.reshape(
+            [mean_and_sd(np.asarray(x), weights) for x in products], (-1, 2)
+        ).T
         return found._replace(centres=centres.tolist(), scale=float(sds.max(initial=0)) or 1.0)
 
     @property
@@ -55,19 +64,19 @@ class Interaction(NamedTuple):
         ]
         return [*map(":".join, itertools.product(*names))][self.aliased :]
 
-    def products(self, raw: Mapping[Any, Any]) -> Iterator[Any]:
+    def products(self, raw: Mapping[Hashable, AnyArray]) -> Iterator[AnyArray]:
         parts = [
             [raw[e.name] == code for code in range(n, len(e.levels))] if e.levels else [raw[e.name]]
             for e, n in zip(self.factors, self.skipped)
         ]
         chosen = itertools.islice(itertools.product(*parts), self.aliased, None)
-        return (math.prod(columns, start=1.0) for columns in chosen)
+        return (reduce(operator.mul, columns[1:], 1.0 * columns[0]) for columns in chosen)
 
-    def design(self, raw: Mapping[Any, Any]) -> list[Any]:
+    def design(self, raw: Mapping[Hashable, AnyArray]) -> list[AnyArray]:
         return [(x - centre) / self.scale for x, centre in zip(self.products(raw), self.centres)]
 
 
-def factor_names(term: Any, columns: Collection[Any]) -> Sequence[Any]:
+def factor_names(term: Hashable, columns: Collection[Hashable]) -> Sequence[Any]:
     """The columns that a term multiplies. A column's own name is never split."""
     if term in columns or not isinstance(term, str) or not {":", "*"} & {*term}:
         return [term]

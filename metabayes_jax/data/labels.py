@@ -3,14 +3,13 @@
 import datetime
 import numbers
 from collections.abc import Hashable
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype
 
 from ..errors import DataError, warn
-from .dtypes import plain_ids
+from .dtypes import normalised_ids
 
 _SAMPLE = 1000
 
@@ -45,8 +44,8 @@ def warn_of_mixed_types(name: Hashable, labels: pd.Index) -> None:
 
 def type_mismatch(known: pd.Index, others: pd.Index) -> str:
     """A sentence on how labels that were not found differ in type from the known ones, if so."""
-    kinds = {_kind(label) for label in plain_ids(known[:_SAMPLE])}
-    for label in plain_ids(others[:_SAMPLE]):
+    kinds = {_kind(label) for label in normalised_ids(known[:_SAMPLE])}
+    for label in normalised_ids(others[:_SAMPLE]):
         if kinds and _kind(label) not in kinds:
             return (
                 f" The known ones are like {_typed(known[0])}, but these are like "
@@ -55,11 +54,11 @@ def type_mismatch(known: pd.Index, others: pd.Index) -> str:
     return ""
 
 
-def _spelling(label: Any) -> str:
+def _spelling(label: object) -> str:
     return str(label).strip().removesuffix(" 00:00:00").removesuffix(".0")
 
 
-def _kind(label: Any) -> str:
+def _kind(label: object) -> str:
     if isinstance(label, tuple):
         return " and ".join(map(_kind, label))
     if isinstance(label, datetime.datetime):
@@ -69,6 +68,6 @@ def _kind(label: Any) -> str:
     return "object"
 
 
-def _typed(label: Any) -> str:
+def _typed(label: object) -> str:
     label = label.item() if isinstance(label, np.generic) else label
     return f"{label!r} ({_kind(label)}, {type(label).__name__})"

@@ -1,7 +1,6 @@
 """Looking over a table for what would make a fit or a prediction mislead."""
 
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -55,7 +54,7 @@ def warn_of_repeated_rows(held: Ragged, added: Ragged, continuous: bool) -> None
 
 def _may_repeat(held: Rows, added: Rows) -> bool:
     """Whether a held row has an added row's value in each column. Far quicker than hashing."""
-    index: Any = slice(None)
+    index: slice | np.ndarray = slice(None)
     for name in sorted(added.columns, key=lambda name: name not in added.seen):
         if np.all(added.seen.get(name, True)) and (values := added.columns[name]).size:
             first = (slice(None), *[0] * (values.ndim - 1))
@@ -66,7 +65,7 @@ def _may_repeat(held: Rows, added: Rows) -> bool:
 
 
 def _row_hashes(tasks: Ragged) -> pd.Index:
-    arrays: list[Any] = [tasks.owner, *tasks.rows.seen.values()]
+    arrays = [tasks.owner, *tasks.rows.seen.values()]
     for name, column in tasks.rows.columns.items():
         arrays.append(np.where(tasks.rows.seen.get(name, True), column.T, 0).T)
     matrix = np.hstack([array.reshape(len(array), -1) for array in arrays], dtype=float)

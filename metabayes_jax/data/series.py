@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import DataError
-from ..kernels.axes import namespace
+from ..kernels.axes import AnyArray, namespace
 
 # Passed among the columns, under names that no argument can have.
 TIME, UNKNOWN = "time of the row", "selection of the rows without a target"
@@ -36,7 +36,7 @@ class TimeSeries(NamedTuple):
         """The fewest rows to pad to, as a function may need more than it has lags."""
         return 24 * self.autoregressive
 
-    def advanced(self, columns: dict[str, Any], beyond: Any) -> dict[str, Any]:
+    def advanced(self, columns: dict[str, Any], beyond: AnyArray) -> dict[str, Any]:
         """Padding, `beyond` places after the last row, with its times moved on a little.
 
         A repeated time would make a solver divide by zero, and a covariance singular.
@@ -67,7 +67,7 @@ class TimeSeries(NamedTuple):
             )
 
 
-def selection(flags: Any, width: int) -> Any:
+def selection(flags: AnyArray, width: int) -> AnyArray:
     """A matrix for each task's rows: a unit column for each flag, then zeros up to `width`."""
     return flags[..., None] & (flags.cumsum(axis=-1)[..., None] == np.arange(1, width + 1))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -12,13 +12,14 @@ import pandas as pd
 
 from ..errors import DataError, count, suggestion
 from ..runtime.devices import require_untraced
-from .dtypes import plain, without_arrow
-from .frames import as_pandas
+from .dtypes import normalised, without_arrow
+from .frames import Frame, as_pandas
 from .labels import require_exact, warn_of_mixed_types
 from .tasks import Tasks
 
 DEFAULT_TASK = "task"
 Task: TypeAlias = Hashable | list[Hashable]  # the column, or the columns, that name a task
+Data: TypeAlias = Frame | Tasks
 _SAMPLE = 1000
 _HUGE, _FILL = 1e15, 1e9  # a fill value is this large, and this many times beyond all the others
 
@@ -34,18 +35,18 @@ class Table:
         keys: The columns that name a task together, if there are several.
     """
 
-    source: Any
+    source: pd.DataFrame | Mapping[Hashable, np.ndarray]
     owner: np.ndarray
     ids: pd.Index
     index: pd.Index
     grouped: bool = True
     weights: np.ndarray | None = None
     keys: tuple[Hashable, ...] = ()
-    _columns: dict[Hashable, Any] = field(default_factory=dict, init=False)
+    _columns: dict[Hashable, pd.Series | np.ndarray] = field(default_factory=dict, init=False)
     _numbers: dict[Hashable, np.ndarray] = field(default_factory=dict, init=False)
 
     @classmethod
-    def of(cls, data: Any, task: Task | None) -> Table:
+    def of(cls, data: Data, task: Task | None) -> Table:
         """View `data`. A frame with no `task` to split it by is a single task."""
         if isinstance(data := as_pandas(data), Tasks):
             owner = np.repeat(np.arange(len(data)), data.sizes)
@@ -108,7 +109,7 @@ class Table:
         """A Series in a plain dtype, or an array where each row holds an array."""
         if name not in self._columns:
             values = self.raw(name)
-            self._columns[name] = plain(values) if values.ndim == 1 else values
+            self._columns[name] = normalised(values) if values.ndim == 1 else values
         return self._columns[name]
 
     def raw(self, name: Hashable) -> Any:
@@ -122,7 +123,7 @@ class Table:
             return pd.Series(values, copy=False)
         return values
 
-    def where(self, row: Any) -> str:
+    def where(self, row: int | np.integer) -> str:
         """Name a row, given its position, as the user knows it."""
         named = self.grouped and self.owner[row] >= 0
         task = f" (task {self.ids[self.owner[row]]})" if named else ""
@@ -177,7 +178,7 @@ class Table:
         return parsed.to_numpy(None if parsed.dtype.kind in "biu" else float)
 
 
-def task_columns(task: Any) -> Task | None:
+def task_columns(task: Hashable | Iterable[Hashable]) -> Task | None:
     """The `task` argument as one name, or as a list of two or more."""
     if isinstance(task, Hashable):
         return task

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,9 +12,10 @@ import jax
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
+from numpy.typing import ArrayLike
 
 from ..errors import DataError
-from ..kernels.axes import concatenate, take
+from ..kernels.axes import AnyArray, concatenate, take
 from ..runtime.devices import gather, require_untraced
 from .dtypes import positions
 from .labels import require_exact, warn_of_mixed_types
@@ -43,7 +44,9 @@ class Tasks:
     ids: pd.Index
 
     @classmethod
-    def from_arrays(cls, *, ids: Any = None, **columns: Any) -> Tasks:
+    def from_arrays(
+        cls, *, ids: Sequence[Hashable] | np.ndarray | pd.Index | None = None, **columns: ArrayLike
+    ) -> Tasks:
         """Return `Tasks` from arrays with the axes (task, row) first, or lists of arrays by task.
 
         `ids` labels the tasks, which are otherwise numbered from 0.
@@ -79,7 +82,7 @@ class Tasks:
         return f"Tasks({len(self)} tasks, {self.sizes.sum()} rows, columns={list(self.columns)})"
 
 
-def _flatten(name: str, values: Any) -> tuple[np.ndarray, np.ndarray]:
+def _flatten(name: str, values: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     require_untraced(values)
     advice = f"{name!r} must be an array led by (task, row) axes, or a list of one array per task"
     if isinstance(values, list | tuple):
@@ -105,7 +108,7 @@ class Rows(NamedTuple):
     columns: dict[str, Any]
     seen: dict[str, Any]
 
-    def at(self, index: Any) -> Rows:
+    def at(self, index: AnyArray | int | slice | tuple | list | None) -> Rows:
         return take(self, index)
 
     def blocks(self, size: int) -> Iterator[Rows]:
@@ -114,7 +117,7 @@ class Rows(NamedTuple):
         for start in range(0, n, size):
             yield self.at(np.minimum(np.arange(start, start + size), n - 1))
 
-    def masked(self, keep: Any) -> Rows:
+    def masked(self, keep: AnyArray | bool) -> Rows:
         return Rows(self.columns, {name: seen & keep for name, seen in self.seen.items()})
 
     @property

@@ -14,4 +14,4 @@ from .operations import (
     plain,
 )
 from .replacements import corrected
-from .stacks import COMMON, each, first, stack
+from .stacks import COMMON, Stack, each, first, stack

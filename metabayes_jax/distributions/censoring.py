@@ -1,7 +1,5 @@
 """The likelihood of a target that is known only to be at most, or at least, its value."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
@@ -11,7 +9,9 @@ from ..kernels.incomplete import log_beta_tails, log_gamma_tails
 from .operations import cdf, log_density, plain
 
 
-def censored_log_density(fn: Any, value: Array, seen: Array, side: Array | None) -> Array:
+def censored_log_density(
+    fn: dist.Distribution, value: Array, seen: Array, side: Array | None
+) -> Array:
     """`log_density`, but `log P(Y <= value)` where `side` is -1 and `log P(Y >= value)` where 1."""
     if side is None:
         return log_density(fn, value, seen)
@@ -23,7 +23,7 @@ def censored_log_density(fn: Any, value: Array, seen: Array, side: Array | None)
     return jnp.where(censored, jnp.where(side < 0, below, above), exact)
 
 
-def _log_tails(fn: Any, x: Array) -> tuple[Array, Array]:
+def _log_tails(fn: dist.Distribution, x: Array) -> tuple[Array, Array]:
     """`log P(Y <= x)` and `log P(Y > x)`."""
     x = x.astype(float)
     if isinstance(fn, dist.Normal | dist.LogNormal):
@@ -42,7 +42,7 @@ def _log_tails(fn: Any, x: Array) -> tuple[Array, Array]:
     return jnp.log(mass), jnp.log1p(-mass)
 
 
-def _of_counts(fn: Any, k: Array) -> tuple[Array, Array] | None:
+def _of_counts(fn: dist.Distribution, k: Array) -> tuple[Array, Array] | None:
     if isinstance(fn, dist.Poisson):
         return log_gamma_tails(k + 1, jnp.log(fn.rate))[::-1]
     if isinstance(fn, dist.GammaPoisson):

@@ -1,7 +1,8 @@
 """NumPyro's continuous distributions, where their formulas fail or are missing."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import log_ndtr
 from numpyro.distributions import constraints
+from numpyro.distributions.transforms import Transform
 
 from ..kernels.counts import incomplete_beta, incomplete_gamma
 from ..kernels.gamma import log_gamma
@@ -21,7 +23,7 @@ _LARGE_DF = 100.0
 
 
 class StudentT(dist.StudentT):
-    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+    def log_prob(self, value: Array, intermediates: object = None) -> Array:
         """The constant's log-gammas cancel at a large `df`, so Stirling's series takes over."""
         df, t = self.df, (value - self.loc) / self.scale
         half, large = jnp.minimum(df, _LARGE_DF) / 2, jnp.maximum(df, _LARGE_DF) * 1.0
@@ -30,7 +32,7 @@ class StudentT(dist.StudentT):
         kernel = -(df + 1) / 2 * jnp.log1p(t**2 / df)
         return constant + kernel - jnp.log(self.scale) - math.log(2 * np.pi) / 2
 
-    def cdf(self, value: Any) -> Array:
+    def cdf(self, value: Array) -> Array:
         """The incomplete beta function's continued fraction, on the side where it converges.
 
         A fixed, unrolled depth makes it many times faster than `betainc`, within 1e-8 of it, and
@@ -54,17 +56,17 @@ class StudentT(dist.StudentT):
 class Gamma(dist.Gamma):
     """This CDF and the next are several times faster than JAX's, and within 2e-6 of them."""
 
-    def cdf(self, value: Any) -> Array:
+    def cdf(self, value: Array) -> Array:
         x = self.rate * value * 1.0
         return incomplete_gamma(jnp.asarray(self.concentration, jnp.result_type(x)), x)
 
 
 class Beta(dist.Beta):
-    def _arguments(self, value: Any) -> list[Array]:
+    def _arguments(self, value: Array) -> list[Array]:
         given = self.concentration1, self.concentration0, value
         return [jnp.asarray(v, jnp.result_type(*given, 1.0)) for v in given]
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+    def log_prob(self, value: Array, intermediates: object = None) -> Array:
         """NumPyro's is computed twice, for the ends of the support, and is slow to compile."""
         a, b, x = self._arguments(value)
         inside = (x > 0) & (x < 1)
@@ -74,7 +76,7 @@ class Beta(dist.Beta):
         kernel = (a - 1) * jnp.log(x) + (b - 1) * jnp.log1p(-x)
         return jnp.where(inside, kernel - log_gamma(a) - log_gamma(b) + log_gamma(a + b), at_end)
 
-    def cdf(self, value: Any) -> Array:
+    def cdf(self, value: Array) -> Array:
         a, b, x = self._arguments(value)
         return incomplete_beta(a, b, x, 1 - x)
 
@@ -87,14 +89,14 @@ class Truncated(dist.Distribution):
 
     pytree_data_fields = ("base_dist", "low", "high", "_support")
 
-    def __init__(self, fn: Any, base: Any) -> None:
+    def __init__(self, fn: dist.Distribution, base: dist.Distribution) -> None:
         self.base_dist, self._support = base, fn.support
         self.low, self.high = getattr(fn, "low", None), getattr(fn, "high", None)
         shapes = (jnp.shape(leaf) for leaf in jax.tree.leaves((base, self.low, self.high)))
         super().__init__(jnp.broadcast_shapes(*shapes), validate_args=False)
 
     @constraints.dependent_property(is_discrete=False, event_dim=0)
-    def support(self) -> Any:
+    def support(self) -> constraints.Constraint:
         return self._support
 
     def _log_cdf(self, gap: Array) -> Array:
@@ -109,7 +111,7 @@ class Truncated(dist.Distribution):
             return jnp.where(t < 0, t - np.log(2), upper)
         return jnp.log(base.cdf(base.loc + gap))
 
-    def _log_mass(self, low: Any, high: Any) -> Array:
+    def _log_mass(self, low: Array | None, high: Array | None) -> Array:
         loc = self.base_dist.loc
         if low is None or high is None:
             return self._log_cdf(high - loc if low is None else loc - low)
@@ -121,15 +123,15 @@ class Truncated(dist.Distribution):
         inner = self._log_cdf(jnp.where(flip, -low, high))
         return inner + jnp.log(-jnp.expm1(jnp.minimum(outer - inner, 0)))
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+    def log_prob(self, value: Array, intermediates: object = None) -> Array:
         return self.base_dist.log_prob(value) - self._log_mass(self.low, self.high)
 
-    def cdf(self, value: Any) -> Array:
+    def cdf(self, value: Array) -> Array:
         if self.high is None:
             return -jnp.expm1(self._log_mass(value, None) - self._log_mass(self.low, None))
         return jnp.exp(self._log_mass(self.low, value) - self._log_mass(self.low, self.high))
 
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         u = jax.random.uniform(key, self.shape(sample_shape), minval=1e-30)
         low, high = (-np.inf if self.low is None else self.low), self.high
 
@@ -165,22 +167,22 @@ class Truncated(dist.Distribution):
 class Image(constraints.Constraint):
     """The values to which `transforms` take the support `base`."""
 
-    def __init__(self, base: Any, transforms: Any) -> None:
+    def __init__(self, base: constraints.Constraint, transforms: Sequence[Transform]) -> None:
         self.base, self.transforms = base, transforms
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Array) -> Array:
         inside = True
         for transform in reversed(self.transforms):
             inside, x = inside & transform.codomain.check(x), transform.inv(x)
         return inside & self.base.check(x)
 
-    def feasible_like(self, prototype: Any) -> Any:
+    def feasible_like(self, prototype: Array) -> Array:
         x = self.base.feasible_like(prototype)
         for transform in self.transforms:
             x = transform(x)
         return x
 
-    def tree_flatten(self) -> Any:
+    def tree_flatten(self) -> tuple[tuple, tuple]:
         return (self.base, self.transforms), (("base", "transforms"), {})
 
 
@@ -188,18 +190,18 @@ class Transformed(dist.TransformedDistribution):
     """NumPyro takes the last transform's range for the support, whatever the base's is."""
 
     @property
-    def support(self) -> Any:
+    def support(self) -> constraints.Constraint:
         return Image(self.base_dist.support, self.transforms)
 
 
 class MixtureGeneral(dist.MixtureGeneral):
-    def cdf(self, value: Any) -> Array:
-        each: list[Any] = [cdf(part, value) for part in self.component_distributions]
+    def cdf(self, value: Array) -> Array:
+        each = [cast(Array, cdf(part, value)) for part in self.component_distributions]
         stacked = jnp.stack(jnp.broadcast_arrays(*each), axis=-1)
         return jnp.sum(self.mixing_distribution.probs * stacked, axis=-1)
 
 
 class MixtureSameFamily(dist.MixtureSameFamily):
-    def cdf(self, value: Any) -> Array:
+    def cdf(self, value: Array) -> Array:
         each = cdf(self.component_distribution, jnp.asarray(value)[..., None])
         return jnp.sum(self.mixing_distribution.probs * each, axis=-1)

@@ -4,14 +4,16 @@ Each function takes uniform draws `u`, and returns values of the same shape.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 from numpyro.distributions import biject_to
+from numpyro.distributions.constraints import Constraint
 
 Function = Callable[[Array], Array]
+_Three = tuple[Array, Array, Array]
 
 _REACH = 25.0  # the log of the largest distance searched, on the unconstrained scale
 _BISECTIONS = 56
@@ -21,7 +23,7 @@ _MOST_COUNTED = 2**16
 _MASS_ERROR = 0.02
 
 
-def from_cdf(cdf: Function, support: Any, u: Array) -> Array:
+def from_cdf(cdf: Function, support: Constraint, u: Array) -> Array:
     """By bisection, on a scale that is logarithmic far from zero."""
     transform = biject_to(support)
 
@@ -34,7 +36,7 @@ def from_cdf(cdf: Function, support: Any, u: Array) -> Array:
     return transform(jnp.sinh(jax.lax.fori_loop(0, _BISECTIONS, halve, ends)[1]))
 
 
-def from_density(log_density: Function, support: Any, u: Array) -> Array:
+def from_density(log_density: Function, support: Constraint, u: Array) -> Array:
     """By the midpoint rule, on cells that grow geometrically away from the mode.
 
     The result is NaN where the mass found is not 1: the density is then not normalised, or has
@@ -64,7 +66,7 @@ def from_density(log_density: Function, support: Any, u: Array) -> Array:
 def _mode(log_density: Function, like: Array) -> Array:
     """By a grid search that closes in on its best point."""
 
-    def look(i: Array, carry: Any) -> Any:
+    def look(i: Array, carry: _Three) -> _Three:
         centre, best, highest = carry
         zoom, point = jnp.divmod(i, _ZOOM_POINTS + 1)
         centre = jnp.where(point == 0, best, centre)
@@ -76,16 +78,16 @@ def _mode(log_density: Function, like: Array) -> Array:
     return jnp.sinh(jax.lax.fori_loop(0, _ZOOMS * (_ZOOM_POINTS + 1), look, start)[1])
 
 
-def from_probabilities(log_density: Function, least: Any, u: Array) -> Array:
+def from_probabilities(log_density: Function, least: ArrayLike, u: Array) -> Array:
     """By adding up the probabilities of whole numbers from `least`; NaN if `u` is not reached."""
 
-    def add(carry: Any) -> Any:
+    def add(carry: _Three) -> _Three:
         i, below, found = carry
         below += jnp.exp(log_density(0 * u + least + i))
         return i + 1, below, found + (below < u)
 
-    def unfinished(carry: Any) -> Array:
+    def unfinished(carry: _Three) -> Array:
         return (carry[0] < _MOST_COUNTED) & (carry[1] < u).any()
 
-    _, below, found = jax.lax.while_loop(unfinished, add, (0, 0 * u, 0 * u + least))
+    _, below, found = jax.lax.while_loop(unfinished, add, (jnp.asarray(0), 0 * u, 0 * u + least))
     return jnp.where(below >= u, found, jnp.nan)

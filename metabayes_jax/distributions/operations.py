@@ -1,6 +1,6 @@
 """A distribution's own methods, used only where they exist and agree with its density."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import constraints
 
+from ..kernels.axes import Tree
 from . import inversion
 
 CLASSES = (dist.CategoricalProbs, dist.CategoricalLogits)
@@ -20,7 +21,7 @@ _OTHER_MOMENTS = (
 )
 
 
-def plain(fn: Any, keep_mask: bool = False) -> Any:
+def plain(fn: dist.Distribution, keep_mask: bool = False) -> dist.Distribution:
     """A distribution without its plate and `to_event` wrappers."""
     wrappers = (dist.ExpandedDistribution, dist.Independent)
     while isinstance(fn, wrappers if keep_mask else (*wrappers, dist.MaskedDistribution)):
@@ -33,7 +34,7 @@ def is_builtin(kind: type) -> bool:
     return kind.__module__.startswith(("numpyro.", __name__.rpartition(".")[0]))
 
 
-def parts(fn: Any) -> Iterator[Any]:
+def parts(fn: dist.Distribution) -> Iterator[dist.Distribution]:
     """The distribution and all those that it is made of."""
     yield fn
     for value in vars(fn).values():
@@ -42,7 +43,7 @@ def parts(fn: Any) -> Iterator[Any]:
                 yield from parts(item)
 
 
-def log_density(fn: Any, value: Array, seen: Array | None = None) -> Array:
+def log_density(fn: dist.Distribution, value: Array, seen: Array | None = None) -> Array:
     """`fn.log_prob`, and -inf outside the support. Unseen rows give 0, with finite gradients."""
     seen = jnp.ones((), bool) if seen is None else seen
     if fn.support is constraints.real or isinstance(fn, dist.Unit):
@@ -61,24 +62,27 @@ def _by_row(flags: Array, like: Array) -> Array:
     return flags.reshape(flags.shape + (1,) * (jnp.ndim(like) - flags.ndim))
 
 
-def moments(fn: Any) -> tuple[Array, Array] | None:
+def moments(fn: dist.Distribution) -> tuple[Array, Array] | None:
     """The mean and variance, if both have a closed form."""
     if any(isinstance(part, _OTHER_MOMENTS) for part in parts(fn)):
         return None
     return _attempt(fn, ("mean", "variance"), lambda: (fn.mean, fn.variance))
 
 
-def expectation(fn: Any, shape: tuple[int, ...], scores: Any = None) -> tuple[Array, Array]:
+def expectation(
+    fn: dist.Distribution, shape: tuple[int, ...], scores: Sequence[float] | None = None
+) -> tuple[Array, Array]:
     """`moments` at each row. Those of ordered classes are of their `scores`."""
+    found = None if isinstance(fn, CLASSES) or scores is not None else moments(fn)
     if scores is not None:
         mean = fn.probs @ jnp.array(scores)
         found = mean, (fn.probs * (jnp.array(scores) - mean[..., None]) ** 2).sum(axis=-1)
-    elif isinstance(fn, CLASSES) or (found := moments(fn)) is None:  # type: ignore[assignment]
+    if found is None:
         raise NotImplementedError("it has no mean. Name a deterministic site with target=.")
     return jnp.broadcast_to(found[0] * 1.0, shape), jnp.broadcast_to(found[1] * 1.0, shape)
 
 
-def cdf(fn: Any, x: Array) -> Array | None:
+def cdf(fn: dist.Distribution, x: Array) -> Array | None:
     """The CDF at any real `x`, if the distribution is scalar and has one."""
     if fn.event_dim:
         return None
@@ -87,7 +91,7 @@ def cdf(fn: Any, x: Array) -> Array | None:
     return None if found is None else jnp.where(inside, found, x > feasible)
 
 
-def draw(fn: Any, key: Array, shape: tuple[int, ...]) -> Array:
+def draw(fn: dist.Distribution, key: Array, shape: tuple[int, ...]) -> Array:
     """An independent draw for every row, even where the parameters are the same for all."""
     if isinstance(fn, dist.ImproperUniform):
         raise NotImplementedError("it is improper")
@@ -104,12 +108,12 @@ def draw(fn: Any, key: Array, shape: tuple[int, ...]) -> Array:
     raise NotImplementedError("it has no sample method that goes with its log_prob")
 
 
-def least_value(fn: Any) -> Any:
+def least_value(fn: dist.Distribution) -> Any:
     """Where a discrete distribution's values begin, if that is known."""
     return 0 if fn.support is constraints.boolean else getattr(fn.support, "lower_bound", None)
 
 
-def _sample(fn: Any, key: Array, shape: tuple[int, ...]) -> Array:
+def _sample(fn: dist.Distribution, key: Array, shape: tuple[int, ...]) -> Array:
     """Not by `expand`, which loses the attributes of a distribution that is not a pytree."""
     own = (1,) * (len(shape) - len(fn.shape())) + fn.shape()
     axes = [axis for axis in range(len(shape)) if own[axis] != shape[axis]]
@@ -120,7 +124,9 @@ def _sample(fn: Any, key: Array, shape: tuple[int, ...]) -> Array:
     return drawn.reshape(shape)
 
 
-def _attempt(fn: Any, names: tuple[str, ...], call: Callable[[], Any]) -> Any:
+def _attempt(
+    fn: dist.Distribution, names: tuple[str, ...], call: Callable[[], Tree]
+) -> Tree | None:
     """`call()`, or None if it fails or rests on a method written for another density."""
     if any(_is_stale(type(part), name) for part in parts(fn) for name in names):
         return None

@@ -1,7 +1,5 @@
 """Putting our formulas in the place of NumPyro's, throughout a distribution."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
@@ -35,7 +33,7 @@ _TRUNCATED = (
 )
 
 
-def corrected(fn: Any) -> Any:
+def corrected(fn: dist.Distribution) -> dist.Distribution:
     """A copy that describes the same law, and does not validate. A user's class stays as it is."""
     kind = type(fn)
     if not is_builtin(kind):
@@ -48,18 +46,18 @@ def corrected(fn: Any) -> Any:
     if kind is dist.TransformedDistribution and _has_hidden_bounds(fn):
         kind = continuous.Transformed
     kind = next((_SUBCLASSES[base] for base in kind.__mro__ if base in _SUBCLASSES), kind)
-    copy: Any = object.__new__(kind)
+    copy: dist.Distribution = object.__new__(kind)
     vars(copy).update(attributes, _validate_args=False)
     return copy
 
 
-def _inside(value: Any) -> Any:
+def _inside(value: object) -> object:
     if isinstance(value, list | tuple) and value and isinstance(value[0], dist.Distribution):
         return [corrected(item) for item in value]
     return corrected(value) if isinstance(value, dist.Distribution) else value
 
 
-def _has_hidden_bounds(fn: Any) -> bool:
+def _has_hidden_bounds(fn: dist.TransformedDistribution) -> bool:
     if fn.event_dim or fn.base_dist.support.is_discrete:
         return False
     ranges = [fn.base_dist.support, *(transform.codomain for transform in fn.transforms[:-1])]

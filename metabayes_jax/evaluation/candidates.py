@@ -5,14 +5,14 @@ import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 
-from ..api.fitting import fit
+from ..api.fitting import TaskSampler, fit
 from ..api.prior import Prior, learned_of
-from ..data.table import Table
+from ..data.table import Data, Table
 from ..errors import ModelError, require_choice
 from ..methods.base import Method
 from ..methods.gaussian.conjugate import Conjugate
@@ -21,7 +21,7 @@ from ..methods.grid.method import Grid
 from ..methods.pooled import Pooled
 from ..methods.process.method import GaussianProcess
 from ..model.function import as_model
-from ..model.protocol import Required
+from ..model.protocol import ModelLike, Required
 from ..model.structure import linear_structure
 from ..model.terms import Roles
 from ..runtime.devices import precision
@@ -36,14 +36,19 @@ OURS, NO_POOLING, POOLING, WRITTEN, MIXED = STANDARD = (
 LAST_VALUE, DRIFT = NAIVE = ("last value", "drift")
 
 
+Entry: TypeAlias = Method | str | None
+Methods: TypeAlias = Mapping[Hashable, Entry | tuple[ModelLike, Entry]] | Sequence[str]
+Result = TypeVar("Result")
+
+
 class Candidate(NamedTuple):
     """`method` is a `Method`, None for the automatic choice, or the name of a standard one."""
 
-    model: Any
-    method: Any
+    model: ModelLike
+    method: Entry
 
 
-def standard(model: Any, roles: Roles, split: str | None, required: Required) -> list[str]:
+def standard(model: ModelLike, roles: Roles, split: str | None, required: Required) -> list[str]:
     """The names of the standard methods that apply."""
     model = as_model(model)
     forecasts = roles.time is not None and split != "random" and required.support is not None
@@ -52,7 +57,11 @@ def standard(model: Any, roles: Roles, split: str | None, required: Required) ->
 
 
 def candidates(
-    model: Any, methods: Any, roles: Roles, split: str, required: Callable[[Any], Required]
+    model: ModelLike,
+    methods: Methods | None,
+    roles: Roles,
+    split: str,
+    required: Callable[[ModelLike], Required],
 ) -> dict[Hashable, Candidate]:
     if methods is None:
         methods = standard(model, roles, split, required(model))
@@ -87,13 +96,18 @@ class Fitter:
     """
 
     def __init__(
-        self, data: Any, table: Table, steps: int | None, roles: Roles, **options: Any
+        self,
+        data: Data | TaskSampler,
+        table: Table,
+        steps: int | None,
+        roles: Roles,
+        **options: Any,
     ) -> None:
         self.data, self.table, self.steps, self.roles = data, table, steps, roles
         self.options = options
         self._done: dict[tuple[int, bool], tuple[Prior, float]] = {}
 
-    def __call__(self, model: Any, method: Any) -> tuple[Prior, float]:
+    def __call__(self, model: ModelLike, method: Entry) -> tuple[Prior, float]:
         """The prior, and the seconds that it would take to fit by itself."""
         if not isinstance(method, str):
             return self._fit(model, self.roles, method, self.steps, check=True)
@@ -102,14 +116,14 @@ class Fitter:
         if method == MIXED:
             forms = (as_model(model).classical(self.roles, mixed=mixed) for mixed in (False, True))
             return self._mixed(model, operator.ne(*forms))
-        plain = as_model(model).classical(self.roles, mixed=False)
+        classical = as_model(model).classical(self.roles, mixed=False)
         if method == POOLING:
-            return self._fit(*plain, Pooled(), self.steps)
+            return self._fit(*classical, Pooled(), self.steps)
         # No pooling: a task's latents owe nothing to other tasks, but shared params are learned.
         mixed, seconds = self._mixed(model, False)
         learned = learned_of(mixed)
-        method = mixed.method if learned.program.traits.generalised_linear else None
-        written = learned_of(self._fit(*plain, method, 0)[0])
+        same = mixed.method if learned.program.traits.generalised_linear else None
+        written = learned_of(self._fit(*classical, same, 0)[0])
         pieces = learned.program.split(learned.params, learned.program.params)
         leaves = jax.tree.leaves([pieces[name] for name in written.program.params])
         state = written.state._replace(
@@ -117,7 +131,7 @@ class Fitter:
         )
         return Prior(replace(written, state=state)), seconds
 
-    def _mixed(self, model: Any, whole: bool) -> tuple[Prior, float]:
+    def _mixed(self, model: ModelLike, whole: bool) -> tuple[Prior, float]:
         """`whole` keeps the attributes and groups."""
         if (key := (id(model), whole)) not in self._done:
             classical = partial(as_model(model).classical, self.roles)
@@ -126,16 +140,21 @@ class Fitter:
         return self._done[key]
 
     def _fit(
-        self, model: Any, roles: Roles, method: Any, steps: int | None, check: bool = False
+        self,
+        model: ModelLike,
+        roles: Roles,
+        method: Method | None,
+        steps: int | None,
+        check: bool = False,
     ) -> tuple[Prior, float]:
         options: Any = self.options | roles._asdict()
         options |= {"check": check, "columns": self._columns(model)}
         return timed(lambda: fit(model, self.data, method=method, steps=steps, **options))
 
-    def _columns(self, model: Any) -> Any:
+    def _columns(self, model: ModelLike) -> Mapping[str, object] | None:
         return self.options["columns"] if as_model(model).maps_columns else None
 
-    def _plug_in(self, model: Any, roles: Roles) -> Method:
+    def _plug_in(self, model: ModelLike, roles: Roles) -> Method:
         """The method of maximum likelihood that a mixed-model library would use."""
         if as_model(model).has_terms(roles):
             return GaussianProcess(calibrate=False)
@@ -147,6 +166,6 @@ class Fitter:
         return (Grid if program.discrete else Conjugate if linear else Laplace)(calibrate=False)
 
 
-def timed(work: Callable[[], Any]) -> tuple[Any, float]:
+def timed(work: Callable[[], Result]) -> tuple[Result, float]:
     started = time.perf_counter()
     return work(), time.perf_counter() - started

@@ -3,14 +3,14 @@
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ..data.table import Table, Task, task_columns
+from ..api.fitting import TaskSampler
+from ..data.table import Data, Table, Task, task_columns
 from ..errors import (
     DataError,
     MetaBayesWarning,
@@ -23,31 +23,32 @@ from ..errors import (
     warn,
 )
 from ..model.function import as_model
-from ..model.protocol import Required
+from ..model.protocol import ModelLike, Required
 from ..model.terms import Roles
 from ..runtime.progress import progress_bar
 from . import splits
-from .candidates import DRIFT, NAIVE, Candidate, Fitter, candidates
-from .naive import Naive, Series
+from .candidates import DRIFT, NAIVE, Candidate, Fitter, Methods, candidates
+from .naive import History, Naive
 from .scores import Scored, Scorer
-from .summary import Evaluation, by_horizon, summarise
+from .summary import Evaluation, by_horizon, by_method
 
 _SHOTS = (1, 3, 5)
+_Fold = tuple[np.ndarray | None, np.ndarray]  # the training rows, or None for all; the held-out
 
 
 def evaluate(
-    model: Any,
-    data: Any,
+    model: ModelLike,
+    data: Data | TaskSampler,
     *,
     task: Task | None = None,
     time: Hashable | None = None,
     attributes: Sequence[Hashable] = (),
     shared: Sequence[str] = (),
     fixed: Sequence[str] = (),
-    columns: Mapping[str, Any] | None = None,
-    test: Any = None,
+    columns: Mapping[str, Task] | None = None,
+    test: Data | None = None,
     shots: int | Iterable[int] = _SHOTS,
-    methods: Any = None,
+    methods: Methods | None = None,
     split: str | None = None,
     folds: int = 5,
     queries: int | None = None,
@@ -95,7 +96,7 @@ def evaluate(
     """
     by_default, shots, task = shots is _SHOTS, _checked_shots(shots), task_columns(task)
     roles = Roles.of(time, attributes, task, shared, fixed)
-    split = splits.default(time) if split is None else split
+    split = splits.default_split(time) if split is None else split
     require_choice("split", split, ("random", "first"))
     require_count("folds", folds, 2)
     require_count("seed", seed, 0)
@@ -106,7 +107,7 @@ def evaluate(
         raise DataError("A sampler cannot be cross-validated. Give the held-out tasks as test.")
     table, known = Table.of(data if test is None else test, task), dict[int, Required]()
 
-    def required(model: Any) -> Required:
+    def required(model: ModelLike) -> Required:
         if id(model) not in known:
             known[id(model)] = as_model(model).required_columns(table, columns, roles, target)
         return known[id(model)]
@@ -124,10 +125,14 @@ def evaluate(
     else:
         parts = [(None, rows)]
 
-    def training(kept: Any) -> Any:
-        return data if kept is None else splits.subset(table, splits.beside(table, kept, feeding))
+    def training(kept: np.ndarray | None) -> Data | TaskSampler:
+        return (
+            data
+            if kept is None
+            else splits.subset(table, splits.with_same_tasks(table, kept, feeding))
+        )
 
-    notes: dict[Any, str] = {}
+    notes: dict[Hashable, str] = {}
     with _noting(notes, None):
         parts, unseen = _known_categories(parts, models, training, table, task)
     if unseen:
@@ -160,17 +165,21 @@ def evaluate(
 
 
 def _scored(
-    scorer: Scorer, fitter: Fitter, candidate: Candidate, cut: splits.Split, required: Any
+    scorer: Scorer,
+    fitter: Fitter,
+    candidate: Candidate,
+    cut: splits.Split,
+    required: Callable[[ModelLike], Required],
 ) -> list[Scored]:
     if candidate.method not in NAIVE:
         return scorer(*fitter(*candidate), cut)
     (target,), *_, support = required(candidate.model)
-    series = Series.of(Table.of(fitter.data, fitter.options["task"]), target, fitter.roles.time)
-    naive = Naive(candidate.method == DRIFT, support == "count", series)
+    history = History.of(Table.of(fitter.data, fitter.options["task"]), target, fitter.roles.time)
+    naive = Naive(candidate.method == DRIFT, support == "count", history)
     return scorer.naive(naive, scorer.table.numbers(target).astype(float), cut)
 
 
-def _checked_shots(shots: Any) -> list[int]:
+def _checked_shots(shots: int | Iterable[int]) -> list[int]:
     values = list(shots) if isinstance(shots, Iterable) else [shots]
     if not values:
         raise ModelError("shots is empty. Give at least one number, as in shots=(1, 3, 5).")
@@ -186,8 +195,12 @@ def _within(shots: list[int], sizes: np.ndarray) -> list[int]:
 
 
 def _known_categories(
-    parts: list[Any], models: list[Any], training: Any, table: Table, task: Any
-) -> tuple[list[Any], list[Hashable]]:
+    parts: list[_Fold],
+    models: list[ModelLike],
+    training: Callable[[np.ndarray | None], Data | TaskSampler],
+    table: Table,
+    task: Task | None,
+) -> tuple[list[_Fold], list[Hashable]]:
     """The folds without held-out rows that no prior could read, and the columns at fault."""
     known = []
     columns: dict[Hashable, None] = {}
@@ -222,7 +235,7 @@ def _check_sizes(cuts: list[splits.Split], table: Table, shots: list[int], held_
 
 
 @contextmanager
-def _noting(notes: dict[Any, str], label: Hashable) -> Iterator[None]:
+def _noting(notes: dict[Hashable, str], label: Hashable) -> Iterator[None]:
     """Keep the first warning of each kind from each method, since folds and shots repeat them."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", MetaBayesWarning)
@@ -238,7 +251,7 @@ def _noting(notes: dict[Any, str], label: Hashable) -> Iterator[None]:
 def _collect(
     results: dict[Hashable, list[Scored]], held_out: int, notes: list[str], level: float
 ) -> Evaluation:
-    frames, seconds = [], defaultdict[Any, Any](float)
+    frames, seconds = [], defaultdict[Hashable, np.ndarray](lambda: np.zeros(2))
     labels = pd.CategoricalDtype(pd.Index(list(results), tupleize_cols=False))
     for code, (label, parts) in enumerate(results.items()):
         for part in parts:
@@ -248,7 +261,7 @@ def _collect(
             frames.append(part.scores)
             seconds[label, part.shots] += np.array([part.fit_seconds, part.seconds])
     by_row = pd.concat(frames, ignore_index=True)
-    result = Evaluation(summarise(by_row, held_out))
+    result = Evaluation(by_method(by_row, held_out))
     result[["fit_seconds", "seconds"]] = [seconds[key] for key in zip(result.method, result.shots)]
     result.scores, result.notes, result.level = by_row, notes, level
     result.horizons = by_horizon(by_row) if "horizon" in by_row else None

@@ -4,12 +4,14 @@ Their errors are Student-t. Its scale is a power of the lead time and of the las
 the same forecasts of the training tasks.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import optimize, stats
+from scipy.stats.distributions import rv_frozen
 
 from ..data.table import Table
 from ..errors import DataError
@@ -19,7 +21,7 @@ from .splits import Split, Times, split_rows
 _FITTED_ROWS = 20_000
 
 
-class Series(NamedTuple):
+class History(NamedTuple):
     """A table's target and times, and some of its rows in time order."""
 
     y: np.ndarray
@@ -27,7 +29,7 @@ class Series(NamedTuple):
     split: Split
 
     @classmethod
-    def of(cls, table: Table, target: Any, time: Any) -> "Series":
+    def of(cls, table: Table, target: Hashable, time: Hashable) -> "History":
         y = table.numbers(target).astype(float)
         times = Times.of(table, time, rows := np.flatnonzero(~np.isnan(y) & (table.owner >= 0)))
         return cls(y, times, split_rows(rows, table.owner, times.values, ()))
@@ -36,7 +38,7 @@ class Series(NamedTuple):
 class Forecast(NamedTuple):
     """`whole` rounds it to a count."""
 
-    distribution: Any
+    distribution: rv_frozen
     whole: bool
 
     def frame(self, y: np.ndarray, level: float) -> pd.DataFrame:
@@ -68,11 +70,11 @@ class Forecast(NamedTuple):
 class Naive:
     drift: bool
     whole: bool
-    training: Series
+    training: History
 
-    def forecast(self, series: Series, shots: int, rows: np.ndarray) -> Forecast:
+    def forecast(self, history: History, shots: int, rows: np.ndarray) -> Forecast:
         unit, weights = self._fit(shots)
-        return self._forecast(*self._points(series, shots, rows), unit, weights)
+        return self._forecast(*self._points(history, shots, rows), unit, weights)
 
     def _fit(self, shots: int) -> tuple[float, np.ndarray]:
         """Maximum likelihood, with a weak penalty for tables that leave a weight undetermined."""
@@ -91,15 +93,19 @@ class Naive:
 
         return unit, optimize.minimize(loss, np.zeros(4), bounds=[(-6, 6)] * 4).x
 
-    def _forecast(self, centre: Any, logs: Any, unit: float, weights: np.ndarray) -> Forecast:
+    def _forecast(
+        self, centre: np.ndarray, logs: np.ndarray, unit: float, weights: np.ndarray
+    ) -> Forecast:
         scale = unit * np.exp(weights[0] + logs @ weights[1:3])
         return Forecast(stats.t(2 + 3 * np.exp(weights[3]), centre, scale), self.whole)
 
-    def _points(self, series: Series, shots: int, rows: np.ndarray) -> tuple[Any, Any]:
+    def _points(
+        self, history: History, shots: int, rows: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The point forecasts, and the logarithms that their errors' scale depends on."""
-        y, time = series.y, series.times.values
+        y, time = history.y, history.times.values
         first, last = (
-            series.split.ranked(rank, series.times.owner, rows) for rank in (0, shots - 1)
+            history.split.ranked(rank, history.times.owner, rows) for rank in (0, shots - 1)
         )
         lead, span = time[rows] - time[last], time[last] - time[first]
         slope = self.drift * (y[last] - y[first]) / np.where(span > 0, span, np.inf)

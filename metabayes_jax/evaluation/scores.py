@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from ..data.table import Table
 from ..data.tasks import CENSORED, WEIGHTS
 from ..predictive.rows import target_argument
 from .candidates import timed
-from .naive import Naive, Series
+from .naive import History, Naive
 from .splits import Split, Times, subset, with_targets_of
 
 _DRAWN_ROWS = 2**13  # rows whose draws are held at once
@@ -37,7 +37,7 @@ class Scorer:
     shots: list[int]
     queries: int | None
     level: float
-    target: Any
+    target: str | None
     seed: int
 
     def __call__(self, prior: Prior, fit_seconds: float, split: Split) -> list[Scored]:
@@ -45,10 +45,10 @@ class Scorer:
 
     def naive(self, naive: Naive, y: np.ndarray, split: Split) -> list[Scored]:
         assert self.times is not None
-        series, scored = Series(y, self.times, split), []
+        history, scored = History(y, self.times, split), []
         for shots in filter(None, self._usable(split)):
             rows = split.query(shots, self.queries)
-            forecast, seconds = timed(partial(naive.forecast, series, shots, rows))
+            forecast, seconds = timed(partial(naive.forecast, history, shots, rows))
             predicted, random = forecast.frame(y[rows], self.level), self._random(rows)
             found = self._described(split, shots, rows) | {"log_loss": -predicted["log_prob"]}
             found |= interval_scores(predicted, y[rows])
@@ -59,7 +59,7 @@ class Scorer:
     def _usable(self, split: Split) -> list[int]:
         return [shots for shots in self.shots if np.any(split.max_shots >= shots)]
 
-    def _described(self, split: Split, shots: int, rows: np.ndarray) -> dict[str, Any]:
+    def _described(self, split: Split, shots: int, rows: np.ndarray) -> dict[str, np.ndarray]:
         table, times = self.table, self.times
         found = {"task": table.ids[table.owner[rows]], "row": table.index[rows].to_flat_index()}
         return found if times is None else found | {"horizon": times.horizon(split, shots, rows)}
@@ -74,9 +74,10 @@ class Scorer:
         if series := learned.program.series:
             targets = [name for k in learned.program.targets for name in learned.schema.sources[k]]
             support = with_targets_of(table, split.support(shots), rows, targets)
-        options = {"level": self.level, "target": self.target, "seed": self.seed}
-        belief, adapting = timed(lambda: prior.adapt(support) if shots or series else prior)
-        predicted, predicting = timed(lambda: belief.predict(query, **options))
+        fitted, adapting = timed(lambda: prior.adapt(support) if shots or series else prior)
+        predicted, predicting = timed(
+            partial(fitted.predict, query, level=self.level, target=self.target, seed=self.seed)
+        )
         predicted = predicted.loc[:, "n_rows":]
         log_prob = predicted["log_prob"].to_numpy(float)
         found = self._described(split, shots, rows) | {"log_loss": -log_prob}
@@ -95,7 +96,7 @@ class Scorer:
 
             def draw(block: slice) -> np.ndarray:
                 asked = subset(table, rows[block])
-                draws = independent_draws(belief, asked, argument, self.seed, random)
+                draws = independent_draws(fitted, asked, argument, self.seed, random)
                 return _as_censored(draws, observed[block, 0], side[block]) if censored else draws
 
             found |= _by_draws(draw, observed, random)
@@ -121,7 +122,7 @@ def _as_censored(values: np.ndarray, limits: np.ndarray, side: np.ndarray) -> np
 
 def _by_draws(
     draw: Callable[[slice], np.ndarray], observed: np.ndarray, random: np.random.Generator
-) -> dict[str, Any]:
+) -> dict[str, np.ndarray]:
     """`draw_scores`, a block of rows at a time."""
     step = max(_DRAWN_ROWS // observed[0].size, 1)
     blocks = (slice(start, start + step) for start in range(0, len(observed), step))
@@ -148,7 +149,9 @@ def _components(predicted: pd.DataFrame, name: str) -> np.ndarray:
     return predicted[names].to_numpy(float)
 
 
-def draw_scores(draws: Any, observed: np.ndarray, random: np.random.Generator) -> dict[str, Any]:
+def draw_scores(
+    draws: np.ndarray, observed: np.ndarray, random: np.random.Generator
+) -> dict[str, np.ndarray]:
     """The CRPS, without bias, and the observation's quantile among draws led by (draw, row).
 
     Ties are broken at random, so the quantile is uniform under a right prediction, of counts

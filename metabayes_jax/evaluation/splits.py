@@ -2,17 +2,17 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from ..data.encoding import learn_encoding, require_times
-from ..data.table import Table, by_row
+from ..data.table import Data, Table, by_row
 from ..data.tasks import Tasks
 from ..errors import DataError, count, listing, warn
 from ..model.function import as_model
-from ..model.protocol import Required
+from ..model.protocol import ModelLike, Required
 
 
 class Split(NamedTuple):
@@ -63,7 +63,7 @@ class Times(NamedTuple):
         return self.steps[rows] - last
 
 
-def default(time: Hashable | None) -> str:
+def default_split(time: Hashable | None) -> str:
     return "random" if time is None else "first"
 
 
@@ -106,7 +106,7 @@ def assign_folds(owner: np.ndarray, folds: int, random: np.random.Generator) -> 
     return random.permutation(n)[position] % (n if n == 3 else min(folds, n))
 
 
-def subset(table: Table, rows: np.ndarray) -> Any:
+def subset(table: Table, rows: np.ndarray) -> pd.DataFrame | Tasks:
     """The ascending `rows`, as the kind of data that the table came from."""
     if isinstance(table.source, pd.DataFrame):
         return table.source.iloc[rows]
@@ -128,14 +128,16 @@ def usable_rows(table: Table, required: Sequence[Required]) -> tuple[np.ndarray,
     return scored, np.setdiff1d(np.arange(len(table)), scored)
 
 
-def beside(table: Table, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+def with_same_tasks(table: Table, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
     """`rows`, and those of `others` that are in the same tasks."""
     return np.union1d(rows, others[np.isin(table.owner[others], table.owner[rows])])
 
 
-def with_targets_of(table: Table, given: np.ndarray, asked: np.ndarray, targets: Any) -> Any:
+def with_targets_of(
+    table: Table, given: np.ndarray, asked: np.ndarray, targets: Sequence[Hashable]
+) -> Data:
     """Every row of the tasks of `asked`, but with targets only at the rows `given`."""
-    rows = beside(table, asked, np.arange(len(table)))
+    rows = with_same_tasks(table, asked, np.arange(len(table)))
     kept, data = np.isin(rows, given), subset(table, rows)
     hidden = {k: np.where(kept, table.numbers(k)[rows].T, np.nan).T for k in targets if k in table}
     if isinstance(data, Tasks):
@@ -156,9 +158,8 @@ def _complete_rows(table: Table, names: Iterable[Hashable]) -> np.ndarray:
     missing = np.any([table.owner < 0, *gaps.values()], axis=0)
     if missing.any():
         incomplete = [name for name in gaps if gaps[name].any()]
-        places = [listing(incomplete)] * bool(incomplete) + ["the task column"] * bool(
-            table.owner.min() < 0
-        )
+        places = [listing(incomplete)] if incomplete else []
+        places += ["the task column"] if table.owner.min() < 0 else []
         cause = f"missing values in {' and '.join(places)}"
         if missing.all():
             raise DataError(f"No rows are left: every row has {cause}.")
@@ -167,7 +168,9 @@ def _complete_rows(table: Table, names: Iterable[Hashable]) -> np.ndarray:
     return np.flatnonzero(~missing)
 
 
-def unseen_categories(model: Any, training: Table, held_out: Table) -> dict[Hashable, np.ndarray]:
+def unseen_categories(
+    model: ModelLike, training: Table, held_out: Table
+) -> dict[Hashable, np.ndarray]:
     """For each category column, the held-out rows whose level no training row has."""
     return {
         name: ~held_out.column(name).isin(training.column(name).unique()).to_numpy()

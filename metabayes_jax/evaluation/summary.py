@@ -5,10 +5,11 @@ spread of those terms gives its standard error, and of their differences a paire
 """
 
 from collections.abc import Hashable, Iterator
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from ..errors import DataError, require_choice
 
@@ -48,7 +49,7 @@ class Evaluation(pd.DataFrame):
     level: float
 
 
-def summarise(scores: pd.DataFrame, held_out: int) -> pd.DataFrame:
+def by_method(scores: pd.DataFrame, held_out: int) -> pd.DataFrame:
     """Every method was scored on the same rows in the same order, so their terms line up."""
     records = []
     first: dict[tuple[Hashable, str], np.ndarray] = {}
@@ -90,9 +91,9 @@ def _strict_means(frame: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
     return groups.mean().where(groups.count().eq(groups.size(), axis=0))
 
 
-def pooled_horizons(evaluation: Any, shots: int | None) -> pd.DataFrame:
+def pooled_horizons(evaluation: pd.DataFrame, shots: int | None) -> pd.DataFrame:
     """`horizons` at one number of shots. Many are pooled into a few, each named by its furthest."""
-    scores: Any = getattr(evaluation, "scores", ())
+    scores: pd.DataFrame = getattr(evaluation, "scores", ())
     if "horizon" not in scores:
         raise DataError("Horizons need the result of evaluate as it came, with time= given.")
     shots = scores["shots"].max() if shots is None else shots
@@ -109,7 +110,7 @@ def _terms(scores: pd.DataFrame, owner: np.ndarray) -> Iterator[tuple[str, np.nd
     weights = np.asarray(scores.get("weight", np.ones(len(owner))), float)
     sizes = np.bincount(owner, weights)
 
-    def by_task(values: Any) -> np.ndarray:
+    def by_task(values: ArrayLike) -> np.ndarray:
         # Not a pandas mean, which would skip a NaN and so favour a method that failed.
         return np.bincount(owner, weights * np.asarray(values, float)) / sizes
 
@@ -129,7 +130,7 @@ def _terms(scores: pd.DataFrame, owner: np.ndarray) -> Iterator[tuple[str, np.nd
         )
 
 
-def confidence_bins(confidence: Any) -> np.ndarray:
+def confidence_bins(confidence: pd.Series) -> np.ndarray:
     return np.digitize(confidence, np.linspace(0, 1, _BINS + 1)[1:-1])
 
 

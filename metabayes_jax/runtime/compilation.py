@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial, update_wrapper, wraps
-from typing import Any
 
 import jax
 from jax.extend.core import find_top_trace
+from jaxtyping import PyTree
 
 Options = dict[str, str | int]
 SMALL_ROWS = 256  # on more, unoptimised code loses what its compilation saves
@@ -58,26 +58,26 @@ def effort(*, small: bool, large: bool = False) -> Iterator[None]:
 
 
 class Jitted:
-    """`jax.jit` at the `effort` in force. `plain` is the function with XLA's own options."""
+    """`jax.jit` at the `effort` in force."""
 
-    def __init__(self, function: Callable[..., Any], static: tuple[int, ...]) -> None:
+    def __init__(self, function: Callable[..., PyTree], static: tuple[int, ...]) -> None:
         @wraps(function)
-        def locked(*arguments: Any) -> Any:
+        def locked(*arguments: PyTree) -> PyTree:
             with _TRACING:
                 return function(*arguments)
 
         under = partial(jax.jit, locked, static_argnums=static)
-        self.plain = under()
+        self._unsized = under()
         self._sized = cache(lambda size: under(compiler_options=_accepted(size)))
         update_wrapper(self, function)
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: PyTree) -> PyTree:
         if is_traced() or jax.default_backend() != "cpu":
-            return self.plain(*arguments)
+            return self._unsized(*arguments)
         return self._sized(_SIZE.get())(*arguments)
 
 
-def jit(*static: int) -> Callable[[Callable[..., Any]], Jitted]:
+def jit(*static: int) -> Callable[[Callable[..., PyTree]], Jitted]:
     """A decorator, given the positions of the static arguments."""
     return partial(Jitted, static=static)
 
@@ -88,6 +88,6 @@ def is_traced() -> bool:
 
 
 @cache
-def _eager() -> Any:
+def _eager() -> object:
     with jax.core.eval_context():
         return find_top_trace(())

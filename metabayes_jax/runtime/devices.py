@@ -10,20 +10,20 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
 
 from ..errors import DataError, ModelError
+from ..kernels.axes import Tree
 from . import forks, rendezvous, workarounds
 from .blas import one_blas_thread
 from .compilation import is_traced
 
-Tree = TypeVar("Tree")
 _JOINT: ContextVar[bool] = ContextVar("joint", default=False)
 
 
@@ -64,7 +64,7 @@ def is_joint() -> bool:
     return _JOINT.get()
 
 
-def gather(tree: Any) -> Any:
+def gather(tree: PyTree) -> PyTree:
     """Each process's host arrays, stacked on a new first axis."""
     if not is_joint():
         return jax.tree.map(lambda leaf: np.asarray(leaf)[None], tree)
@@ -73,7 +73,7 @@ def gather(tree: Any) -> Any:
         return multihost_utils.process_allgather(jax.tree.map(np.asarray, tree))
 
 
-def gather_plain(value: Any) -> list[Any]:
+def gather_plain(value: Tree) -> list[Tree]:
     """Each process's value, made of what JSON can hold and of any length."""
     if not is_joint():
         return [value]
@@ -82,7 +82,7 @@ def gather_plain(value: Any) -> list[Any]:
     return [json.loads(row.tobytes()) for row in gather(np.frombuffer(padded, np.uint8))]
 
 
-def total(tree: Any) -> Any:
+def total(tree: PyTree) -> PyTree:
     """The sum over processes of host arrays."""
     if not is_joint():
         return tree
@@ -133,7 +133,7 @@ def span(n: int) -> tuple[int, int]:
     return int(counts[: jax.process_index() if is_joint() else 0].sum()), int(counts.sum())
 
 
-def mesh_devices(everywhere: bool = False) -> list[Any]:
+def mesh_devices(everywhere: bool = False) -> list[jax.Device]:
     return jax.devices() if everywhere and is_joint() else jax.local_devices()
 
 
@@ -143,7 +143,7 @@ def task_sharding(axis: int = 0, everywhere: bool = False) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(*[None] * axis, "task"))
 
 
-def shard(tree: Any, axis: int = 0) -> Any:
+def shard(tree: PyTree, axis: int = 0) -> PyTree:
     """Host arrays split over this process's devices along their task axis, if it divides.
 
     Otherwise they stay on the host, as a compiled call moves them faster than `device_put` does.
@@ -165,7 +165,7 @@ def shard_everywhere(array: np.ndarray) -> jax.Array:
     return jax.make_array_from_process_local_data(task_sharding(everywhere=True), array)
 
 
-def require_untraced(values: Any) -> None:
+def require_untraced(values: object) -> None:
     """Tables live on the host, so no JAX transformation can pass through them."""
     leaves = values[:1] if isinstance(values, list | tuple) else [values]
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import safetensors.numpy
+from jaxtyping import PyTree
 
 from ..errors import DataError, ModelError
 from .devices import agreed, gather, is_joint
@@ -30,13 +31,13 @@ class Control:
 class Advance(NamedTuple):
     """The result of one or more steps, usually a compiled block of them."""
 
-    carry: Any
+    carry: PyTree
     objective: Any  # one value for each step taken; higher is better
-    converged: Any = False
+    converged: bool | np.bool_ | jax.Array = False
 
 
 class Run(NamedTuple):
-    carry: Any
+    carry: PyTree
     objective: np.ndarray
     converged: bool
 
@@ -47,7 +48,7 @@ class Run(NamedTuple):
 
 
 def run(
-    advance: Callable[[Any, int, int], Advance], carry: Any, steps: int, control: Control
+    advance: Callable[[PyTree, int, int], Advance], carry: PyTree, steps: int, control: Control
 ) -> Run:
     """Call `advance(carry, steps done, steps left)` until it converges or the steps run out.
 
@@ -61,9 +62,9 @@ def run(
     saved = time.monotonic()
     with progress_bar("Fitting", steps, control.progress, done) as bar:
         while done < steps and not converged:
-            carry, objective, converged = advance(carry, done, steps - done)
+            carry, objective, stop = advance(carry, done, steps - done)
             objective = np.atleast_1d(np.asarray(objective, float))
-            carry, objective, converged = agreed((carry, objective, bool(converged)))
+            carry, objective, converged = agreed((carry, objective, bool(stop)))
             traces.append(objective)
             if not np.isfinite(traces[-1]).all():
                 step = done + np.argmin(np.isfinite(traces[-1])) + 1
@@ -99,7 +100,7 @@ def _save(control: Control, progress: Run) -> None:
     write_atomically(control.checkpoint, content)
 
 
-def _restore(control: Control, carry: Any) -> Run:
+def _restore(control: Control, carry: PyTree) -> Run:
     try:
         with safetensors.safe_open(str(control.checkpoint), "numpy") as file:
             if (file.metadata() or {}).get("checkpoint") == control.identity:

@@ -8,19 +8,21 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from itertools import chain, islice, starmap
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from .devices import cores
 
+Item = TypeVar("Item")
 _MOST_THREADS = 8  # more would wait for the interpreter's lock
 
 
-def in_parallel(fn: Callable[..., Any], *arguments: Iterable[Any]) -> Iterator[Any]:
+def in_parallel(fn: Callable[..., PyTree], *arguments: Iterable[PyTree]) -> Iterator[PyTree]:
     """As `map`, giving host arrays. Whatever `fn` traces must be `Jitted`."""
-    items: Iterator[Any] = zip(*arguments)
+    items: Iterator[tuple[PyTree, ...]] = zip(*arguments)
     first = list(islice(items, 2))
     alone = jax.default_backend() == "cpu" and jax.local_device_count() == 1
     threads, items = min(cores(), _MOST_THREADS) if alone else 1, chain(first, items)
@@ -30,7 +32,7 @@ def in_parallel(fn: Callable[..., Any], *arguments: Iterable[Any]) -> Iterator[A
     # JAX keeps these settings for each thread.
     double, products = jax.enable_x64.value, jax.default_matmul_precision.value
 
-    def work(item: Any) -> Any:
+    def work(item: tuple[PyTree, ...]) -> PyTree:
         with jax.enable_x64(double), jax.default_matmul_precision(products):
             return _on_host(fn(*item))
 
@@ -40,13 +42,13 @@ def in_parallel(fn: Callable[..., Any], *arguments: Iterable[Any]) -> Iterator[A
             yield future.result()
 
 
-def _on_host(tree: Any) -> Any:
+def _on_host(tree: PyTree) -> PyTree:
     return jax.tree.map(np.asarray, tree)
 
 
-def _ahead(items: Iterable[Any], n: int) -> Iterator[Any]:
+def _ahead(items: Iterable[Item], n: int) -> Iterator[Item]:
     """Yield each item after `n` more have been started, so that the work on them overlaps."""
-    waiting: deque[Any] = deque()
+    waiting: deque[Item] = deque()
     for item in items:
         waiting.append(item)
         if len(waiting) > n:

@@ -15,9 +15,14 @@ from hypothesis import strategies as st
 
 from metabayes_jax import DataError, MetaBayesWarning
 from metabayes_jax.cli.options import Dialect
-from metabayes_jax.cli.reading import Role, read_table
+from metabayes_jax.cli.reading import ColumnType, read_table
 
-ROLES = {"shop": Role("task"), "day": Role("any"), "kind": Role("any"), "sales": Role("number")}
+ROLES = {
+    "shop": ColumnType("task"),
+    "day": ColumnType("any"),
+    "kind": ColumnType("any"),
+    "sales": ColumnType("number"),
+}
 CLEAN = """shop,day,kind,sales
 007,2024-01-02,mall,1234.5
 7,2024-02-13,street,-2.25
@@ -51,7 +56,7 @@ def with_days(*days):
 
 def column(read, cells, kind="any", sep=",", **dialect):
     text = f"id{sep}v\n" + "".join(f'a{sep}"{cell}"\n' for cell in cells)
-    return read(text, {"id": Role("task"), "v": Role(kind)}, **dialect)["v"].tolist()
+    return read(text, {"id": ColumnType("task"), "v": ColumnType(kind)}, **dialect)["v"].tolist()
 
 
 SAME = {
@@ -134,7 +139,7 @@ def test_options_settle_the_doubt(read):
 
 
 def test_one_column_shows_the_decimal_mark_of_another(read):
-    roles = {"a": Role("number"), "b": Role("number")}
+    roles = {"a": ColumnType("number"), "b": ColumnType("number")}
     assert read("a;b\n1.234;0,5\n", roles).iloc[0].tolist() == [1234, 0.5]
 
 
@@ -186,7 +191,7 @@ def test_ids_that_look_alike_are_warned_of(read):
 
 
 def test_labels_are_matched_to_a_priors_levels(read):
-    roles = {"size": Role("category", [1, 2]), "open": Role("category", [False, True])}
+    roles = {"size": ColumnType("category", [1, 2]), "open": ColumnType("category", [False, True])}
     assert read("size,open\n2,TRUE\n", roles).iloc[0].tolist() == [2, True]
 
 
@@ -322,7 +327,7 @@ def typed(tmp_path):
                     for old, new in xml:
                         text = text.replace(old, new)
                     archive.writestr(name, text)
-        return read_table(path, {"v": Role(kind, levels)}, Dialect())["v"]
+        return read_table(path, {"v": ColumnType(kind, levels)}, Dialect())["v"]
 
     return typed
 
@@ -389,7 +394,7 @@ def test_unused_parquet_columns_never_matter(tmp_path):
         {"v": [1.5, None, 2], "tags": lists, "raw": b"\xff", "map": [{"a": 1}] * 3}
     )
     frame.set_axis(pd.RangeIndex(5, 8, name="id")).to_parquet(path := tmp_path / "t.parquet")
-    found = read_table(path, {"id": Role("task"), "v": Role("number")}, Dialect())
+    found = read_table(path, {"id": ColumnType("task"), "v": ColumnType("number")}, Dialect())
     assert found.fillna({"v": 0}).to_dict("list") == {"id": ["5", "6", "7"], "v": [1.5, 0, 2]}
 
 
@@ -418,6 +423,6 @@ def test_any_numbers_survive_any_dialect(tmp_path_factory, values, marks):
     path = tmp_path_factory.mktemp("numbers") / "table.csv"
     frame = pd.DataFrame({"id": 'a "b"; c', "v": values})
     frame.to_csv(path, sep=marks[0], decimal=marks[1], index=False, float_format="%.4f")
-    found = read_table(path, {"id": Role("task"), "v": Role("number")}, Dialect())
+    found = read_table(path, {"id": ColumnType("task"), "v": ColumnType("number")}, Dialect())
     assert found["id"].tolist() == frame["id"].tolist()
     np.testing.assert_allclose(found["v"], values, rtol=1e-14)

@@ -6,7 +6,7 @@ import pytest
 
 from metabayes_jax import DataError
 from metabayes_jax.cli.options import Dialect
-from metabayes_jax.cli.reading import Role, read_table
+from metabayes_jax.cli.reading import ColumnType, read_table
 from metabayes_jax.cli.writing import write_table
 
 
@@ -43,7 +43,7 @@ def test_dates_are_written_with_their_zone(tmp_path, zone):
     frame = pd.DataFrame({"day": [noon, pd.NaT], "n": 1})
     for name in ("t.csv", "t.tsv", "t.parquet"):
         write_table(frame, tmp_path / name)
-        found = read_table(tmp_path / name, {"day": Role("date")}, Dialect())["day"]
+        found = read_table(tmp_path / name, {"day": ColumnType("date")}, Dialect())["day"]
         assert found.iloc[0].isoformat() == noon.isoformat() and pd.isna(found.iloc[1])
     write_table(frame, tmp_path / "t.json")
     assert f'"day": "{noon}"' in (tmp_path / "t.json").read_text()

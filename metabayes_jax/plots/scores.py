@@ -7,8 +7,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, PercentFormatter
 
-from ...errors import DataError, require_choice
-from ..summary import confidence_bins, pooled_horizons
+from ..errors import DataError, require_choice
+from ..evaluation.summary import confidence_bins, pooled_horizons
 from .style import GREY, finish, layout, line, tidy_ticks
 
 _MEASURES = {

@@ -2,22 +2,27 @@
 
 import io
 import math
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, TypeAlias, cast
 
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.container import Container
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 
-from ...errors import DataError, ModelError, suggestion
+from ..errors import DataError, ModelError, suggestion
 
 # Okabe and Ito's colours, which stay distinct to colour-blind readers.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS = "os^vDPX*"
 GREY = "#8A8F98"
 _MOST_PANELS = 12
+Handle: TypeAlias = Artist | Container  # what a legend has an entry for
+Ids: TypeAlias = Hashable | Iterable[Hashable]  # one task's, or several
 
 
 class _Figure(Figure):
@@ -28,14 +33,11 @@ class _Figure(Figure):
         return image.getvalue()
 
 
-def chosen(tasks: Any, known: pd.Index, default: int) -> list[Any]:
+def chosen(tasks: Ids, known: pd.Index, default: int) -> list[Hashable]:
     if tasks is None:
         return list(known[:default])
-    ids = (
-        list(tasks)
-        if pd.api.types.is_list_like(tasks) and not isinstance(tasks, tuple)
-        else [tasks]
-    )
+    several = pd.api.types.is_list_like(tasks) and not isinstance(tasks, tuple)
+    ids = list(cast(Iterable[Hashable], tasks if several else [tasks]))
     for task in ids:
         if task not in known:
             raise DataError(f"There is no task {task!r} to draw. {suggestion(task, known)}")
@@ -58,7 +60,7 @@ def line(i: int) -> dict[str, Any]:
     return style | {"markersize": 4, "linewidth": 1.1 if i else 2.2, "zorder": 2 if i else 3}
 
 
-def short(label: Any, most: int = 40) -> str:
+def short(label: object, most: int = 40) -> str:
     text = "".join(c if c.isprintable() else " " for c in str(label))
     return text if len(text) <= most else f"{text[: most - 1]}\u2026"
 
@@ -82,7 +84,9 @@ def layout(
     return figure, panels[:n]
 
 
-def finish(figure: Figure, handles: list[Any], labels: list[Any], across: int = 5) -> Figure:
+def finish(
+    figure: Figure, handles: Sequence[Handle], labels: Sequence[object], across: int = 5
+) -> Figure:
     across = min(across, int(figure.get_figwidth() / 1.7))
     placing = {"loc": "outside lower center", "ncols": across, "frameon": False, "fontsize": 9}
     legend = figure.legend(handles, ["-"] * len(handles), **placing)  # type: ignore[call-overload]

@@ -1,7 +1,7 @@
 """Figures of predictions: for some tasks, and for a task that is yet to be seen."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 import pandas as pd
@@ -9,16 +9,17 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
-from ...api.prior import Posterior, Prior, learned_of
-from ...data.encoding import as_timestamps
-from ...data.table import Table
-from ...errors import DataError, ModelError
-from ...predictive.learned import Learned
-from ...predictive.rows import target_argument
-from .style import COLOURS, GREY, chosen, finish, layout, short, tidy_ticks
+from ..api.prior import Posterior, Prior, learned_of
+from ..data.encoding import as_timestamps
+from ..data.table import Data, Table
+from ..errors import DataError, ModelError
+from ..predictive.learned import Learned
+from ..predictive.rows import target_argument
+from .style import COLOURS, GREY, Handle, Ids, chosen, finish, layout, short, tidy_ticks
 
 _ID = "id of the task"  # a column of our own
 _UNSEEN = "a level that is not in the table"
+_Values: TypeAlias = pd.Series | pd.Index | pd.api.extensions.ExtensionArray | np.ndarray
 _CURVE_POINTS, _MOST_TIMES = 48, 2000
 _MOST_LINES, _MOST_TASKS, _BINS = 6, 150, 12
 
@@ -33,13 +34,10 @@ class _Variables(NamedTuple):
     binary: bool
 
     @classmethod
-    def of(cls, fitted: Prior | Posterior, x: Hashable | None, target: Any) -> "_Variables":
+    def of(cls, fitted: Prior | Posterior, x: Hashable | None, target: str | None) -> "_Variables":
         learned = learned_of(fitted)
-        schema, program, argument = (
-            learned.schema,
-            learned.program,
-            target_argument(learned, target),
-        )
+        schema, program = learned.schema, learned.program
+        argument = target_argument(learned, target)
         if argument not in program.targets:
             raise ModelError(f"This figure draws an observed target, and {target!r} is not one.")
         family = program.analysis.families[argument].__name__
@@ -53,14 +51,14 @@ class _Variables(NamedTuple):
         x = next(iter(varying), None) if x is None else x
         return cls(learned, x, schema.sources[argument][0], varying, "Bernoulli" in family)
 
-    def along_rows(self, *tables: Any) -> "_Variables":
+    def along_rows(self, *tables: Data | None) -> "_Variables":
         """With `x` as the first input that varies within a task of these tables, if one does."""
         rows = pd.concat([self.frame(data) for data in tables if data is not None])
         tasks = rows.groupby(_ID, sort=False, observed=True)
         moving = (name for name in self.varying if tasks[name].nunique().max() > 1)
         return self._replace(x=next(moving, self.x))
 
-    def frame(self, data: Any) -> pd.DataFrame:
+    def frame(self, data: Data) -> pd.DataFrame:
         table = Table.of(data, self.learned.task)
         optional = [k for k in (*self.learned.schema.roles.attributes, self.y) if k in table]
         names = [name for name in (*self.varying, self.x) if name is not None] + optional
@@ -89,19 +87,19 @@ class _Panel(NamedTuple):
 
     axes: Axes
     query: pd.DataFrame
-    where: Any
+    where: _Values
     smooth: bool
 
 
 def band(
     posterior: Posterior,
-    data: Any,
+    data: Data,
     *,
     x: Hashable | None = None,
-    given: Any = None,
-    tasks: Any = None,
+    given: Data | None = None,
+    tasks: Ids = None,
     level: float = 0.9,
-    target: Any = None,
+    target: str | None = None,
 ) -> Figure:
     """Return a figure of each task's predictive mean and interval, with the prior's behind.
 
@@ -123,15 +121,15 @@ def band(
     Examples:
         >>> mb.plots.band(posterior, later, given=first).savefig("band.png")
     """
-    variables, legend = _Variables.of(posterior, x, target), dict[str, Any]()
+    variables, legend = _Variables.of(posterior, x, target), dict[str, Handle]()
     variables = variables.along_rows(data, given) if x is None else variables
     for axes, query, where, smooth in _panels(variables, data, given, tasks, legend, share_y=True):
-        for belief, colour, label in (
+        for fitted, colour, label in (
             (posterior.prior, GREY, "prior"),
             (posterior, COLOURS[0], "adapted"),
         ):
-            found = belief.predict(query, level=level, target=target)
-            style: Any = {"color": colour, "alpha": 0.3 if belief is posterior else 0.16}
+            found = fitted.predict(query, level=level, target=target)
+            style: Any = {"color": colour, "alpha": 0.3 if fitted is posterior else 0.16}
             if not variables.binary:
                 bounds = (where, found["lower"], found["upper"])
                 legend[f"{label} {100 * level:g}% interval"] = (
@@ -139,7 +137,7 @@ def band(
                     if smooth
                     else axes.vlines(*bounds, linewidth=5, **style)
                 )
-            if belief is posterior or variables.binary:
+            if fitted is posterior or variables.binary:
                 mark = "-" if smooth else "_"
                 (legend[f"{label} mean"],) = axes.plot(where, found["mean"], mark, color=colour)
     return _finished(axes, legend)
@@ -147,12 +145,12 @@ def band(
 
 def fan(
     posterior: Posterior,
-    data: Any,
+    data: Data,
     *,
-    given: Any = None,
-    tasks: Any = None,
+    given: Data | None = None,
+    tasks: Ids = None,
     levels: Sequence[float] = (0.5, 0.8, 0.95),
-    target: Any = None,
+    target: str | None = None,
 ) -> Figure:
     """Return a figure of each task's predictive median and nested intervals, along time.
 
@@ -165,17 +163,20 @@ def fan(
     Examples:
         >>> mb.plots.fan(posterior, later, given=first).savefig("fan.png")
     """
-    variables, legend = (
-        _Variables.of(posterior, None, target).along_rows(data, given),
-        dict[str, Any](),
-    )
+    variables = _Variables.of(posterior, None, target).along_rows(data, given)
+    legend: dict[str, Handle] = {}
     for panel in _panels(variables, data, given, tasks, legend, share_y=variables.binary):
         _draw_fan(panel, posterior, variables, levels, target, legend)
     return _finished(panel.axes, legend)
 
 
 def curve(
-    prior: Prior, data: Any, *, x: Hashable | None = None, level: float = 0.9, target: Any = None
+    prior: Prior,
+    data: Data,
+    *,
+    x: Hashable | None = None,
+    level: float = 0.9,
+    target: str | None = None,
 ) -> Figure:
     """Return a figure of the prediction for a task with no rows, over the tasks in `data`.
 
@@ -198,7 +199,7 @@ def curve(
         raise ModelError("curve needs a time or a feature that holds numbers or dates.")
     rows = rows.dropna(subset=x).sort_values(x)
     _, (axes,) = layout(1, (7.6, 4.4))
-    legend: dict[str, Any] = {}
+    legend: dict[str, Handle] = {}
     if variables.y in rows and not variables.binary:
         rows["drawn"], ids = variables.observed(rows), rows[_ID].unique()
         some = rows[rows[_ID].isin(ids[:: len(ids) // _MOST_TASKS + 1])]
@@ -220,8 +221,8 @@ def curve(
     return _finished(axes, legend)
 
 
-def _finished(axes: Any, legend: dict[str, Any]) -> Figure:
-    return finish(axes.figure, list(legend.values()), list(legend), across=6)
+def _finished(axes: Axes, legend: dict[str, Handle]) -> Figure:
+    return finish(cast(Figure, axes.figure), list(legend.values()), list(legend), across=6)
 
 
 def _typical(variables: _Variables, rows: pd.DataFrame) -> pd.DataFrame:
@@ -252,11 +253,11 @@ def _typical(variables: _Variables, rows: pd.DataFrame) -> pd.DataFrame:
 
 def _draw_fan(
     panel: _Panel,
-    belief: Prior | Posterior,
+    fitted: Prior | Posterior,
     variables: _Variables,
     levels: Sequence[float],
-    target: Any,
-    legend: dict[str, Any],
+    target: str | None,
+    legend: dict[str, Handle],
     colour: str = COLOURS[0],
 ) -> None:
     axes, query, where, _ = panel
@@ -265,7 +266,7 @@ def _draw_fan(
     if not len(levels):
         raise ModelError("levels is empty. Give at least one, as in levels=(0.5, 0.9).")
     for i, level in enumerate(sorted(levels, reverse=True)):
-        found = belief.predict(query, level=level, target=target).iloc[order]
+        found = fitted.predict(query, level=level, target=target).iloc[order]
         # Opaque, so that the legend shows each interval in the colour that it has.
         shade = 1 - (0.1 + 0.17 * i * min(1, 3 / len(levels))) * (1 - np.array(to_rgb(colour)))
         if not variables.binary:
@@ -276,7 +277,12 @@ def _draw_fan(
 
 
 def _panels(
-    variables: _Variables, data: Any, given: Any, tasks: Any, legend: dict[str, Any], share_y: bool
+    variables: _Variables,
+    data: Data,
+    given: Data | None,
+    tasks: Ids,
+    legend: dict[str, Handle],
+    share_y: bool,
 ) -> Iterator[_Panel]:
     """A panel for each task. Its rows are drawn once the caller has drawn its predictions."""
     x, y, later = variables.x, variables.y, variables.frame(data)
@@ -311,7 +317,7 @@ def _panels(
         tidy_ticks(axes, at)
 
 
-def _between(variables: _Variables, at: pd.Series) -> Any:
+def _between(variables: _Variables, at: pd.Series) -> _Values:
     """Evenly spaced values, or those in `at` where a season needs them all or they are an index."""
     many_times = variables.x == variables.learned.schema.roles.time and at.nunique() > _CURVE_POINTS
     if many_times or not variables.is_continuous(at):
@@ -321,6 +327,6 @@ def _between(variables: _Variables, at: pd.Series) -> Any:
     return spaced(at.min(), at.max(), _CURVE_POINTS)
 
 
-def _placed(values: Any) -> Any:
+def _placed(values: _Values) -> _Values:
     """Matplotlib has no axis for durations, so they are drawn as days."""
     return values / pd.Timedelta(days=1) if values.dtype.kind == "m" else values

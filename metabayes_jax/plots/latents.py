@@ -1,23 +1,22 @@
 """The figure of a prior's latents, beside those of some tasks."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ...api.prior import Posterior
-from ...data.frames import as_pandas
-from ...errors import ModelError, require_choice
-from .style import COLOURS, GREY, chosen, finish, layout, short
+from ..api.prior import Posterior
+from ..data.frames import as_pandas
+from ..errors import ModelError, require_choice
+from .style import COLOURS, GREY, Handle, Ids, chosen, finish, layout, short
 
 
 def prior(
     posterior: Posterior,
     *,
     sites: Sequence[str] | None = None,
-    tasks: Any = None,
+    tasks: Ids = None,
     level: float = 0.9,
 ) -> Figure:
     """Return a figure of each latent's prior interval, with each task's posterior beside it.
@@ -47,7 +46,7 @@ def prior(
     before = as_pandas(posterior.prior.summary(level=level)).set_index("site")
     size = (3.1 if len(sites) > 1 else 5, 1.4 + 0.17 * len(ids))
     figure, panels = layout(len(sites), size, share_y=True, across=4)
-    legend: dict[str, Any] = {}
+    legend: dict[str, Handle] = {}
     for axes, site in zip(panels, sites):
         bounds, shade = before.loc[site, ["lower", "upper"]], {"alpha": 0.16, "linewidth": 0}
         legend[f"prior {100 * level:g}% interval"] = axes.axvspan(*bounds, color=GREY, **shade)
