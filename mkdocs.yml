@@ -71,6 +71,7 @@ nav:
       - api/evaluation.md
       - api/baselines.md
       - api/kernels.md
+      - api/extend.md
   - limits.md
   - file-format.md
   - Maths:

@@ -247,6 +247,7 @@ class Prior(Answers):
 
         Raises:
             OSError: The file cannot be written.
+            DataError: An id or a column's name is of a type that cannot be saved.
 
         Examples:
             >>> prior.save("prior.safetensors")
@@ -404,6 +405,7 @@ class Posterior(Answers):
 
         Raises:
             OSError: The file cannot be written.
+            DataError: An id or a column's name is of a type that cannot be saved.
 
         Examples:
             >>> posterior.save("posterior.safetensors")
@@ -439,6 +441,7 @@ def load(
         method: Needed only if it was fitted with a method, guide or optimiser of your own.
 
     Raises:
+        OSError: The file cannot be read.
         DataError: The file is damaged, foreign or of a newer version.
         ModelError: `model` or `method` is needed, or is not the one that was fitted.
 
