@@ -6,16 +6,19 @@ docs/architecture.md shows one of each. Other modules of the package may move be
 from .data.table import Table
 from .data.tasks import Ragged, Rows
 from .fitting.training import Training
+from .kernels.kalman import Markov
 from .methods.abilities import Abilities, Ability
 from .methods.base import Compilation, Conditioner, Method, Streaming
 from .methods.population import Draws, Population
 from .methods.predictor import Predictor
+from .methods.process.components.base import Component, hyperparameter
+from .methods.process.inputs import Inputs, TrainingSet
 from .methods.results import Adapted, Atoms
 from .model.function import Arguments
 from .model.likelihood import likelihood_table
 from .model.program import Program
 from .model.protocol import Model, Schema
-from .model.terms import Roles
+from .model.terms import Estimate, Roles, Terms
 from .runtime.loop import Advance, run
 from .tabular.families import FAMILIES, Family
 
@@ -28,9 +31,13 @@ __all__ = [
     "Arguments",
     "Atoms",
     "Compilation",
+    "Component",
     "Conditioner",
     "Draws",
+    "Estimate",
     "Family",
+    "Inputs",
+    "Markov",
     "Method",
     "Model",
     "Population",
@@ -42,7 +49,10 @@ __all__ = [
     "Schema",
     "Streaming",
     "Table",
+    "Terms",
     "Training",
+    "TrainingSet",
+    "hyperparameter",
     "likelihood_table",
     "run",
 ]

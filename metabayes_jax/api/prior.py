@@ -207,8 +207,8 @@ class Prior(Answers):
         if (sample_prior := learned.population.sampler()) is None:
             raise refusal(type(self.method).__name__, Ability.NUMPYRO)
 
-        def sample() -> Values:
-            drawn, phi = sample_prior(), jnp.asarray(learned.params, float)
+        def sample(*columns: Values) -> Values:
+            drawn, phi = sample_prior(*columns), jnp.asarray(learned.params, float)
             if isinstance(drawn, dict):
                 return program.shared(phi) | drawn
             return program.values(drawn, phi)

@@ -3,12 +3,15 @@
 The model is linearised at each task's posterior mode, and the task's own coefficients are
 projected out of its Pearson residuals. What is left has a known distribution if the model is
 right, whatever the prior. A finding must be both significant and large enough to matter.
+
+With time, attributes or groups, their fitted effects are an offset. If the model already has serial
+correlation, none is looked for, and the test for curvature takes only tasks as independent.
 """
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +19,14 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from scipy.sparse import csr_array
-from scipy.special import chdtrc
+from scipy.special import chdtrc, fdtrc
 
 from ..data.tasks import CENSORED, Ragged
 from ..distributions import corrected, moments
 from ..errors import listing
+from ..kernels.axes import AnyArray
 from ..methods.base import Method
+from ..methods.population import Moments
 from ..methods.results import State, shared_params
 from ..model.additions import Addition, Drift, Overdispersion
 from ..model.program import Program
@@ -73,18 +78,29 @@ def check_residuals(
     schema: Schema, program: Program, method: Method, state: State, tasks: Ragged
 ) -> list[Finding]:
     """What the first process's tasks show. It is empty for a method or model with no check."""
-    prior, findings = method.population(program, state).moments(), list[Finding]()
     by_row = not (program.series or program.analysis.has_solver or program.weighted_sites)
-    if prior is None or not by_row or CENSORED in program.arguments or roughness(program):
-        return findings
-    sample = _sample(tasks)
+    if not by_row or CENSORED in program.arguments:
+        return []
+    sample, findings = _sample(tasks), []
+    if n := len(sample.owner):
+        padded = sample.rows.at(np.resize(np.arange(n), _ROWS)).columns
+        prior = method.population(program, state).moments(padded)
+        if prior is not None and not roughness(program):
+            findings = _findings(schema, program, prior, shared_params(state), sample)
+    return [_rebuilt(*finding) for finding in gather_plain(findings)[0]]
+
+
+def _findings(
+    schema: Schema, program: Program, prior: Moments, phi: AnyArray, sample: Ragged
+) -> list[Finding]:
+    findings: list[Finding] = []
     targets = {k: schema.sources[k][0] for k in program.targets if not program.arguments[k].shape}
     features = schema.numeric_features([n for k in program.targets for n in schema.sources[k]])
     for argument, label in targets.items():
         site = program.targets[argument]
         target = _Target(label, site, f"{site}_" * (not program.traits.standardised))
         with np.errstate(all="ignore"):
-            fit = _linearise(program, argument, *prior, shared_params(state), sample)
+            fit = _linearise(program, argument, prior, phi, sample)
             if fit is None:
                 continue
             if fit.discrete and not fit.binary:
@@ -93,16 +109,17 @@ def check_residuals(
                 if (place := schema.place(program, name)) is not None:
                     column = sample.rows.columns[place[0]][fit.rows].astype(float)
                     x = column.reshape(len(column), -1)[:, place[1]]
-                    findings += _along(fit, x, target, name, place)
-    return [_rebuilt(*finding) for finding in gather_plain(findings)[0]]
+                    findings += _along(fit, x, target, name, place, schema.roles.time)
+    return findings
 
 
-def _rebuilt(fact: str, advice: str, serious: bool, term: Any, *rest: Any) -> Finding:
+def _rebuilt(
+    fact: str, advice: str, serious: bool, term: list | None, allowance: str, size: float
+) -> Finding:
     """From the plain lists in which findings pass between processes."""
-    if term is not None:
-        kind = Drift if len(term) == len(Drift._fields) else Overdispersion
-        term = kind._make(tuple(x) if isinstance(x, list) else x for x in term)
-    return Finding(fact, advice, serious, term, *rest)
+    kind = Drift if len(term or ()) == len(Drift._fields) else Overdispersion
+    addition = kind._make(tuple(x) if isinstance(x, list) else x for x in term) if term else None
+    return Finding(fact, advice, serious, addition, allowance, size)
 
 
 def _sample(tasks: Ragged) -> Ragged:
@@ -122,6 +139,7 @@ class _Fit:
         basis: Orthonormal columns that span what the task's coefficients can fit.
         pearson: The residuals over the model's SD, before the projection.
         unit: The size of a typical error, on the scale of the family's link.
+        correlated: Whether the model has serial correlation.
     """
 
     rows: np.ndarray
@@ -131,6 +149,7 @@ class _Fit:
     unit: float
     discrete: bool
     binary: bool
+    correlated: bool
 
     def sums(self, values: np.ndarray) -> np.ndarray:
         return np.add.reduceat(values, self._starts)
@@ -168,22 +187,27 @@ def _block_diagonal(matrix: np.ndarray, owner: np.ndarray) -> csr_array:
 
 
 def _linearise(
-    program: Program, target: str, mean: Any, root: Any, phi: Any, sample: Ragged
+    program: Program, target: str, prior: Moments, phi: AnyArray, sample: Ragged
 ) -> _Fit | None:
     """By Gauss-Newton steps on all tasks at once. One that does not converge is left out."""
     if not len(rows := np.flatnonzero(sample.rows.seen[target])):
         return None
     owner, padded = np.unique(sample.owner[rows], return_inverse=True)[1], np.resize(rows, _ROWS)
-    columns, k = jax.device_put(sample.rows.at(padded).columns), len(mean)
+    columns, root, k = jax.device_put(sample.rows.at(padded).columns), prior.root, len(prior.mean)
+    shift, variance = (
+        np.broadcast_to(x, _ROWS)[padded, None] for x in (prior.shift, prior.variance)
+    )
+    mean = prior.mean + shift * (np.arange(k) == 0)
     u, previous = np.zeros((owner[-1] + 1, k)), np.zeros(0)
     for _ in range(_STEPS):
-        z = (mean + u @ root.T)[np.resize(owner, _ROWS)]
+        z = mean + (u @ root.T)[np.resize(owner, _ROWS)]
         if (found := _pearson(program, target, z, phi, columns)) is None:
             return None
         found = np.asarray(found, float)[: len(rows)]
         finite = np.bincount(owner, np.abs(found).sum(axis=1)) < 1e50  # and so are their squares
         sd, pearson, slopes = np.hsplit(np.where(finite[owner, None], found, 0), [1, 2])
-        slopes = slopes @ root
+        widening = np.sqrt(1 + variance[: len(rows)] * slopes[:, :1] ** 2)
+        pearson, slopes = pearson / widening, slopes @ root / widening
         sums = (_block_diagonal(slopes, owner).T @ np.hstack([pearson, slopes])).reshape(
             -1, k, k + 1
         )
@@ -205,15 +229,19 @@ def _linearise(
     owner = np.unique(owner[kept], return_inverse=True)[1]
     in_own_units = program.analysis.supports[target] == "Real"
     unit = float(np.median(sd[kept])) if in_own_units else _LINK_UNIT
-    return _Fit(rows[kept], owner, basis[kept], pearson[kept], unit, discrete, binary)
+    return _Fit(
+        rows[kept], owner, basis[kept], pearson[kept], unit, discrete, binary, prior.correlated
+    )
 
 
 @jit(0, 1)
-def _pearson(program: Program, target: str, z: Array, phi: Array, columns: Any) -> Array | None:
+def _pearson(
+    program: Program, target: str, z: Array, phi: Array, columns: dict[str, Array]
+) -> Array | None:
     """Each row's SD; then its residual and its mean's slopes in the row's `z`, over that SD."""
 
     def one(z: Array, row: dict[str, Array]) -> Array | None:
-        def predicted(z: Array) -> Any:
+        def predicted(z: Array) -> tuple[Array | None, tuple[Array, Array] | None]:
             fn, y = program.distributions(program.values(z, phi), row)[target], row[target]
             if type(fn) is dist.LogNormal:
                 fn, y = fn.base_dist, jnp.log(y)
@@ -251,7 +279,12 @@ def _overdispersion(fit: _Fit, target: _Target) -> Iterator[Finding]:
 
 
 def _along(
-    fit: _Fit, x: np.ndarray, target: _Target, name: Hashable, place: tuple[str, int]
+    fit: _Fit,
+    x: np.ndarray,
+    target: _Target,
+    name: Hashable,
+    place: tuple[str, int],
+    time: Hashable | None,
 ) -> Iterator[Finding]:
     """Curvature that all tasks share, then serial correlation in what that curve leaves."""
     _, level, counts = np.unique(x, return_inverse=True, return_counts=True)
@@ -260,14 +293,19 @@ def _along(
     residuals = fit.residuals
     rank = ((np.cumsum(counts) - counts / 2) / len(x))[level]
     cosines = np.polynomial.chebyshev.chebvander(np.cos(np.pi * rank), _COSINES)[:, 1:]
-    terms = fit.project(np.column_stack([(x - x.mean()) / x.std(), cosines]))
-    (line, line_rank), (curve, curve_rank) = (_regress(t, residuals) for t in (terms[:, :1], terms))
-    explained, added = np.sum(curve**2) - np.sum(line**2), curve_rank - line_rank
+    line = _orthonormal(fit.project(((x - x.mean()) / x.std())[:, None]))
+    bends = fit.project(cosines)
+    bends = _orthonormal(bends - line @ (line.T @ bends))
+    explained, added = np.sum((bends.T @ residuals) ** 2), bends.shape[1]
     share = (explained - added) / np.sum(residuals**2)
+    p_value = (
+        _hotelling(fit.sums(bends * residuals)) if fit.correlated else chdtrc(added, explained)
+    )
     noted, warned = np.array(_CURVED_SHARE) * (_BINARY_SHARE if fit.binary else 1)
-    if curved := bool(added and chdtrc(added, explained) < _P and share > noted):
-        residuals = fit.studentised(residuals - curve)
-    correlation = _serial_correlation(fit, level, residuals)
+    if curved := bool(added and p_value < _P and share > noted):
+        curve = np.hstack([line, bends])
+        residuals = fit.studentised(residuals - curve @ (curve.T @ residuals))
+    correlation = 0.0 if fit.correlated else _serial_correlation(fit, level, residuals)
     knots = tuple(
         np.unique(np.quantile(x, np.linspace(0, 1, _KNOTS), method="inverted_cdf")).tolist()
     )
@@ -279,7 +317,8 @@ def _along(
             f"that all tasks share explains {share:.0%} of the residual variance.",
             "Predictions will be biased, most of all beyond the rows given. Add a column such as "
             "its square, or transform it or the target.",
-            bool(share > warned),
+            # Along time, each task's deviations take up the curve, and its intervals allow for it.
+            bool(share > warned) and not (fit.correlated and name == time),
             drift if serial else None,
             f"The fit allows for that with the shared value '{target.prefix}drift_mean'.",
         )
@@ -289,7 +328,7 @@ def _along(
             f"{min(correlation, 0.9):.1f}{' or more' * bool(correlation > 0.95)} between "
             "neighbouring rows of a task), but the model takes rows as independent.",
             "Intervals will be too narrow beyond the rows given, as in a forecast. To measure "
-            "that, evaluate with the split 'first'.",
+            "that, evaluate with the split 'first'. A Regression allows for it if fit has time=.",
             bool(correlation > _CORRELATION[1]),
             drift,
             f"The fit allows for that: each task's level and slope also follow random walks along "
@@ -298,11 +337,20 @@ def _along(
         )
 
 
-def _regress(terms: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, int]:
-    """The fitted values and the rank. Terms are of order 1, unless they are only rounding."""
+def _orthonormal(terms: np.ndarray) -> np.ndarray:
+    """A basis for the terms, which are of order 1 unless they are only rounding."""
     sizes, vectors = np.linalg.eigh(terms.T @ terms)
-    basis = terms @ vectors[:, sizes > 1e-3] / np.sqrt(sizes[sizes > 1e-3])
-    return basis @ (basis.T @ values), basis.shape[1]
+    return terms @ vectors[:, sizes > 1e-3] / np.sqrt(sizes[sizes > 1e-3])
+
+
+def _hotelling(scores: np.ndarray) -> float:
+    """The p-value of Hotelling's test that the tasks' scores have mean zero."""
+    n, k = scores.shape
+    if not 0 < k < n:
+        return 1.0
+    mean = scores.mean(axis=0)
+    distance = mean @ np.linalg.pinv((scores - mean).T @ (scores - mean), hermitian=True) @ mean
+    return float(fdtrc(k, n - k, n * (n - k) / k * distance))
 
 
 def _serial_correlation(fit: _Fit, level: np.ndarray, residuals: np.ndarray) -> float:

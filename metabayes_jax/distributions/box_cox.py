@@ -1,6 +1,7 @@
 """The Box-Cox transformation, made onto the whole line, and a normal distribution under it."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax import Array
 from jax.scipy.special import ndtr
 from numpyro.distributions import constraints
 
+from ..kernels.axes import AnyArray
 from ..kernels.scale_mixture import normal_nodes
 
 _NODES = 24
@@ -21,13 +23,13 @@ class BoxCox(NamedTuple):
     Beyond them it goes on as a straight line, so it has no pole and a mean stays finite.
     """
 
-    power: Any
-    centre: Any
-    unit: Any
-    low: Any
-    high: Any
+    power: AnyArray
+    centre: AnyArray
+    unit: AnyArray
+    low: AnyArray
+    high: AnyArray
 
-    def __call__(self, y: Array) -> tuple[Array, Array]:
+    def __call__(self, y: AnyArray) -> tuple[Array, Array]:
         """The transformed value, and the log of its derivative."""
         inside = jnp.clip(y, self.low, self.high)
         log = jnp.log(inside / self.centre)
@@ -43,7 +45,7 @@ class BoxCox(NamedTuple):
         return y + (z - inside) * jnp.exp(-jnp.where(z < low, low_slope, high_slope))
 
 
-def _relative(fn: Any, x: Array, slope: float) -> Array:
+def _relative(fn: Callable[[Array], Array], x: AnyArray, slope: float) -> Array:
     """`fn(x) / x`, which is 1 at 0, with that slope."""
     small = jnp.abs(x) < _NEAR_LOG
     safe = jnp.where(small, 1.0, x)
@@ -60,14 +62,14 @@ class BoxCoxNormal(dist.Distribution):
         self.loc, self.scale, self.transformation = loc, scale, transformation
         super().__init__(jnp.shape(loc), validate_args=False)
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+    def log_prob(self, value: AnyArray, intermediates: object = None) -> Array:
         z, log_slope = self.transformation(value)
         return jax.scipy.stats.norm.logpdf(z, self.loc, self.scale) + log_slope
 
-    def cdf(self, value: Any) -> Array:
+    def cdf(self, value: AnyArray) -> Array:
         return ndtr((self.transformation(value)[0] - self.loc) / self.scale)
 
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         standard = jax.random.normal(key, sample_shape + self.batch_shape)
         return self.transformation.inverse(self.loc + self.scale * standard)
 

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
-from scipy.special import ndtri, softmax
+from scipy.special import softmax
 
 from ..kernels.axes import AnyArray, namespace
+from ..kernels.normal_points import sobol_normal, whitened
 
 FULL_RANK = 32  # latents; above this, priors and guides are diagonal
 
@@ -119,11 +120,8 @@ def _standard_points(n: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     if size > FULL_RANK:
         half = np.random.default_rng(0).normal(size=(n // 2, size))
         return np.stack([half, -half], axis=1).reshape(n, size), np.zeros(n)
-    from scipy.stats import qmc  # slow to import, and most commands never come here
-
     stretch = 1 + 0.8 / np.sqrt(size)  # importance sampling from a wider Gaussian, for the tails
-    half = stretch * ndtri(qmc.Sobol(size, rng=0).random(n // 2))
+    half = stretch * sobol_normal(n // 2, size)
     points = np.stack([half, -half], axis=1).reshape(n, size)
     log_weights = -(points**2).sum(axis=1) * (1 - stretch**-2) / 2
-    covariance = np.atleast_2d(np.cov(points.T, aweights=np.exp(log_weights), ddof=0))
-    return np.linalg.solve(np.linalg.cholesky(covariance), points.T).T, log_weights
+    return whitened(points, np.exp(log_weights)), log_weights

@@ -3,14 +3,18 @@
 Each function takes one series in time order, and treats many columns as observations at once.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
 from .axes import normals, product
+
+_Pair = tuple[Array, Array]
 
 
 class StateSpace(NamedTuple):
@@ -31,35 +35,33 @@ class Filtered(NamedTuple):
     mean: Float[Array, "state column"]
 
 
-def state_space(
-    time: Float[Array, " row"],
-    noise: Float[Array, " row"],
-    exponential: tuple[Array, Array] | None = None,
-    matern: tuple[Array, Array] | None = None,
-    since: Array | None = None,
-) -> StateSpace:
-    """White noise, plus an Ornstein-Uhlenbeck and a Matern 3/2 process, each an (SD, range).
+class Markov(NamedTuple):
+    """A stationary process whose state has the identity as its covariance.
 
-    An SD may differ from row to row. `since` is the time of a `Filtered` state to start from.
+    Each entry is a number, or an array with one for each row.
+
+    Attributes:
+        transition: The rows of the matrix that leads into each row's state from the one before.
+        loading: The process is the product of this vector with the state.
     """
-    before = time[:1] if since is None else jnp.minimum(since, time[:1])
-    gaps, zeros = jnp.diff(time, prepend=before), jnp.zeros_like(time)
-    blocks, loading = [], []
-    if exponential is not None:
-        blocks.append([[jnp.exp(-gaps / exponential[1])]])
-        loading += [exponential[0] + zeros]
-    if matern is not None:
-        x = 3**0.5 * gaps / matern[1]
-        decay = jnp.exp(-x)
-        blocks.append([[decay * (1 + x), decay * x], [-decay * x, decay * (1 - x)]])
-        loading += [matern[0] + zeros, zeros]
+
+    transition: Sequence[Sequence[ArrayLike]]
+    loading: Sequence[ArrayLike]
+
+
+def state_space(
+    processes: Sequence[Markov], scale: Float[Array, " row"], noise: Float[Array, " row"]
+) -> StateSpace:
+    """The sum of independent processes, times `scale`, plus white noise."""
+    zeros = jnp.zeros_like(scale)
+    loading = [scale * entry for process in processes for entry in process.loading]
     entries: list[list[Array]] = []
-    for block in blocks:
+    for block, _ in processes:
         left, right = len(entries), len(loading) - len(entries) - len(block)
-        entries += [[zeros] * left + row + [zeros] * right for row in block]
-    n, size = len(time), len(loading)
-    transition = jnp.array(entries, time.dtype).reshape(size, size, n).transpose(2, 0, 1)
-    return StateSpace(transition, jnp.array(loading, time.dtype).reshape(size, n).T, noise)
+        entries += [[zeros] * left + [zeros + x for x in row] + [zeros] * right for row in block]
+    n, size = len(scale), len(loading)
+    transition = jnp.array(entries, scale.dtype).reshape(size, size, n).transpose(2, 0, 1)
+    return StateSpace(transition, jnp.array(loading, scale.dtype).reshape(size, n).T, noise)
 
 
 def whiten(
@@ -90,7 +92,7 @@ def smooth(
     if not (size := model.loading.shape[1]):
         return columns, jnp.zeros_like(variance)
 
-    def step(carry: tuple[Array, Array], row: tuple[Array, ...]) -> tuple[Any, Any]:
+    def step(carry: _Pair, row: tuple[Array, ...]) -> tuple[_Pair, _Pair]:
         (score, information), (transition, h, cross, precision, innovation) = carry, row
         kept = jnp.eye(size) - precision * h[:, None] * cross
         score = precision * h[:, None] * innovation + product(kept, score)
@@ -121,6 +123,20 @@ def simulate(model: StateSpace, key: Array, n: int) -> Float[Array, "row draw"]:
 
     steps = (transition, roots, model.loading, jax.random.split(key, rows))
     return jax.lax.scan(step, jnp.zeros((size, n)), steps)[1]
+
+
+def colour(model: StateSpace, standard: Float[Array, "row state"]) -> Float[Array, " row"]:
+    """A draw of the process from standard normal steps. Unlike `simulate`, it has derivatives."""
+    transition, identity = model.transition.at[0].set(0.0), jnp.eye(standard.shape[1])
+    jitter = 100 * jnp.finfo(transition.dtype).eps
+    roots = jnp.linalg.cholesky((1 + jitter) * identity - transition @ transition.mT)
+
+    def step(state: Array, row: _Pair) -> _Pair:
+        state = product(row[0], state) + row[1]
+        return state, state
+
+    steps = transition, (roots * standard[:, None]).sum(axis=2)
+    return (model.loading * jax.lax.scan(step, 0 * standard[0], steps)[1]).sum(axis=1)
 
 
 def _filter(

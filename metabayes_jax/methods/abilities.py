@@ -59,7 +59,7 @@ TABLE = {
     "Conjugate": _row(f"{_MODELS} {_BAYESIAN} {_GAUSSIAN} SHARED DERIVATIVES", 256),
     "Laplace": _row(f"{_MODELS} {_BAYESIAN} {_GAUSSIAN} SHARED QUADRATURE DERIVATIVES", 128),
     "Variational": _row(f"{_MODELS} {_BAYESIAN} {_GAUSSIAN}"),
-    "GaussianProcess": _row("TERMS WEIGHTS PRIOR EVIDENCE"),
+    "GaussianProcess": _row(f"TERMS WEIGHTS {_BAYESIAN} RESIDUALS"),
     "Prototypes": _row("PLAIN SHARED FIXED DERIVATIVES"),
     "MAML": _row(f"{_MODELS} SHARED FIXED DERIVATIVES"),
     "VERSA": _row("PLAIN WEIGHTS SHARED FIXED DERIVATIVES"),
@@ -68,6 +68,8 @@ TABLE = {
 VARIANTS = {
     "Grid on mini-batches": TABLE["Grid"].without(Ability.SERIES),
     "Conjugate on episodes": _row(f"PLAIN WEIGHTS {_BAYESIAN} MIXTURE DERIVATIVES RESIDUALS", 256),
+    "GaussianProcess on Curves": _row("TERMS WEIGHTS PRIOR EVIDENCE"),
+    "GaussianProcess with nugget=False": TABLE["GaussianProcess"].without(Ability.NUMPYRO),
     "VERSA by class": TABLE["VERSA"].without(Ability.WEIGHTS),
 }
 # For a user's method: every model that is a function is passed on to it.

@@ -1,15 +1,35 @@
 """`Population`: a learned prior, as everything that its summary and its checks ask of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
 
 from ..fitting.gaussians import Effects
+from ..kernels.axes import AnyArray
 from ..model.program import Program, Values
 from .results import Atoms, State
+
+# It takes a task's columns if the model has `Terms`, and otherwise nothing.
+Sampler = Callable[..., Array | Values]
+
+
+class Moments(NamedTuple):
+    """What the residual checks need of a prior: the mean of `z` and a root of its covariance.
+
+    Attributes:
+        shift, variance: Of what further terms add to the first latent in each row.
+        correlated: Whether those terms are correlated from row to row of a task.
+    """
+
+    mean: np.ndarray
+    root: np.ndarray
+    shift: np.ndarray | float = 0.0
+    variance: np.ndarray | float = 0.0
+    correlated: bool = False
 
 
 class Draws(Enum):
@@ -62,10 +82,10 @@ class Population:
         """Whether a task with no rows has the density that is written in the model."""
         return False
 
-    def moments(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """The mean of `z` and a root of its covariance, for checking the residuals."""
+    def moments(self, columns: Mapping[str, AnyArray]) -> Moments | None:
+        """For checking the residuals of these rows, which are of several tasks."""
         return None
 
-    def sampler(self) -> Callable[[], Array | Values] | None:
+    def sampler(self) -> Sampler | None:
         """A NumPyro function that samples `z`, or a dict of sites, from the prior."""
         return None

@@ -178,7 +178,7 @@ class Schema(ABC):
         """Numbers by which a saved file notices that the model's code has changed."""
         return reference_values(program, phi)
 
-    def numpyro_model(self, program: Program, sample: Callable[[], Values]) -> Callable[..., Any]:
+    def numpyro_model(self, program: Program, sample: Callable[..., Values]) -> Callable[..., Any]:
         """The model with its latents and params taken from `sample`, for NumPyro's own tools."""
 
         def model(*args: Any, **kwargs: Any) -> Any:

@@ -1,13 +1,18 @@
 """The terms of a latent Gaussian model, whose rows or tasks are not independent."""
 
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeVar, cast
 
+import jax
 import pandas as pd
 
 from ..errors import ModelError
+from ..kernels.axes import AnyArray
 
 DENSE_LEVELS, _DENSE_EFFECTS = 64, 256
+DEVIATION = "deviation from the line"  # in a NumPyro model, the site for all that rows add
+Name = TypeVar("Name")
 
 
 class Roles(NamedTuple):
@@ -22,16 +27,40 @@ class Roles(NamedTuple):
 
     @classmethod
     def of(
-        cls, time: Any, attributes: Any, task: Any, shared: Any = (), fixed: Any = ()
+        cls,
+        time: Hashable | None,
+        attributes: Iterable[Hashable] | Hashable,
+        task: Hashable | list[Hashable],
+        shared: Iterable[str] | None = (),
+        fixed: Iterable[str] | None = (),
     ) -> "Roles":
         """From the arguments of `fit`."""
         if pd.api.types.is_list_like(time):
             raise ModelError(f"time must name one column, not {time!r}.")
-        lists = (x if pd.api.types.is_list_like(x) else [x] for x in (attributes, shared, fixed))
-        roles = cls(time, *(tuple(name for name in names if name is not None) for names in lists))
         if time is not None and time in (task if isinstance(task, list) else [task]):
             raise ModelError(f"{time!r} tells the tasks apart, so it cannot also be the time.")
-        return roles
+        return cls(time, _names(attributes), _names(shared), _names(fixed))
+
+
+def _names(given: Iterable[Name] | Name | None) -> tuple[Name, ...]:
+    """From one name, several or None."""
+    names = cast(Iterable[Name | None], given if pd.api.types.is_list_like(given) else [given])
+    return tuple(name for name in names if name is not None)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Estimate:
+    """A standardised value that all tasks share, and that is none of the model's sites.
+
+    Attributes:
+        unit: The column in whose units it is reported. None for a pure number.
+        position: Among the rows of a summary. It is set for you, since JAX sorts a dict's keys.
+    """
+
+    value: AnyArray
+    unit: Literal["target", "time"] | None = field(default=None, metadata={"static": True})
+    position: int = field(default=0, metadata={"static": True})
 
 
 class Label(NamedTuple):
@@ -91,18 +120,28 @@ class Terms(NamedTuple):
     fixed_dispersion: bool = False
 
     @property
+    def only_serial(self) -> bool:
+        """Whether the errors have no white part, and so are a pure AR(1)."""
+        return self.noise is not None and not (self.nugget or self.known_noise)
+
+    @property
+    def attribute_labels(self) -> int:
+        """How many of the labels, which are the first, are attributes."""
+        return sum(label.attribute for label in self.labels)
+
+    @property
     def means(self) -> int:
         """How many features, which are the last, also have an effect between tasks."""
         return self.curves * (self.features - self.time)
 
     @property
-    def moved(self) -> int:
+    def moderated(self) -> int:
         """How many coefficients the attributes move linearly, from the intercept on."""
         return 1 + (min(self.features, 1) if self.curves else self.features)
 
     def is_dense(self, label: Label) -> bool:
         """Whether its effects have a full posterior covariance, or are too many for that."""
-        effects = label.levels * (self.moved if label.attribute else 1)
+        effects = label.levels * (self.moderated if label.attribute else 1)
         return label.levels <= DENSE_LEVELS and effects <= _DENSE_EFFECTS
 
     def dense(self, *, attribute: bool) -> list[int]:
@@ -124,7 +163,9 @@ class Terms(NamedTuple):
     def sparse_effects(self) -> list[tuple[int, int]]:
         """Each sparse label, with each coefficient that its levels move."""
         return [
-            (i, j) for i in self.sparse for j in range(self.moved if self.labels[i].slopes else 1)
+            (i, j)
+            for i in self.sparse
+            for j in range(self.moderated if self.labels[i].slopes else 1)
         ]
 
     @property
@@ -140,7 +181,7 @@ class Terms(NamedTuple):
     @property
     def linear(self) -> int:
         """The number of mean coefficients, shared ones, and effects of attributes and means."""
-        return 1 + self.features + self.shared + self.attribute_terms * self.moved + self.means
+        return 1 + self.features + self.shared + self.attribute_terms * self.moderated + self.means
 
     @property
     def inputs(self) -> int:

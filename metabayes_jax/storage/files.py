@@ -26,7 +26,7 @@ from ..runtime.devices import precision
 from ..runtime.files import write_atomically
 from ..tabular.curves import Curves
 from ..tabular.regression import Regression
-from .migrations import from_version_1
+from .migrations import OUTDATED, from_version_1, from_version_2
 from .values import UnsavableError, is_savable, pack, unpack
 
 Record = dict[str, Any]  # named values of the kinds that `pack` takes
@@ -71,6 +71,8 @@ def read(
     if version == 1:
         kind = _METHODS.get(contents["method"]) if method is None else type(method)
         contents = from_version_1(contents, kind)
+    elif version == 2:
+        contents = from_version_2(contents)
     method = _method(contents["method"], method)
     schema = _model(contents["model"], model).restore(contents["schema"])
     try:
@@ -121,7 +123,8 @@ def _open(path: str | os.PathLike[str]) -> tuple[int, Record]:
     text = metadata.get("contents", "")
     if metadata.get("checksum") != _checksum(text, arrays):
         raise DataError(f"{path} is damaged: its checksum does not match. Copy or save it again.")
-    return int(metadata["version"]), unpack(json.loads(text), arrays)
+    version = int(metadata["version"])
+    return version, unpack(json.loads(text), arrays, OUTDATED.get(version, ()))
 
 
 def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:

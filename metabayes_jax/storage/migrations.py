@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import numpy as np
 
 from ..baselines import MAML
 from ..baselines.encoders import Encoder, EncoderState
@@ -15,11 +16,61 @@ from ..methods.gaussian.prior import GaussianPrior, WrittenPrior
 from ..methods.grid.method import Grid
 from ..methods.grid.points import PlacedAxes
 from ..methods.grid.prior import GridPrior
+from ..methods.process import components
+from ..methods.process.components.base import Component, Components
+from ..methods.process.prior import ProcessPrior
 from ..methods.prototypes import PrototypePrior, Prototypes
 from ..methods.results import State
 
+# The records of each version that have since changed their fields.
+OUTDATED = {2: ("ProcessPrior", "Basis")}
+Contents = dict[str, Any]
 
-def from_version_1(old: dict[str, Any], method: type | None) -> dict[str, Any]:
+
+def from_version_2(old: Contents) -> Contents:
+    """Version 2 kept a process's hyperparameters in a dict by name, and all else in a `Basis`."""
+    if not (isinstance(state := old["state"], dict) and "groups" in old["schema"]):
+        return old
+    schema, state = old["schema"], dict(state)
+    labels = [e for e in schema["attributes"] if e.levels is not None]
+    n_labels = sum(e.name not in schema.get("contrasts", ()) for e in labels)
+    parts = _components(state.pop("hyperparameters"), state.pop("basis"), n_labels)
+    return old | {"state": ProcessPrior(components=parts, **state)}
+
+
+def _components(values: dict[str, np.ndarray], basis: Contents, n_labels: int) -> Components:
+    """`n_labels` of the labels are attributes, and the rest are groups."""
+    n = len(values["coefficient_sd"])
+    fixed = jax.tree.map(lambda x: np.repeat(np.asarray(x)[None], n, axis=0), basis)
+    of_attributes, of_groups = np.split(values["label_sd"], [n_labels], axis=1)
+    values = {"noise_bumps": np.zeros((n, 0)), "scale_loadings": np.zeros((n, 1))} | values
+    others: dict[type[Component], Contents] = {
+        components.Attributes: {"log_label_sd": of_attributes},
+        components.Groups: {"log_sd": of_groups},
+        components.SharedSurface: {"points": fixed["inducing"]},
+        components.OwnSurface: {"points": fixed["own_inducing"]},
+        components.SharedCurve: {"knots": fixed["knots"]},
+        components.Rounding: {"size": fixed["rounding"]},
+        components.Scale: {"span": fixed["span"]},
+        components.LogTransform: {"logarithm": fixed["box_cox"]},
+        components.PowerTransform: {"logarithm": fixed["box_cox"]},
+    }
+    absent = {
+        components.Attributes: not (n_labels or values["effect_sd"].size),
+        components.Groups: not of_groups.size,
+        components.Noise: "noise_slopes" in values,
+        components.LogTransform: "power" in values or basis["box_cox"] is None,
+    }
+    found = []
+    for kind in components.COMPONENTS:
+        names = {field: declared.name for field, declared in kind.hyperparameters().items()}
+        if values.keys() >= {*names.values()} and not absent.get(kind):
+            fitted = {field: values[name] for field, name in names.items()}
+            found.append(kind(**fitted | others.get(kind, {})))
+    return tuple(found)
+
+
+def from_version_1(old: Contents, method: type | None) -> Contents:
     """Version 1 kept each state as a dict, and each `Encoding` as a tuple."""
     schema, model = dict(old["schema"]), None
     if "regression" in schema:
@@ -35,11 +86,11 @@ def from_version_1(old: dict[str, Any], method: type | None) -> dict[str, Any]:
     return {"ranges": {}, "reference": None} | old | changed
 
 
-def _encoding(values: tuple[Any, ...]) -> Encoding:
+def _encoding(values: tuple) -> Encoding:
     return Encoding(**dict(zip(("name", "kind", "centres", "scale", "levels", "origin"), values)))
 
 
-def _state(old: dict[str, Any], method: type, options: dict[str, Any]) -> State:
+def _state(old: Contents, method: type, options: Contents) -> State:
     if issubclass(method, GaussianMethod):
         return _gaussian(old, options["components"])
     if issubclass(method, Grid):
@@ -57,7 +108,7 @@ def _state(old: dict[str, Any], method: type, options: dict[str, Any]) -> State:
     return old  # a user's own method
 
 
-def _gaussian(old: dict[str, Any], components: int) -> GaussianPrior:
+def _gaussian(old: Contents, components: int) -> GaussianPrior:
     """One axis held each draw's components in turn, and then the tails."""
     flat, n_tails = Gaussians(old["log_weights"], old["mean"], old["root"]), old["wide"].sum()
     n = len(flat.mean) - n_tails

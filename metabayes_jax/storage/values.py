@@ -3,7 +3,7 @@
 import datetime
 import decimal
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -15,28 +15,31 @@ from ..baselines.maml import Initialisation
 from ..data.encoding import Encoding
 from ..data.interactions import Interaction
 from ..distributions.box_cox import BoxCox
+from ..errors import ModelError
 from ..fitting.gaussians import Effects, Gaussians, PosteriorSample
 from ..methods.gaussian.prior import GaussianPrior, WrittenPrior
 from ..methods.grid.points import PlacedAxes
 from ..methods.grid.prior import GridPosterior, GridPrior, Shape
-from ..methods.process.prior import Basis, Levels, ProcessPrior, SharedWeights, Uncertainty
+from ..methods.process.components.base import Component
+from ..methods.process.levels import Levels
+from ..methods.process.prior import ProcessPrior, SharedWeights, Uncertainty
 from ..methods.process.task_means import TaskMeans
 from ..methods.prototypes import PrototypePrior
 from ..model.additions import Drift, Overdispersion
 
 # The typed priors and their parts, which are saved by the names of their fields.
-_RECORDS: dict[str, Any] = {
+_RECORDS: dict[str, type] = {
     kind.__name__: kind
     for kind in (
         *(Gaussians, GaussianPrior, WrittenPrior, GridPrior, PlacedAxes, PrototypePrior),
         *(GridPosterior, Shape),
         *(Effects, PosteriorSample, Initialisation, EncoderState, Encoding, Interaction),
         *(Drift, Overdispersion),
-        *(ProcessPrior, Basis, SharedWeights, Levels, BoxCox, TaskMeans, Uncertainty),
+        *(ProcessPrior, SharedWeights, Levels, BoxCox, TaskMeans, Uncertainty),
     )
 }
 # Values that are kept as text, and how each is read back. Subclasses come first.
-_TEXTS: dict[str, tuple[Any, Any]] = {
+_TEXTS: dict[str, tuple[type | tuple[type, ...], Callable[..., object]]] = {
     "timestamp": ((datetime.datetime, np.datetime64), pd.Timestamp),
     "date": (datetime.date, datetime.date.fromisoformat),
     "duration": ((datetime.timedelta, np.timedelta64), pd.Timedelta),
@@ -49,7 +52,7 @@ class UnsavableError(Exception):
     pass
 
 
-def is_savable(value: Any) -> bool:
+def is_savable(value: object) -> bool:
     try:
         pack(value, {})
     except UnsavableError:
@@ -80,25 +83,35 @@ def pack(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         return {"dict": [[pack(k, arrays), pack(v, arrays)] for k, v in value.items()]}
     if type(value) in _RECORDS.values():
         return {"record": [type(value).__name__, pack(value._asdict(), arrays)]}
+    if isinstance(value, Component):
+        return {"component": [value.kind, pack(vars(value), arrays)]}
     if isinstance(value, list | tuple):
         items = [pack(item, arrays) for item in value]
         return items if isinstance(value, list) else {"tuple": items}
     raise UnsavableError(f"a value of type {type(value).__name__}")
 
 
-def unpack(value: Any, arrays: dict[str, np.ndarray]) -> Any:
+def unpack(value: object, arrays: dict[str, np.ndarray], outdated: Collection[str] = ()) -> Any:
+    """The records that are `outdated` become dicts, for a migration to read."""
     if isinstance(value, list):
-        return [unpack(item, arrays) for item in value]
+        return [unpack(item, arrays, outdated) for item in value]
     if not isinstance(value, dict):
         return value
     ((tag, content),) = value.items()
-    readers: dict[str, Any] = {
+    readers: dict[str, Callable[..., object]] = {
         "array": arrays.__getitem__,
         "index": lambda labels: pd.Index(labels, tupleize_cols=False),
         "period": lambda pair: pd.Period(*pair),
         "bytes": bytes.fromhex,
-        "record": lambda pair: _RECORDS[pair[0]](**pair[1]),
+        "record": lambda pair: pair[1] if pair[0] in outdated else _RECORDS[pair[0]](**pair[1]),
+        "component": lambda pair: _component(*pair),
         "dict": dict,
         "tuple": tuple,
     }
-    return (readers[tag] if tag in readers else _TEXTS[tag][1])(unpack(content, arrays))
+    return (readers[tag] if tag in readers else _TEXTS[tag][1])(unpack(content, arrays, outdated))
+
+
+def _component(kind: str, fields: dict[str, np.ndarray]) -> Component:
+    if kind not in Component.kinds:
+        raise ModelError(f"The file was fitted with the component {kind}. Import it first.")
+    return Component.kinds[kind](**fields)

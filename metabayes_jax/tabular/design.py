@@ -211,11 +211,15 @@ class Design(Schema):
     def reference(self, program: Program, phi: np.ndarray) -> np.ndarray | None:
         return None if self.family.builtin else super().reference(program, phi)
 
-    def numpyro_model(self, program: Program, sample: Callable[[], Values]) -> Callable[..., Any]:
+    def numpyro_model(self, program: Program, sample: Callable[..., Values]) -> Callable[..., Any]:
         return partial(self._in_user_units, program, sample)
 
+    def sampled(self, sample: Callable[..., Values], columns: Values) -> tuple[Values, Values]:
+        """A task's sites from the prior: as they are reported, and as its rows take them."""
+        return (values := sample()), values
+
     def _in_user_units(self, program: Program, sample: Any, /, **columns: Any) -> None:
-        values, target, raw = sample(), self.model.target, dict[Any, Any]()
+        target, raw = self.model.target, dict[Any, Any]()
         defaults = self.defaults(True) if columns.get(target) is None else {}
         for name in (name for names in self.sources.values() for name in names):
             if (column := columns.get(name)) is None:
@@ -230,7 +234,8 @@ class Design(Schema):
         observed, n = raw.get(target), max((len(column) for column in raw.values()), default=1)
         absent = {name: np.full(n, value) for name, value in (defaults | {target: 0.0}).items()}
         encoded = jax.tree.map(jnp.asarray, self.encode(absent | raw))
-        plain = corrected(program.distributions(values, encoded)["y"])
+        values, by_row = self.sampled(sample, encoded)
+        plain = corrected(program.distributions(by_row, encoded)["y"])
         fn, weights = plain.expand([n]), encoded.get(WEIGHTS)
         if self.family.link == "identity":
             fn = dist.TransformedDistribution(fn, dist.transforms.AffineTransform(*self.units()))

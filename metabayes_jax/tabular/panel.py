@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,9 +16,9 @@ from ..data.table import Table
 from ..data.tasks import Ragged, Rows
 from ..errors import DataError, ModelError
 from ..kernels.axes import namespace
-from ..model.program import Program
+from ..model.program import Program, Values
 from ..model.protocol import Raw
-from ..model.terms import DENSE_LEVELS, Label, Roles, Terms
+from ..model.terms import DENSE_LEVELS, DEVIATION, Estimate, Label, Roles, Terms
 from ..runtime.devices import gather, gather_plain, mean_and_sd, total
 from .design import Design, Term, coefficient_terms
 from .families import FAMILIES
@@ -224,13 +224,23 @@ class Panel(Design):
             return {"y": (rows.columns["y"] <= 0, "transform='log' needs positive numbers")}
         return super().outside(program, rows)
 
-    def report(self, values: dict[str, Any]) -> dict[str, Any]:
-        sites = self._estimates
-        named = super().report({k: value for k, value in values.items() if k not in sites})
-        for site, labels in sites.items():
-            if site in values and labels:
-                found = self._in_units(site, np.asarray(values[site]))
-                named |= dict(zip(labels, np.moveaxis(found, -1, 0)))
+    def sampled(self, sample: Callable[..., Values], columns: Values) -> tuple[Values, Values]:
+        values = sample(columns)
+        return values, values | {"intercept": values["intercept"] + values[DEVIATION].value}
+
+    def report(self, values: Values) -> Values:
+        estimates = {k: value for k, value in values.items() if isinstance(value, Estimate)}
+        named = super().report({k: value for k, value in values.items() if k not in estimates})
+        of_time = self.time.scale if self.time else 1.0
+        scales = {"target": self.target.scale, "time": of_time, None: 1.0}
+        ordered = sorted(estimates.items(), key=lambda item: item[1].position)
+        found = {k: x.value * scales[x.unit] for k, x in ordered}
+        by_column = self._estimate_names
+        named |= {k: value for k, value in found.items() if k not in by_column}
+        for key, names in by_column.items():
+            if key in found and names:
+                numbers = self._per_unit(key, np.asarray(found[key]))
+                named |= dict(zip(names, np.moveaxis(numbers, -1, 0)))
         return named
 
     def reported(self, encodings: Sequence[Term]) -> list[tuple[str, float, float]]:
@@ -240,35 +250,26 @@ class Panel(Design):
         ]
 
     def shared_names(self, params: Iterable[str]) -> list[str]:
-        sites, params = self._estimates, list(params)
-        own = [name for site in params for name in sites.get(site, ())]
-        return super().shared_names(site for site in params if site not in sites) + own
-
-    def _level_terms(self, *, attribute: bool) -> list[str]:
-        dense = [self._labels[i] for i in self.terms.dense(attribute=attribute)]
-        return [f"{e.name}[{level}]" for e in dense for level in e.levels or ()]
+        by_column, params = self._estimate_names, list(params)
+        own = [name for key in params for name in by_column.get(key, ())]
+        return super().shared_names(key for key in params if key not in by_column) + own
 
     @property
-    def _estimates(self) -> dict[str, list[str]]:
-        """The name of each number in each of the method's `estimates`."""
-        attributes = [*self._attribute_effects]
+    def _estimate_names(self) -> dict[str, list[str]]:
+        """For each `Estimate` that has a number for each of several columns, their names."""
+        terms, attributes = self.terms, [*self._attribute_effects]
         slopes = [f":{term}" for term, _, _ in coefficient_terms(self.features)]
-        moved = ["", *slopes][: self.terms.moved]
-        plain = ("drift_sd", "drift_range", "smooth_sd", "smooth_range", "overdispersion")
-        return {name: [name] for name in plain} | {
-            "power": ["box_cox_power"],
-            "label_sd": [
-                f"sd({e.name})" for e in self._labels + [self.time] * bool(self.periods) if e
-            ],
-            "label_slope_sd": [
-                f"sd({self._labels[i].name}{slope})"
-                for i in self.terms.sloped
-                for slope in moved[1:]
-            ],
-            "effects": [name + slope for name in attributes for slope in moved],
+        slopes = slopes[: terms.moderated - 1]
+        labels = [e.name for e in self._labels] + [self.roles.time] * bool(self.periods)
+        dense = [self._labels[i] for i in terms.dense(attribute=False)]
+        return {
+            "attribute_sd": [f"sd({name})" for name in labels[: terms.attribute_labels]],
+            "group_sd": [f"sd({name})" for name in labels[terms.attribute_labels :]],
+            "attribute_slope_sd": [f"sd({labels[i]}{x})" for i in terms.sloped for x in slopes],
+            "effects": [name + slope for name in attributes for slope in ["", *slopes]],
             "scale_effects": [f"{name}:log(noise)" for name in attributes],
             "means": [f"mean({term})" for term, _, _ in self._averaged],
-            "groups": self._level_terms(attribute=False),
+            "groups": [f"{e.name}[{level}]" for e in dense for level in e.levels or ()],
         }
 
     @property
@@ -290,24 +291,21 @@ class Panel(Design):
     def _averaged(self) -> list[tuple[str, float, float]]:
         return coefficient_terms(self.features)[self.terms.features - self.terms.means :]
 
-    def _in_units(self, site: str, values: np.ndarray) -> np.ndarray:
-        """With a last axis for its names."""
-        scale, combinations = self.target.scale, np.array([*self._attribute_effects.values()])
-        slopes = self.reported(self.features)[: self.terms.moved - 1]
-        if site == "scale_effects":
+    def _per_unit(self, key: str, values: np.ndarray) -> np.ndarray:
+        """For one unit of each column, with a last axis for the names."""
+        combinations = np.array([*self._attribute_effects.values()])
+        slopes = self.reported(self.features)[: self.terms.moderated - 1]
+        if key == "scale_effects":
             return values @ combinations.T
-        if site == "label_slope_sd":
-            return (scale * values / [unit for *_, unit in slopes]).reshape(*values.shape[:-2], -1)
-        if site == "means":
-            return scale * values / [unit for _, _, unit in self._averaged]
-        if site == "effects":
+        if key == "attribute_slope_sd":
+            return (values / [unit for *_, unit in slopes]).reshape(*values.shape[:-2], -1)
+        if key == "means":
+            return values / [unit for _, _, unit in self._averaged]
+        if key == "effects":
             change = np.diag([1.0, *(1 / unit for _, _, unit in slopes)])
             change[1:, 0] = [-centre / unit for _, centre, unit in slopes]
-            return (scale * combinations @ values @ change).reshape(*values.shape[:-2], -1)
-        if site.endswith("_range") and self.time:
-            scale = self.time.scale
-        values = values if site == "power" else values * scale
-        return values if site in ("label_sd", "groups") else values[..., None]
+            return (combinations @ values @ change).reshape(*values.shape[:-2], -1)
+        return values
 
 
 def _transform(model: Any, table: Table) -> str | None:

@@ -8,6 +8,7 @@ from scipy import integrate, stats
 
 from metabayes_jax.kernels import kalman
 from metabayes_jax.kernels.scale_mixture import ScalePrior, Spectrum
+from metabayes_jax.methods.process.components import Drift, SmoothDrift
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +23,9 @@ def series(seed, n=25):
     time, seen = np.sort(random.uniform(0, 10, n).round(1)), random.random(n) < 0.7
     noise, drift, smooth = random.uniform(0.2, 1.5, (3, n))
     ranges = random.uniform(0.3, 5, 2)
-    model = kalman.state_space(jnp.array(time), noise, (drift, ranges[0]), (smooth, ranges[1]))
+    gaps = jnp.diff(time, prepend=time[0])
+    parts = Drift(np.log(drift), np.log(ranges[0])), SmoothDrift(np.log(smooth), np.log(ranges[1]))
+    model = kalman.state_space([part.state_space(None, gaps) for part in parts], jnp.ones(n), noise)
     lag = np.abs(time - time[:, None])
     x = 3**0.5 * lag / ranges[1]
     covariance = np.outer(drift, drift) * np.exp(-lag / ranges[0])
@@ -48,6 +51,8 @@ def test_draws_have_the_dense_covariance():
     model, _, _, covariance = series(0)
     draws = kalman.simulate(model, jax.random.key(0), 100_000)
     np.testing.assert_allclose(np.cov(draws), covariance, atol=0.06)
+    root = jax.jacobian(lambda steps: kalman.colour(model, steps))(jnp.zeros((25, 3)))
+    np.testing.assert_allclose(np.tensordot(root, root, [(1, 2), (1, 2)]), covariance, atol=1e-8)
 
 
 @pytest.mark.parametrize(("rows", "size"), [(1, 1.0), (4, 0.1), (12, 3.0), (60, 20.0)])

@@ -1,6 +1,6 @@
 """What the methods with a Gaussian or mixture prior share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,12 +9,12 @@ from jax import Array
 from ...errors import ModelError, require_count
 from ...fitting.gaussians import FULL_RANK, Effects, Gaussians
 from ...fitting.training import Training
-from ...kernels.axes import merge_axes
+from ...kernels.axes import AnyArray, merge_axes
 from ...model.program import Program, Values
 from ...model.written import written_gaussian
 from ..abilities import Abilities, Ability
 from ..base import Info, Method
-from ..population import Draws, Population
+from ..population import Draws, Moments, Population
 from ..predictor import Predictor
 from ..results import Atoms
 from .inference.belief import GaussianBelief, population_of
@@ -75,10 +75,10 @@ class GaussianPopulation(Population):
     def is_written(self) -> bool:
         return self.state.written
 
-    def moments(self) -> tuple[np.ndarray, np.ndarray] | None:
+    def moments(self, columns: Mapping[str, AnyArray]) -> Moments | None:
         if self.state.body.diagonal or self.program.size > FULL_RANK:
             return None
-        return merge_axes(self.state.with_slopes(self.state.params).body).moments()
+        return Moments(*merge_axes(self.state.with_slopes(self.state.params).body).moments())
 
     def sampler(self) -> Callable[[], Array | Values]:
         return gaussian_sampler(self.program, self.state)

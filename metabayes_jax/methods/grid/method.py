@@ -13,12 +13,12 @@ from scipy.special import softmax
 from ...data.tasks import Rows
 from ...errors import ModelError, require_choice, require_count, require_positive
 from ...fitting.training import Training
-from ...kernels.axes import take
+from ...kernels.axes import AnyArray, take
 from ...model.program import Program, Values
 from ...model.structure import linear_structure
 from ..abilities import TABLE, Abilities
 from ..base import Info, Method
-from ..population import Population
+from ..population import Moments, Population
 from ..predictor import Predictor
 from ..results import Adapted, Atoms
 from . import posterior as grid
@@ -140,7 +140,7 @@ class _GridPopulation(Population):
     def sampler(self) -> Callable[[], Values]:
         return partial(sample_latents, self.layout, self.state)
 
-    def moments(self) -> tuple[np.ndarray, np.ndarray] | None:
+    def moments(self, columns: Mapping[str, AnyArray]) -> Moments | None:
         """Only for a generalised linear model: another may have modes that the check misses."""
         program, state = self.program, self.state
         if not program.traits.generalised_linear and isinstance(linear_structure(program), str):
@@ -149,7 +149,7 @@ class _GridPopulation(Population):
         chosen = np.random.default_rng(0).choice(len(weights), _DRAWS, p=weights)
         z = np.asarray(_unconstrained(program, take(state.points, chosen), state.params), float)
         z = z[np.isfinite(z).all(axis=1)]
-        return z.mean(axis=0), np.linalg.qr((z - z.mean(axis=0)) / np.sqrt(len(z))).R.T
+        return Moments(z.mean(axis=0), np.linalg.qr((z - z.mean(axis=0)) / np.sqrt(len(z))).R.T)
 
 
 @partial(jax.jit, static_argnums=0)

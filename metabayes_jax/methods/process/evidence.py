@@ -7,7 +7,7 @@ and every label is dense.
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,82 +20,22 @@ from jaxtyping import Float
 
 from ...data.tasks import Rows
 from ...kernels import kalman
+from ...kernels.axes import AnyArray
 from ...kernels.scale_mixture import Shift, Spectrum
-from ...model.terms import Terms
 from ...runtime.compilation import jit
-from .hyperprior import Hyperprior
-from .posterior import Working, observe
-from .prior import Basis, Levels, Process, SharedWeights, level_sums
-
-
-class Setting(NamedTuple):
-    """What stays fixed during a fit.
-
-    Attributes:
-        level_rows: The number of rows at each level of the sparse labels.
-        probes: Random unit vectors, for Hutchinson's estimate of what their variances add.
-    """
-
-    basis: Basis
-    hyperprior: Hyperprior
-    level_rows: Float[Any, " level"]
-    probes: Float[Any, "level probe"]
-
-
-class Form(NamedTuple):
-    """`penalised` is False for plain maximum likelihood, with fixed effects and no hyperprior."""
-
-    terms: Terms
-    penalised: bool
-
-    def unpack(self, setting: Setting, theta: Array) -> tuple[Process, Levels, Array]:
-        """The model, and the levels' posterior with its divergence from their prior.
-
-        After the hyperparameters, `theta` has each level's mean and log SD, roughly whitened.
-        """
-        terms, n = self.terms, len(setting.level_rows)
-        h, mean, log_sd = jnp.split(theta, [len(theta) - 2 * n, len(theta) - n])
-        process = Process(terms, setting.basis, setting.hyperprior.at(h))
-        if not n:
-            return process, Levels(mean, log_sd), jnp.zeros(())
-        pairs, effect = terms.sparse_effects, effect_of_levels(terms)
-        prior = level_sds(process)
-        # A row's information: about that of its noise for a group, and less for an attribute.
-        between = jnp.exp(2 * process.h["coefficient_sd"])
-        nested = jnp.stack([terms.labels[i].attribute * between[j] for i, j in pairs])[effect]
-        variance = jnp.exp(2 * process.h.get("noise", -np.inf)) if terms.noise else 2.0
-        variance += 0.5 * terms.known_noise
-        variance += jnp.exp(2 * process.h["drift_sd"]) if terms.time else 0.0
-        variance += nested
-        unit = jax.lax.rsqrt(1 + prior**2 * setting.level_rows / variance)
-        mean, sd = unit * mean, unit * jnp.exp(log_sd / 2**0.5)
-        divergence = ((mean**2 + sd**2 - 1) / 2 - jnp.log(sd)).sum()
-        return process, Levels(prior * mean, prior * sd), divergence
-
-    def random(self, size: int) -> np.ndarray:
-        """Which of the weights have a prior."""
-        terms = self.terms
-        fixed = 1 + terms.features + terms.shared + terms.attributes * terms.moved
-        return self.penalised | (np.arange(size) >= fixed)
-
-
-def effect_of_levels(terms: Terms) -> np.ndarray:
-    """For each entry of `Levels`, its position in `Terms.sparse_effects`."""
-    sizes = [terms.labels[i].levels for i, _ in terms.sparse_effects]
-    return np.repeat(np.arange(len(sizes)), sizes)
-
-
-def level_sds(process: Process) -> Float[Array, " level"]:
-    """Under the prior."""
-    sds = [process.label_sds(i)[j] for i, j in process.terms.sparse_effects]
-    return jnp.stack(sds)[effect_of_levels(process.terms)]
+from .components import Rounding
+from .levels import Levels, level_sums
+from .observations import Working, observe
+from .prior import SharedWeights
+from .problem import Problem
+from .process import Process
 
 
 class Scales(NamedTuple):
     """Each task's posterior of the log of its scale, on quadrature nodes."""
 
-    nodes: Float[Any, "*task node"]
-    weights: Float[Any, "*task node"]
+    nodes: Float[AnyArray, "*task node"]
+    weights: Float[AnyArray, "*task node"]
 
 
 class Whitened(NamedTuple):
@@ -123,27 +63,27 @@ class Whitened(NamedTuple):
         `inv(V)` is the sum over nodes of `precision I - Z diag(shrinkage) Z'`.
         """
         eigenvalues, axes = jnp.linalg.eigh(self.own.T @ self.own)
-        precision = scales.weights * jnp.exp(-2 * scales.nodes)
-        shrinkage = process.scale_prior.shrinkage(scales.nodes, jnp.abs(eigenvalues))
+        nodes = jnp.asarray(scales.nodes)
+        precision = jnp.exp(-2 * nodes) * scales.weights
+        shrinkage = process.scale_prior.shrinkage(nodes, jnp.abs(eigenvalues))
         return self.own @ axes, precision, precision[:, None] * shrinkage
 
 
 def whitened(
-    process: Process, levels: Levels, setting: Setting, rows: Rows, working: Working | None
+    process: Process, levels: Levels, problem: Problem, rows: Rows, working: Working | None
 ) -> Whitened:
-    columns, terms = rows.columns, process.terms
-    observed = observe(process, rows, working, jnp.zeros(()))
+    x, observed = process.inputs(rows.columns), observe(process, rows, working, 0.0)
     response, probes = observed.response, jnp.zeros((len(rows.real), 0))
-    if terms.sparse:
-        response -= level_sums(terms, columns, levels.mean[:, None])[:, 0]
-        probes = level_sums(terms, columns, levels.sd[:, None] * setting.probes)
-    own, shared = process.own_design(columns), process.shared_design(columns)
-    model = process.state_space(columns, observed.variance / observed.weights)
-    error, scatter = process.rounding_error(rows.weights)
+    if process.terms.sparse:
+        response -= level_sums(x, levels.mean[:, None])[:, 0]
+        probes = level_sums(x, levels.sd[:, None] * problem.probes)
+    own, shared = process.own_design(x), process.shared_design(x)
+    model = process.state_space(x, observed.variance / observed.weights)
+    error, scatter = process.get(Rounding).errors(rows.weights)
     stacked = jnp.column_stack([own, shared, response, probes, error])
     white, log_determinant, _ = kalman.whiten(model, rows.real, stacked)
     own, shared, errors = jnp.split(white, np.cumsum([own.shape[1], shared.shape[1] + 1]), axis=1)
-    loadings = process.scale_loadings()
+    loadings = process.scale_loadings
     shift = None if loadings is None else own[:, : len(loadings)] @ loadings
     if len(own) < own.shape[1]:  # only `Z Z'` matters, and a square root of it is smaller
         gram = own @ own.T
@@ -153,63 +93,59 @@ def whitened(
     return Whitened(own, shared, errors, shift, scatter, constant)
 
 
-@jit(0)
+@jit()
 def normal_equations(
-    form: Form, setting: Setting, theta: Array, rows: Rows, working: Working | None, scales: Scales
+    problem: Problem, theta: Array, rows: Rows, working: Working | None, scales: Scales
 ) -> Array:
     """A chunk's `X' inv(V) [X y]`, averaged over its tasks' scales, with one more row."""
-    process, levels, _ = form.unpack(setting, theta)
+    process, levels, _ = problem.unpack(theta)
 
     def one(rows: Rows, working: Working | None, scales: Scales) -> tuple[Array, Array, Array]:
-        found = whitened(process, levels, setting, rows, working)
+        found = whitened(process, levels, problem, rows, working)
         shared, (own, precision, shrinkage) = found.shared, found.rotated(process, scales)
-        along, moved = own.T @ shared, jnp.zeros(shared.shape[1])
+        along, shifted = own.T @ shared, jnp.zeros(shared.shape[1])
         if found.shift is not None:
-            moved = (scales.nodes @ precision) * (found.shift @ shared)
-            moved -= ((scales.nodes @ shrinkage) * (found.shift @ own)) @ along
+            shifted = (scales.nodes @ precision) * (found.shift @ shared)
+            shifted -= ((scales.nodes @ shrinkage) * (found.shift @ own)) @ along
         explained = jnp.sqrt(shrinkage.sum(axis=0))[:, None] * along
-        return jnp.sqrt(precision.sum()) * shared, explained, moved
+        return jnp.sqrt(precision.sum()) * shared, explained, shifted
 
-    *parts, moved = jax.vmap(one)(rows, working, scales)
+    *parts, shifted = jax.vmap(one)(rows, working, scales)
     whole, explained = (x.reshape(-1, x.shape[2]) for x in parts)
-    return (whole.T @ whole - explained.T @ explained).at[:, -1].add(-moved.sum(axis=0))
+    return (whole.T @ whole - explained.T @ explained).at[:, -1].add(-shifted.sum(axis=0))
 
 
-@jit(0)
-def solve(
-    form: Form, setting: Setting, theta: Array, gram: Array
-) -> tuple[SharedWeights, Any, Array]:
+@jit()
+def solve(problem: Problem, theta: Array, gram: Array) -> tuple[SharedWeights, Array | None, Array]:
     """The weights' posterior; its `mean_root`; and the bound's terms that belong to no task, with
     a gradient.
     """
-    random = form.random(len(gram) - 1)
+    random = problem.random(len(gram) - 1)
     both, identity = random & random[:, None], jnp.eye(len(random))
 
-    def terms(theta: Array) -> tuple[Array, tuple[Array, SharedWeights, Any]]:
-        process, _, divergence = form.unpack(setting, theta)
+    def terms(theta: Array) -> tuple[Array, tuple[Array, SharedWeights, Array | None]]:
+        process, _, divergence = problem.unpack(theta)
         prior = process.precision() * both
         precision = gram[:-1, :-1] + stop_gradient(prior)
         precision += 100 * jnp.finfo(gram.dtype).eps * identity * (jnp.diag(precision) + 1)
         mean = cho_solve((whole := jnp.linalg.cholesky(precision), True), gram[:-1, -1])
-        mean_root = None if form.penalised else solve_triangular(whole, identity, lower=True).T
+        mean_root = None if problem.penalised else solve_triangular(whole, identity, lower=True).T
         factor = jnp.linalg.cholesky(jnp.where(both, precision, identity))
         root = solve_triangular(factor, identity * random, lower=True).T
         prior_factor = jnp.linalg.cholesky(jnp.where(both, prior, identity))
         divergence += (mean @ prior @ mean + (root * (prior @ root)).sum() - random.sum()) / 2
         divergence += jnp.log(jnp.diag(factor) / jnp.diag(prior_factor)).sum()
-        penalty = form.penalised * setting.hyperprior.log_density(process.h)
+        penalty = problem.log_hyperprior(theta)
         return penalty - divergence, (penalty, SharedWeights(mean, root), mean_root)
 
-    (value, (penalty, weights, mean_root)), gradient = jax.value_and_grad(terms, has_aux=True)(
-        theta
-    )
+    (value, rest), gradient = jax.value_and_grad(terms, has_aux=True)(theta)
+    penalty, weights, mean_root = rest
     return weights, mean_root, jnp.concatenate([jnp.stack([penalty, value]), gradient])
 
 
-@jit(0)
+@jit()
 def task_terms(
-    form: Form,
-    setting: Setting,
+    problem: Problem,
     theta: Array,
     weights: SharedWeights,
     rows: Rows,
@@ -220,9 +156,11 @@ def task_terms(
     moments = jax.scipy.linalg.block_diag(weights.root, jnp.ones((1, 1)))
     moments = moments.at[:-1, -1].set(-weights.mean)
 
-    def one(process: Process, levels: Levels, rows: Rows, working: Working | None) -> Any:
+    def one(
+        process: Process, levels: Levels, rows: Rows, working: Working | None
+    ) -> tuple[Array, Scales]:
         own, shared, errors, shift, scatter, constant = whitened(
-            process, levels, setting, rows, working
+            process, levels, problem, rows, working
         )
         residuals, gram = jnp.hstack([errors, shared @ moments]), own.T @ own
         # Eigenvectors have no derivative where eigenvalues tie. So they are held fixed, and the
@@ -243,14 +181,14 @@ def task_terms(
         off_diagonal = change * (1 - jnp.eye(len(change)))
         log_terms -= ((shrinkage @ (cross * off_diagonal)) * shrinkage).sum(axis=1) / 2
         if shift is not None:
-            moved = nodes[:, None] * along
-            both = ((shrinkage * moved) @ off_diagonal) * shrinkage * (moved - 2 * response)
+            shifted = nodes[:, None] * along
+            both = ((shrinkage * shifted) @ off_diagonal) * shrinkage * (shifted - 2 * response)
             log_terms -= both.sum(axis=1) / 2
         value = jnp.where(rows.real.any(), logsumexp(log_terms) + constant, 0.0)
         return value, Scales(nodes, jax.nn.softmax(log_terms))
 
     def summed(theta: Array) -> tuple[Array, Scales]:
-        values, scales = jax.vmap(partial(one, *form.unpack(setting, theta)[:2]))(rows, working)
+        values, scales = jax.vmap(partial(one, *problem.unpack(theta)[:2]))(rows, working)
         return values.sum(), scales
 
     (value, scales), gradient = jax.value_and_grad(summed, has_aux=True)(theta)

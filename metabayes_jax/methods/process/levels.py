@@ -1,116 +1,78 @@
-"""What independent posteriors for the levels of large labels leave out.
+"""The effects of labels that the shared weights leave out: sparse labels, and unseen levels."""
 
-They have the right means, but treat each level as if all else were known. Conjugate gradients on
-the mixed-model equations give the errors that the levels and the linear terms have jointly.
-"""
+from typing import NamedTuple
 
-from collections.abc import Callable
-from functools import partial
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.lax import stop_gradient
+from jaxtyping import Float, Int
 
-from ...data.tasks import Ragged, Rows
-from ...runtime.compilation import jit
-from ...runtime.devices import agreed, total
-from .evidence import Form, Scales, Setting, level_sds, whitened
-from .objective import Objective
-from .posterior import Working
-from .prior import Levels, SharedWeights, level_positions
-
-_LINEAR = 64  # the most linear terms whose errors are corrected
-_STEPS, _TOLERANCE = 40, 0.01
+from ...kernels.axes import AnyArray
+from ...model.terms import Terms
+from .inputs import Inputs
+from .process import Process
 
 
-def with_joint_errors(
-    objective: Objective, theta: np.ndarray, tasks: Ragged
-) -> tuple[SharedWeights, np.ndarray | None, Levels]:
-    """The weights and any `mean_root`, with the levels integrated out; and the levels, with SDs
-    scaled so that their sum in a row has on average its true variance.
+class Levels(NamedTuple):
+    """Independent Gaussian posteriors for the levels of `Terms.sparse_effects`, end to end."""
+
+    mean: Float[AnyArray, " level"]
+    sd: Float[AnyArray, " level"]
+
+
+class LevelEffects(NamedTuple):
+    """What they add to each row.
+
+    Attributes:
+        mean: In each coefficient that attributes move.
+        nested: The variance in the same coefficients, due to the task's attributes and means.
+        crossed: That due to the row's level of each group, by its position in `Terms.labels`.
     """
-    form, setting, levels = objective.form, objective.setting, objective.unpack(theta)[1]
-    weights, mean_root = jax.device_get((objective.weights, objective.mean_root))
-    root = np.linalg.qr((weights.root if mean_root is None else mean_root).T.astype(float)).R.T
-    n, k = len(root), min(form.terms.linear, _LINEAR)
-    of_weights, of_levels = jax.device_get(_prior_precisions(form, setting, theta))
 
-    def product(x: np.ndarray) -> np.ndarray:
-        of_rows = objective.summed(partial(_product, form, setting, theta, x))
-        return of_rows + np.vstack([of_weights @ x[:n], of_levels[:, None] * x[n:]])
-
-    def precondition(x: np.ndarray) -> np.ndarray:
-        # For the probes of the levels' variance, the weights are held.
-        free = np.arange(x.shape[1]) < k
-        return np.vstack([free * (root @ (root.T @ x[:n])), levels.sd[:, None] ** 2 * x[n:]])
-
-    probes = np.pad(setting.probes / levels.sd[:, None], [(n, 0), (0, 0)])
-    right = np.hstack([np.eye(len(probes), k), probes])
-    solved = _conjugate_gradients(product, precondition, right)
-    values, axes = np.linalg.eigh((solved[:k, :k] + solved[:k, :k].T) / 2)
-    # The other weights keep their distribution given the linear terms.
-    root[:, :k] = root[:, :k] @ np.linalg.solve(root[:k, :k], axes * np.sqrt(values.clip(0)))
-    at = level_positions(form.terms, tasks.rows.columns)
-    independent = (levels.sd[:, None] * setting.probes)[at].sum(axis=1)
-    joint = solved[n:, k:][at].sum(axis=1)
-    true, taken = total(np.array([np.vdot(joint, independent), np.vdot(independent, independent)]))
-    levels = levels._replace(sd=levels.sd * np.sqrt(np.clip(true / taken, 0.25, 16.0)))
-    root = root.astype(weights.root.dtype)
-    return (
-        (weights._replace(root=root), None, levels)
-        if mean_root is None
-        else (weights, root, levels)
-    )
+    mean: Float[Array, "row coefficient"]
+    nested: Float[Array, "row coefficient"]
+    crossed: dict[int, Float[Array, " row"]]
 
 
-def _conjugate_gradients(
-    product: Callable[[np.ndarray], np.ndarray],
-    precondition: Callable[[np.ndarray], np.ndarray],
-    right: np.ndarray,
-) -> np.ndarray:
-    """For all columns in one pass over the tasks a step, which SciPy's cannot do."""
-    x, residual = np.zeros_like(right), right
-    direction = precondition(residual)
-    first = size = (residual * direction).sum(axis=0)
-    for _ in range(_STEPS):
-        moved = product(direction)
-        length = size / np.maximum((direction * moved).sum(axis=0), 1e-300)
-        x, residual = x + length * direction, residual - length * moved
-        before, size = size, (residual * (steepest := precondition(residual))).sum(axis=0)
-        if agreed((size < _TOLERANCE**2 * first).all()):
-            break
-        direction = steepest + size / np.maximum(before, 1e-300) * direction
-    return x
+def level_effects(process: Process, weights: AnyArray, levels: Levels, x: Inputs) -> LevelEffects:
+    terms, crossed = process.terms, {}
+    mean = nested = jnp.zeros((len(x.time), terms.moderated))
+    for i, label in enumerate(terms.labels):
+        unseen, sds = x.labels[:, i, None] >= label.levels, jnp.exp(process.log_level_sds(i))
+        variance = unseen * jnp.pad(sds, (0, terms.moderated - len(sds))) ** 2
+        if i in terms.sparse:
+            own = np.flatnonzero([k == i for k, _ in terms.sparse_effects])
+            at = level_positions(terms, x.labels)[:, own]
+            mean = mean.at[:, : len(own)].add(~unseen * levels.mean[at])
+            variance = variance.at[:, : len(own)].add(~unseen * levels.sd[at] ** 2)
+        if label.attribute:
+            nested += variance
+        else:
+            crossed[i] = variance[:, 0]
+    nested += sum(part.coefficient_variance(x, own) for part, own in process.split(weights))
+    return LevelEffects(mean, nested, crossed)
 
 
-@jit(0)
-def _prior_precisions(form: Form, setting: Setting, theta: Array) -> tuple[Array, Array]:
-    process = form.unpack(setting, theta)[0]
-    random = form.random(len(precision := process.precision()))
-    return precision * (random & random[:, None]), level_sds(process) ** -2
+def level_positions(terms: Terms, codes: AnyArray) -> Int[AnyArray, "row effect"]:
+    """Each row's place in `Levels`, for each of `Terms.sparse_effects`."""
+    labels = np.array([i for i, _ in terms.sparse_effects])
+    sizes = np.array([terms.labels[i].levels for i in labels])
+    return np.cumsum(sizes) - sizes + codes[:, labels].astype(int).clip(max=sizes - 1)
 
 
-@jit(0)
-def _product(
-    form: Form,
-    setting: Setting,
-    theta: Array,
-    x: Array,
-    rows: Rows,
-    working: Working | None,
-    scales: Scales,
-) -> Array:
-    """A chunk's information about the weights and the levels, times the columns of `x`."""
-    process, levels, _ = form.unpack(setting, theta)
-    n, unit = len(x) - len(levels.sd), levels._replace(sd=jnp.ones_like(levels.sd))
+def level_sums(x: Inputs, values: Float[AnyArray, "level column"]) -> Float[Array, "row column"]:
+    """What effects of the sparse labels' levels add to the linear predictor."""
+    design = x.linear[:, np.array([j for _, j in x.terms.sparse_effects])]
+    return (design[:, :, None] * values[level_positions(x.terms, x.labels)]).sum(axis=1)
 
-    def quadratic(x: Array, rows: Rows, working: Working | None, scales: Scales) -> Array:
-        found = whitened(process, unit, setting._replace(probes=x[n:]), rows, working)
-        own, precision, shrinkage = stop_gradient(found).rotated(process, scales)
-        columns = found.shared[:, :-1] @ x[:n] + found.errors[:, :-1]
-        explained = shrinkage.sum(axis=0) @ (own.T @ columns) ** 2
-        return (precision.sum() * (columns**2).sum() - explained.sum()) / 2
 
-    return jax.grad(lambda x: jax.vmap(partial(quadratic, x))(rows, working, scales).sum())(x)
+def effect_of_levels(terms: Terms) -> Int[np.ndarray, " level"]:
+    """For each entry of `Levels`, its position in `Terms.sparse_effects`."""
+    sizes = [terms.labels[i].levels for i, _ in terms.sparse_effects]
+    return np.repeat(np.arange(len(sizes)), sizes)
+
+
+def level_sds(process: Process) -> Float[Array, " level"]:
+    """Under the prior."""
+    log_sds = [process.log_level_sds(i)[j] for i, j in process.terms.sparse_effects]
+    return jnp.exp(jnp.stack(log_sds))[effect_of_levels(process.terms)]

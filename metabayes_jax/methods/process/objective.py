@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +19,16 @@ from ...runtime.compilation import jit
 from ...runtime.devices import agreed, span, total
 from ...runtime.threads import in_parallel
 from . import working
-from .evidence import Form, Scales, Setting, normal_equations, solve, task_terms
-from .posterior import Working
-from .prior import Hyperparameters, Levels, SharedWeights
+from .components.base import Components
+from .evidence import Scales, normal_equations, solve, task_terms
+from .levels import Levels
+from .linear_model import TaskPrior
+from .observations import Working
+from .prior import SharedWeights
+from .problem import Problem
 
 ROW_COST = 1024
+_Refreshed = tuple[Scales, Working | None, tuple[Array, ...]]
 
 
 @dataclass
@@ -32,51 +36,44 @@ class Objective:
     """The bound on some tasks. Their scales and working rows carry over between calls."""
 
     program: Program
-    form: Form
-    setting: Setting
+    problem: Problem
     parts: list[Chunk]
     phi: np.ndarray
     rows: int
     scales: list[Scales]
-    working: list[Any]
-    weights: Any = None  # `SharedWeights`, once it has been called
-    mean_root: Any = None
+    working: list[Working | None]
+    weights: SharedWeights | None = None  # once it has been called
+    mean_root: Array | None = None
     penalty: float = 0.0
     correction: float = 0.0
 
     @classmethod
     def of(
-        cls,
-        program: Program,
-        form: Form,
-        setting: Setting,
-        tasks: Ragged,
-        phi: np.ndarray,
-        padding: int,
+        cls, program: Program, problem: Problem, tasks: Ragged, phi: np.ndarray, padding: int
     ) -> "Objective":
         parts = preload(chunks(tasks, ROW_COST, free_padding=padding))
-        n = NODES if form.terms.scale_by_task else 1
+        n = NODES if problem.terms.scale_by_task else 1
         shapes = [(len(part.places), n) for part in parts]
         scales = [Scales(np.zeros(shape), np.full(shape, 1 / n)) for shape in shapes]
-        gaussian = form.terms.noise == "normal"
+        gaussian = problem.terms.noise == "normal"
         starts = [None if gaussian else _start(program, phi, part.rows) for part in parts]
         rows = span(int(tasks.sizes.sum()))[1]
-        return cls(program, form, setting, parts, phi, rows, scales, starts)
+        return cls(program, problem, parts, phi, rows, scales, starts)
 
     def __call__(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
         """The value and gradient."""
         before = self.scales
         for _ in range(3):
             flat, old = self.solve(theta), self.scales
-            compiled = partial(task_terms, self.form, self.setting, theta, self.weights)
+            compiled = partial(task_terms, self.problem, theta, self.weights)
             found = [*in_parallel(compiled, self._rows, self.working)]
             flat = flat + total(sum(np.asarray(terms, float) for terms, _ in found))
             if not np.isfinite(flat := agreed(flat)).all():
                 self.scales = before
                 return -np.inf, np.zeros(len(theta))
             self.scales = [scales for _, scales in found]
-            moved = np.concatenate([_mean(a) - _mean(b) for a, b in zip(self.scales, old)])
-            if total(np.array(moved @ moved - 0.03**2 * len(moved))) < 0:
+            change = np.concatenate([_mean(a) - _mean(b) for a, b in zip(self.scales, old)])
+            if total(np.array(change @ change - 0.03**2 * len(change))) < 0:
                 break
         return flat[0] + self.correction, flat[1:]
 
@@ -87,10 +84,10 @@ class Objective:
     @property
     def param_precision(self) -> float:
         """Of the prior on `phi`, about its written value."""
-        return PARAM_SCALE**-2 if self.form.penalised else 1e-6
+        return PARAM_SCALE**-2 if self.problem.penalised else 1e-6
 
-    def unpack(self, theta: np.ndarray) -> tuple[Hyperparameters, Levels]:
-        return jax.device_get(_unpack(self.form, self.setting, theta))
+    def unpack(self, theta: np.ndarray) -> tuple[Components, Levels]:
+        return jax.device_get(_unpack(self.problem, theta))
 
     def summed(self, fn: Callable[[Rows, Working | None, Scales], Array]) -> np.ndarray:
         """Over the chunks of all processes."""
@@ -99,8 +96,8 @@ class Objective:
 
     def solve(self, theta: np.ndarray) -> np.ndarray:
         """Update `weights`, and return the terms that belong to no task."""
-        gram = self.summed(partial(normal_equations, self.form, self.setting, theta))
-        self.weights, self.mean_root, flat = solve(self.form, self.setting, theta, gram)
+        gram = self.summed(partial(normal_equations, self.problem, theta))
+        self.weights, self.mean_root, flat = solve(self.problem, theta, gram)
         self.penalty = float((flat := np.asarray(flat, float))[0])
         return flat[1:]
 
@@ -113,7 +110,7 @@ class Objective:
         """
         for _ in range(sweeps):
             self.solve(theta)
-            compiled = partial(_refresh, self.program, self.form, self.setting, theta, self.phi)
+            compiled = partial(_refresh, self.program, self.problem, theta, self.phi)
             found = [*map(partial(compiled, self.weights), self._rows, self.working)]
             self.scales, self.working, sums = map(list, zip(*jax.device_get(found)))
             value, gradient, hessian = total(jax.tree.map(lambda *parts: sum(parts), *sums))
@@ -127,13 +124,13 @@ class Objective:
 
 
 def _mean(scales: Scales) -> np.ndarray:
-    return (scales.nodes * scales.weights).sum(axis=1)
+    return np.asarray((scales.nodes * scales.weights).sum(axis=1))
 
 
-@jit(0)
-def _unpack(form: Form, setting: Setting, theta: Array) -> Any:
-    process, levels, _ = form.unpack(setting, theta)
-    return process.h, levels
+@jit()
+def _unpack(problem: Problem, theta: Array) -> tuple[Components, Levels]:
+    process, levels, _ = problem.unpack(theta)
+    return process.components, levels
 
 
 @jit(0)
@@ -141,23 +138,23 @@ def _start(program: Program, phi: Array, rows: Rows) -> Working | None:
     return jax.vmap(partial(working.start, program, phi))(rows)
 
 
-@jit(0, 1)
+@jit(0)
 def _refresh(
     program: Program,
-    form: Form,
-    setting: Setting,
+    problem: Problem,
     theta: Array,
     phi: Array,
     weights: SharedWeights,
     rows: Rows,
     old: Working | None,
-) -> Any:
+) -> _Refreshed:
     """A chunk's new scales and working rows, and its correction with two derivatives in `phi`."""
-    process, levels, _ = form.unpack(setting, theta)
+    process, levels, _ = problem.unpack(theta)
+    prior = TaskPrior(process, weights, levels._replace(sd=0 * levels.sd))
 
-    def one(rows: Rows, old: Working | None) -> Any:
-        found = working.given_means(process, weights, levels._replace(sd=0 * levels.sd), rows, old)
-        scales = Scales(found.log_scale, jax.nn.softmax(found.log_terms))
+    def one(rows: Rows, old: Working | None) -> _Refreshed:
+        found = working.given_means(prior, rows, old)
+        scales = Scales(found.coefficients.log_scale, found.coefficients.weights)
         if old is None:
             return scales, None, (jnp.zeros(()), jnp.zeros(()), jnp.zeros(()))
         new = working.update(program, phi, rows, old, found)

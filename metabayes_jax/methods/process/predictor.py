@@ -17,8 +17,10 @@ from ...kernels.scale_mixture import normal_nodes
 from ...model.program import Values
 from ..predictor import Columns, Predictor, Stack
 from . import sites, working
+from .components import LogTransform, Noise
 from .posterior import Marginals
-from .prior import Process, ProcessPrior
+from .prior import ProcessPrior
+from .process import find
 from .sites import ProcessBelief
 
 POINTS = 2048
@@ -81,7 +83,7 @@ class _RowPredictor(Predictor):
         def at(node: Array) -> tuple[Array, Array]:
             return program.moments(self._linked(columns, predictor + node * jnp.sqrt(noise)), shape)
 
-        nodes, weights = normal_nodes(_NOISE_NODES if "noise" in self.state.hyperparameters else 1)
+        nodes, weights = normal_nodes(_NOISE_NODES if find(self.state.components, Noise) else 1)
         means, variances = jax.vmap(at)(jnp.asarray(nodes))
         mean = jnp.tensordot(weights, means, 1)
         return mean, jnp.tensordot(weights, variances + (means - mean) ** 2, 1)
@@ -98,14 +100,13 @@ class _RowPredictor(Predictor):
 
     def _normal(self, columns: Columns, draw: Array, mean: Array, variance: Array) -> Stack:
         """Normal distributions for the transformed target."""
-        terms, basis, sd = self.program.terms, self.state.basis, jnp.sqrt(variance)
-        if basis.box_cox is None:
-            return jax.vmap(dist.Normal)(mean + columns.get("offset", 0.0), sd)
-        each = jax.vmap(lambda h: Process(terms, basis, h).box_cox)(self.state.hyperparameters)
-        assert each is not None
-        offset, box_cox = Process(terms, basis, {}).offset(columns), take(each, draw)
+        sd, offset = jnp.sqrt(variance), columns.get("offset", 0.0)
+        if (transform := find(self.state.components, LogTransform)) is None:
+            return jax.vmap(dist.Normal)(mean + offset, sd)
+        _, centre, unit, _, _ = take(transform.logarithm, 0)
+        box_cox, offset = take(transform.box_cox, draw), jnp.divide(offset, unit)
         if (ceiling := self.belief.ceiling) is not None:
-            high = basis.box_cox.centre * jnp.exp(basis.box_cox.unit * (ceiling + offset))
+            high = centre * jnp.exp(unit * (ceiling + offset))
             box_cox = box_cox._replace(high=jnp.minimum(box_cox.high[:, None], high))
         return jax.vmap(BoxCoxNormal)(mean + offset, sd, box_cox)
 
@@ -139,7 +140,7 @@ class MarginalPredictor(_RowPredictor):
         log_weights, draw, (mean, variance, noise) = self._nodes()
         if self.program.terms.noise is None:
             variance = jnp.maximum(variance - noise, 0.0)
-        elif self.state.basis.box_cox is None:
+        elif self.state.logarithm is None:
             return log_weights, self._normal(columns, draw, mean, variance + 1e-24)
         ones = jnp.ones((len(mean), 1))
         which, standard, log_weights = Gaussians(log_weights, 0 * ones, ones).points(POINTS)

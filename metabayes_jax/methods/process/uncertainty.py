@@ -15,14 +15,14 @@ from scipy.special import ndtr
 
 from ...fitting.mixed.hyperprior import PARAM_SCALE
 from ...runtime.devices import agreed
-from .evidence import effect_of_levels
-from .hyperprior import FURTHEST
+from .components.base import Components
+from .hyperprior import FURTHEST, with_vector
+from .levels import effect_of_levels
 from .objective import Objective
-from .prior import SCORES, Hyperparameters, SharedWeights, Uncertainty
+from .prior import SCORES, SharedWeights, Uncertainty
+from .process import Process
 
 _DRAWS = 8
-_BETWEEN = ("coefficient_sd", "label_sd", "label_slope_sd")
-_SDS = ("noise", "drift_sd", "smooth_sd", "scale_sd", *_BETWEEN)
 _MOST_FOLLOWED = 16
 _NEARLY_NORMAL = 0.1  # the posterior SD of a log SD, below which it is taken to be normal
 _JOINTLY = (4, 16)  # a longer array of hyperparameters is moved in one step; one of SDs likewise
@@ -41,8 +41,9 @@ def uncertainty(
     The parts of a task's noise trade off along a curved ridge, which a copula cannot follow: its
     draws would have too little noise in all. So for predictions those parts stay normal.
     """
-    prior, top = objective.setting.hyperprior, objective(theta)
-    size, names = len(prior.scales), prior.names
+    prior, top = objective.problem.hyperprior, objective(theta)
+    size, log_sd_of = len(prior.scales), np.array([c.log_sd_of for c in prior.coordinates])
+    within, between = (np.flatnonzero(log_sd_of == k) for k in ("within tasks", "between tasks"))
     scales = np.append(prior.scales, np.full(len(objective.phi), PARAM_SCALE))
     curvature, free = _curvature(objective, theta, top[1][:size], thorough)
     of_levels = _level_drops(objective, theta)
@@ -56,28 +57,26 @@ def uncertainty(
     offsets = (normal := np.outer(sd * free, SCORES)).copy()
 
     def along(i: int, distance: float) -> float:
-        moved = theta.copy()
-        moved[:size] += distance * covariance[:size, i] / sd[i] ** 2
-        return top[0] - replace(objective)(moved.clip(-FURTHEST - 1, None))[0]
+        trial = theta.copy()
+        trial[:size] += distance * covariance[:size, i] / sd[i] ** 2
+        return top[0] - replace(objective)(trial.clip(-FURTHEST - 1, None))[0]
 
-    followed = [i for name in _SDS for i in range(size) if names[i] == name]
-    for i in [i for i in followed if sd[i] > _NEARLY_NORMAL][:_MOST_FOLLOWED]:
+    for i in [i for i in (*within, *between) if sd[i] > _NEARLY_NORMAL][:_MOST_FOLLOWED]:
         distances, scores = _profile(of_levels.get(i, partial(along, i)), sd[i])
         offsets[i] = _quantiles(distances, scores, calibrated)
     values, axes = np.linalg.eigh(covariance / sd / sd[:, None])
     mode = np.append(prior.origin + theta[:size], objective.phi)
     root = (axes * np.sqrt(values.clip(0))) @ axes.T
-    between = np.flatnonzero(np.isin(names, _BETWEEN))
     normal[between] = offsets[between]
     return Uncertainty(root, mode[:, None] + offsets), Uncertainty(root, mode[:, None] + normal)
 
 
 def draws(
     objective: Objective, mode: np.ndarray, spread: Uncertainty
-) -> tuple[Hyperparameters, SharedWeights]:
+) -> tuple[Components, SharedWeights]:
     """Antithetic draws, and the weights' posterior under each."""
     half = np.random.default_rng(0).choice([-1.0, 1.0], (_DRAWS // 2, len(spread.root)))
-    each, origin = [], objective.setting.hyperprior.origin
+    each, origin = [], objective.problem.hyperprior.origin
     for theta in agreed(spread.at(np.vstack([half, -half]))[:, : len(mode)] - origin):
         theta = theta if np.isfinite(objective(theta)[0]) else mode
         objective.solve(theta)
@@ -89,13 +88,13 @@ def _curvature(
     objective: Objective, theta: np.ndarray, gradient: np.ndarray, thorough: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Minus the Hessian in the hyperparameters and `phi`; and which of them the objective has."""
-    prior, phi = objective.setting.hyperprior, objective.phi
-    size, names = len(prior.scales), np.array(prior.names)
+    prior, phi = objective.problem.hyperprior, objective.phi
+    size, coordinates = len(prior.scales), prior.coordinates
     rows, known = np.zeros((2, size + len(phi), size + len(phi)))
     steps = np.minimum(_STEP * prior.scales, (200 / objective.rows) ** 0.5 / 4)
-    for name in dict.fromkeys(names):
-        own = np.flatnonzero(names == name)
-        jointly = not thorough and len(own) > _JOINTLY[name in _SDS]
+    for declared in dict.fromkeys(coordinates):
+        own = np.flatnonzero([coordinate == declared for coordinate in coordinates])
+        jointly = not thorough and len(own) > _JOINTLY[declared.log_sd_of is not None]
         for at in [own] if jointly else own[:, None]:
             move = np.zeros(len(theta))
             move[at] = steps[at] * (-1.0) ** np.arange(len(at))
@@ -105,7 +104,7 @@ def _curvature(
             else:
                 rows[at, :size], known[at, :size] = change / move[at], 1
     free = np.arange(len(rows)) < size
-    if objective.form.terms.noise != "normal" and len(phi):
+    if objective.problem.terms.noise != "normal" and len(phi):
         free[size:] = np.diag(replace(objective).refresh(theta, 1)[1]) != 0
     for i in np.flatnonzero(free[size:]):
         move = _PARAM_STEP * (np.arange(len(phi)) == i)
@@ -122,16 +121,16 @@ def _curvature(
 
 def _gradients(objective: Objective, theta: np.ndarray, phi: np.ndarray) -> np.ndarray:
     """In the hyperparameters and `phi`, once the tasks' posteriors have followed `phi`."""
-    moved = replace(objective, phi=phi)
-    in_phi = moved.refresh(theta, _SWEEPS)[0]
-    return np.append(moved(theta)[1][: len(objective.setting.hyperprior.scales)], in_phi)
+    trial = replace(objective, phi=phi)
+    in_phi = trial.refresh(theta, _SWEEPS)[0]
+    return np.append(trial(theta)[1][: len(objective.problem.hyperprior.scales)], in_phi)
 
 
 def _level_drops(objective: Objective, theta: np.ndarray) -> dict[int, Drop]:
     """For the SD of each sparse effect. The objective holds the levels where they are, so here
     they are integrated out, each as an independent normal observation.
     """
-    terms, prior = objective.form.terms, objective.setting.hyperprior
+    terms, prior = objective.problem.terms, objective.problem.hyperprior
     levels, effect = objective.unpack(theta)[1], effect_of_levels(terms)
 
     def drop(i: int, own: np.ndarray, distance: float) -> float:
@@ -143,19 +142,17 @@ def _level_drops(objective: Objective, theta: np.ndarray) -> dict[int, Drop]:
 
         def log_density(at: float) -> float:
             ratio = 1 + (variance := mode * np.exp(2 * at)) * information
-            penalty = objective.form.penalised * ((theta[i] + at) / prior.scales[i]) ** 2
+            penalty = objective.problem.penalised * ((theta[i] + at) / prior.scales[i]) ** 2
             return ((squares * variance / ratio - np.log(ratio)).sum() - penalty) / 2
 
         # The fit stops a little short of the maximum, which this takes to be where it stopped.
         slope = (log_density(1e-4) - log_density(-1e-4)) / 2e-4
         return agreed(log_density(0.0) + slope * np.tanh(distance) - log_density(distance))
 
-    found: dict[int, Drop] = {}
-    for k, (label, j) in enumerate(terms.sparse_effects):
-        i = prior.names.index("label_slope_sd" if j else "label_sd")
-        i += terms.sloped.index(label) * (terms.moved - 1) + j - 1 if j else label
-        found[i] = partial(drop, i, effect == k)
-    return found
+    # A model whose hyperparameters are their own positions in `theta` says where each SD is.
+    positions = Process(terms, with_vector(prior.centre, np.arange(len(prior.scales))))
+    at = [int(positions.log_level_sds(label)[j]) for label, j in terms.sparse_effects]
+    return {i: partial(drop, i, effect == k) for k, i in enumerate(at)}
 
 
 def _profile(drop: Drop, sd: float) -> tuple[np.ndarray, np.ndarray]:

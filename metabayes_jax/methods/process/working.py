@@ -13,10 +13,12 @@ from jax import Array
 
 from ...data.tasks import Rows
 from ...distributions import corrected
+from ...kernels.axes import AnyArray
 from ...kernels.scale_mixture import normal_nodes
 from ...model.program import Program, Values
-from .posterior import Posterior, Working, posterior
-from .prior import Levels, Process, SharedWeights
+from .linear_model import TaskPrior
+from .observations import Working
+from .posterior import TaskPosterior, posterior
 
 _NODES = 12
 _SWEEPS, _MOST_SWEEPS = 24, 200
@@ -26,14 +28,14 @@ _START_SD, _START_STEPS = 2.0, 24
 _LEAST_INFORMATION = 1e-6
 
 
-def at_predictor(program: Program, phi: Array, predictor: Array) -> Values:
+def at_predictor(program: Program, phi: AnyArray, predictor: Array) -> Values:
     """Values of the sites that give each row this linear predictor, before its offset."""
     values = program.placeholder() | program.shared(phi)
     zeros = {name: 0 * values[name] for name in ("slopes", "shared") if name in values}
     return values | zeros | {"intercept": predictor}
 
 
-def start(program: Program, phi: Array, rows: Rows) -> Working | None:
+def start(program: Program, phi: AnyArray, rows: Rows) -> Working | None:
     """Under a link, at each row's own mode given a wide prior."""
     ones = jnp.ones_like(rows.columns["y"])
     if (noise := program.terms.noise) is not None:
@@ -49,21 +51,15 @@ def start(program: Program, phi: Array, rows: Rows) -> Working | None:
 
 
 def converge(
-    program: Program,
-    process: Process,
-    weights: SharedWeights,
-    levels: Levels,
-    phi: Array,
-    rows: Rows,
-    tail: Array | None,
+    program: Program, prior: TaskPrior, phi: AnyArray, rows: Rows, tail: AnyArray | None
 ) -> tuple[Working | None, Array]:
     """The working rows at their fixed point, and whether it was reached."""
 
     def sweep(carry: tuple[Array, Working, Array, Array]) -> tuple[Array, Working, Array, Array]:
         done, working, before, _ = carry
-        found = given_means(process, weights, levels, rows, working, tail)
+        found = given_means(prior, rows, working, tail)
         damping = jnp.where(done < _SWEEPS, _DAMPING, _LATE_DAMPING)
-        (mean, variance, _), shares = found.marginals(), jax.nn.softmax(found.log_terms)
+        (mean, variance, _), shares = found.marginals(), found.coefficients.weights
         mean, sd = mean @ shares, jnp.sqrt(variance @ shares)
         settled = (jnp.abs(mean - before) <= _TOLERANCE * damping * sd) | ~rows.real
         return done + 1, update(program, phi, rows, working, found, damping), mean, settled.all()
@@ -79,24 +75,19 @@ def converge(
 
 
 def given_means(
-    process: Process,
-    weights: SharedWeights,
-    levels: Levels,
-    rows: Rows,
-    working: Working | None,
-    tail: Array | None = None,
-) -> Posterior:
+    prior: TaskPrior, rows: Rows, working: Working | None, tail: AnyArray | None = None
+) -> TaskPosterior:
     """The posterior with the shared weights at their mean, which is far cheaper."""
-    weights = weights._replace(root=weights.root[:, :0])
-    return posterior(process, weights, levels, rows, working, tail, mixed=False)
+    weights = prior.weights._replace(root=prior.weights.root[:, :0])
+    return posterior(prior._replace(weights=weights), rows, working, tail, mixed=False)
 
 
 def update(
     program: Program,
-    phi: Array,
+    phi: AnyArray,
     rows: Rows,
     old: Working,
-    found: Posterior,
+    found: TaskPosterior,
     damping: Array | float = _DAMPING,
 ) -> Working:
     if old.response is None:
@@ -111,7 +102,7 @@ def update(
 
 
 def correction(
-    program: Program, phi: Array, rows: Rows, working: Working, found: Posterior
+    program: Program, phi: AnyArray, rows: Rows, working: Working, found: TaskPosterior
 ) -> Array:
     """What turns the evidence of the working rows into a lower bound on that of the real ones."""
     precision = jnp.sqrt(working.weight)
@@ -128,25 +119,27 @@ def correction(
     return jnp.where(rows.real, rows.weights * terms, 0.0).sum()
 
 
-def _squared_residuals(found: Posterior) -> Array:
+def _squared_residuals(found: TaskPosterior) -> Array:
     mean, variance, noise = found.marginals()
     squares = ((found.observed.response[:, None] - mean) ** 2 + variance) / noise
-    return squares @ jax.nn.softmax(found.log_terms)
+    return squares @ found.coefficients.weights
 
 
-def _quadrature(found: Posterior) -> tuple[Array, Array]:
+def _quadrature(found: TaskPosterior) -> tuple[Array, Array]:
     """Values of each row's linear predictor, led by node; and the nodes' weights."""
     (mean, variance, _), (nodes, weights) = found.marginals(), normal_nodes(_NODES)
     points = mean[:, 0] + jnp.sqrt(variance[:, 0]) * nodes[:, None]
     return jnp.where(found.seen, points, 0.0), jnp.asarray(weights)
 
 
-def _log_likelihood(program: Program, phi: Array, rows: Rows, predictor: Array) -> Array:
+def _log_likelihood(program: Program, phi: AnyArray, rows: Rows, predictor: Array) -> Array:
     """Of a single row, since its weight applies to the working row."""
     return program.log_likelihood(at_predictor(program, phi, predictor), rows.unweighted())
 
 
-def _derivatives(program: Program, phi: Array, rows: Rows, predictor: Array) -> tuple[Array, Array]:
+def _derivatives(
+    program: Program, phi: AnyArray, rows: Rows, predictor: Array
+) -> tuple[Array, Array]:
     """Each row's score and observed information."""
     gradient = jax.grad(lambda at: _log_likelihood(program, phi, rows, at).sum())
     score, curvature = jax.jvp(gradient, (predictor,), (jnp.ones_like(predictor),))

@@ -11,8 +11,9 @@ from scipy import signal, special, stats
 
 import metabayes_jax as mb
 from metabayes_jax.api.prior import learned_of
-from metabayes_jax.methods.process import fit as process
-from metabayes_jax.methods.process.prior import Process
+from metabayes_jax.methods.process import components
+from metabayes_jax.methods.process.objective import Objective
+from metabayes_jax.methods.process.process import Process
 
 ROLES = {"task": "task", "time": "t", "attributes": ["kind"]}
 SHOWN = ["mean", "median", "sd", "lower", "upper"]
@@ -60,28 +61,30 @@ def test_a_prediction_equals_that_of_a_dense_gaussian_process(prior, curves):
     seen, state = np.isin(np.arange(12), [2, 3, 7]), learned.state
     with learned.computing():
         columns = jax.tree.map(jax.numpy.asarray, learned.tasks(frame).rows.columns)
-        h, weights = jax.tree.map(lambda x: x[0], (state.hyperparameters, state.weights))
-        process = Process(learned.program.terms, state.basis, h)
+        parts, weights = jax.tree.map(lambda x: x[0], (state.components, state.weights))
+        process = Process(learned.program.terms, parts)
+        x, noise = process.inputs(columns), np.asarray(process.white_noise(columns))
         z, log_jacobian = map(np.asarray, process.transformed(columns))
-        shared, own = map(np.asarray, (process.shared_design(columns), process.own_design(columns)))
-        noise = np.asarray(process.white_noise(columns))
-        loading = np.asarray(process.state_space(columns, noise).loading)
+        shared, own = map(np.asarray, (process.shared_design(x), process.own_design(x)))
+        loading = np.asarray(process.state_space(x, noise).loading)
+    scale, coupling = process.get(components.Scale), process.get(components.ScaleCoupling)
     lag = np.abs(np.subtract.outer(*[np.asarray(columns["time"])] * 2))
-    x = 3**0.5 * lag / np.exp(h["smooth_range"])
-    serial = np.outer(loading[:, 0], loading[:, 0]) * np.exp(-lag / np.exp(h["drift_range"]))
+    x = 3**0.5 * lag / np.exp(process.get(components.SmoothDrift).log_range)
+    decay = np.exp(-lag / np.exp(process.get(components.Drift).log_range))
+    serial = np.outer(loading[:, 0], loading[:, 0]) * decay
     serial += np.outer(loading[:, 1], loading[:, 1]) * (1 + x) * np.exp(-x) + np.diag(noise)
     design, residuals = np.hstack([own, shared @ weights.root]), z - shared @ weights.mean
-    shift = own[:, :2] @ h["scale_loadings"] / np.exp(h["scale_sd"])
+    shift = own[:, :2] @ coupling.loadings / np.exp(scale.log_sd)
 
     def log_evidence(rows):
         terms = []
-        for log_scale in np.exp(h["scale_sd"]) * (grid := np.linspace(-6, 6, 121)):
+        for log_scale in np.exp(scale.log_sd) * (grid := np.linspace(-6, 6, 121)):
             for width, weight in ((1, 1 - state.tail), (5, state.tail)):
-                covariance = width**2 * np.exp(2 * h["scale_power"] * log_scale) * design @ design.T
+                covariance = width**2 * np.exp(2 * coupling.power * log_scale) * design @ design.T
                 covariance = (covariance + np.exp(2 * log_scale) * serial)[rows][:, rows]
                 gaps = residuals - shift * log_scale
                 density = stats.multivariate_normal.logpdf(gaps[rows], cov=covariance)
-                error = state.basis.rounding * (-1) ** np.arange(rows.sum())
+                error = process.get(components.Rounding).size * (-1) ** np.arange(rows.sum())
                 density -= error @ np.linalg.solve(covariance, error) / 2
                 terms.append(np.log(weight) + density)
         total = special.logsumexp(terms + stats.norm.logpdf(grid).repeat(2)) + np.log(0.1)
@@ -123,6 +126,11 @@ def test_a_task_with_no_rows_is_predicted_from_its_attributes(prior):
     found = prior.predict(pd.DataFrame({"t": 3.0, "kind": ["a", "c", "unseen"]}))
     assert found["mean"].tolist() == pytest.approx(23 + np.array([0, 4, 2]), abs=0.6)
     assert found["sd"].iloc[2] > 1.25 * found["sd"].iloc[:2].max()
+
+
+def test_curves_refuse_a_numpyro_model(prior):
+    with pytest.raises(mb.ModelError, match="Curves has no NumPyro model"):
+        prior.numpyro_model()
 
 
 def test_updates_files_and_held_attributes_agree(prior, curves, tmp_path):
@@ -221,13 +229,13 @@ def test_forecasts_past_all_training_times_allow_for_shared_shocks(n):
 @pytest.mark.slow
 def test_the_first_step_of_a_fit_is_short(curves):
     """One as long as the gradient reaches values at which nothing can be computed."""
-    tried, call = [], process.Objective.__call__
+    tried, call = [], Objective.__call__
 
     def recording(objective, theta):
         tried.append(theta)
         return call(objective, theta)
 
-    with mock.patch.object(process.Objective, "__call__", recording):
+    with mock.patch.object(Objective, "__call__", recording):
         mb.fit(mb.Curves("y"), curves(70), **ROLES)
     assert 0 < np.abs(tried[1]).max() < 1
 

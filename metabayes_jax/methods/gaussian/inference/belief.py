@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import ndtr
 from jaxtyping import Bool, Float, Int
 
 from ....data.tasks import Rows
+from ....fitting.conflict import in_conflict, p_value_of_distance
 from ....fitting.gaussians import Gaussians
 from ....kernels.axes import AnyArray, choose_coupled, merge_axes, sigma_points, take
 from ....model.program import Program, Values
@@ -18,7 +18,6 @@ from ...results import Atoms
 from ..prior import GaussianPrior, join
 from .param_draws import drawn_params
 
-_CONFLICT = 1e-3  # the prior's tail probability
 _POPULATION_POINTS = 128
 
 
@@ -57,10 +56,9 @@ class GaussianBelief(NamedTuple):
 def conflict(prior: GaussianPrior, log_posterior: AnyArray, distance: Array) -> Array:
     """Prior-data conflict, from each Gaussian's weight and squared Mahalanobis distance."""
     size, (distance, _) = prior.body.mean.shape[-1], prior.split(distance)
-    # Wilson and Hilferty's normal approximation to the chi-squared tail.
-    beyond = ndtr((1 - 2 / (9 * size) - jnp.cbrt(distance / size)) / np.sqrt(2 / (9 * size)))
+    beyond = p_value_of_distance(distance, size)
     p_value = jnp.vdot(jax.nn.softmax(prior.body.log_weights, axis=None), beyond)
-    return (p_value < _CONFLICT) | (jnp.exp(prior.split(log_posterior)[1]).sum() > 0.99)
+    return in_conflict(p_value) | (jnp.exp(prior.split(log_posterior)[1]).sum() > 0.99)
 
 
 def needs_written(program: Program, prior: GaussianPrior, rows: Rows, poor: Array) -> Array | None:

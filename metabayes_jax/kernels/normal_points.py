@@ -1,0 +1,23 @@
+"""Quasi-random points that stand for a standard normal distribution."""
+
+from functools import lru_cache
+
+import numpy as np
+from jaxtyping import Float
+from scipy.special import ndtri
+
+
+@lru_cache(maxsize=8)
+def sobol_normal(n: int, size: int, margin: float = 0.0) -> Float[np.ndarray, "point axis"]:
+    """No coordinate lies beyond the quantiles `margin / n` and `1 - margin / n`."""
+    from scipy.stats import qmc  # slow to import, and most commands never come here
+
+    return ndtri(qmc.Sobol(size, rng=0).random(n).clip(margin / n, 1 - margin / n))
+
+
+def whitened(
+    points: Float[np.ndarray, "point axis"], weights: Float[np.ndarray, " point"] | None = None
+) -> Float[np.ndarray, "point axis"]:
+    """Points of mean zero, moved so that their covariance is exactly the identity."""
+    covariance = np.atleast_2d(np.cov(points.T, aweights=weights, ddof=0))
+    return np.linalg.solve(np.linalg.cholesky(covariance), points.T).T

@@ -1,0 +1,35 @@
+"""The components that a Gaussian process may have."""
+
+from .attributes import Attributes, BetweenTasks
+from .base import Component
+from .coefficients import Coefficients
+from .curve import SharedCurve
+from .groups import Groups
+from .noise import Noise, Rounding, VaryingNoise
+from .scale import Scale, ScaleCoupling
+from .season import Season
+from .serial import Drift, SerialEnvelope, SmoothDrift
+from .surfaces import OwnSurface, SharedSurface
+from .transform import LogTransform, PowerTransform
+
+# The order of the weights and of the summary's rows. The linear components come first.
+COMPONENTS: tuple[type[Component], ...] = (
+    Coefficients,
+    Attributes,
+    BetweenTasks,
+    Groups,
+    SharedSurface,
+    OwnSurface,
+    Season,
+    SharedCurve,
+    Drift,
+    SmoothDrift,
+    SerialEnvelope,
+    Noise,
+    VaryingNoise,
+    Rounding,
+    Scale,
+    ScaleCoupling,
+    LogTransform,
+    PowerTransform,
+)

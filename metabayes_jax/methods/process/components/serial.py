@@ -1,0 +1,76 @@
+"""Each task's own deviations in time."""
+
+from typing import Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ....kernels.axes import AnyArray
+from ....kernels.kalman import Markov
+from ....model.terms import Estimate, Terms
+from ..inputs import Inputs, TrainingSet
+from .base import Component, hyperparameter
+from .bases import BUMPS, bumps
+
+
+class Drift(Component):
+    """An Ornstein-Uhlenbeck process, which is an AR(1) in continuous time."""
+
+    log_sd: AnyArray = hyperparameter("drift_sd", sd=1.5, log_sd_of="within tasks")
+    log_range: AnyArray = hyperparameter("drift_range", sd=1.5)
+
+    @classmethod
+    def start(cls, data: TrainingSet) -> Self | None:
+        if not data.terms.time:
+            return None
+        log_sd = np.array(0.0 if data.terms.only_serial else -2.0)
+        return cls(log_sd, np.log(1.4 * (data.gap * data.span) ** 0.5))
+
+    def state_space(self, x: Inputs, gaps: Array) -> Markov:
+        decay = jnp.exp(-gaps / jnp.exp(self.log_range))
+        return Markov([[decay]], [jnp.exp(self.log_sd)])
+
+    def summary(self, terms: Terms) -> dict[str, Estimate]:
+        return {
+            "drift_sd": Estimate(jnp.exp(self.log_sd), "target"),
+            "drift_range": Estimate(jnp.exp(self.log_range), "time"),
+        }
+
+
+class SmoothDrift(Component):
+    """A Matern 3/2 process. Without it, forecasts from a line are too sure if tasks bend."""
+
+    log_sd: AnyArray = hyperparameter("smooth_sd", sd=1.5, log_sd_of="within tasks")
+    log_range: AnyArray = hyperparameter("smooth_range", sd=1.2)
+
+    @classmethod
+    def start(cls, data: TrainingSet) -> Self | None:
+        if not (data.terms.time and data.penalised) or data.terms.only_serial:
+            return None
+        return cls(np.array(-2.0), np.log(data.span / 2))
+
+    def state_space(self, x: Inputs, gaps: Array) -> Markov:
+        lag = 3**0.5 * gaps / jnp.exp(self.log_range)
+        decay = jnp.exp(-lag)
+        transition = [[decay * (1 + lag), decay * lag], [-decay * lag, decay * (1 - lag)]]
+        return Markov(transition, [jnp.exp(self.log_sd), 0.0])
+
+    def summary(self, terms: Terms) -> dict[str, Estimate]:
+        return {
+            "smooth_sd": Estimate(jnp.exp(self.log_sd), "target"),
+            "smooth_range": Estimate(jnp.exp(self.log_range), "time"),
+        }
+
+
+class SerialEnvelope(Component):
+    """Lets the SD of the deviations change smoothly with time."""
+
+    heights: AnyArray = hyperparameter("drift_bumps", sd=0.2)
+
+    @classmethod
+    def start(cls, data: TrainingSet) -> Self | None:
+        return cls(np.zeros(BUMPS)) if data.terms.curves and data.terms.time else None
+
+    def serial_log_scale(self, x: Inputs) -> Array:
+        return bumps(x.features, self.heights)

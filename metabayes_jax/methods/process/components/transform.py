@@ -1,0 +1,71 @@
+"""Transformations of a positive target, under which it is nearer to normal."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ....data.tasks import WEIGHTS
+from ....distributions.box_cox import BoxCox
+from ....kernels.axes import AnyArray
+from ....model.terms import Estimate, Terms
+from ....runtime.devices import epsilon, gather, mean_and_sd
+from ..inputs import TrainingSet
+from .base import Component, hyperparameter
+
+HEADROOM = 1.5  # times the greatest target seen, beyond which an inverse transform is linear
+_MOST_STRETCH = 4.0
+
+
+class LogTransform(Component):
+    """The logarithm, centred and scaled by the training targets."""
+
+    logarithm: BoxCox
+
+    @classmethod
+    def start(cls, data: TrainingSet) -> Self | None:
+        return cls(_logarithm(data, 1e-30, 100.0)) if data.terms.transform == "log" else None
+
+    @property
+    def box_cox(self) -> BoxCox:
+        return self.logarithm
+
+
+class PowerTransform(LogTransform):
+    """The Box-Cox transformation, with a learned power in place of the logarithm's 0.
+
+    Attributes:
+        linear_from: The logit of where it turns linear, between the centre and the upper limit.
+    """
+
+    power: AnyArray = hyperparameter("power", sd=0.6)
+    linear_from: AnyArray = hyperparameter("linear_from", sd=1.5)
+
+    @classmethod
+    def start(cls, data: TrainingSet) -> Self | None:
+        if data.terms.transform != "auto":
+            return None
+        return cls(_logarithm(data, 0.25, HEADROOM), np.array(0.6), np.array(0.5))
+
+    @property
+    def box_cox(self) -> BoxCox:
+        _, centre, unit, least, most = self.logarithm
+        high = centre * (most / centre) ** jax.nn.sigmoid(self.linear_from)
+        # A power above 1 stretches the lower tail without limit, which would ruin the mean.
+        low = centre * _MOST_STRETCH ** (-1 / jnp.maximum(self.power - 1, 0.05))
+        return BoxCox(self.power, centre, unit, jnp.maximum(least, low), high)
+
+    def summary(self, terms: Terms) -> dict[str, Estimate]:
+        return {"box_cox_power": Estimate(self.power)}
+
+
+def _logarithm(data: TrainingSet, below: float, above: float) -> BoxCox:
+    """It is linear beyond these multiples of the least and the greatest target."""
+    y, weights = data.tasks.rows.columns["y"], data.tasks.rows.columns.get(WEIGHTS)
+    mean_log, sd_log = mean_and_sd(np.log(y), weights)
+    centre = np.exp(mean_log)
+    relative = mean_and_sd(y, weights)[1] / centre
+    unit = max(min(sd_log, relative), 100 * epsilon()) if relative else 1e-6
+    ends = gather(np.array([y.min(), y.max()]))
+    return BoxCox(*map(np.array, (0.0, centre, unit, below * ends.min(), above * ends.max())))

@@ -1,0 +1,156 @@
+"""A task's posterior under all draws of the hyperparameters: of its sites, and of each row."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import logsumexp
+
+from ...data.tasks import Rows
+from ...fitting.conflict import in_conflict
+from ...kernels.axes import Tree, take
+from ...kernels.scale_mixture import covers_posterior
+from ...model.program import Program
+from ..results import Adapted
+from . import working
+from .ceiling import excess, row_ceilings
+from .components import Scale
+from .linear_model import SufficientStatistics, TaskPrior, sufficient_statistics
+from .observations import in_time_order
+from .posterior import TaskPosterior, linear_coefficients, posterior
+from .predictor import RowDraws, RowMarginals
+from .prior import ProcessPrior
+from .process import Process
+from .sites import ProcessBelief
+
+_SURE = 3.0  # SDs below its mean, which a forecast is sure to reach
+
+
+class EarlierRows(NamedTuple):
+    """All that a task's earlier rows need to leave behind.
+
+    Attributes:
+        by_draw: Led by the draws of the hyperparameters.
+        sums: For `TaskMeans`.
+        excess: Of the task's greatest target over the prior's ceiling.
+    """
+
+    by_draw: SufficientStatistics
+    sums: Array | None
+    excess: Array | None
+
+
+def summarise(
+    program: Program, prior: ProcessPrior, rows: Rows, earlier: EarlierRows | None
+) -> EarlierRows:
+    def one(draw: tuple) -> SufficientStatistics:
+        components, weights, before = draw
+        task = TaskPrior(Process(program.terms, components), weights, prior.levels)
+        return sufficient_statistics(task, rows, before)
+
+    by_draw = jax.lax.map(one, (prior.components, prior.weights, earlier and earlier.by_draw))
+    sums = prior.means and prior.means.sums(rows, earlier and earlier.sums)
+    return EarlierRows(by_draw, sums, excess(prior, rows, earlier and earlier.excess))
+
+
+def infer(
+    program: Program, prior: ProcessPrior, rows: Rows, earlier: EarlierRows | None
+) -> Adapted:
+    rows = _prepared(prior, rows, earlier)[0]
+
+    def one(
+        task: TaskPrior, draw: Array, found: TaskPosterior
+    ) -> tuple[ProcessBelief, Array, Array]:
+        process, v = task.process, found.coefficients
+        gaussians = linear_coefficients(task, take(prior.projection, draw), rows.columns, found)
+        attributes = (found.latest > -jnp.inf) * process.log_scale(process.inputs(rows.columns))[0]
+        log_noise = v.log_scale + attributes + process.typical_log_noise
+        placed = covers_posterior(v.log_terms) if program.terms.scale_by_task else True
+        return ProcessBelief(gaussians, log_noise), v.p_value, jnp.asarray(placed)
+
+    ((gaussians, log_noise), p_values, placed), settled = _each_draw(
+        program, prior, rows, earlier, one
+    )
+    log_terms = gaussians.log_weights - np.log(len(log_noise))
+    log_weights = log_terms - (log_evidence := logsumexp(log_terms))
+    belief = ProcessBelief(gaussians._replace(log_weights=log_weights), log_noise)
+    flags = {"impossible": ~jnp.isfinite(log_evidence), "conflict": in_conflict(p_values.mean())}
+    flags["unconverged"] = ~(settled & (jnp.exp(log_weights).sum(axis=1) @ placed > 0.5))
+    return Adapted(belief, log_evidence, flags)
+
+
+def condition(
+    program: Program,
+    calibrate: bool,
+    prior: ProcessPrior,
+    rows: Rows,
+    key: Array,
+    common: Array,
+    n: int | None,
+    earlier: EarlierRows | None,
+) -> RowMarginals | RowDraws:
+    """What the rows seen say of each row: by itself, or in `n` joint draws."""
+    (rows, back), linked = _prepared(prior, rows, earlier), program.terms.noise is None
+
+    def one(task: TaskPrior, _: Array, found: TaskPosterior) -> tuple[Array, Array, tuple]:
+        scale, v = task.process.find(Scale), found.coefficients
+        widening: Array | float = 1.0
+        if calibrate and program.terms.time and scale:
+            widening = found.reversion(scale, rows.columns["time"])
+        mean, variance, noise = marginals = found.marginals(widening)
+        least = (mean - _SURE * jnp.sqrt(jnp.maximum(variance - linked * noise, 0.0))) @ v.weights
+        by_row = marginals if n is None else found.sample(key, n, widening, common, linked)
+        return v.log_terms, least, by_row
+
+    (log_terms, least, found), _ = _each_draw(program, prior, rows, earlier, one)
+    least = jax.nn.softmax(logsumexp(log_terms, 1)) @ least[:, back]
+    ceiling = row_ceilings(prior, excess(prior, rows, earlier and earlier.excess), least)
+    if n is None:
+        log_weights = jnp.tile(jax.nn.log_softmax(log_terms.ravel()), (len(back), 1))
+        by_row = jax.tree.map(lambda x: x.swapaxes(0, 1)[back], found)
+        return RowMarginals(ceiling, log_weights, by_row)
+    gumbel = jax.random.gumbel(jax.random.fold_in(common, 1), (n, len(log_terms)))
+    draw = jnp.argmax(logsumexp(log_terms, 1) + gumbel, axis=1)
+    predictor, noise = (x[draw, :, jnp.arange(n)].T[back] for x in found)
+    errors = jax.random.normal(jax.random.fold_in(key, 3), noise.shape) if linked else None
+    if program.terms.noise == "student_t":
+        half = program.shared(prior.params)["df"] / 2
+        noise *= half / jax.random.gamma(jax.random.fold_in(key, 2), half, noise.shape)
+    return RowDraws(ceiling, jnp.tile(draw, (len(back), 1)), predictor, noise, errors)
+
+
+def _prepared(prior: ProcessPrior, rows: Rows, earlier: EarlierRows | None) -> tuple[Rows, Array]:
+    if prior.means is not None:
+        rows = prior.means.in_task(rows, earlier and earlier.sums)
+    return in_time_order(rows)
+
+
+def _each_draw(
+    program: Program,
+    prior: ProcessPrior,
+    rows: Rows,
+    earlier: EarlierRows | None,
+    fn: Callable[[TaskPrior, Array, TaskPosterior], Tree],
+) -> tuple[Tree, Array]:
+    """`fn(prior, draw, posterior)` under each draw of the hyperparameters; and whether the
+    working rows converged. One set of those, at the draws' mean, serves for all.
+    """
+    draws = prior.components, prior.weights
+    components, weights = jax.tree.map(lambda x: x.mean(axis=0), draws)
+    central = TaskPrior(Process(program.terms, components), weights, prior.levels)
+    rest, settled = working.converge(program, central, prior.params, rows, prior.tail)
+
+    def one(draw: tuple) -> Tree:
+        components, weights, before, position = draw
+        task = TaskPrior(Process(program.terms, components), weights, prior.levels)
+        found = posterior(task, rows, rest, prior.tail, before)
+        if rest is not None:
+            correction = working.correction(program, prior.params, rows, rest, found)
+            found = found.with_log_factor(correction)
+        return fn(task, position, found)
+
+    positions = jnp.arange(len(prior.weights.mean))
+    return jax.lax.map(one, (*draws, earlier and earlier.by_draw, positions)), settled

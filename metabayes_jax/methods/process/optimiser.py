@@ -1,0 +1,108 @@
+"""L-BFGS on the objective of a Gaussian process, and the test for a maximum at infinity."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import jax
+import numpy as np
+
+from ...runtime.devices import epsilon, total
+from ...runtime.loop import Advance, Control, Run, run
+from ...runtime.optimisation import minimize
+from .hyperprior import FURTHEST
+from .objective import Objective
+
+if TYPE_CHECKING:
+    from scipy.optimize import OptimizeResult
+
+_BLOCK, _WORKING_BLOCK = 100, 8  # steps, between two updates of any working rows
+_GAIN = 8e-7  # nats per row and hyperparameter, below which a step is not worth taking
+
+
+def maximise(
+    objective: Objective,
+    theta: np.ndarray,
+    steps: int,
+    written: np.ndarray,
+    control: Control,
+    held: int = 0,
+) -> Run:
+    """The carry is `theta` and `phi`. The first `held` coordinates stay as they are."""
+    problem, scales = objective.problem, objective.problem.hyperprior.scales
+    unit = np.ones(len(theta))
+    rows = total(
+        np.array(sum(float(jax.device_get(part.rows).weights.sum()) for part in objective.parts))
+    )
+    unit[: len(scales)] = (scales**-2 + rows / 200) ** -0.5
+    limit = np.where(np.arange(len(theta)) < len(scales), FURTHEST / unit, 1e3)[held:]
+    gaussian = problem.terms.noise == "normal"
+    tolerance = max(
+        max(0.01, _GAIN * rows * len(scales)) if problem.penalised else 1e-8,
+        10 * epsilon() * objective.rows,
+    )
+    tolerance = max(tolerance, 1e-3 * len(problem.level_rows) / 10)
+
+    def advance(carry: tuple[np.ndarray, np.ndarray], done: int, left: int) -> Advance:
+        (theta, objective.phi), trace = carry, list[float]()
+        if not gaussian:
+            objective.refresh(theta, 4, written)
+
+        start = objective(theta)
+        best = start[0], objective.scales
+        size = max(float(np.linalg.norm((start[1] * unit)[held:])), 1.0)
+        trace.append(start[0])
+
+        def negative(x: np.ndarray) -> tuple[float, np.ndarray]:
+            """Over `size`, since the first step within bounds is as long as the gradient."""
+            nonlocal best
+            trial = np.append(theta[:held], x * unit[held:])
+            value, gradient = start if np.allclose(trial, theta, 0, 1e-13) else objective(trial)
+            # The scales at a poor trial point would spoil the bound at the next.
+            best = (value, objective.scales) if value >= best[0] else best
+            objective.scales = best[1]
+            # The line search can back away from a finite value only.
+            loss = -value if value > -np.inf else 1e3 + 2 * abs(trace[0])
+            return loss / size, -(gradient * unit)[held:] / size
+
+        def stalled() -> bool:
+            return len(trace) > 3 and trace[-1] - trace[-4] < 3 * tolerance
+
+        def record(intermediate_result: "OptimizeResult") -> None:
+            trace.append(-intermediate_result.fun * size)
+            if stalled():
+                raise StopIteration
+
+        most = min(left, _BLOCK if gaussian else _WORKING_BLOCK)
+        options = {"maxiter": most, "maxcor": 40, "ftol": 0, "gtol": 1e-8 / size}
+        found = minimize(
+            negative,
+            (theta / unit)[held:],
+            bounds=np.column_stack([-limit, limit]),
+            callback=record,
+            options=options,
+        )
+        # A line search that fails is no sign of a maximum, so the next call starts afresh.
+        converged = trace[-1] - trace[0] < 5 * max(tolerance, 1e-4) or (gaussian and stalled())
+        carry = np.append(theta[:held], found.x * unit[held:]), objective.phi
+        return Advance(carry, trace[1:] or trace, converged and (gaussian or done > 0))
+
+    return run(advance, (theta, objective.phi), steps, control)
+
+
+def unbounded(objective: Objective, theta: np.ndarray) -> list[str]:
+    """The hyperparameters for which the objective is still rising at their bound.
+
+    Where it is flat instead, as for an SD of zero, the bound is as good as a maximum.
+    """
+    names = [coordinate.name for coordinate in objective.problem.hyperprior.coordinates]
+
+    def at(i: int, distance: float) -> float:
+        trial = np.where(np.arange(len(theta)) == i, np.copysign(distance, theta[i]), theta)
+        return replace(objective)(trial)[0]
+
+    def rising(i: int) -> bool:
+        here = at(i, abs(theta[i]))
+        return at(i, FURTHEST) > here - 0.01 and at(i, FURTHEST - 4) < here - 1
+
+    far = np.flatnonzero(np.abs(theta[: len(names)]) > FURTHEST - 3).tolist()
+    return [*dict.fromkeys(names[i] for i in far if rising(i))]

@@ -1,0 +1,140 @@
+"""A fitted Gaussian process as a population of tasks, for its summary and its checks."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ...errors import ModelError
+from ...kernels.axes import AnyArray, merge_axes, take
+from ...kernels.normal_points import sobol_normal, whitened
+from ...model.program import Program, Values
+from ...runtime.compilation import jit
+from ..population import Draws, Moments, Population, Sampler
+from ..results import Atoms
+from . import sites
+from .components import Coefficients
+from .components.base import Components
+from .inputs import Columns
+from .levels import level_effects
+from .prior import ProcessPrior
+from .process import Process
+from .sampler import sample_task
+
+_DRAWS = 1024
+_TASKS = (32, 128)  # the least that stand for the population: without a transform, and with one
+_MARGIN = 0.1  # of a point's share of the probability, which is left beyond the furthest
+
+
+class ProcessPopulation(Population):
+    state: ProcessPrior
+
+    def between_tasks(self) -> ProcessPrior:
+        """With every weight at its estimate, but for the tasks' mean intercept and slopes."""
+        if (prior := self.state).mean_root is not None:
+            return prior
+        shared = slice(1 + self.program.terms.features, None)
+        mean, root = map(np.array, prior.reported_weights)
+        mean[:, shared], root[:, shared] = mean[:, shared].mean(axis=0), 0.0
+        return prior._replace(weights=prior.weights._replace(mean=mean, root=root), projection=None)
+
+    def draws(self) -> Atoms:
+        """Typical tasks, under each of many quasi-random draws of the prior's own parameters."""
+        program, prior = self.program, self.state
+        (n, size), spread = prior.weights.mean.shape, prior.uncertainty
+        width = size + (0 if spread is None else len(spread.root))
+        balanced = prior.mean_root is not None and 4 * width <= _DRAWS  # for exact standard errors
+        standard = _balanced(_DRAWS, width) if balanced else sobol_normal(_DRAWS, width, _MARGIN)
+        mean, roots = prior.reported_weights
+        roots = roots if prior.mean_root is None else prior.mean_root[None]
+        # With a triangular root, the leading weights get the most even coordinates.
+        errors = standard[:, :size].reshape(n, -1, size) @ jnp.linalg.qr(roots.mT, "r")
+        weights = merge_axes(mean[:, None] + errors)
+        if spread is None:
+            components = take(prior.components, np.arange(_DRAWS) * n // _DRAWS)
+            phi: AnyArray = jnp.tile(prior.params, (_DRAWS, 1))
+        else:
+            drawn = spread.at(standard[:, size:])
+            components, phi = jax.vmap(partial(sites.split_draw, prior))(drawn)
+        values = jax.vmap(partial(_typical_tasks, program, prior))(components, phi, weights)
+        return Atoms(jnp.zeros(values["intercept"].shape), values)
+
+    def draws_are(self) -> Draws:
+        return Draws.POSTERIOR if self.state.mean_root is None else Draws.SAMPLING
+
+    def normal_sites(self) -> set[str]:
+        linear = {"shared", "effects", "means", "groups", "scale_effects", "box_cox_power"}
+        return linear | {"intercept", "slopes"} if self.state.logarithm is None else linear
+
+    def estimates(self) -> Values:
+        return sites.estimates(self.program, self.state)
+
+    def has_tails(self) -> bool:
+        return self.state.tail is not None
+
+    def moments(self, columns: Columns) -> Moments | None:
+        """None for `Curves`, which has a component for each fault that the checks look for."""
+        if self.program.terms.curves:
+            return None
+        found = jax.device_get(_moments(self.program, self.state, columns))
+        return Moments(*found)._replace(correlated=self.program.terms.time)
+
+    def sampler(self) -> Sampler:
+        if self.program.terms.curves:
+            raise ModelError(
+                "Curves has no NumPyro model. Use sample_predictive for joint draws, or fit a "
+                "Regression with the same time, attributes and groups."
+            )
+        if self.program.terms.only_serial:
+            raise ModelError(
+                "With nugget=False a row has no noise of its own, so a NumPyro model cannot "
+                "observe it. Fit with nugget=True."
+            )
+        return partial(sample_task, self.program, self.state)
+
+
+def _typical_tasks(
+    program: Program, prior: ProcessPrior, components: Components, phi: AnyArray, weights: AnyArray
+) -> Values:
+    process, own = Process(program.terms, components), 1 + program.terms.features
+    tasks = _balanced(max(_TASKS[process.box_cox is not None], 4 * (own + 1)), own + 1)
+    scale, loadings = process.scale_prior, process.scale_loadings
+    log_scale = tasks[:, 1] * (0.0 if scale.sd is None else scale.sd)
+    white = jnp.exp(scale.power * log_scale)[:, None] * np.delete(tasks, 1, axis=1)
+    if loadings is not None:
+        white = white.at[:, : len(loadings)].add(jnp.outer(log_scale, loadings))
+    departures = white @ process.get(Coefficients).root.T
+    departures = jnp.pad(departures, [(0, 0), (0, program.terms.shared)])
+    coefficients = weights[: departures.shape[1]] + departures
+    of_task = partial(sites.of_task, program, prior, components)
+    values = jax.vmap(of_task)(coefficients, process.typical_log_noise + log_scale)
+    shared = sites.of_prior(program, prior, components, phi)
+    shared |= sites.of_weights(program, prior, weights)
+    return values | jax.tree.map(lambda x: jnp.broadcast_to(x, (len(tasks), *x.shape)), shared)
+
+
+def _balanced(least: int, size: int) -> np.ndarray:
+    """At least so many points, with the exact mean and covariance of a standard normal."""
+    half = sobol_normal(2 ** int(least - 1).bit_length() // 2, size, _MARGIN)
+    return whitened(np.vstack([half, -half]))
+
+
+@jit(0)
+def _moments(program: Program, prior: ProcessPrior, columns: Columns) -> tuple[Array, ...]:
+    """The first fields of `Moments`. The latents are the intercept, the slopes and any noise."""
+    terms, (components, weights) = program.terms, sites.mean_draw(prior)
+    process, unit = Process(terms, components), sites.site_unit(program, prior)
+    x, own = process.inputs(columns), 1 + terms.features
+    linear = weights[: own + terms.shared]
+    typical = sites.of_task(program, prior, components, linear, process.typical_log_noise)
+    mean = jnp.append(typical["intercept"], unit * linear[1:own])
+    mean = jnp.append(mean, jnp.log(typical["noise"])) if "noise" in program.latents else mean
+    root = jnp.eye(program.size).at[:own, :own].set(unit * process.get(Coefficients).root)
+    shift = process.shared_design(x)[:, len(linear) :] @ weights[len(linear) :]
+    levels = level_effects(process, weights, prior.levels, x).mean
+    shift += (levels * x.linear[:, : terms.moderated]).sum(axis=1)
+    errors = process.state_space(x, (terms.noise is None) * process.white_noise(columns))
+    variance = unit**2 * ((errors.loading**2).sum(axis=1) + errors.noise)
+    return mean, root, shift * unit, jnp.expm1(variance) if terms.log_link else variance

@@ -1,0 +1,86 @@
+"""What stays fixed during a fit, and the model at each point that the optimiser tries."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float
+
+from ...data.tasks import Ragged
+from ...kernels.axes import AnyArray
+from ...model.terms import Terms
+from ...runtime.devices import total
+from .components import Coefficients, Drift, Noise
+from .hyperprior import Hyperprior
+from .levels import Levels, effect_of_levels, level_positions, level_sds
+from .process import Process
+
+_PROBES = 8
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Problem:
+    """Its argument `theta` is that of the hyperprior, and then the posterior of the sparse labels'
+    levels: each one's mean and log SD, roughly whitened.
+
+    Attributes:
+        penalised: False for plain maximum likelihood, with fixed effects and no hyperprior.
+        level_rows: The number of rows at each of those levels. An attribute's counts its tasks.
+        probes: Random unit vectors, for Hutchinson's estimate of what their variances add.
+    """
+
+    terms: Terms = field(metadata={"static": True})
+    penalised: bool = field(metadata={"static": True})
+    hyperprior: Hyperprior
+    level_rows: Float[AnyArray, " level"]
+    probes: Float[AnyArray, "level probe"]
+
+    @classmethod
+    def of(cls, terms: Terms, penalised: bool, hyperprior: Hyperprior, tasks: Ragged) -> Self:
+        labels = [terms.labels[i] for i, _ in terms.sparse_effects]
+        counts = np.zeros(n := sum(label.levels for label in labels))
+        positions = level_positions(terms, tasks.rows.columns["labels"]).T if n else ()
+        for label, at in zip(labels, positions):
+            counts += np.bincount(at[tasks.starts] if label.attribute else at, minlength=n)
+        probes = np.random.default_rng(0).choice([-1.0, 1.0], (n, _PROBES)) / _PROBES**0.5
+        return cls(terms, penalised, hyperprior, total(counts), probes)
+
+    def with_probes(self, probes: Array) -> Self:
+        return replace(self, probes=probes)
+
+    def unpack(self, theta: Array) -> tuple[Process, Levels, Array]:
+        """The model, and the levels' posterior with its divergence from their prior."""
+        n = len(self.level_rows)
+        own, mean, log_sd = jnp.split(theta, [len(theta) - 2 * n, len(theta) - n])
+        process = Process(self.terms, self.hyperprior.at(own))
+        if not n:
+            return process, Levels(mean, log_sd), jnp.zeros(())
+        prior = level_sds(process)
+        unit = jax.lax.rsqrt(1 + prior**2 * self.level_rows / _row_variance(process))
+        mean, sd = unit * mean, unit * jnp.exp(log_sd / 2**0.5)
+        divergence = ((mean**2 + sd**2 - 1) / 2 - jnp.log(sd)).sum()
+        return process, Levels(prior * mean, prior * sd), divergence
+
+    def log_hyperprior(self, theta: Array) -> Array:
+        own = theta[: len(theta) - 2 * len(self.level_rows)]
+        return self.penalised * self.hyperprior.log_density(own)
+
+    def random(self, size: int) -> Bool[np.ndarray, " weight"]:
+        """Which of the weights have a prior."""
+        terms = self.terms
+        fixed = 1 + terms.features + terms.shared + terms.attributes * terms.moderated
+        return self.penalised | (np.arange(size) >= fixed)
+
+
+def _row_variance(process: Process) -> Float[Array, " level"]:
+    """About the error with which a row shows its level: the noise, and more for an attribute."""
+    terms, between = process.terms, jnp.exp(2 * process.get(Coefficients).log_sd)
+    nested = jnp.stack([terms.labels[i].attribute * between[j] for i, j in terms.sparse_effects])
+    noise, drift = process.find(Noise), process.find(Drift)
+    white = (jnp.exp(2 * noise.log_sd) if noise else 0.0) if terms.noise else 2.0
+    serial = jnp.exp(2 * drift.log_sd) if drift else 0.0
+    return nested[effect_of_levels(terms)] + (white + 0.5 * terms.known_noise + serial)
