@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md that import-linter cannot check."""
 
 import ast
+import re
 from pathlib import Path
 
 import metabayes_jax as mb
@@ -44,3 +45,9 @@ def test_only_its_own_layer_names_a_kind_of_model():
 def test_every_layer_has_tests():
     layers = {path.parts[0] for path in TREES if len(path.parts) > 1}
     assert layers <= {path.parent.name for path in Path(__file__).parent.glob("*/test_*.py")}
+
+
+def test_the_examples_of_extension_import_only_public_modules():
+    page = (PACKAGE.parent / "docs" / "architecture.md").read_text()
+    modules = re.findall(r"^(?:from|import) (metabayes_jax\S*)", page, re.MULTILINE)
+    assert {*modules} == {"metabayes_jax", "metabayes_jax.extend"}

@@ -16,7 +16,7 @@ from jax import Array
 from numpyro.distributions import biject_to
 
 from ..data.tasks import Rows
-from ..errors import ModelError, listing, suggestion
+from ..errors import ModelError, suggestion
 from ..kernels.axes import AnyArray
 from ..model.program import Program, Values
 from ..model.written import written_gaussian
@@ -76,11 +76,6 @@ def to_vector(program: Program, point: Point, sites: Iterable[str]) -> np.ndarra
 
 def written_point(program: Program, phi: np.ndarray) -> Point:
     """Latents at the centre of their written priors, and params at `phi`."""
-    if program.discrete:
-        raise ModelError(
-            f"Gradient steps cannot move the discrete latent {listing(program.discrete)}. Sum it "
-            "out in the model, or use Grid."
-        )
     if not program.latents and not program.params:
         raise ModelError("The model has no latents and no params, so there is nothing to learn.")
     z = written_gaussian(program, phi, diagonal=True).mean if program.latents else np.zeros(0)

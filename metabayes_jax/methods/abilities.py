@@ -144,6 +144,6 @@ def markdown() -> str:
     lines = [f"| {' | '.join(row)} |" for row in rows] + [""]
     for name, row in VARIANTS.items():
         lost = TABLE[name.split()[0]].can - row.can
-        phrases = "; nor ".join(ability.value for ability in Ability if ability in lost)
-        lines.append(f"- {name} cannot {phrases}.")
+        phrases = (f"cannot {ability.value}" for ability in Ability if ability in lost)
+        lines.append(f"- {name} {'. It '.join(phrases)}.")
     return "\n".join(lines)

@@ -425,6 +425,6 @@ def test_unusable_models_and_tasks_are_refused():
         numpyro.sample("y", dist.Normal(numpyro.sample("on", dist.Bernoulli(0.5)) * x, 1), obs=y)
 
     with pytest.raises(mb.ModelError, match="discrete latent 'on'"):
-        written_point(Program(switch, SHAPES), np.zeros(0))
+        mb.fit(switch, lines(), method=baselines.MAML())
     with pytest.raises(mb.DataError, match="at least two rows"):
         mb.fit(line, lines(size=1), method=baselines.MAML(rate=RATE))

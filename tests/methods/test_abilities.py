@@ -105,6 +105,10 @@ def test_every_method_has_a_row():
         assert kind is mb.Method or kind().abilities in TABLE.values(), kind
 
 
+def test_the_docs_show_the_table():
+    assert SECTION.search(PAGE.read_text()).group().strip() == markdown()
+
+
 @pytest.mark.parametrize("name", METHODS)
 def test_a_method_has_few_public_members_besides_its_options(name):
     kind = METHODS[name]

@@ -13,6 +13,7 @@ from numpyro.distributions import constraints
 from scipy import optimize, stats
 
 import metabayes_jax as mb
+from metabayes_jax.api.prior import learned_of
 from metabayes_jax.extend import Ability
 from metabayes_jax.predictive.learned import Learned
 
@@ -220,3 +221,15 @@ def test_arrays_give_what_a_frame_gives(lines):
     prior = mb.fit(line, tasks, method=METHODS["conjugate"])
     expected = fitted("conjugate", lines).adapt(frame).predict(frame)
     pd.testing.assert_frame_equal(prior.adapt(tasks).predict(tasks), expected)
+
+
+@pytest.mark.slow
+def test_the_shapes_in_the_architecture_page(sleep):
+    history, new = sleep[sleep.Subject != 308], sleep[sleep.Subject == 308]
+    learned = learned_of(mb.fit(mb.Regression("Reaction", ["Days"]), history, task="Subject"))
+    assert list(learned.program.latents) == ["intercept", "slopes", "noise"]
+    assert learned.state.body.mean.shape == (64, 1, 3)  # draw, component, latent
+    assert learned.state.tails.mean.shape == (7, 3)
+    with learned.computing():
+        belief = learned.adapt(learned.tasks(new[:3])).belief
+    assert belief.body.mean.shape == (1, 64, 1, 7, 3)  # task, draw, component, noise node, latent

@@ -116,7 +116,7 @@ def test_the_non_centred_form_is_standard_normal(fn):
         ({"shared": ["taus"]}, "Did you mean 'tau'"),
         ({"shared": ["theta"]}, "depends on '(mu|tau)', which differs by task"),
         ({"method": mb.Grid()}, "which this method would lose"),
-        ({"shared": ["tau"], "method": mb.Variational()}, "takes no shared="),
+        ({"shared": ["tau"], "method": mb.Variational()}, "cannot take shared="),
     ],
 )
 def test_what_cannot_be_kept_is_refused(options, message):

@@ -12,7 +12,7 @@ from ...fitting.mixed.hyperprior import Parameterisation
 from ...fitting.training import Training, require_optimizer
 from ...kernels.axes import merge_axes
 from ...model.program import Program, Values
-from ..abilities import TABLE, VARIANTS, Abilities, hierarchy_needs, require_variant
+from ..abilities import TABLE, VARIANTS, Abilities, Ability, hierarchy_needs, require_variant
 from ..base import Compilation, Info, Streaming
 from ..predictor import Columns, Predictor, Stack
 from ..results import Adapted, Atoms
@@ -82,7 +82,8 @@ class Conjugate(GaussianMethod):
                 )
             return prior, info
         if self.shots is not None or program.has_network:
-            needs = hierarchy_needs(program, bool(training.attributes), bool(program.kept))
+            needs = hierarchy_needs(program, bool(training.attributes), bool(program.traits.fixed))
+            needs |= {Ability.NESTED: ""} if program.kept else {}
             require_variant(_EPISODES, program, needs)
             from .learning.features import estimate_features  # Optax is slow to import
 
