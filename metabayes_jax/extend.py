@@ -9,7 +9,7 @@ from .fitting.training import Training
 from .kernels.kalman import Markov
 from .methods.abilities import Abilities, Ability
 from .methods.base import Compilation, Conditioner, Method, Streaming
-from .methods.population import Draws, Population
+from .methods.population import Draws, Moments, Population
 from .methods.predictor import Predictor
 from .methods.process.components.base import Component, hyperparameter
 from .methods.process.inputs import Inputs, TrainingSet
@@ -40,6 +40,7 @@ __all__ = [
     "Markov",
     "Method",
     "Model",
+    "Moments",
     "Population",
     "Predictor",
     "Program",

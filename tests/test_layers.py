@@ -51,3 +51,10 @@ def test_the_examples_of_extension_import_only_public_modules():
     page = (PACKAGE.parent / "docs" / "architecture.md").read_text()
     modules = re.findall(r"^(?:from|import) (metabayes_jax\S*)", page, re.MULTILINE)
     assert {*modules} == {"metabayes_jax", "metabayes_jax.extend"}
+
+
+def test_the_files_that_the_architecture_page_names_exist():
+    page = (PACKAGE.parent / "docs" / "architecture.md").read_text()
+    paths = re.findall(r"`(\w+/[\w/]*\.py)`", page)
+    assert paths
+    assert [p for p in paths if not ((PACKAGE / p).exists() or (PACKAGE.parent / p).exists())] == []

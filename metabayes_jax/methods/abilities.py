@@ -40,9 +40,11 @@ class Abilities(NamedTuple):
     max_latents: int | None = None
 
     def adding(self, *others: Ability) -> "Abilities":
+        """A copy that can do these too."""
         return self._replace(can=self.can | {*others})
 
     def without(self, *others: Ability) -> "Abilities":
+        """A copy that cannot do these."""
         return self._replace(can=self.can - {*others})
 
 

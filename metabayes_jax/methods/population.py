@@ -60,6 +60,7 @@ class Population:
         return None
 
     def draws_are(self) -> Draws:
+        """What those `draws` stand for, and so how the summary reads them."""
         return Draws.POSTERIOR
 
     def normal_sites(self) -> set[str]:

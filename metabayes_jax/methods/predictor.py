@@ -40,6 +40,7 @@ class Predictor:
         return self.program.shared(shared_params(self.state))
 
     def atoms(self, key: Array) -> Atoms:
+        """The belief as weighted values of the sites."""
         return self.method.atoms(self.program, self.state, self.belief, key)
 
     def draw(self, key: Array, common: Array, n: int) -> Values:

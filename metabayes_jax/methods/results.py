@@ -42,4 +42,5 @@ class Atoms(NamedTuple):
 
     @classmethod
     def equal(cls, values: Values, n: int) -> "Atoms":
+        """`n` points of equal weight."""
         return cls(jnp.full(n, -np.log(n)), values)
