@@ -213,11 +213,11 @@ def _labels(name: Hashable, distinct: _Distinct, wanted: ColumnType) -> pd.Serie
         if wanted.kind == "task":
             raise DataError(message)
         warn(message)
-    if text.str.contains("[^ -~]").any():
-        text = text.str.normalize("NFC")
     if (merged := text.duplicated(keep=False) & (text != spelled[text.index])).any():
         shown = listing(spelled[merged.index[merged]], 3)
         warn(f"Column {name!r} has {shown}, taken to be the same as without the outer spaces.")
+    if text.str.contains("[^ -~]").any():
+        text = text.str.normalize("NFC")
     if wanted.kind != "task" and wanted.levels:
         text = _known(text, wanted.levels)
     warn_of_lookalikes(name, text)

@@ -215,11 +215,13 @@ def _delimited(path: Path, wanted: Wanted, dialect: Dialect) -> Sheet:
     *skipped, text = text.split("\n", dialect.skip_rows)
     lines = io.StringIO(text[:_HEAD_CHARACTERS]).readlines()
     heads = {sep: _head(lines, sep) for sep in ([dialect.sep] if dialect.sep else _SEPARATORS)}
-    headers = {sep: _header(rows, wanted) for sep, rows in heads.items()}
+    headers = {sep: _header(rows.values(), wanted) for sep, rows in heads.items()}
     sep = max(headers, key=lambda sep: (headers[sep].found, headers[sep].filled))
-    header, head = headers[sep], heads[sep][headers[sep].row :]
+    header = headers[sep]
     advice = " If the header was misread, give --sep, --skip-rows or --encoding."
     positions = _positions(header.names, wanted, advice)
+    head, end = [*heads[sep].values()][header.row :], [*heads[sep]][header.row]
+    above = len(skipped) + header.row + 1
     # pandas may convert the columns that start with such numbers, which is quick.
     number = _PLAIN if sep == "," else _POINTED
     shown = {i for row in head[1:] for i, cell in enumerate(row) if number.fullmatch(cell)}
@@ -229,12 +231,11 @@ def _delimited(path: Path, wanted: Wanted, dialect: Dialect) -> Sheet:
     columns = range(max(map(len, head)) + 1)
     try:
         frame = pd.read_csv(
-            io.BytesIO(text.encode()),
+            io.BytesIO(text[sum(map(len, lines[:end])) :].encode()),
             sep=sep,
             names=columns,
             index_col=False,
-            skiprows=header.row + 1,
-            skipinitialspace=f"{sep} " in lines[header.row],
+            skipinitialspace=f"{sep} " in lines[end - 1],
             skip_blank_lines=False,
             keep_default_na=False,
             na_values={i: NO_NUMBER if i in numeric else [""] for i in columns},
@@ -243,22 +244,24 @@ def _delimited(path: Path, wanted: Wanted, dialect: Dialect) -> Sheet:
         )
     except pd.errors.ParserError as error:
         if long := re.search(r"fields in line (\d+)", str(error)):
-            raise _too_long(len(skipped) + int(long[1]), sep) from None
+            raise _too_long(above + int(long[1]), sep) from None
         if quote := re.search(r"inside string starting at row (\d+)", str(error)):
-            row = len(skipped) + int(quote[1]) + 1
+            row = above + int(quote[1]) + 1
             raise DataError(f"A quotation mark in row {row} is never closed.") from None
         raise DataError(f"The rows cannot be read: {error}") from None
-    frame.index += len(skipped) + header.row + 2
+    frame.index += above + 1
     for position in columns[len(header.names) :]:
         if (extra := ~_blank(frame[position])).any():
             raise _too_long(extra.idxmax(), sep)
     return Sheet(_select(frame, positions), sep)
 
 
-def _head(lines: list[str], sep: str) -> list[list[str]]:
-    rows: list[list[str]] = []
+def _head(lines: list[str], sep: str) -> dict[int, list[str]]:
+    """The first rows, by the line on which each ends."""
+    reader, rows = csv.reader(lines, delimiter=sep, skipinitialspace=True), {}
     with suppress(csv.Error):  # an endless quote: the rows before it still show the header
-        rows.extend(islice(csv.reader(lines, delimiter=sep, skipinitialspace=True), _HEAD_ROWS))
+        for row in islice(reader, _HEAD_ROWS):
+            rows[reader.line_num] = row
     return rows
 
 

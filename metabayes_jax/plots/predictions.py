@@ -129,13 +129,13 @@ def band(
             (posterior, COLOURS[0], "adapted"),
         ):
             found = fitted.predict(query, level=level, target=target)
-            style: Any = {"color": colour, "alpha": 0.3 if fitted is posterior else 0.16}
+            alpha = 0.3 if fitted is posterior else 0.16
             if not variables.binary:
                 bounds = (where, found["lower"], found["upper"])
                 legend[f"{label} {100 * level:g}% interval"] = (
-                    axes.fill_between(*bounds, linewidth=0, **style)
+                    axes.fill_between(*bounds, linewidth=0, color=colour, alpha=alpha)
                     if smooth
-                    else axes.vlines(*bounds, linewidth=5, **style)
+                    else axes.vlines(*bounds, linewidth=5, color=colour, alpha=alpha)
                 )
             if fitted is posterior or variables.binary:
                 mark = "-" if smooth else "_"

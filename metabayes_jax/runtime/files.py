@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -19,7 +20,7 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
                 os.fsync(file.fileno())
             if target.exists():
                 _require_replaceable(target)
-                shutil.copymode(target, draft)
+                _copy_permissions(target, draft)
             draft.replace(target)
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from None
@@ -31,3 +32,16 @@ def _require_replaceable(target: Path) -> None:
         raise OSError(errno.EINVAL, "Not a regular file")
     if not os.access(target, os.W_OK):
         raise OSError(errno.EACCES, "The file is read-only")
+
+
+def _copy_permissions(target: Path, draft: Path) -> None:
+    """Where a step is not allowed, the draft stays private to its owner."""
+    old, new = target.stat(), draft.stat()
+    with suppress(OSError):
+        draft.chmod(old.st_mode & 0o600)
+        if new.st_gid != old.st_gid:
+            os.chown(draft, -1, old.st_gid)  # first, or the mode would apply to another group
+        shutil.copystat(target, draft)  # unlike the mode alone, this includes an access list
+        os.utime(draft)
+        if new.st_uid != old.st_uid:
+            os.chown(draft, old.st_uid, -1)

@@ -72,6 +72,7 @@ SAME = {
     "empty rows": "\n" + CLEAN.replace("\n", "\n\n,,,\n  \n"),
     "header case": CLEAN.replace("shop,day,kind,sales", "SHOP, Day ,Ki nd,Sales "),
     "title": "Sales, by shop, by day, by kind, 2024\n\n" + SEMICOLONS,
+    "title of two lines": ',"Sales\nby shop",,\n' + CLEAN,
     "excel's separator line": "sep=;\n" + SEMICOLONS,
     "decimal commas": SEMICOLONS.replace(".", ","),
     "thousands": CLEAN.replace("1234.5", '"1,234.5"'),
@@ -124,6 +125,8 @@ def test_doubt_is_refused_with_its_cause(read, text, message):
 def test_options_settle_the_doubt(read):
     assert read(CLEAN.replace(",", "~"), sep="~").to_dict("list") == EXPECTED
     assert read(CLEAN.encode("utf-16"), encoding="utf-16").to_dict("list") == EXPECTED
+    accented = CLEAN.replace("mall", "caf\u00e9").encode("cp1252")
+    assert read(accented, encoding="cp1252")["kind"].iloc[0] == "caf\u00e9"
     assert read("shop,day,kind,sales\n" + CLEAN, skip_rows=1).to_dict("list") == EXPECTED
     for order, day in (("dmy", "2003-02-01"), ("mdy", "2003-01-02"), ("ymd", "2001-02-03")):
         assert column(read, ["01/02/03"], date_order=order) == [pd.Timestamp(day)]
@@ -184,6 +187,7 @@ def test_ids_that_look_alike_are_warned_of(read):
         assert column(read, ["Oslo", "oslo"], "task") == ["Oslo", "oslo"]
     with pytest.warns(MetaBayesWarning, match="the form of a character"):
         assert column(read, ["A1", "\uff211"]) == ["A1", "\uff211"]
+    assert column(read, ["caf\u00e9", "cafe\u0301"], "task") == ["caf\u00e9"] * 2
     with pytest.warns(MetaBayesWarning, match="'Oslo '"):
         assert column(read, ["Oslo", "Oslo "], "task") == ["Oslo", "Oslo"]
     with pytest.warns(MetaBayesWarning, match="row 5, 'Total'"):
