@@ -73,7 +73,7 @@ def gather(tree: PyTree) -> PyTree:
         return multihost_utils.process_allgather(jax.tree.map(np.asarray, tree))
 
 
-def gather_plain(value: Tree) -> list[Tree]:
+def gather_plain(value: PyTree) -> list[PyTree]:
     """Each process's value, made of what JSON can hold and of any length."""
     if not is_joint():
         return [value]
