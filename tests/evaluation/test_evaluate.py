@@ -11,7 +11,7 @@ from scipy import stats
 import metabayes_jax as mb
 from metabayes_jax.evaluation import scores, splits
 from metabayes_jax.evaluation.candidates import STANDARD
-from metabayes_jax.evaluation.summary import summarise
+from metabayes_jax.evaluation.summary import by_method
 
 MODEL = mb.Regression("y", ["x"])
 POOLED = ["complete pooling"]
@@ -174,7 +174,7 @@ def test_ties_share_the_credit_and_a_nan_is_not_skipped():
     found = scores.class_scores(np.array([[0.5, 0.5], [0.8, 0.2]]), np.log([0.5, 0.2]))
     assert found["correct"].tolist() == [0.5, 0]
     rows = pd.DataFrame({"method": "m", "shots": 1, "task": [0, 0, 1], "log_loss": [1, np.nan, 2]})
-    assert np.isnan(summarise(rows, 2).log_loss[0])
+    assert np.isnan(by_method(rows, 2).log_loss[0])
 
 
 @pytest.mark.parametrize("seed", range(5))
