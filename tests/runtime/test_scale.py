@@ -36,7 +36,7 @@ def unbroken(name):
     def recording(function):
         def call(*args, **kwargs):
             if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))):
-                calls.setdefault(getattr(function, "plain", function), (args, kwargs))
+                calls.setdefault(getattr(function, "_unsized", function), (args, kwargs))
             return function(*args, **kwargs)
 
         return call
