@@ -1,7 +1,7 @@
 """Fitting a method, and fitting it again with the terms that its residuals call for."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import DataError, ModelError, warn
 from ..fitting.training import Training
 from ..methods.abilities import Ability
-from ..methods.base import Method
+from ..methods.base import Info, Method
 from ..methods.results import State
 from ..model.additions import Addition
 from ..model.program import Program
@@ -25,7 +25,7 @@ class Fitted(NamedTuple):
     schema: Schema
     program: Program
     state: State
-    info: dict[str, Any]
+    info: Info
 
 
 def fitted(schema: Schema, program: Program, method: Method, training: Training) -> Fitted:

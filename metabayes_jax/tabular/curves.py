@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import datetime
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
-from typing import Any, ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,8 @@ from ..model.terms import Roles
 from .families import FAMILIES
 from .model import TableModel
 from .regression import Regression
+
+Period = float | datetime.timedelta | np.timedelta64
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Curves(TableModel):
     """
 
     _: KW_ONLY
-    season: Any = None
+    season: Period | Sequence[Period] | None = None
     transform: str | None = "auto"
     curves: ClassVar[bool] = True
     noise: ClassVar[str] = "task"
@@ -63,7 +65,7 @@ class Curves(TableModel):
                 "family='lognormal'; give standard errors for a target that is already logged."
             )
         given = self.season if pd.api.types.is_list_like(self.season) else [self.season]
-        periods = [_days(period) for period in given if period is not None]
+        periods = [_days(period) for period in cast(Sequence[Period], given) if period is not None]
         for period in periods:
             require_positive("Each season", period)
         object.__setattr__(self, "season", tuple(dict.fromkeys(map(float, periods))))
@@ -80,7 +82,7 @@ class Curves(TableModel):
         return line.classical(roles, mixed=mixed)
 
 
-def _days(period: Any) -> Any:
+def _days(period: Period) -> float:
     if isinstance(period, datetime.timedelta | np.timedelta64):
         return pd.Timedelta(period) / pd.Timedelta(days=1)
     return period

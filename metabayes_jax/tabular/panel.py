@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -216,7 +216,7 @@ class Panel(Design):
                 parts["labels"].append(xp.where(periods[place] == time, place, n))
         return encoded | {k: xp.stack(v, axis=-1).astype(float) for k, v in parts.items() if v}
 
-    def numeric_features(self, targets: Any) -> list[Any]:
+    def numeric_features(self, targets: Collection[Hashable]) -> list[Any]:
         return super().numeric_features(targets) + [e.name for e in self._numbers if not e.levels]
 
     def outside(self, program: Program, rows: Rows) -> dict[str, tuple[np.ndarray, str]]:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -20,6 +19,7 @@ from ...model.terms import Terms
 from ...runtime.compilation import jit
 from ...runtime.devices import agreed, span, total
 from ...runtime.loop import Control, Run
+from ..base import Info
 from .ceiling import training_ceiling
 from .components import Noise
 from .components.base import Component, Components
@@ -56,7 +56,7 @@ _OVERDISPERSION = (
 
 def fit_process(
     program: Program, training: Training, kinds: Sequence[type[Component]], calibrate: bool
-) -> tuple[ProcessPrior, dict[str, Any]]:
+) -> tuple[ProcessPrior, Info]:
     """With each of the `kinds` of component that applies to the model."""
     _require_size(terms := program.terms)
     tasks, means, notes = _prepared(terms, training.tasks)

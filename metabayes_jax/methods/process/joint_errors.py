@@ -5,6 +5,7 @@ the mixed-model equations give the errors that the levels and the linear terms h
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -106,7 +107,7 @@ def _product(
     n, unit = len(x) - len(levels.sd), levels._replace(sd=jnp.ones_like(levels.sd))
 
     def quadratic(x: Array, rows: Rows, working: Working | None, scales: Scales) -> Array:
-        found = whitened(process, unit, problem.with_probes(x[n:]), rows, working)
+        found = whitened(process, unit, replace(problem, probes=x[n:]), rows, working)
         own, precision, shrinkage = stop_gradient(found).rotated(process, scales)
         columns = found.shared[:, :-1] @ x[:n] + found.errors[:, :-1]
         explained = shrinkage.sum(axis=0) @ (own.T @ columns) ** 2

@@ -130,7 +130,8 @@ def _moments(program: Program, prior: ProcessPrior, columns: Columns) -> tuple[A
     linear = weights[: own + terms.shared]
     typical = sites.of_task(program, prior, components, linear, process.typical_log_noise)
     mean = jnp.append(typical["intercept"], unit * linear[1:own])
-    mean = jnp.append(mean, jnp.log(typical["noise"])) if "noise" in program.latents else mean
+    mean = jnp.append(mean, jnp.log(typical["noise"])) if terms.scale_by_task else mean
+    mean = jnp.pad(mean, (0, program.size - len(mean)))
     root = jnp.eye(program.size).at[:own, :own].set(unit * process.get(Coefficients).root)
     shift = process.shared_design(x)[:, len(linear) :] @ weights[len(linear) :]
     levels = level_effects(process, weights, prior.levels, x).mean

@@ -1,6 +1,6 @@
 """What stays fixed during a fit, and the model at each point that the optimiser tries."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Self
 
 import jax
@@ -48,9 +48,6 @@ class Problem:
             counts += np.bincount(at[tasks.starts] if label.attribute else at, minlength=n)
         probes = np.random.default_rng(0).choice([-1.0, 1.0], (n, _PROBES)) / _PROBES**0.5
         return cls(terms, penalised, hyperprior, total(counts), probes)
-
-    def with_probes(self, probes: Array) -> Self:
-        return replace(self, probes=probes)
 
     def unpack(self, theta: Array) -> tuple[Process, Levels, Array]:
         """The model, and the levels' posterior with its divergence from their prior."""

@@ -37,8 +37,10 @@ def findings(prior):
     ("calibrate", "tolerance"), [(False, 1e-3), pytest.param(True, 0.1, marks=SLOW)]
 )
 def test_both_engines_give_one_plain_regression_the_same_answers(sleep, calibrate, tolerance):
-    """Uncalibrated, they are the same mixed model. Calibrated, their hyperpriors differ."""
-    model = mb.Regression("Reaction", ["Days"], noise="task" if calibrate else "shared")
+    """It is one mixed model, under two hyperpriors if calibrated. With a noise for each task it is
+    not: only the Gaussian engine correlates that noise with the coefficients.
+    """
+    model = mb.Regression("Reaction", ["Days"], noise="shared")
     given, later = sleep[sleep["Days"] < 3], sleep[sleep["Days"] >= 3]
     gaussian = mb.fit(
         model, sleep, task="Subject", method=mb.Conjugate(calibrate=calibrate), check=False
