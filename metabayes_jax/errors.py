@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 class DataError(ValueError):
-    """The data or a file cannot be used. The message names the column, row or task.
+    """A `ValueError` for unusable data or files. The message names the column, row or task.
 
     Examples:
         >>> prior.adapt(first.drop(columns="Days"))
@@ -20,7 +20,7 @@ class DataError(ValueError):
 
 
 class ModelError(ValueError):
-    """The model or method cannot be used. The message names the site or option.
+    """A `ValueError` for an unusable model or method. The message names the site or option.
 
     Examples:
         >>> mb.Grid(rule="best")
