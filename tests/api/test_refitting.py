@@ -98,3 +98,17 @@ def test_counts_that_drift_get_both_additions():
     prior = mb.fit(mb.Regression("y", shared=["t"], family="poisson"), rows[rows.task < 60])
     assert prior.params["drift_sd"] == pytest.approx(0.2 * 11**0.5, rel=0.2)
     assert 0.85 < forecast_cover(prior, rows[rows.task >= 60]) < 0.96
+
+
+@SLOW
+def test_the_mean_of_drifting_counts_stays_near_the_truth_far_beyond_the_rows():
+    random = np.random.default_rng(0)
+    walk = random.normal(0, 0.2, (160, 12)).cumsum(axis=1).ravel()
+    rows = pd.DataFrame({"task": TASK, "t": T, "y": random.poisson(50 * np.exp(walk))})
+    prior = mb.fit(mb.Regression("y", shared=["t"], family="poisson"), rows[rows.task < 60])
+    assert "drift_sd" in prior.params
+    ahead = pd.DataFrame({"task": 60, "t": [17.0, 23.0, 35.0, 59.0]})
+    # A log-normal's mean, from a known level at t = 11.
+    truth = 50 * np.exp(walk[61 * 12 - 1] + 0.2**2 * (ahead.t - 11) / 2)
+    ratio = prior.adapt(rows[rows.task == 60]).predict(ahead)["mean"] / truth
+    assert ratio.between(1 / 3, 3).all()
