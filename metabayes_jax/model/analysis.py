@@ -1,26 +1,26 @@
 """What each part of a model depends on, and a fingerprint of all that the model computes."""
 
-from __future__ import annotations
-
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
-from numpyro.distributions import biject_to
+from jax import Array
+from numpyro.distributions import biject_to, constraints
+from numpyro.primitives import Message
 
 from ..distributions import cdf, corrected, draw, is_builtin, log_density, moments, parts, plain
 from ..errors import ModelError
 from .dependence import Dependence, merge, mixes_rows, propagate
 from .identity import Fingerprint, fingerprint
-from .sites import headline, is_factor, is_joint, observed_sites, tracing
+from .sites import Columns, Values, headline, is_factor, is_joint, observed_sites, tracing
 from .solvers import has_solver
+from .traced import TracedModel
 
-if TYPE_CHECKING:
-    from .program import Program
-
+Parts = dict[tuple[str, str], Any]  # trees of arrays, by (part, name)
 _ROWS = 31  # a length that no model's own dimension is likely to share
 _INPUTS = ("site", "column", "value", "key")
 
@@ -33,6 +33,9 @@ class Analysis(NamedTuple):
             are a latent's `prior` and `bounds`, an observed site's `likelihood`, a target's
             `support` and a conditioned site's `condition`; the kinds are `site`, `column` and
             `key`.
+        targets: The site of each target argument.
+        latents: Their names.
+        random: Those, and the shared sites that have a written prior.
         families: The class of each target's distribution.
         priors: The class of each latent's written prior.
         supports: What each target's distribution allows, in words.
@@ -48,6 +51,9 @@ class Analysis(NamedTuple):
     """
 
     uses: dict[tuple[str, str], frozenset[Any]]
+    targets: dict[str, str]
+    latents: list[str]
+    random: set[str]
     families: dict[str, type]
     priors: dict[str, type]
     supports: dict[str, str]
@@ -65,21 +71,58 @@ class Analysis(NamedTuple):
     def sources(self, part: str, name: str, kind: str) -> set[str]:
         return {source for k, source in self.uses[part, name] if k == kind}
 
+    @property
+    def nested(self) -> set[str]:
+        """The latents whose written prior depends on another latent or a shared site."""
 
-def analyse(program: Program) -> Analysis:
+        def parents(name: str) -> set[str]:
+            return self.sources("prior", name, "site") | self.sources("bounds", name, "site")
+
+        return {name for name in self.latents if parents(name) & self.random - {name}}
+
+    @property
+    def lagged(self) -> list[str]:
+        """The targets that depend on earlier targets, or that later ones depend on."""
+        read = {
+            target: self.sources("likelihood", site, "column") & self.targets.keys()
+            for target, site in self.targets.items()
+        }
+        return [k for k in read if read[k] or any(k in found for found in read.values())]
+
+    @property
+    def moving_supports(self) -> set[str]:
+        """The targets whose range depends on a latent or param."""
+        return {target for target in self.targets if self.sources("support", target, "site")}
+
+    @property
+    def weighted_sites(self) -> list[str]:
+        """The observed sites that are more than a target's density: scaled, masked or factors."""
+        return [k for k in (*self.factors, *self.scaled, *self.masked) if k not in self.latents]
+
+    @property
+    def derived(self) -> list[str]:
+        """The deterministic sites that are functions of the latents and params alone."""
+        return [
+            name
+            for name, shape in self.deterministic.items()
+            if -1 not in shape and not self.sources("deterministic", name, "column")
+        ]
+
+
+def analyse(model: TracedModel) -> Analysis:
     facts: dict[str, Any] = {}
-    sites = {name: site.abstract() for name, site in program.written_sites.items()}
-    columns = jax.eval_shape(partial(program.example, _ROWS))
+    written = model.latents | model.params
+    sites = {name: site.abstract() for name, site in written.items()}
+    columns = jax.eval_shape(partial(model.example, _ROWS))
     # Densities are taken at values of their own, to tell them from the columns that a model reads.
     inputs = (sites, columns, columns, {"key": jax.eval_shape(lambda: jax.random.key(0))})
-    compute = partial(_compute, program, facts)
+    compute = partial(_compute, model, facts)
     with tracing():
         jaxpr, outputs = jax.make_jaxpr(compute, return_shape=True)(*inputs)
         code = [jaxpr]
         facts["has_solver"] = has_solver(jaxpr)
-        if (
-            "custom_" in str(jaxpr) and not facts["has_solver"]
-        ):  # a custom derivative shows only in a gradient
+        # A custom derivative shows only in a gradient.
+        if "custom_" in str(jaxpr) and not facts["has_solver"]:
             with suppress(Exception):
                 code.append(
                     jax.make_jaxpr(jax.grad(partial(_total, compute), allow_int=True))(*inputs)
@@ -91,19 +134,46 @@ def analyse(program: Program) -> Analysis:
         part: merge([next(flows) for _ in jax.tree.leaves(outputs[part])]).inputs
         for part in sorted(outputs)
     }
-    context = (jax.tree.structure(outputs), program.arguments, program.targets, facts)
-    order = [(name, site.structure, site.levels) for name, site in program.written_sites.items()]
+    context = (jax.tree.structure(outputs), model.arguments, model.targets, facts)
+    order = [(name, site.structure, site.levels) for name, site in written.items()]
     identity = fingerprint(code, (context, order))
-    return Analysis(uses, **facts, may_couple=mixes_rows(jaxpr, _ROWS), fingerprint=identity)
+    random = {*model.latents} | {k for k, site in model.params.items() if site.sampled}
+    names = model.targets, [*model.latents], random
+    return Analysis(
+        uses, *names, **facts, may_couple=mixes_rows(jaxpr, _ROWS), fingerprint=identity
+    )
+
+
+def watched(model: TracedModel, analysis: Analysis) -> AbstractContextManager[None]:
+    """Before the model is next compiled, check that it is still the one analysed.
+
+    A global or closure may have changed since, and the new code would pass for the old.
+    """
+
+    def require_unchanged() -> None:
+        now = analyse(model).fingerprint
+        # A model that draws its initial values with NumPy never traces the same way twice.
+        if now != analysis.fingerprint and now == analyse(model).fingerprint:
+            raise ModelError(
+                "The model no longer computes what it did when this prior was fitted or loaded: "
+                "a global or closure that it reads has changed. Restore the value, or fit again."
+            )
+
+    return model.before_next_trace(require_unchanged)
 
 
 def _compute(
-    program: Program, facts: dict[str, Any], values: Any, columns: Any, at: Any, keys: Any
-) -> dict[tuple[str, str], Any]:
+    model: TracedModel,
+    facts: dict[str, Any],
+    values: Values,
+    columns: Columns,
+    at: Columns,
+    keys: dict[str, Array],
+) -> Parts:
     """Everything that any method may ask of the model. `facts` receives what is not an array."""
-    trace = program.trace(lambda site: values.get(site["name"]), columns, keys["key"])
-    arguments = {name: argument for argument, name in program.targets.items()}
-    found: dict[tuple[str, str], Any] = {}
+    trace = model.trace(values, columns, keys["key"])
+    arguments = {name: argument for argument, name in model.targets.items()}
+    found: Parts = {}
     samples = {name: site for name, site in trace.items() if site["type"] == "sample"}
     for name, site in samples.items():
         value = at[arguments[name]] if name in arguments else site["value"]
@@ -117,34 +187,34 @@ def _compute(
     for name, site in trace.items():
         if site["type"] == "deterministic":
             found["deterministic", name] = site["value"]
-        elif name in program.conditioned:
+        elif name in model.conditioned:
             found["condition", name] = site["fn"].log_prob(site["value"])
-        elif site["type"] == "param" and name in program.written_sites:
-            found["constraint", name] = _bounds(program.written_sites[name].support, site["value"])
-    fns = {argument: plain(trace[name]["fn"]) for argument, name in program.targets.items()}
+        elif site["type"] == "param" and name in model.params:
+            found["constraint", name] = _bounds(model.params[name].support, site["value"])
+    fns = {argument: plain(trace[name]["fn"]) for argument, name in model.targets.items()}
     masked = [k for k, s in samples.items() if plain(s["fn"], True) is not plain(s["fn"])]
-    flat = [k for k in program.latents if isinstance(plain(trace[k]["fn"]), dist.ImproperUniform)]
+    flat = [k for k in model.latents if isinstance(plain(trace[k]["fn"]), dist.ImproperUniform)]
     facts.update(
         families={argument: type(fn) for argument, fn in fns.items()},
-        priors={k: type(plain(trace[k]["fn"])) for k in sorted(program.latents)},
+        priors={k: type(plain(trace[k]["fn"])) for k in sorted(model.latents)},
         supports={k: type(corrected(fn).support).__name__.strip("_") for k, fn in fns.items()},
         discrete=[k for k, fn in fns.items() if fn.support.is_discrete and not fn.event_dim],
         factors=[name for name, site in observed_sites(trace).items() if is_factor(site)],
         scaled=[name for name, site in samples.items() if site["scale"] is not None],
         masked=masked,
-        joint=[k for k, name in program.targets.items() if is_joint(trace[name])],
+        joint=[k for k, name in model.targets.items() if is_joint(trace[name])],
         deterministic={
             name: tuple(-1 if n == _ROWS else n for n in jnp.shape(site["value"]))
             for name, site in trace.items()
             if site["type"] == "deterministic" and isinstance(site["value"], jax.Array)
         },
-        improper=flat + [name for name in masked if name in program.latents],
+        improper=flat + [name for name in masked if name in model.latents],
     )
     return found
 
 
-def _parts_of_site(site: Any, value: Any, target: str | None, key: Any) -> dict[Any, Any]:
-    name, fn, found = site["name"], site["fn"], dict[Any, Any]()
+def _parts_of_site(site: Message, value: Array, target: str | None, key: Array) -> Parts:
+    name, fn, found = site["name"], site["fn"], Parts()
     if site["is_observed"]:
         fn = corrected(plain(fn, keep_mask=True))
         found["likelihood", name] = (log_density(fn, value), site["scale"])
@@ -162,12 +232,12 @@ def _parts_of_site(site: Any, value: Any, target: str | None, key: Any) -> dict[
     return found
 
 
-def _bounds(support: Any, value: Any) -> Any:
+def _bounds(support: constraints.Constraint, value: object) -> object:
     transform = biject_to(support)
     return jax.tree.map(lambda v: transform(jnp.zeros(transform.inverse_shape(v.shape))), value)
 
 
-def _total(compute: Any, *inputs: Any) -> Any:
+def _total(compute: Callable[..., Parts], *inputs: object) -> Array:
     found = compute(*inputs)
     densities = [found[part][0] for part in found if part[0] in ("prior", "likelihood")]
-    return sum(map(jnp.sum, densities))
+    return sum(map(jnp.sum, densities), jnp.zeros(()))

@@ -10,7 +10,8 @@ import numpyro.distributions as dist
 from jax import Array
 
 from ..data.tasks import Rows
-from .program import Program, Values
+from .program import Program, placeholder
+from .sites import Values
 
 FEATURES = "features"  # the name of a model's deterministic site
 _CATEGORICAL = (dist.discrete.CategoricalProbs, dist.discrete.CategoricalLogits)
@@ -23,8 +24,10 @@ def class_counts(program: Program) -> dict[str, int]:
     found = {}
 
     def look() -> None:
-        for target, fn in program.distributions(program.placeholder(), program.example()).items():
-            if isinstance(fn, _CATEGORICAL) and not program.arguments[target].shape:
+        for target, fn in program.distributions(
+            placeholder(program), program.model.example()
+        ).items():
+            if isinstance(fn, _CATEGORICAL) and not program.model.arguments[target].shape:
                 found[target] = fn.probs.shape[-1]
 
     jax.eval_shape(look)
@@ -33,8 +36,8 @@ def class_counts(program: Program) -> dict[str, int]:
 
 def features(program: Program, shared: Values, columns: dict[str, Any]) -> Array | None:
     """The model's `features` site as (row, feature), if it has one."""
-    values = program.placeholder() | shared
-    site = program.trace(lambda site: values.get(site["name"]), columns).get(FEATURES)
+    values = placeholder(program) | shared
+    site = program.model.trace(values, columns).get(FEATURES)
     return site["value"] if site is not None and site["type"] == "deterministic" else None
 
 

@@ -11,7 +11,6 @@ whole tasks if those are time series.
 """
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,12 +20,13 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from ..data.tasks import WEIGHTS, Rows
-from ..distributions import corrected, moments
+from ..distributions import corrected, each, expectation, moments
 from ..kernels import grid_table
 from ..kernels.axes import AnyArray
 from ..kernels.linear import Statistics
-from .program import Program, Values
+from .program import Program, differentiably
 from .series import map_points
+from .sites import Columns, Values
 from .structure import Linear, linearise
 
 
@@ -50,7 +50,7 @@ def task_statistics(
 
 def likelihood_table(program: Program, points: Values, phi: AnyArray, rows: Rows) -> Array:
     """The (task, point) log-likelihoods of (task, row) arrays."""
-    shared = program.shared(phi)
+    shared = program.params.constrain(phi)
 
     def of_task(rows: Rows) -> Array:
         each = partial(task_log_likelihood, program, rows=rows)
@@ -90,7 +90,7 @@ def standardised_design(
     return jnp.concatenate(designs, axis=1), count, constant
 
 
-def target_moments(program: Program, values: Values, columns: Any) -> Array:
+def target_moments(program: Program, values: Values, columns: Columns) -> Array:
     """For each number observed: its mean, its variance, and whether it is positive and bounded."""
     found = [jnp.array([1.0, 1.0, 0.0, 0.0])[:, None]]
     for target, fn in program.distributions(values, columns).items():
@@ -100,3 +100,22 @@ def target_moments(program: Program, values: Values, columns: Any) -> Array:
             parts = [jnp.broadcast_to(x, ones.shape) for x in (*known, *excluded)]
             found.append(jnp.stack(parts).reshape(4, -1))
     return jnp.hstack(found)
+
+
+def stack_moments(
+    program: Program, fns: dist.Distribution, shape: tuple[int, ...]
+) -> tuple[Array, Array]:
+    """The mean and variance of each in a stack of a target's distributions."""
+    return each(partial(expectation, shape=shape, scores=program.traits.scores), fns)
+
+
+def deterministic(program: Program, values: Values, columns: Columns | None = None) -> Values:
+    """Those sites; without `columns`, only the ones that depend on none."""
+    names = program.analysis.derived if columns is None else program.analysis.deterministic
+
+    def run(values: Values, columns: Columns | None) -> Values:
+        trace = program.model.trace(values, columns)
+        return {name: trace[name]["value"] for name in names}
+
+    found = differentiably(program, run, values, columns)
+    return {name: found[name] for name in names}

@@ -17,8 +17,14 @@ from ..data.table import Table, by_row
 from ..data.tasks import Ragged, Rows
 from ..errors import DataError, ModelError, count, listing, warn
 from .additions import Addition, hidden_latents
-from .program import Program, Values
-from .rules import reference_values, require_independent_rows, require_no_later_rows
+from .program import Program
+from .rules import (
+    outside_support,
+    reference_values,
+    require_independent_rows,
+    require_no_later_rows,
+)
+from .sites import Values
 from .terms import Roles
 
 Raw = dict[Hashable, Any]  # numeric columns under the user's names
@@ -79,7 +85,7 @@ class Model(ABC):
         targets, others = ([name for k in ks for name in sources[k]] for ks in (scored, features))
         discrete = {*scored} <= {*program.analysis.discrete}
         binary = discrete and all(program.analysis.supports[k] == "Boolean" for k in scored)
-        plain = len(scored) == len(targets) == 1 and not program.arguments[scored[0]].shape
+        plain = len(scored) == len(targets) == 1 and not program.model.arguments[scored[0]].shape
         support = "count" if discrete else "real"
         return Required(
             targets, others, program.series is not None, None if binary or not plain else support
@@ -184,7 +190,11 @@ class Schema(ABC):
         def model(*args: Any, **kwargs: Any) -> Any:
             values = sample()
             # Reparametrising drops the written priors; substituting would keep them in the density.
-            sites = [k for k in (*program.latents, *program.shared_sites) if k not in program.kept]
+            sites = [
+                k
+                for k in (*program.latents, *program.params.sampled)
+                if k not in program.latents.kept
+            ]
             fixed = {name: lambda name, fn, obs: (None, values[name]) for name in sites}
             params = {name: values[name] for name in program.params if name not in sites}
             with (
@@ -192,13 +202,13 @@ class Schema(ABC):
                 handlers.substitute(data=params),
                 handlers.reparam(config=fixed),
             ):
-                return program.model(*args, **kwargs)
+                return program.model.function(*args, **kwargs)
 
         return model
 
     def outside(self, program: Program, rows: Rows) -> dict[str, tuple[np.ndarray, str]]:
         """For each target, the rows that the likelihood cannot produce, and what it can."""
-        return program.outside(rows)
+        return outside_support(program, rows)
 
     def report(self, values: dict[str, Any]) -> dict[str, Any]:
         """Sites' values under the user's names and units."""
@@ -216,9 +226,9 @@ class Schema(ABC):
     def place(self, program: Program, name: Hashable) -> tuple[str, int] | None:
         """The argument and column that hold one of `numeric_features`, if it is one number."""
         argument, names = next((k, names) for k, names in self.sources.items() if name in names)
-        if argument not in program.arguments:
+        if argument not in program.model.arguments:
             return None
-        is_scalar = math.prod(program.arguments[argument].shape) == len(names)
+        is_scalar = math.prod(program.model.arguments[argument].shape) == len(names)
         return (argument, names.index(name)) if is_scalar else None
 
     def problems(self, program: Program, rows: Rows) -> Iterator[str]:
@@ -278,7 +288,7 @@ class Schema(ABC):
                 present = seen[argument] = np.ones(len(table), bool)
             for name in names:
                 if argument in seen and name not in table:
-                    trailing = program.arguments[argument].shape if len(names) == 1 else ()
+                    trailing = program.model.arguments[argument].shape if len(names) == 1 else ()
                     values = np.full((len(table), *trailing), np.nan)
                 elif defaults and name in defaults:
                     values = (

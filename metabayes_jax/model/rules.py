@@ -1,7 +1,6 @@
 """Refusing the parts of a model that a fit or a prediction would otherwise ignore."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +14,13 @@ from ..distributions import corrected
 from ..errors import DataError, ModelError, count, suggestion, warn
 from ..runtime.compilation import jit
 from ..runtime.devices import epsilon
-from .program import Program, Values
+from .likelihood import deterministic
+from .program import Program, can_impute, is_gaussian_autoregression, log_densities, placeholder
+from .sites import Columns, Values
 
 _BLOCK_NUMBERS = 2**14
 _BLOCKS = (16, 1024)  # the least and most rows in one call
+_SUPPORT_BLOCK = 1024  # rows per call, so that one compilation serves any table
 _MADE_UP, _MADE_UP_SERIES = 8, 24
 _SKIP = 1.5  # times the usual step
 
@@ -39,20 +41,20 @@ def require_fittable(program: Program, learns_prior: bool) -> None:
             )
         # A bound that depends on another latent is kept, since the latent is mapped into it.
         parents = analysis.sources("prior", name, "site") - analysis.sources("bounds", name, "site")
-        parents &= {*program.latents, *program.shared_sites} - {name}
-        if learns_prior and parents and name not in program.kept:
+        parents &= {*program.latents, *program.params.sampled} - {name}
+        if learns_prior and parents and name not in program.latents.kept:
             raise ModelError(
                 f"The prior of {name!r} depends on the latent {min(parents)!r}, which this method "
                 "would lose. Laplace and Variational keep it, if no latent is discrete. steps=0 "
                 "keeps the whole prior as written."
             )
     for name in program.traits.fixed:
-        if name not in program.continuous or name in analysis.improper:
+        if name not in program.latents.continuous or name in analysis.improper:
             raise ModelError(
                 f"fixed names {name!r}, but the model has no continuous latent of that name with a "
-                f"proper prior. {suggestion(name, program.continuous)}"
+                f"proper prior. {suggestion(name, program.latents.continuous)}"
             )
-    for name in program.conditioned:
+    for name in program.model.conditioned:
         for parent in analysis.sources("condition", name, "site"):
             raise ModelError(
                 f"Site {name!r} is observed once and not in each row, and its distribution "
@@ -121,6 +123,21 @@ def require_no_later_rows(
             )
 
 
+def outside_support(program: Program, rows: Rows) -> dict[str, tuple[np.ndarray, str]]:
+    """The rows outside each target's support, where that is the same for all latents."""
+    blocks = rows.blocks(_SUPPORT_BLOCK)
+    inside = [jax.device_get(_inside(program, block.columns)) for block in blocks]
+    families, supports = program.analysis.families, program.analysis.supports
+    return {
+        target: (
+            ~np.concatenate([part[target] for part in inside])[: len(rows.real)],
+            f"{families[target].__name__} at site {name!r} needs {supports[target]} values",
+        )
+        for target, name in program.targets.items()
+        if target not in (*program.analysis.moving_supports, *program.analysis.joint)
+    }
+
+
 def warn_of_gaps(program: Program, tasks: Ragged) -> None:
     """What a model with dependent targets cannot know or do exactly."""
     if program.series is None or not program.series.conditional:
@@ -135,7 +152,11 @@ def warn_of_gaps(program: Program, tasks: Ragged) -> None:
             "it takes each row as the next step. Add a row with no target for each step."
         )
     require_imputable(program, tasks)
-    if program.lagged and not program.gaussian_autoregression and (gaps := _gaps(tasks)).any():
+    if (
+        program.analysis.lagged
+        and not is_gaussian_autoregression(program)
+        and (gaps := _gaps(tasks)).any()
+    ):
         warn(
             f"Later rows depend on {count(gaps.sum(), 'row')} with no target, first in task "
             f"{tasks.ids[owner[gaps.argmax()]]}. Each is filled in from the rows before it alone, "
@@ -144,7 +165,7 @@ def warn_of_gaps(program: Program, tasks: Ragged) -> None:
 
 
 def require_imputable(program: Program, tasks: Ragged) -> None:
-    if program.lagged and (gaps := _gaps(tasks)).any() and not program.can_impute:
+    if program.analysis.lagged and (gaps := _gaps(tasks)).any() and not can_impute(program):
         raise DataError(
             f"Later rows depend on {count(gaps.sum(), 'row')} with no target, first in task "
             f"{tasks.ids[tasks.owner[gaps.argmax()]]}. No mean can fill a gap, as the target has "
@@ -173,6 +194,16 @@ def _generic_point(program: Program) -> np.ndarray:
     return 0.3 + 0.2 * np.cos(np.arange(program.size))
 
 
+def signature(program: Program) -> dict[str, str]:
+    """What must match for a saved prior to belong to this model."""
+    described = {name: f"latent {site.describe()}" for name, site in program.latents.items()}
+    described |= {name: f"param {site.describe()}" for name, site in program.params.items()}
+    families = program.analysis.families
+    return described | {
+        name: f"observed {families[k].__name__}" for k, name in program.targets.items()
+    }
+
+
 def reference_values(program: Program, phi: np.ndarray) -> np.ndarray:
     """Log-likelihoods of made-up rows, by which a saved file recognises its model's function.
 
@@ -180,8 +211,8 @@ def reference_values(program: Program, phi: np.ndarray) -> np.ndarray:
     """
     n, columns = _MADE_UP_SERIES if program.series else _MADE_UP, {}
     sizes = np.arange(1.0, n + 1) / 4 if program.series else np.geomspace(0.1, 3000, n)
-    for i, (name, column) in enumerate(jax.device_get(program.example(n)).items()):
-        whole = program.arguments[name].whole
+    for i, (name, column) in enumerate(jax.device_get(program.model.example(n)).items()):
+        whole = program.model.arguments[name].whole
         columns[name] = (column.T * (sizes * (1 + i / 7) + whole)).T.astype(column.dtype)
     rows = Rows(columns, {target: np.zeros(n, bool) for target in program.targets})
     z, phi, block = _generic_point(program), np.asarray(phi), next(_blocks(rows))
@@ -197,8 +228,8 @@ def _blocks(rows: Rows) -> Iterator[Rows]:
 
 def _at_extreme_levels(program: Program, z: Array, phi: Array) -> Iterator[Values]:
     """The sites' values, with any discrete latents at their first and then their last level."""
-    for level in (0, -1) if program.discrete else (0,):
-        sites = program.discrete.items()
+    for level in (0, -1) if program.latents.discrete else (0,):
+        sites = program.latents.discrete.items()
         yield program.values(
             z, phi, {k: jnp.full(s.shape, (s.levels or ())[level]) for k, s in sites}
         )
@@ -214,10 +245,12 @@ def _all_seen(program: Program, values: Values, rows: Rows) -> Rows:
     return Rows(columns, jax.tree.map(jnp.ones_like, rows.seen))
 
 
-def _by_row(program: Program, site: str | None, values: Values, columns: Any, at: Rows) -> Array:
+def _by_row(
+    program: Program, site: str | None, values: Values, columns: Columns, at: Rows
+) -> Array:
     if site is None:
-        return program.log_densities(values, columns, at)
-    found = program.deterministic(values, columns)[site] * 1.0
+        return log_densities(program, values, columns, at)
+    found = deterministic(program, values, columns)[site] * 1.0
     by_row = program.analysis.deterministic[site][:1] == (-1,)
     return found.reshape(len(at.real) if by_row else 1, -1).sum(axis=1) + jnp.zeros(len(at.real))
 
@@ -241,7 +274,7 @@ def _together_and_alone(
 def _as_series(program: Program, z: Array, phi: Array, rows: Rows) -> Array:
     values = next(_at_extreme_levels(program, z, phi))
     whole = _all_seen(program, values, rows)
-    return program.log_densities(values, rows.columns, whole)
+    return log_densities(program, values, rows.columns, whole)
 
 
 @jit(0, 1)
@@ -267,3 +300,15 @@ def _whole_and_cut(
 
     cuts = sizes[:, None] * jnp.arange(4) // 4
     return jax.vmap(jax.vmap(one, (None, None, 0), 1), out_axes=1)(rows, sizes, cuts)
+
+
+@jit(0)
+def _inside(program: Program, columns: Columns) -> dict[str, Array]:
+    return {
+        argument: corrected(fn)
+        .support.check(columns[argument])
+        .reshape(_SUPPORT_BLOCK, -1)
+        .all(axis=1)
+        for argument, fn in program.distributions(placeholder(program), columns).items()
+        if argument not in program.analysis.joint
+    }

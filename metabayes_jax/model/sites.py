@@ -4,19 +4,28 @@ import math
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from jax import Array
+from jax.tree_util import PyTreeDef
 from numpyro import handlers
-from numpyro.distributions import biject_to, constraints
+from numpyro.distributions import biject_to, constraints, transforms
+from numpyro.primitives import Message
 
 from ..distributions import plain
 from ..errors import ModelError, suggestion
+from ..kernels.axes import AnyArray
+from .nested import non_centred
 from .wrappers import Constants
+
+Values = dict[str, Any]  # by site: an array, or a neural module's tree of them
+Columns = dict[str, Any]  # by argument: a NumPy or JAX array that is led by rows
+Trace = dict[str, Message]
 
 # Two row counts that no model's own dimension is likely to share.
 SURVEYED_ROWS = (23, 29)
@@ -36,13 +45,17 @@ class Site(NamedTuple):
         free_shapes: The same when unconstrained, where a simplex is one shorter.
         support: A param's constraint. For a latent, only its type is kept, as it may vary.
         levels: The values of a discrete latent.
+        kept: Whether a latent keeps its written prior. Its part of `z` is then non-centred.
+        sampled: Whether a param is a `sample` site that tasks share, and so has a written prior.
     """
 
-    structure: Any
+    structure: PyTreeDef
     shapes: tuple[tuple[int, ...], ...]
     free_shapes: tuple[tuple[int, ...], ...]
-    support: Any
+    support: constraints.Constraint
     levels: tuple[int, ...] | None = None
+    kept: bool = False
+    sampled: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -69,7 +82,7 @@ class Site(NamedTuple):
         low, high = (getattr(_base(self.support), k, None) for k in ("lower_bound", "upper_bound"))
         return usual[0] if low is None else np.min(low), usual[1] if high is None else np.max(high)
 
-    def abstract(self) -> Any:
+    def abstract(self) -> object:
         dtype = jnp.result_type(float if self.levels is None else int)
         leaves = [jax.ShapeDtypeStruct(shape, dtype) for shape in self.shapes]
         return jax.tree.unflatten(self.structure, leaves)
@@ -83,41 +96,92 @@ class Site(NamedTuple):
         return f"{_kind(self.support)} {' '.join(str(list(shape)) for shape in self.shapes)}"
 
 
-def constrained(sites: dict[str, Site]) -> np.ndarray:
-    """Which entries of `z` or `phi` are logarithms, logits or the like."""
-    return among(sites, [name for name, site in sites.items() if site.constrained])
+class Sites(dict[str, Site]):
+    """Latents or params by name, in the order of their vector `z` or `phi`."""
+
+    @property
+    def size(self) -> int:
+        """The length of the vector, in which discrete latents have no place."""
+        return sum(site.size for site in self.continuous.values())
+
+    @property
+    def continuous(self) -> Self:
+        return self._where(lambda site: site.levels is None)
+
+    @property
+    def discrete(self) -> Self:
+        return self._where(lambda site: site.levels is not None)
+
+    @property
+    def kept(self) -> Self:
+        return self._where(lambda site: site.kept)
+
+    @property
+    def sampled(self) -> Self:
+        return self._where(lambda site: site.sampled)
+
+    @property
+    def constrained(self) -> np.ndarray:
+        """Which entries of the vector are logarithms, logits or the like."""
+        return self.among(self._where(lambda site: site.constrained))
+
+    def among(self, names: Collection[str]) -> np.ndarray:
+        """Which entries of the vector belong to those sites."""
+        sizes = np.array([site.size for site in self.values()], int)
+        return np.repeat(np.array([name in names for name in self], bool), sizes)
+
+    def split(self, vector: AnyArray) -> Values:
+        """Cut the vector into its sites, still unconstrained."""
+        pieces, start = {}, 0
+        for name, site in self.items():
+            leaves = []
+            for shape in site.free_shapes:
+                stop = start + math.prod(shape)
+                leaves.append(vector[start:stop].reshape(shape))
+                start = stop
+            pieces[name] = jax.tree.unflatten(site.structure, leaves)
+        return pieces
+
+    def constrain(self, phi: AnyArray) -> Values:
+        """Params in their own units."""
+        return {
+            name: jax.tree.map(biject_to(self[name].support), piece)
+            for name, piece in self.split(phi).items()
+        }
+
+    def transform(self, site: Message) -> transforms.Transform:
+        """From a traced site's part of the vector to its value. It may depend on earlier sites."""
+        fn = site["fn"]
+        return non_centred(fn) if site["name"] in self.kept else biject_to(fn.support)
+
+    def _where(self, condition: Callable[[Site], bool]) -> Self:
+        return type(self)({name: site for name, site in self.items() if condition(site)})
 
 
-def among(sites: dict[str, Site], names: Collection[str]) -> np.ndarray:
-    """Which entries of `z` or `phi` belong to those sites."""
-    sizes = np.array([site.size for site in sites.values()], int)
-    return np.repeat(np.array([name in names for name in sites], bool), sizes)
-
-
-def _kind(support: Any) -> str:
+def _kind(support: constraints.Constraint) -> str:
     return (support if isinstance(support, type) else type(_base(support))).__name__.strip("_")
 
 
-def _base(support: Any) -> Any:
+def _base(support: constraints.Constraint) -> constraints.Constraint:
     while isinstance(support, constraints.independent):
         support = support.base_constraint
     return support
 
 
-def is_latent(site: Any) -> bool:
+def is_latent(site: Message) -> bool:
     return site["type"] == "sample" and not site["is_observed"]
 
 
-def is_factor(site: Any) -> bool:
+def is_factor(site: Message) -> bool:
     return isinstance(plain(site["fn"]), dist.Unit)
 
 
-def is_joint(site: Any) -> bool:
+def is_joint(site: Message) -> bool:
     """Whether an observed site has one event for all rows."""
     return not is_factor(site) and plain(site["fn"]).event_dim >= jnp.ndim(site["value"])
 
 
-def observed_sites(trace: Any) -> dict[str, Any]:
+def observed_sites(trace: Trace) -> Trace:
     return {
         k: site for k, site in trace.items() if site["type"] == "sample" and not is_latent(site)
     }
@@ -149,7 +213,7 @@ class Survey(NamedTuple):
 
 
 def survey(
-    model: Callable[..., Any], example: Callable[[int], dict[str, Any]], shared: Collection[str]
+    model: Callable[..., object], example: Callable[[int], Columns], shared: Collection[str]
 ) -> Survey:
     found, other = (_survey(model, example, shared, n) for n in SURVEYED_ROWS)
     latents, params, targets, conditioned = found
@@ -173,10 +237,12 @@ def survey(
     return found
 
 
-def _survey(model: Any, example: Any, shared: Collection[str], n: int) -> Survey:
+def _survey(
+    model: Callable[..., object], example: Callable[[int], Columns], shared: Collection[str], n: int
+) -> Survey:
     latents, params, targets, conditioned = found = Survey({}, {}, {}, {})
 
-    def run(columns: dict[str, Any]) -> None:
+    def run(columns: Columns) -> None:
         trace = _feasible_trace(model, columns)
         for name, site in trace.items():
             if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
@@ -211,13 +277,13 @@ def _survey(model: Any, example: Any, shared: Collection[str], n: int) -> Survey
     return found
 
 
-def _feasible_trace(model: Any, columns: dict[str, Any]) -> Any:
+def _feasible_trace(model: Callable[..., object], columns: Columns) -> Trace:
     seeded = handlers.substitute(handlers.seed(Constants(model), 0), substitute_fn=_feasible)
     with tracing():
         return handlers.trace(seeded).get_trace(**columns)
 
 
-def _scanned_columns(model: Any, like: dict[str, Any], site: str) -> list[str]:
+def _scanned_columns(model: Callable[..., object], like: Columns, site: str) -> list[str]:
     """Those that a site inside NumPyro's `scan` observes. It stacks them anew, row by row."""
     random = np.random.default_rng(0)
     columns = {k: random.uniform(1, 99, v.shape).astype(v.dtype) for k, v in like.items()}
@@ -230,7 +296,7 @@ def headline(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
-def _feasible(site: Any) -> Any:
+def _feasible(site: Message) -> Array | None:
     """A value for a latent without sampling it, which improper priors cannot do."""
     if not is_latent(site):
         return None
@@ -240,7 +306,7 @@ def _feasible(site: Any) -> Any:
     return value.astype(int) if fn.support.is_discrete else value
 
 
-def _site(value: Any, support: Any) -> Site:
+def _site(value: object, support: constraints.Constraint) -> Site:
     support = constraints.real if support is None else support
     leaves, structure = jax.tree.flatten(value)
     shapes = tuple(jnp.shape(leaf) for leaf in leaves)
@@ -248,13 +314,13 @@ def _site(value: Any, support: Any) -> Site:
     return Site(structure, shapes, free, support)
 
 
-def _shared(site: Any) -> Site:
+def _shared(site: Message) -> Site:
     if site["fn"].support.is_discrete:
         raise ModelError(f"The discrete site {site['name']!r} cannot be shared. Sum it out.")
-    return _param(site | {"kwargs": {"constraint": site["fn"].support}})
+    return _param(site | {"kwargs": {"constraint": site["fn"].support}})._replace(sampled=True)
 
 
-def _param(site: Any) -> Site:
+def _param(site: Message) -> Site:
     support = site["kwargs"].get("constraint")
     if any(isinstance(bound, jax.core.Tracer) for bound in jax.tree.leaves(support)):
         raise ModelError(
@@ -264,7 +330,7 @@ def _param(site: Any) -> Site:
     return _site(site["value"], support)
 
 
-def _latent(site: Any) -> Site:
+def _latent(site: Message) -> Site:
     fn, support = plain(site["fn"]), site["fn"].support
     if not support.is_discrete:
         return _site(site["value"], support)._replace(support=type(_base(support)))
@@ -278,7 +344,7 @@ def _latent(site: Any) -> Site:
     return _site(site["value"], None)._replace(support=type(_base(support)), levels=levels)
 
 
-def _check_observed(site: Any, n: int, is_target: bool) -> None:
+def _check_observed(site: Message, n: int, is_target: bool) -> None:
     name, fn, shape = site["name"], plain(site["fn"]), jnp.shape(site["value"])
     if is_factor(site):
         if fn.batch_shape[:1] != (n,):

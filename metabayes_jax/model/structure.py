@@ -14,7 +14,7 @@ from ..data.tasks import CENSORED
 from ..distributions import parts, plain
 from ..kernels.axes import AnyArray
 from .dependence import Dependence, merge, propagate
-from .program import Program
+from .program import Program, placeholder
 from .sites import observed_sites
 
 _LOCATION_SCALE = (dist.Normal, dist.StudentT, dist.Laplace, dist.Logistic, dist.Cauchy)
@@ -42,10 +42,10 @@ class Linear(NamedTuple):
 @lru_cache(maxsize=64)
 def linear_structure(program: Program) -> Linear | str:
     """The model's linear-Gaussian structure, or the reason why it has none."""
-    if program.discrete or not program.latents:
-        return "it has discrete latents" if program.discrete else "it has no latents"
-    for name in program.kept:
-        if name in program.nested:
+    if program.latents.discrete or not program.latents:
+        return "it has discrete latents" if program.latents.discrete else "it has no latents"
+    for name in program.latents.kept:
+        if name in program.analysis.nested:
             return f"the prior of {name!r} depends on other sites"
         if program.analysis.priors[name] is not dist.Normal or program.analysis.sources(
             "prior", name, "site"
@@ -55,13 +55,13 @@ def linear_structure(program: Program) -> Linear | str:
         return "its targets depend on each other"
     if program.analysis.has_solver:
         return "it calls an ODE solver"
-    if CENSORED in program.arguments:
+    if CENSORED in program.model.arguments:
         return "the target is censored"
     obstacles = []
 
     def moments(values: dict[str, Any], columns: dict[str, Any]) -> Any:
         found = []
-        trace = program.trace(lambda site: values.get(site["name"]), columns)
+        trace = program.model.trace(values, columns)
         for name, site in observed_sites(trace).items():
             fn = plain(site["fn"], keep_mask=True)
             if type(fn) not in (dist.Normal, dist.LogNormal):
@@ -102,7 +102,7 @@ def linear_structure(program: Program) -> Linear | str:
         return "its only latent is the noise"
     scale_params = used(scales, program.params)
     one_scale = shapes[1].size == 1 and len(scales) == 1
-    uniform = one_scale and not used(scales, program.arguments, 1)
+    uniform = one_scale and not used(scales, program.model.arguments, 1)
     fixed = not used(locations, program.params) and (uniform or not scale_params)
     return Linear(noise, fixed, bool(in_scale or scale_params))
 
@@ -111,9 +111,9 @@ def _proportional(program: Program, noise: str, moments: Any) -> bool:
     """Whether scales that are affine in the noise latent have no constant term."""
 
     def scales_at_zero() -> list[Array]:
-        values = program.placeholder()
+        values = placeholder(program)
         values[noise] = jnp.zeros_like(values[noise])
-        return [scale for _, scale in moments(values, program.example())]
+        return [scale for _, scale in moments(values, program.model.example())]
 
     # Compiled ahead of time, it gives numbers even when first asked for inside another trace.
     scales = jax.jit(scales_at_zero).lower().compile()()
@@ -146,7 +146,7 @@ def roughness(program: Program) -> str | None:
     for family in program.analysis.families.values():
         if family.__name__ in _KINKED:
             return f"the {family.__name__} likelihood has a kink"
-    if program.moving_supports:
+    if program.analysis.moving_supports:
         return "the target's range moves with the latents"
 
     def parameters(values: dict[str, Any], columns: dict[str, Any]) -> Any:
@@ -173,13 +173,15 @@ def noise_sites(program: Program) -> frozenset[str]:
     flows, sites = _dependence(program, parameters)[0], program.latents | program.params
     in_location, in_scale = (merge(flows[i::2]).inputs for i in (0, 1))
     positive = [name for name, site in sites.items() if site.link == "log"]
-    return frozenset(k for k in positive if (0, k) in in_scale - in_location) - {*program.kept}
+    return frozenset(k for k in positive if (0, k) in in_scale - in_location) - {
+        *program.latents.kept
+    }
 
 
 def _dependence(program: Program, function: Callable[..., Any]) -> tuple[list[Dependence], Any]:
     """How each output of `function(values, columns)` depends on the latents; and their shapes."""
     sites = program.latents | program.params
-    inputs = ({k: s.abstract() for k, s in sites.items()}, jax.eval_shape(program.example))
+    inputs = ({k: s.abstract() for k, s in sites.items()}, jax.eval_shape(program.model.example))
     jaxpr = jax.make_jaxpr(function)(*inputs)
     names = [(path[0].idx, path[1].key) for path, _ in jax.tree.leaves_with_path(inputs)]
     seeds = [Dependence(frozenset({n}), int(n[0] == 0 and n[1] in program.latents)) for n in names]

@@ -1,5 +1,6 @@
-"""The prior written in the model, as a Gaussian on `z` to start from."""
+"""The priors and initial values that are written in the model."""
 
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import jax
@@ -7,14 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from jax.scipy.stats import norm
+from numpyro.distributions import biject_to
+from numpyro.primitives import Message
 from scipy.linalg import block_diag
 
 from ..distributions import plain
 from ..kernels.axes import AnyArray
 from ..runtime.compilation import jit
-from .program import Program
+from .identity import Sampler
+from .program import Program, log_written_prior, placeholder
+from .sites import Values, is_latent
+from .traced import TracedModel
 
 _DRAWS = 512
+_MEDIAN_DRAWS = 255  # of a shared site, whose median is where the fit starts
 _IMPROPER_SD = 10.0
 
 
@@ -28,9 +36,13 @@ class Written(NamedTuple):
 
 def written_gaussian(program: Program, phi: AnyArray, *, diagonal: bool = False) -> Written:
     known = jax.device_get(_gaussian_sites(program, phi))
-    draws = {} if len(known) == len(program.continuous) else jax.device_get(_draws(program, phi))
+    draws = (
+        {}
+        if len(known) == len(program.latents.continuous)
+        else jax.device_get(_draws(program, phi))
+    )
     means, roots = [np.zeros(0)], [np.zeros(0) if diagonal else np.zeros((0, 0))]
-    for name in program.continuous:
+    for name in program.latents.continuous:
         if name in known:
             mean, root = known[name]
         else:
@@ -43,19 +55,82 @@ def written_gaussian(program: Program, phi: AnyArray, *, diagonal: bool = False)
         else:
             roots.append(np.diag(root) if root.ndim == 1 else root)
     root = np.concatenate(roots) if diagonal else block_diag(*roots)
-    return Written(np.concatenate(means), root, not draws and not program.kept)
+    return Written(np.concatenate(means), root, not draws and not program.latents.kept)
+
+
+def initial_params(program: Program, seed: int = 0) -> np.ndarray:
+    """`phi` at the values written in the model."""
+    if not program.params:
+        return np.zeros(0)
+    return np.asarray(_draw(_initialiser(program, program.model), seed))
+
+
+def unconstrain(program: Program, values: Values) -> Array:
+    """`z` at the given latents and params."""
+    trace, latents = program.model.trace(values), program.latents
+    pieces = [latents.transform(trace[k]).inv(values[k]) for k in latents.continuous]
+    return jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, pieces)])
+
+
+def log_kept_ratio(program: Program, z: Array, phi: AnyArray) -> Array | float:
+    """The written prior's log-density of the `kept` latents, less that of a standard normal."""
+    if not (kept := program.latents.kept):
+        return 0.0
+    return log_written_prior(program, kept, z, phi, None) - norm.logpdf(z[-kept.size :]).sum()
+
+
+def log_shared_prior(program: Program, phi: AnyArray) -> Array | float:
+    """The log-density of `phi` under the shared sites' written priors, with the Jacobian."""
+    if not (names := sorted(program.params.sampled)):
+        return 0.0
+    return log_written_prior(program, names, jnp.zeros(program.size), phi, None)
+
+
+@lru_cache(maxsize=64)
+def _initialiser(program: Program, model: TracedModel) -> Sampler:
+    """Programs that differ only in initial values are equal, so `model` tells them apart."""
+    return Sampler.of(partial(_initial_params, program))
+
+
+@jit(0)
+def _draw(sampler: Sampler, seed: int) -> Array:
+    return sampler(jax.random.key(seed))
+
+
+def _initial_params(program: Program, key: Array) -> Array:
+    usual = placeholder(program)
+    latents = {name: usual[name] for name in program.latents}
+
+    def supply(site: Message) -> object:
+        if is_latent(site) and isinstance(plain(site["fn"]), dist.ImproperUniform):
+            return usual[site["name"]]
+        return latents.get(site["name"])
+
+    def drawn(key: Array) -> Array:
+        trace = program.model.trace_with(supply, key=key)
+        leaves = [
+            jnp.ravel(biject_to(site.support).inv(jnp.asarray(leaf, float)))
+            for name, site in program.params.items()
+            for leaf in jax.tree.leaves(trace[name]["value"])
+        ]
+        return jnp.concatenate(leaves)
+
+    if not program.params.sampled:
+        return drawn(key)
+    medians = jnp.median(jax.vmap(drawn)(jax.random.split(key, _MEDIAN_DRAWS)), axis=0)
+    return jnp.where(program.params.among(program.params.sampled), medians, drawn(key))
 
 
 @jit(0)
 def _gaussian_sites(program: Program, phi: Array) -> dict[str, tuple[Array, Array]]:
-    values = program.placeholder() | program.shared(phi)
-    trace = program.trace(lambda site: values.get(site["name"]))
+    values = placeholder(program) | program.params.constrain(phi)
+    trace = program.model.trace(values)
     found = {}
-    for name, site in program.continuous.items():
+    for name, site in program.latents.continuous.items():
         fn = plain(trace[name]["fn"], keep_mask=True)
-        if name in program.kept:
+        if name in program.latents.kept:
             found[name] = (jnp.zeros(site.size), jnp.ones(site.size))
-        if name in (*program.nested, *program.kept):
+        if name in (*program.analysis.nested, *program.latents.kept):
             continue
         if type(fn) in (dist.Normal, dist.LogNormal):
             loc, scale = (jnp.broadcast_to(v, site.shape).ravel() for v in (fn.loc, fn.scale))
@@ -68,7 +143,7 @@ def _gaussian_sites(program: Program, phi: Array) -> dict[str, tuple[Array, Arra
 @jit(0)
 def _draws(program: Program, phi: Array) -> dict[str, Array]:
     def draw(key: Array) -> dict[str, Array]:
-        z = program.unconstrain(program.shared(phi) | program.draw_written(phi, key))
-        return jax.tree.map(jnp.ravel, program.split(z, program.continuous))
+        z = unconstrain(program, program.params.constrain(phi) | program.draw_written(phi, key))
+        return jax.tree.map(jnp.ravel, program.latents.continuous.split(z))
 
     return jax.vmap(draw)(jax.random.split(jax.random.key(0), _DRAWS))

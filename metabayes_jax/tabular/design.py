@@ -32,8 +32,9 @@ from ..distributions import censored_log_density, corrected
 from ..errors import DataError, ModelError, listing, warn
 from ..kernels.axes import namespace
 from ..model.additions import DRIFT_PARAMS
-from ..model.program import Program, Traits, Values
+from ..model.program import Program, Traits
 from ..model.protocol import Raw, Schema
+from ..model.sites import Values
 from ..model.terms import Terms
 from ..runtime.devices import mean_and_sd, total
 from .families import FAMILIES, GAPS, Family, LinearPredictor

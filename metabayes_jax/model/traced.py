@@ -1,0 +1,85 @@
+"""A NumPyro function and the shapes of its arguments. Only this file and `sites.py` run one."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from numpyro import handlers
+from numpyro.primitives import Message
+
+from .sites import SURVEYED_ROWS, Columns, Trace, Values, is_latent, survey, tracing
+from .wrappers import Constants
+
+_CHECK: ContextVar[tuple[object, Callable[[], None]] | None] = ContextVar("check", default=None)
+
+
+class Argument(NamedTuple):
+    shape: tuple[int, ...]  # of one row
+    whole: bool
+
+
+class TracedModel:
+    """A function for one task, and the sites that it was found to have.
+
+    Attributes:
+        timed: Whether its rows have a time.
+        latents, params, targets, conditioned: As in a `Survey`.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., object],
+        shapes: Mapping[str, Sequence[int]],
+        whole: Iterable[str],
+        shared: Sequence[str],
+        timed: bool,
+    ) -> None:
+        self.function, self.timed = function, timed
+        self.arguments = {k: Argument(tuple(shape), k in whole) for k, shape in shapes.items()}
+        found = survey(function, self.example, shared)
+        self.latents, self.params, self.targets, self.conditioned = found
+
+    def example(self, n: int | None = None) -> Columns:
+        """Made-up arguments of `n` rows, for runs in which the rows do not matter."""
+        n = n or (SURVEYED_ROWS[0] if self.timed else 1)  # a lag needs a few
+        return {
+            name: jnp.ones((n, *shape), int if whole else float)
+            for name, (shape, whole) in self.arguments.items()
+        }
+
+    def trace(self, values: Values, columns: Columns | None = None, key: Array | int = 0) -> Trace:
+        """Run it with these values of its latents and params."""
+        return self.trace_with(lambda site: values.get(site["name"]), columns, key)
+
+    def trace_with(
+        self,
+        supply: Callable[[Message], object],
+        columns: Columns | None = None,
+        key: Array | int = 0,
+    ) -> Trace:
+        """Run it out of reach of outer handlers; `supply(site)` may set a site's value."""
+
+        def choose(site: Message) -> object:
+            return supply(site) if is_latent(site) or site["type"] == "param" else None
+
+        if (pending := _CHECK.get()) and pending[0] is self:
+            _CHECK.set(None)
+            pending[1]()
+        model = handlers.seed(Constants(self.function, self.conditioned), key)
+        model = handlers.substitute(model, substitute_fn=choose)
+        given = columns or self.example()
+        with tracing():
+            return handlers.trace(model).get_trace(
+                **{k: given[k] for k in self.arguments if k in given}
+            )
+
+    @contextmanager
+    def before_next_trace(self, check: Callable[[], None]) -> Iterator[None]:
+        token = _CHECK.set((self, check))
+        try:
+            yield
+        finally:
+            _CHECK.reset(token)
