@@ -18,7 +18,7 @@ from scipy.special import logsumexp
 import metabayes_jax as mb
 from metabayes_jax.api.prior import learned_of
 from metabayes_jax.model import series
-from metabayes_jax.model.written import written_gaussian
+from metabayes_jax.model.written import initial_params, written_gaussian
 
 
 class Chain(NamedTuple):
@@ -59,7 +59,7 @@ def hierarchical(
     column = learned.schema.sources[target][0]
     with learned.computing():
         tasks = learned.tasks(table.assign(**{column: table[column].mask(scored)}))
-        rows, phi = tasks.rectangular(), program.initial_params()
+        rows, phi = tasks.rectangular(), initial_params(program)
         mean, sd, _ = written_gaussian(program, phi, diagonal=True)
         design = learned.schema.attribute_design(tasks.attributes)
         # Later rows without a target do not touch the likelihood, and would slow it.

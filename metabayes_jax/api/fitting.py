@@ -30,6 +30,7 @@ from ..model.program import Program
 from ..model.protocol import ModelLike, Schema
 from ..model.rules import warn_of_gaps
 from ..model.terms import Roles
+from ..model.written import initial_params
 from ..predictive.learned import Learned
 from ..runtime.compilation import SMALL_ROWS, effort
 from ..runtime.devices import gather, is_joint, jointly, precision, total
@@ -107,7 +108,7 @@ def fit(
         plan = make_plan(bound, method, steps)
         few = total(np.array(len(table))) <= SMALL_ROWS
         with effort(small=few and plan.method.compilation(plan.program).runs_quickly):
-            tasks, params = _tasks(plan, table), plan.program.initial_params(seed)
+            tasks, params = _tasks(plan, table), initial_params(plan.program, seed)
             plan.schema.verify(plan.program, tasks, params)
             warn_of_gaps(plan.program, tasks)
             # Otherwise the rows do not limit what is known.
@@ -233,7 +234,7 @@ def _identity(program: Program, method: Method, training: Training) -> str:
 
     options = ADDRESS.sub("", f"{VERSION}{method}{training.steps}{training.seed}")
     options += str(program.traits.terms or "") + "".join(
-        [*program.kept, *sorted(program.shared_sites)]
+        [*program.latents.kept, *sorted(program.params.sampled)]
     )
     digest = hashlib.sha256(program.analysis.fingerprint.digest + options.encode())
     tasks = training.tasks

@@ -32,8 +32,8 @@ def make_plan(bound: Schema, method: Method | None, steps: int | None) -> Plan:
     """For the user's method, or for the best that applies."""
     schema = bound.non_centred(steps != 0 and (method is None or _keeps_nested(method)))
     program, notes = schema.program(), []
-    learned = program.kept_size < program.size or program.params or program.discrete
-    if program.kept and not learned:
+    learned = program.latents.kept.size < program.size or program.params or program.latents.discrete
+    if program.latents.kept and not learned:
         steps, schema = 0, bound.non_centred(False)  # nothing is left to learn
         program = schema.program()
     if method is None:
@@ -45,7 +45,7 @@ def make_plan(bound: Schema, method: Method | None, steps: int | None) -> Plan:
         needs |= hierarchy_needs(program, bool(bound.roles.attributes), bool(bound.roles.fixed))
     require_able(type(method).__name__, method.abilities, program, needs)
     if not (_keeps_nested(method) or program.traits.terms):
-        schema, program = bound, bound.program() if program.kept else program
+        schema, program = bound, bound.program() if program.latents.kept else program
     return Plan(schema, program, method, steps, (*notes, *substitution))
 
 
@@ -58,8 +58,8 @@ def identified(
     confounding, problems = Confounding(), []
     if program.traits.non_centred:
         confounding = identification.confounding(program, tasks, params)
-    unmoved = {*program.kept, *confounding.latents}
-    moves_none = program.kept_size == program.size
+    unmoved = {*program.latents.kept, *confounding.latents}
+    moves_none = program.latents.kept.size == program.size
     if roles.attributes and (unmoved := unmoved if moves_none else unmoved - {*roles.fixed}):
         problem = (
             f"attributes= cannot move {listing(sorted(unmoved))}, whose prior is fixed or set by "

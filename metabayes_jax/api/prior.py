@@ -24,8 +24,8 @@ from ..kernels.axes import concatenate, take
 from ..methods.abilities import Ability, refusal
 from ..methods.base import Info, Method
 from ..methods.results import Adapted, Belief
-from ..model.program import Values
 from ..model.protocol import ModelLike
+from ..model.sites import Values
 from ..predictive import streaming, summaries
 from ..predictive.draws import draw_rows
 from ..predictive.functions import Functions, functions
@@ -210,7 +210,7 @@ class Prior(Answers):
         def sample(*columns: Values) -> Values:
             drawn, phi = sample_prior(*columns), jnp.asarray(learned.params, float)
             if isinstance(drawn, dict):
-                return program.shared(phi) | drawn
+                return program.params.constrain(phi) | drawn
             return program.values(drawn, phi)
 
         return learned.schema.numpyro_model(program, sample)

@@ -12,8 +12,9 @@ from ..methods.abilities import Ability
 from ..methods.base import Info, Method
 from ..methods.results import State
 from ..model.additions import Addition
-from ..model.program import Program
+from ..model.program import Program, has_network
 from ..model.protocol import Schema
+from ..model.written import initial_params
 from ..runtime.devices import agreed
 from .residuals import Finding, check_residuals
 
@@ -42,7 +43,7 @@ def fitted(schema: Schema, program: Program, method: Method, training: Training)
 def checked(first: Fitted, method: Method, training: Training) -> tuple[Fitted, list[str]]:
     """The fit that allows for what the residuals show, if one can; and notes that say so."""
     findings = check_residuals(first.schema, first.program, method, first.state, training.tasks)
-    refits = Ability.REFIT in method.abilities.can and not first.program.has_network
+    refits = Ability.REFIT in method.abilities.can and not has_network(first.program)
     chosen = _additions(findings) if refits else ()
     second = _with_additions(first, method, training, chosen) if chosen else None
     notes = []
@@ -67,7 +68,7 @@ def _with_additions(
     schema = replace(first.schema, additions=additions)
     try:
         program = schema.program()
-        params = program.initial_params(training.seed)
+        params = initial_params(program, training.seed)
         second = fitted(schema, program, method, replace(training, params=params, checkpoint=None))
     except (ModelError, DataError):
         return None

@@ -78,8 +78,8 @@ def check_residuals(
     schema: Schema, program: Program, method: Method, state: State, tasks: Ragged
 ) -> list[Finding]:
     """What the first process's tasks show. It is empty for a method or model with no check."""
-    by_row = not (program.series or program.analysis.has_solver or program.weighted_sites)
-    if not by_row or CENSORED in program.arguments:
+    by_row = not (program.series or program.analysis.has_solver or program.analysis.weighted_sites)
+    if not by_row or CENSORED in program.model.arguments:
         return []
     sample, findings = _sample(tasks), []
     if n := len(sample.owner):
@@ -94,7 +94,9 @@ def _findings(
     schema: Schema, program: Program, prior: Moments, phi: AnyArray, sample: Ragged
 ) -> list[Finding]:
     findings: list[Finding] = []
-    targets = {k: schema.sources[k][0] for k in program.targets if not program.arguments[k].shape}
+    targets = {
+        k: schema.sources[k][0] for k in program.targets if not program.model.arguments[k].shape
+    }
     features = schema.numeric_features([n for k in program.targets for n in schema.sources[k]])
     for argument, label in targets.items():
         site = program.targets[argument]

@@ -27,7 +27,8 @@ from ..methods.base import Info
 from ..methods.episodic import Episodic, train_on_episodes
 from ..methods.results import Adapted, Atoms
 from ..model import classes
-from ..model.program import Program, Values
+from ..model.program import Program
+from ..model.sites import Values
 from . import tuning
 from .points import Point, in_units, mean_loss, select, to_values, to_vector
 from .tuning import first_point

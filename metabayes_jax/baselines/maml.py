@@ -23,7 +23,8 @@ from ..methods.abilities import TABLE, Abilities
 from ..methods.base import Info, Method
 from ..methods.episodic import Episodic, train_on_episodes
 from ..methods.results import Adapted, Atoms
-from ..model.program import Program, Values
+from ..model.program import Program
+from ..model.sites import Values
 from . import tuning
 from .inner import DIRECTIONS, InnerLoop, Weights
 from .points import Point, in_units, layout, select, to_values, to_vector

@@ -18,7 +18,8 @@ from numpyro.distributions import biject_to
 from ..data.tasks import Rows
 from ..errors import ModelError, suggestion
 from ..kernels.axes import AnyArray
-from ..model.program import Program, Values
+from ..model.program import Program, differentiably
+from ..model.sites import Values
 from ..model.written import written_gaussian
 
 Point = dict[str, Any]
@@ -61,7 +62,7 @@ def select(program: Program, patterns: Sequence[str] | None) -> list[str]:
 
 
 def to_point(program: Program, z: AnyArray, phi: AnyArray) -> Point:
-    pieces = program.split(z, program.latents) | program.split(phi, program.params)
+    pieces = program.latents.split(z) | program.params.split(phi)
     return {
         name: leaf
         for site, arrays in layout(program).items()
@@ -99,15 +100,15 @@ def to_values(program: Program, point: Point) -> Values:
         def supply(site: Any) -> Any:
             name = site["name"]
             return (
-                program.transform(site)(point[name])
+                program.latents.transform(site)(point[name])
                 if name in program.latents
                 else values.get(name)
             )
 
-        trace = program.trace(supply)
+        trace = program.model.trace_with(supply)
         return {name: trace[name]["value"] for name in program.latents}
 
-    return values | program.differentiably(latents, point, values)
+    return values | differentiably(program, latents, point, values)
 
 
 def mean_loss(program: Program, point: Point, rows: Rows) -> Array:

@@ -128,7 +128,7 @@ def _losses(program: Program, vector: Array, rows: Rows, weights: Array) -> tupl
 
 
 def is_small(program: Program) -> bool:
-    return program.size + program.param_size <= SMALL
+    return program.size + program.params.size <= SMALL
 
 
 def standardise(

@@ -17,7 +17,8 @@ from ..kernels.axes import Tree
 from ..methods.base import Info
 from ..methods.predictor import Predictor
 from ..methods.results import Adapted, Atoms, Belief
-from ..model.program import Program, Values
+from ..model.program import Program
+from ..model.sites import Values
 from .inner import InnerLoop, Weights, descend
 from .maml import MAML, Initialisation
 from .points import Point, divergence, in_units, normal_like, signs_like

@@ -20,7 +20,8 @@ from ..methods.base import Info
 from ..methods.predictor import Columns, Predictor, Stack
 from ..methods.results import Atoms
 from ..model import classes
-from ..model.program import Program, Values
+from ..model.program import Program
+from ..model.sites import Values
 from .encoders import Code, Encoder, EncoderState, Layers, block, emit, perceptron, shortened
 from .points import Point, normal_like, to_values
 

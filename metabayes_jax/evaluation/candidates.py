@@ -124,7 +124,7 @@ class Fitter:
         learned = learned_of(mixed)
         same = mixed.method if learned.program.traits.generalised_linear else None
         written = learned_of(self._fit(*classical, same, 0)[0])
-        pieces = learned.program.split(learned.params, learned.program.params)
+        pieces = learned.program.params.split(learned.params)
         leaves = jax.tree.leaves([pieces[name] for name in written.program.params])
         state = written.state._replace(
             params=np.concatenate([learned.params[:0], *map(np.ravel, leaves)])
@@ -163,7 +163,9 @@ class Fitter:
             schema = as_model(model).bind_roles(table, self._columns(model), roles)
             program = schema.non_centred(True).program()
             linear = not isinstance(linear_structure(program), str)
-        return (Grid if program.discrete else Conjugate if linear else Laplace)(calibrate=False)
+        return (Grid if program.latents.discrete else Conjugate if linear else Laplace)(
+            calibrate=False
+        )
 
 
 def timed(work: Callable[[], Result]) -> tuple[Result, float]:

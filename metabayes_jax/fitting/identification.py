@@ -12,7 +12,7 @@ from scipy.linalg import qr
 
 from ..data.tasks import Ragged, Rows
 from ..errors import listing
-from ..model.program import Program
+from ..model.program import Program, has_network
 from ..model.structure import Linear, linear_structure, roughness
 from ..model.written import Written, written_gaussian
 from ..runtime.devices import agreed, epsilon, total
@@ -61,13 +61,13 @@ def notes(program: Program, found: Confounding) -> Iterator[str]:
 
 def _may_be_confounded(program: Program) -> bool:
     """A network's weights have no meaning of their own, and a ready model is identified."""
-    if program.traits.standardised or program.discrete or roughness(program):
+    if program.traits.standardised or program.latents.discrete or roughness(program):
         return False
-    if not (0 < program.size <= FULL_RANK and 0 < program.param_size <= MAX_HESSIAN):
+    if not (0 < program.size <= FULL_RANK and 0 < program.params.size <= MAX_HESSIAN):
         return False
     linear = linear_structure(program)
     only_noise = isinstance(linear, Linear) and linear.fixed and linear.noise is None
-    return not (only_noise or (program.has_network and not program.shared_sites))
+    return not (only_noise or (has_network(program) and not program.params.sampled))
 
 
 def _gram(program: Program, x: np.ndarray, gaps: np.ndarray, rows: Rows) -> np.ndarray:
@@ -116,9 +116,9 @@ def _to_keep(program: Program, gram: np.ndarray, written: Written, z: np.ndarray
     standard = (np.abs(written.mean) < 0.2) & (np.abs(written.root - 1) < 0.2)
     whole = involved[size : 2 * size] & (shifted | standard)
     latents = tuple(
-        k for k in program.latents if k in owner[:size][whole] and k not in program.kept
+        k for k in program.latents if k in owner[:size][whole] and k not in program.latents.kept
     )
-    free = ~np.isin(owner[:size], [*latents, *program.kept])
+    free = ~np.isin(owner[:size], [*latents, *program.latents.kept])
     # A stretch about zero moves a mean unless that is zero, so keeping the mean breaks it too.
     lengths = np.sqrt(np.where(np.diag(gram) > 0, np.diag(gram), 1))
     rest = _symmetries(gram, np.tile(free, 2)) / lengths

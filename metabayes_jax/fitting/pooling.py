@@ -19,9 +19,9 @@ from scipy.sparse import diags_array
 from ..data.tasks import WEIGHTS, Ragged, Rows
 from ..errors import DataError, ModelError
 from ..kernels.axes import Tree
-from ..model.program import Program, Values
-from ..model.sites import Site, constrained
-from ..model.written import written_gaussian
+from ..model.program import Program
+from ..model.sites import Site, Values
+from ..model.written import log_shared_prior, written_gaussian
 from ..runtime.compilation import jit
 from ..runtime.devices import span, total
 from ..runtime.optimisation import minimize
@@ -87,7 +87,7 @@ def fit_pooled(
     size, n_free = program.size, len(phi) if written else _free_params(phi)
     centre = np.append(z, phi[:n_free])
     basis = diags_array(_widths(program, phi)[: len(centre)]) if root is None else root
-    log_scale = np.append(constrained(program.latents), constrained(program.params)[:n_free])
+    log_scale = np.append(program.latents.constrained, program.params.constrained[:n_free])
     given, no_contrasts = (program, jax.device_put(rows), phi[n_free:]), np.zeros((0, len(centre)))
 
     def terms(u: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -166,9 +166,9 @@ def pooled_scaling(program: Program, training: Training) -> Scaling:
     written, n_free = written_gaussian(program, phi, diagonal=True), _free_params(phi)
     derivatives, n = partial(pooled_derivatives, program, rows, phi[n_free:]), rows.weights.sum()
     # Latents that keep their written prior are standard normal, and are left so.
-    learned = np.arange(size) < size - program.kept_size
+    learned = np.arange(size) < size - program.latents.kept.size
     free = learned & ~np.isin(np.arange(size), [*training.confounding.places(program)])
-    real = ~constrained(program.params)[:n_free]
+    real = ~program.params.constrained[:n_free]
 
     def fitted(root: np.ndarray) -> tuple[PooledFit, SlopeCoordinates, np.ndarray, np.ndarray]:
         fit = fit_pooled(program, rows, written.mean, phi, link_rows=training.tasks.rows, root=root)
@@ -207,7 +207,7 @@ def pooled_scaling(program: Program, training: Training) -> Scaling:
         params=fit.params,
         param_centre=phi,
         param_scale=param_scales(fit.params - phi, param_unit),
-        log_params=constrained(program.params),
+        log_params=program.params.constrained,
         task_size=training.task_size,
         contrasts=fit.contrasts,
         origin_slope=np.pad(slopes.origin_slope, [(0, 0), (0, len(phi) - n_free)]),
@@ -242,12 +242,14 @@ def joint_levels(program: Program) -> Values:
     """Every joint value of the discrete latents, along the first axis."""
     choices = [
         np.reshape(list(itertools.islice(_site_values(site), _MOST_LEVELS + 1)), (-1, *site.shape))
-        for site in program.discrete.values()
+        for site in program.latents.discrete.values()
     ]
     if np.prod([float(len(choice)) for choice in choices]) > _MOST_LEVELS:
         raise ModelError(f"The discrete latents have more than {_MOST_LEVELS:,} joint values.")
     picks = np.indices([len(choice) for choice in choices])
-    return {name: c[pick.ravel()] for name, c, pick in zip(program.discrete, choices, picks)}
+    return {
+        name: c[pick.ravel()] for name, c, pick in zip(program.latents.discrete, choices, picks)
+    }
 
 
 def _site_values(site: Site) -> Iterator[tuple[int, ...]]:
@@ -281,7 +283,7 @@ def _log_joint(program: Program, rows: Rows, held: Array, x: Array) -> tuple[Arr
 
         def at(level: Values) -> Array:
             likelihood = program.log_likelihood(program.values(z, phi, level), rows).sum()
-            return program.log_prior(z, phi, level) + program.log_shared_prior(phi) + likelihood
+            return program.log_prior(z, phi, level) + log_shared_prior(program, phi) + likelihood
 
         joint = jax.vmap(at)(levels) if (levels := joint_levels(program)) else at({})[None]
         return jax.nn.logsumexp(joint), jax.nn.log_softmax(joint)

@@ -63,7 +63,10 @@ def link_contrasts(
     ridge = np.diag(np.where(np.diag(gram) > 0, _RIDGE * np.diag(gram), 1))
     factor = np.linalg.cholesky(gram + ridge)
     squares = solve_triangular(factor, slopes.T, lower=True, check_finite=False) ** 2
-    written = np.append(np.arange(len(z)) >= len(z) - program.kept_size, program.has_written_prior)
+    written = np.append(
+        np.arange(len(z)) >= len(z) - program.latents.kept.size,
+        program.params.among(program.params.sampled),
+    )
     return (np.sqrt(total(np.vecdot(squares, squares / weights))) * ~written)[:, None] * factor.T
 
 

@@ -113,12 +113,14 @@ def require_variant(name: str, program: Program, needs: Needs | None = None) -> 
 def model_needs(program: Program) -> Needs:
     """What it takes to adapt this model to a task."""
     needs = {Ability.TERMS if program.traits.terms else Ability.PLAIN: ""}
-    if WEIGHTS in program.arguments:
+    if WEIGHTS in program.model.arguments:
         needs[Ability.WEIGHTS] = ""
-    for site in program.weighted_sites:
+    for site in program.analysis.weighted_sites:
         needs[Ability.WEIGHTS] = f"the model has a factor, scale or mask at site {site!r}"
-    if program.discrete:
-        needs[Ability.DISCRETE] = f"the model has the discrete latent {listing(program.discrete)}"
+    if program.latents.discrete:
+        needs[Ability.DISCRETE] = (
+            f"the model has the discrete latent {listing(program.latents.discrete)}"
+        )
     if program.series:
         needs[Ability.SERIES] = "it would take this model's rows one by one"
     return needs
@@ -129,7 +131,7 @@ def hierarchy_needs(program: Program, attributes: bool, fixed: bool) -> Needs:
     needs = {}
     if attributes and not program.traits.terms:
         needs[Ability.ATTRIBUTES] = "it has no Gaussian prior here for them to move"
-    if program.shared_sites:
+    if program.params.sampled:
         needs[Ability.SHARED] = ""
     if fixed:
         needs[Ability.FIXED] = ""

@@ -1,9 +1,9 @@
 """Picking a method from a model's structure."""
 
 from ..fitting.gaussians import FULL_RANK
-from ..model.program import Program
+from ..model.program import Program, has_network
 from ..model.structure import linear_structure, roughness
-from ..model.written import written_gaussian
+from ..model.written import initial_params, written_gaussian
 from .abilities import TABLE, Ability, refusal
 from .base import Method
 from .gaussian.conjugate import Conjugate
@@ -20,21 +20,21 @@ def choose_method(program: Program, steps: int | None, attributes: bool) -> tupl
         return GaussianProcess(), "the model has curves, time, attributes or groups"
     linear = linear_structure(program)
     if not isinstance(linear, str) and _takes("Conjugate", program):
-        if steps != 0 or written_gaussian(program, program.initial_params()).is_gaussian:
+        if steps != 0 or written_gaussian(program, initial_params(program)).is_gaussian:
             return Conjugate(), "the model is linear-Gaussian"
         linear = "the written prior is not Gaussian"
     from .gaussian.variational import Variational
     from .grid.method import Grid
 
-    if program.discrete:
+    if program.latents.discrete:
         return Grid(), "the model has discrete latents"
-    if (attributes or program.shared_sites) and _takes("Laplace", program):
+    if (attributes or program.params.sampled) and _takes("Laplace", program):
         return Laplace(), f"the model has attributes or shared sites, and {linear}"
-    if program.size > FULL_RANK or program.has_network:
+    if program.size > FULL_RANK or has_network(program):
         return Variational(), "the model is large"
     if rough := roughness(program):
         return (
-            Grid() if program.size <= _GRID_LATENTS and not program.kept else Variational(),
+            Grid() if program.size <= _GRID_LATENTS and not program.latents.kept else Variational(),
             rough,
         )
     return Laplace(), f"the likelihood has no step in a latent, but {linear}"

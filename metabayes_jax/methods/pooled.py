@@ -12,7 +12,8 @@ from ..data.tasks import Rows
 from ..fitting.pooling import fit_pooled, joint_levels, sample_rows
 from ..fitting.training import Training
 from ..kernels.axes import AnyArray
-from ..model.program import Program, Values
+from ..model.program import Program
+from ..model.sites import Values
 from ..model.written import written_gaussian
 from ..runtime.devices import span
 from .base import Info, Method

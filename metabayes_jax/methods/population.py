@@ -10,7 +10,8 @@ from jax import Array
 
 from ..fitting.gaussians import Effects
 from ..kernels.axes import AnyArray
-from ..model.program import Program, Values
+from ..model.program import Program
+from ..model.sites import Values
 from .results import Atoms, State
 
 # It takes a task's columns if the model has `Terms`, and otherwise nothing.

@@ -10,7 +10,9 @@ from jax.tree_util import Partial
 
 from ..distributions import stack
 from ..kernels.axes import choose, take
-from ..model.program import Program, Values
+from ..model.likelihood import stack_moments
+from ..model.program import Program
+from ..model.sites import Values
 from .results import Atoms, Belief, State, shared_params
 
 Columns: TypeAlias = dict[str, Array]
@@ -37,7 +39,7 @@ class Predictor:
     @property
     def params(self) -> Values:
         """The shared params at their estimates."""
-        return self.program.shared(shared_params(self.state))
+        return self.program.params.constrain(shared_params(self.state))
 
     def atoms(self, key: Array) -> Atoms:
         """The belief as weighted values of the sites."""
@@ -67,14 +69,14 @@ class Predictor:
     def expected(self, columns: Columns, target: str, key: Array) -> tuple[Array, Stack | Array]:
         """`predictive` for the target's expected value. An array stands for point masses."""
         log_weights, fns = self.predictive(columns, target, key)
-        return log_weights, self.program.moments(fns, columns[target].shape)[0]
+        return log_weights, stack_moments(self.program, fns, columns[target].shape)[0]
 
     def joint_expected(
         self, columns: Columns, target: str, key: Array, common: Array, n: int
     ) -> tuple[Array, Array]:
         """The target's mean and variance at each row, under each of the draws of `draw`."""
         fns = self.distributions(self.draw(key, common, n), columns, target)
-        return self.program.moments(fns, columns[target].shape)
+        return stack_moments(self.program, fns, columns[target].shape)
 
     def distributions(self, points: Values, columns: Columns, target: str) -> Stack:
         """The target's distribution at each of `points`."""

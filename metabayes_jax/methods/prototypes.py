@@ -18,7 +18,8 @@ from ..fitting.episodes import Episode, Loss
 from ..fitting.training import Training
 from ..kernels.axes import AnyArray, concatenate
 from ..model import classes
-from ..model.program import Program, Values
+from ..model.program import Program
+from ..model.sites import Values
 from ..model.written import written_gaussian
 from .abilities import TABLE, Abilities
 from .base import Info
@@ -89,7 +90,7 @@ class Prototypes(Episodic):
             v.reshape(site.shape) for v in written_gaussian(program, phi, diagonal=True)[:2]
         )
         # The params stay separate arrays in training, so that an optimiser can tell the matrices.
-        network, moments = program.split(phi, program.params), (mean.mean(0), np.log(sd.mean(0)))
+        network, moments = program.params.split(phi), (mean.mean(0), np.log(sd.mean(0)))
         mean, log_sd = (x.astype(dtype) for x in moments)
         start = PrototypePrior(network, mean, log_sd, classes.initial_concentration())
         result = train_on_episodes(
@@ -171,7 +172,7 @@ def _flat(program: Program, network: Values) -> Array:
 
 
 def _features(program: Program, phi: Array, columns: Columns) -> Array:
-    features = classes.features(program, program.shared(phi), columns)
+    features = classes.features(program, program.params.constrain(phi), columns)
     if features is None:
         raise ModelError(f"Prototypes found no site named 'features'. {_FORM}")
     return features
@@ -199,7 +200,7 @@ def _require_form(program: Program, training: Training) -> None:
 def _written_and_assumed(
     program: Program, phi: Array, centres: Array, columns: Columns
 ) -> tuple[Array, Array]:
-    values = program.shared(phi) | dict.fromkeys(program.latents, centres)
+    values = program.params.constrain(phi) | dict.fromkeys(program.latents, centres)
     (written,) = program.distributions(values, columns).values()
     logits = _features(program, phi, columns) @ centres.T - jnp.sum(centres**2, axis=1) / 2
     return written.probs, jax.nn.softmax(logits)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from ..model.program import Values
+from ..model.sites import Values
 
 # Both are pytrees of arrays, whose types each method chooses. A user's method may use dicts.
 State = Any  # what a method learns; it has `params`

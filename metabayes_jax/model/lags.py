@@ -93,7 +93,7 @@ def unused_slots(rows: Rows) -> Array:
 def filled(
     distributions: Distributions, rows: Rows, fill: Callable[..., Array], targets: Columns
 ) -> Columns:
-    """Set the unknown rows of `targets` in time order, each to `fill(distribution, target, step)`."""
+    """Set the unknown `targets` in time order, each to `fill(distribution, target, step)`."""
 
     def step(targets: dict[str, Array], at: tuple[Array, Array]) -> tuple[Columns, None]:
         fns = distributions(rows.columns | targets)

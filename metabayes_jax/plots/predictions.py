@@ -42,7 +42,7 @@ class _Variables(NamedTuple):
             raise ModelError(f"This figure draws an observed target, and {target!r} is not one.")
         family = program.analysis.families[argument].__name__
         unordered = "Categorical" in family and schema.scores() is None
-        if unordered or program.arguments[argument].shape:
+        if unordered or program.model.arguments[argument].shape:
             raise ModelError("This figure draws a target that is one number in each row.")
         inputs = [c for k, cs in schema.sources.items() if k not in program.targets for c in cs]
         time, attributes = schema.roles.time, schema.roles.attributes

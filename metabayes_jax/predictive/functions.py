@@ -19,8 +19,10 @@ from ..kernels.axes import Tree, concatenate, replaced_if, take
 from ..methods.abilities import Ability, refusal
 from ..methods.base import Method
 from ..methods.results import Adapted, Belief, State
-from ..model.program import Program, Values
+from ..model.likelihood import deterministic
+from ..model.program import Program
 from ..model.rules import require_predictable
+from ..model.sites import Values
 from .distribution import Predictive
 from .learned import Learned
 from .rows import target_argument
@@ -106,7 +108,7 @@ def _draw(learned: Learned, belief: TaskBelief, key: Array) -> Values:
     predictor = learned.method.predictor(program, _state(learned), belief.belief)
     values = predictor.params | take(predictor.draw_alone(key, 1), 0)
     values = {name: values[name] for name in program.latents | program.params}
-    return learned.schema.report(values | program.deterministic(values))
+    return learned.schema.report(values | deterministic(program, values))
 
 
 def _state(learned: Learned) -> State:
@@ -146,7 +148,9 @@ def _encoded(
     present = jnp.ones(n, bool) & (True if mask is None else jnp.asarray(mask, bool))
     seen = dict.fromkeys(targets, present)
     for name, argument in optional.items():
-        shape = learned.program.arguments[argument].shape * (len(schema.sources[argument]) == 1)
+        shape = learned.program.model.arguments[argument].shape * (
+            len(schema.sources[argument]) == 1
+        )
         y = raw.get(name, jnp.full((n, *shape), jnp.nan))
         seen[argument] &= ~jnp.isnan(y).reshape(n, -1).any(axis=1)
         raw[name] = y

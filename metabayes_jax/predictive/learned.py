@@ -27,9 +27,12 @@ from ..kernels.axes import take
 from ..methods.base import Compilation, Conditioner, Info, Method
 from ..methods.population import Population
 from ..methods.results import Adapted, Belief, State, shared_params
-from ..model.program import Program, Values
+from ..model.analysis import watched
+from ..model.likelihood import deterministic
+from ..model.program import Program, placeholder
 from ..model.protocol import Schema
 from ..model.rules import require_imputable
+from ..model.sites import Values
 from ..runtime.compilation import LARGE_ROWS, SMALL_CALLS, SMALL_ROWS, effort, jit
 from ..runtime.devices import precision
 
@@ -51,7 +54,7 @@ class Learned:
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        with precision(self.method.precision), self.program.watched():
+        with precision(self.method.precision), watched(self.program.model, self.program.analysis):
             yield
 
     def effort(self, rows: int, *, loops: bool = False) -> AbstractContextManager[None]:
@@ -161,7 +164,7 @@ class Learned:
 
     def _unseen_rows(self, n: int) -> Rows:
         unseen = dict.fromkeys(self.program.targets, np.zeros(n, bool))
-        return Rows(jax.device_get(self.program.example(n)), unseen)
+        return Rows(jax.device_get(self.program.model.example(n)), unseen)
 
     def design(self, attributes: np.ndarray | None) -> np.ndarray | None:
         """Each task's row for `Population.given`."""
@@ -208,13 +211,13 @@ class Learned:
 
 @jit(0, 1)
 def _estimates(method: Method, program: Program, state: State) -> Values:
-    values = program.shared(shared_params(state))
+    values = program.params.constrain(shared_params(state))
     if names := [
         k
-        for k in program.derived
+        for k in program.analysis.derived
         if not program.analysis.sources("deterministic", k, "site") & program.latents.keys()
     ]:
-        derived = program.deterministic(program.placeholder() | values)
+        derived = deterministic(program, placeholder(program) | values)
         values |= {name: derived[name] for name in names}
     return values | method.population(program, state).estimates()
 

@@ -129,7 +129,7 @@ def _balanced_sd_intervals(learned: Learned, frame: pd.DataFrame, tails: np.ndar
     error, freedom = _error_variance(learned), max(learned.info["tasks"] - 1, 1)
     factors = np.sqrt(np.maximum((1 + error) * freedom / chdtri(freedom, tails) - error, 0))
     estimated = (frame[["scope"]] == "task").to_numpy() & bool(learned.info.get("steps", 1))
-    written = {*learned.program.kept} - learned.program.nested
+    written = {*learned.program.latents.kept} - learned.program.analysis.nested
     estimated &= ~frame.index.str.replace(r"\[.*", "", regex=True).isin(written)[:, None]
     return frame[["sd"]].to_numpy() * np.where(estimated, factors, 1.0)
 

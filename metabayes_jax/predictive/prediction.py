@@ -278,7 +278,7 @@ def _scores(
 ) -> dict[str, Array]:
     """Each row's log-density, and whether it rests on too few atoms."""
     program = predictor.program
-    if program.targets[target] in program.weighted_sites and not program.series:
+    if program.targets[target] in program.analysis.weighted_sites and not program.series:
         params, own = predictor.params, _only(rows, target)
         values = predictor.atoms(key).values
         densities = jax.vmap(lambda point: program.log_likelihood(params | point, own))(values)

@@ -12,7 +12,9 @@ from scipy.special import ndtri
 from ..errors import require_count
 from ..methods.base import Method
 from ..methods.results import Atoms, Belief, State, shared_params
-from ..model.program import Program, Values
+from ..model.likelihood import deterministic
+from ..model.program import Program, has_network
+from ..model.sites import Values
 from ..runtime.compilation import jit
 from .batches import batches, common_key
 from .learned import Learned
@@ -40,7 +42,7 @@ def effects(learned: Learned, level: float) -> dict[str, np.ndarray]:
     latents = [
         k
         for name, site in program.latents.items()
-        if name not in program.kept
+        if name not in program.latents.kept
         for k in site.free_labels(name)
     ]
     return {
@@ -122,7 +124,7 @@ def correlation(learned: Learned) -> pd.DataFrame:
     )
     labels, weights, values = scalars(learned, learned.estimates, atoms)
     values = _winsorised(weights, values) if learned.population.has_tails() else values
-    derived = [label.partition("[")[0] in learned.program.derived for label in labels]
+    derived = [label.partition("[")[0] in learned.program.analysis.derived for label in labels]
     own = [i for i, label in enumerate(labels) if not (derived[i] or is_shared(learned, label))]
     covariance = np.atleast_2d(np.cov(values[0, own], aweights=weights[0, 0], ddof=0))
     sd = np.sqrt(np.maximum(np.diag(covariance), 1e-150))
@@ -135,7 +137,7 @@ def sample(learned: Learned, beliefs: Belief, n: int, seed: int) -> Values:
     """Draws of the latents, and of any params that are uncertain, led by (draw, task)."""
     require_count("n", n)
     program = learned.program
-    size = n * (program.size + program.param_size * (not program.has_network) + 1)
+    size = n * (program.size + program.params.size * (not has_network(program)) + 1)
     require_drawable(size * len(jax.tree.leaves(beliefs)[0]))
     drawn: Values = {}
     for batch in batches(n, _BATCH_NUMBERS * n // size, seed):
@@ -194,10 +196,10 @@ def _atoms(method: Method, program: Program, state: State, beliefs: Belief) -> A
 
 
 def with_derived(program: Program, state: State, values: Values) -> Values:
-    if not program.derived or not values:
+    if not program.analysis.derived or not values:
         return values
-    shared = program.shared(shared_params(state))
-    return values | jax.vmap(lambda point: program.deterministic(shared | point))(values)
+    shared = program.params.constrain(shared_params(state))
+    return values | jax.vmap(lambda point: deterministic(program, shared | point))(values)
 
 
 @jit(0, 1, 3)

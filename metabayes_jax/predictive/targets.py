@@ -14,7 +14,9 @@ from ..kernels.axes import choose, take
 from ..methods.predictor import Predictor, Stack
 from ..methods.results import Atoms
 from ..model import series
-from ..model.program import Program, Values
+from ..model.likelihood import deterministic, stack_moments
+from ..model.program import Program, is_gaussian_autoregression
+from ..model.sites import Values
 from ..model.solvers import without_unsolved
 
 _PATHS = 2048
@@ -23,8 +25,8 @@ _PATHS = 2048
 def predictive(predictor: Predictor, rows: Rows, target: str, key: Array) -> tuple[Array, Stack]:
     """`Predictor.predictive`, given the targets seen in `rows` if others depend on them."""
     program = predictor.program
-    closed_form = target in program.analysis.joint or program.gaussian_autoregression
-    if not (closed_form or program.lagged):
+    closed_form = target in program.analysis.joint or is_gaussian_autoregression(program)
+    if not (closed_form or program.analysis.lagged):
         log_weights, fns = predictor.predictive(rows.columns, target, key)
         return _solved(program, log_weights, fns), fns
     atoms, params = predictor.atoms(key), predictor.params
@@ -36,7 +38,7 @@ def predictive(predictor: Predictor, rows: Rows, target: str, key: Array) -> tup
 
     def simulated(values: Values, key: Array) -> tuple[Values, Values]:
         columns = series.completed(program, params | values, rows, key)
-        return values, {name: columns[name] for name in program.lagged}
+        return values, {name: columns[name] for name in program.analysis.lagged}
 
     def distribution(point: tuple[Values, Values]) -> dist.Distribution:
         return program.distributions(params | point[0], rows.columns | point[1])[target]
@@ -64,10 +66,10 @@ def expected(
         log_weights, found = predictor.expected(rows.columns, name, key)
     elif name in program.targets:
         log_weights, fns = predictive(predictor, rows, name, key)
-        found = program.moments(fns, rows.columns[name].shape)[0]
+        found = stack_moments(program, fns, rows.columns[name].shape)[0]
     else:
         atoms = predictor.atoms(key)
-        log_weights, values = _for_paths(atoms) if program.lagged else atoms
+        log_weights, values = _for_paths(atoms) if program.analysis.lagged else atoms
         found = _paths(predictor, values, rows, name, key, len(log_weights))
     return _solved(program, log_weights, found), found
 
@@ -81,14 +83,18 @@ def joint_expected(
         return predictor.joint_expected(rows.columns, name, key, common, n)
     if name in program.targets:
         log_weights, fns = predictive(predictor, rows, name, key)
-        return take(program.moments(fns, rows.columns[name].shape), choose(key, log_weights, n))
+        return take(
+            stack_moments(program, fns, rows.columns[name].shape), choose(key, log_weights, n)
+        )
     found = _paths(predictor, predictor.draw(key, common, n), rows, name, key, n)
     return found, 0 * found
 
 
 def _is_by_row(program: Program, name: str) -> bool:
     """Whether it is a target that, given the latents, depends on no other row's."""
-    return name in program.targets and not (name in program.analysis.joint or program.lagged)
+    return name in program.targets and not (
+        name in program.analysis.joint or program.analysis.lagged
+    )
 
 
 def _solved(program: Program, log_weights: Array, results: Stack | Array) -> Array:
@@ -105,7 +111,7 @@ def _paths(
         if name in program.targets:
             return series.path(program, params | values, rows, name, key)
         columns = series.completed(program, params | values, rows, key)
-        found = program.deterministic(params | values, columns)[name] * 1.0
+        found = deterministic(program, params | values, columns)[name] * 1.0
         by_row = program.analysis.deterministic[name][:1] == (-1,)
         return found if by_row else jnp.broadcast_to(found, (len(rows.real), *found.shape))
 

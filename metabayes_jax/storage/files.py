@@ -21,6 +21,7 @@ from ..methods.prototypes import Prototypes
 from ..methods.results import shared_params
 from ..model.function import as_model
 from ..model.protocol import Model, ModelLike
+from ..model.rules import signature
 from ..predictive.learned import Learned
 from ..runtime.devices import precision
 from ..runtime.files import write_atomically
@@ -47,7 +48,7 @@ def write(path: str | os.PathLike[str], learned: Learned, posterior: Record | No
         "method": _describe(learned.method),
         "model": as_model(learned.schema.model).describe(),
         "schema": learned.schema.describe(),
-        "signature": learned.program.signature,
+        "signature": signature(learned.program),
         "state": learned.state,
         "task": learned.task,
         "info": learned.info,
@@ -82,7 +83,7 @@ def read(
         raise ModelError(
             f"{path} belongs to another model, which takes {listing(schema.sources)}. {error}"
         ) from None
-    saved, found = contents["signature"], program.signature
+    saved, found = contents["signature"], signature(program)
     for name in saved | found:
         if saved.get(name) != found.get(name):
             raise ModelError(

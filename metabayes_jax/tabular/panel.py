@@ -16,8 +16,9 @@ from ..data.table import Table
 from ..data.tasks import Ragged, Rows
 from ..errors import DataError, ModelError
 from ..kernels.axes import namespace
-from ..model.program import Program, Values
+from ..model.program import Program
 from ..model.protocol import Raw
+from ..model.sites import Values
 from ..model.terms import DENSE_LEVELS, DEVIATION, Estimate, Label, Roles, Terms
 from ..runtime.devices import gather, gather_plain, mean_and_sd, total
 from .design import Design, Term, coefficient_terms

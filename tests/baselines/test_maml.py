@@ -24,6 +24,7 @@ from metabayes_jax.data.tasks import Ragged, Rows
 from metabayes_jax.fitting import episodes
 from metabayes_jax.fitting.episodes import Episode, Episodes
 from metabayes_jax.model.program import Program
+from metabayes_jax.model.written import initial_params
 
 RATE = 0.1
 SHAPES = {"x": (), "y": ()}
@@ -82,7 +83,7 @@ def outer(method, model=line):
     """The method's first weights, and its loss and gradient on `EPISODE`, in float64."""
     with jax.enable_x64(True):
         program = Program(model, SHAPES)
-        start = written_point(program, program.initial_params())
+        start = written_point(program, initial_params(program))
         weights = method._weights(program, start, RATE, np.random.default_rng(0))
     compiled = jax.jit(
         jax.value_and_grad(lambda w, step: method._outer_loss(program, {}, w, EPISODE, step, None))

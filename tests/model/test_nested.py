@@ -93,7 +93,7 @@ def test_a_nested_beta_gives_the_beta_binomial():
     exact = stats.betabinom(20, 5 * mean, 5 * (1 - mean)).logpmf(rows.hits)
     np.testing.assert_allclose(prior.log_evidence(rows), exact, atol=0.01)
     assert prior.info["log_evidence"] == pytest.approx(exact.sum(), abs=1e-3)
-    assert learned_of(prior).program.kept == ["rate"]
+    assert learned_of(prior).program.latents.kept == ["rate"]
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from ...kernels.axes import AnyArray, impossible_if_undefined, take
 from ...model.likelihood import task_log_likelihood
 from ...model.program import Program
 from ...model.series import map_points
+from ...model.written import log_kept_ratio
 from ..gaussians import scale
 
 FEW_PARAMS = 64  # the most params whose second derivatives are computed; more are a network's
@@ -44,7 +45,7 @@ def whitened_density(
         z = scale(root, u) + mean
         likelihood = task_log_likelihood(program, program.values(z, phi), rows)
         if not written:
-            return likelihood - u @ u / 2 + program.log_kept_ratio(z, phi)
+            return likelihood - u @ u / 2 + log_kept_ratio(program, z, phi)
         diagonal = root if root.ndim == 1 else jnp.diag(root)
         return likelihood + program.log_prior(z, phi) + jnp.log(diagonal * np.sqrt(2 * np.pi)).sum()
 

@@ -13,7 +13,7 @@ from scipy.linalg import solve_triangular
 
 from ...kernels.axes import ArrayT, namespace
 from ...model.program import Program
-from ...model.sites import among
+from ...model.written import log_shared_prior
 from ..gaussians import FULL_RANK, Gaussians
 from ..separation import log_f
 from ..training import Training
@@ -118,8 +118,10 @@ class Parameterisation(NamedTuple):
     ) -> "Parameterisation":
         columns = len(training.attributes.owner) if training.attributes else 0
         means = tuple(training.confounding.places(program).items())
-        slopes = tuple(np.flatnonzero(among(program.continuous, program.traits.effects)).tolist())
-        kept, with_priors = program.kept_size, program if program.shared_sites else None
+        slopes = tuple(
+            np.flatnonzero(program.latents.continuous.among(program.traits.effects)).tolist()
+        )
+        kept, with_priors = program.latents.kept.size, program if program.params.sampled else None
         size = program.size - kept
         return cls(size, components, calibrate, kept, columns, with_priors, means, slopes)
 
@@ -214,7 +216,7 @@ class Parameterisation(NamedTuple):
             places = np.array([place for place, _ in self.kept_means])
             found -= ((jnp.exp(log_weights) @ means)[places] ** 2).sum() / 2
         if self.program:
-            found += self.program.log_shared_prior(scaling.params_at(theta[self.length :]))
+            found += log_shared_prior(self.program, scaling.params_at(theta[self.length :]))
         return found
 
     def _calibration_prior(self, scaling: Scaling, theta: Array) -> Array:
@@ -229,7 +231,7 @@ class Parameterisation(NamedTuple):
         on_correlation = (self.size + 2 * LKJ - 1) * jnp.log(partial_variance) / 2
         on_params = -jnp.log1p(((phi - scaling.param_centre) / scaling.param_scale) ** 2)
         if self.program:
-            on_params *= ~self.program.has_written_prior
+            on_params *= ~self.program.params.among(self.program.params.sampled)
         on_links = 0.0
         if scaling.contrasts is not None:
             centre = scaling.params if scaling.contrast_centre is None else scaling.contrast_centre

@@ -11,7 +11,8 @@ from ...errors import ModelError, require_count
 from ...fitting.mixed.hyperprior import Parameterisation
 from ...fitting.training import Training, require_optimizer
 from ...kernels.axes import merge_axes
-from ...model.program import Program, Values
+from ...model.program import Program, has_network
+from ...model.sites import Values
 from ..abilities import TABLE, VARIANTS, Abilities, Ability, hierarchy_needs, require_variant
 from ..base import Compilation, Info, Streaming
 from ..predictor import Columns, Predictor, Stack
@@ -81,9 +82,9 @@ class Conjugate(GaussianMethod):
                     "for the noise. Use Laplace."
                 )
             return prior, info
-        if self.shots is not None or program.has_network:
+        if self.shots is not None or has_network(program):
             needs = hierarchy_needs(program, bool(training.attributes), bool(program.traits.fixed))
-            needs |= {Ability.NESTED: ""} if program.kept else {}
+            needs |= {Ability.NESTED: ""} if program.latents.kept else {}
             require_variant(_EPISODES, program, needs)
             from .learning.features import estimate_features  # Optax is slow to import
 
@@ -125,7 +126,7 @@ class Conjugate(GaussianMethod):
         return (state.body.root.size + state.tails.root.size) * exact.NODES // 2
 
     def compilation(self, program: Program) -> Compilation:
-        return Compilation(runs_quickly=program.size <= _FEW_LATENTS and not program.has_network)
+        return Compilation(runs_quickly=program.size <= _FEW_LATENTS and not has_network(program))
 
 
 class _ExactPredictor(Predictor):

@@ -15,7 +15,8 @@ from ...fitting.mixed.hyperprior import Parameterisation, Scaling
 from ...fitting.mixed.marginal import MarginalLikelihood, TaskEvidence
 from ...fitting.pooling import pooled_scaling
 from ...fitting.training import Training
-from ...model.program import Program, Values
+from ...model.program import Program
+from ...model.sites import Values
 from ...runtime.devices import gather
 from ..abilities import TABLE, Abilities
 from ..base import Infer, Info

@@ -10,7 +10,8 @@ from ...errors import ModelError, require_count
 from ...fitting.gaussians import FULL_RANK, Effects, Gaussians
 from ...fitting.training import Training
 from ...kernels.axes import AnyArray, merge_axes
-from ...model.program import Program, Values
+from ...model.program import Program
+from ...model.sites import Values
 from ...model.written import written_gaussian
 from ..abilities import Abilities, Ability
 from ..base import Info, Method
@@ -114,6 +115,8 @@ def keep_written(
     mean, root, is_gaussian = written_gaussian(program, training.params, diagonal=diagonal)
     kind = GaussianPrior if is_gaussian and not diagonal else WrittenPrior
     notes = ["This is the prior written in the model: nothing was learned."]
-    notes += ["The shared sites are held near their written medians."] * bool(program.shared_sites)
+    notes += ["The shared sites are held near their written medians."] * bool(
+        program.params.sampled
+    )
     info = {"objective": np.zeros(0), "steps": 0, "converged": True, "notes": notes}
     return kind.of(training.params, Gaussians(np.zeros(1), mean[None], root[None])), info

@@ -15,7 +15,8 @@ from scipy.special import softmax
 
 from ...fitting.gaussians import Effects, Gaussians, PosteriorSample, scale
 from ...kernels.axes import AnyArray, ArrayT, Tree, concatenate, merge_axes, namespace, take
-from ...model.program import Program, Values
+from ...model.program import Program, placeholder
+from ...model.sites import Values
 
 SITE = "learned_prior"
 
@@ -196,9 +197,9 @@ def _sampler(mixture: Gaussians, n_body: int) -> Callable[[], Array]:
 
 
 def _sample_written(program: Program, phi: AnyArray) -> Values:
-    values = program.shared(jnp.asarray(phi, float))
+    values = program.params.constrain(jnp.asarray(phi, float))
     for name in program.latents:
-        known = program.placeholder() | values
-        fn = program.trace(lambda site, known=known: known.get(site["name"]))[name]["fn"]  # type: ignore[misc]
+        known = placeholder(program) | values
+        fn = program.model.trace_with(lambda site, known=known: known.get(site["name"]))[name]["fn"]  # type: ignore[misc]
         values[name] = numpyro.sample(f"{SITE}_{name}", fn)
     return values

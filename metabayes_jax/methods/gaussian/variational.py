@@ -13,7 +13,8 @@ from ...errors import ModelError, require_count
 from ...fitting.gaussians import FULL_RANK
 from ...fitting.pooling import pooled_scaling
 from ...fitting.training import Training, require_optimizer
-from ...model.program import Program, Values
+from ...model.program import Program
+from ...model.sites import Values
 from ..abilities import TABLE, Abilities
 from ..base import Infer, Info
 from ..predictor import Predictor

@@ -14,8 +14,10 @@ from ...data.tasks import Rows
 from ...errors import ModelError, require_choice, require_count, require_positive
 from ...fitting.training import Training
 from ...kernels.axes import AnyArray, take
-from ...model.program import Program, Values
+from ...model.program import Program
+from ...model.sites import Values
 from ...model.structure import linear_structure
+from ...model.written import unconstrain
 from ..abilities import TABLE, Abilities
 from ..base import Info, Method
 from ..population import Moments, Population
@@ -154,7 +156,9 @@ class _GridPopulation(Population):
 
 @partial(jax.jit, static_argnums=0)
 def _unconstrained(program: Program, points: Values, phi: Array) -> Array:
-    return jax.vmap(lambda point: program.unconstrain(program.shared(phi) | point))(points)
+    return jax.vmap(lambda point: unconstrain(program, program.params.constrain(phi) | point))(
+        points
+    )
 
 
 def _axis(name: str, values: Any) -> tuple[Any, ...]:

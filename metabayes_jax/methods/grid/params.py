@@ -14,7 +14,8 @@ from ...data.chunks import Chunk, chunks, preload, sum_chunks
 from ...data.tasks import Rows
 from ...fitting.mixed.factors import FEW_PARAMS
 from ...kernels.axes import systematic, take
-from ...model.program import Program, Values
+from ...model.program import Program
+from ...model.sites import Values
 from ...runtime.compilation import jit
 from ...runtime.devices import total
 from ...runtime.optimisation import minimize
@@ -172,7 +173,7 @@ def _gain(
     """
 
     def of_draw(x: Array, listed: Values, z: Array, rows: Rows) -> Array:
-        phi, shift = jnp.split(x, [program.param_size])
+        phi, shift = jnp.split(x, [program.params.size])
         return log_likelihood_at(program, listed, z + root @ shift, phi, rows)
 
     listed, z, shares, before, rows = tasks
@@ -183,6 +184,6 @@ def _gain(
     gain = jnp.where(expected, jnp.sum(shares * changes), ratio.sum())
     shares = jnp.where(expected, shares, jnp.exp(jnp.log(shares) + changes - ratio))[..., None]
     gradients = jnp.where(shares > 0, gradients, 0.0)
-    product = "tdi,tdj->ij" if program.param_size <= FEW_PARAMS else "tdi,tdi->i"
+    product = "tdi,tdj->ij" if program.params.size <= FEW_PARAMS else "tdi,tdi->i"
     weighted = shares * gradients
     return gain, weighted.sum(axis=(0, 1)), jnp.einsum(product, weighted, gradients)

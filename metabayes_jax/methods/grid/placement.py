@@ -110,7 +110,7 @@ class _PlacementSearch:
         self.ticks = np.tile(np.linspace(-_SEARCH_EXTENT, _SEARCH_EXTENT, points), (d, 1))
         self.cell = 2 * _SEARCH_EXTENT / (points - 1)
         written = written_gaussian(program, training.params)
-        sites = program.continuous
+        sites = program.latents.continuous
         mine = np.repeat([k in layout.placed for k in sites], [s.size for s in sites.values()])
         mean, root = written.mean[mine], written.root[np.ix_(mine, mine)]
         masses = layout.grid(PlacedAxes(mean, root, self.ticks), training.params).log_written
@@ -128,12 +128,12 @@ class _PlacementSearch:
         at = self.iterate(at, fit_params=False)
         if not self.learns:
             return at
-        if self.layout.program.param_size:
+        if self.layout.program.params.size:
             at = self.iterate(at, fit_params=True)
         for _ in range(_RESTARTS):
             if (wider := self.wider(at)) is None:
                 break
-            at = self.iterate(wider, fit_params=bool(self.layout.program.param_size))
+            at = self.iterate(wider, fit_params=bool(self.layout.program.params.size))
         return at
 
     def wider(self, at: Placement) -> Placement | None:

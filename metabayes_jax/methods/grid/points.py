@@ -17,7 +17,8 @@ from ...data.tasks import Rows
 from ...errors import ModelError, listing, suggestion
 from ...kernels.axes import AnyArray, namespace
 from ...model.likelihood import task_log_likelihood
-from ...model.program import Program, Values
+from ...model.program import Program
+from ...model.sites import Values
 
 MAX_POINTS = 2**22
 MAX_ENTRIES = 2**28  # tasks times points, on each device
@@ -101,10 +102,10 @@ class GridLayout:
                     f"axes names {name!r}, which is not a latent of the model. "
                     + suggestion(name, program.latents)
                 )
-        given = {name: site.levels or () for name, site in program.discrete.items()} | axes
+        given = {name: site.levels or () for name, site in program.latents.discrete.items()} | axes
         found = [axis for name in given for axis in self._axes(name, given[name])]
         self.axes = sorted(found, key=lambda axis: not axis.levels)
-        self.placed = {k: site for k, site in program.continuous.items() if k not in given}
+        self.placed = {k: site for k, site in program.latents.continuous.items() if k not in given}
         self.dimensions = sum(site.size for site in self.placed.values())
         self.listed_size = math.prod(len(axis.values) for axis in self.axes)
 
@@ -201,7 +202,7 @@ class GridLayout:
         """An axis may end on a bound of its latent, but not go past one."""
         for axis, positions in zip(self.axes, index):
             unused = np.bincount(positions, valid) == 0
-            checked = not (axis.levels or axis.site in self.program.nested)
+            checked = not (axis.levels or axis.site in self.program.analysis.nested)
             if checked and valid.any() and unused[1:-1].any():
                 raise ModelError(
                     f"axes gives {axis.site!r} values outside the support of its prior: "
@@ -218,14 +219,14 @@ def latents_at(
     program: Program, listed: Values, z: AnyArray, phi: AnyArray
 ) -> tuple[Values, Array]:
     """All latents at one point, and the written prior's log-density of `listed` and `z`."""
-    placed = {name: site for name, site in program.continuous.items() if name not in listed}
-    pieces, given = program.split(z, placed), program.shared(phi) | listed
+    placed = {name: site for name, site in program.latents.continuous.items() if name not in listed}
+    pieces, given = placed.split(z), program.params.constrain(phi) | listed
 
     def supply(site: Message) -> Array | None:
         name = site["name"]
         return biject_to(site["fn"].support)(pieces[name]) if name in pieces else given.get(name)
 
-    trace, density = program.trace(supply), jnp.zeros(())
+    trace, density = program.model.trace_with(supply), jnp.zeros(())
     for name in program.latents:
         fn, value = trace[name]["fn"], trace[name]["value"]
         density += jnp.where(fn.support.check(value), fn.log_prob(value), -jnp.inf).sum()
@@ -237,7 +238,7 @@ def latents_at(
 def log_likelihood_at(program: Program, listed: Values, z: Array, phi: Array, rows: Rows) -> Array:
     """Of one task's rows, at one point."""
     latents, _ = latents_at(program, listed, z, phi)
-    return task_log_likelihood(program, program.shared(phi) | latents, rows)
+    return task_log_likelihood(program, program.params.constrain(phi) | latents, rows)
 
 
 @partial(jax.jit, static_argnums=0)

@@ -14,7 +14,7 @@ from ...data.tasks import Rows
 from ...kernels import grid_posterior
 from ...kernels.axes import AnyArray, choose, choose_coupled, take
 from ...model.likelihood import likelihood_table
-from ...model.program import Values
+from ...model.sites import Values
 from ..results import Adapted, Atoms
 from .points import GridLayout, latents_at
 from .prior import GridPrior
@@ -104,7 +104,7 @@ def population(layout: GridLayout, prior: GridPrior) -> Atoms | None:
             listed[site] = listed[site].ravel().at[component].set(value).reshape(listed[site].shape)
         z = prior.placed_axes.mean + prior.placed_axes.root @ coordinates[len(spaced) :]
         z += (phi - prior.params) @ z_slopes
-        return latents_at(layout.program, listed, z, phi)[0] | layout.program.shared(phi)
+        return latents_at(layout.program, listed, z, phi)[0] | layout.program.params.constrain(phi)
 
     def of_draw(mean: AnyArray, root: AnyArray, phi: AnyArray) -> Values:
         coordinates = shape.centres + mean + shape.standard @ root.T

@@ -15,7 +15,7 @@ from numpyro.distributions import constraints
 
 from ...fitting.gaussians import PosteriorSample
 from ...kernels.axes import AnyArray, choose
-from ...model.program import Values
+from ...model.sites import Values
 from .points import GridLayout, PlacedAxes, latents_at
 
 _FLOOR = -1e6  # a log-weight of -inf would give NaN gradients
@@ -87,7 +87,7 @@ class GridPrior(NamedTuple):
             k: jnp.asarray(v)[point] for k, v in self.points.items() if k not in layout.placed
         }
         z = mean + root @ t + change @ self.posterior.z_slopes
-        return latents_at(layout.program, listed, z, phi)[0] | layout.program.shared(phi)
+        return latents_at(layout.program, listed, z, phi)[0] | layout.program.params.constrain(phi)
 
 
 class Interpolated(dist.Distribution):

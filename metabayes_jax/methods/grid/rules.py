@@ -15,7 +15,8 @@ from ...fitting.training import Training
 from ...kernels import grid_newton as newton
 from ...kernels.grid import em_steps, grid_gradient, grid_mirror_step
 from ...model.likelihood import likelihood_table
-from ...model.program import Program, Values
+from ...model.program import Program
+from ...model.sites import Values
 from ...runtime.devices import is_joint, span, total
 from ...runtime.loop import Advance, Run, run
 from ..abilities import require_variant

@@ -17,7 +17,8 @@ from ...data.chunks import chunks, map_tasks
 from ...data.tasks import Ragged, Rows
 from ...fitting.separation import log_f, log_f_gradient
 from ...model.likelihood import likelihood_table
-from ...model.program import Program, Values
+from ...model.program import Program
+from ...model.sites import Values
 from ...runtime.compilation import jit
 from ...runtime.devices import gather, shard_everywhere, span, total
 from .points import GridPoints

@@ -6,7 +6,8 @@ import numpy as np
 from jax import Array
 
 from ...model.likelihood import target_moments
-from ...model.program import Program, Values
+from ...model.program import Program
+from ...model.sites import Values
 from ...runtime.compilation import jit
 from ...runtime.devices import gather
 from .points import GridPoints
@@ -42,7 +43,9 @@ def _unbounded_means(
     program: Program, points: Values, phi: Array, columns: dict[str, Array]
 ) -> Array:
     def at(point: Values) -> Array:
-        mean, _, positive, bounded = target_moments(program, program.shared(phi) | point, columns)
+        mean, _, positive, bounded = target_moments(
+            program, program.params.constrain(phi) | point, columns
+        )
         return jnp.where(positive > bounded, mean, 0.0)
 
     return jax.vmap(at)(points)

@@ -26,9 +26,9 @@ from ...fitting.mixed.posterior import sample_posterior
 from ...fitting.mixed.sampled import KinkedLikelihood
 from ...fitting.training import Training
 from ...kernels.axes import AnyArray, impossible_if_undefined, systematic, take
-from ...model.program import Program, Values
+from ...model.program import Program
 from ...model.series import map_points
-from ...model.sites import constrained
+from ...model.sites import Values
 from ...model.structure import roughness
 from ...runtime.devices import epsilon, span, total
 from .params import PosteriorPoints, information, posterior_points
@@ -107,7 +107,7 @@ def parameter_posterior(
         params=phi,
         param_centre=centre,
         param_scale=param_scales(phi - centre, param_unit),
-        log_params=constrained(program.params),
+        log_params=program.params.constrained,
         task_size=training.task_size,
         contrasts=block_diag(np.zeros((size, size)), contrasts) if contrasts.size else None,
         param_unit=param_unit,
@@ -128,7 +128,7 @@ def _param_coordinates(
     table: LikelihoodTable, draws: PosteriorPoints, axes: PlacedAxes
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """How the best `z` moves with `phi`; and units for `phi`, if the model has not scaled it."""
-    n, real = len(table.phi), ~constrained(table.program.params)
+    n, real = len(table.phi), ~table.program.params.constrained
     if not real.any():
         return np.zeros((n, len(axes.mean))), None
     whole = information(table, draws, axes.root)

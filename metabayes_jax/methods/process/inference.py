@@ -117,7 +117,7 @@ def condition(
     predictor, noise = (x[draw, :, jnp.arange(n)].T[back] for x in found)
     errors = jax.random.normal(jax.random.fold_in(key, 3), noise.shape) if linked else None
     if program.terms.noise == "student_t":
-        half = program.shared(prior.params)["df"] / 2
+        half = program.params.constrain(prior.params)["df"] / 2
         noise *= half / jax.random.gamma(jax.random.fold_in(key, 2), half, noise.shape)
     return RowDraws(ceiling, jnp.tile(draw, (len(back), 1)), predictor, noise, errors)
 

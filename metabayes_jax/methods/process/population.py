@@ -10,7 +10,8 @@ from jax import Array
 from ...errors import ModelError
 from ...kernels.axes import AnyArray, merge_axes, take
 from ...kernels.normal_points import sobol_normal, whitened
-from ...model.program import Program, Values
+from ...model.program import Program
+from ...model.sites import Values
 from ...runtime.compilation import jit
 from ..population import Draws, Moments, Population, Sampler
 from ..results import Atoms

@@ -14,7 +14,8 @@ from ...distributions.box_cox import BoxCoxNormal
 from ...fitting.gaussians import Gaussians
 from ...kernels.axes import choose, merge_axes, take
 from ...kernels.scale_mixture import normal_nodes
-from ...model.program import Values
+from ...model.likelihood import stack_moments
+from ...model.sites import Values
 from ..predictor import Columns, Predictor, Stack
 from . import sites, working
 from .components import LogTransform, Noise
@@ -78,10 +79,12 @@ class _RowPredictor(Predictor):
         """The target's mean and variance, given its linear predictor less the white noise."""
         program, shape = self.program, columns["y"].shape
         if program.terms.noise is not None:
-            return program.moments(self._normal(columns, draw, predictor, noise), shape)
+            return stack_moments(program, self._normal(columns, draw, predictor, noise), shape)
 
         def at(node: Array) -> tuple[Array, Array]:
-            return program.moments(self._linked(columns, predictor + node * jnp.sqrt(noise)), shape)
+            return stack_moments(
+                program, self._linked(columns, predictor + node * jnp.sqrt(noise)), shape
+            )
 
         nodes, weights = normal_nodes(_NOISE_NODES if find(self.state.components, Noise) else 1)
         means, variances = jax.vmap(at)(jnp.asarray(nodes))

@@ -8,7 +8,8 @@ import numpyro.distributions as dist
 from jax import Array
 
 from ...kernels import kalman
-from ...model.program import Program, Values
+from ...model.program import Program
+from ...model.sites import Values
 from ...model.terms import DEVIATION, Estimate
 from . import sites
 from .components import Coefficients

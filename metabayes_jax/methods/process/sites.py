@@ -12,7 +12,8 @@ from jaxtyping import Float
 
 from ...fitting.gaussians import Gaussians
 from ...kernels.axes import AnyArray, merge_axes, take
-from ...model.program import Program, Values
+from ...model.program import Program
+from ...model.sites import Values
 from ...model.terms import Estimate
 from ...runtime.compilation import jit
 from .components.base import Components
@@ -42,7 +43,7 @@ def mean_draw(prior: ProcessPrior) -> tuple[Components, AnyArray]:
 @jit(0)
 def point_params(program: Program, prior: ProcessPrior) -> Array:
     """`phi`, with the shared coefficients and any shared noise at their estimates."""
-    terms, pieces = program.terms, program.split(prior.params, program.params)
+    terms, pieces = program.terms, program.params.split(prior.params)
     (components, weights), unit = mean_draw(prior), site_unit(program, prior)
     if "shared" in pieces:
         pieces["shared"] = unit * weights[1 + terms.features :][: terms.shared]
@@ -117,7 +118,7 @@ def of_prior(
 ) -> Values:
     """The hyperparameters that are reported, and the params that are not among the weights."""
     process = Process(program.terms, components)
-    params = {name: x for name, x in program.shared(phi).items() if name != "shared"}
+    params = {name: x for name, x in program.params.constrain(phi).items() if name != "shared"}
     if "noise" in params and program.terms.noise:
         params["noise"] = site_unit(program, prior) * jnp.exp(process.typical_log_noise)
     return params | _rescaled(program, prior, process.summary())

@@ -15,7 +15,8 @@ from ...data.tasks import Rows
 from ...distributions import corrected
 from ...kernels.axes import AnyArray
 from ...kernels.scale_mixture import normal_nodes
-from ...model.program import Program, Values
+from ...model.program import Program, placeholder
+from ...model.sites import Values
 from .linear_model import TaskPrior
 from .observations import Working
 from .posterior import TaskPosterior, posterior
@@ -30,7 +31,7 @@ _LEAST_INFORMATION = 1e-6
 
 def at_predictor(program: Program, phi: AnyArray, predictor: Array) -> Values:
     """Values of the sites that give each row this linear predictor, before its offset."""
-    values = program.placeholder() | program.shared(phi)
+    values = placeholder(program) | program.params.constrain(phi)
     zeros = {name: 0 * values[name] for name in ("slopes", "shared") if name in values}
     return values | zeros | {"intercept": predictor}
 
@@ -91,7 +92,7 @@ def update(
     damping: Array | float = _DAMPING,
 ) -> Working:
     if old.response is None:
-        df = program.shared(phi)["df"]
+        df = program.params.constrain(phi)["df"]
         return Working(jnp.where(rows.real, (df + 1) / (df + _squared_residuals(found)), 1.0))
     points, weights = _quadrature(found)
     derivatives = jax.vmap(partial(_derivatives, program, phi, rows))(points)
@@ -108,7 +109,7 @@ def correction(
     precision = jnp.sqrt(working.weight)
     if working.response is None:
         residuals = jnp.sqrt(_squared_residuals(found))
-        real = corrected(dist.StudentT(program.shared(phi)["df"])).log_prob(residuals)
+        real = corrected(dist.StudentT(program.params.constrain(phi)["df"])).log_prob(residuals)
         terms = real - jax.scipy.stats.norm.logpdf(residuals, 0, 1 / precision)
     else:
         points, weights = _quadrature(found)

@@ -13,7 +13,8 @@ from ....data.tasks import Rows
 from ....fitting.conflict import in_conflict, p_value_of_distance
 from ....fitting.gaussians import Gaussians
 from ....kernels.axes import AnyArray, choose_coupled, merge_axes, sigma_points, take
-from ....model.program import Program, Values
+from ....model.program import Program
+from ....model.sites import Values
 from ...results import Atoms
 from ..prior import GaussianPrior, join
 from .param_draws import drawn_params

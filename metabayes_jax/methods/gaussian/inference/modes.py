@@ -112,7 +112,7 @@ class ModeSearch:
             return jax.grad(self._density(program, rows, phi))(w)
 
         found = self._expansions(most)
-        if 0 < program.param_size <= FEW_PARAMS:
+        if 0 < program.params.size <= FEW_PARAMS:
             mixed = jax.vmap(jax.jacfwd(gradient, 1), (0, None))(found.position, self.phi)
             found = found._replace(in_params=jnp.where(jnp.isfinite(mixed), mixed, 0.0))
         return found.with_flat(shares_of(self.modes.log_mass[:most]))

@@ -29,10 +29,11 @@ from ....kernels.axes import AnyArray
 from ....kernels.descent import descend
 from ....kernels.newton import find_mode
 from ....model.likelihood import task_log_likelihood
-from ....model.program import Program, Values
+from ....model.program import Program
 from ....model.series import map_points
-from ....model.sites import tracing
+from ....model.sites import Values, tracing
 from ....model.structure import roughness
+from ....model.written import log_kept_ratio
 from ...results import Adapted
 from ..prior import GaussianPrior
 from . import modes
@@ -254,7 +255,7 @@ def posterior(
     mean, root = jnp.nan_to_num(guides.mean), jnp.nan_to_num(guides.root)
     moved = flat.mean + jax.vmap(scale)(flat.root, mean)
     found = Gaussians(joint - logsumexp(joint), moved, jax.vmap(scale)(flat.root, root))
-    if not prior.written and not program.kept:
+    if not prior.written and not program.latents.kept:
         # With no rows the answer is known, whatever the guide.
         found = jax.tree.map(partial(jnp.where, rows.real.any()), found, flat)
     from_written = needs_written(program, prior, rows, ~(guides.ratio_sd[0] < _POOR_FIT))
@@ -315,7 +316,7 @@ def expectations(
     def likelihoods(z: Array, phi: Array) -> Array:
         def one(z: Array) -> Array:
             likelihood = task_log_likelihood(program, program.values(z, phi), rows)
-            return likelihood + program.log_kept_ratio(z, phi)
+            return likelihood + log_kept_ratio(program, z, phi)
 
         return map_points(program, rows, one, z)
 

@@ -34,7 +34,9 @@ def calibrate(
         inflated = prior.body.root * np.sqrt(1 + 2 / max(n - 1, 2 / 3))
         prior = prior._replace(body=prior.body._replace(root=inflated))
     prior = tails.add_tails(program, prior, estimate.unit, n, estimate.low_rank, closed_form)
-    body, wide = (part.standard_in_last(program.kept_size) for part in (prior.body, prior.tails))
+    body, wide = (
+        part.standard_in_last(program.latents.kept.size) for part in (prior.body, prior.tails)
+    )
     prior = prior._replace(body=body, tails=wide)
     return tails.limit_weights(program, prior, training.tasks, closed_form)
 

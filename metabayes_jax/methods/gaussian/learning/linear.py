@@ -25,7 +25,6 @@ from ....kernels.linear import Statistics, in_row_space, nodes
 from ....kernels.sweep import integrate
 from ....model.likelihood import standardised_design, task_statistics
 from ....model.program import Program
-from ....model.sites import constrained
 from ....model.structure import Linear, linearise
 from ....runtime.compilation import jit
 from ....runtime.devices import epsilon, gather, shard, span, total
@@ -44,8 +43,8 @@ def estimate_linear(
 ) -> Estimate:
     tasks, by_task = training.tasks, linear.noise is not None
     k = program.size - by_task
-    widths = sum(math.prod(program.arguments[name].shape) for name in program.targets)
-    learned = k - program.kept_size
+    widths = sum(math.prod(program.model.arguments[name].shape) for name in program.targets)
+    learned = k - program.latents.kept.size
     longest = gather(tasks.sums(tasks.rows.weights).max()).max() * widths
     if linear.learns_noise and longest <= learned:
         warn(
@@ -73,12 +72,12 @@ def least_squares(
     """Every task's flat statistics, the scaling from their sum, and its residual variance."""
     tasks, coefficients = training.tasks, linear.coefficients(program.size)
     phi, origin_slope, param_unit = training.params, None, None
-    if not (linear.fixed or program.traits.standardised or constrained(program.params).all()):
+    if not (linear.fixed or program.traits.standardised or program.params.constrained.all()):
         # The statistics depend on shared slopes, which may have any origin and units.
         pooled = pooled_scaling(program, training)
         phi, origin_slope, param_unit = pooled.params, pooled.origin_slope, pooled.param_unit
     # Latents that keep their written prior come last. They are standard normal, and are left so.
-    k, centre = len(coefficients) - program.kept_size, np.zeros(len(coefficients))
+    k, centre = len(coefficients) - program.latents.kept.size, np.zeros(len(coefficients))
     for refined in (False, True):
         reduce = partial(_flat_statistics, program, linear, centre, phi)
         results = in_parallel(partial(_sized, reduce), chunks(tasks, 4 * (len(centre) + 1)))
@@ -86,7 +85,7 @@ def least_squares(
         summed = Statistics.unflatten(total(flat.sum(axis=1, dtype=float)), len(centre))
         gram, count = np.asarray(summed.gram[..., 0]), summed.observed.item()
         covariance = definite_inverse(gram[:k, :k])
-        step = np.pad(-covariance @ gram[:k, -1], (0, program.kept_size))
+        step = np.pad(-covariance @ gram[:k, -1], (0, program.latents.kept.size))
         residual = gram[-1, -1] + gram[-1, :-1] @ step
         # Iterative refinement: far from the centre, the residual is lost in rounding.
         if refined or residual > epsilon() ** 0.25 * gram[-1, -1]:
@@ -101,11 +100,11 @@ def least_squares(
     learned, kept = np.split(coefficients, [k])
     unit[np.ix_(learned, learned)] = upper_root(covariance * count * dispersion)
     unit[kept, kept] = 1.0
-    log_params = constrained(program.params)
+    log_params = program.params.constrained
     scaling = Scaling(
         origin=origin,
         unit=unit,
-        max_sd=np.where(constrained(program.latents), _NOISE_MAX_SD / _NOISE_UNIT, np.inf),
+        max_sd=np.where(program.latents.constrained, _NOISE_MAX_SD / _NOISE_UNIT, np.inf),
         params=phi,
         param_centre=training.params,
         param_scale=np.where(log_params, PARAM_SCALE, np.inf),
@@ -131,7 +130,7 @@ def _rescaled_noise(
 def _noise_sd(program: Program, linear: Linear, phi: AnyArray) -> Array:
     """Of a model whose rows all have the same."""
     centre = jnp.zeros(len(linear.coefficients(program.size)))
-    ((_, _, scale, _),) = linearise(program, linear, centre, phi, program.example()).values()
+    ((_, _, scale, _),) = linearise(program, linear, centre, phi, program.model.example()).values()
     return scale.ravel()[0]
 
 

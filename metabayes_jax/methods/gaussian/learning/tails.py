@@ -19,7 +19,6 @@ from ....fitting.pooling import sample_rows
 from ....kernels.axes import AnyArray, concatenate, merge_axes, take
 from ....model.likelihood import target_moments
 from ....model.program import Program
-from ....model.sites import among, constrained
 from ....model.structure import noise_sites
 from ....runtime.compilation import jit
 from ....runtime.devices import span
@@ -74,10 +73,10 @@ def add_tails(
     chosen += _noisy_tails(noisy.isdisjoint(program.latents), closed_form) if noisy else ()
     scale, unit_share, tasks, log_variance, log_shift, noise = np.array(chosen).T[..., None]
     in_latents, in_params = (
-        np.log(noise) * among(sites, noisy) for sites in (program.latents, program.params)
+        np.log(noise) * sites.among(noisy) for sites in (program.latents, program.params)
     )
     prior = prior._replace(tail_shifts=in_params if in_params.any() else None)
-    weights, log_scale = np.exp(body.log_weights), constrained(program.latents)
+    weights, log_scale = np.exp(body.log_weights), program.latents.constrained
     gaps = body.mean - (centre := weights @ body.mean)
     if body.diagonal:
         variance = weights @ (body.root**2 + gaps**2) + unit_share * unit**2

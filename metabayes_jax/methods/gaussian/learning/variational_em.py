@@ -26,7 +26,6 @@ from ....fitting.training import Training
 from ....kernels.axes import AnyArray, take
 from ....kernels.descent import descend
 from ....model.program import Program
-from ....model.sites import constrained
 from ....model.structure import roughness
 from ....model.written import written_gaussian
 from ....runtime.compilation import jit
@@ -75,7 +74,7 @@ class VariationalEM:
         Otherwise it is stochastic EM, and the second half of the run averages over its steps.
         """
         program, training, start = self.program, self.training, self._start(components)
-        newton = program.param_size <= FEW_PARAMS
+        newton = program.params.size <= FEW_PARAMS
         full_batch = self.batch_size == training.n_tasks and self.scaling is not None and newton
         steps = training.steps or (_FULL_BATCH_STEPS if full_batch else _STOCHASTIC_STEPS)
         optimizer = self.optimizer or optax.adam(optax.cosine_decay_schedule(0.02, steps))
@@ -116,7 +115,7 @@ class VariationalEM:
         of_rows = kind(evidence, parts, scaling, layout, True)
         if self.calibrate or training.attributes:
             estimate = self._with_likelihood(estimate, of_rows)
-        few = program.param_size <= FEW_PARAMS
+        few = program.params.size <= FEW_PARAMS
         return with_all_modes(program, training, of_rows, estimate) if few else estimate
 
     def _start(self, components: int) -> GaussianPrior:
@@ -132,7 +131,7 @@ class VariationalEM:
             root, phi = 0.7 * scaling.unit, scaling.params
         equal = np.full(components, -np.log(components))
         start = Gaussians(equal, mean, np.stack([root] * components))
-        return GaussianPrior.of(phi, start.standard_in_last(self.program.kept_size))
+        return GaussianPrior.of(phi, start.standard_in_last(self.program.latents.kept.size))
 
     def _step(
         self,
@@ -171,7 +170,7 @@ class VariationalEM:
         step, state = np.zeros(0), at.optimizer_state
         if curvature is not None:
             step = rate * definite_inverse(curvature, at.damping) @ gradient
-            step /= max(np.abs(step * constrained(self.program.params)).max(), 1)
+            step /= max(np.abs(step * self.program.params.constrained).max(), 1)
         elif self.program.params:
             phi, state = _descend_on_host(optimizer, sums_at, sums, self.batch_size, prior, state)
             step = np.asarray(phi - prior.params)
@@ -180,7 +179,9 @@ class VariationalEM:
         # Calibration refines the fit, so it need not be as close.
         tolerance = (1e-2 if self.calibrate else 1e-4) * max(n / 50, 1)
         stalled = (at.stalled + 1) * (objective - at.best < tolerance)
-        components = _m_step(prior.flat(), sums, rate).standard_in_last(self.program.kept_size)
+        components = _m_step(prior.flat(), sums, rate).standard_in_last(
+            self.program.latents.kept.size
+        )
         components = components.with_means(self.training.confounding.places(self.program))
         moved = GaussianPrior.of(prior.params + step, components)
         damping = max(at.damping / 2, 1e-4) if full_batch else at.damping
@@ -190,7 +191,7 @@ class VariationalEM:
 
     def _e_step(self, prior: GaussianPrior, tasks: Ragged, seed: int) -> Expectations:
         compiled = partial(_expectations, self.svi, self.program, jax.device_put(prior), seed)
-        parts = chunks(tasks, 256, 4 * (prior.body.mean.size + self.program.param_size))
+        parts = chunks(tasks, 256, 4 * (prior.body.mean.size + self.program.params.size))
         return map_tasks(lambda chunk: compiled(chunk.rows), parts, len(tasks))
 
     def _with_likelihood(self, estimate: Estimate, of_rows: MarginalLikelihood) -> Estimate:
@@ -206,7 +207,7 @@ class VariationalEM:
         white = np.linalg.solve(scaling.unit, root)
         root = scaling.unit @ np.linalg.cholesky(white @ white.T + 0.05 * np.eye(size))
         cover = body._replace(mean=0 * body.mean + centre, root=0 * body.root + root)
-        cover = cover.standard_in_last(self.program.kept_size)
+        cover = cover.standard_in_last(self.program.latents.kept.size)
         found = self._e_step(GaussianPrior.of(phi, cover), tasks, 0)
         training = replace(self.training, steps=STEPS, checkpoint=None)
         if found.mixed is not None:
