@@ -19,6 +19,7 @@ from .model.likelihood import likelihood_table
 from .model.program import Program
 from .model.protocol import Model, Schema
 from .model.terms import Estimate, Roles, Terms
+from .model.variables import Units, Variable
 from .runtime.loop import Advance, run
 from .tabular.families import FAMILIES, Family
 
@@ -53,6 +54,8 @@ __all__ = [
     "Terms",
     "Training",
     "TrainingSet",
+    "Units",
+    "Variable",
     "hyperparameter",
     "likelihood_table",
     "run",

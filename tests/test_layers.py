@@ -2,9 +2,14 @@
 
 import ast
 import re
+from dataclasses import fields
 from pathlib import Path
 
+import numpyro
+import numpyro.distributions as dist
+
 import metabayes_jax as mb
+from metabayes_jax.extend import Program, Schema
 
 PACKAGE = Path(mb.__file__).parent
 TREES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
@@ -58,3 +63,14 @@ def test_the_files_that_the_architecture_page_names_exist():
     paths = re.findall(r"`(\w+/[\w/]*\.py)`", page)
     assert paths
     assert [p for p in paths if not ((PACKAGE / p).exists() or (PACKAGE.parent / p).exists())] == []
+
+
+def test_a_program_and_a_schema_have_twelve_public_members_besides_their_options():
+    def level(y=None):
+        numpyro.sample("y", dist.Normal(numpyro.sample("level", dist.Normal())), obs=y)
+
+    for kind, options in (
+        (Program(level, {"y": ()}), {"traits"}),
+        (Schema, {field.name for field in fields(Schema)}),
+    ):
+        assert len({name for name in dir(kind) if not name.startswith("_")} - options) <= 12

@@ -18,6 +18,7 @@ from scipy.special import logsumexp
 import metabayes_jax as mb
 from metabayes_jax.api.prior import learned_of
 from metabayes_jax.model import series
+from metabayes_jax.model.reading import attribute_design
 from metabayes_jax.model.written import initial_params, written_gaussian
 
 
@@ -58,10 +59,10 @@ def hierarchical(
     program, (target,) = learned.program, learned.program.targets
     column = learned.schema.sources[target][0]
     with learned.computing():
-        tasks = learned.tasks(table.assign(**{column: table[column].mask(scored)}))
+        tasks = learned.tasks(table.assign(**{str(column): table[column].mask(scored)}))
         rows, phi = tasks.rectangular(), initial_params(program)
         mean, sd, _ = written_gaussian(program, phi, diagonal=True)
-        design = learned.schema.attribute_design(tasks.attributes)
+        design = attribute_design(learned.schema, tasks.attributes)
         # Later rows without a target do not touch the likelihood, and would slow it.
         fitted = tasks.first(table[column].count()).rectangular()
 

@@ -110,7 +110,7 @@ def compare(
     prior.adapt(given).predict(asked)
     return {
         "MetaBayes": -prior.adapt(support).predict(query, level=None)["log_prob"].mean(),
-        "NUTS": np.log(learned.schema.units()[1]) - np.concatenate(log_probs).mean(),
+        "NUTS": np.log(learned.schema.units.scale) - np.concatenate(log_probs).mean(),
         "divergent": float(divergent),
         "refit seconds": refit,
         "adapt seconds": _seconds(lambda: prior.adapt(given), 20),

@@ -28,7 +28,8 @@ from ..model.function import as_model
 from ..model.identity import ADDRESS, Sampler
 from ..model.program import Program
 from ..model.protocol import ModelLike, Schema
-from ..model.rules import warn_of_gaps
+from ..model.reading import attribute_design, numeric_features, read_tasks
+from ..model.rules import reference_values, require_row_rules, warn_of_gaps
 from ..model.terms import Roles
 from ..model.written import initial_params
 from ..predictive.learned import Learned
@@ -109,7 +110,7 @@ def fit(
         few = total(np.array(len(table))) <= SMALL_ROWS
         with effort(small=few and plan.method.compilation(plan.program).runs_quickly):
             tasks, params = _tasks(plan, table), initial_params(plan.program, seed)
-            plan.schema.verify(plan.program, tasks, params)
+            require_row_rules(plan.program, tasks, params)
             warn_of_gaps(plan.program, tasks)
             # Otherwise the rows do not limit what is known.
             screened = plan.steps != 0 and sampler is None
@@ -122,7 +123,7 @@ def fit(
                 found, findings = checked(found, plan.method, training)
                 problems += findings
             info = diagnose(_in_units(found, plan.method, tasks))
-            reference = found.schema.reference(found.program, shared_params(found.state))
+            reference = reference_values(found.program, shared_params(found.state))
             if training.checkpoint is not None:
                 gather(0)  # no process may still be reading it
                 training.checkpoint.unlink(missing_ok=True)
@@ -147,7 +148,7 @@ def _checked_steps(method: Method | None, steps: int | None, sampled: bool) -> i
 
 def _tasks(plan: Plan, table: Table) -> Ragged:
     """Those that have a target."""
-    tasks = plan.schema.tasks(plan.program, table)
+    tasks = read_tasks(plan.schema, plan.program, table)
     if not tasks.counts.any():
         raise DataError("No row has a target.")
     return tasks if tasks.counts.all() else tasks.take(np.flatnonzero(tasks.counts))
@@ -157,7 +158,7 @@ def _screen(plan: Plan, table: Table, tasks: Ragged, wanted: bool) -> tuple[Rang
     """The range of each feature, and the problems in the columns, of which it warns."""
     schema = plan.schema
     targets = [name for target in plan.program.targets for name in schema.sources[target]]
-    features = schema.numeric_features(targets)
+    features = numeric_features(schema, plan.program)
     ranges, problems = screen_columns(schema.read, table, features, targets)
     if not wanted:
         return {}, []
@@ -177,7 +178,7 @@ def _training(
     checkpoint: str | os.PathLike[str] | None,
 ) -> Training:
     draw = None if sampler is None else _encoded(sampler, plan.schema, plan.program)
-    design = plan.schema.attribute_design(tasks.attributes)
+    design = attribute_design(plan.schema, tasks.attributes)
     attributes = None if design is None else Attributes(*design)
     training = Training(
         tasks, draw, params, plan.steps, seed, attributes, plan.confounding, progress=progress
@@ -194,7 +195,7 @@ def _in_units(found: Fitted, method: Method, tasks: Ragged) -> Info:
     info = {"method": type(method).__name__, "tasks": n_tasks, "rows": n_rows} | found.info
     if "log_evidence" in info:
         densities = total(np.array(tasks.rows.density_weights.sum()))
-        jacobian = densities * np.log(found.schema.units()[1])
+        jacobian = densities * np.log(found.schema.units.scale)
         info |= {k: info[k] - jacobian for k in ("log_evidence", "objective") if k in info}
     return info
 

@@ -1,5 +1,6 @@
 """Before a fit: which method runs, on which form of the model, and whether it can."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -30,11 +31,11 @@ class Plan(NamedTuple):
 
 def make_plan(bound: Schema, method: Method | None, steps: int | None) -> Plan:
     """For the user's method, or for the best that applies."""
-    schema = bound.non_centred(steps != 0 and (method is None or _keeps_nested(method)))
+    schema = replace(bound, keeps_nested=steps != 0 and (method is None or _keeps_nested(method)))
     program, notes = schema.program(), []
     learned = program.latents.kept.size < program.size or program.params or program.latents.discrete
     if program.latents.kept and not learned:
-        steps, schema = 0, bound.non_centred(False)  # nothing is left to learn
+        steps, schema = 0, bound  # nothing is left to learn
         program = schema.program()
     if method is None:
         method, reason = choose_method(program, steps, bool(bound.roles.attributes))
@@ -70,7 +71,8 @@ def identified(
         warn(problem)
         problems.append(problem)
     if confounding.latents:
-        plan = make_plan(bound.fixing(confounding.latents), method, plan.steps)
+        fixed = (*bound.fixed, *confounding.latents)
+        plan = make_plan(replace(bound, fixed=fixed), method, plan.steps)
     notes = (*plan.notes, *identification.notes(plan.program, confounding))
     return plan._replace(notes=notes, confounding=confounding, problems=(*problems,))
 

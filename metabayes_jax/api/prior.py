@@ -136,7 +136,7 @@ class Prior(Answers):
             evidence = adapt_and_warn(learned, tasks, conflicts=False).log_evidence
         if evidence is None:
             raise refusal(type(self.method).__name__, Ability.EVIDENCE)
-        jacobian = tasks.sums(tasks.rows.density_weights) * np.log(learned.schema.units()[1])
+        jacobian = tasks.sums(tasks.rows.density_weights) * np.log(learned.schema.units.scale)
         values = np.asarray(evidence, float) - jacobian
         found = pd.Series(values, learned.labelled(tasks.ids), name="log_evidence")
         backend = backend_of(data)

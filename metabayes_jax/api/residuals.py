@@ -31,6 +31,7 @@ from ..methods.results import State, shared_params
 from ..model.additions import Addition, Drift, Overdispersion
 from ..model.program import Program
 from ..model.protocol import Schema
+from ..model.reading import numeric_features
 from ..model.structure import roughness
 from ..runtime.compilation import jit
 from ..runtime.devices import epsilon, gather_plain
@@ -97,7 +98,7 @@ def _findings(
     targets = {
         k: schema.sources[k][0] for k in program.targets if not program.model.arguments[k].shape
     }
-    features = schema.numeric_features([n for k in program.targets for n in schema.sources[k]])
+    features = numeric_features(schema, program)
     for argument, label in targets.items():
         site = program.targets[argument]
         target = _Target(label, site, f"{site}_" * (not program.traits.standardised))
@@ -108,7 +109,7 @@ def _findings(
             if fit.discrete and not fit.binary:
                 findings += _overdispersion(fit, target)
             for name in features[:_MOST_FEATURES]:
-                if (place := schema.place(program, name)) is not None:
+                if (place := schema.variables[name].place) is not None:
                     column = sample.rows.columns[place[0]][fit.rows].astype(float)
                     x = column.reshape(len(column), -1)[:, place[1]]
                     findings += _along(fit, x, target, name, place, schema.roles.time)

@@ -13,6 +13,7 @@ import metabayes_jax as mb
 
 from ..api.prior import Posterior, Prior, learned_of
 from ..errors import DataError, ModelError, count, require_level, warn
+from ..model.reading import query_defaults
 from . import messages, writing
 from .models import column_types, load_model, locating_errors, model_file
 from .options import Dialect, Question
@@ -129,7 +130,7 @@ def _read(fitted: Fitted, inputs: Inputs, further: dict[str, ColumnType]) -> _As
         name: role for name, role in further.items() if canonical(name) not in map(canonical, types)
     }
     held = learned.schema.roles.attributes * (not fresh or given is not None)
-    optional = [*targets, *held, *names * fresh, *learned.schema.defaults(False)]
+    optional = [*targets, *held, *names * fresh, *query_defaults(learned.schema, False)]
     optional = [name for name in optional if canonical(name) not in map(canonical, further)]
     query = rows = read_table(inputs.query, types, dialect, optional)
     writing.check_table_path(inputs.question.out, len(rows))
@@ -148,7 +149,7 @@ def _threshold(fitted: Fitted, text: str | None) -> tuple[Hashable, dict[str, Co
     if text is None:
         return None, {}
     if labels := [
-        x for x in learned_of(fitted).schema.classes() or () if canonical(x) == canonical(text)
+        x for x in learned_of(fitted).schema.units.classes or () if canonical(x) == canonical(text)
     ]:
         return labels[0], {}
     try:

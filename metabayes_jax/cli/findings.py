@@ -11,6 +11,7 @@ from ..api.prior import Prior, learned_of
 from ..data.encoding import Encoding
 from ..errors import count, listing
 from ..evaluation import Evaluation
+from ..tabular.design import linear_terms
 from .writing import rounded
 
 _MOST_EFFECTS = 6
@@ -30,14 +31,14 @@ def typical_error(result: Evaluation, shots: int, task: str, target: Hashable) -
 def effects(prior: Prior, level: float) -> list[str]:
     """A sentence for each coefficient of a `Regression`, or for its mean if it has none."""
     schema = learned_of(prior).schema
-    if (linear := schema.linear_terms()) is None:
+    if (linear := linear_terms(schema)) is None:
         return []
     summary, target = prior.summary(level=level).set_index("site"), schema.model.target
-    (link, terms), ordered = linear, schema.scores() is not None
+    (link, terms), ordered = linear, schema.units.scores is not None
     percent = f"{100 * level:g}%"
     changed = f"the odds of {'a higher ' * ordered}{target}"
     changed = changed if link == "logit" else str(target)
-    if link == "logit" and (labels := schema.classes()) and not ordered:
+    if link == "logit" and (labels := schema.units.classes) and not ordered:
         changed = f"the odds that {target} is {labels[1]}"
 
     def shown(row: pd.Series, value: Callable[[float], float], end: str) -> str:
@@ -54,7 +55,7 @@ def effects(prior: Prior, level: float) -> list[str]:
             verb, value = ("changes", float) if link == "identity" else ("multiplies", np.exp)
             row = summary.loc[name]
             size = shown(row, value, " on average" * (row["scope"] == "task"))
-            found.append(f"{_cause(term, name)} {verb} {changed} by {size}")
+            found.append(f"{_cause(term.factors[0], name)} {verb} {changed} by {size}")
     if not terms and not ordered and schema.model.offset is None:
         inverse: Any = {"identity": float, "log": np.exp}.get(link, expit)
         what = "rate" if link == "logit" else "level"

@@ -17,6 +17,7 @@ from ..data.table import Table, task_columns
 from ..errors import DataError, ModelError, count, listing, require_choice, suggestion
 from ..model.function import as_model
 from ..model.protocol import ModelLike, Required
+from ..model.reading import query_defaults
 from ..model.terms import Roles
 from ..predictive.learned import Learned
 from ..tabular.families import FAMILIES
@@ -38,7 +39,7 @@ class Problem(NamedTuple):
 
     model: ModelLike
     data: pd.DataFrame
-    types: dict[str, ColumnType]
+    types: dict[Hashable, ColumnType]
     method: mb.Method | None
     options: dict[str, Any]
 
@@ -137,7 +138,7 @@ def _references(request: Request, spelled: dict[str, str]) -> dict[str, str]:
     return pairs("--reference", found)
 
 
-def _built_in(request: Request) -> tuple[ModelLike, dict[str, ColumnType], list[str], None]:
+def _built_in(request: Request) -> tuple[ModelLike, dict[Hashable, ColumnType], list[str], None]:
     if request.column:
         raise ModelError("--column goes with --model. Otherwise use --target and --features.")
     if request.fixed:
@@ -203,7 +204,7 @@ def _respelled(term: str, spelled: dict[str, str]) -> str:
 
 def _own(
     request: Request,
-) -> tuple[ModelLike, dict[str, ColumnType], list[str], dict[str, str | list[str]]]:
+) -> tuple[ModelLike, dict[Hashable, ColumnType], list[str], dict[str, str | list[str]]]:
     for name in _BUILT_IN_ONLY:
         if getattr(request, name):
             raise ModelError(f"--{name} describes the built-in regression, not a --model.")
@@ -301,7 +302,7 @@ def locating_errors(reference: str | None) -> Iterator[None]:
 def predictors(learned: Learned) -> str:
     """The end of a title that names what the targets are predicted from, if anything."""
     types, targets = column_types(learned)
-    others = [*targets, *learned.schema.defaults(False)]
+    others = [*targets, *query_defaults(learned.schema, False)]
     listed = ", ".join(str(name) for name in types if name not in others)
     return f" from {listed}" * bool(listed)
 
@@ -310,7 +311,8 @@ def column_types(learned: Learned) -> tuple[dict[Hashable, ColumnType], list[Has
     """The columns that a prior reads, other than the task, and those of them that are targets."""
     schema = learned.schema
     types = {
-        name: ColumnType(*schema.kind(name)) for names in schema.sources.values() for name in names
+        name: ColumnType(v.encoding.kind, v.encoding.levels or [])
+        for name, v in schema.variables.items()
     }
     return types, [
         name for argument in learned.program.targets for name in schema.sources[argument]

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import DataError, count, listing, warn
-from ..kernels.axes import namespace
+from ..kernels.axes import AnyArray, namespace
 from .dtypes import positions
 from .encoding import Encoding
 from .labels import type_mismatch
@@ -53,7 +53,7 @@ def read_attribute(
     return np.where(table.owner >= 0, filled, values)
 
 
-def design_matrix(encodings: Sequence[Encoding], values: np.ndarray) -> np.ndarray:
+def design_matrix(encodings: Sequence[Encoding], values: AnyArray) -> np.ndarray:
     """Standardised numbers and centred indicators of all levels; then each label's "unseen"."""
     xp, seen, unseen = namespace([values]), [], []
     for e, column in zip(encodings, values.T):

@@ -161,7 +161,7 @@ class Fitter:
         table = self.table if callable(self.data) else Table.of(self.data, self.options["task"])
         with precision("float64"):
             schema = as_model(model).bind_roles(table, self._columns(model), roles)
-            program = schema.non_centred(True).program()
+            program = replace(schema, keeps_nested=True).program()
             linear = not isinstance(linear_structure(program), str)
         return (Grid if program.latents.discrete else Conjugate if linear else Laplace)(
             calibrate=False

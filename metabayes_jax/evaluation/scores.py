@@ -11,6 +11,7 @@ import pandas as pd
 from ..api.prior import Prior, independent_draws, learned_of
 from ..data.table import Table
 from ..data.tasks import CENSORED, WEIGHTS
+from ..model.reading import read_target
 from ..predictive.rows import target_argument
 from .candidates import timed
 from .naive import History, Naive
@@ -87,7 +88,7 @@ class Scorer:
         else:
             view = Table.of(query, prior.task)
             parts = [
-                learned.schema.observed(view, name) for name in learned.schema.sources[argument]
+                read_target(learned.schema, view, name) for name in learned.schema.sources[argument]
             ]
             observed = np.stack(parts, axis=-1).astype(float)
             found |= interval_scores(predicted, observed)

@@ -16,7 +16,7 @@ from scipy.linalg import solve_triangular
 from ..data.tasks import WEIGHTS, Rows
 from ..distributions import CLASSES, corrected, log_density
 from ..kernels.axes import AnyArray, namespace
-from ..model.program import Program
+from ..model.program import Program, differentiably
 from ..runtime.compilation import jit
 from ..runtime.devices import total
 
@@ -87,5 +87,5 @@ def _jacobian(program: Program, x: Array, columns: dict[str, Array]) -> Array:
             found.append(jnp.diff(logs).reshape(_BLOCK, -1))
         return jnp.hstack(found)
 
-    slopes = jax.jacfwd(program.differentiably, 1)(natural, x, columns)
+    slopes = jax.jacfwd(partial(differentiably, program, natural))(x, columns)
     return jnp.nan_to_num(slopes, posinf=0, neginf=0)

@@ -7,7 +7,7 @@ the latents, and so every Gaussian method fits the result.
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -99,11 +99,15 @@ def hidden_latents(additions: Sequence[Addition]) -> list[str]:
     return [addition.latent for addition in additions if isinstance(addition, Drift)]
 
 
-def with_additions(model: Callable[..., Any], additions: Sequence[Addition]) -> Callable[..., Any]:
+def with_additions(
+    model: Callable[..., object], additions: Sequence[Addition]
+) -> Callable[..., object]:
     return partial(_extended, model, additions) if additions else model
 
 
-def _extended(model: Any, additions: Sequence[Addition], /, *args: Any, **columns: Any) -> Any:
+def _extended(
+    model: Callable[..., object], additions: Sequence[Addition], /, *args: Array, **columns: Array
+) -> object:
     named = dict(zip((parameter.name for parameter in parameters_of(model)), args)) | columns
     with ExitStack() as stack:
         for addition in reversed(additions):  # the innermost handler acts first

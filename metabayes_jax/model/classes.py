@@ -1,7 +1,6 @@
 """What few-shot classifiers share: a model's classes and features, and classes with no rows."""
 
 from functools import lru_cache
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from jax import Array
 
 from ..data.tasks import Rows
 from .program import Program, placeholder
-from .sites import Values
+from .sites import Columns, Values
 
 FEATURES = "features"  # the name of a model's deterministic site
 _CATEGORICAL = (dist.discrete.CategoricalProbs, dist.discrete.CategoricalLogits)
@@ -34,7 +33,7 @@ def class_counts(program: Program) -> dict[str, int]:
     return found
 
 
-def features(program: Program, shared: Values, columns: dict[str, Any]) -> Array | None:
+def features(program: Program, shared: Values, columns: Columns) -> Array | None:
     """The model's `features` site as (row, feature), if it has one."""
     values = placeholder(program) | shared
     site = program.model.trace(values, columns).get(FEATURES)

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from functools import partial
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
-import pandas as pd
 
-from ..data.attributes import design_matrix, read_attribute, with_unseen_level
+from ..data.attributes import read_attribute, with_unseen_level
 from ..data.encoding import Encoding, learn_encoding, learn_time, require_times
 from ..data.screening import no_events
 from ..data.series import TIME
 from ..data.table import Table
-from ..data.tasks import Ragged, Rows
+from ..data.tasks import Rows
 from ..errors import DataError, ModelError, suggestion
 from ..kernels.axes import namespace
 from ..runtime.devices import gather, mean_and_sd, total
 from .program import Program, Traits
 from .protocol import Model, Raw, Schema
+from .sites import Columns
 from .terms import Roles
+from .variables import Variable
 from .wrappers import parameters_of
 
 _ATTRIBUTES = "attributes of the task"  # among the sources, under a name no argument can have
@@ -30,20 +32,22 @@ _MAX_LEVELS = 128
 
 @dataclass(frozen=True, eq=False)
 class Function(Model):
-    function: Callable[..., Any]
+    function: Callable[..., object]
     maps_columns: ClassVar[bool] = True
 
-    def bind(self, table: Table, columns: Mapping[str, Any] | None) -> Schema:
+    def bind(self, table: Table, columns: Mapping[str, object] | None) -> Schema:
         return self.bind_roles(table, columns, Roles())
 
-    def bind_roles(self, table: Table, columns: Mapping[str, Any] | None, roles: Roles) -> Schema:
+    def bind_roles(
+        self, table: Table, columns: Mapping[str, object] | None, roles: Roles
+    ) -> Schema:
         return Arguments.learn(self.function, table, columns, roles)
 
     def restore(self, saved: dict[str, Any]) -> Schema:
         return Arguments(self.function, **saved)
 
 
-def as_model(model: Any) -> Model:
+def as_model(model: object) -> Model:
     """What the user passed as a model. This is the only place that asks what kind it is."""
     if isinstance(model, Model):
         return model
@@ -61,8 +65,7 @@ class Arguments(Schema):
         shapes: The shape of one row of each argument.
         whole: The arguments that held integers in training, which a model may index with.
         time: An argument that takes a column of dates gets days since the first in training.
-        shared, keeps_nested, fixed: The program's `Traits`.
-        held: Tasks whose attributes are known already, and need not be given again.
+        shared: The sites that all tasks share.
     """
 
     columns: dict[str, Any]
@@ -71,16 +74,13 @@ class Arguments(Schema):
     time: Encoding | None = None
     attributes: list[Encoding] = field(default_factory=list)
     shared: tuple[str, ...] = ()
-    keeps_nested: bool = False
-    fixed: tuple[str, ...] = ()
-    held: Ragged | None = field(default=None, repr=False)
 
     @classmethod
     def learn(
         cls,
-        model: Any,
+        model: Callable[..., object],
         table: Table,
-        columns: Mapping[str, Any] | None,
+        columns: Mapping[str, object] | None,
         roles: Roles = Roles(),  # noqa: B008
     ) -> Arguments:
         parameters = parameters_of(model)
@@ -122,7 +122,7 @@ class Arguments(Schema):
         return schema
 
     @property
-    def sources(self) -> dict[str, list[Any]]:
+    def sources(self) -> dict[str, list[Hashable]]:
         found = {argument: _names(source) for argument, source in self.columns.items()}
         roles = {TIME: [self.time.name] if self.time else [], _ATTRIBUTES: [*self.roles.attributes]}
         return found | {role: names for role, names in roles.items() if names}
@@ -133,12 +133,25 @@ class Arguments(Schema):
         return Roles(self.time and self.time.name, names, self.shared, self.fixed)
 
     @property
-    def random_labels(self) -> list[Any]:
-        return [e.name for e in self.attributes if e.levels is not None]
-
-    @property
-    def _encodings(self) -> dict[Any, Encoding]:
+    def _encodings(self) -> dict[Hashable, Encoding]:
         return {e.name: e for e in (self.time, *self.attributes) if e}
+
+    @cached_property
+    def variables(self) -> dict[Hashable, Variable]:
+        found: dict[Hashable, Variable] = {}
+        for argument, names in self.sources.items():
+            scalars = argument in self.shapes and math.prod(self.shapes[argument]) == len(names)
+            for i, name in enumerate(names):
+                encoding = self._encodings.get(name, Encoding(name, "number", []))
+                variable = Variable(
+                    encoding,
+                    random=encoding.levels is not None,
+                    moves_prior=name in self.roles.attributes,
+                    continuous=None if encoding.kind == "number" else encoding.levels is None,
+                    place=(argument, i) if scalars else None,
+                )
+                found.setdefault(name, variable)
+        return found
 
     def program(self) -> Program:
         clocks = self.time and tuple(k for k, v in self.columns.items() if v == self.time.name)
@@ -150,18 +163,6 @@ class Arguments(Schema):
             additions=self.additions,
         )
         return Program(self.model, self.shapes, self.whole, traits)
-
-    def describe(self) -> dict[str, Any]:
-        return {name: value for name, value in super().describe().items() if name != "held"}
-
-    def non_centred(self, on: bool) -> Arguments:
-        return replace(self, keeps_nested=on)
-
-    def fixing(self, latents: tuple[str, ...]) -> Arguments:
-        return replace(self, fixed=(*self.fixed, *latents))
-
-    def knowing(self, held: Ragged | None) -> Arguments:
-        return replace(self, held=held)
 
     def read(self, table: Table, name: Hashable) -> np.ndarray:
         if name in (names := self.roles.attributes):
@@ -176,30 +177,7 @@ class Arguments(Schema):
             return table.numbers(name)
         return with_unseen_level(table, encoding, encoding.read(table))
 
-    def kind(self, name: Hashable) -> tuple[str, list[Any]]:
-        found = self._encodings.get(name)
-        return super().kind(name) if found is None else (found.kind, found.levels or [])
-
-    def numeric_features(self, targets: Collection[Hashable]) -> list[Any]:
-        return super().numeric_features([*targets, *self.random_labels])
-
-    def attribute_design(self, values: Any) -> tuple[Any, tuple[int, ...]] | None:
-        if not self.attributes or values is None:
-            return None
-        levels = tuple(len(e.levels or ()) for e in self.attributes)
-        return design_matrix(self.attributes, values), levels
-
-    def attribute_terms(self) -> list[tuple[str, float]]:
-        return [
-            term
-            for e in self.attributes
-            for term in (
-                [(f"{e.name}[{level}]", 1.0) for level in e.levels or ()]
-                or [(str(e.name), e.scale)]
-            )
-        ]
-
-    def encode(self, raw: Raw) -> dict[str, Any]:
+    def encode(self, raw: Raw) -> Columns:
         encoded = {TIME: raw[self.time.name].astype(float)} if self.time else {}
         for argument, source in self.columns.items():
             parts = [raw[name] for name in _names(source)]
@@ -214,12 +192,6 @@ class Arguments(Schema):
             exact = values.dtype.kind in "biu" or (xp is np and not np.any(values % 1))
             encoded[argument] = values.astype(int if argument in self.whole and exact else float)
         return encoded
-
-    def is_continuous(self, name: Hashable, values: pd.Series) -> bool:
-        if self.kind(name)[0] != "number":
-            return super().is_continuous(name, values)
-        # A whole-number argument may be an index, unless it has gaps or many values.
-        return values.dtype.kind == "f" or values.max() - values.min() >= max(values.nunique(), 8)
 
     def problems(self, program: Program, rows: Rows) -> Iterator[str]:
         for target, seen in rows.seen.items():
@@ -239,7 +211,7 @@ def _attribute(table: Table, name: Hashable, is_argument: bool) -> Encoding:
     return encoding
 
 
-def _names(source: Any) -> list[Any]:
+def _names(source: Any) -> list[Hashable]:
     return source if isinstance(source, list) else [source]
 
 

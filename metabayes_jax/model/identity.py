@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from .dependence import inner_jaxprs
 
@@ -23,10 +24,10 @@ class Fingerprint(NamedTuple):
     """`digest` is the same in every process. `callbacks` are opaque, so compare by identity."""
 
     digest: bytes
-    callbacks: tuple[Any, ...]
+    callbacks: tuple[object, ...]
 
 
-def fingerprint(jaxprs: Sequence[Any], context: Any) -> Fingerprint:
+def fingerprint(jaxprs: Sequence[ClosedJaxpr], context: object) -> Fingerprint:
     """Of the code, of every constant in it, and of how `context` prints."""
     text = f"{jaxprs}{context}"
     digest = hashlib.sha256(ADDRESS.sub("", text).encode())
@@ -36,7 +37,7 @@ def fingerprint(jaxprs: Sequence[Any], context: Any) -> Fingerprint:
     return Fingerprint(digest.digest(), tuple(c for jaxpr in jaxprs for c in _callbacks(jaxpr)))
 
 
-def _callbacks(jaxpr: Any) -> Iterator[Any]:
+def _callbacks(jaxpr: Jaxpr | ClosedJaxpr) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         if "callback" in equation.params:
             yield equation.params["callback"]
@@ -44,7 +45,7 @@ def _callbacks(jaxpr: Any) -> Iterator[Any]:
             yield from _callbacks(inner)
 
 
-def _constants(jaxpr: Any) -> Iterator[Any]:
+def _constants(jaxpr: Jaxpr | ClosedJaxpr) -> Iterator[Any]:
     """A jitted function inside keeps its own constants, which the printed code leaves out."""
     yield from getattr(jaxpr, "consts", ())
     for equation in jaxpr.eqns:
@@ -57,18 +58,18 @@ def _constants(jaxpr: Any) -> Iterator[Any]:
 class Sampler:
     """A function of a random key that compares by its code. Pass it as a static argument."""
 
-    function: Callable[[Any], Any] = field(compare=False)
+    function: Callable[[Array], Any] = field(compare=False)
     shapes: Any = field(compare=False)
     identity: Fingerprint
 
     @classmethod
-    def of(cls, function: Callable[[Any], Any]) -> "Sampler":
+    def of(cls, function: Callable[[Array], Any]) -> "Sampler":
         # JAX remembers a function's trace, so it is given a new one.
-        def fresh(key: Any) -> Any:
+        def fresh(key: Array) -> Any:
             return function(key)
 
         jaxpr, shapes = jax.make_jaxpr(fresh, return_shape=True)(jax.random.key(0))
         return cls(function, shapes, fingerprint([jaxpr], jax.tree.structure(shapes)))
 
-    def __call__(self, key: Any) -> Any:
+    def __call__(self, key: Array) -> Any:
         return self.function(key)

@@ -4,8 +4,6 @@ Its part of `z` is then standard normal whatever those are: exactly for most fam
 roughly, in which case inference adds the ratio of the two densities.
 """
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
@@ -22,10 +20,10 @@ _BY_QUANTILES = (
 )
 
 
-def non_centred(fn: Any) -> Any:
+def non_centred(fn: dist.Distribution) -> transforms.Transform:
     """A transform from unconstrained values to those of the distribution."""
     fn, affine = plain(fn), transforms.AffineTransform
-    kind, steps = type(fn), list[Any]()
+    kind, steps = type(fn), list[transforms.Transform]()
     if kind in _BY_QUANTILES:
         return _Quantiles(fn)
     if kind in (dist.Normal, dist.LogNormal, dist.StudentT):
@@ -49,7 +47,7 @@ class _Quantiles(transforms.Transform):
 
     domain = codomain = constraints.real
 
-    def __init__(self, fn: Any) -> None:
+    def __init__(self, fn: dist.Distribution) -> None:
         self.fn = fn
 
     def __call__(self, x: Array) -> Array:
@@ -59,8 +57,8 @@ class _Quantiles(transforms.Transform):
     def _inverse(self, y: Array) -> Array:
         return ndtri(self.fn.cdf(y))
 
-    def log_abs_det_jacobian(self, x: Array, y: Array, intermediates: Any = None) -> Array:
+    def log_abs_det_jacobian(self, x: Array, y: Array, intermediates: object = None) -> Array:
         return norm.logpdf(x) - self.fn.log_prob(y)
 
-    def tree_flatten(self) -> Any:
+    def tree_flatten(self) -> tuple[object, object]:
         return (self.fn,), (("fn",), {})

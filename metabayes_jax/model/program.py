@@ -38,6 +38,7 @@ class Traits(NamedTuple):
         network: Whether its params are a neural network's. None judges by their number.
         generalised_linear: Whether the latents enter through one linear predictor.
         standardised: Whether its latents are in other units than those that the user sees.
+        builtin: Whether its code is the library's, and so needs no check of the rules.
         terms: The parts beyond its NumPyro function, which then gives only the likelihood of
             a row and the names of the coefficients.
         clocks: The arguments that hold the time. None if the rows have no time.
@@ -52,6 +53,7 @@ class Traits(NamedTuple):
     network: bool | None = None
     generalised_linear: bool = False
     standardised: bool = False
+    builtin: bool = False
     terms: Terms | None = None
     clocks: tuple[str, ...] | None = None
     shared: tuple[str, ...] = ()
@@ -225,6 +227,15 @@ def placeholder(program: Program) -> Values:
     """Values of the right shapes inside every support, near the middle of it."""
     discrete = {k: jnp.full(s.shape, min(s.levels)) for k, s in program.latents.items() if s.levels}
     return program.values(jnp.zeros(program.size), jnp.zeros(program.params.size), discrete)
+
+
+def terms_of(program: Program) -> Terms:
+    if program.traits.terms is None:
+        raise ModelError(
+            "GaussianProcess is for Curves, and for a Regression with time, attributes or "
+            "groups. Leave method= out, and one is chosen."
+        )
+    return program.traits.terms
 
 
 def has_network(program: Program) -> bool:

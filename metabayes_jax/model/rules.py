@@ -79,6 +79,14 @@ def require_predictable(program: Program) -> None:
         )
 
 
+def require_row_rules(program: Program, tasks: Ragged, phi: np.ndarray) -> None:
+    """Refuse a model that breaks a rule in a way that only real rows show."""
+    if program.series:
+        require_no_later_rows(program, tasks, phi)
+    elif not program.traits.builtin:
+        require_independent_rows(program, tasks.rows, phi)
+
+
 def require_independent_rows(
     program: Program, rows: Rows, phi: np.ndarray, site: str | None = None
 ) -> None:
@@ -204,11 +212,13 @@ def signature(program: Program) -> dict[str, str]:
     }
 
 
-def reference_values(program: Program, phi: np.ndarray) -> np.ndarray:
+def reference_values(program: Program, phi: np.ndarray) -> np.ndarray | None:
     """Log-likelihoods of made-up rows, by which a saved file recognises its model's function.
 
     The features span several orders of magnitude. The code is that compiled for the check above.
     """
+    if program.traits.builtin:
+        return None
     n, columns = _MADE_UP_SERIES if program.series else _MADE_UP, {}
     sizes = np.arange(1.0, n + 1) / 4 if program.series else np.geomspace(0.1, 3000, n)
     for i, (name, column) in enumerate(jax.device_get(program.model.example(n)).items()):

@@ -1,6 +1,6 @@
 """Whether a model is linear-Gaussian, or else smooth, in its latents."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from ..distributions import parts, plain
 from ..kernels.axes import AnyArray
 from .dependence import Dependence, merge, propagate
 from .program import Program, placeholder
-from .sites import observed_sites
+from .sites import Columns, Values, observed_sites
 
 _LOCATION_SCALE = (dist.Normal, dist.StudentT, dist.Laplace, dist.Logistic, dist.Cauchy)
 _KINKED = ("Laplace", "AsymmetricLaplace", "AsymmetricLaplaceQuantile")
@@ -59,7 +59,7 @@ def linear_structure(program: Program) -> Linear | str:
         return "the target is censored"
     obstacles = []
 
-    def moments(values: dict[str, Any], columns: dict[str, Any]) -> Any:
+    def moments(values: Values, columns: Columns) -> Sequence[object]:
         found = []
         trace = program.model.trace(values, columns)
         for name, site in observed_sites(trace).items():
@@ -77,7 +77,7 @@ def linear_structure(program: Program) -> Linear | str:
         return obstacles[0]
     locations, scales = flows[::2], flows[1::2]
 
-    def used(parts: list[Dependence], among: Any, side: int = 0) -> list[str]:
+    def used(parts: list[Dependence], among: Iterable[str], side: int = 0) -> list[str]:
         return [name for name in among if any((side, name) in part.inputs for part in parts)]
 
     if any(location.degree > 1 for location in locations):
@@ -121,12 +121,12 @@ def _proportional(program: Program, noise: str, moments: Any) -> bool:
 
 
 def linearise(
-    program: Program, linear: Linear, centre: AnyArray, phi: AnyArray, columns: dict[str, Any]
+    program: Program, linear: Linear, centre: AnyArray, phi: AnyArray, columns: Columns
 ) -> dict[str, tuple[Array, Array, Array, type]]:
     """Each target's location at `centre`, slopes (coefficient first), scale and family."""
     families = {}
 
-    def moments(coefficients: Array) -> tuple[Any, Any]:
+    def moments(coefficients: Array) -> tuple[Columns, Columns]:
         z = coefficients
         if linear.noise is not None:
             z = jnp.concatenate([z[: linear.noise], jnp.zeros(1, z.dtype), z[linear.noise :]])
@@ -149,7 +149,7 @@ def roughness(program: Program) -> str | None:
     if program.analysis.moving_supports:
         return "the target's range moves with the latents"
 
-    def parameters(values: dict[str, Any], columns: dict[str, Any]) -> Any:
+    def parameters(values: Values, columns: Columns) -> Sequence[object]:
         fns = program.distributions(values, columns).values()
         attributes = [list(vars(part).values()) for fn in fns for part in parts(fn)]
         return [leaf for leaf in jax.tree.leaves(attributes) if isinstance(leaf, jax.Array)]
@@ -165,7 +165,7 @@ def roughness(program: Program) -> str | None:
 def noise_sites(program: Program) -> frozenset[str]:
     """The positive latents and params that a target's scale depends on, and no location does."""
 
-    def parameters(values: dict[str, Any], columns: dict[str, Any]) -> Any:
+    def parameters(values: Values, columns: Columns) -> Sequence[object]:
         fns = program.distributions(values, columns).values()
         chosen = [fn for fn in fns if isinstance(fn, _LOCATION_SCALE)]
         return [jnp.asarray(leaf) for fn in chosen for leaf in (fn.loc, fn.scale)]

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Collection
-from typing import Any
 
 from numpyro.primitives import Message, Messenger
 
@@ -15,7 +14,7 @@ class Constants(Messenger):
     `condition` also marks its sites as observed, so those are named.
     """
 
-    def __init__(self, fn: Callable[..., Any], conditioned: Collection[str] = ()) -> None:
+    def __init__(self, fn: Callable[..., object], conditioned: Collection[str] = ()) -> None:
         super().__init__(fn)
         self.conditioned = conditioned
 
@@ -27,7 +26,7 @@ class Constants(Messenger):
             msg["type"] = CONSTANT
 
 
-def parameters_of(model: Callable[..., Any]) -> list[inspect.Parameter]:
+def parameters_of(model: Callable[..., object]) -> list[inspect.Parameter]:
     """Its own, or those of the one function that it passes `*args` and `**kwargs` on to."""
     found = list(inspect.signature(model).parameters.values())
     if any(p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in found):

@@ -13,6 +13,8 @@ from ..api.prior import Posterior, Prior, learned_of
 from ..data.encoding import as_timestamps
 from ..data.table import Data, Table
 from ..errors import DataError, ModelError
+from ..model.reading import query_defaults, read_target
+from ..model.variables import Variable
 from ..predictive.learned import Learned
 from ..predictive.rows import target_argument
 from .style import COLOURS, GREY, Handle, Ids, chosen, finish, layout, short, tidy_ticks
@@ -41,12 +43,12 @@ class _Variables(NamedTuple):
         if argument not in program.targets:
             raise ModelError(f"This figure draws an observed target, and {target!r} is not one.")
         family = program.analysis.families[argument].__name__
-        unordered = "Categorical" in family and schema.scores() is None
+        unordered = "Categorical" in family and schema.units.scores is None
         if unordered or program.model.arguments[argument].shape:
             raise ModelError("This figure draws a target that is one number in each row.")
         inputs = [c for k, cs in schema.sources.items() if k not in program.targets for c in cs]
         time, attributes = schema.roles.time, schema.roles.attributes
-        others = (None, *attributes, *schema.defaults(True))
+        others = (None, *attributes, *query_defaults(schema, True))
         varying = [k for k in dict.fromkeys([time, *inputs]) if k not in others]
         x = next(iter(varying), None) if x is None else x
         return cls(learned, x, schema.sources[argument][0], varying, "Bernoulli" in family)
@@ -65,21 +67,25 @@ class _Variables(NamedTuple):
         if wide := [name for name in names if table.column(name).ndim > 1]:
             raise DataError(f"A figure needs one value in each row of {wide[0]!r}.")
         columns = {name: table.column(name).array for name in names}
-        if self.x is not None and self.learned.schema.kind(self.x)[0] == "date":
+        if self.x_variable.encoding.kind == "date":
             columns[self.x] = as_timestamps(table.column(self.x)).array
         named = self.learned.labelled(table.ids)[table.owner].to_frame(index=False)
         ids = {**dict(named.items()), _ID: table.ids[table.owner]}
         return pd.DataFrame(ids | columns)[table.owner >= 0]
 
+    @property
+    def x_variable(self) -> Variable:
+        return self.learned.schema.variables.get(self.x, Variable())
+
     def observed(self, rows: pd.DataFrame) -> np.ndarray:
-        return self.learned.schema.observed(Table.of(rows, self.learned.task), self.y)
+        return read_target(self.learned.schema, Table.of(rows, self.learned.task), self.y)
 
     def is_ordered(self, at: pd.Series) -> bool:
         numeric = at.dtype.kind in "iufMm" and at.nunique() > 1
-        return numeric and self.learned.schema.kind(self.x)[0] != "category"
+        return numeric and self.x_variable.encoding.kind != "category"
 
     def is_continuous(self, at: pd.Series) -> bool:
-        return self.is_ordered(at) and self.learned.schema.is_continuous(self.x, at)
+        return self.is_ordered(at) and _is_continuous(self.x_variable, at)
 
 
 class _Panel(NamedTuple):
@@ -210,7 +216,7 @@ def curve(
     query = _typical(variables, rows)
     panel = _Panel(axes, query, _placed(query[x]), True)
     _draw_fan(panel, prior, variables, [level], target, legend, "#000000")
-    labels = ((name, schema.kind(name)[1]) for name in prior.attributes)
+    labels = ((name, schema.variables[name].encoding.levels or []) for name in prior.attributes)
     name, levels = next(((k, v) for k, v in labels if 1 < len(v) <= _MOST_LINES), (None, ()))
     for value, colour in zip(levels, COLOURS):
         query[name] = value
@@ -239,9 +245,9 @@ def _typical(variables: _Variables, rows: pd.DataFrame) -> pd.DataFrame:
     bins = np.minimum(np.searchsorted(along, along) * _BINS // len(along), _BINS - 1)
     for name in {*variables.varying, *schema.roles.attributes} - {x}:
         values = rows[name]
-        if name in schema.random_labels:
+        if schema.variables[name].random:
             query[name] = _UNSEEN
-        elif values.dtype.kind not in "iuf" or not schema.is_continuous(name, values):
+        elif values.dtype.kind not in "iuf" or not _is_continuous(schema.variables[name], values):
             query[name] = values.mode().iloc[0]
         elif name in schema.roles.attributes:
             query[name] = values.groupby(rows[_ID], observed=True).first().median()
@@ -330,3 +336,10 @@ def _between(variables: _Variables, at: pd.Series) -> _Values:
 def _placed(values: _Values) -> _Values:
     """Matplotlib has no axis for durations, so they are drawn as days."""
     return values / pd.Timedelta(days=1) if values.dtype.kind == "m" else values
+
+
+def _is_continuous(variable: Variable, values: pd.Series) -> bool:
+    if variable.continuous is not None:
+        return variable.continuous
+    # A whole-number argument may be an index, unless it has gaps or many values.
+    return values.dtype.kind == "f" or values.max() - values.min() >= max(values.nunique(), 8)

@@ -10,6 +10,7 @@ from ..data.table import Table, Task, task_columns
 from ..data.tasks import Ragged, Rows
 from ..errors import DataError, ModelError, count, require_choice, require_count, warn
 from ..kernels.acquisition import by_improvement, by_information
+from ..model.reading import query_defaults
 from .expected import draw_count, draw_expected, require_decidable
 from .learned import Learned
 from .prediction import PredictOptions, expected_means, predict_rows, warn_if_certain
@@ -48,7 +49,7 @@ def compare(
     for name, values in {
         "p_best": wins / n,
         "rank": rank.to_numpy(),
-        "expected_loss": losses / n * learned.schema.units()[1],
+        "expected_loss": losses / n * learned.schema.units.scale,
     }.items():
         columns[name] = np.full(len(table), np.nan)
         columns[name][order] = values
@@ -84,7 +85,7 @@ def suggest(
     if learning and argument not in learned.program.targets:
         raise ModelError(f"{target!r} is deterministic, so it cannot be measured to learn from.")
     rows, complete = query_rows(learned, query, noise=learning)
-    rows = rows if learning else learned.schema.per_unit(rows)
+    rows = rows if learning else learned.schema.units.per_exposure(rows)
     usable, sign = np.flatnonzero(complete), _SIGNS.get(goal, 1.0)
     usable, size = (
         usable[np.argsort(table.owner[usable], kind="stable")],
@@ -106,7 +107,7 @@ def suggest(
         )
     _, first, owner = np.unique(table.owner[usable], return_index=True, return_inverse=True)
     candidates = Rows({"row": np.arange(len(usable))}, {"row": np.ones(len(usable), bool)})
-    (shift, scale), parts = learned.schema.units(), []
+    (shift, scale), parts = learned.schema.units[:2], []
     if not learning:
         best = _incumbents(learned, query, query.which[usable[first]], argument, sign, seed)
         best = (best - sign * shift) / scale
@@ -145,7 +146,7 @@ def _warn_of_unequal_trials(
     learned: Learned, rows: Rows, order: np.ndarray, owner: np.ndarray
 ) -> None:
     name, *_ = learned.schema.sources.get("trials") or [None]
-    optional = name in learned.schema.defaults(False)
+    optional = name in query_defaults(learned.schema, False)
     if optional and np.diff(rows.columns["trials"][order])[np.diff(owner) == 0].any():
         warn(
             f"The rows differ in {name!r}, so it is their expected counts that are compared. To "
@@ -164,7 +165,7 @@ def _incumbents(
         return found
     table = Table({}, owner, measured.ids, pd.RangeIndex(len(owner)))
     asked = query._replace(table=table, which=which[known][owner])
-    rows = learned.schema.per_unit(measured.rows)
+    rows = learned.schema.units.per_exposure(measured.rows)
     means = np.where(rows.real, sign * expected_means(learned, asked, rows, argument, seed), np.nan)
     np.fmax.at(found, known[owner], means)
     return found

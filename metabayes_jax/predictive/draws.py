@@ -1,6 +1,7 @@
 """Draws of new observations: joint within a task, or each row by itself."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -16,6 +17,7 @@ from ..kernels.axes import take
 from ..methods.base import Method
 from ..methods.results import State
 from ..model.program import Program
+from ..model.reading import query_defaults, read_rows
 from ..runtime.compilation import jit
 from . import targets
 from .learned import Learned
@@ -43,7 +45,7 @@ def sample_predictive(
         size, own = batch.size, batch.seed
         compiled = partial(learned.bind(_sample), argument, size, own)
         found = map_rows(compiled, learned, query, rows, Work(argument, own, size, size))
-        found = learned.schema.in_units(found[:, : batch.used])
+        found = learned.schema.units.decode(found[:, : batch.used])
         undefined |= complete & by_row(np.isnan(found))
         found = found if complete.all() else np.where(complete, found.T, np.nan).T
         if draws is None:
@@ -70,15 +72,15 @@ def draw_rows(
     if learned.program.series:
         draws = sample_predictive(learned, query, ROW_DRAWS, argument, seed)
         return np.where(np.isnan(draws), np.nanmedian(draws, axis=0), draws)  # after a warning
-    schema = learned.schema.knowing(query.given)
-    rows, _ = schema.rows(learned.program, query.table, schema.defaults(True))
+    schema = replace(learned.schema, held=query.given)
+    rows, _ = read_rows(schema, learned.program, query.table, query_defaults(schema, True))
     noise = random.standard_normal((len(query.table), 2, ROW_DRAWS))
     compiled, work = (
         partial(learned.bind(_draws), argument, seed),
         Work(argument, seed, 8 * ROW_DRAWS),
     )
     draws = map_rows(compiled, learned, query, rows, work, noise)
-    return schema.in_units(np.moveaxis(draws, 1, 0).astype(float))
+    return schema.units.decode(np.moveaxis(draws, 1, 0).astype(float))
 
 
 @jit(0, 1, 3)

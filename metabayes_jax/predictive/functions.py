@@ -21,6 +21,7 @@ from ..methods.base import Method
 from ..methods.results import Adapted, Belief, State
 from ..model.likelihood import deterministic
 from ..model.program import Program
+from ..model.reading import attribute_design, cause, query_defaults
 from ..model.rules import require_predictable
 from ..model.sites import Values
 from .distribution import Predictive
@@ -67,14 +68,14 @@ def _adapt(
         raise DataError(f"The rows have no {targets[0]!r}. For the prior alone, mask every row.")
     encoded, present, attributes = _encoded(learned, rows, mask, {})
     values = jnp.array([[attributes[name] for name in schema.roles.attributes]])
-    design = schema.attribute_design(values)
+    design = attribute_design(schema, values)
     with jax.default_matmul_precision("highest"):
         found = _infer(
             learned.method, program, _state(learned), encoded, present, design and design[0][0]
         )
     evidence = found.log_evidence
     if evidence is not None:
-        evidence -= encoded.density_weights.sum() * float(np.log(schema.units()[1]))
+        evidence -= encoded.density_weights.sum() * float(np.log(schema.units.scale))
     if program.series or learned.conditioner:
         return TaskBelief(found.belief, evidence, attributes, encoded, present)
     return TaskBelief(found.belief, evidence, attributes, None, None)
@@ -90,13 +91,15 @@ def _predict(
     require_predictable(program := learned.program)
     if (argument := target_argument(learned, target)) not in program.targets:
         raise ModelError(f"{target!r} is deterministic. Compute it from the sites that draw gives.")
-    asked = _encoded(learned, {**rows, **belief.attributes}, None, learned.schema.defaults(True))
+    asked = _encoded(
+        learned, {**rows, **belief.attributes}, None, query_defaults(learned.schema, True)
+    )
     with jax.default_matmul_precision("highest"):
         return _predictive(
             learned.method,
             program,
             argument,
-            learned.schema.units(),
+            learned.schema.units[:2],
             _state(learned),
             belief,
             asked[0].masked(False),
@@ -161,11 +164,11 @@ def _encoded(
 
 def _numbers(learned: Learned, name: Hashable, column: ArrayLike) -> Array:
     """Labels and dates are read on the host. A JAX array must hold their codes or days."""
-    if isinstance(column, jax.Array) or learned.schema.kind(name)[0] == "number":
+    if isinstance(column, jax.Array) or learned.schema.variables[name].encoding.kind == "number":
         return jnp.asarray(column)
     table = Table.of(pd.DataFrame({name: column if np.ndim(column) else [column]}), None)
     if np.isnan(values := learned.schema.read(table, name)).any():
-        raise DataError(f"The rows have {learned.schema.cause(table, [name])}.")
+        raise DataError(f"The rows have {cause(learned.schema, table, [name])}.")
     return jnp.asarray(values)
 
 

@@ -31,7 +31,8 @@ from ..model.analysis import watched
 from ..model.likelihood import deterministic
 from ..model.program import Program, placeholder
 from ..model.protocol import Schema
-from ..model.rules import require_imputable
+from ..model.reading import attribute_design, read_tasks
+from ..model.rules import require_imputable, require_row_rules
 from ..model.sites import Values
 from ..runtime.compilation import LARGE_ROWS, SMALL_CALLS, SMALL_ROWS, effort, jit
 from ..runtime.devices import precision
@@ -122,9 +123,9 @@ class Learned:
             return jax.device_get(self.bind(_estimates)())
 
     def tasks(self, data: object, held: Ragged | None = None) -> Ragged:
-        tasks = self.schema.knowing(held).tasks(self.program, Table.of(data, self.task))
+        tasks = read_tasks(replace(self.schema, held=held), self.program, Table.of(data, self.task))
         if self.program.analysis.may_couple:  # in a way that the training rows did not show
-            self.schema.verify(self.program, tasks, self.params)
+            require_row_rules(self.program, tasks, self.params)
         return tasks
 
     def bind(self, fn: Callable[..., Result]) -> Callable[..., Result]:
@@ -168,7 +169,7 @@ class Learned:
 
     def design(self, attributes: np.ndarray | None) -> np.ndarray | None:
         """Each task's row for `Population.given`."""
-        return (self.schema.attribute_design(attributes) or (None,))[0]
+        return (attribute_design(self.schema, attributes) or (None,))[0]
 
     def _adapt(self, tasks: Ragged, flag: str | None) -> Adapted:
         compiled, free_padding = self.bind(_adapt_tasks), self.compilation.free_padding

@@ -76,7 +76,7 @@ def predict_rows(
     learned: Learned, query: Query, rows: Rows, complete: np.ndarray, options: PredictOptions
 ) -> dict[str, np.ndarray]:
     schema, levels = learned.schema, options.levels
-    argument, (shift, scale) = target_argument(learned, options.target), schema.units()
+    argument, (shift, scale) = target_argument(learned, options.target), schema.units[:2]
     observed = options.noise and argument in learned.program.targets
     above = _thresholds(learned, query.table, options.above)
     thresholds = None if above is None else (np.nan_to_num(above) - shift) / scale
@@ -100,12 +100,12 @@ def predict_rows(
         ratios = _evidence_ratios(learned, query, _only(rows, argument), unreliable)
         better = np.isfinite(ratios) & ~(np.abs(ratios - log_prob[unreliable]) < _NOTICEABLE)
         log_prob[unreliable[better]] = ratios[better]
-    if "p" in found and (scores := schema.scores()) is not None:
+    if "p" in found and (scores := schema.units.scores) is not None:
         found |= _of_points(np, found["p"].T, scores[:, None], probabilities, above)
     elif "p" in found and (above is not None or np.size(options.quantiles)):
         raise ModelError("Classes without an order have no quantiles=, and nothing is above=.")
     columns = _columns(found, [*levels], shift, scale)
-    if (classes := schema.classes()) and schema.scores() is None:
+    if (classes := schema.units.classes) and schema.units.scores is None:
         found["p"] = np.stack([1 - found["mean"], found["mean"]], axis=1)
     if "p" in found:
         labels = classes or range(found["p"].shape[1])
@@ -139,7 +139,7 @@ def warn_if_certain(learned: Learned, sd: np.ndarray) -> None:
 
 def expected_means(learned: Learned, query: Query, rows: Rows, name: str, seed: int) -> np.ndarray:
     compiled = partial(learned.bind(_underlying), False, name, False, None, seed)
-    shift, scale = learned.schema.units()
+    shift, scale = learned.schema.units[:2]
     return map_rows(compiled, learned, query, rows, Work(name, seed))["mean"] * scale + shift
 
 
@@ -165,7 +165,7 @@ def _thresholds(learned: Learned, table: Table, above: Hashable) -> np.ndarray |
     """Each row's, from a number, a column's name or the label of an ordered class."""
     if above is None:
         return None
-    scores, labels = learned.schema.scores(), learned.schema.classes() or []
+    scores, labels = learned.schema.units.scores, learned.schema.units.classes or []
     if scores is not None and isinstance(above, Hashable) and above in labels:
         return np.full(len(table), scores[labels.index(above)])
     if isinstance(above, numbers.Real) or not isinstance(above, Hashable):

@@ -46,7 +46,7 @@ class Query(NamedTuple):
             return cls(table, beliefs, which, given, None if given is None else given.attributes)
         priors, attributes = None, None
         if names := learned.schema.roles.attributes:
-            read = partial(learned.schema.knowing(given).read, table)
+            read = partial(replace(learned.schema, held=given).read, table)
             values = np.nan_to_num(np.column_stack([*map(read, names)])[new])
             attributes, kinds = np.unique(values, axis=0, return_inverse=True)
             which[new], priors = len(given or ()) + kinds.ravel(), learned.priors(attributes)

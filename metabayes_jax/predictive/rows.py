@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from ..data.screening import warn_of_extrapolation
 from ..data.tasks import Rows
 from ..errors import DataError, ModelError, count, listing, require_choice, warn
 from ..model.program import Program
+from ..model.reading import cause, query_defaults, read_rows, unseen_levels
 from ..model.rules import require_predictable
 from ..model.sites import headline
 from .learned import Learned
@@ -42,26 +44,26 @@ def target_argument(learned: Learned, target: Hashable) -> str:
 
 def query_rows(learned: Learned, query: Query, *, noise: bool = True) -> tuple[Rows, np.ndarray]:
     """The encoded rows, and which are complete. Without `noise`, targets are not read."""
-    schema, program, table = learned.schema.knowing(query.given), learned.program, query.table
+    schema, program, table = replace(learned.schema, held=query.given), learned.program, query.table
     require_predictable(program)
     if not noise:
         table = table.without([name for k in program.targets for name in schema.sources[k]])
-    for name in schema.defaults(False).keys() - schema.defaults(noise).keys():
+    for name in query_defaults(schema, False).keys() - query_defaults(schema, noise).keys():
         if name not in table:
             raise DataError(
                 f"The data have no column {name!r}, which a new observation depends on. Add it, "
                 "or ask for the expected value with noise=False (--expected on the command line)."
             )
-    rows, complete = schema.rows(program, table, schema.defaults(noise))
+    rows, complete = read_rows(schema, program, table, query_defaults(schema, noise))
     if not complete.all():
         features = (k for k in schema.sources if k not in program.targets)
-        cause = schema.cause(table, [name for k in features for name in schema.sources[k]])
-        if not complete.any() and schema.unseen(table):
-            raise DataError(f"No row can be predicted: every row has {cause}.")
-        kind = "a missing or unknown" if schema.unseen(table) else "a missing"
+        why = cause(schema, table, [name for k in features for name in schema.sources[k]])
+        if not complete.any() and unseen_levels(schema, table):
+            raise DataError(f"No row can be predicted: every row has {why}.")
+        kind = "a missing or unknown" if unseen_levels(schema, table) else "a missing"
         warn(
             f"Predictions are NaN for {count((~complete).sum(), 'row')} with {kind} feature, "
-            f"first {table.where(np.argmin(complete))}. The rows have {cause}."
+            f"first {table.where(np.argmin(complete))}. The rows have {why}."
         )
     warn_of_extrapolation(schema.read, table, learned.ranges)
     return rows.unweighted(), complete

@@ -14,6 +14,7 @@ from ..methods.base import Method
 from ..methods.results import Atoms, Belief, State, shared_params
 from ..model.likelihood import deterministic
 from ..model.program import Program, has_network
+from ..model.reading import attribute_terms
 from ..model.sites import Values
 from ..runtime.compilation import jit
 from .batches import batches, common_key
@@ -47,7 +48,7 @@ def effects(learned: Learned, level: float) -> dict[str, np.ndarray]:
     ]
     return {
         f"{term}:{latent}": np.array([mean, sd, mean - z * sd, mean + z * sd]) / unit
-        for (term, unit), *parts in zip(learned.schema.attribute_terms(), found.mean, found.sd)
+        for (term, unit), *parts in zip(attribute_terms(learned.schema), found.mean, found.sd)
         for latent, mean, sd in zip(latents, *parts)
     }
 

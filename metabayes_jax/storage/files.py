@@ -20,8 +20,8 @@ from ..methods.process.method import GaussianProcess
 from ..methods.prototypes import Prototypes
 from ..methods.results import shared_params
 from ..model.function import as_model
-from ..model.protocol import Model, ModelLike
-from ..model.rules import signature
+from ..model.protocol import Model, ModelLike, saved_fields
+from ..model.rules import reference_values, signature
 from ..predictive.learned import Learned
 from ..runtime.devices import precision
 from ..runtime.files import write_atomically
@@ -47,7 +47,7 @@ def write(path: str | os.PathLike[str], learned: Learned, posterior: Record | No
     contents = {
         "method": _describe(learned.method),
         "model": as_model(learned.schema.model).describe(),
-        "schema": learned.schema.describe(),
+        "schema": saved_fields(learned.schema),
         "signature": signature(learned.program),
         "state": learned.state,
         "task": learned.task,
@@ -95,7 +95,7 @@ def read(
     state, task, info = contents["state"], contents["task"], contents["info"]
     if (reference := contents["reference"]) is not None:
         with precision(method.precision):
-            now = schema.reference(program, shared_params(state))
+            now = reference_values(program, shared_params(state))
         if now is None or not np.allclose(now, reference, rtol=1e-3, atol=1e-3, equal_nan=True):
             warn(
                 f"The model no longer computes what it did when {path} was fitted, so results "

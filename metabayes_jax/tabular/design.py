@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import jax
@@ -27,15 +27,17 @@ from ..data.encoding import (
 from ..data.interactions import Interaction, factor_names
 from ..data.screening import no_events, redundant_columns, separation
 from ..data.table import Table
-from ..data.tasks import CENSORED, WEIGHTS, Ragged, Rows
+from ..data.tasks import CENSORED, WEIGHTS, Rows
 from ..distributions import censored_log_density, corrected
 from ..errors import DataError, ModelError, listing, warn
 from ..kernels.axes import namespace
 from ..model.additions import DRIFT_PARAMS
 from ..model.program import Program, Traits
 from ..model.protocol import Raw, Schema
-from ..model.sites import Values
+from ..model.reading import cause, query_defaults
+from ..model.sites import Columns, Values
 from ..model.terms import Terms
+from ..model.variables import Units, Variable
 from ..runtime.devices import mean_and_sd, total
 from .families import FAMILIES, GAPS, Family, LinearPredictor
 from .observation import SIDES, read_censoring, read_positive
@@ -56,7 +58,7 @@ class Design(Schema):
     shared: list[Term]
     target: Encoding
     offset_centre: float
-    zoned: dict[Any, bool]
+    zoned: dict[Hashable, bool]
 
     @classmethod
     def learn(cls, model: Any, table: Table) -> Design:
@@ -74,7 +76,7 @@ class Design(Schema):
         factors = {k: factor_names(k, table.source) for k in (*model.features, *model.shared)}
         listed = {*map(frozenset, factors.values())}
 
-        def term(name: Any) -> Term:
+        def term(name: Hashable) -> Term:
             parts = [columns[k] for k in factors[name]]
             return (
                 columns[name] if name in columns else Interaction.learn(table, name, parts, listed)
@@ -112,7 +114,7 @@ class Design(Schema):
         return cls(model, features, shared, target, offset_centre, zoned)
 
     @property
-    def sources(self) -> dict[str, list[Any]]:
+    def sources(self) -> dict[str, list[Hashable]]:
         model = self.model
         optional = {"offset": model.offset, "trials": model.trials, "se": model.se}
         optional |= {WEIGHTS: model.weights, CENSORED: model.censored}
@@ -137,7 +139,7 @@ class Design(Schema):
         return "shared" if self.family.link == "log" and not self.model.curves else self.model.noise
 
     @property
-    def encodings(self) -> dict[Any, Encoding]:
+    def encodings(self) -> dict[Hashable, Encoding]:
         return {e.name: e for e in (*self._inputs, self.target)}
 
     @property
@@ -151,17 +153,60 @@ class Design(Schema):
         predictor = LinearPredictor(
             self.family, self.noise, tuple(self.model.hidden), classes=classes
         )
-        scores = None if classes is None else tuple(np.array(self.scores()).tolist())
+        scores = None if self.units.scores is None else tuple(self.units.scores.tolist())
         traits = Traits(
             bool(predictor.hidden),
             generalised_linear=True,
             standardised=True,
+            builtin=self.family.builtin,
             terms=self.terms,
             scores=scores,
             additions=self.additions,
             effects=() if predictor.hidden else ("slopes",),
         )
-        return _program(predictor, shapes, traits, bool(jax.enable_x64.value))
+        program = _program(predictor, shapes, traits, bool(jax.enable_x64.value))
+        reported = [*self.shared, *([] if self.model.hidden else self.features)]
+        own = program.params.keys() - {"shared"}
+        if clash := own.intersection(term for term, _, _ in coefficient_terms(reported)):
+            raise ModelError(f"{listing(clash)} names one of the model's own terms. Rename it.")
+        return program
+
+    @cached_property
+    def variables(self) -> dict[Hashable, Variable]:
+        model, encodings, features = self.model, self.encodings, {e.name for e in self._inputs}
+        encodings[model.censored] = Encoding(model.censored, "category", [], levels=[*SIDES])
+        defaults = {model.weights: 1.0, model.censored: SIDES["none"]}
+        without_noise = defaults | {model.se: self.target.scale, model.trials: 1.0}
+        places: dict[Hashable, tuple[str, int]] = {}
+        for argument, terms in (("features", self.features), ("shared", self.shared)):
+            for i, name in enumerate(e.name for e in terms for _ in e.terms):
+                places.setdefault(name, (argument, i))
+
+        def variable(name: Hashable) -> Variable:
+            encoding = encodings.get(name, Encoding(name, "number", []))
+            return Variable(
+                encoding,
+                feature=name in features,
+                continuous=encoding.levels is None and name != model.trials,
+                place=places.get(name),
+                default=defaults.get(name),
+                default_without_noise=without_noise.get(name),
+            )
+
+        return {name: variable(name) for names in self.sources.values() for name in names}
+
+    @cached_property
+    def units(self) -> Units:
+        if self.family.link == "identity":
+            return Units(self.target.centres[0] + self.offset_centre, self.target.scale)
+        exposure, levels, scores = {"trials": 1.0}, self.target.levels, None
+        if self.family.link == "log":
+            exposure["offset"] = self._link_centre - self.offset_centre
+        if self.family.ordered and levels is not None:
+            # Ratings that are numbers stand for themselves, and labels for their rank from 1.
+            numbers = not any(isinstance(x, str) for x in levels) and levels == sorted(levels)
+            scores = np.array(levels if numbers else range(1, len(levels) + 1), float)
+        return Units(classes=levels, scores=scores, exposure=exposure)
 
     def read(self, table: Table, name: Hashable) -> np.ndarray:
         if name == self.model.censored:
@@ -180,50 +225,22 @@ class Design(Schema):
             )
         return self.encodings.get(name, Encoding(name, "number", [])).read(table)
 
-    def kind(self, name: Hashable) -> tuple[str, list[Any]]:
-        if name == self.model.censored:
-            return "category", list(SIDES)
-        found = self.encodings.get(name)
-        return super().kind(name) if found is None else (found.kind, found.levels or [])
-
-    def defaults(self, noise: bool) -> dict[Hashable, float]:
-        model = self.model
-        found = {model.weights: 1.0, model.censored: SIDES["none"]}
-        found |= {} if noise else {model.se: self.target.scale, model.trials: 1.0}
-        return {name: value for name, value in found.items() if name is not None}
-
-    def per_unit(self, rows: Rows) -> Rows:
-        levels = {"trials": 1.0, "offset": self._link_centre - self.offset_centre}
-        names = rows.columns.keys() & {"trials", *["offset"] * (self.family.link == "log")}
-        return Rows(rows.columns | {k: 0 * rows.columns[k] + levels[k] for k in names}, rows.seen)
-
-    def is_continuous(self, name: Hashable, values: pd.Series) -> bool:
-        return name != self.model.trials and super().is_continuous(name, values)
-
-    def verify(self, program: Program, tasks: Ragged, phi: np.ndarray) -> None:
-        reported = [*self.shared, *([] if self.model.hidden else self.features)]
-        if clash := {term for term, _, _ in coefficient_terms(reported)} & program.params.keys() - {
-            "shared"
-        }:
-            raise ModelError(f"{listing(clash)} names one of the model's own terms. Rename it.")
-        if not self.family.builtin:
-            super().verify(program, tasks, phi)
-
-    def reference(self, program: Program, phi: np.ndarray) -> np.ndarray | None:
-        return None if self.family.builtin else super().reference(program, phi)
-
-    def numpyro_model(self, program: Program, sample: Callable[..., Values]) -> Callable[..., Any]:
+    def numpyro_model(
+        self, program: Program, sample: Callable[..., Values]
+    ) -> Callable[..., object]:
         return partial(self._in_user_units, program, sample)
 
     def sampled(self, sample: Callable[..., Values], columns: Values) -> tuple[Values, Values]:
         """A task's sites from the prior: as they are reported, and as its rows take them."""
         return (values := sample()), values
 
-    def _in_user_units(self, program: Program, sample: Any, /, **columns: Any) -> None:
-        target, raw = self.model.target, dict[Any, Any]()
-        defaults = self.defaults(True) if columns.get(target) is None else {}
+    def _in_user_units(
+        self, program: Program, sample: Callable[..., Values], /, **columns: Any
+    ) -> None:
+        target, raw = self.model.target, Raw()
+        defaults = query_defaults(self, True) if columns.get(target) is None else {}
         for name in (name for names in self.sources.values() for name in names):
-            if (column := columns.get(name)) is None:
+            if (column := columns.get(str(name))) is None:
                 if name != target and name not in defaults:
                     raise DataError(f"Pass the column {name!r} to the model, by name.")
             elif isinstance(column, jax.Array):
@@ -231,7 +248,7 @@ class Design(Schema):
             else:
                 raw[name] = self.read(table := Table.of(pd.DataFrame({name: column}), None), name)
                 if np.isnan(raw[name]).any():
-                    raise DataError(f"Drop the rows with {self.cause(table, [name])} first.")
+                    raise DataError(f"Drop the rows with {cause(self, table, [name])} first.")
         observed, n = raw.get(target), max((len(column) for column in raw.values()), default=1)
         absent = {name: np.full(n, value) for name, value in (defaults | {target: 0.0}).items()}
         encoded = jax.tree.map(jnp.asarray, self.encode(absent | raw))
@@ -239,7 +256,7 @@ class Design(Schema):
         plain = corrected(program.distributions(by_row, encoded)["y"])
         fn, weights = plain.expand([n]), encoded.get(WEIGHTS)
         if self.family.link == "identity":
-            fn = dist.TransformedDistribution(fn, dist.transforms.AffineTransform(*self.units()))
+            fn = dist.TransformedDistribution(fn, dist.transforms.AffineTransform(*self.units[:2]))
         elif observed is not None and program.analysis.discrete:
             observed = observed.astype(int)
         shared = self.shared_names(program.params)
@@ -254,17 +271,6 @@ class Design(Schema):
                 numpyro.factor(f"{target} censored", tails)
                 fn = fn.mask(side == 0)
             numpyro.sample(str(target), fn, obs=observed)
-
-    def unseen(self, table: Table) -> list[str]:
-        return [found for e in self._inputs if (found := e.unseen(table))]
-
-    def numeric_features(self, targets: Collection[Hashable]) -> list[Any]:
-        return [e.name for e in self._inputs if e.levels is None]
-
-    def place(self, program: Program, name: Hashable) -> tuple[str, int] | None:
-        argument = "features" if name in self.model.features else "shared"
-        names = [e.name for e in getattr(self, argument) for _ in e.terms]
-        return (argument, names.index(name)) if name in names else None
 
     def problems(self, program: Program, rows: Rows) -> Iterator[str]:
         # A network is not linear in its inputs, so they may depend on each other.
@@ -281,7 +287,7 @@ class Design(Schema):
             )
         if not program.analysis.discrete:
             return
-        y, classes = rows.columns["y"], self.classes()
+        y, classes = rows.columns["y"], self.units.classes
         events, others = y > 0, y < self._upper_bound(rows)
         if not total(events.sum()):
             yield no_events(self.model.target, repr(classes[0]) if classes else "0")
@@ -292,12 +298,12 @@ class Design(Schema):
         elif blocks:
             yield from separation(self.model.target, events, others, np.hstack(blocks), names)
 
-    def encode(self, raw: Raw) -> dict[str, Any]:
+    def encode(self, raw: Raw) -> Columns:
         model, xp, encoded = self.model, namespace(raw.values()), {}
         for argument, encodings in (("features", self.features), ("shared", self.shared)):
             if terms := [term for e in encodings for term in e.design(raw)]:
                 encoded[argument] = xp.stack(terms, axis=-1).astype(float, copy=False)
-        shift, scale = self.units()
+        shift, scale = self.units.shift, self.units.scale
         encoded["y"] = (raw[model.target] - shift) / scale
         if model.offset is not None or self._link_centre:
             offset = xp.zeros_like(encoded["y"]) if model.offset is None else raw[model.offset]
@@ -317,39 +323,20 @@ class Design(Schema):
         """Counts cannot be shifted, so their typical level enters as an offset."""
         return 0.0 if self.family.link == "identity" else self.target.centres[0]
 
-    def units(self) -> tuple[float, float]:
-        if self.family.link == "identity":
-            return self.target.centres[0] + self.offset_centre, self.target.scale
-        return 0.0, 1.0
-
-    def classes(self) -> list[Any] | None:
-        return self.target.levels
-
-    def linear_terms(self) -> tuple[str, list[Any]] | None:
-        linear = not (self.model.curves or self.model.hidden)
-        return (self.family.link, [*self.features, *self.shared]) if linear else None
-
-    def scores(self) -> np.ndarray | None:
-        """Ratings that are numbers stand for themselves, and labels for their rank from 1."""
-        if not self.family.ordered or (levels := self.target.levels) is None:
-            return None
-        numbers = not any(isinstance(level, str) for level in levels) and levels == sorted(levels)
-        return np.array(levels if numbers else range(1, len(levels) + 1), float)
-
     def outside(self, program: Program, rows: Rows) -> dict[str, tuple[np.ndarray, str]]:
         if self.family.contains is None:
             return {}
-        shift, scale = self.units()
+        shift, scale = self.units.shift, self.units.scale
         inside = self.family.contains(shift + scale * rows.columns["y"], self._upper_bound(rows))
         limit = f" up to {self.model.trials!r}" * self.family.trials
         return {"y": (~inside, f"family {self.model.family!r} needs {self.family.support}{limit}")}
 
-    def _upper_bound(self, rows: Rows) -> Any:
+    def _upper_bound(self, rows: Rows) -> np.ndarray | float:
         if self.family.binary or self.family.ordered:
             return len(self.target.levels or (0, 1)) - 1
         return rows.columns.get("trials", np.inf)
 
-    def report(self, values: dict[str, Any]) -> dict[str, Any]:
+    def report(self, values: Values) -> Values:
         scale, values, named = self.target.scale, super().report(values), {}
         intercept = self.target.centres[0] + scale * values.pop("intercept", 0.0)
         if self.family.link != "identity":
@@ -387,6 +374,13 @@ class Design(Schema):
         return [name for site in params for name in names.get(site, [site])]
 
 
+def linear_terms(schema: Schema) -> tuple[str, list[Term]] | None:
+    """The link and the terms, if each coefficient is the effect of one on the target."""
+    if not isinstance(schema, Design) or schema.model.curves or schema.model.hidden:
+        return None
+    return schema.family.link, [*schema.features, *schema.shared]
+
+
 def _factors(terms: Sequence[Term]) -> list[Encoding]:
     return [*{e.name: e for term in terms for e in term.factors}.values()]
 
@@ -396,5 +390,10 @@ def coefficient_terms(encodings: Sequence[Term]) -> list[tuple[str, float, float
 
 
 @lru_cache(maxsize=64)
-def _program(predictor: LinearPredictor, shapes: Any, traits: Traits, x64: bool) -> Program:
+def _program(
+    predictor: LinearPredictor,
+    shapes: tuple[tuple[str, tuple[int, ...]], ...],
+    traits: Traits,
+    x64: bool,
+) -> Program:
     return Program(predictor, dict(shapes), traits=traits)

@@ -4,29 +4,33 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from jax import Array
 from numpyro.distributions import constraints
 
 from ..model.sites import tracing
 
+Noise = Callable[[], Array]
+Trials = Array | None
+Bound = np.ndarray | float
 GAPS = "gaps between cutpoints"
 
 
-def _whole_numbers(y: np.ndarray, upper: Any) -> np.ndarray:
+def _whole_numbers(y: np.ndarray, upper: Bound) -> np.ndarray:
     return (y >= 0) & (y <= upper) & (y % 1 == 0) & (np.floor(upper) == upper)
 
 
-def _positive(y: np.ndarray, upper: Any) -> np.ndarray:
+def _positive(y: np.ndarray, upper: Bound) -> np.ndarray:
     return y > 0
 
 
-def _share(y: np.ndarray, upper: Any) -> np.ndarray:
+def _share(y: np.ndarray, upper: Bound) -> np.ndarray:
     return (y > 0) & (y < 1)
 
 
@@ -45,10 +49,10 @@ class Family(NamedTuple):
         errors: `normal` or `student_t`, if the target or its log is the predictor plus such noise.
     """
 
-    distribution: Callable[[Any, Callable[[], Any], Any], dist.Distribution]
+    distribution: Callable[..., dist.Distribution]
     link: str
     support: str = "real numbers"
-    contains: Callable[[np.ndarray, Any], np.ndarray] | None = None
+    contains: Callable[[np.ndarray, Bound], np.ndarray] | None = None
     binary: bool = False
     trials: bool = False
     ordered: bool = False
@@ -64,48 +68,48 @@ class Family(NamedTuple):
             return self.distribution(0.0, lambda: 1.0, 2).support.is_discrete
 
 
-def _normal(predictor: Any, noise: Any, trials: Any) -> dist.Distribution:
+def _normal(predictor: Array, noise: Noise, trials: Trials) -> dist.Distribution:
     return dist.Normal(predictor, noise())
 
 
-def _student_t(predictor: Any, noise: Any, trials: Any) -> dist.Distribution:
+def _student_t(predictor: Array, noise: Noise, trials: Trials) -> dist.Distribution:
     df = numpyro.param("df", 6.0, constraint=constraints.greater_than(2.0))
     # The floor keeps a task that lies exactly on a line from having infinite density.
     return dist.StudentT(df, predictor, jnp.hypot(noise(), 1e-4))
 
 
-def _bernoulli(predictor: Any, noise: Any, trials: Any) -> dist.Distribution:
+def _bernoulli(predictor: Array, noise: Noise, trials: Trials) -> dist.Distribution:
     return dist.Bernoulli(logits=predictor)
 
 
-def _binomial(predictor: Any, noise: Any, trials: Any) -> dist.Distribution:
+def _binomial(predictor: Array, noise: Noise, trials: Trials) -> dist.Distribution:
     return dist.Binomial(trials, logits=predictor)
 
 
-def _poisson(predictor: Any, noise: Any, trials: Any) -> dist.Distribution:
+def _poisson(predictor: Array, noise: Noise, trials: Trials) -> dist.Distribution:
     return dist.Poisson(jnp.exp(predictor))
 
 
-def _negative_binomial(predictor: Any, noise: Any, trials: Any) -> dist.Distribution:
+def _negative_binomial(predictor: Array, noise: Noise, trials: Trials) -> dist.Distribution:
     concentration = numpyro.param("concentration", 2.0, constraint=constraints.positive)
     return dist.NegativeBinomial2(jnp.exp(predictor), concentration)
 
 
-def _lognormal(predictor: Any, noise: Any, trials: Any) -> dist.Distribution:
+def _lognormal(predictor: Array, noise: Noise, trials: Trials) -> dist.Distribution:
     return dist.LogNormal(predictor, noise())
 
 
-def _gamma_by_mean(predictor: Any, noise: Any, trials: Any) -> dist.Distribution:
+def _gamma_by_mean(predictor: Array, noise: Noise, trials: Trials) -> dist.Distribution:
     shape = numpyro.param("shape", 5.0, constraint=constraints.positive)
     return dist.Gamma(shape, shape * jnp.exp(-predictor))
 
 
-def _beta_by_mean(predictor: Any, noise: Any, trials: Any) -> dist.Distribution:
+def _beta_by_mean(predictor: Array, noise: Noise, trials: Trials) -> dist.Distribution:
     precision = numpyro.param("precision", 10.0, constraint=constraints.positive)
     return dist.Beta(precision * jax.nn.sigmoid(predictor), precision * jax.nn.sigmoid(-predictor))
 
 
-def _ordinal(predictor: Any, noise: Any, classes: int) -> dist.Distribution:
+def _ordinal(predictor: Array, noise: Noise, classes: int) -> dist.Distribution:
     """The cumulative logit model. The first cutpoint is 0, since tasks have an intercept."""
     gaps = jnp.zeros(0)
     if classes > 2:
@@ -124,11 +128,13 @@ def _zero_inflated(counts: dist.Distribution) -> dist.Distribution:
     return dist.ZeroInflatedDistribution(counts, gate=share)
 
 
-def _zero_inflated_poisson(predictor: Any, noise: Any, trials: Any) -> dist.Distribution:
+def _zero_inflated_poisson(predictor: Array, noise: Noise, trials: Trials) -> dist.Distribution:
     return _zero_inflated(_poisson(predictor, noise, trials))
 
 
-def _zero_inflated_negative_binomial(predictor: Any, noise: Any, trials: Any) -> dist.Distribution:
+def _zero_inflated_negative_binomial(
+    predictor: Array, noise: Noise, trials: Trials
+) -> dist.Distribution:
     return _zero_inflated(_negative_binomial(predictor, noise, trials))
 
 
@@ -165,13 +171,13 @@ class LinearPredictor:
 
     def __call__(
         self,
-        features: Any = None,
-        shared: Any = None,
-        offset: Any = None,
-        trials: Any = None,
-        y: Any = None,
-        se: Any = None,
-        **_: Any,  # the columns of the parts that `Terms` describes
+        features: Array | None = None,
+        shared: Array | None = None,
+        offset: Array | None = None,
+        trials: Array | None = None,
+        y: Array | None = None,
+        se: Array | None = None,
+        **_: Array,  # the columns of the parts that `Terms` describes
     ) -> None:
         predictor = numpyro.sample("intercept", dist.Normal(0.0, 2.0 * self.prior_scale))
         if features is not None:
@@ -186,12 +192,12 @@ class LinearPredictor:
         fn = self.family.distribution(predictor, noise, self.classes or trials)
         numpyro.sample(self.site, fn, obs=y)
 
-    def _noise(self) -> Any:
+    def _noise(self) -> Array:
         if self.noise == "task":
             return numpyro.sample("noise", dist.LogNormal(-0.7, 1.0 + np.log(self.prior_scale)))
         return numpyro.param("noise", 0.5, constraint=constraints.positive)
 
-    def _learned(self, x: Any) -> Any:
+    def _learned(self, x: Array) -> Array:
         for layer, shape in enumerate(itertools.pairwise((x.shape[-1], *self.hidden))):
             weights = numpyro.param(
                 f"weights_{layer}", lambda key, s=shape: jax.random.normal(key, s) / s[0] ** 0.5

@@ -39,18 +39,18 @@ def _require_name(option: str, name: object) -> None:
 class TableModel(Model):
     """A subclass also has `noise`, `nugget`, `hidden`, `season` and `transform`, or constants."""
 
-    target: Any
-    features: Sequence[Any] = ()
+    target: Hashable
+    features: Sequence[Hashable] = ()
     _: KW_ONLY
-    shared: Sequence[Any] = ()
-    categorical: Sequence[Any] = ()
-    groups: Sequence[Any] = ()
+    shared: Sequence[Hashable] = ()
+    categorical: Sequence[Hashable] = ()
+    groups: Sequence[Hashable] = ()
     family: str = "normal"
-    trials: Any = None
-    offset: Any = None
-    se: Any = None
-    weights: Any = None
-    censored: Any = None
+    trials: Hashable = None
+    offset: Hashable = None
+    se: Hashable = None
+    weights: Hashable = None
+    censored: Hashable = None
     reference: Mapping[Any, Any] | None = field(default=None, hash=False)
     curves: ClassVar[bool] = False
 
@@ -94,7 +94,7 @@ class TableModel(Model):
         if self.censored is not None and (family.binary or family.ordered):
             raise ModelError(f"A target of family {self.family!r} is a class: it has no censoring.")
 
-    def input_columns(self, table: Table) -> list[Any]:
+    def input_columns(self, table: Table) -> list[Hashable]:
         """Those that the features and shared terms are made from."""
         terms = (*self.features, *self.shared)
         return [*dict.fromkeys(k for term in terms for k in factor_names(term, table.source))]
@@ -104,7 +104,7 @@ class TableModel(Model):
             value = () if (value := getattr(self, option)) is None else value
             object.__setattr__(self, option, tuple(value) if is_list_like(value) else (value,))
 
-    def _require_distinct(self, attributes: Sequence[Any]) -> None:
+    def _require_distinct(self, attributes: Sequence[Hashable]) -> None:
         inputs = [*self.features, *self.shared, *self.groups, *attributes]
         used = [self.target, *inputs]
         if repeated := {name for name in used if used.count(name) > 1}:
@@ -115,10 +115,12 @@ class TableModel(Model):
         if clash := [name for name in inputs if name in _RESERVED]:
             raise ModelError(f"{listing(clash)} names one of the model's own terms. Rename it.")
 
-    def bind(self, table: Table, columns: Mapping[str, Any] | None) -> Schema:
+    def bind(self, table: Table, columns: Mapping[str, object] | None) -> Schema:
         return self.bind_roles(table, columns, Roles())
 
-    def bind_roles(self, table: Table, columns: Mapping[str, Any] | None, roles: Roles) -> Schema:
+    def bind_roles(
+        self, table: Table, columns: Mapping[str, object] | None, roles: Roles
+    ) -> Schema:
         name = type(self).__name__
         if roles.shared:
             raise ModelError(f"Name the shared columns in the model: mb.{name}(..., shared=).")
@@ -171,7 +173,7 @@ class TableModel(Model):
         return {"name": kind.__name__, "options": options}
 
     def required_columns(
-        self, table: Table, columns: Mapping[str, Any] | None, roles: Roles, target: str | None
+        self, table: Table, columns: Mapping[str, object] | None, roles: Roles, target: str | None
     ) -> Required:
         optional = [k for k in (self.trials, self.offset, self.se, self.weights) if k is not None]
         features = [*self.input_columns(table), *self.groups, *optional, *roles.attributes]

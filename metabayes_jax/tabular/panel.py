@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,14 @@ import pandas as pd
 from ..data.attributes import read_attribute, with_unseen_level
 from ..data.encoding import Encoding, has_time_zone, learn_encoding, learn_time, require_times
 from ..data.table import Table
-from ..data.tasks import Ragged, Rows
+from ..data.tasks import Rows
 from ..errors import DataError, ModelError
 from ..kernels.axes import namespace
 from ..model.program import Program
-from ..model.protocol import Raw
+from ..model.protocol import Raw, saved_fields
 from ..model.sites import Values
 from ..model.terms import DENSE_LEVELS, DEVIATION, Estimate, Label, Roles, Terms
+from ..model.variables import Variable
 from ..runtime.devices import gather, gather_plain, mean_and_sd, total
 from .design import Design, Term, coefficient_terms
 from .families import FAMILIES
@@ -43,7 +44,6 @@ class Panel(Design):
             a knot at each. They are then the levels of one more group.
         contrasts: The attributes that have two values. A label among them is one indicator.
         level_slopes: Whether an attribute with many levels moves the slopes. Not in older files.
-        held: Tasks whose attributes are known already, and need not be given again.
     """
 
     time: Encoding | None
@@ -54,7 +54,6 @@ class Panel(Design):
     periods: list[float]
     contrasts: Sequence[Hashable] = ()
     level_slopes: bool = False
-    held: Ragged | None = field(default=None, repr=False)
 
     @classmethod
     def with_roles(cls, model: Any, table: Table, roles: Roles) -> Panel:
@@ -69,7 +68,7 @@ class Panel(Design):
         attributes = [_attribute(model, table, name) for name in roles.attributes]
         contrasts = [e.name for e in attributes if _has_two_values(e, table)]
         groups = [learn_encoding(table, name, True, MAX_LABEL_LEVELS) for name in model.groups]
-        fields = design.describe()
+        fields = saved_fields(design)
         fields["zoned"] = design.zoned | {
             e.name: bool(has_time_zone(table, e.name))
             for e in (time, *attributes)
@@ -90,9 +89,6 @@ class Panel(Design):
         fields |= {"time": time, "attributes": attributes, "groups": groups}
         fields |= {"contrasts": contrasts, "level_slopes": True}
         return cls(model, **fields, transform=transform, harmonics=harmonics, periods=periods)
-
-    def describe(self) -> dict[str, Any]:
-        return {name: value for name, value in super().describe().items() if name != "held"}
 
     @property
     def roles(self) -> Roles:
@@ -157,12 +153,16 @@ class Panel(Design):
         own = (self.time, *self.attributes, *self.groups)
         return super().encodings | {e.name: e for e in own if e}
 
-    @property
-    def random_labels(self) -> list[Any]:
-        return [e.name for e in (*self.attributes, *self.groups) if e.levels is not None]
-
-    def knowing(self, held: Ragged | None) -> Panel:
-        return replace(self, held=held)
+    @cached_property
+    def variables(self) -> dict[Hashable, Variable]:
+        found = dict(super().variables)
+        for e in (*self.attributes, *self.groups):
+            labelled = e.levels is not None
+            feature = found[e.name].feature or not labelled
+            found[e.name] = found[e.name]._replace(feature=feature, random=labelled)
+        if self.time:
+            found[self.time.name] = found[self.time.name]._replace(distinct=not self.model.nugget)
+        return found
 
     def read(self, table: Table, name: Hashable) -> np.ndarray:
         if name in (names := self.roles.attributes):
@@ -173,25 +173,11 @@ class Panel(Design):
         return self._read(table, name)
 
     def _read(self, table: Table, name: Hashable) -> np.ndarray:
-        values, random = super().read(table, name), name in self.random_labels
+        values, random = super().read(table, name), self.variables[name].random
         if not random:
             return values
         codes = with_unseen_level(table, encoding := self.encodings[name], values)
         return _told_apart(table, encoding, codes) if encoding in self.groups else codes
-
-    def tasks(self, program: Program, table: Table) -> Ragged:
-        tasks = super().tasks(program, table)
-        if not self.model.nugget:
-            self._require_distinct_times(tasks)
-        return tasks
-
-    def _require_distinct_times(self, tasks: Ragged) -> None:
-        rows = pd.DataFrame({"task": tasks.owner, "time": tasks.rows.columns["time"]})
-        if (tied := rows.duplicated()).any():
-            raise DataError(
-                f"Column {self.roles.time!r} has a time twice in task "
-                f"{tasks.ids[tasks.owner[tied.argmax()]]}, which nugget=False cannot fit."
-            )
 
     def encode(self, raw: Raw) -> dict[str, Any]:
         encoded, xp = super().encode(raw), namespace(raw.values())
@@ -216,9 +202,6 @@ class Panel(Design):
                 place = xp.searchsorted(periods, time).clip(max=n - 1)
                 parts["labels"].append(xp.where(periods[place] == time, place, n))
         return encoded | {k: xp.stack(v, axis=-1).astype(float) for k, v in parts.items() if v}
-
-    def numeric_features(self, targets: Collection[Hashable]) -> list[Any]:
-        return super().numeric_features(targets) + [e.name for e in self._numbers if not e.levels]
 
     def outside(self, program: Program, rows: Rows) -> dict[str, tuple[np.ndarray, str]]:
         if self.model.transform == "log":

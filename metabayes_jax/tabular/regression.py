@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar
 
@@ -83,22 +83,28 @@ class Regression(TableModel):
                 "cannot run by itself. Fit it, and use prior.numpyro_model()."
             )
 
+        given: dict[Hashable, Any] = {**columns}
+
         def product(term: Any) -> Any:
             return math.prod(jnp.asarray(columns[k], float) for k in factor_names(term, columns))
 
         def matrix(terms: Sequence[Any]) -> Any:
             return jnp.stack([*map(product, terms)], -1) if terms else None
 
-        LinearPredictor(FAMILIES[self.family], self.noise, tuple(self.hidden), 100.0, self.target)(
+        LinearPredictor(
+            FAMILIES[self.family], self.noise, tuple(self.hidden), 100.0, str(self.target)
+        )(
             features=matrix(self.features),
             shared=matrix(self.shared),
-            offset=columns.get(self.offset),
-            trials=columns.get(self.trials),
-            se=columns.get(self.se),
-            y=columns.get(self.target),
+            offset=given.get(self.offset),
+            trials=given.get(self.trials),
+            se=given.get(self.se),
+            y=given.get(self.target),
         )
 
-    def bind_roles(self, table: Table, columns: Mapping[str, Any] | None, roles: Roles) -> Schema:
+    def bind_roles(
+        self, table: Table, columns: Mapping[str, object] | None, roles: Roles
+    ) -> Schema:
         if self.hidden and self.has_terms(roles):
             raise ModelError("hidden= does not go with time, attributes or groups. Use Curves.")
         if not self.nugget and roles.time is None:

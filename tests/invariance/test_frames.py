@@ -88,7 +88,7 @@ def encoded(model, roles, fitted, asked):
     schema = model.bind_roles(Table.of(fitted, "task"), None, roles)
     table = Table.of(asked, "task")
     raw = {name: schema.read(table, name) for names in schema.sources.values() for name in names}
-    return schema.encode(raw) | {"owner": table.owner}, schema.classes()
+    return schema.encode(raw) | {"owner": table.owner}, schema.units.classes
 
 
 def assert_read_alike(other):

@@ -48,7 +48,7 @@ def sample_posterior(
     `draws` is how many to adapt under, and may be 0. Many tasks lower it, and many slopes raise it.
     """
     layout, scaling = likelihood.layout, likelihood.scaling
-    slopes = program.slopes(confounding.params)[: len(scaling.params)]
+    slopes = _slopes(program, confounding)[: len(scaling.params)]
     if draws:
         draws = draws if likelihood.tasks <= _ASYMPTOTIC else min(draws, 16)
         # A task's posterior is regressed on the slopes, which takes more draws than those.
@@ -71,6 +71,13 @@ def sample_posterior(
     if phis.size and slopes.sum() * 4 / 3 < draws:
         sample = sample._replace(projection=_projection(phis * slopes))
     return ParameterDraws(sample, body, phis if phis.size else None, effects)
+
+
+def _slopes(program: Program, confounding: Confounding) -> np.ndarray:
+    """Which entries of `phi` are real numbers that are no part of a latent's prior."""
+    parents = (program.analysis.sources("prior", name, "site") for name in program.latents.kept)
+    in_priors = program.params.among({*confounding.params}.union(*parents))
+    return ~(program.params.constrained | in_priors)
 
 
 def _thetas(

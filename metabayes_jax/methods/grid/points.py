@@ -18,7 +18,7 @@ from ...errors import ModelError, listing, suggestion
 from ...kernels.axes import AnyArray, namespace
 from ...model.likelihood import task_log_likelihood
 from ...model.program import Program
-from ...model.sites import Values
+from ...model.sites import Sites, Values
 
 MAX_POINTS = 2**22
 MAX_ENTRIES = 2**28  # tasks times points, on each device
@@ -219,7 +219,7 @@ def latents_at(
     program: Program, listed: Values, z: AnyArray, phi: AnyArray
 ) -> tuple[Values, Array]:
     """All latents at one point, and the written prior's log-density of `listed` and `z`."""
-    placed = {name: site for name, site in program.latents.continuous.items() if name not in listed}
+    placed = Sites({k: site for k, site in program.latents.continuous.items() if k not in listed})
     pieces, given = placed.split(z), program.params.constrain(phi) | listed
 
     def supply(site: Message) -> Array | None:

@@ -14,7 +14,7 @@ from ...errors import ModelError, listing, warn
 from ...fitting.mixed.empirical_bayes import UNCONVERGED
 from ...fitting.training import Training
 from ...kernels.axes import take
-from ...model.program import Program
+from ...model.program import Program, terms_of
 from ...model.terms import Terms
 from ...runtime.compilation import jit
 from ...runtime.devices import agreed, span, total
@@ -58,7 +58,7 @@ def fit_process(
     program: Program, training: Training, kinds: Sequence[type[Component]], calibrate: bool
 ) -> tuple[ProcessPrior, Info]:
     """With each of the `kinds` of component that applies to the model."""
-    _require_size(terms := program.terms)
+    _require_size(terms := terms_of(program))
     tasks, means, notes = _prepared(terms, training.tasks)
     data = TrainingSet(terms, tasks, calibrate)
     centre = agreed(tuple(part for kind in kinds if (part := kind.start(data))))

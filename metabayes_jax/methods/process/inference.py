@@ -13,7 +13,7 @@ from ...data.tasks import Rows
 from ...fitting.conflict import in_conflict
 from ...kernels.axes import Tree, take
 from ...kernels.scale_mixture import covers_posterior
-from ...model.program import Program
+from ...model.program import Program, terms_of
 from ..results import Adapted
 from . import working
 from .ceiling import excess, row_ceilings
@@ -48,7 +48,7 @@ def summarise(
 ) -> EarlierRows:
     def one(draw: tuple) -> SufficientStatistics:
         components, weights, before = draw
-        task = TaskPrior(Process(program.terms, components), weights, prior.levels)
+        task = TaskPrior(Process(terms_of(program), components), weights, prior.levels)
         return sufficient_statistics(task, rows, before)
 
     by_draw = jax.lax.map(one, (prior.components, prior.weights, earlier and earlier.by_draw))
@@ -68,7 +68,7 @@ def infer(
         gaussians = linear_coefficients(task, take(prior.projection, draw), rows.columns, found)
         attributes = (found.latest > -jnp.inf) * process.log_scale(process.inputs(rows.columns))[0]
         log_noise = v.log_scale + attributes + process.typical_log_noise
-        placed = covers_posterior(v.log_terms) if program.terms.scale_by_task else True
+        placed = covers_posterior(v.log_terms) if terms_of(program).scale_by_task else True
         return ProcessBelief(gaussians, log_noise), v.p_value, jnp.asarray(placed)
 
     ((gaussians, log_noise), p_values, placed), settled = _each_draw(
@@ -93,12 +93,12 @@ def condition(
     earlier: EarlierRows | None,
 ) -> RowMarginals | RowDraws:
     """What the rows seen say of each row: by itself, or in `n` joint draws."""
-    (rows, back), linked = _prepared(prior, rows, earlier), program.terms.noise is None
+    (rows, back), linked = _prepared(prior, rows, earlier), terms_of(program).noise is None
 
     def one(task: TaskPrior, _: Array, found: TaskPosterior) -> tuple[Array, Array, tuple]:
         scale, v = task.process.find(Scale), found.coefficients
         widening: Array | float = 1.0
-        if calibrate and program.terms.time and scale:
+        if calibrate and terms_of(program).time and scale:
             widening = found.reversion(scale, rows.columns["time"])
         mean, variance, noise = marginals = found.marginals(widening)
         least = (mean - _SURE * jnp.sqrt(jnp.maximum(variance - linked * noise, 0.0))) @ v.weights
@@ -116,7 +116,7 @@ def condition(
     draw = jnp.argmax(logsumexp(log_terms, 1) + gumbel, axis=1)
     predictor, noise = (x[draw, :, jnp.arange(n)].T[back] for x in found)
     errors = jax.random.normal(jax.random.fold_in(key, 3), noise.shape) if linked else None
-    if program.terms.noise == "student_t":
+    if terms_of(program).noise == "student_t":
         half = program.params.constrain(prior.params)["df"] / 2
         noise *= half / jax.random.gamma(jax.random.fold_in(key, 2), half, noise.shape)
     return RowDraws(ceiling, jnp.tile(draw, (len(back), 1)), predictor, noise, errors)
@@ -140,12 +140,12 @@ def _each_draw(
     """
     draws = prior.components, prior.weights
     components, weights = jax.tree.map(lambda x: x.mean(axis=0), draws)
-    central = TaskPrior(Process(program.terms, components), weights, prior.levels)
+    central = TaskPrior(Process(terms_of(program), components), weights, prior.levels)
     rest, settled = working.converge(program, central, prior.params, rows, prior.tail)
 
     def one(draw: tuple) -> Tree:
         components, weights, before, position = draw
-        task = TaskPrior(Process(program.terms, components), weights, prior.levels)
+        task = TaskPrior(Process(terms_of(program), components), weights, prior.levels)
         found = posterior(task, rows, rest, prior.tail, before)
         if rest is not None:
             correction = working.correction(program, prior.params, rows, rest, found)

@@ -12,7 +12,7 @@ from ...data.tasks import Rows
 from ...errors import ModelError
 from ...fitting.training import Training
 from ...kernels.axes import merge_axes
-from ...model.program import Program
+from ...model.program import Program, terms_of
 from ..abilities import TABLE, Abilities
 from ..base import Compilation, Conditioner, Info, Method, Streaming
 from ..population import Population
@@ -92,9 +92,11 @@ class GaussianProcess(Method):
         kinds = (*COMPONENTS, *self.extra_components)
         prior, info = fit_process(program, training, kinds, self.calibrate)
         point = jax.device_get(sites.point_params(program, prior))
-        notes = [_LINEAR_PART] * program.terms.curves + [_MEANS] * bool(program.terms.means)
+        notes = [_LINEAR_PART] * terms_of(program).curves + [_MEANS] * bool(terms_of(program).means)
         notes += [_TRANSFORMED] * (
-            program.terms.curves and not program.terms.log_link and bool(program.terms.transform)
+            terms_of(program).curves
+            and not terms_of(program).log_link
+            and bool(terms_of(program).transform)
         )
         return prior._replace(params=point), info | {"notes": notes + info["notes"]}
 
@@ -103,7 +105,7 @@ class GaussianProcess(Method):
 
     def streaming(self, program: Program) -> Streaming | None:
         # The levels of a group that a task has, and so its coefficients, change with its rows.
-        terms, own_infer = program.terms, type(self).infer is not GaussianProcess.infer
+        terms, own_infer = terms_of(program), type(self).infer is not GaussianProcess.infer
         if terms.noise != "normal" or terms.groups or own_infer:
             return None
         functions = partial(inference.summarise, program), partial(inference.infer, program)
@@ -130,7 +132,7 @@ class GaussianProcess(Method):
         return ROW_COST
 
     def compilation(self, program: Program) -> Compilation:
-        return Compilation(program.terms.noise == "normal", GENEROUS_PADDING)
+        return Compilation(terms_of(program).noise == "normal", GENEROUS_PADDING)
 
 
 def _is_component(kind: object) -> bool:

@@ -10,7 +10,7 @@ from jax import Array
 from ...errors import ModelError
 from ...kernels.axes import AnyArray, merge_axes, take
 from ...kernels.normal_points import sobol_normal, whitened
-from ...model.program import Program
+from ...model.program import Program, terms_of
 from ...model.sites import Values
 from ...runtime.compilation import jit
 from ..population import Draws, Moments, Population, Sampler
@@ -36,7 +36,7 @@ class ProcessPopulation(Population):
         """With every weight at its estimate, but for the tasks' mean intercept and slopes."""
         if (prior := self.state).mean_root is not None:
             return prior
-        shared = slice(1 + self.program.terms.features, None)
+        shared = slice(1 + terms_of(self.program).features, None)
         mean, root = map(np.array, prior.reported_weights)
         mean[:, shared], root[:, shared] = mean[:, shared].mean(axis=0), 0.0
         return prior._replace(weights=prior.weights._replace(mean=mean, root=root), projection=None)
@@ -77,18 +77,18 @@ class ProcessPopulation(Population):
 
     def moments(self, columns: Columns) -> Moments | None:
         """None for `Curves`, which has a component for each fault that the checks look for."""
-        if self.program.terms.curves:
+        if terms_of(self.program).curves:
             return None
         found = jax.device_get(_moments(self.program, self.state, columns))
-        return Moments(*found)._replace(correlated=self.program.terms.time)
+        return Moments(*found)._replace(correlated=terms_of(self.program).time)
 
     def sampler(self) -> Sampler:
-        if self.program.terms.curves:
+        if terms_of(self.program).curves:
             raise ModelError(
                 "Curves has no NumPyro model. Use sample_predictive for joint draws, or fit a "
                 "Regression with the same time, attributes and groups."
             )
-        if self.program.terms.only_serial:
+        if terms_of(self.program).only_serial:
             raise ModelError(
                 "With nugget=False a row has no noise of its own, so a NumPyro model cannot "
                 "observe it. Fit with nugget=True."
@@ -99,7 +99,7 @@ class ProcessPopulation(Population):
 def _typical_tasks(
     program: Program, prior: ProcessPrior, components: Components, phi: AnyArray, weights: AnyArray
 ) -> Values:
-    process, own = Process(program.terms, components), 1 + program.terms.features
+    process, own = Process(terms_of(program), components), 1 + terms_of(program).features
     tasks = _balanced(max(_TASKS[process.box_cox is not None], 4 * (own + 1)), own + 1)
     scale, loadings = process.scale_prior, process.scale_loadings
     log_scale = tasks[:, 1] * (0.0 if scale.sd is None else scale.sd)
@@ -107,7 +107,7 @@ def _typical_tasks(
     if loadings is not None:
         white = white.at[:, : len(loadings)].add(jnp.outer(log_scale, loadings))
     departures = white @ process.get(Coefficients).root.T
-    departures = jnp.pad(departures, [(0, 0), (0, program.terms.shared)])
+    departures = jnp.pad(departures, [(0, 0), (0, terms_of(program).shared)])
     coefficients = weights[: departures.shape[1]] + departures
     of_task = partial(sites.of_task, program, prior, components)
     values = jax.vmap(of_task)(coefficients, process.typical_log_noise + log_scale)
@@ -125,7 +125,7 @@ def _balanced(least: int, size: int) -> np.ndarray:
 @jit(0)
 def _moments(program: Program, prior: ProcessPrior, columns: Columns) -> tuple[Array, ...]:
     """The first fields of `Moments`. The latents are the intercept, the slopes and any noise."""
-    terms, (components, weights) = program.terms, sites.mean_draw(prior)
+    terms, (components, weights) = terms_of(program), sites.mean_draw(prior)
     process, unit = Process(terms, components), sites.site_unit(program, prior)
     x, own = process.inputs(columns), 1 + terms.features
     linear = weights[: own + terms.shared]

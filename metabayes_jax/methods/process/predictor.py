@@ -15,6 +15,7 @@ from ...fitting.gaussians import Gaussians
 from ...kernels.axes import choose, merge_axes, take
 from ...kernels.scale_mixture import normal_nodes
 from ...model.likelihood import stack_moments
+from ...model.program import terms_of
 from ...model.sites import Values
 from ..predictor import Columns, Predictor, Stack
 from . import sites, working
@@ -78,7 +79,7 @@ class _RowPredictor(Predictor):
     ) -> tuple[Array, Array]:
         """The target's mean and variance, given its linear predictor less the white noise."""
         program, shape = self.program, columns["y"].shape
-        if program.terms.noise is not None:
+        if terms_of(program).noise is not None:
             return stack_moments(program, self._normal(columns, draw, predictor, noise), shape)
 
         def at(node: Array) -> tuple[Array, Array]:
@@ -121,13 +122,13 @@ class MarginalPredictor(_RowPredictor):
 
     def predictive(self, columns: Columns, target: str, key: Array) -> tuple[Array, Stack]:
         log_weights, draw, (mean, variance, noise) = self._nodes()
-        if self.program.terms.noise is None:
+        if terms_of(self.program).noise is None:
             # The draws of the hyperparameters are merged into the one normal with their moments.
             centre = (weights := jnp.exp(log_weights)) @ mean
             sd = jnp.sqrt(weights @ (variance + (mean - centre) ** 2))
             predictor = centre + sd * _LINK_NODES.copy()[:, None]
             return jax.nn.log_softmax(-(_LINK_NODES**2) / 2), self._linked(columns, predictor)
-        if self.program.terms.noise == "student_t":
+        if terms_of(self.program).noise == "student_t":
             half = self.params["df"] / 2
             # The nodes close up as the degrees of freedom grow.
             nodes = _PRECISION_NODES.copy() * jnp.minimum(1, (2 / half) ** 0.6)
@@ -141,7 +142,7 @@ class MarginalPredictor(_RowPredictor):
 
     def expected(self, columns: Columns, target: str, key: Array) -> tuple[Array, Stack | Array]:
         log_weights, draw, (mean, variance, noise) = self._nodes()
-        if self.program.terms.noise is None:
+        if terms_of(self.program).noise is None:
             variance = jnp.maximum(variance - noise, 0.0)
         elif self.state.logarithm is None:
             return log_weights, self._normal(columns, draw, mean, variance + 1e-24)
@@ -151,7 +152,7 @@ class MarginalPredictor(_RowPredictor):
         return log_weights, self._moments(columns, draw[which], predictor, noise[which])[0]
 
     def poorly_sampled(self, sample_size: Array) -> Array | bool:
-        return self.program.terms.noise is None and sample_size < _FEW_NODES
+        return terms_of(self.program).noise is None and sample_size < _FEW_NODES
 
     def _nodes(self) -> tuple[Array, Array, Marginals]:
         """The log-weight of each node, its draw of the hyperparameters, and its `Marginals`."""

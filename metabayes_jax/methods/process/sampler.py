@@ -8,7 +8,7 @@ import numpyro.distributions as dist
 from jax import Array
 
 from ...kernels import kalman
-from ...model.program import Program
+from ...model.program import Program, terms_of
 from ...model.sites import Values
 from ...model.terms import DEVIATION, Estimate
 from . import sites
@@ -28,7 +28,7 @@ def sample_task(program: Program, prior: ProcessPrior, columns: Columns) -> Valu
     """The task's sites, and each row's deviation from the line that they give."""
     prior, columns = jax.tree.map(lambda x: jnp.asarray(x, float), (prior, columns))
     components, mean, root = _hyperparameters(prior)
-    terms, process = program.terms, Process(program.terms, components)
+    terms, process = terms_of(program), Process(terms_of(program), components)
     x, n = process.inputs(columns), len(columns["y"])
     own, (shared, beyond, left_out) = process.own_design(x), process.extrapolation(x)
 

@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from ...fitting.gaussians import Gaussians
 from ...kernels.axes import AnyArray, merge_axes, take
-from ...model.program import Program
+from ...model.program import Program, terms_of
 from ...model.sites import Values
 from ...model.terms import Estimate
 from ...runtime.compilation import jit
@@ -31,7 +31,7 @@ class ProcessBelief(NamedTuple):
 
 def estimates(program: Program, prior: ProcessPrior) -> Values:
     components, weights = mean_draw(prior)
-    process = Process(program.terms, components)
+    process = Process(terms_of(program), components)
     return _rescaled(program, prior, process.summary() | process.effects(weights))
 
 
@@ -43,7 +43,7 @@ def mean_draw(prior: ProcessPrior) -> tuple[Components, AnyArray]:
 @jit(0)
 def point_params(program: Program, prior: ProcessPrior) -> Array:
     """`phi`, with the shared coefficients and any shared noise at their estimates."""
-    terms, pieces = program.terms, program.params.split(prior.params)
+    terms, pieces = terms_of(program), program.params.split(prior.params)
     (components, weights), unit = mean_draw(prior), site_unit(program, prior)
     if "shared" in pieces:
         pieces["shared"] = unit * weights[1 + terms.features :][: terms.shared]
@@ -100,7 +100,7 @@ def of_task(
     """Under a transform, the intercept is the task's median target, and its slopes and noise are
     in the target's units at that level.
     """
-    terms, unit = program.terms, site_unit(program, prior)
+    terms, unit = terms_of(program), site_unit(program, prior)
     (intercept,), slopes, shared = jnp.split(coefficients, [1, 1 + terms.features])
     values, box_cox = {"shared": shared * unit}, Process(terms, components).box_cox
     if box_cox is not None and _is_logged(program):
@@ -117,15 +117,15 @@ def of_prior(
     program: Program, prior: ProcessPrior, components: Components, phi: AnyArray
 ) -> Values:
     """The hyperparameters that are reported, and the params that are not among the weights."""
-    process = Process(program.terms, components)
+    process = Process(terms_of(program), components)
     params = {name: x for name, x in program.params.constrain(phi).items() if name != "shared"}
-    if "noise" in params and program.terms.noise:
+    if "noise" in params and terms_of(program).noise:
         params["noise"] = site_unit(program, prior) * jnp.exp(process.typical_log_noise)
     return params | _rescaled(program, prior, process.summary())
 
 
 def of_weights(program: Program, prior: ProcessPrior, weights: AnyArray) -> Values:
-    process = Process(program.terms, take(prior.components, 0))
+    process = Process(terms_of(program), take(prior.components, 0))
     return _rescaled(program, prior, process.effects(weights))
 
 

@@ -15,7 +15,7 @@ from ...data.tasks import Rows
 from ...distributions import corrected
 from ...kernels.axes import AnyArray
 from ...kernels.scale_mixture import normal_nodes
-from ...model.program import Program, placeholder
+from ...model.program import Program, placeholder, terms_of
 from ...model.sites import Values
 from .linear_model import TaskPrior
 from .observations import Working
@@ -39,7 +39,7 @@ def at_predictor(program: Program, phi: AnyArray, predictor: Array) -> Values:
 def start(program: Program, phi: AnyArray, rows: Rows) -> Working | None:
     """Under a link, at each row's own mode given a wide prior."""
     ones = jnp.ones_like(rows.columns["y"])
-    if (noise := program.terms.noise) is not None:
+    if (noise := terms_of(program).noise) is not None:
         return None if noise == "normal" else Working(ones)
 
     def newton(_: int, carry: tuple[Array, Working]) -> tuple[Array, Working]:

@@ -87,7 +87,7 @@ def test_tasks_whose_sizes_differ_a_thousandfold_converge():
 def test_a_tasks_own_noise_is_integrated_as_brute_force_does(lines):
     prior, rows = mb.fit(MODEL, lines(), steps=0), lines(1, 5, seed=2)
     schema = prior._learned.schema
-    (shift, scale), encoding = schema.units(), schema.features[0]
+    (shift, scale), encoding = schema.units[:2], schema.features[0]
     x = np.column_stack([np.ones(5), (rows.x - encoding.centres[0]) / encoding.scale])
     grid = np.linspace(-7, 5, 600)
     terms = stats.norm(-0.7, 1).logpdf(grid) + np.log(grid[1] - grid[0])

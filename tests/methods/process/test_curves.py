@@ -14,6 +14,7 @@ from metabayes_jax.api.prior import learned_of
 from metabayes_jax.methods.process import components
 from metabayes_jax.methods.process.objective import Objective
 from metabayes_jax.methods.process.process import Process
+from metabayes_jax.model.program import terms_of
 
 ROLES = {"task": "task", "time": "t", "attributes": ["kind"]}
 SHOWN = ["mean", "median", "sd", "lower", "upper"]
@@ -62,7 +63,7 @@ def test_a_prediction_equals_that_of_a_dense_gaussian_process(prior, curves):
     with learned.computing():
         columns = jax.tree.map(jax.numpy.asarray, learned.tasks(frame).rows.columns)
         parts, weights = jax.tree.map(lambda x: x[0], (state.components, state.weights))
-        process = Process(learned.program.terms, parts)
+        process = Process(terms_of(learned.program), parts)
         x, noise = process.inputs(columns), np.asarray(process.white_noise(columns))
         z, log_jacobian = map(np.asarray, process.transformed(columns))
         shared, own = map(np.asarray, (process.shared_design(x), process.own_design(x)))
@@ -88,7 +89,7 @@ def test_a_prediction_equals_that_of_a_dense_gaussian_process(prior, curves):
                 density -= error @ np.linalg.solve(covariance, error) / 2
                 terms.append(np.log(weight) + density)
         total = special.logsumexp(terms + stats.norm.logpdf(grid).repeat(2)) + np.log(0.1)
-        return total + (log_jacobian[rows] - np.log(learned.schema.units()[1])).sum()
+        return total + (log_jacobian[rows] - np.log(learned.schema.units.scale)).sum()
 
     assert prior.log_evidence(frame[seen]).item() == pytest.approx(log_evidence(seen), abs=2e-3)
     expected = [log_evidence(seen | (np.arange(12) == i)) - log_evidence(seen) for i in (0, 5, 11)]
