@@ -39,7 +39,7 @@ class Problem(NamedTuple):
 
     model: ModelLike
     data: pd.DataFrame
-    types: dict[Hashable, ColumnType]
+    types: dict[str, ColumnType]
     method: mb.Method | None
     options: dict[str, Any]
 
@@ -138,7 +138,7 @@ def _references(request: Request, spelled: dict[str, str]) -> dict[str, str]:
     return pairs("--reference", found)
 
 
-def _built_in(request: Request) -> tuple[ModelLike, dict[Hashable, ColumnType], list[str], None]:
+def _built_in(request: Request) -> tuple[ModelLike, dict[str, ColumnType], list[str], None]:
     if request.column:
         raise ModelError("--column goes with --model. Otherwise use --target and --features.")
     if request.fixed:
@@ -177,11 +177,11 @@ def _built_in(request: Request) -> tuple[ModelLike, dict[Hashable, ColumnType], 
     else:
         model = mb.Regression(request.target, features, noise=request.noise or "task", **options)
     family, factors = FAMILIES[model.family], [spelled[canonical(name)] for name in factors]
-    types = {model.target: ColumnType("outcome" if family.binary or family.ordered else "number")}
+    types = {request.target: ColumnType("outcome" if family.binary or family.ordered else "number")}
     if request.levels:
         if not family.ordered:
             raise ModelError("--levels goes with --family ordinal.")
-        types = {model.target: ColumnType("category", names(request.levels))}
+        types = {request.target: ColumnType("category", names(request.levels))}
     # A term with a colon is a column if the table has one by that name, and else an interaction.
     optional = [k for k in (*features, *shared) if ":" in k] + [
         k for k in factors if k not in whole
@@ -204,7 +204,7 @@ def _respelled(term: str, spelled: dict[str, str]) -> str:
 
 def _own(
     request: Request,
-) -> tuple[ModelLike, dict[Hashable, ColumnType], list[str], dict[str, str | list[str]]]:
+) -> tuple[ModelLike, dict[str, ColumnType], list[str], dict[str, str | list[str]]]:
     for name in _BUILT_IN_ONLY:
         if getattr(request, name):
             raise ModelError(f"--{name} describes the built-in regression, not a --model.")

@@ -83,7 +83,7 @@ class Regression(TableModel):
                 "cannot run by itself. Fit it, and use prior.numpyro_model()."
             )
 
-        given: dict[Hashable, Any] = {**columns}
+        given: dict[Hashable, Any] = dict(columns.items())
 
         def product(term: Any) -> Any:
             return math.prod(jnp.asarray(columns[k], float) for k in factor_names(term, columns))
