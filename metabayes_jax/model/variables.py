@@ -1,7 +1,5 @@
 """What a schema says of each of its columns, and of the units of its target."""
 
-from collections.abc import Mapping
-from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -42,14 +40,14 @@ class Units(NamedTuple):
     Attributes:
         classes: Their labels.
         scores: The number that each class stands for, if they have an order.
-        exposure: The values of the arguments for one trial and one unit of exposure.
+        exposure: Arguments, and their values for one trial and one unit of exposure.
     """
 
     shift: float = 0.0
     scale: float = 1.0
     classes: list[Label] | None = None
     scores: np.ndarray | None = None
-    exposure: Mapping[str, float] = MappingProxyType({})
+    exposure: tuple[tuple[str, float], ...] = ()
 
     def decode(self, y: np.ndarray) -> np.ndarray:
         """Values of the model's target, in the user's units."""
@@ -60,6 +58,5 @@ class Units(NamedTuple):
 
     def per_exposure(self, rows: Rows) -> Rows:
         """With one trial and one unit of exposure, so that their expected values are rates."""
-        names = rows.columns.keys() & self.exposure.keys()
-        ones = {name: 0 * rows.columns[name] + self.exposure[name] for name in names}
+        ones = {k: 0 * rows.columns[k] + value for k, value in self.exposure if k in rows.columns}
         return Rows(rows.columns | ones, rows.seen)

@@ -206,7 +206,7 @@ class Design(Schema):
             # Ratings that are numbers stand for themselves, and labels for their rank from 1.
             numbers = not any(isinstance(x, str) for x in levels) and levels == sorted(levels)
             scores = np.array(levels if numbers else range(1, len(levels) + 1), float)
-        return Units(classes=levels, scores=scores, exposure=exposure)
+        return Units(classes=levels, scores=scores, exposure=(*exposure.items(),))
 
     def read(self, table: Table, name: Hashable) -> np.ndarray:
         if name == self.model.censored:
