@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-oldest lint bench docs pictures
+.PHONY: demo test test-ci test-slow test-oldest lint bench docs pictures
 
 demo: $(VENV)/.studies
 	$(BIN)/metabayes demo --out results/demo
@@ -14,6 +14,10 @@ test: $(VENV)/.dev
 # Long checks that `test` leaves out, such as every distribution from fit to prediction.
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 -m slow
+
+# The few long checks that CI runs, such as the paper's result.
+test-ci: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 --dist loadfile -m ci
 
 # The tests with each dependency at its lower bound. TESTS, if given, names some of them.
 test-oldest:

@@ -83,7 +83,9 @@ def shared_names():
 @pytest.mark.parametrize(
     "key",
     [
-        pytest.param(key, marks=[pytest.mark.slow] if FITS.search(value.__doc__) else [])
+        pytest.param(
+            key, marks=[pytest.mark.slow, pytest.mark.ci] if FITS.search(value.__doc__) else []
+        )
         for key, value in PUBLIC.items()
         if ">>> " in (value.__doc__ or "")
     ],

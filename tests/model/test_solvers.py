@@ -61,6 +61,7 @@ def test_repeated_doses_add_up_whether_given_or_queried():
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_theoph_as_an_ode_and_in_closed_form_agree_with_nlme():
     found = theoph.estimates(mb.Laplace(calibrate=False))
     np.testing.assert_allclose(found["odeint"], found["closed form"], rtol=0.01)

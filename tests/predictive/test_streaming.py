@@ -57,7 +57,12 @@ def compilations():
 
 
 @pytest.mark.parametrize(
-    "name", ["task noise", "shared terms", pytest.param("curves", marks=pytest.mark.slow)]
+    "name",
+    [
+        "task noise",
+        "shared terms",
+        pytest.param("curves", marks=[pytest.mark.slow, pytest.mark.ci]),
+    ],
 )
 def test_rows_in_any_batches_and_order_give_the_posterior_of_all(name):
     prior, rows = prior_of(name), table(2, 130, 1)
@@ -106,7 +111,7 @@ def test_a_task_whose_added_rows_are_all_dropped_is_unchanged():
     assert_same(posterior, prior.adapt(pd.concat([rows[~last], added.dropna()])), rows[last])
 
 
-def test_statistics_past_the_limit_are_not_cache():
+def test_statistics_past_the_limit_are_not_cached():
     prior, rows = prior_of("task noise"), table(2, 70, 4)
     with mock.patch.object(streaming, "_MOST_CACHED", prior._learned.statistics_size):
         posterior = prior.adapt(rows[:1]).update(rows[1:69]).update(rows[70:139])

@@ -103,7 +103,10 @@ def two_processes(folder, names):
     return [np.load(folder / f"{i}.npz") for i in range(2)]
 
 
-@pytest.mark.parametrize("names", ["Grid,Conjugate,MAML", "Variational,Laplace,Curves"])
+@pytest.mark.parametrize(
+    "names",
+    [pytest.param("Grid,Conjugate,MAML", marks=pytest.mark.ci), "Variational,Laplace,Curves"],
+)
 @pytest.mark.slow
 def test_two_processes_give_the_one_device_answer(names, tmp_path):
     first, second = two_processes(tmp_path, names)

@@ -6,6 +6,7 @@ from experiments import bodyfat
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_body_fat(tmp_path):
     ratio = bodyfat.main(["--quick", "--out", str(tmp_path)])["ratio"]
     assert ratio["em"] <= 0.8 and ratio["mirror"] <= 0.8

@@ -242,6 +242,7 @@ def test_the_first_step_of_a_fit_is_short(curves):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_a_season_is_carried_forward_and_a_feature_is_nonlinear():
     random, (task, t) = np.random.default_rng(0), np.divmod(np.arange(80 * 32), 32)
     x, week = random.uniform(-2, 2, len(t)), np.array([0, 0, 1, 0, -1, 3, 4])
