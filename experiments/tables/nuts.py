@@ -25,7 +25,7 @@ from metabayes_jax.methods.gaussian.learning.linear import least_squares
 from metabayes_jax.model.structure import linear_structure
 
 # The latents are the intercept, the slope and the log of the noise.
-_FORM = Parameterisation(size=3, components=1, calibrate=True, slopes=(1,))
+_FORM = Parameterisation(size=3, components=1, calibrate=True)
 
 
 class Data(NamedTuple):

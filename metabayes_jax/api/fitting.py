@@ -81,8 +81,9 @@ def fit(
         steps: Overrides the method's own. 0 keeps the written prior, uncalibrated.
         progress: False hides the progress of a long fit.
         checkpoint: A file that a long fit keeps its progress in, resumes from, and removes.
-        check: Whether to test the residuals. A calibrated fit allows for any serial correlation or
-            overdispersion in them. Of other faults, it warns.
+        check: Whether to test the residuals. A calibrated fit by `Conjugate`, `Laplace` or
+            `Variational` allows for any serial correlation or overdispersion in them. Every other
+            finding gives a note or a warning.
         joint: With several JAX processes, False fits in this one alone. By default all fit
             together, and must call `fit` within a minute of each other; True skips that check.
 

@@ -46,7 +46,6 @@ class Traits(NamedTuple):
         non_centred: Whether a latent whose prior depends on other sites keeps that prior.
         fixed: Further latents that then keep their written priors.
         additions: The terms that the fit has added to it.
-        effects: The latents for which zero means no effect, such as slopes.
         scores: The number that each class of the target stands for, if they have an order.
     """
 
@@ -61,7 +60,6 @@ class Traits(NamedTuple):
     scores: tuple[float, ...] | None = None
     fixed: tuple[str, ...] = ()
     additions: tuple[Addition, ...] = ()
-    effects: tuple[str, ...] = ()
 
 
 class Program:

@@ -162,7 +162,6 @@ class Design(Schema):
             terms=self.terms,
             scores=scores,
             additions=self.additions,
-            effects=() if predictor.hidden else ("slopes",),
         )
         program = _program(predictor, shapes, traits, bool(jax.enable_x64.value))
         reported = [*self.shared, *([] if self.model.hidden else self.features)]

@@ -183,3 +183,14 @@ def test_many_levels_in_short_tasks_have_the_errors_of_the_mixed_model_equations
     exact = np.diag(np.linalg.inv(design.T @ design / noise**2 + penalty))[400:]
     found = prior.predict(pd.DataFrame({"rater": range(200)}), noise=False)["sd"] ** 2 - between**2
     assert found.mean() == pytest.approx(exact.mean(), rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reference", ["a", "f"])
+def test_a_control_that_five_arms_beat_in_four_tasks_is_not_drawn_towards_them(reference):
+    random, task = np.random.default_rng(300), np.repeat(range(4), 18)
+    rows = pd.DataFrame({"task": task, "arm": np.tile([*"abcdef"], 12)})
+    rows["y"] = random.normal(size=4)[task] + 1.5 * (rows.arm != "a") + random.normal(size=72)
+    prior = mb.fit(mb.Regression("y", ["arm"], noise="shared", reference={"arm": reference}), rows)
+    means = rows.groupby("arm", as_index=False).y.mean()
+    np.testing.assert_allclose(prior.predict(means)["mean"], means.y, atol=0.25)

@@ -20,7 +20,6 @@ from ..training import Training
 
 SD_SCALE = 0.5  # of the half-Cauchy prior on each SD between tasks
 MEAN_SCALE = 5.0  # of the Cauchy prior on each mean
-EFFECT_SCALE = 0.35  # of the Cauchy prior about zero on a mean effect, in SDs of a task's estimate
 LKJ = 2.0
 PARAM_SCALE = 2.5
 
@@ -100,7 +99,6 @@ class Parameterisation(NamedTuple):
         program: If it has shared sites, whose written priors are then part of the hyperprior.
         kept_means: The position and value of each mean that is kept as written. Its entries
             of `theta` then have no effect together, and a standard normal prior.
-        slopes: The positions of the latents for which zero means no effect.
     """
 
     size: int
@@ -110,7 +108,6 @@ class Parameterisation(NamedTuple):
     attributes: int = 0
     program: Program | None = None
     kept_means: tuple[tuple[int, float], ...] = ()
-    slopes: tuple[int, ...] = ()
 
     @classmethod
     def of(
@@ -118,12 +115,9 @@ class Parameterisation(NamedTuple):
     ) -> "Parameterisation":
         columns = len(training.attributes.owner) if training.attributes else 0
         means = tuple(training.confounding.places(program).items())
-        slopes = tuple(
-            np.flatnonzero(program.latents.continuous.among(program.traits.effects)).tolist()
-        )
         kept, with_priors = program.latents.kept.size, program if program.params.sampled else None
         size = program.size - kept
-        return cls(size, components, calibrate, kept, columns, with_priors, means, slopes)
+        return cls(size, components, calibrate, kept, columns, with_priors, means)
 
     @property
     def has_hyperprior(self) -> bool:
@@ -241,20 +235,7 @@ class Parameterisation(NamedTuple):
             on_links = log_f(effects[:, :n]) + log_f(effects[0, n:])
         by_latent = on_sd + on_mean + on_correlation
         on_weights = 2 * log_weights.sum()  # Dirichlet(2), with the Jacobian
-        on_effects = self._small_effects(scaling, means, factors, phi) if self.slopes else 0.0
-        return by_latent.sum() + on_weights + on_params.sum() + on_links + on_effects
-
-    def _small_effects(self, scaling: Scaling, means: Array, factors: Array, phi: Array) -> Array:
-        """The log of the factor that mixes a mean's wide prior equally with a narrow one about 0.
-
-        Without it, the error in the mean of a few tasks would pass for a real effect.
-        """
-        unit = scaling.unit[np.array(self.slopes), : self.size]
-        effect = (scaling.origin + scaling.shifts(means, phi))[:, np.array(self.slopes)]
-        row_variance = (unit**2).sum(axis=1)
-        variance = ((unit @ factors) ** 2).sum(axis=2) + row_variance / scaling.task_size
-        narrow, wide = EFFECT_SCALE * jnp.sqrt(variance), MEAN_SCALE * jnp.sqrt(row_variance)
-        return jnp.log1p(wide / narrow / (1 + (effect / narrow) ** 2)).sum()
+        return by_latent.sum() + on_weights + on_params.sum() + on_links
 
 
 def _mean_unit(variance: ArrayT, scaling: Scaling) -> ArrayT:
