@@ -13,6 +13,7 @@ from metabayes_jax.evaluation import Evaluation
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+LONG = [pytest.mark.slow, pytest.mark.ci]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 FITS = re.compile(r">>> .*mb\.(fit|evaluate)\(")
 
@@ -48,7 +49,15 @@ def public_objects():
 PUBLIC = public_objects()
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if EXAMPLE.search(p.read_text())], ids=name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=LONG if page.parent.name == "how-to" else [])
+        for page in PAGES
+        if EXAMPLE.search(page.read_text())
+    ],
+    ids=name,
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert len(run(page)) > 2
@@ -83,9 +92,7 @@ def shared_names():
 @pytest.mark.parametrize(
     "key",
     [
-        pytest.param(
-            key, marks=[pytest.mark.slow, pytest.mark.ci] if FITS.search(value.__doc__) else []
-        )
+        pytest.param(key, marks=LONG if FITS.search(value.__doc__) else [])
         for key, value in PUBLIC.items()
         if ">>> " in (value.__doc__ or "")
     ],

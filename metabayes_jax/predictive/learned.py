@@ -22,7 +22,7 @@ from ..data.chunks import (
 from ..data.screening import Ranges
 from ..data.table import DEFAULT_TASK, Table, Task
 from ..data.tasks import Ragged, Rows
-from ..errors import listing, warn
+from ..errors import ModelError, listing, warn
 from ..kernels.axes import take
 from ..methods.base import Compilation, Conditioner, Info, Method
 from ..methods.population import Population
@@ -238,6 +238,12 @@ def _adapt_tasks(
     def one(rows: Rows, attributes: Array | None) -> Adapted:
         prior = method.population(program, state).given(attributes)
         # One key for all, so that a task's posterior does not depend on the other tasks.
-        return infer(program, prior, rows, jax.random.key(0))
+        adapted = infer(program, prior, rows, jax.random.key(0))
+        if shape := np.shape(adapted.log_evidence):
+            raise ModelError(
+                f"{type(method).__name__}.infer gave a log-evidence of shape {shape}. It must be "
+                "one number for the task: sum the log-likelihoods of the rows."
+            )
+        return adapted
 
     return jax.vmap(one)(rows, design)

@@ -20,6 +20,8 @@ def result(curves):
     return mb.evaluate(MODEL, curves(70), test=curves(60, seed=1), shots=(0, 2, 6), **ROLES)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_forecasts_are_compared_by_horizon(result):
     last = result[result["shots"] == 6].set_index("method")
     assert list(last.index) == [
@@ -36,6 +38,8 @@ def test_forecasts_are_compared_by_horizon(result):
     assert ours.loc[6, "coverage"].mean() == pytest.approx(last.loc[NAIVE[0], "coverage"])
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_the_naive_forecasts_are_the_textbooks(result, curves):
     t, y = curves(60, seed=1)[["t", "y"]].to_numpy().reshape(60, 12, 2).T
     drift = y[5] + (t[6:] - t[5]) * (y[5] - y[0]) / (t[5] - t[0])
@@ -104,6 +108,8 @@ def test_the_figures_show_the_predictions(result, curves):
     np.testing.assert_allclose(drawn, result.horizons.query("shots == 6")["rmse"][:6])
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_failed_prediction_is_not_skipped_at_its_horizon(result):
     scores = result.scores.copy()
     scores.loc[0, "log_loss"] = np.nan

@@ -1,5 +1,6 @@
 """Every method through the same checks, on a line whose posterior is known."""
 
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 from unittest import mock
@@ -14,7 +15,7 @@ from scipy import optimize, stats
 
 import metabayes_jax as mb
 from metabayes_jax.api.prior import learned_of
-from metabayes_jax.extend import Ability
+from metabayes_jax.extend import Ability, Adapted
 from metabayes_jax.predictive.learned import Learned
 
 AXIS = np.linspace(-6, 6, 121)
@@ -233,3 +234,21 @@ def test_the_shapes_in_the_architecture_page(sleep):
     with learned.computing():
         belief = learned.adapt(learned.tasks(new[:3])).belief
     assert belief.body.mean.shape == (1, 64, 1, 7, 3)  # task, draw, component, noise node, latent
+
+
+def test_an_evidence_for_each_row_is_refused(lines):
+    @dataclass(frozen=True, kw_only=True)
+    class Unsummed(mb.Method):
+        def fit(self, program, training):
+            return {"params": training.params}, {}
+
+        def infer(self, program, state, rows, key):
+            values = program.draw_written(state["params"], key)
+            return Adapted(values, program.log_likelihood(values, rows))
+
+        def atoms(self, program, state, belief, key):
+            raise NotImplementedError
+
+    prior = mb.fit(mb.Regression("y", ["x"]), lines(), method=Unsummed())
+    with pytest.raises(mb.ModelError, match="one number for the task"):
+        prior.log_evidence(lines())
