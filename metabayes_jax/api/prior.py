@@ -410,8 +410,8 @@ class Posterior(Answers):
         Examples:
             >>> posterior.save("posterior.safetensors")
         """
-        tasks = self._tasks
-        saved = {"rows": tuple(tasks.rows), "sizes": tasks.sizes, "ids": tasks.ids}
+        tasks, rows = self._tasks, self._tasks.rows
+        saved = {"rows": (rows.columns, rows.seen), "sizes": tasks.sizes, "ids": tasks.ids}
         _files().write(path, self._learned, saved | {"attributes": tasks.attributes})
 
     def _query(self, data: Data) -> Query:

@@ -8,8 +8,7 @@ import pandas as pd
 from ..errors import DataError
 from ..kernels.axes import AnyArray, namespace
 
-# Passed among the columns, under names that no argument can have.
-TIME, UNKNOWN = "time of the row", "selection of the rows without a target"
+TIME = "time of the row"  # among the columns, under a name that no argument can have
 MAX_JOINT_ROWS = MAX_UNKNOWN_ROWS = 512
 
 
@@ -68,7 +67,7 @@ class TimeSeries(NamedTuple):
 
 
 def selection(flags: AnyArray, width: int) -> AnyArray:
-    """A matrix for each task's rows: a unit column for each flag, then zeros up to `width`."""
+    """`Rows.unknown` for each task: a unit column for each flag, then zeros up to `width`."""
     return flags[..., None] & (flags.cumsum(axis=-1)[..., None] == np.arange(1, width + 1))
 
 

@@ -19,9 +19,10 @@ from ..kernels.axes import AnyArray, concatenate, take
 from ..runtime.devices import gather, require_untraced
 from .dtypes import positions
 from .labels import require_exact, warn_of_mixed_types
-from .series import TIME, UNKNOWN, TimeSeries, matching_rows, selection
+from .series import TIME, TimeSeries, matching_rows, selection
 
-# Columns that change a row's likelihood, under names that no argument can have.
+# Columns that change a row's likelihood, under names that no argument can have. Saved posteriors
+# hold these names.
 WEIGHTS, CENSORED = "weight of the row", "side of the censoring"
 
 
@@ -103,10 +104,13 @@ class Rows(NamedTuple):
     Attributes:
         columns: The model's arguments by name. Padding and missing targets hold valid values.
         seen: For each target argument, which rows really observe it.
+        unknown: In a padded autoregression, a matrix with a unit column for each row that lacks a
+            target and is no padding, and then columns of zeros. None if there is no such row.
     """
 
     columns: dict[str, Any]
     seen: dict[str, Any]
+    unknown: Any = None
 
     def at(self, index: AnyArray | int | slice | tuple | list | None) -> Rows:
         return take(self, index)
@@ -118,7 +122,7 @@ class Rows(NamedTuple):
             yield self.at(np.minimum(np.arange(start, start + size), n - 1))
 
     def masked(self, keep: AnyArray | bool) -> Rows:
-        return Rows(self.columns, {name: seen & keep for name, seen in self.seen.items()})
+        return self._replace(seen={name: seen & keep for name, seen in self.seen.items()})
 
     @property
     def row_size(self) -> int:
@@ -131,18 +135,33 @@ class Rows(NamedTuple):
         return sum(self.seen.values()) > 0
 
     @property
+    def times(self) -> Any:
+        """Those that order the rows of a NumPyro function. None without `time=`."""
+        return self.columns.get(TIME)
+
+    @property
+    def sides(self) -> Any:
+        """-1 or 1 where a row is censored on the left or right. None if no row can be."""
+        return self.columns.get(CENSORED)
+
+    @property
+    def frequencies(self) -> Any:
+        """The user's weights, whether or not a row is masked. None if there are none."""
+        return self.columns.get(WEIGHTS)
+
+    @property
     def weights(self) -> Any:
         """How many rows each counts as: 0 if it observes no target."""
-        return self.real * self.columns[WEIGHTS] if WEIGHTS in self.columns else self.real
+        return self.real if self.frequencies is None else self.real * self.frequencies
 
     @property
     def density_weights(self) -> Any:
         """Those of the rows whose likelihood is a density, and so changes with the units."""
-        return self.weights * (self.columns.get(CENSORED, 0) == 0)
+        return self.weights if self.sides is None else self.weights * (self.sides == 0)
 
     def unweighted(self) -> Rows:
         ones = {name: 0 * x + 1 for name, x in self.columns.items() if name == WEIGHTS}
-        return Rows(self.columns | ones, self.seen)
+        return self._replace(columns=self.columns | ones)
 
     @property
     def incomplete(self) -> Any:
@@ -204,7 +223,7 @@ class Ragged:
     def _in_time_order(self, series: TimeSeries) -> tuple[Ragged, np.ndarray]:
         """Rows at one time keep their order. Also returns where each row has gone."""
         series.require_size(self.sizes, self._unknown, self.ids)
-        order = np.lexsort((self.rows.columns[TIME], self.owner))
+        order = np.lexsort((self.rows.times, self.owner))
         return replace(self, rows=self.rows.at(order), series=series), np.argsort(order)
 
     def take(self, index: np.ndarray) -> Ragged:
@@ -281,15 +300,14 @@ class Ragged:
         """The tasks at `index` as (task, row) arrays.
 
         Padding repeats a real row: zeros or NaN would give NaN gradients even when masked.
-        An autoregression also gets its `UNKNOWN` rows, with room for at least `unknown`.
+        An autoregression also gets `Rows.unknown`, with room for at least `unknown` rows.
         """
         sizes, slot = self.sizes[index, None], np.arange(width)
         source = self.starts[index, None] + np.minimum(slot, sizes - 1)
         rows = jax.tree.map(lambda column: column.take(source, axis=0, mode="clip"), self.rows)
         if self.series is not None:
-            columns = self.series.advanced(rows.columns, slot + 1 - sizes)
+            rows = rows._replace(columns=self.series.advanced(rows.columns, slot + 1 - sizes))
             flags = rows.incomplete & (slot < sizes)
             if self.series.autoregressive and (most := max(flags.sum(axis=1).max(), unknown)):
-                columns[UNKNOWN] = selection(flags, 2 ** int(most - 1).bit_length())
-            rows = rows._replace(columns=columns)
+                rows = rows._replace(unknown=selection(flags, 2 ** int(most - 1).bit_length()))
         return rows.masked(slot < sizes)

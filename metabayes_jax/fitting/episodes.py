@@ -13,7 +13,6 @@ from jax import Array
 from jax.tree_util import Partial
 from optax import GradientTransformation, OptState, Params, TransformUpdateFn, Updates
 
-from ..data.series import TIME
 from ..data.tasks import Ragged, Rows
 from ..errors import DataError
 from ..kernels.axes import Tree, take
@@ -57,8 +56,8 @@ class Episodes:
                 f"{self.shots} shots. Return more rows, or lower shots."
             )
         stop = self.shots + self.queries
-        if TIME in rows.columns:
-            return self._first_and_next(rows.at(jnp.argsort(rows.columns[TIME])))
+        if rows.times is not None:
+            return self._first_and_next(rows.at(jnp.argsort(rows.times)))
         return Episode(rows.at(slice(self.shots)), rows.at(slice(self.shots, stop)))
 
     def _first_and_next(self, rows: Rows) -> Episode:

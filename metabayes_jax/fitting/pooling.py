@@ -16,7 +16,7 @@ from jax import Array
 from scipy.linalg import block_diag
 from scipy.sparse import diags_array
 
-from ..data.tasks import WEIGHTS, Ragged, Rows
+from ..data.tasks import Ragged, Rows
 from ..errors import DataError, ModelError
 from ..kernels.axes import Tree
 from ..model.program import Program
@@ -270,7 +270,7 @@ def pooled_derivatives(program: Program, rows: Rows, held: Array, x: Array) -> D
         return (terms, gradient), (terms.sum(), gradient)
 
     (scores, hessian), (value, gradient) = jax.jacfwd(first_order, has_aux=True)(x)
-    scatter = scores.T / rows.columns.get(WEIGHTS, 1.0) @ scores
+    scatter = scores.T / (1.0 if rows.frequencies is None else rows.frequencies) @ scores
     return Derivatives(value, gradient, -hessian, scatter)
 
 

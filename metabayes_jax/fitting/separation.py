@@ -13,7 +13,7 @@ from jax import Array
 from numpyro.distributions.discrete import ZeroInflatedProbs
 from scipy.linalg import solve_triangular
 
-from ..data.tasks import WEIGHTS, Rows
+from ..data.tasks import Rows
 from ..distributions import CLASSES, corrected, log_density
 from ..kernels.axes import AnyArray, namespace
 from ..model.program import Program, differentiably
@@ -57,7 +57,8 @@ def link_contrasts(
     chosen = np.arange(0, n, -(-n * len(x) // _MAX_JACOBIAN))
     blocks = [_jacobian(program, x, block.columns) for block in rows.at(chosen).blocks(_BLOCK)]
     slopes = np.concatenate(blocks, dtype=float)[: len(chosen)].reshape(-1, len(x))
-    weights = rows.columns.get(WEIGHTS, np.ones(n))[chosen].repeat(len(slopes) // len(chosen))
+    weights = np.ones(n) if rows.frequencies is None else rows.frequencies
+    weights = weights[chosen].repeat(len(slopes) // len(chosen))
     slopes *= np.sqrt(weights)[:, None]
     gram = total(slopes.T @ slopes)
     ridge = np.diag(np.where(np.diag(gram) > 0, _RIDGE * np.diag(gram), 1))

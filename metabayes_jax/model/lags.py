@@ -1,4 +1,4 @@
-"""The log-densities of targets that depend on earlier ones, some of which may be `UNKNOWN`."""
+"""The log-densities of targets that depend on earlier ones, some of which may be unknown."""
 
 from collections.abc import Callable, Iterable
 
@@ -9,7 +9,6 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.linalg import cho_solve, solve_triangular
 
-from ..data.series import UNKNOWN
 from ..data.tasks import Rows
 from ..distributions import CLASSES, corrected, moments
 from .dependence import Dependence, propagate
@@ -41,7 +40,7 @@ def joint_log_densities(fn: dist.Distribution, y: Array, seen: Array) -> Array:
 
 
 def marginal_log_densities(distributions: Distributions, rows: Rows) -> Array:
-    """Of a Gaussian autoregression, with its `UNKNOWN` targets integrated out.
+    """Of a Gaussian autoregression, with its unknown targets integrated out.
 
     Their own terms go to the last row seen.
     """
@@ -55,7 +54,7 @@ def marginal_log_densities(distributions: Distributions, rows: Rows) -> Array:
 
 
 def imputed(distributions: Distributions, rows: Rows, lagged: Iterable[str]) -> Columns:
-    """The columns, with each `UNKNOWN` target at its mean given the rows before it."""
+    """The columns, with each unknown target at its mean given the rows before it."""
 
     def mean(fn: dist.Distribution, target: str, _: Array) -> Array:
         if isinstance(fn, CLASSES) or (found := moments(fn)) is None:
@@ -74,7 +73,7 @@ def linearised(distributions: Distributions, rows: Rows) -> tuple[Array, ...]:
     the rows that count.
     """
     ((target, seen),) = rows.seen.items()
-    y, unknown = rows.columns[target].astype(float), rows.columns[UNKNOWN]
+    y, unknown = rows.columns[target].astype(float), rows.unknown
     counted = seen | unknown.any(axis=1)
 
     def standardised(y: Array) -> tuple[Array, Array]:
@@ -87,7 +86,7 @@ def linearised(distributions: Distributions, rows: Rows) -> tuple[Array, ...]:
 
 
 def unused_slots(rows: Rows) -> Array:
-    return 1.0 - rows.columns[UNKNOWN].any(axis=0)
+    return 1.0 - rows.unknown.any(axis=0)
 
 
 def filled(
@@ -104,7 +103,7 @@ def filled(
             for k, y in targets.items()
         }, None
 
-    unknown = rows.columns[UNKNOWN].T
+    unknown = rows.unknown.T
     return rows.columns | jax.lax.scan(step, targets, (jnp.arange(len(unknown)), unknown))[0]
 
 

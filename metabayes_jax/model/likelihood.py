@@ -19,7 +19,7 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.lax import stop_gradient
 
-from ..data.tasks import WEIGHTS, Rows
+from ..data.tasks import Rows
 from ..distributions import corrected, each, expectation, moments
 from ..kernels import grid_table
 from ..kernels.axes import AnyArray
@@ -78,8 +78,8 @@ def standardised_design(
         y = rows.columns[target].astype(location.dtype)
         seen = jnp.broadcast_to(rows.seen[target].reshape(-1, *[1] * (y.ndim - 1)), y.shape)
         weights, precision = seen, jnp.ones(())
-        if WEIGHTS in rows.columns:
-            weights, precision = seen * rows.columns[WEIGHTS], jnp.sqrt(rows.columns[WEIGHTS])
+        if rows.frequencies is not None:
+            weights, precision = seen * rows.frequencies, jnp.sqrt(rows.frequencies)
         if family is dist.LogNormal:
             y = jnp.log(jnp.where(seen, y, 1.0))
             constant -= (weights * y).sum()

@@ -15,8 +15,8 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.primitives import Message
 
-from ..data.series import UNKNOWN, TimeSeries
-from ..data.tasks import CENSORED, WEIGHTS, Rows
+from ..data.series import TimeSeries
+from ..data.tasks import Rows
 from ..distributions import COMMON, censored_log_density, corrected, draw, plain
 from ..errors import ModelError
 from ..kernels.axes import AnyArray, Tree
@@ -152,7 +152,7 @@ class Program:
 
     def _log_likelihood(self, values: Values, rows: Rows) -> Array:
         distributions = partial(self.distributions, values)
-        if UNKNOWN not in rows.columns:
+        if rows.unknown is None:
             return log_densities(self, values, rows.columns, rows)
         if is_gaussian_autoregression(self):
             return lags.marginal_log_densities(distributions, rows)
@@ -160,7 +160,7 @@ class Program:
             columns = lags.imputed(distributions, rows, self.analysis.lagged)
             return log_densities(self, values, columns, rows)
         # A row that is seen after an unknown one has no density.
-        unknown = rows.columns[UNKNOWN].any(axis=1)
+        unknown = rows.unknown.any(axis=1)
         after_gap = rows.real & (jnp.cumsum(unknown) > unknown)
         return jnp.where(after_gap, jnp.nan, log_densities(self, values, rows.columns, rows))
 
@@ -213,12 +213,12 @@ def log_densities(program: Program, values: Values, columns: Columns, at: Rows) 
         if arguments.get(name) in program.analysis.joint:
             terms = lags.joint_log_densities(corrected(fn), y, seen)
         else:
-            terms = censored_log_density(corrected(fn), y, seen, at.columns.get(CENSORED))
+            terms = censored_log_density(corrected(fn), y, seen, at.sides)
         if site["scale"] is not None:  # it has no axes for those that `to_event` sums
             event = tuple(range(fn.event_dim - site["fn"].event_dim, 0))
             terms *= jnp.expand_dims(jnp.asarray(site["scale"]), event)
         total += terms.reshape(len(seen), -1).sum(axis=1)
-    return total * at.columns[WEIGHTS] if WEIGHTS in at.columns else total
+    return total if at.frequencies is None else total * at.frequencies
 
 
 def placeholder(program: Program) -> Values:
@@ -259,7 +259,7 @@ def can_impute(program: Program) -> bool:
     def attempt() -> Columns:
         columns = program.model.example()
         unseen = jnp.zeros(len(next(iter(columns.values()))), bool)
-        rows = Rows(columns | {UNKNOWN: unseen[:, None]}, dict.fromkeys(program.targets, unseen))
+        rows = Rows(columns, dict.fromkeys(program.targets, unseen), unknown=unseen[:, None])
         return lags.imputed(_at_placeholder(program), rows, program.analysis.lagged)
 
     try:

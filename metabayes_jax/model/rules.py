@@ -8,7 +8,6 @@ import numpy as np
 from jax import Array
 
 from ..data.chunks import chunks
-from ..data.series import TIME, UNKNOWN
 from ..data.tasks import Ragged, Rows
 from ..distributions import corrected
 from ..errors import DataError, ModelError, count, suggestion, warn
@@ -118,8 +117,7 @@ def require_no_later_rows(
     """Each time series is cut at a few rows, which must change nothing up to the cut."""
     z, tolerance = _generic_point(program), _tolerance(program)
     for places, rows in chunks(tasks, per_row=16):
-        columns = {name: column for name, column in rows.columns.items() if name != UNKNOWN}
-        given = rows._replace(columns=columns), tasks.sizes[places]
+        given = rows._replace(unknown=None), tasks.sizes[places]
         whole, cut = jax.device_get(_whole_and_cut(program, site, z, phi, *given))
         same = np.isclose(whole, cut, tolerance, tolerance) | ~np.isfinite(whole + cut)
         if (differs := ~same.all(axis=(1, 2)) & (places >= 0)).any():
@@ -151,7 +149,7 @@ def warn_of_gaps(program: Program, tasks: Ragged) -> None:
     if program.series is None or not program.series.conditional:
         return
     owner, rows = tasks.owner, tasks.rows
-    steps = np.where(np.diff(owner) == 0, np.diff(rows.columns[TIME]), np.nan)
+    steps = np.where(np.diff(owner) == 0, np.diff(rows.times), np.nan)
     usual = np.median(steps[steps > 0]) if (steps > 0).any() else np.inf
     if not program.series.clocks and (skips := steps > _SKIP * usual).any():
         warn(

@@ -14,7 +14,6 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from ..data.series import UNKNOWN
 from ..data.tasks import Rows
 from ..distributions import corrected, draw
 from ..kernels.axes import Tree
@@ -31,7 +30,7 @@ def map_points(
     """`vmap` over values of the latents; a few at a time, if each needs a large matrix."""
     size = 0
     if program.series:
-        n, unknown = len(rows.real), rows.columns.get(UNKNOWN)
+        n, unknown = len(rows.real), rows.unknown
         size = n * n if program.series.joint else n if unknown is None else unknown.size
     if size * len(jax.tree.leaves(points)[0]) <= _NUMBERS:
         return jax.vmap(function)(*points)
@@ -51,8 +50,8 @@ def conditional(program: Program, values: Values, rows: Rows, target: str) -> di
 
 
 def completed(program: Program, values: Values, rows: Rows, key: Array) -> Columns:
-    """The columns, with one joint draw in place of the `UNKNOWN` targets."""
-    if UNKNOWN not in rows.columns:
+    """The columns, with one joint draw in place of the unknown targets."""
+    if rows.unknown is None:
         return rows.columns
     if is_gaussian_autoregression(program):
         ((target, seen),) = rows.seen.items()
@@ -103,13 +102,13 @@ def _smoothed(program: Program, values: Values, rows: Rows) -> tuple[Array, Arra
     """Of a Gaussian autoregression: each row's mean, a root of their covariance, and a further
     independent SD for the rows seen.
     """
-    if UNKNOWN not in rows.columns:
-        rows = rows._replace(columns=rows.columns | {UNKNOWN: np.zeros((len(rows.real), 1), bool)})
+    if rows.unknown is None:
+        rows = rows._replace(unknown=np.zeros((len(rows.real), 1), bool))
     y, scale, residuals, slopes, _ = linearised(partial(program.distributions, values), rows)
     # Not the normal equations, which an explosive series would make singular.
     q = jnp.linalg.qr(stacked := jnp.vstack([slopes, jnp.diag(unused_slots(rows))]))[0]
     r = q.T @ stacked  # so that its solve waits for `q`: see `runtime.devices._start_backend`
-    q, unknown = q[: len(y)], rows.columns[UNKNOWN].astype(y.dtype)
+    q, unknown = q[: len(y)], rows.unknown.astype(y.dtype)
     root = where_rows(rows.real, -scale[:, None] * q, solve_triangular(r, unknown.T, trans=1).T)
     own = rows.real * scale
     return y - own * residuals - root @ (residuals @ q), root, own

@@ -59,4 +59,4 @@ class Units(NamedTuple):
     def per_exposure(self, rows: Rows) -> Rows:
         """With one trial and one unit of exposure, so that their expected values are rates."""
         ones = {k: 0 * rows.columns[k] + value for k, value in self.exposure if k in rows.columns}
-        return Rows(rows.columns | ones, rows.seen)
+        return rows._replace(columns=rows.columns | ones)

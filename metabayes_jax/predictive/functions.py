@@ -11,7 +11,7 @@ import pandas as pd
 from jax import Array
 from jax.typing import ArrayLike
 
-from ..data.series import TIME, UNKNOWN, TimeSeries, selection
+from ..data.series import TimeSeries, selection
 from ..data.table import Table
 from ..data.tasks import Rows
 from ..errors import DataError, ModelError, suggestion
@@ -190,13 +190,13 @@ def _guarded(method: Method, inputs: Tree) -> Tree:
 
 def _in_time_order(series: TimeSeries, rows: Rows, present: Array) -> tuple[Rows, Array]:
     """As `Ragged.padded` gives them, and where each row has gone."""
-    order = jnp.argsort(jnp.where(present, rows.columns[TIME], jnp.inf))
+    order = jnp.argsort(jnp.where(present, rows.times, jnp.inf))
     slot, size = jnp.arange(max(len(order), series.narrowest)), jnp.maximum(present.sum(), 1)
     rows = rows.at(order[jnp.minimum(slot, size - 1)]).masked(slot < size)
-    columns = series.advanced(rows.columns, slot + 1 - size)
+    rows = rows._replace(columns=series.advanced(rows.columns, slot + 1 - size))
     if series.autoregressive:
-        columns[UNKNOWN] = selection(rows.incomplete & (slot < size), len(order))
-    return rows._replace(columns=columns), jnp.argsort(order)
+        rows = rows._replace(unknown=selection(rows.incomplete & (slot < size), len(order)))
+    return rows, jnp.argsort(order)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

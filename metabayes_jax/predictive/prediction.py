@@ -14,7 +14,7 @@ import pandas as pd
 from jax import Array
 
 from ..data.table import Table
-from ..data.tasks import CENSORED, Ragged, Rows
+from ..data.tasks import Ragged, Rows
 from ..distributions import CLASSES, COMMON, first
 from ..errors import (
     DataError,
@@ -211,7 +211,7 @@ def _evidence_ratios(learned: Learned, query: Query, rows: Rows, chosen: np.ndar
 
 
 def _only(rows: Rows, target: str) -> Rows:
-    return Rows(rows.columns, {name: seen & (name == target) for name, seen in rows.seen.items()})
+    return rows._replace(seen={name: seen & (name == target) for name, seen in rows.seen.items()})
 
 
 @jit(0, 1, 3, 4, 5)
@@ -283,8 +283,7 @@ def _scores(
         values = predictor.atoms(key).values
         densities = jax.vmap(lambda point: program.log_likelihood(params | point, own))(values)
     else:
-        side = rows.columns.get(CENSORED)
-        densities = mixture.log_densities(rows.columns[target], rows.seen[target], side)
+        densities = mixture.log_densities(rows.columns[target], rows.seen[target], rows.sides)
     log_prob, sample_size = average_density(mixture.log_weights, densities)
     # A ratio of evidences would leave out the queried rows that this one depends on.
     unreliable = not program.series and predictor.poorly_sampled(sample_size)

@@ -279,7 +279,7 @@ class Design(Schema):
         blocks = [rows.columns[argument] for argument in arguments]
         names = [term for k in arguments for term, _, _ in coefficient_terms(getattr(self, k))]
         yield from redundant_columns(blocks, names)
-        if CENSORED in rows.columns and not total(rows.density_weights.sum()):
+        if rows.sides is not None and not total(rows.density_weights.sum()):
             yield (
                 f"Every row is censored, so the data bound {self.model.target!r} but hardly show "
                 f"its level or its noise. Check column {self.model.censored!r}."

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from ...data.tasks import WEIGHTS, Ragged
+from ...data.tasks import Ragged
 from ...kernels.axes import AnyArray
 from ...model.terms import Terms
 from ...runtime.compilation import jit
@@ -106,7 +106,7 @@ class TrainingSet:
         names = ("features", "shared", "attributes", "labels")
         inputs = [columns[name] for name in names if name in columns]
         order = np.lexsort(np.hstack(inputs).round(6).T[::-1])
-        weights = columns.get(WEIGHTS, np.ones(len(order)))[order]
+        weights = self.tasks.rows.weights[order].astype(float)
         marks = np.linspace(0, weights.sum() - min(weights.min(), 1), _SAMPLED_ROWS)
         chosen = order[np.searchsorted(weights.cumsum()[:-1], marks, "right")]
         found = np.asarray(_covariates(self.terms, self.tasks.rows.at(chosen).columns))

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from ...data.tasks import WEIGHTS, Rows
+from ...data.tasks import Rows
 from .process import Process
 
 
@@ -54,9 +54,9 @@ def observe(
         transformed = process.transformed(rows.columns)
         response, log_jacobian = (jnp.where(seen, x, 0.0) for x in transformed)
         variance = nugget + (white if working is None else white / working.weight)
-    if WEIGHTS not in rows.columns:
+    if rows.frequencies is None:
         return Observed(response, log_jacobian.sum(), nugget, white, variance, jnp.ones(()))
-    weights = jnp.where(seen, rows.columns[WEIGHTS], 1.0)
+    weights = jnp.where(seen, rows.frequencies, 1.0)
     constant = weights * log_jacobian - ((weights - 1) * jnp.log(variance) + jnp.log(weights)) / 2
     return Observed(response, constant.sum(), nugget, white, variance, weights)
 

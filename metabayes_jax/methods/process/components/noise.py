@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ....data.tasks import WEIGHTS, Ragged
+from ....data.tasks import Ragged
 from ....kernels.axes import AnyArray
 from ....model.terms import Estimate, Terms
 from ....runtime.devices import mean_and_sd, total
@@ -84,7 +84,7 @@ class Rounding(Component):
         steps = np.abs(np.diff(y))
         # The copies of a row count once, as a weighted row does.
         steps = steps[(np.diff(tasks.owner) == 0) & ((steps > 0) | (np.diff(time) > 0))]
-        sd = mean_and_sd(y, tasks.rows.columns.get(WEIGHTS))[1]
+        sd = mean_and_sd(y, tasks.rows.frequencies)[1]
         return cls(np.array(max(_ROUNDING * mean_and_sd(steps)[0] / (sd or 1.0), _LEAST_ROUNDING)))
 
     def errors(self, weights: AnyArray, earlier: Array | float = 0.0) -> tuple[Array, Array]:

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ....data.tasks import WEIGHTS
 from ....distributions.box_cox import BoxCox
 from ....kernels.axes import AnyArray
 from ....model.terms import Estimate, Terms
@@ -62,7 +61,7 @@ class PowerTransform(LogTransform):
 
 def _logarithm(data: TrainingSet, below: float, above: float) -> BoxCox:
     """It is linear beyond these multiples of the least and the greatest target."""
-    y, weights = data.tasks.rows.columns["y"], data.tasks.rows.columns.get(WEIGHTS)
+    y, weights = data.tasks.rows.columns["y"], data.tasks.rows.frequencies
     mean_log, sd_log = mean_and_sd(np.log(y), weights)
     centre = np.exp(mean_log)
     relative = mean_and_sd(y, weights)[1] / centre
