@@ -16,7 +16,7 @@ from ..distributions import cdf, corrected, draw, is_builtin, log_density, momen
 from ..errors import ModelError
 from .dependence import Dependence, merge, mixes_rows, propagate
 from .identity import Fingerprint, fingerprint
-from .sites import Columns, Values, headline, is_factor, is_joint, observed_sites, tracing
+from .sites import Columns, Values, headline, is_factor, is_one_event, observed_sites, tracing
 from .solvers import has_solver
 from .traced import TracedModel
 
@@ -202,7 +202,7 @@ def _compute(
         factors=[name for name, site in observed_sites(trace).items() if is_factor(site)],
         scaled=[name for name, site in samples.items() if site["scale"] is not None],
         masked=masked,
-        joint=[k for k, name in model.targets.items() if is_joint(trace[name])],
+        joint=[k for k, name in model.targets.items() if is_one_event(trace[name])],
         deterministic={
             name: tuple(-1 if n == _ROWS else n for n in jnp.shape(site["value"]))
             for name, site in trace.items()

@@ -176,7 +176,7 @@ def is_factor(site: Message) -> bool:
     return isinstance(plain(site["fn"]), dist.Unit)
 
 
-def is_joint(site: Message) -> bool:
+def is_one_event(site: Message) -> bool:
     """Whether an observed site has one event for all rows."""
     return not is_factor(site) and plain(site["fn"]).event_dim >= jnp.ndim(site["value"])
 
@@ -362,7 +362,7 @@ def _check_observed(site: Message, n: int, is_target: bool) -> None:
         )
     if not is_target:
         raise _not_a_column(name)
-    if is_joint(site) and not (type(fn) in _JOINT and len(shape) == 1):
+    if is_one_event(site) and not (type(fn) in _JOINT and len(shape) == 1):
         raise ModelError(
             f"Site {name!r} treats all rows as one {type(fn).__name__} event, which only a "
             "MultivariateNormal may be. Give each row's distribution, given the earlier targets."

@@ -47,7 +47,7 @@ def prior_summary(learned: Learned, level: float) -> pd.DataFrame:
 def _moments(learned: Learned, atoms: Atoms) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Each site's mean and SD between tasks, with a row for each value of the prior."""
     labels, weights, values = summaries.scalars(learned, learned.estimates, atoms)
-    mean, sd = summaries.mean_and_sd(weights, values)
+    mean, sd = summaries.atom_moments(weights, values)
     return pd.DataFrame(mean[..., 0], columns=labels), pd.DataFrame(sd[..., 0], columns=labels)
 
 

@@ -86,11 +86,11 @@ def site_table(
 
 def summarise(weights: np.ndarray, values: np.ndarray, level: float, winsorise: bool) -> np.ndarray:
     """The `COLUMNS` of (task, scalar, atom) arrays, along the last axis."""
-    moments = mean_and_sd(weights, _winsorised(weights, values) if winsorise else values)
+    moments = atom_moments(weights, _winsorised(weights, values) if winsorise else values)
     return np.concatenate([*moments, _interval(weights, values, level)], axis=2)
 
 
-def mean_and_sd(weights: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def atom_moments(weights: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     heaviest = np.take_along_axis(values, weights.argmax(axis=2, keepdims=True), axis=2)
     gaps = np.where(weights > 0, values - heaviest, 0.0)  # a constant has an SD of exactly 0
     mean = (weights * gaps).sum(axis=2, keepdims=True)
