@@ -5,7 +5,8 @@ pooling. A linear-Gaussian model has it in closed form, as least squares.
 """
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -20,17 +21,16 @@ from ..data.tasks import Ragged, Rows
 from ..errors import DataError, ModelError
 from ..kernels.axes import Tree
 from ..model.program import Program
-from ..model.sites import Site, Values
+from ..model.sites import Values
 from ..model.written import log_shared_prior, written_gaussian
 from ..runtime.compilation import jit
 from ..runtime.devices import span, total
 from ..runtime.optimisation import minimize
-from .bfgs import BFGS, Objective
-from .matrices import definite_inverse, upper_root
+from .bfgs import BFGS, Iterate, Objective
+from .matrices import definite_inverse, floored_inverse, upper_root
 from .mixed.factors import FEW_PARAMS
 from .mixed.hyperprior import PARAM_SCALE, Scaling, param_scales
 from .separation import link_contrasts, log_f, log_f_curvature, log_f_gradient
-from .slopes import SlopeCoordinates, slope_coordinates
 from .training import Training
 
 ROWS = 1024
@@ -40,13 +40,9 @@ _MOST_LEVELS = 4096
 
 
 class PooledFit(NamedTuple):
-    """`log_weights` is the posterior over `joint_levels`, and `contrasts` the `link_contrasts`."""
-
     z: np.ndarray
     params: np.ndarray
-    log_weights: np.ndarray
-    contrasts: np.ndarray | None
-    info: dict[str, int | bool]
+    contrasts: np.ndarray | None  # the `link_contrasts`
 
 
 class Derivatives(NamedTuple):
@@ -60,20 +56,30 @@ class Derivatives(NamedTuple):
     scatter: Array
 
 
-class _Maximum(NamedTuple):
-    value: float
-    x: np.ndarray
-    steps: int
-    converged: bool
+class _SlopeCoordinates(NamedTuple):
+    """Coordinates for `phi` about the pooled fit, the same at any origin and in any units.
+
+    A ready model standardises its columns. In a user's own function, the slope on a calendar year
+    is almost collinear with the intercept, and the slope on seconds is tiny.
+
+    Attributes:
+        regular: The params in which the log-likelihood is about quadratic. The rest have unit 1.
+        origin_slope: How the best `z` moves with `phi`.
+        unit: A root of the inverse information that one row has of `phi`, when `z` moves so.
+    """
+
+    regular: np.ndarray
+    origin_slope: np.ndarray
+    unit: np.ndarray
 
 
+@np.errstate(all="ignore")
 def fit_pooled(
     program: Program,
     rows: Rows,
     z: np.ndarray,
     phi: np.ndarray,
     *,
-    written: bool = False,
     link_rows: Rows | None = None,
     root: np.ndarray | None = None,
 ) -> PooledFit:
@@ -81,21 +87,19 @@ def fit_pooled(
 
     The prior is `root` times standard Cauchy variables about there, which is robust to data in
     other units; a discrete target adds the log-F prior, with contrasts from `link_rows`. Many
-    params stay fixed. With `written`, the prior is the model's own, discrete latents are summed
-    out, and all params move.
+    params stay fixed.
     """
-    size, n_free = program.size, len(phi) if written else _free_params(phi)
+    size, n_free = program.size, _free_params(phi)
     centre = np.append(z, phi[:n_free])
     basis = diags_array(_widths(program, phi)[: len(centre)]) if root is None else root
     log_scale = np.append(program.latents.constrained, program.params.constrained[:n_free])
     given, no_contrasts = (program, jax.device_put(rows), phi[n_free:]), np.zeros((0, len(centre)))
 
-    def terms(u: np.ndarray) -> tuple[np.ndarray, ...]:
-        compiled = _log_joint if written else pooled_derivatives
-        return jax.device_get(compiled(*given, centre + basis @ u))
+    def terms(u: np.ndarray) -> Derivatives:
+        return jax.device_get(pooled_derivatives(*given, centre + basis @ u))
 
     def objective(
-        u: np.ndarray, weight: float = not written, contrasts: np.ndarray = no_contrasts
+        u: np.ndarray, weight: float = 1.0, contrasts: np.ndarray = no_contrasts
     ) -> tuple[float, np.ndarray]:
         value, gradient, *_ = terms(u)
         value = value + log_f(contrasts @ u) - weight * np.log1p(u**2).sum()
@@ -104,40 +108,64 @@ def fit_pooled(
 
     def maximise(
         start: np.ndarray, weight: float = 1.0, contrasts: np.ndarray = no_contrasts
-    ) -> _Maximum:
+    ) -> Iterate:
         def curvature(u: np.ndarray) -> np.ndarray:
             prior = weight * np.diag(2 / (1 + u**2)) + log_f_curvature(contrasts, u)
-            return basis.T @ terms(u)[2] @ basis + prior
+            return basis.T @ terms(u).information @ basis + prior
 
-        if written:  # a network may have too many params for a Hessian
-            return _lbfgs(objective, start)
         bound = partial(objective, weight=weight, contrasts=contrasts)
         bfgs = BFGS(bound, curvature, np.where(log_scale, 2 / basis.diagonal(), np.inf), 1e-4)
-        end, trace, converged = bfgs.maximise(start, 100)
-        return _Maximum(end.value, end.position, len(trace), converged)
+        return bfgs.maximise(start, 100).carry
 
-    def split(mode: _Maximum) -> list[np.ndarray]:
-        return np.split(np.append(centre + basis @ mode.x, phi[n_free:]), [size])
+    def split(mode: Iterate) -> list[np.ndarray]:
+        return np.split(np.append(centre + basis @ mode.position, phi[n_free:]), [size])
 
-    moves = np.random.default_rng(0).normal(size=(_STARTS, len(centre)))
-    moves[0], moves[:, size:] = 1e-4 * moves[0], 0
-    with np.errstate(all="ignore"):
-        values = np.array([v + 0 * g.sum() for v, g in map(objective, moves)])
-        if not (possible := np.isfinite(values).sum()):
-            raise DataError(
-                "The rows are impossible under every value drawn from the written prior. Check "
-                "the target's range, or widen the priors in the model."
-            )
-        order = np.argsort(-np.nan_to_num(values, nan=-np.inf))[: min(2, possible)]
-        starts = [*moves[order], maximise(moves[order[0]], weight=0.0).x]
-        best = max(map(maximise, starts), key=lambda mode: round(float(mode.value), 2))
-        contrasts = None if written else link_contrasts(program, link_rows or rows, *split(best))
-        if contrasts is not None:
-            best = maximise(best.x, contrasts=contrasts[: len(centre), : len(centre)] @ basis)
-    log_weights = terms(best.x)[2] if written else np.zeros(1)
-    info = {"steps": int(best.steps), "converged": bool(best.converged)}
-    z, phi = split(best)
-    return PooledFit(z, phi, log_weights, contrasts, info)
+    starts = _best_starts(objective, size, n_free)
+    starts.append(maximise(starts[0], weight=0.0).position)
+    best = max(map(maximise, starts), key=lambda mode: round(float(mode.value), 2))
+    contrasts = link_contrasts(program, link_rows or rows, *split(best))
+    if contrasts is not None:
+        best = maximise(best.position, contrasts=contrasts[: len(centre), : len(centre)] @ basis)
+    return PooledFit._make([*split(best), contrasts])
+
+
+@np.errstate(all="ignore")
+def written_mode(
+    program: Program, rows: Rows, z: np.ndarray, phi: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, dict[str, int | bool]]:
+    """The mode under the model's own prior: `z`, `phi`, log-weights of `joint_levels`, and `info`.
+
+    All params move, by L-BFGS, since a network may have too many for a Hessian.
+    """
+    centre, widths, rows = np.append(z, phi), _widths(program, phi), jax.device_put(rows)
+
+    def objective(u: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient, _ = jax.device_get(_log_joint(program, rows, centre + widths * u))
+        return float(value), gradient * widths
+
+    def loss(u: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = objective(u)
+        return (-value, -gradient) if np.isfinite(value + gradient.sum()) else (1e100, 0 * u)
+
+    lbfgs = partial(minimize, loss, options={"maxiter": 500, "ftol": 1e-12})
+    starts = _best_starts(objective, len(z), len(phi))
+    starts.append(lbfgs(starts[0]).x)
+    best = min(map(lbfgs, starts), key=lambda end: round(float(end.fun), 2))
+    x, info = centre + widths * best.x, {"steps": int(best.nit), "converged": bool(best.success)}
+    return x[: len(z)], x[len(z) :], np.asarray(_log_joint(program, rows, x)[2]), info
+
+
+def _best_starts(objective: Objective, latents: int, params: int) -> list[np.ndarray]:
+    """The best two of several random moves of the latents, in standard units."""
+    moves = np.random.default_rng(0).normal(size=(_STARTS, latents + params))
+    moves[0], moves[:, latents:] = 1e-4 * moves[0], 0
+    values = np.array([v + 0 * g.sum() for v, g in map(objective, moves)])
+    if not (possible := np.isfinite(values).sum()):
+        raise DataError(
+            "The rows are impossible under every value drawn from the written prior. Check "
+            "the target's range, or widen the priors in the model."
+        )
+    return list(moves[np.argsort(-np.nan_to_num(values, nan=-np.inf))[: min(2, possible)]])
 
 
 def _widths(program: Program, phi: np.ndarray) -> np.ndarray:
@@ -151,15 +179,6 @@ def _free_params(phi: np.ndarray) -> int:
     return len(phi) if len(phi) <= FEW_PARAMS else 0
 
 
-def _lbfgs(objective: Objective, start: np.ndarray) -> _Maximum:
-    def loss(u: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = objective(u)
-        return (-value, -gradient) if np.isfinite(value + gradient.sum()) else (1e100, 0 * u)
-
-    end = minimize(loss, start, options={"maxiter": 500, "ftol": 1e-12})
-    return _Maximum(-end.fun, end.x, end.nit, end.success)
-
-
 def pooled_scaling(program: Program, training: Training) -> Scaling:
     """The scaling of any smooth model, from the pooled fit to a sample of the rows."""
     phi, size, rows = training.params, program.size, sample_rows(training.tasks, ROWS)
@@ -170,7 +189,7 @@ def pooled_scaling(program: Program, training: Training) -> Scaling:
     free = learned & ~np.isin(np.arange(size), [*training.confounding.places(program)])
     real = ~program.params.constrained[:n_free]
 
-    def fitted(root: np.ndarray) -> tuple[PooledFit, SlopeCoordinates, np.ndarray, np.ndarray]:
+    def fitted(root: np.ndarray) -> tuple[PooledFit, _SlopeCoordinates, np.ndarray, np.ndarray]:
         fit = fit_pooled(program, rows, written.mean, phi, link_rows=training.tasks.rows, root=root)
         x = np.append(fit.z, fit.params[:n_free])
         information, scatter = (np.asarray(part, float) for part in derivatives(x)[2:])
@@ -179,14 +198,8 @@ def pooled_scaling(program: Program, training: Training) -> Scaling:
         dispersion = max(np.vdot(inverse, scatter[:size, :size]) / size, 1.0)
         # A written prior that conflicts with the data says nothing about scale.
         plausible = np.maximum(written.root, np.abs(fit.z - written.mean))
-        slopes = slope_coordinates(
-            lambda at: float(derivatives(at).value),
-            x,
-            information,
-            n * dispersion,
-            free,
-            real,
-            plausible,
+        slopes = _slope_coordinates(
+            derivatives, x, information, n * dispersion, free, real, plausible
         )
         return fit, slopes, information[:size, :size] / n / dispersion, plausible
 
@@ -215,6 +228,40 @@ def pooled_scaling(program: Program, training: Training) -> Scaling:
     )
 
 
+def _slope_coordinates(
+    derivatives: Callable[[np.ndarray], Derivatives],
+    x: np.ndarray,
+    information: np.ndarray,
+    rows: float,
+    free: np.ndarray,
+    real: np.ndarray,
+    plausible: np.ndarray,
+) -> _SlopeCoordinates:
+    """At the pooled fit `x` to so many `rows`, where `information` is minus the Hessian.
+
+    `free` are the latents that may move, by about `plausible`; `real` the unconstrained params.
+    """
+
+    def log_likelihood(at: np.ndarray) -> float:
+        return float(derivatives(at).value)
+
+    size, here = len(free), log_likelihood(x)
+    # On a plateau, as for degrees of freedom that are large, the information is no guide to units.
+    steps = np.diag(np.abs(np.diag(information)).clip(1e-300) ** -0.5)[size:]
+    falls = [2 * here - log_likelihood(x + s) - log_likelihood(x - s) for s in steps[real]]
+    regular = real.copy()
+    regular[real] = (np.array(falls) > 0.5) & (np.array(falls) < 2)
+    latents, params = np.flatnonzero(free), size + np.flatnonzero(real)
+    # A floor and not a ridge, which would count as information on a slope that is far from zero.
+    inverse = floored_inverse(information[np.ix_(latents, latents)], 1 / plausible[free], 1.0)
+    origin_slope, unit = np.zeros((size, len(real))), np.eye(len(real))
+    origin_slope[np.ix_(free, real)] = -inverse @ information[np.ix_(latents, params)]
+    left = information[size:, size:] + information[size:, :size] @ origin_slope
+    block = np.ix_(regular, regular)
+    unit[block] = upper_root(rows * definite_inverse(left[block]))
+    return _SlopeCoordinates(regular, origin_slope, unit)
+
+
 def sample_rows(tasks: Ragged, n: int) -> Rows:
     """`n` rows spread over all processes' tasks. Repeats are masked.
 
@@ -240,20 +287,13 @@ def from_owners(tree: Tree, mine: np.ndarray) -> Tree:
 
 def joint_levels(program: Program) -> Values:
     """Every joint value of the discrete latents, along the first axis."""
-    choices = [
-        np.reshape(list(itertools.islice(_site_values(site), _MOST_LEVELS + 1)), (-1, *site.shape))
-        for site in program.latents.discrete.values()
-    ]
-    if np.prod([float(len(choice)) for choice in choices]) > _MOST_LEVELS:
+    sites = program.latents.discrete
+    numbers = [site.levels or () for site in sites.values() for _ in range(math.prod(site.shape))]
+    if math.prod(map(len, numbers)) > _MOST_LEVELS:
         raise ModelError(f"The discrete latents have more than {_MOST_LEVELS:,} joint values.")
-    picks = np.indices([len(choice) for choice in choices])
-    return {
-        name: c[pick.ravel()] for name, c, pick in zip(program.latents.discrete, choices, picks)
-    }
-
-
-def _site_values(site: Site) -> Iterator[tuple[int, ...]]:
-    return itertools.product(site.levels or (), repeat=int(np.prod(site.shape)))
+    ends = np.cumsum([math.prod(site.shape) for site in sites.values()], dtype=int)
+    parts = np.split(np.array(list(itertools.product(*numbers))), ends, axis=1)
+    return {name: part.reshape(-1, *sites[name].shape) for name, part in zip(sites, parts)}
 
 
 @jit(0)
@@ -275,11 +315,11 @@ def pooled_derivatives(program: Program, rows: Rows, held: Array, x: Array) -> D
 
 
 @jit(0)
-def _log_joint(program: Program, rows: Rows, held: Array, x: Array) -> tuple[Array, ...]:
+def _log_joint(program: Program, rows: Rows, x: Array) -> tuple[Array, ...]:
     """The log-likelihood plus the written log-prior, its gradient, and the discrete posterior."""
 
     def summed(x: Array) -> tuple[Array, Array]:
-        z, phi = x[: program.size], jnp.concatenate([x[program.size :], held])
+        z, phi = x[: program.size], x[program.size :]
 
         def at(level: Values) -> Array:
             likelihood = program.log_likelihood(program.values(z, phi, level), rows).sum()

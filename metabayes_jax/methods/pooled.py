@@ -9,7 +9,7 @@ from jax import Array
 from jaxtyping import Float
 
 from ..data.tasks import Rows
-from ..fitting.pooling import fit_pooled, joint_levels, sample_rows
+from ..fitting.pooling import joint_levels, sample_rows, written_mode
 from ..fitting.training import Training
 from ..kernels.axes import AnyArray
 from ..model.program import Program
@@ -35,8 +35,8 @@ class Pooled(Method):
         n = max(2 ** (span(int(training.tasks.sizes.sum()))[1] - 1).bit_length(), 256)
         z = written_gaussian(program, training.params, diagonal=True).mean
         rows = sample_rows(training.tasks, n)
-        fit = fit_pooled(program, rows, z, training.params, written=True)
-        return PooledPrior(fit.params, fit.z, fit.log_weights), fit.info
+        z, phi, log_weights, info = written_mode(program, rows, z, training.params)
+        return PooledPrior(phi, z, log_weights), info
 
     def infer(self, program: Program, state: PooledPrior, rows: Rows, key: Array) -> Adapted:
         return Adapted(state.z)

@@ -14,7 +14,7 @@ import metabayes_jax as mb
 import models
 from metabayes_jax.data.tasks import Rows
 from metabayes_jax.fitting.bfgs import BFGS
-from metabayes_jax.fitting.pooling import fit_pooled
+from metabayes_jax.fitting.pooling import fit_pooled, written_mode
 from metabayes_jax.model.program import Program
 
 
@@ -38,16 +38,16 @@ def counts(x, y=None):
     numpyro.sample("y", dist.Poisson(jnp.exp(level + numpyro.param("slope", 0.0) * x)), obs=y)
 
 
-@pytest.mark.parametrize("written", [False, True])
-def test_the_pooled_fit_is_the_generalised_linear_model(written):
+@pytest.mark.parametrize("fit", [fit_pooled, written_mode])
+def test_the_pooled_fit_is_the_generalised_linear_model(fit):
     random = np.random.default_rng(0)
     x = random.normal(size=800)
     rows = Rows({"x": x, "y": random.poisson(np.exp(3 + 0.4 * x))}, {"y": np.ones(800, bool)})
     with jax.enable_x64(True):
         program = Program(counts, {"x": (), "y": ()}, ["y"])
-        fit = fit_pooled(program, rows, np.zeros(1), np.zeros(1), written=written)
+        z, phi, *_ = fit(program, rows, np.zeros(1), np.zeros(1))
     glm = sm.GLM(rows.columns["y"], sm.add_constant(x), sm.families.Poisson()).fit()
-    np.testing.assert_allclose(np.append(fit.z, fit.params), glm.params, atol=1e-3)
+    np.testing.assert_allclose(np.append(z, phi), glm.params, atol=1e-3)
 
 
 OPTAX = {
