@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
-from scipy.special import softmax
 
 from ..kernels.axes import AnyArray, namespace
 from ..kernels.normal_points import sobol_normal, whitened
@@ -64,15 +63,21 @@ class Gaussians(NamedTuple):
         gaps = np.array([means.get(i, 0.0) for i in axes]) - mean
         return self._replace(mean=self.mean + np.isin(axes, [*means]) * gaps)
 
-    def moments(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mixture's mean, and a root of its covariance. On the host."""
-        weights = softmax(self.log_weights)
+    def moments(self) -> tuple[AnyArray, AnyArray]:
+        """The mixture's mean, and a root of its covariance: lower triangular and never singular."""
+        xp = namespace(self)
+        weights = xp.exp(self.log_weights - self.log_weights.max())
+        weights /= weights.sum()
         centre = weights @ self.mean
-        gaps, root = self.mean - centre, self.root
+        gaps = self.mean - centre
         if self.diagonal:
-            return centre, np.sqrt(weights @ (root**2 + gaps**2))
-        whole = np.tensordot(weights, root @ root.mT, 1) + (weights * gaps.T) @ gaps
-        return centre, np.linalg.cholesky(whole + np.diag(1e-12 * np.diag(whole) + 1e-300))
+            return centre, xp.sqrt(weights @ (self.root**2 + gaps**2))
+        parts = xp.concatenate([self.root.mT, gaps[:, None]], axis=1)
+        parts = (xp.sqrt(weights)[:, None, None] * parts).reshape(-1, len(centre))
+        eps = xp.finfo(parts.dtype).eps
+        floor = xp.diag(max(eps**0.5, 1e-6) * xp.linalg.norm(parts, axis=0) + eps**2)
+        root = xp.linalg.qr(xp.concatenate([parts, floor]), "r").T
+        return centre, root * xp.sign(xp.diag(root))
 
 
 class Effects(NamedTuple):

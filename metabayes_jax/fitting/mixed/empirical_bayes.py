@@ -65,8 +65,6 @@ def find_optimum(
     ratio = float(max(totals.variance_ratio / totals.rows, 0))
     if ratio > epsilon() ** -0.75:
         raise collapsed_noise()
-    if not result.converged and training.steps is None:
-        warn(UNCONVERGED)
     info = result.info() | {"log_evidence": float(totals.log_evidence), "variance_ratio": ratio}
     variances = np.linalg.svd(layout.unpack(scaling, theta)[2], compute_uv=False) ** 2
     least = variances.min(axis=1, initial=np.inf) * ratio * scaling.task_size
@@ -76,6 +74,12 @@ def find_optimum(
             "Intervals will be too narrow there; calibrate=True allows for that."
         ]
     return Optimum(likelihood, theta, effects, info)
+
+
+def warn_if_unconverged(info: dict[str, Any], training: Training) -> None:
+    """A fit whose steps the user has limited may be meant to stop early."""
+    if not info["converged"] and training.steps is None:
+        warn(UNCONVERGED)
 
 
 def _require_size(layout: Parameterisation, params: int) -> None:

@@ -5,7 +5,6 @@ product with any Gaussian prior is a Gaussian in closed form. So the same factor
 of a calibrated prior, and give an evidence that is smooth in the prior and the params.
 """
 
-from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -18,7 +17,9 @@ from jaxtyping import Float
 from scipy.special import chdtri, gammaln, ndtri
 
 from ...data.tasks import Rows
-from ...kernels.axes import AnyArray, impossible_if_undefined, take
+from ...kernels.axes import AnyArray, impossible_if_undefined, namespace, take
+from ...kernels.multistart import Density
+from ...kernels.normal_points import whitened
 from ...model.likelihood import task_log_likelihood
 from ...model.program import Program
 from ...model.series import map_points
@@ -38,7 +39,7 @@ def whitened_density(
     phi: AnyArray,
     *,
     written: bool = False,
-) -> Callable[[Array], Array]:
+) -> Density:
     """One task's joint log-density of `u`, where `z = mean + root @ u`, times `(2 pi)^(k/2)`."""
 
     def log_density(u: Array) -> Array:
@@ -169,14 +170,22 @@ def tempered(log_mass: Array) -> Array:
     return jnp.nan_to_num(jax.nn.softmax(0.5 * log_mass))
 
 
-def semidefinite(curvature: Array, gradient: Array) -> Array:
-    """With some curvature along any gradient, or a wide prior would follow it without limit.
+def principal_axes(curvature: AnyArray, gradient: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
+    """The curvature's eigenvalues, within limits; its eigenvectors; and the gradient along those.
 
-    Rounding near a model's singularity makes modes so sharp that the prior's part would be lost.
+    A gradient needs some curvature, or a wide prior would follow it without limit. Rounding near a
+    model's singularity makes modes so sharp that the prior's part would be lost.
     """
-    values, vectors = jnp.linalg.eigh(curvature)
-    least = jnp.minimum((gradient @ vectors) ** 2 / 9, 0.1)
-    return vectors * jnp.clip(values, least, 0.01 / jnp.finfo(values.dtype).eps) @ vectors.T
+    xp = namespace([curvature])
+    values, vectors = xp.linalg.eigh((curvature + curvature.mT) / 2)
+    slope = xp.einsum("...i,...ij->...j", gradient, vectors)
+    least, most = xp.clip(slope**2 / 9, 1e-12, 0.1), 0.01 / xp.finfo(values.dtype).eps
+    return xp.clip(values, least, most), vectors, slope
+
+
+def semidefinite(curvature: AnyArray, gradient: AnyArray) -> AnyArray:
+    values, vectors, _ = principal_axes(curvature, gradient)
+    return vectors * values[..., None, :] @ vectors.mT
 
 
 def student_points(n: int, size: int) -> tuple[Array, Array]:
@@ -204,7 +213,5 @@ def _student_points(n: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     for _ in range(8 * (n > 8 * size)):
         squares = (points**2).sum(axis=1)
         log_weights = (_DF + size) / 2 * np.log1p(squares / _DF) - squares / 2
-        weights = np.exp(log_weights - log_weights.max())
-        covariance = np.atleast_2d(np.cov(points.T, aweights=weights, ddof=0))
-        points = np.linalg.solve(np.linalg.cholesky(covariance), points.T).T
+        points = whitened(points, np.exp(log_weights - log_weights.max()))
     return cube[:, 0].repeat(2), points

@@ -1,11 +1,9 @@
 """The marginal likelihood, the product of all tasks' evidences, times the hyperprior."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -76,7 +74,7 @@ class MarginalLikelihood:
         return float(total(np.array(sum(chunk.size for chunk in self.chunks))))
 
     @cached_property
-    def subsample(self) -> MarginalLikelihood | None:
+    def subsample(self) -> Self | None:
         """A few chunks weighted to stand for all, if they hold enough tasks yet a small share."""
         largest = max(self.chunks, key=lambda chunk: chunk.size)
         needed = max(_SUBSAMPLE, 2 * (self.layout.length + len(self.scaling.params)))
@@ -87,7 +85,7 @@ class MarginalLikelihood:
         return replace(few, weight=self.tasks / few.tasks) if small else None
 
     @property
-    def for_standard_errors(self) -> MarginalLikelihood:
+    def for_standard_errors(self) -> Self:
         """The subsample, unless there are slopes: it may lack the rows of a rare category."""
         has_slopes = self.layout.attributes or not self.scaling.log_params.all()
         return self if has_slopes or self.subsample is None else self.subsample
@@ -130,9 +128,7 @@ class MarginalLikelihood:
         log_scale = np.append(np.ones(self.layout.length), self.scaling.log_params)
         rounding = 10 * epsilon() * self.tasks * self.scaling.task_size
         # The tolerance grows with the tasks, as each step costs a pass over them all.
-        loosest = (
-            0.05 if self.layout.calibrate else 1e-3
-        )  # 0.05 nats is a third of a standard error
+        loosest = 0.05 if self.layout.calibrate else 1e-3  # 0.05 is a third of a standard error
         return BFGS(
             self.log_posterior,
             self.curvature,

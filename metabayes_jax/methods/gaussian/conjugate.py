@@ -8,21 +8,18 @@ from jax import Array
 
 from ...data.tasks import Rows
 from ...errors import ModelError, require_count
+from ...fitting.gaussians import Gaussians
 from ...fitting.mixed.hyperprior import Parameterisation
 from ...fitting.training import Training, require_optimizer
 from ...kernels.axes import merge_axes
 from ...model.program import Program, has_network
-from ...model.sites import Values
 from ..abilities import TABLE, VARIANTS, Abilities, Ability, hierarchy_needs, require_variant
 from ..base import Compilation, Info, Streaming
 from ..predictor import Columns, Predictor, Stack
 from ..results import Adapted, Atoms
 from .inference import exact
-from .inference.belief import atoms_of, draws_of
-from .inference.exact import ExactBelief
-from .learning.calibration import calibrate
+from .inference.belief import GaussianBelief, GaussianPredictor, sites_at
 from .learning.linear import estimate_linear
-from .learning.standard_errors import with_standard_errors
 from .method import GaussianMethod, keep_written, require_latents
 from .prior import GaussianPrior
 
@@ -82,39 +79,34 @@ class Conjugate(GaussianMethod):
                     "for the noise. Use Laplace."
                 )
             return prior, info
+        layout = Parameterisation.of(program, training, self.components, self.calibrate)
         if self.shots is not None or has_network(program):
             needs = hierarchy_needs(program, bool(training.attributes), bool(program.traits.fixed))
             needs |= {Ability.NESTED: ""} if program.latents.kept else {}
             require_variant(_EPISODES, program, needs)
             from .learning.features import estimate_features  # Optax is slow to import
 
-            estimate = estimate_features(
-                program,
-                linear,
-                training,
-                components=self.components,
-                calibrate=self.calibrate,
-                shots=self.shots,
-                tasks_per_step=self.tasks_per_step,
-                optimizer=self.optimizer,
-            )
+            options = self.shots, self.tasks_per_step, self.optimizer
+            estimate = estimate_features(program, linear, training, layout, *options)
         else:
-            form = Parameterisation.of(program, training, self.components, self.calibrate)
-            estimate = estimate_linear(program, linear, training, form)
-        if not self.calibrate:
-            return with_standard_errors(estimate), estimate.info
+            estimate = estimate_linear(program, linear, training, layout)
         draws = 64 if len(linear.coefficients(program.size)) <= 16 else 8
-        return calibrate(program, estimate, training, draws, closed_form=True), estimate.info
+        return self._finished(program, estimate, training, draws, exact=True)
 
     def infer(self, program: Program, state: GaussianPrior, rows: Rows, key: Array) -> Adapted:
         return exact.posterior(program, state, rows)
 
     def atoms(
-        self, program: Program, state: GaussianPrior, belief: ExactBelief, key: Array
+        self, program: Program, state: GaussianPrior, belief: GaussianBelief, key: Array
     ) -> Atoms:
-        return atoms_of(program, state, exact.smoothed(program, belief), _POINTS)
+        posterior = exact.smoothed(program, belief)
+        which, standard, log_weights = posterior.points(_POINTS)
+        gaussian, z = state.source(posterior, which), posterior.at(which, standard)
+        return Atoms(log_weights, sites_at(program, state, gaussian, z))
 
-    def predictor(self, program: Program, state: GaussianPrior, belief: ExactBelief) -> Predictor:
+    def predictor(
+        self, program: Program, state: GaussianPrior, belief: GaussianBelief
+    ) -> Predictor:
         return _ExactPredictor(self, program, state, belief)
 
     def streaming(self, program: Program) -> Streaming | None:
@@ -129,13 +121,12 @@ class Conjugate(GaussianMethod):
         return Compilation(runs_quickly=program.size <= _FEW_LATENTS and not has_network(program))
 
 
-class _ExactPredictor(Predictor):
-    state: GaussianPrior
-    belief: ExactBelief
+class _ExactPredictor(GaussianPredictor):
+    def _gaussians(self) -> Gaussians:
+        return exact.smoothed(self.program, self.belief)
 
-    def draw(self, key: Array, common: Array, n: int) -> Values:
-        posterior = exact.smoothed(self.program, self.belief)
-        return draws_of(self.program, self.state, posterior, key, n, common)
+    def poorly_sampled(self, sample_size: Array) -> bool:
+        return False
 
     def predictive(self, columns: Columns, target: str, key: Array) -> tuple[Array, Stack]:
         return merge_axes(exact.predictive(self.program, self.state, self.belief, columns, target))

@@ -1,6 +1,7 @@
 """`Laplace`: Newton's method on each task, for any smooth model of a few latents."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,34 +10,24 @@ from jax import Array
 
 from ...data.chunks import chunks, preload
 from ...data.tasks import Rows
-from ...errors import ModelError, count, require_count, warn
-from ...fitting.mixed.empirical_bayes import STEPS, UNCONVERGED
-from ...fitting.mixed.hyperprior import Parameterisation, Scaling
-from ...fitting.mixed.marginal import MarginalLikelihood, TaskEvidence
+from ...errors import ModelError, count, require_count
+from ...fitting.mixed.empirical_bayes import find_optimum, warn_if_unconverged
+from ...fitting.mixed.hyperprior import Parameterisation
+from ...fitting.mixed.marginal import MarginalLikelihood
 from ...fitting.pooling import pooled_scaling
 from ...fitting.training import Training
 from ...model.program import Program
-from ...model.sites import Values
 from ...runtime.devices import gather
 from ..abilities import TABLE, Abilities
 from ..base import Infer, Info
 from ..predictor import Predictor
 from ..results import Adapted, Atoms
 from .inference import laplace, particles
-from .inference.belief import (
-    GaussianBelief,
-    choose_jointly,
-    drawn_sites,
-    or_written,
-    points_of,
-    sites_at,
-)
+from .inference.belief import GaussianBelief, GaussianPredictor, or_written, points_of, sites_at
 from .inference.importance import POINTS
-from .learning.calibration import calibrate
-from .learning.estimate import estimate_prior
+from .learning.estimate import Estimate
 from .learning.modes import with_all_modes
-from .learning.standard_errors import with_standard_errors
-from .method import GaussianMethod, SampledPredictor, keep_written, require_latents
+from .method import GaussianMethod, keep_written, require_latents
 from .prior import GaussianPrior
 
 _MAX_AXIS, _MAX_NODES = 100, 20_000
@@ -83,17 +74,14 @@ class Laplace(GaussianMethod):
         size, nodes = program.size, self._nodes(program, training)
         scaling, per_row = pooled_scaling(program, training), 12 * (size + 1) + nodes**size - 1
         parts = preload(training.with_attributes(chunks(training.tasks, per_row, size**2)))
-        form = Parameterisation.of(program, training, self.components, self.calibrate)
-        likelihood = MarginalLikelihood(_Evidence(program, nodes), parts, scaling, form, True)
-        # With the steps given, it does not warn of a failure that a search for modes may mend.
-        estimate = estimate_prior(likelihood, replace(training, steps=training.steps or STEPS))
+        layout = Parameterisation.of(program, training, self.components, self.calibrate)
+        evidence = laplace.LaplaceEvidence(program, nodes)
+        likelihood = MarginalLikelihood(evidence, parts, scaling, layout, approximate=True)
+        estimate = Estimate.of(find_optimum(likelihood, training))
         estimate = with_all_modes(program, training, likelihood, estimate)
-        if not estimate.info["converged"] and training.steps is None:
-            warn(UNCONVERGED)
-        info = estimate.info | {"coefficients": size, "quadrature": nodes}
-        if not self.calibrate:
-            return with_standard_errors(estimate), info
-        return calibrate(program, estimate, training, draws=32 if size <= 16 else 8), info
+        warn_if_unconverged(estimate.info, training)
+        estimate = estimate.with_info(coefficients=size, quadrature=nodes)
+        return self._finished(program, estimate, training, 32 if size <= 16 else 8, exact=False)
 
     def _nodes(self, program: Program, training: Training) -> int:
         if self.quadrature is None:
@@ -113,7 +101,7 @@ class Laplace(GaussianMethod):
         return laplace.posterior(program, state, rows)
 
     def refinements(self) -> dict[str, Infer]:
-        return {"repair": _repaired, "several modes": _with_modes_weighed}
+        return {"repair": _repaired, "several modes": partial(particles.posterior, groups=POINTS)}
 
     def atoms(
         self, program: Program, state: GaussianPrior, belief: GaussianBelief, key: Array
@@ -136,35 +124,13 @@ class Laplace(GaussianMethod):
         return POINTS + state.body.root.size + state.tails.root.size
 
 
-class _LaplacePredictor(SampledPredictor):
-    def draw(self, key: Array, common: Array, n: int) -> Values:
-        program, state, belief = self.program, self.state, self.belief
-        gaussian, z, _ = points_of(belief, POINTS)
-        chosen = choose_jointly(state, self.atoms(key).log_weights, gaussian, key, common, n)
-        draws = drawn_sites(program, state, belief.flat(), gaussian[chosen], z[chosen], common)
-        return or_written(program, state, belief, Atoms(jnp.zeros(n), draws), key).values
+class _LaplacePredictor(GaussianPredictor):
+    def _draw_latents(self, key: Array, common: Array, n: int) -> tuple[Array, Array]:
+        """From the atoms, whose importance weights correct the Gaussians."""
+        gaussian, z, _ = points_of(self.belief, POINTS)
+        chosen = self._choose(self.atoms(key).log_weights, gaussian, key, common, n)
+        return gaussian[chosen], z[chosen]
 
 
 def _repaired(program: Program, state: GaussianPrior, rows: Rows, key: Array) -> Adapted:
     return laplace.posterior(program, state, rows, repair=True)
-
-
-def _with_modes_weighed(program: Program, state: GaussianPrior, rows: Rows, key: Array) -> Adapted:
-    return particles.posterior(program, state, rows, POINTS)
-
-
-@dataclass(frozen=True)
-class _Evidence:
-    program: Program
-    nodes: int
-
-    def __call__(self, chunk: Rows, scaling: Scaling, *gaussian: Array) -> TaskEvidence:
-        pooled = scaling.origin, scaling.unit
-
-        def one(rows: Rows) -> TaskEvidence:
-            evidence, curvature = laplace.evidence(
-                self.program, self.nodes, pooled, rows, *gaussian
-            )
-            return TaskEvidence(evidence, jnp.trace(curvature) - len(curvature), rows.weights.sum())
-
-        return jax.vmap(one)(chunk)

@@ -3,25 +3,27 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ...errors import ModelError, require_count
 from ...fitting.gaussians import FULL_RANK, Effects, Gaussians
 from ...fitting.training import Training
-from ...kernels.axes import AnyArray, merge_axes
+from ...kernels.axes import AnyArray, merge_axes, sigma_points, take
 from ...model.program import Program
 from ...model.sites import Values
 from ...model.written import written_gaussian
 from ..abilities import Abilities, Ability
 from ..base import Info, Method
 from ..population import Draws, Moments, Population
-from ..predictor import Predictor
 from ..results import Atoms
-from .inference.belief import GaussianBelief, population_of
+from .learning.calibration import calibrate
+from .learning.estimate import Estimate, with_standard_errors
 from .prior import GaussianPrior, WrittenPrior, gaussian_sampler
 
-_FEW_ATOMS = 64  # a density that rests on fewer may be off by a few hundredths of a nat
+_POINTS = 128  # of each Gaussian of a population
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +50,14 @@ class GaussianMethod(Method):
         """Without calibration, the model stays as it is written."""
         return abilities if self.calibrate else abilities.without(Ability.REFIT)
 
+    def _finished(
+        self, program: Program, estimate: Estimate, training: Training, draws: int, exact: bool
+    ) -> tuple[GaussianPrior, Info]:
+        """What `fit` returns. `exact` says that the posteriors will be in closed form."""
+        if not self.calibrate:
+            return with_standard_errors(estimate), estimate.info
+        return calibrate(program, estimate, training, draws, exact), estimate.info
+
 
 class GaussianPopulation(Population):
     state: GaussianPrior
@@ -61,7 +71,28 @@ class GaussianPopulation(Population):
         return self.state.with_slopes(sample.params.mean(axis=0))
 
     def draws(self) -> Atoms:
-        return population_of(self.program, self.state)
+        """From the prior's sample, its standard errors or its draws."""
+        program, prior = self.program, self.state
+        body, phis = prior.body, prior.param_draws
+        if prior.sample is not None:
+            body, phis = prior.sample.components, prior.sample.params
+        elif prior.mean_root is not None:
+            body = jax.tree.map(lambda leaf: leaf.mean(axis=0, keepdims=True), body)
+            shifts, phis = jnp.split(sigma_points(prior.mean_root), [program.size], axis=1)
+            body, phis = take(body, np.zeros(len(shifts), int)), prior.params + phis
+            body = body._replace(mean=body.mean + shifts[:, None])
+
+        def of_component(component: Gaussians, phi: AnyArray) -> tuple[Array, Values]:
+            which, standard, log_weights = (alone := take(component, None)).points(_POINTS)
+            values = jax.vmap(program.values, (0, None))(alone.at(which, standard), phi)
+            return log_weights + component.log_weights, values
+
+        def of_draw(components: Gaussians, phi: AnyArray) -> Atoms:
+            log_weights, values = merge_axes(jax.vmap(of_component, (0, None))(components, phi))
+            return Atoms(jax.nn.log_softmax(log_weights), values)
+
+        phis = jnp.tile(prior.params, (len(body.mean), 1)) if phis is None else phis
+        return jax.vmap(of_draw)(body, phis)
 
     def draws_are(self) -> Draws:
         has_errors = self.state.sample is None and self.state.mean_root is not None
@@ -79,25 +110,11 @@ class GaussianPopulation(Population):
     def moments(self, columns: Mapping[str, AnyArray]) -> Moments | None:
         if self.state.body.diagonal or self.program.size > FULL_RANK:
             return None
-        return Moments(*merge_axes(self.state.with_slopes(self.state.params).body).moments())
+        mean, root = merge_axes(self.state.with_slopes(self.state.params).body).moments()
+        return Moments(np.asarray(mean), np.asarray(root))
 
     def sampler(self) -> Callable[[], Array | Values]:
         return gaussian_sampler(self.program, self.state)
-
-
-class SampledPredictor(Predictor):
-    """For a posterior that is approximated by a sample of weighted points."""
-
-    state: GaussianPrior
-    belief: GaussianBelief
-
-    def poorly_sampled(self, sample_size: Array) -> Array | bool:
-        # Random draws of a written prior are noisier than quasi-random ones.
-        from_written = self.belief.from_written
-        return (sample_size < _FEW_ATOMS) | (False if from_written is None else from_written)
-
-    def log_importance(self) -> Array | None:
-        return self.belief.log_importance
 
 
 def require_latents(program: Program) -> None:
@@ -115,8 +132,7 @@ def keep_written(
     mean, root, is_gaussian = written_gaussian(program, training.params, diagonal=diagonal)
     kind = GaussianPrior if is_gaussian and not diagonal else WrittenPrior
     notes = ["This is the prior written in the model: nothing was learned."]
-    notes += ["The shared sites are held near their written medians."] * bool(
-        program.params.sampled
-    )
+    if program.params.sampled:
+        notes.append("The shared sites are held near their written medians.")
     info = {"objective": np.zeros(0), "steps": 0, "converged": True, "notes": notes}
-    return kind.of(training.params, Gaussians(np.zeros(1), mean[None], root[None])), info
+    return kind.of(training.params, Gaussians.single(mean, root)), info

@@ -193,7 +193,7 @@ def _sampler(mixture: Gaussians, n_body: int) -> Callable[[], Array]:
         means = np.linalg.solve(unit, (mean - centre).T).T
         parts = dist.MultivariateNormal(means, scale_tril=factor)
     site = dist.MixtureSameFamily(dist.Categorical(logits=log_weights), parts)
-    return lambda: centre + scale(unit, numpyro.sample(SITE, site))
+    return lambda: scale(unit, numpyro.sample(SITE, site)) + centre
 
 
 def _sample_written(program: Program, phi: AnyArray) -> Values:

@@ -1,12 +1,12 @@
 """`Variational`: SVI on each task, alternating with the closed-form prior step."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import partial
 
 import jax
-import jax.numpy as jnp
+import optax
 from jax import Array
+from numpyro.infer import autoguide
 
 from ...data.tasks import Rows
 from ...errors import ModelError, require_count
@@ -14,26 +14,20 @@ from ...fitting.gaussians import FULL_RANK
 from ...fitting.pooling import pooled_scaling
 from ...fitting.training import Training, require_optimizer
 from ...model.program import Program
-from ...model.sites import Values
 from ..abilities import TABLE, Abilities
 from ..base import Infer, Info
 from ..predictor import Predictor
 from ..results import Adapted, Atoms
 from .inference import particles, variational
-from .inference.belief import GaussianBelief, draws_of, or_written, points_of, sites_at
+from .inference.belief import GaussianBelief, GaussianPredictor, or_written, points_of, sites_at
 from .inference.importance import POINTS
-from .inference.variational import GuideFit, is_guide, require_spread
-from .learning.calibration import calibrate
-from .learning.standard_errors import with_standard_errors
+from .inference.variational import Guide, GuideFit
 from .learning.variational_em import VariationalEM
-from .method import GaussianMethod, SampledPredictor, keep_written, require_latents
+from .method import GaussianMethod, keep_written, require_latents
 from .prior import GaussianPrior
 
-if TYPE_CHECKING:
-    import optax
-    from numpyro.infer.autoguide import AutoGuide
-
 _POINTS = (POINTS, 128)  # for a full-rank guide, and for a diagonal one
+_POINT_GUIDES = (autoguide.AutoDelta, autoguide.AutoLaplaceApproximation)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,18 +50,19 @@ class Variational(GaussianMethod):
         Prior(Variational, 17 tasks, 170 rows)
     """
 
-    guide: "Callable[..., AutoGuide] | None" = None
-    optimizer: "optax.GradientTransformation | None" = None
+    guide: Guide | None = None
+    optimizer: optax.GradientTransformation | None = None
     inner_steps: int = 150
     tasks_per_step: int | None = None
-    shared_optimizer: "optax.GradientTransformation | None" = None
+    shared_optimizer: optax.GradientTransformation | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_count("inner_steps", self.inner_steps)
         if self.tasks_per_step is not None:
             require_count("tasks_per_step", self.tasks_per_step)
-        if self.guide is not None and not is_guide(self.guide):
+        kind = self._svi.guide_class
+        if not (kind is None or (isinstance(kind, type) and issubclass(kind, autoguide.AutoGuide))):
             raise ModelError(
                 f"guide must be an autoguide class such as AutoNormal: {self.guide!r}."
             )
@@ -84,7 +79,12 @@ class Variational(GaussianMethod):
 
     def fit(self, program: Program, training: Training) -> tuple[GaussianPrior, Info]:
         require_latents(program)
-        require_spread(self.guide)
+        kind = self._svi.guide_class
+        if isinstance(kind, type) and issubclass(kind, _POINT_GUIDES):
+            raise ModelError(
+                f"The guide {kind.__name__} trains as a single point, so it has no uncertainty to "
+                "learn a prior or intervals from. Use mb.Laplace(), or a guide such as AutoNormal."
+            )
         large = program.size > FULL_RANK
         if training.steps == 0:
             return keep_written(program, training, diagonal=large)
@@ -95,18 +95,14 @@ class Variational(GaussianMethod):
         scaling = None if large else pooled_scaling(program, training)
         batch = min(self.tasks_per_step or (16 if large else 256), training.n_tasks)
         options = (self.calibrate, batch, self.shared_optimizer)
-        estimate = VariationalEM(self._svi, program, training, scaling, *options).estimate(
-            self.components
-        )
-        if not self.calibrate:
-            return with_standard_errors(estimate), estimate.info
-        return calibrate(program, estimate, training, draws=16), estimate.info
+        em = VariationalEM(self._svi, program, training, scaling, *options)
+        return self._finished(program, em.estimate(self.components), training, 16, exact=False)
 
     def infer(self, program: Program, state: GaussianPrior, rows: Rows, key: Array) -> Adapted:
         return variational.posterior(self._svi, program, state, rows, key)
 
     def refinements(self) -> dict[str, Infer]:
-        return {"several modes": _with_modes_weighed}
+        return {"several modes": partial(particles.posterior, groups=variational.QUADRATURE[0])}
 
     def atoms(
         self, program: Program, state: GaussianPrior, belief: GaussianBelief, key: Array
@@ -124,16 +120,7 @@ class Variational(GaussianMethod):
         return _POINTS[0] + 4 * (state.body.mean.size + state.tails.mean.size)
 
 
-class _VariationalPredictor(SampledPredictor):
-    def draw(self, key: Array, common: Array, n: int) -> Values:
-        program, state, belief = self.program, self.state, self.belief
-        draws = draws_of(program, state, belief.flat(), key, n, common, belief.particles)
-        return or_written(program, state, belief, Atoms(jnp.zeros(n), draws), key).values
-
+class _VariationalPredictor(GaussianPredictor):
     def poorly_sampled(self, sample_size: Array) -> Array | bool:
         # A diagonal guide gives only a lower bound on the evidence.
         return self.program.size <= FULL_RANK and super().poorly_sampled(sample_size)
-
-
-def _with_modes_weighed(program: Program, state: GaussianPrior, rows: Rows, key: Array) -> Adapted:
-    return particles.posterior(program, state, rows, variational.QUADRATURE[0])

@@ -12,14 +12,15 @@ from jaxtyping import Bool, Float, Int
 from ....data.tasks import Rows
 from ....fitting.conflict import in_conflict, p_value_of_distance
 from ....fitting.gaussians import Gaussians
-from ....kernels.axes import AnyArray, choose_coupled, merge_axes, sigma_points, take
+from ....kernels.axes import AnyArray, choose_coupled
 from ....model.program import Program
 from ....model.sites import Values
+from ...predictor import Predictor
 from ...results import Atoms
 from ..prior import GaussianPrior, join
 from .param_draws import drawn_params
 
-_POPULATION_POINTS = 128
+_FEW_ATOMS = 64  # a density that rests on fewer may be off by a few hundredths of a nat
 
 
 class Particles(NamedTuple):
@@ -37,6 +38,8 @@ class Particles(NamedTuple):
 
 class GaussianBelief(NamedTuple):
     """A Gaussian posterior under each Gaussian of the prior, on the same axes.
+
+    An exact one has a further axis, of the noise's nodes, and its `root` is for the coefficients.
 
     Attributes:
         log_importance: Weights that correct points of the Gaussians to the true posterior.
@@ -78,12 +81,6 @@ def or_written(
     return jax.tree.map(partial(jnp.where, belief.from_written), Atoms.equal(draws, n), atoms)
 
 
-def atoms_of(program: Program, prior: GaussianPrior, posterior: Gaussians, n: int) -> Atoms:
-    which, standard, log_weights = posterior.points(n)
-    gaussian, z = prior.source(posterior, which), posterior.at(which, standard)
-    return Atoms(log_weights, sites_at(program, prior, gaussian, z))
-
-
 def points_of(belief: GaussianBelief, n: int) -> tuple[Array, Array, Array]:
     """`n` points of a belief: each one's Gaussian of the prior, its `z` and its log-weight."""
     which, standard, log_weights = (posterior := belief.flat()).points(n)
@@ -93,85 +90,59 @@ def points_of(belief: GaussianBelief, n: int) -> tuple[Array, Array, Array]:
     return jax.tree.map(partial(jnp.where, particles.used), particles[1:], own)
 
 
-def draws_of(
-    program: Program,
-    prior: GaussianPrior,
-    posterior: Gaussians,
-    key: Array,
-    n: int,
-    common_key: Array,
-    particles: Particles | None = None,
-) -> Values:
-    """Joint draws of the latents and params. Tasks with one `common_key` agree on the params."""
-    first, second = jax.random.split(key)
-    standard = jax.random.normal(second, (n, program.size), posterior.mean.dtype)
-    sources = prior.source(posterior, np.arange(len(posterior.mean)))
-    which = choose_jointly(prior, posterior.log_weights, sources, first, common_key, n)
-    drawn = prior.source(posterior, which), posterior.at(which, standard)
-    if particles is not None:
-        used, gaussian, z, log_weights = particles
-        chosen = choose_jointly(prior, log_weights, gaussian, first, common_key, n)
-        drawn = jax.tree.map(partial(jnp.where, used), (gaussian[chosen], z[chosen]), drawn)
-    return drawn_sites(program, prior, posterior, *drawn, common_key)
-
-
-def drawn_sites(
-    program: Program,
-    prior: GaussianPrior,
-    posterior: Gaussians,
-    gaussian: Array,
-    z: Array,
-    common_key: Array,
-) -> Values:
-    """As `sites_at`, but with params from their whole posterior."""
-    if prior.sample is None or not len(prior.params):
-        return sites_at(program, prior, gaussian, z)
-    key = jax.random.fold_in(common_key, 1)
-    shifts, phis = drawn_params(prior, prior.sample, posterior, gaussian, key)
-    return jax.vmap(program.values)(z + shifts, phis)
-
-
-def choose_jointly(
-    prior: GaussianPrior,
-    log_weights: AnyArray,
-    gaussian: AnyArray,
-    key: Array,
-    common_key: Array,
-    n: int,
-) -> Array:
-    """Points, each from that `gaussian` of the prior. Tasks agree on its draw, not its tails."""
-    draws, components = prior.body.log_weights.shape
-    group = jnp.minimum(gaussian // components, draws)
-    return choose_coupled(key, common_key, log_weights, group, draws, n)
-
-
-def population_of(program: Program, prior: GaussianPrior) -> Atoms:
-    """`Population.draws`, from the prior's sample, its standard errors or its draws."""
-    body, phis = prior.body, prior.param_draws
-    if prior.sample is not None:
-        body, phis = prior.sample.components, prior.sample.params
-    elif prior.mean_root is not None:
-        body = jax.tree.map(lambda leaf: leaf.mean(axis=0, keepdims=True), body)
-        shifts, phis = jnp.split(sigma_points(prior.mean_root), [program.size], axis=1)
-        body, phis = take(body, np.zeros(len(shifts), int)), prior.params + phis
-        body = body._replace(mean=body.mean + shifts[:, None])
-
-    def of_component(component: Gaussians, phi: AnyArray) -> tuple[Array, Values]:
-        which, standard, log_weights = (alone := take(component, None)).points(_POPULATION_POINTS)
-        values = jax.vmap(program.values, (0, None))(alone.at(which, standard), phi)
-        return log_weights + component.log_weights, values
-
-    def of_draw(components: Gaussians, phi: AnyArray) -> Atoms:
-        log_weights, values = merge_axes(jax.vmap(of_component, (0, None))(components, phi))
-        return Atoms(jax.nn.log_softmax(log_weights), values)
-
-    phis = jnp.tile(prior.params, (len(body.mean), 1)) if phis is None else phis
-    return jax.vmap(of_draw)(body, phis)
-
-
 def sites_at(program: Program, prior: GaussianPrior, gaussian: Array, z: Array) -> Values:
     """Points, each from that `gaussian` of the prior, as latents; and params if those vary."""
     if prior.has_one_phi:
         values = jax.vmap(program.values, (0, None))(z, prior.params)
         return {name: values[name] for name in program.latents}
     return jax.vmap(program.values)(z, jnp.asarray(prior.flat_params())[gaussian])
+
+
+class GaussianPredictor(Predictor):
+    state: GaussianPrior
+    belief: GaussianBelief
+
+    def draw(self, key: Array, common: Array, n: int) -> Values:
+        """With the params from their whole posterior, if the prior has a sample of that."""
+        program, prior = self.program, self.state
+        gaussian, z = self._draw_latents(key, common, n)
+        if prior.sample is None or not len(prior.params):
+            draws = sites_at(program, prior, gaussian, z)
+        else:
+            shared = jax.random.fold_in(common, 1)
+            shifts, phis = drawn_params(prior, prior.sample, self._gaussians(), gaussian, shared)
+            draws = jax.vmap(program.values)(z + shifts, phis)
+        return or_written(program, prior, self.belief, Atoms.equal(draws, n), key).values
+
+    def poorly_sampled(self, sample_size: Array) -> Array | bool:
+        # Random draws of a written prior are noisier than quasi-random ones.
+        from_written = self.belief.from_written
+        return (sample_size < _FEW_ATOMS) | (False if from_written is None else from_written)
+
+    def log_importance(self) -> Array | None:
+        return self.belief.log_importance
+
+    def _gaussians(self) -> Gaussians:
+        return self.belief.flat()
+
+    def _draw_latents(self, key: Array, common: Array, n: int) -> tuple[Array, Array]:
+        """Each draw's Gaussian of the prior, and its `z`."""
+        prior, posterior = self.state, self._gaussians()
+        first, second = jax.random.split(key)
+        standard = jax.random.normal(second, (n, self.program.size), posterior.mean.dtype)
+        sources = prior.source(posterior, np.arange(len(posterior.mean)))
+        which = self._choose(posterior.log_weights, sources, first, common, n)
+        drawn = prior.source(posterior, which), posterior.at(which, standard)
+        if self.belief.particles is None:
+            return drawn
+        used, gaussian, z, log_weights = self.belief.particles
+        chosen = self._choose(log_weights, gaussian, first, common, n)
+        return jax.tree.map(partial(jnp.where, used), (gaussian[chosen], z[chosen]), drawn)
+
+    def _choose(
+        self, log_weights: AnyArray, gaussian: AnyArray, key: Array, common: Array, n: int
+    ) -> Array:
+        """Points, each from that `gaussian` of the prior. Tasks agree on draws, not on tails."""
+        draws, components = self.state.body.log_weights.shape
+        group = jnp.minimum(gaussian // components, draws)
+        return choose_coupled(key, common, log_weights, group, draws, n)

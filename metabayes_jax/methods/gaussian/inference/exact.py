@@ -1,7 +1,6 @@
 """The exact posterior of a linear-Gaussian task. A noise latent is integrated by quadrature."""
 
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,18 +19,11 @@ from ....model.likelihood import task_statistics
 from ....model.program import Program
 from ....model.structure import Linear, linear_structure, linearise
 from ...results import Adapted
-from ..prior import GaussianPrior, join
-from .belief import conflict
+from ..prior import GaussianPrior
+from .belief import GaussianBelief, conflict
 
 NODES = 7
 _BANDWIDTH = 0.5  # of the kernel between the noise's nodes, in posterior SDs
-
-
-class ExactBelief(NamedTuple):
-    """Laid out like the prior, with a further axis of nodes. `root` is for the coefficients."""
-
-    body: Gaussians  # (draw, component, node)
-    tails: Gaussians  # (tail, node)
 
 
 def require_linear(program: Program) -> Linear:
@@ -81,13 +73,13 @@ def posterior(
         "impossible": ~finite.any(),
         "conflict": conflict(prior, logsumexp(joint - log_evidence, axis=1), distance),
     }
-    return Adapted(ExactBelief(*prior.split(found)), log_evidence, flags)
+    return Adapted(GaussianBelief(*prior.split(found)), log_evidence, flags)
 
 
 def predictive(
     program: Program,
     prior: GaussianPrior,
-    belief: ExactBelief,
+    belief: GaussianBelief,
     columns: dict[str, Array],
     target: str,
     noisy: bool = True,
@@ -96,7 +88,7 @@ def predictive(
 
     If not `noisy`, they are of the expected value.
     """
-    linear, flat = require_linear(program), join(*belief)
+    linear, flat = require_linear(program), belief.flat()
     coefficients = linear.coefficients(program.size)
     centre = prior.body.mean[0, 0, coefficients]
 
@@ -118,9 +110,9 @@ def predictive(
     return jnp.asarray(flat.log_weights), prior.map(by_node, flat)
 
 
-def smoothed(program: Program, belief: ExactBelief) -> Gaussians:
+def smoothed(program: Program, belief: GaussianBelief) -> Gaussians:
     """The posterior over `z` as a density: the noise's nodes under Liu and West's (2001) kernel."""
-    at, (log_weights, mean, root) = require_linear(program).noise, join(*belief)
+    at, (log_weights, mean, root) = require_linear(program).noise, belief.flat()
     if at is not None:
         weights = jax.nn.softmax(log_weights, axis=1)[..., None]
         gaps = mean - (weights * mean).sum(axis=1, keepdims=True)

@@ -1,5 +1,6 @@
 """The Laplace approximation at a task's mode, corrected by importance sampling or quadrature."""
 
+from dataclasses import dataclass
 from functools import partial
 
 import jax
@@ -11,7 +12,8 @@ from jax.scipy.special import logsumexp
 from ....data.tasks import Rows
 from ....fitting.gaussians import Gaussians
 from ....fitting.mixed.factors import whitened_density
-from ....kernels.axes import AnyArray
+from ....fitting.mixed.hyperprior import Scaling
+from ....fitting.mixed.marginal import TaskEvidence
 from ....kernels.newton import (
     SOLVER_STEP,
     Mode,
@@ -73,35 +75,41 @@ def posterior(program: Program, prior: GaussianPrior, rows: Rows, repair: bool =
         "poor sample": used & (sample.size < POOR),
     }
     adapted = Adapted(belief, log_evidence, flags)
-    return adapted if search is None else flag_several_modes(adapted, search, program, prior, rows)
+    return adapted if search is None else flag_several_modes(adapted, search, prior)
 
 
-def evidence(
-    program: Program, nodes: int, pooled: tuple[AnyArray, AnyArray], rows: Rows, *gaussian: Array
-) -> tuple[Array, Array]:
-    """The log-evidence by `nodes` on each axis, differentiable through the mode; and the
-    curvature there. `pooled` is the origin and unit of the pooled fit.
-    """
-    mean, root, _ = fixed = stop_gradient(gaussian)
-    start, longest = jnp.zeros(program.size), None
-    if program.analysis.has_solver:
-        # A trial prior may be absurd, so the search starts and stays near the pooled fit.
-        design, gap = (jnp.linalg.solve(pooled[1], x) for x in (root, pooled[0] - mean))
-        start = jnp.linalg.solve(design.T @ design + jnp.eye(len(start)), gap @ design)
-        longest = SOLVER_STEP / jnp.maximum(2 * jnp.abs(design).max(), 1.0)
-    mode = find_mode(whitened_density(program, rows, *fixed), start, longest)
-    density = whitened_density(program, rows, *gaussian)
-    if nodes > 1:
-        return quadrature_evidence(density, mode, nodes)
-    return laplace_evidence(density, mode)
+@dataclass(frozen=True)
+class LaplaceEvidence:
+    """An `Evidence` by so many `nodes` on each axis, differentiable through each task's mode."""
+
+    program: Program
+    nodes: int
+
+    def __call__(self, chunk: Rows, scaling: Scaling, *gaussian: Array) -> TaskEvidence:
+        mean, root, _ = fixed = stop_gradient(gaussian)
+        start, longest = jnp.zeros(len(mean)), None
+        if self.program.analysis.has_solver:
+            # A trial prior may be absurd, so the search starts and stays near the pooled fit.
+            design, gap = (jnp.linalg.solve(scaling.unit, x) for x in (root, scaling.origin - mean))
+            start = jnp.linalg.solve(design.T @ design + jnp.eye(len(start)), gap @ design)
+            longest = SOLVER_STEP / jnp.maximum(2 * jnp.abs(design).max(), 1.0)
+
+        def one(rows: Rows) -> TaskEvidence:
+            mode = find_mode(whitened_density(self.program, rows, *fixed), start, longest)
+            density = whitened_density(self.program, rows, *gaussian)
+            if self.nodes > 1:
+                evidence, curvature = quadrature_evidence(density, mode, self.nodes)
+            else:
+                evidence, curvature = laplace_evidence(density, mode)
+            return TaskEvidence(evidence, jnp.trace(curvature) - len(curvature), rows.weights.sum())
+
+        return jax.vmap(one)(chunk)
 
 
-def _find(program: Program, written: bool, start: Array, rows: Rows, *gaussian: Array) -> Mode:
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _mode(program: Program, written: bool, start: Array, rows: Rows, *gaussian: Array) -> Mode:
     density = whitened_density(program, rows, *gaussian, written=written)
     return find_mode(density, start, SOLVER_STEP if program.analysis.has_solver else None)
-
-
-_mode = jax.custom_jvp(_find, nondiff_argnums=(0, 1))
 
 
 @_mode.defjvp

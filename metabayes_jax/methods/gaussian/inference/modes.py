@@ -1,6 +1,5 @@
 """The search for the modes of a task's posterior, and whether one Gaussian can stand for them."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
@@ -12,7 +11,6 @@ from jax.scipy.linalg import solve_triangular
 from scipy.special import chdtri
 
 from ....data.tasks import Rows
-from ....fitting.gaussians import Gaussians
 from ....fitting.mixed.factors import (
     FEW_PARAMS,
     Factors,
@@ -23,7 +21,7 @@ from ....fitting.mixed.factors import (
     whitened_density,
 )
 from ....kernels.axes import AnyArray, concatenate, impossible_if_undefined, take
-from ....kernels.multistart import Modes, find_modes
+from ....kernels.multistart import Density, Modes, find_modes
 from ....kernels.newton import SOLVER_STEP, expand
 from ....model.program import Program
 from ....model.series import map_points
@@ -45,16 +43,12 @@ _UNSEEN = 0.1  # the share of the mass that may be in modes which the search mis
 _LOCAL = 9.0  # the least precision about a point on a ridge, where the prior has 1
 
 
-def may_have_several(program: Program, *, written: bool = False) -> bool:
-    """Whether the model's structure allows a posterior with several modes."""
-    return written or not _is_unimodal(program)
-
-
 @lru_cache(maxsize=64)
-def _is_unimodal(program: Program) -> bool:
+def may_have_several(program: Program) -> bool:
+    """Whether the model's structure allows a posterior with several modes."""
     if program.traits.generalised_linear:
-        return {family.__name__ for family in program.analysis.families.values()} <= _UNIMODAL
-    return not isinstance(linear_structure(program), str)
+        return any(kind.__name__ not in _UNIMODAL for kind in program.analysis.families.values())
+    return isinstance(linear_structure(program), str)
 
 
 @dataclass(frozen=True)
@@ -64,6 +58,8 @@ class ModeSearch:
     With `written`, that Gaussian only sets the coordinates.
     """
 
+    program: Program
+    rows: Rows
     mean: AnyArray
     root: AnyArray
     phi: AnyArray
@@ -88,7 +84,7 @@ class ModeSearch:
             32 if program.size <= 16 else 8,
             SOLVER_STEP if program.analysis.has_solver else None,
         )
-        return cls(mean, root, phi, written, modes)
+        return cls(program, rows, mean, root, phi, written, modes)
 
     def start(self, mean: Array, root: Array) -> Array:
         """For Newton's method under a Gaussian, as a long step from its mean may go astray."""
@@ -105,27 +101,27 @@ class ModeSearch:
         last = jnp.arange(len(modes.hits)) >= 0.75 * len(modes.hits)
         return modes.share((modes.hits < 2) | (last & jnp.isfinite(modes.log_mass[-1]))) > _UNSEEN
 
-    def factors(self, program: Program, rows: Rows, most: int) -> Factors:
+    def factors(self, most: int) -> Factors:
         """One for each of the first modes, and last a flat one, which stands for the prior."""
 
         def gradient(w: Array, phi: Array) -> Array:
-            return jax.grad(self._density(program, rows, phi))(w)
+            return jax.grad(self._density(phi))(w)
 
         found = self._expansions(most)
-        if 0 < program.params.size <= FEW_PARAMS:
+        if 0 < len(self.phi) <= FEW_PARAMS:
             mixed = jax.vmap(jax.jacfwd(gradient, 1), (0, None))(found.position, self.phi)
             found = found._replace(in_params=jnp.where(jnp.isfinite(mixed), mixed, 0.0))
         return found.with_flat(shares_of(self.modes.log_mass[:most]))
 
-    def far_share(self, program: Program, rows: Rows) -> Array:
+    def far_share(self) -> Array:
         """The share of the mass that a Gaussian at the best mode hardly reaches."""
         size, factors = len(self.mean), self._expansions(1).with_flat(jnp.array([0.5, 0.5]))
-        w, log_weights = self._sample(program, rows, factors, student_points(_PROBES, size))
+        w, log_weights = self._sample(factors, student_points(_PROBES, size))
         gaps = w - self.modes.position[0]
         far = (gaps @ self.modes.precision[0] * gaps).sum(axis=1) > chdtri(size, _REACH)
         return jax.nn.softmax(log_weights) @ far
 
-    def extended(self, program: Program, rows: Rows) -> "ModeSearch":
+    def extended(self) -> "ModeSearch":
         """With further points that count as modes, each the heaviest of a small importance sample.
 
         They follow a curved ridge (incremental mixture importance sampling; Raftery and Bao, 2010).
@@ -137,12 +133,12 @@ class ModeSearch:
             place, points = given
             factors = replace(self, modes=modes)._expansions(found + added)
             factors = factors.with_flat(shares_of(modes.log_mass))
-            w, log_weights = self._sample(program, rows, factors, points)
+            w, log_weights = self._sample(factors, points)
             position = w[log_weights.argmax()]
-            value, _, curvature = expand(self._density(program, rows, self.phi), position)
+            value, _, curvature = expand(self._density(self.phi), position)
             usable = jnp.isfinite(value + curvature.sum())
             curvature = jnp.where(usable, curvature - identity, 0.0)
-            precision = semidefinite(curvature, 0 * position) + _LOCAL * identity
+            precision = _LOCAL * identity + semidefinite(curvature, 0 * position)
             value = jnp.where(usable, value, -jnp.inf)
             log_mass = value - jnp.linalg.slogdet(precision)[1] / 2
             new = Modes(position, precision, log_mass, value, jnp.ones(()), jnp.zeros((), bool))
@@ -154,16 +150,14 @@ class ModeSearch:
         modes, _ = jax.lax.scan(step, first, (found + jnp.arange(added), points))
         return replace(self, modes=modes)
 
-    def _density(self, program: Program, rows: Rows, phi: AnyArray) -> Callable[[Array], Array]:
+    def _density(self, phi: AnyArray) -> Density:
         gaussian = self.mean, self.root, phi
-        return whitened_density(program, stop_gradient(rows), *gaussian, written=self.written)
+        return whitened_density(self.program, self.rows, *gaussian, written=self.written)
 
-    def _sample(
-        self, program: Program, rows: Rows, factors: Factors, points: tuple[Array, Array]
-    ) -> tuple[Array, Array]:
+    def _sample(self, factors: Factors, points: tuple[Array, Array]) -> tuple[Array, Array]:
         proposal = Proposal.of(factors, self.mean, self.root, self.phi)
         _, w, log_proposal = proposal.sample(factors.shares, *points)
-        densities = map_points(program, rows, self._density(program, rows, self.phi), w)
+        densities = map_points(self.program, self.rows, self._density(self.phi), w)
         return w, impossible_if_undefined(densities - log_proposal)
 
     def _expansions(self, most: int) -> Factors:
@@ -175,7 +169,7 @@ class ModeSearch:
             phi=self.phi,
             position=position,
             gradient=position,  # at a mode, it cancels the standard normal prior's
-            curvature=jax.vmap(semidefinite)(precision - identity, position),
+            curvature=semidefinite(precision - identity, position),
             in_params=jnp.zeros((*position.shape, 0)),
             shares=jax.nn.softmax(self.modes.log_mass[:most]),
         )
@@ -183,45 +177,27 @@ class ModeSearch:
 
 def search_under(program: Program, prior: GaussianPrior, rows: Rows) -> ModeSearch | None:
     """The search under one Gaussian that covers the prior, unless the model needs none."""
-    if prior.body.diagonal or not may_have_several(program, written=prior.written):
+    if prior.body.diagonal or not (prior.written or may_have_several(program)):
         return None
-    return ModeSearch.of(
-        program, rows, (*covering_gaussian(prior.flat()), prior.params), written=prior.written
-    )
-
-
-def covering_gaussian(mixture: Gaussians) -> tuple[Array, Array]:
-    """The mean, and a lower triangular root of the covariance that is never singular."""
-    weights = jax.nn.softmax(mixture.log_weights)
-    mean = weights @ mixture.mean
-    parts = jnp.concatenate([mixture.root.mT, (mixture.mean - mean)[:, None]], axis=1)
-    parts = (jnp.sqrt(weights)[:, None, None] * parts).reshape(-1, len(mean))
-    eps = jnp.finfo(parts.dtype).eps
-    floor = jnp.diag(eps**0.5 * jnp.linalg.norm(parts, axis=0) + eps**2)
-    root = jnp.linalg.qr(jnp.concatenate([parts, floor]), "r").T
-    return mean, root * jnp.sign(jnp.diag(root))
+    gaussian = *prior.flat().moments(), prior.params
+    return ModeSearch.of(program, rows, gaussian, written=prior.written)
 
 
 def flag_several_modes(
-    adapted: Adapted,
-    search: ModeSearch,
-    program: Program,
-    prior: GaussianPrior,
-    rows: Rows,
-    curved: Array | bool = False,
+    adapted: Adapted, search: ModeSearch, prior: GaussianPrior, curved: Array | bool = False
 ) -> Adapted:
     """The result for one mode, with the flag `several modes` if particles should replace it."""
     modes, flags = search.modes, {"repair": jnp.zeros((), bool)} | (adapted.flags or {})
     gaps, others = modes.position - modes.position[0], jnp.arange(len(modes.hits)) > 0
     distances = jnp.where(jnp.isfinite(modes.value), (gaps @ modes.precision[0] * gaps).sum(1), 0)
     several = (modes.share(others) > _NEGLIGIBLE) | (modes.share(distances) > _ADDED_VARIANCE)
-    several |= curved | (search.far_share(program, rows) > _FAR_SHARE)
+    several |= curved | (search.far_share() > _FAR_SHARE)
     if len(prior.tails.mean):  # which may give weight to a distant mode that fits the rows better
         likelihood = modes.value + (modes.position**2).sum(axis=1) / 2
         several |= likelihood.max() > likelihood[0] + 1
-    several = rows.real.any() & (several | (flags["poor sample"] & ~flags["repair"]))
+    several = search.rows.real.any() & (several | (flags["poor sample"] & ~flags["repair"]))
     flags |= {"repair": flags["repair"] & ~several, "several modes": several}
-    flags["missed modes"] = rows.real.any() & search.missed
+    flags["missed modes"] = search.rows.real.any() & search.missed
     z = jnp.zeros((POINTS, len(search.mean)))
     unused = Particles(jnp.zeros((), bool), jnp.zeros(POINTS, jnp.int32), z, jnp.zeros(POINTS))
     return Adapted(adapted.belief._replace(particles=unused), adapted.log_evidence, flags)

@@ -34,13 +34,15 @@ _BLOCKS, _BLOCK = 128, 64  # each block of points is from one Gaussian of the pr
 _ENOUGH = 100  # an effective sample size
 
 
-def posterior(program: Program, prior: GaussianPrior, rows: Rows, groups: int) -> Adapted:
+def posterior(
+    program: Program, prior: GaussianPrior, rows: Rows, key: Array, groups: int
+) -> Adapted:
     """The belief's `log_importance` has the sample's weights, summed into so many `groups`."""
     flat, phis = jax.tree.map(jnp.asarray, (prior.flat(), prior.flat_params()))
     found = search_under(program, prior, rows)
     assert found is not None
-    search = found.extended(program, rows)
-    factors = search.factors(program, rows, len(search.modes.value))
+    search = found.extended()
+    factors = search.factors(len(search.modes.value))
 
     def densities(i: Array, u: Array) -> Array:
         gaussian = flat.mean[i], flat.root[i], phis[i]

@@ -15,18 +15,18 @@ import optax
 from jax import Array
 from jax.scipy.special import logsumexp
 from numpyro import handlers
-from numpyro.infer import ELBO, SVI, autoguide, init_to_value
+from numpyro.infer import SVI, Trace_ELBO, autoguide, init_to_value
 from numpyro.infer.util import log_density
 from numpyro.primitives import Message
 from optax import GradientTransformation, OptState
 
 from ....data.tasks import Rows
 from ....distributions import plain
-from ....errors import ModelError
 from ....fitting.gaussians import Gaussians, scale
 from ....fitting.mixed.factors import FEW_PARAMS, whitened_density
 from ....kernels.axes import AnyArray
 from ....kernels.descent import descend
+from ....kernels.multistart import Density
 from ....kernels.newton import find_mode
 from ....model.likelihood import task_log_likelihood
 from ....model.program import Program
@@ -44,7 +44,6 @@ _RATE = 0.1
 _ADAM_EPS = 0.3  # large, or Adam would amplify the gradient noise of a converged guide
 _MOMENT_DRAWS = 1024
 _MEAN_FIELD = (autoguide.AutoNormal, autoguide.AutoDiagonalNormal, autoguide.AutoDelta)
-_POINTS = (autoguide.AutoDelta, autoguide.AutoLaplaceApproximation)
 _GAUSSIANS = (dist.Normal, dist.MultivariateNormal, dist.LowRankMultivariateNormal)
 _SITE = "x"
 _CHECKED_PAIRS = 16
@@ -57,21 +56,6 @@ Guide = Callable[..., autoguide.AutoGuide]  # the class, or a partial of it
 _Carry = tuple[Values, OptState, Array]
 
 
-def is_guide(guide: object) -> bool:
-    kind = getattr(guide, "func", guide)  # a partial sets the guide's own options
-    return isinstance(kind, type) and issubclass(kind, autoguide.AutoGuide)
-
-
-def require_spread(guide: Guide | None) -> None:
-    """Refuse a guide that trains as a point, since a prior is learned from the guides' spread."""
-    kind = getattr(guide, "func", guide)
-    if isinstance(kind, type) and issubclass(kind, _POINTS):
-        raise ModelError(
-            f"The guide {kind.__name__} trains as a single point, so it has no uncertainty to "
-            "learn a prior or intervals from. Use mb.Laplace(), or a guide such as AutoNormal."
-        )
-
-
 @dataclass(frozen=True)
 class GuideFit:
     """The options of SVI. None takes the default guide or optimiser."""
@@ -80,8 +64,12 @@ class GuideFit:
     optimizer: GradientTransformation | None
     steps: int
 
+    @property
+    def guide_class(self) -> object:
+        return getattr(self.guide, "func", self.guide)  # a partial sets the guide's own options
+
     def run(
-        self, density: Callable[[Array], Array], prior_root: Array, start: Array, key: Array
+        self, density: Density, prior_root: Array, start: Array, key: Array
     ) -> tuple[Array, Array]:
         """The mean and root of the guide fitted to `density`, whose prior is standard normal."""
         size, diagonal = len(prior_root), prior_root.ndim == 1
@@ -90,8 +78,7 @@ class GuideFit:
         )
         unit = jnp.ones(size)
         if not diagonal:
-            mean_field = getattr(kind, "func", kind) in _MEAN_FIELD
-            start, unit = _precondition(density, prior_root, start, mean_field)
+            start, unit = _precondition(density, prior_root, start, self.guide_class in _MEAN_FIELD)
 
         def model() -> None:
             numpyro.sample(_SITE, dist.Normal(np.zeros(size), 1.0).to_event(1))
@@ -101,42 +88,44 @@ class GuideFit:
             options["init_scale"] = 1.0
         # Built here, under vmap: a guide remembers its first trace, and cannot be shared.
         guide = kind(model, **options)
-        loss = _NegativeELBO(lambda x: density(start + scale(unit, x)), 1 if diagonal else 4)
+        loss = partial(
+            _negative_elbo, lambda x: density(start + scale(unit, x)), guide, 1 if diagonal else 4
+        )
+        with tracing():
+            mean, root = _guide_moments(guide, self._optimised(guide, loss, key), key, diagonal)
+        return start + scale(unit, mean), scale(unit, root)
+
+    def _optimised(
+        self, guide: autoguide.AutoGuide, loss: Callable[[Values, Array], Array], key: Array
+    ) -> Values:
+        """The guide's params, as by `SVI.stable_update`, which gives a line search too little."""
         optimizer = self.optimizer or optax.adam(
             optax.cosine_decay_schedule(_RATE, self.steps), b2=0.95, eps=_ADAM_EPS
         )
-        svi = SVI(model, guide, optimizer, loss)
-        with tracing():
-            params = _optimised(svi, optimizer, self.steps, key)
-            mean, root = _guide_moments(guide, params, key, diagonal)
-        return start + scale(unit, mean), scale(unit, root)
+        svi = SVI(guide.model, guide, optimizer, Trace_ELBO())  # for the params and their bounds
 
+        def step(carry: _Carry, _: None) -> tuple[_Carry, None]:
+            params, state, key = carry
+            key, now = jax.random.split(key)
 
-def _optimised(svi: SVI, optimizer: GradientTransformation, steps: int, key: Array) -> Values:
-    """The guide's params after `SVI.stable_update`, which itself gives a line search too little."""
+            def loss_now(params: Values) -> Array:
+                return loss(svi.constrain_fn(params), now)
 
-    def step(carry: _Carry, _: None) -> tuple[_Carry, None]:
-        params, state, key = carry
-        key, now = jax.random.split(key)
+            value, gradient = jax.value_and_grad(loss_now)(params)
+            moved = descend(optimizer.update, loss_now, value, gradient, params, state)
+            finite = jnp.isfinite(value + optax.tree.norm(gradient))
+            params, state = optax.tree.where(finite, moved, (params, state))
+            return (params, state, key), None
 
-        def loss(params: Values) -> Array:
-            return svi.loss.loss(now, svi.constrain_fn(params), svi.model, svi.guide)
-
-        value, gradient = jax.value_and_grad(loss)(params)
-        moved = descend(optimizer.update, loss, value, gradient, params, state)
-        finite = jnp.isfinite(value + optax.tree.norm(gradient))
-        params, state = optax.tree.where(finite, moved, (params, state))
-        return (params, state, key), None
-
-    first = svi.init(key)
-    params = svi.optim.get_params(first.optim_state)
-    start = params, optimizer.init(params), first.rng_key
-    (params, _, _), _ = jax.lax.scan(step, start, length=steps)
-    return svi.constrain_fn(params)
+        first = svi.init(key)
+        params = svi.optim.get_params(first.optim_state)
+        start = params, optimizer.init(params), first.rng_key
+        (params, _, _), _ = jax.lax.scan(step, start, length=self.steps)
+        return svi.constrain_fn(params)
 
 
 def _precondition(
-    density: Callable[[Array], Array], prior_root: Array, start: Array, mean_field: bool
+    density: Density, prior_root: Array, start: Array, mean_field: bool
 ) -> tuple[Array, Array]:
     """The Laplace approximation. For a mean-field guide, it keeps the model's own axes."""
     mode = find_mode(density, start)
@@ -147,27 +136,18 @@ def _precondition(
     return mode.position, factor
 
 
-class _NegativeELBO(ELBO):
-    """Minus the ELBO. For a Gaussian guide the score term, which is pure noise, is left out."""
+def _negative_elbo(
+    density: Density, guide: autoguide.AutoGuide, particles: int, params: Values, key: Array
+) -> Array:
+    """For a Gaussian guide the score term, which is pure noise, is left out."""
 
-    def __init__(self, density: Callable[[Array], Array], particles: int) -> None:
-        super().__init__(particles)
-        self.density = density
+    def one(key: Array) -> Array:
+        log_q, trace = log_density(handlers.seed(guide, key), (), {}, params)
+        if site := _gaussian_site(trace):
+            log_q = jax.lax.stop_gradient(site["fn"]).log_prob(site["value"]).sum()
+        return log_q - density(trace[_SITE]["value"])
 
-    def loss(
-        self,
-        rng_key: Array,
-        param_map: Values,
-        model: Callable[[], None],
-        guide: autoguide.AutoGuide,
-    ) -> Array:
-        def one(key: Array) -> Array:
-            log_q, trace = log_density(handlers.seed(guide, key), (), {}, param_map)
-            if site := _gaussian_site(trace):
-                log_q = jax.lax.stop_gradient(site["fn"]).log_prob(site["value"]).sum()
-            return log_q - self.density(trace[_SITE]["value"])
-
-        return jax.vmap(one)(jax.random.split(rng_key, self.num_particles)).mean()
+    return jax.vmap(one)(jax.random.split(key, particles)).mean()
 
 
 def _gaussian_site(trace: dict[str, Message]) -> Message | None:
@@ -273,36 +253,7 @@ def posterior(
     # On a ridge the ELBO favours a guide far too narrow. A kink would spoil the particles too.
     replaceable = svi.guide is None and not roughness(program)
     curved = replaceable & (jax.nn.softmax(joint) @ jnp.nan_to_num(guides.ratio_sd) > _CURVED)
-    return modes.flag_several_modes(adapted, search, program, prior, rows, curved)
-
-
-def _is_stationary(
-    program: Program,
-    rows: Rows,
-    density: Callable[[Array], Array],
-    mean: Array,
-    root: Array,
-    key: Array,
-) -> Array:
-    """Whether the ELBO's gradient is near zero, in the guide's mean and in its scales.
-
-    The guide's own units are used, so the first is about its distance from the optimum in SDs. A
-    diagonal guide has few points: products of two independent halves then cancel their noise.
-    """
-    diagonal, size = root.ndim == 1, program.size
-    standard, weights = _quadrature(mean, root, key)[1:]
-    if diagonal:
-        half = jax.random.normal(key, (_CHECKED_PAIRS, size), mean.dtype)
-        standard = jnp.stack([half, -half], axis=1).reshape(-1, size)
-    slope = jax.grad(lambda x: density(mean + scale(root, x)))
-    slopes = map_points(program, rows, slope, standard)
-    # By Stein's lemma the second is 1 less the mean curvature.
-    gradients = jnp.stack([slopes, (slopes + standard) * standard], axis=1)
-    if diagonal:
-        squares = gradients.reshape(2, -1, 2, size).mean(axis=1).prod(axis=0).mean(axis=1)
-    else:
-        squares = (jnp.tensordot(weights, gradients, 1) ** 2).max(axis=1)
-    return (squares < jnp.array(_STATIONARY) ** 2).all()
+    return modes.flag_several_modes(adapted, search, prior, curved)
 
 
 def expectations(
@@ -339,7 +290,7 @@ def _fit_guide(
     program: Program,
     rows: Rows,
     key: Array,
-    density: Callable[[Array], Array],
+    density: Density,
     prior_root: Array,
     start: Array,
 ) -> FittedGuide:
@@ -354,6 +305,30 @@ def _fit_guide(
     poor = ~(effective_size(importance) > POOR) & (svi.guide is None and not diagonal)
     stationary = _is_stationary(program, rows, density, mean, root, key)
     return FittedGuide(mean, root, elbo, evidence, ratio_sd, importance, stationary, poor)
+
+
+def _is_stationary(
+    program: Program, rows: Rows, density: Density, mean: Array, root: Array, key: Array
+) -> Array:
+    """Whether the ELBO's gradient is near zero, in the guide's mean and in its scales.
+
+    The guide's own units are used, so the first is about its distance from the optimum in SDs. A
+    diagonal guide has few points: products of two independent halves then cancel their noise.
+    """
+    diagonal, size = root.ndim == 1, program.size
+    standard, weights = _quadrature(mean, root, key)[1:]
+    if diagonal:
+        half = jax.random.normal(key, (_CHECKED_PAIRS, size), mean.dtype)
+        standard = jnp.stack([half, -half], axis=1).reshape(-1, size)
+    slope = jax.grad(lambda x: density(mean + scale(root, x)))
+    slopes = map_points(program, rows, slope, standard)
+    # By Stein's lemma the second is 1 less the mean curvature.
+    gradients = jnp.stack([slopes, (slopes + standard) * standard], axis=1)
+    if diagonal:
+        squares = gradients.reshape(2, -1, 2, size).mean(axis=1).prod(axis=0).mean(axis=1)
+    else:
+        squares = (jnp.tensordot(weights, gradients, 1) ** 2).max(axis=1)
+    return (squares < jnp.array(_STATIONARY) ** 2).all()
 
 
 def _quadrature(mean: Array, root: Array, key: Array) -> tuple[Array, Array, Array]:

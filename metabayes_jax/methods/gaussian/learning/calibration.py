@@ -20,13 +20,16 @@ _PLUG_IN = 2000  # tasks, past which the posterior is too narrow to be worth ada
 
 
 def calibrate(
-    program: Program, estimate: Estimate, training: Training, draws: int, closed_form: bool = False
+    program: Program, estimate: Estimate, training: Training, draws: int, closed_form: bool
 ) -> GaussianPrior:
     """`closed_form` says that predictions will be in closed form, and not from weighted points."""
     prior, likelihood, theta = estimate.prior, estimate.likelihood, estimate.theta
     n = estimate.tasks or training.n_tasks
-    draws *= theta is not None and _worth_averaging(n, len(theta))
-    if likelihood and theta is not None and len(theta) <= MAX_HESSIAN:
+    if likelihood is None or theta is None or len(theta) > MAX_HESSIAN:
+        draws = 0
+    else:
+        narrow = n > _PLUG_IN or (len(theta) > MAX_DIMENSION and n > 10 * len(theta))
+        draws = 0 if narrow else draws
         found = sample_posterior(program, likelihood, theta, draws, training.confounding)
         prior = _averaged(prior, found)
     if not draws:
@@ -55,8 +58,3 @@ def _averaged(prior: GaussianPrior, draws: ParameterDraws) -> GaussianPrior:
     if prior.effects is not None and draws.effects is not None:
         prior = prior._replace(effects=prior.effects._replace(draws=draws.effects))
     return prior._replace(sample=sample)
-
-
-def _worth_averaging(tasks: float, parameters: int) -> bool:
-    many = parameters > MAX_DIMENSION and tasks > 10 * parameters
-    return tasks <= _PLUG_IN and parameters <= MAX_HESSIAN and not many

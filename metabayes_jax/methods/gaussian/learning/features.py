@@ -22,6 +22,7 @@ from ....data.tasks import Rows
 from ....errors import count
 from ....fitting.episodes import Episode, Episodes, Loss, adam, pooled_rows, train
 from ....fitting.gaussians import Gaussians
+from ....fitting.mixed.hyperprior import Parameterisation
 from ....fitting.training import Training
 from ....kernels.axes import AnyArray, concatenate, namespace
 from ....model.likelihood import standardised_design
@@ -53,14 +54,13 @@ def estimate_features(
     program: Program,
     linear: Linear,
     training: Training,
-    *,
-    components: int,
-    calibrate: bool,
+    layout: Parameterisation,
     shots: int | None,
     tasks_per_step: int,
     optimizer: optax.GradientTransformation | None,
 ) -> Estimate:
     """The options are those of `Conjugate`."""
+    components, calibrate = layout.components, layout.calibrate
     steps = _STEPS if training.steps is None else training.steps
     weights, base = _first_weights(program, linear, components, training.params, training.seed)
     longest = int(gather(training.tasks.sizes.max()).max())

@@ -15,7 +15,7 @@ from ....data.chunks import Chunk, chunk_length, chunks, preload
 from ....data.tasks import Rows
 from ....errors import warn
 from ....fitting.matrices import definite_inverse, upper_root
-from ....fitting.mixed.empirical_bayes import collapsed_noise
+from ....fitting.mixed.empirical_bayes import collapsed_noise, find_optimum, warn_if_unconverged
 from ....fitting.mixed.hyperprior import PARAM_SCALE, Parameterisation, Scaling
 from ....fitting.mixed.marginal import MarginalLikelihood, TaskEvidence
 from ....fitting.pooling import pooled_scaling
@@ -29,7 +29,7 @@ from ....model.structure import Linear, linearise
 from ....runtime.compilation import jit
 from ....runtime.devices import epsilon, gather, shard, span, total
 from ....runtime.threads import in_parallel
-from .estimate import Estimate, estimate_prior
+from .estimate import Estimate
 
 _NOISE_UNIT = 0.5**0.5  # the standard error of the log of a Normal's SD, from one row
 _NOISE_MAX_SD = 1.5
@@ -62,8 +62,9 @@ def estimate_linear(
     evidence = LinearEvidence(program, linear)
     likelihood = MarginalLikelihood(evidence, parts, scaling, layout, approximate=by_task)
     fallback = replace(evidence, exact_gradient=True) if by_task else None
-    estimate = estimate_prior(likelihood, training, fallback, phi=start)
-    return estimate._replace(info=estimate.info | {"coefficients": learned})
+    optimum = find_optimum(likelihood, training, fallback, phi=start)
+    warn_if_unconverged(optimum.info, training)
+    return Estimate.of(optimum).with_info(coefficients=learned)
 
 
 def least_squares(

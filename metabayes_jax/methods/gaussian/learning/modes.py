@@ -14,7 +14,7 @@ from jax import Array
 from ....data.chunks import preload, sum_chunks
 from ....data.tasks import Rows
 from ....fitting.gaussians import Gaussians
-from ....fitting.mixed.empirical_bayes import STEPS
+from ....fitting.mixed.empirical_bayes import STEPS, find_optimum
 from ....fitting.mixed.factors import Factors
 from ....fitting.mixed.marginal import MarginalLikelihood
 from ....fitting.mixed.sampled import SampledEvidence, with_factors
@@ -24,9 +24,9 @@ from ....model.program import Program
 from ....model.written import written_gaussian
 from ....runtime.compilation import jit
 from ....runtime.devices import agreed
-from ..inference.modes import ModeSearch, covering_gaussian, may_have_several
+from ..inference.modes import ModeSearch, may_have_several
 from ..prior import GaussianPrior
-from .estimate import Estimate, estimate_prior
+from .estimate import Estimate
 
 SEVERAL_MODES = "Some tasks' posteriors have several modes, so the evidence sums over those."
 _MISSED = 0.01  # nats for each task, that one mode may leave out of the evidence
@@ -87,12 +87,13 @@ class _MultimodalFit:
             # Far from the prior that they were taken under, the factors are poor guides.
             limit = steps if np.isfinite(before) else min(steps, _ROUND_STEPS)
             training = replace(self.training, steps=limit, checkpoint=None)
-            found = estimate_prior(likelihood, training, mixture=prior.flat(), phi=prior.params)
+            optimum = find_optimum(likelihood, training, mixture=prior.flat(), phi=prior.params)
+            found = Estimate.of(optimum)
             prior, change = found.prior, found.info["log_evidence"] - before
             if settled := bool(agreed(np.array(abs(change) < self.tolerance))):
                 break
             before = found.info["log_evidence"]
-        return found._replace(info=found.info | {"converged": settled and found.info["converged"]})
+        return found.with_info(converged=settled and found.info["converged"])
 
     def _search(
         self, prior: GaussianPrior, origin: GaussianPrior, chunk: Rows | tuple[Rows, Array]
@@ -114,13 +115,13 @@ def _search(
     program: Program, chunk: Rows, means: Array, starts: Array, root: Array, phi: Array
 ) -> tuple[Factors, Array]:
     """Each task's factors, and the sum of the nats that are missed from its start."""
-    root = covering_gaussian(Gaussians.single(means[0], root))[1]
+    _, factor = Gaussians.single(means[0], root).moments()
 
     def one(rows: Rows, mean: Array, start: Array) -> tuple[Factors, Array]:
-        start = jax.scipy.linalg.solve_triangular(root, start - mean, lower=True)
-        search = ModeSearch.of(program, rows, (mean, root, phi), start)
+        start = jax.scipy.linalg.solve_triangular(factor, start - mean, lower=True)
+        search = ModeSearch.of(program, rows, (mean, factor, phi), start)
         missed = jnp.minimum(missed_from_start(search.modes), 100.0)
-        return search.factors(program, rows, _MODES), missed * rows.real.any()
+        return search.factors(_MODES), missed * rows.real.any()
 
     factors, missed = jax.vmap(one)(chunk, means, starts)
     return factors, missed.sum()

@@ -16,8 +16,8 @@ from ....data.tasks import Ragged, Rows
 from ....errors import DataError, listing, warn
 from ....fitting.gaussians import Gaussians
 from ....fitting.matrices import definite_inverse
-from ....fitting.mixed.empirical_bayes import STEPS, UNCONVERGED, collapsed_noise
-from ....fitting.mixed.factors import FEW_PARAMS, Factors
+from ....fitting.mixed.empirical_bayes import collapsed_noise, find_optimum, warn_if_unconverged
+from ....fitting.mixed.factors import FEW_PARAMS, Factors, principal_axes, semidefinite
 from ....fitting.mixed.hyperprior import Parameterisation, Scaling
 from ....fitting.mixed.marginal import MarginalLikelihood
 from ....fitting.mixed.sampled import KinkedLikelihood, SampledEvidence, with_factors
@@ -34,7 +34,7 @@ from ....runtime.loop import Advance, run
 from ..inference import variational
 from ..inference.variational import Expectations, GuideFit
 from ..prior import GaussianPrior
-from .estimate import Estimate, estimate_prior
+from .estimate import Estimate
 from .linear import gaussian_evidence, statistics_chunks
 from .modes import SEVERAL_MODES, with_all_modes
 
@@ -100,9 +100,8 @@ class VariationalEM:
                 "posteriors poorly, so the prior may be off. Give more inner_steps, or use Laplace "
                 "or Grid."
             )
-            return estimate._replace(info=estimate.info | {"converged": False})
-        if not estimate.info["converged"] and training.steps is None:
-            warn(UNCONVERGED)
+            return estimate.with_info(converged=False)
+        warn_if_unconverged(estimate.info, training)
         return estimate
 
     def _refined(self, estimate: Estimate, scaling: Scaling, components: int) -> Estimate:
@@ -179,9 +178,8 @@ class VariationalEM:
         # Calibration refines the fit, so it need not be as close.
         tolerance = (1e-2 if self.calibrate else 1e-4) * max(n / 50, 1)
         stalled = (at.stalled + 1) * (objective - at.best < tolerance)
-        components = _m_step(prior.flat(), sums, rate).standard_in_last(
-            self.program.latents.kept.size
-        )
+        kept = self.program.latents.kept.size
+        components = _m_step(prior.flat(), sums, rate).standard_in_last(kept)
         components = components.with_means(self.training.confounding.places(self.program))
         moved = GaussianPrior.of(prior.params + step, components)
         damping = max(at.damping / 2, 1e-4) if full_batch else at.damping
@@ -209,18 +207,18 @@ class VariationalEM:
         cover = body._replace(mean=0 * body.mean + centre, root=0 * body.root + root)
         cover = cover.standard_in_last(self.program.latents.kept.size)
         found = self._e_step(GaussianPrior.of(phi, cover), tasks, 0)
-        training = replace(self.training, steps=STEPS, checkpoint=None)
+        training = replace(self.training, steps=None, checkpoint=None)
         if found.mixed is not None:
             factors = _factors(found, phi)
             parts = [with_factors(part, take(factors, part.places)) for part in of_rows.chunks]
             likelihood = replace(of_rows, chunks=preload(parts))
-            mode = estimate_prior(likelihood, training, mixture=body, phi=phi)
+            mode = Estimate.of(find_optimum(likelihood, training, mixture=body, phi=phi))
             return mode._replace(info=estimate.info | {"converged": mode.info["converged"]})
         parts = statistics_chunks(_gaussian_statistics(found, tasks.counts, scaling.origin), 1)
         parts = [*training.with_attributes(parts, parts[0].rows.shape[1])]
         scaling = scaling.without_params()
         likelihood = MarginalLikelihood(gaussian_evidence, parts, scaling, of_rows.layout)
-        mode = estimate_prior(likelihood, training)
+        mode = Estimate.of(find_optimum(likelihood, training))
         converged = mode.info["converged"] and (estimate.info["converged"] or not phi.size)
         info = estimate.info | {"converged": converged}
         return mode._replace(prior=mode.prior._replace(params=phi), info=info)
@@ -308,37 +306,27 @@ def _m_step(prior: Gaussians, sums: _Sums, rate: float) -> Gaussians:
     return Gaussians(np.log(weights / weights.sum()), prior.mean + shift, root)
 
 
-def _principal_axes(found: Expectations) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The eigenvalues and eigenvectors of each factor's curvature, and its gradient along those."""
-    assert found.in_latents is not None
-    slope, curvature = take(found.in_latents, np.s_[:, 0])
-    values, vectors = np.linalg.eigh((curvature + curvature.mT) / 2)
-    slope = np.einsum("tij,ti->tj", vectors, slope)
-    # A gradient with no curvature would make the evidence unbounded.
-    return np.maximum(values, np.clip(slope**2 / 9, 1e-12, 0.1)), vectors, slope
-
-
 def _factors(found: Expectations, phi: AnyArray) -> Factors:
     """One for each task, and led by the tasks."""
     assert found.in_latents is not None and found.mixed is not None
-    values, vectors, _ = _principal_axes(found)
-    gradient = found.in_latents[0][:, :1]
+    gradient, curvature = take(found.in_latents, np.s_[:, :1])
     return Factors(
         mean=found.mean[:, 0],
         whiten=np.linalg.inv(found.root[:, 0]),
-        phi=np.tile(phi, (len(values), 1)),
+        phi=np.tile(phi, (len(gradient), 1)),
         position=np.zeros_like(gradient),
         gradient=gradient,
-        curvature=(vectors * values[:, None] @ vectors.mT)[:, None],
+        curvature=semidefinite(curvature, gradient),
         in_params=found.mixed[:, :1],
-        shares=np.ones_like(values[:, :1]),
+        shares=np.ones_like(gradient[..., 0]),
     )
 
 
 def _gaussian_statistics(found: Expectations, sizes: np.ndarray, origin: np.ndarray) -> np.ndarray:
     """The tasks' Gaussian factors, as flat statistics about `origin`."""
-    mean, root = take((found.mean, found.root), np.s_[:, 0])
-    values, vectors, slope = _principal_axes(found)
+    assert found.in_latents is not None
+    mean, root, gradient, curvature = take((found.mean, found.root, *found.in_latents), np.s_[:, 0])
+    values, vectors, slope = principal_axes(curvature, gradient)
     values = np.sqrt(values)
     design = values[..., None] * vectors.mT @ np.linalg.inv(root)
     residual = np.einsum("tij,tj->ti", design, origin - mean) - slope / values
