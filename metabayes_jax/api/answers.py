@@ -71,10 +71,8 @@ class Answers(ABC):
             >>> posterior.predict(later).columns.tolist()
             ['Subject', 'n_rows', 'mean', 'median', 'sd', 'lower', 'upper', 'log_prob']
         """
-        learned, options = (
-            self._learned,
-            PredictOptions(level, quantiles, above, noise, target, seed),
-        )
+        learned = self._learned
+        options = PredictOptions(level, quantiles, above, noise, target, seed)
         with learned.computing():
             found = prediction.predict(learned, query := self._query(data), options)
         frame = _by_row(learned, query, {"n_rows": query.n_rows} | found)
@@ -127,10 +125,8 @@ class Answers(ABC):
             [7, 6, 5, 4, 3, 2, 1]
         """
         require_level(level)
-        learned, options = (
-            self._learned,
-            PredictOptions(level, noise=False, target=target, seed=seed),
-        )
+        learned = self._learned
+        options = PredictOptions(level, noise=False, target=target, seed=seed)
         with learned.computing():
             found = decisions.compare(learned, query := self._query(data), by, best, options)
         names = [by] if isinstance(by, Hashable) else list(by)

@@ -51,14 +51,16 @@ def diagnose(info: Info) -> Info:
 
 def adapt_and_warn(learned: Learned, tasks: Ragged, *, conflicts: bool = True) -> Adapted:
     warn_of_gaps(learned.program, tasks)
-    return report_flags(learned.adapt(tasks), tasks.ids, conflicts=conflicts)
+    adapted = learned.adapt(tasks)
+    if adapted.flags and not conflicts:
+        adapted.flags.pop("conflict", None)
+    report_flags(adapted, tasks.ids)
+    return adapted
 
 
-def report_flags(adapted: Adapted, ids: pd.Index, *, conflicts: bool = True) -> Adapted:
+def report_flags(adapted: Adapted, ids: pd.Index) -> None:
     """Raise or warn of its flags."""
-    flags = dict(adapted.flags or {})
-    if not conflicts:
-        flags.pop("conflict", None)
+    flags = adapted.flags or {}
     if np.any(impossible := flags.get("impossible", False)):
         raise DataError(
             f"Under the prior, the rows of {_named(ids[impossible])} are impossible: their "
@@ -67,15 +69,13 @@ def report_flags(adapted: Adapted, ids: pd.Index, *, conflicts: bool = True) -> 
     for flag, wording in _WARNINGS.items():
         if np.any(raised := flags.get(flag, False)):
             warn(f"For {_named(ids[raised])}, {wording}.")
-    return adapted
 
 
 def task_diagnostics(learned: Learned, tasks: Ragged) -> pd.DataFrame:
     adapted = learned.adapt(tasks)
     failed = [(adapted.flags or {}).get(flag, np.zeros(len(tasks), bool)) for flag in _FAILURES]
     size = shape = np.full(len(tasks), np.nan)
-    predictor = learned.method.predictor(learned.program, learned.state, adapted.belief)
-    if (found := predictor.log_importance()) is not None:
+    if (found := learned.predictor(adapted.belief).log_importance()) is not None:
         log_weights = np.asarray(found, float)
         size, shape = 1 / (softmax(log_weights, axis=1) ** 2).sum(axis=1), pareto_k(log_weights)
     measures = pd.DataFrame({"effective_size": size, "pareto_k": shape}, dtype="Float64")
@@ -84,6 +84,5 @@ def task_diagnostics(learned: Learned, tasks: Ragged) -> pd.DataFrame:
 
 
 def _named(ids: pd.Index) -> str:
-    return (
-        f"task {listing(ids)}" if len(ids) == 1 else f"{count(len(ids), 'task')} ({listing(ids)})"
-    )
+    names = listing(ids)
+    return f"task {names}" if len(ids) == 1 else f"{count(len(ids), 'task')} ({names})"

@@ -23,11 +23,9 @@ from ..errors import DataError, ModelError, require_count, warn
 from ..fitting.effects import Attributes
 from ..fitting.training import Training
 from ..methods.base import Info, Method
-from ..methods.results import shared_params
 from ..model.function import as_model
 from ..model.identity import ADDRESS, Sampler
-from ..model.program import Program
-from ..model.protocol import ModelLike, Schema
+from ..model.protocol import ModelLike
 from ..model.reading import attribute_design, numeric_features, read_tasks
 from ..model.rules import reference_values, require_row_rules, warn_of_gaps
 from ..model.terms import Roles
@@ -38,7 +36,7 @@ from ..runtime.devices import gather, is_joint, jointly, precision, total
 from .diagnosis import diagnose
 from .planning import Plan, identified, make_plan
 from .prior import Prior
-from .refitting import Fitted, checked, fitted
+from .refitting import checked, fitted
 
 TaskSampler = Callable[[Array], Mapping[str, ArrayLike]]
 
@@ -102,7 +100,6 @@ def fit(
     require_count("seed", seed, 0)
     if isinstance(data, pd.DataFrame) and task is None and DEFAULT_TASK not in data and steps != 0:
         raise DataError("Say which column tells the tasks apart, with task=.")
-    shown = progress in (None, True)
     with precision("float64" if method is None else method.precision), jointly(joint):
         table = Table.of(data if sampler is None else _sample_tasks(sampler, seed), task)
         roles = Roles.of(time, attributes, task, shared, fixed)
@@ -117,21 +114,22 @@ def fit(
             screened = plan.steps != 0 and sampler is None
             ranges, problems = _screen(plan, table, tasks, screened)
             plan = identified(plan, bound, method, tasks, params)
-            training = _training(plan, tasks, sampler, params, seed, shown, checkpoint)
+            training = _training(plan, tasks, sampler, params, seed, progress in (None, True))
+            if checkpoint is not None:
+                identity = _identity(plan, training)
+                training = replace(training, checkpoint=Path(checkpoint), identity=identity)
             found = fitted(plan.schema, plan.program, plan.method, training)
             problems += plan.problems
             if check and plan.steps != 0:
-                found, findings = checked(found, plan.method, training)
+                found, findings = checked(found, training)
                 problems += findings
-            info = diagnose(_in_units(found, plan.method, tasks))
-            reference = reference_values(found.program, shared_params(found.state))
+            info = diagnose(_in_units(found, tasks))
+            reference = reference_values(found.program, found.params)
             if training.checkpoint is not None:
                 gather(0)  # no process may still be reading it
                 training.checkpoint.unlink(missing_ok=True)
     info |= {"notes": [*plan.notes, *info["notes"], *problems], "seconds": perf_counter() - started}
-    schema, program, state, _ = found
-    learned = Learned(schema, program, plan.method, state, task, info, ranges, reference)
-    return Prior(learned, backend)
+    return Prior(replace(found, info=info, task=task, ranges=ranges, reference=reference), backend)
 
 
 def _checked_steps(method: Method | None, steps: int | None, sampled: bool) -> int | None:
@@ -170,30 +168,20 @@ def _screen(plan: Plan, table: Table, tasks: Ragged, wanted: bool) -> tuple[Rang
 
 
 def _training(
-    plan: Plan,
-    tasks: Ragged,
-    sampler: TaskSampler | None,
-    params: np.ndarray,
-    seed: int,
-    progress: bool,
-    checkpoint: str | os.PathLike[str] | None,
+    plan: Plan, tasks: Ragged, sampler: TaskSampler | None, phi: np.ndarray, seed: int, shown: bool
 ) -> Training:
-    draw = None if sampler is None else _encoded(sampler, plan.schema, plan.program)
+    draw = None if sampler is None else _encoded(sampler, plan)
     design = attribute_design(plan.schema, tasks.attributes)
     attributes = None if design is None else Attributes(*design)
-    training = Training(
-        tasks, draw, params, plan.steps, seed, attributes, plan.confounding, progress=progress
+    return Training(
+        tasks, draw, phi, plan.steps, seed, attributes, plan.confounding, progress=shown
     )
-    if checkpoint is None:
-        return training
-    identity = _identity(plan.program, plan.method, training)
-    return replace(training, checkpoint=Path(checkpoint), identity=identity)
 
 
-def _in_units(found: Fitted, method: Method, tasks: Ragged) -> Info:
+def _in_units(found: Learned, tasks: Ragged) -> Info:
     """The fit's facts with the size of its data, and its evidence in the target's own units."""
     n_tasks, n_rows = total(np.array([len(tasks), tasks.counts.sum()])).tolist()
-    info = {"method": type(method).__name__, "tasks": n_tasks, "rows": n_rows} | found.info
+    info = {"method": type(found.method).__name__, "tasks": n_tasks, "rows": n_rows} | found.info
     if "log_evidence" in info:
         densities = total(np.array(tasks.rows.density_weights.sum()))
         jacobian = densities * np.log(found.schema.units.scale)
@@ -222,22 +210,22 @@ def _sample(sampler: Sampler, keys: Array) -> dict[str, Array]:
     return jax.vmap(sampler)(keys)
 
 
-def _encoded(sampler: TaskSampler, schema: Schema, program: Program) -> Sampler:
+def _encoded(sampler: TaskSampler, plan: Plan) -> Sampler:
     def draw(key: Array) -> Rows:
-        columns = schema.encode({name: jnp.asarray(v) for name, v in sampler(key).items()})
-        return Rows(columns, {name: jnp.ones(len(columns[name]), bool) for name in program.targets})
+        columns = plan.schema.encode({name: jnp.asarray(v) for name, v in sampler(key).items()})
+        return Rows(columns, {k: jnp.ones(len(columns[k]), bool) for k in plan.program.targets})
 
     return Sampler.of(draw)
 
 
-def _identity(program: Program, method: Method, training: Training) -> str:
+def _identity(plan: Plan, training: Training) -> str:
     """A digest of all that a fit depends on, the same in every process and run."""
     from ..storage.files import VERSION  # which imports every method
 
-    options = ADDRESS.sub("", f"{VERSION}{method}{training.steps}{training.seed}")
-    options += str(program.traits.terms or "") + "".join(
-        [*program.latents.kept, *sorted(program.params.sampled)]
-    )
+    program = plan.program
+    options = ADDRESS.sub("", f"{VERSION}{plan.method}{training.steps}{training.seed}")
+    options += str(program.traits.terms or "")
+    options += "".join([*program.latents.kept, *sorted(program.params.sampled)])
     digest = hashlib.sha256(program.analysis.fingerprint.digest + options.encode())
     tasks = training.tasks
     for array in (*jax.tree.leaves((tasks.rows, tasks.attributes)), tasks.sizes, training.params):

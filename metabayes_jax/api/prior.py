@@ -321,7 +321,8 @@ class Posterior(Answers):
             tasks = self._tasks.join(added)
             touched = positions(tasks.ids, added.ids)
             if streamed := streaming.update(learned, tasks, touched, added, self._cache):
-                adapted, cache = report_flags(streamed[0], added.ids), streamed[1]
+                adapted, cache = streamed
+                report_flags(adapted, added.ids)
             else:
                 adapted = adapt_and_warn(learned, tasks.take(touched))
                 cache = streaming.without(self._cache, touched)
@@ -357,9 +358,8 @@ class Posterior(Answers):
             warn_if_certain(learned, frame["sd"].to_numpy())
         frame["conflict"] = self._conflict.repeat(len(sites))
         frame.insert(0, "site", sites * len(self._tasks))
-        return to_backend(
-            led_by_task(frame, self.tasks.repeat(len(sites)).to_frame()), self._backend
-        )
+        tasks = self.tasks.repeat(len(sites))
+        return to_backend(led_by_task(frame, tasks.to_frame()), self._backend)
 
     def diagnostics(self) -> Any:
         """Return a frame that says for each task whether inference `converged`.

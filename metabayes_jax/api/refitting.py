@@ -1,7 +1,6 @@
 """Fitting a method, and fitting it again with the terms that its residuals call for."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -9,12 +8,12 @@ import numpy as np
 from ..errors import DataError, ModelError, warn
 from ..fitting.training import Training
 from ..methods.abilities import Ability
-from ..methods.base import Info, Method
-from ..methods.results import State
+from ..methods.base import Method
 from ..model.additions import Addition
 from ..model.program import Program, has_network
 from ..model.protocol import Schema
 from ..model.written import initial_params
+from ..predictive.learned import Learned
 from ..runtime.devices import agreed
 from .residuals import Finding, check_residuals
 
@@ -22,14 +21,7 @@ _LEAST_GAIN = 2.0  # in log-evidence: the 5% level of a likelihood-ratio test
 _DIAGNOSTICS = {"variance_ratio", "coefficients"}
 
 
-class Fitted(NamedTuple):
-    schema: Schema
-    program: Program
-    state: State
-    info: Info
-
-
-def fitted(schema: Schema, program: Program, method: Method, training: Training) -> Fitted:
+def fitted(schema: Schema, program: Program, method: Method, training: Training) -> Learned:
     state, info = method.fit(program, training)
     state = jax.device_get(agreed(state))
     if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(state)):
@@ -37,15 +29,15 @@ def fitted(schema: Schema, program: Program, method: Method, training: Training)
             f"{type(method).__name__} failed: the prior that it found is undefined (NaN). "
             "Check the model against the data, or try a simpler model or another method."
         )
-    return Fitted(schema, program, state, info)
+    return Learned(method, program, state, schema, info)
 
 
-def checked(first: Fitted, method: Method, training: Training) -> tuple[Fitted, list[str]]:
+def checked(first: Learned, training: Training) -> tuple[Learned, list[str]]:
     """The fit that allows for what the residuals show, if one can; and notes that say so."""
-    findings = check_residuals(first.schema, first.program, method, first.state, training.tasks)
-    refits = Ability.REFIT in method.abilities.can and not has_network(first.program)
+    findings = check_residuals(first, training.tasks)
+    refits = Ability.REFIT in first.method.abilities.can and not has_network(first.program)
     chosen = _additions(findings) if refits else ()
-    second = _with_additions(first, method, training, chosen) if chosen else None
+    second = _with_additions(first, training, chosen) if chosen else None
     notes = []
     for finding in findings:
         allowed = second is not None and finding.addition in chosen
@@ -62,14 +54,14 @@ def _additions(findings: list[Finding]) -> tuple[Addition, ...]:
 
 
 def _with_additions(
-    first: Fitted, method: Method, training: Training, additions: tuple[Addition, ...]
-) -> Fitted | None:
+    first: Learned, training: Training, additions: tuple[Addition, ...]
+) -> Learned | None:
     """None if the model or the method cannot take them, or if they explain the data no better."""
     schema = replace(first.schema, additions=additions)
     try:
         program = schema.program()
-        params = initial_params(program, training.seed)
-        second = fitted(schema, program, method, replace(training, params=params, checkpoint=None))
+        anew = replace(training, params=initial_params(program, training.seed), checkpoint=None)
+        second = fitted(schema, program, first.method, anew)
     except (ModelError, DataError):
         return None
     gain = agreed(second.info["log_evidence"] - first.info["log_evidence"])

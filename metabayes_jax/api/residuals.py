@@ -21,18 +21,16 @@ from jax import Array
 from scipy.sparse import csr_array
 from scipy.special import chdtrc, fdtrc
 
-from ..data.tasks import CENSORED, Ragged
+from ..data.tasks import CENSORED, Ragged, Rows
 from ..distributions import corrected, moments
 from ..errors import listing
-from ..kernels.axes import AnyArray
-from ..methods.base import Method
 from ..methods.population import Moments
-from ..methods.results import State, shared_params
 from ..model.additions import Addition, Drift, Overdispersion
 from ..model.program import Program
 from ..model.protocol import Schema
 from ..model.reading import numeric_features
 from ..model.structure import roughness
+from ..predictive.learned import Learned
 from ..runtime.compilation import jit
 from ..runtime.devices import epsilon, gather_plain
 
@@ -75,45 +73,33 @@ class _Target(NamedTuple):
     prefix: str
 
 
-def check_residuals(
-    schema: Schema, program: Program, method: Method, state: State, tasks: Ragged
-) -> list[Finding]:
+def check_residuals(learned: Learned, tasks: Ragged) -> list[Finding]:
     """What the first process's tasks show. It is empty for a method or model with no check."""
+    program = learned.program
     by_row = not (program.series or program.analysis.has_solver or program.analysis.weighted_sites)
     if not by_row or CENSORED in program.model.arguments:
         return []
     sample, findings = _sample(tasks), []
     if n := len(sample.owner):
-        padded = sample.rows.at(np.resize(np.arange(n), _ROWS)).columns
-        prior = method.population(program, state).moments(padded)
+        prior = learned.population.moments(sample.rows.at(np.resize(np.arange(n), _ROWS)).columns)
         if prior is not None and not roughness(program):
-            findings = _findings(schema, program, prior, shared_params(state), sample)
+            with np.errstate(all="ignore"):
+                findings = list(_findings(learned, prior, sample))
     return [_rebuilt(*finding) for finding in gather_plain(findings)[0]]
 
 
-def _findings(
-    schema: Schema, program: Program, prior: Moments, phi: AnyArray, sample: Ragged
-) -> list[Finding]:
-    findings: list[Finding] = []
-    targets = {
-        k: schema.sources[k][0] for k in program.targets if not program.model.arguments[k].shape
-    }
-    features = numeric_features(schema, program)
-    for argument, label in targets.items():
-        site = program.targets[argument]
-        target = _Target(label, site, f"{site}_" * (not program.traits.standardised))
-        with np.errstate(all="ignore"):
-            fit = _linearise(program, argument, prior, phi, sample)
-            if fit is None:
-                continue
-            if fit.discrete and not fit.binary:
-                findings += _overdispersion(fit, target)
-            for name in features[:_MOST_FEATURES]:
-                if (place := schema.variables[name].place) is not None:
-                    column = sample.rows.columns[place[0]][fit.rows].astype(float)
-                    x = column.reshape(len(column), -1)[:, place[1]]
-                    findings += _along(fit, x, target, name, place, schema.roles.time)
-    return findings
+def _findings(learned: Learned, prior: Moments, sample: Ragged) -> Iterator[Finding]:
+    schema, program = learned.schema, learned.program
+    for argument, site in program.targets.items():
+        is_vector = program.model.arguments[argument].shape
+        if is_vector or (fit := _linearise(learned, argument, prior, sample)) is None:
+            continue
+        prefix = "" if program.traits.standardised else f"{site}_"
+        target = _Target(schema.sources[argument][0], site, prefix)
+        if fit.discrete and not fit.binary:
+            yield from _overdispersion(fit, target)
+        for name in numeric_features(schema, program)[:_MOST_FEATURES]:
+            yield from _along(fit, target, schema, name, sample.rows)
 
 
 def _rebuilt(
@@ -134,7 +120,7 @@ def _sample(tasks: Ragged) -> Ragged:
 
 
 @dataclass(frozen=True)
-class _Fit:
+class _Linearised:
     """Arrays led by rows, task after task. Residuals have a last axis for several sets of them.
 
     Attributes:
@@ -189,9 +175,7 @@ def _block_diagonal(matrix: np.ndarray, owner: np.ndarray) -> csr_array:
     return csr_array((matrix.ravel(), columns.ravel(), k * np.arange(n + 1)))
 
 
-def _linearise(
-    program: Program, target: str, prior: Moments, phi: AnyArray, sample: Ragged
-) -> _Fit | None:
+def _linearise(learned: Learned, target: str, prior: Moments, sample: Ragged) -> _Linearised | None:
     """By Gauss-Newton steps on all tasks at once. One that does not converge is left out."""
     if not len(rows := np.flatnonzero(sample.rows.seen[target])):
         return None
@@ -204,16 +188,15 @@ def _linearise(
     u, previous = np.zeros((owner[-1] + 1, k)), np.zeros(0)
     for _ in range(_STEPS):
         z = mean + (u @ root.T)[np.resize(owner, _ROWS)]
-        if (found := _pearson(program, target, z, phi, columns)) is None:
+        if (found := _pearson(learned.program, target, z, learned.params, columns)) is None:
             return None
         found = np.asarray(found, float)[: len(rows)]
         finite = np.bincount(owner, np.abs(found).sum(axis=1)) < 1e50  # and so are their squares
         sd, pearson, slopes = np.hsplit(np.where(finite[owner, None], found, 0), [1, 2])
         widening = np.sqrt(1 + variance[: len(rows)] * slopes[:, :1] ** 2)
         pearson, slopes = pearson / widening, slopes @ root / widening
-        sums = (_block_diagonal(slopes, owner).T @ np.hstack([pearson, slopes])).reshape(
-            -1, k, k + 1
-        )
+        sums = _block_diagonal(slopes, owner).T @ np.hstack([pearson, slopes])
+        sums = sums.reshape(-1, k, k + 1)
         if not np.array_equal(slopes, previous):  # a linear model's never change
             (values, vectors), previous = np.linalg.eigh(sums[..., 1:]), slopes
         score = np.einsum("tij,ti->tj", vectors, sums[..., 0] - u)
@@ -227,12 +210,12 @@ def _linearise(
     spanned = values > epsilon() ** 0.75 * values[:, -1:]
     whiten = vectors * np.where(spanned, values, np.inf)[:, None] ** -0.5
     basis = np.einsum("rk,rkj->rj", slopes, whiten[owner])
-    discrete = target in program.analysis.discrete
+    discrete = target in learned.program.analysis.discrete
     binary = discrete and sample.rows.columns[target][rows].max() <= 1
     owner = np.unique(owner[kept], return_inverse=True)[1]
-    in_own_units = program.analysis.supports[target] == "Real"
+    in_own_units = learned.program.analysis.supports[target] == "Real"
     unit = float(np.median(sd[kept])) if in_own_units else _LINK_UNIT
-    return _Fit(
+    return _Linearised(
         rows[kept], owner, basis[kept], pearson[kept], unit, discrete, binary, prior.correlated
     )
 
@@ -261,7 +244,7 @@ def _pearson(
     return jax.vmap(one)(z, jax.tree.map(lambda column: column[:, None], columns))
 
 
-def _overdispersion(fit: _Fit, target: _Target) -> Iterator[Finding]:
+def _overdispersion(fit: _Linearised, target: _Target) -> Iterator[Finding]:
     """Each task's Pearson statistic as a normal score (Wilson and Hilferty), summed."""
     squares, freedom = fit.sums(fit.project(fit.pearson) ** 2), fit.freedom
     squares, freedom = squares[freedom > 0], freedom[freedom > 0]
@@ -282,14 +265,13 @@ def _overdispersion(fit: _Fit, target: _Target) -> Iterator[Finding]:
 
 
 def _along(
-    fit: _Fit,
-    x: np.ndarray,
-    target: _Target,
-    name: Hashable,
-    place: tuple[str, int],
-    time: Hashable | None,
+    fit: _Linearised, target: _Target, schema: Schema, name: Hashable, rows: Rows
 ) -> Iterator[Finding]:
     """Curvature that all tasks share, then serial correlation in what that curve leaves."""
+    if (place := schema.variables[name].place) is None:
+        return
+    column = rows.columns[place[0]][fit.rows].astype(float)
+    x = column.reshape(len(column), -1)[:, place[1]]
     _, level, counts = np.unique(x, return_inverse=True, return_counts=True)
     if len(counts) <= 2:
         return
@@ -309,10 +291,8 @@ def _along(
         curve = np.hstack([line, bends])
         residuals = fit.studentised(residuals - curve @ (curve.T @ residuals))
     correlation = 0.0 if fit.correlated else _serial_correlation(fit, level, residuals)
-    knots = tuple(
-        np.unique(np.quantile(x, np.linspace(0, 1, _KNOTS), method="inverted_cdf")).tolist()
-    )
-    drift = Drift(target.site, target.prefix, *place, knots, 2 * fit.unit, curved)
+    knots = np.unique(np.quantile(x, np.linspace(0, 1, _KNOTS), method="inverted_cdf"))
+    drift = Drift(target.site, target.prefix, *place, tuple(knots.tolist()), 2 * fit.unit, curved)
     serial = correlation > _CORRELATION[0]
     if curved:
         yield Finding(
@@ -321,7 +301,7 @@ def _along(
             "Predictions will be biased, most of all beyond the rows given. Add a column such as "
             "its square, or transform it or the target.",
             # Along time, each task's deviations take up the curve, and its intervals allow for it.
-            bool(share > warned) and not (fit.correlated and name == time),
+            bool(share > warned) and not (fit.correlated and name == schema.roles.time),
             drift if serial else None,
             f"The fit allows for that with the shared value '{target.prefix}drift_mean'.",
         )
@@ -356,15 +336,14 @@ def _hotelling(scores: np.ndarray) -> float:
     return float(fdtrc(k, n - k, n * (n - k) / k * distance))
 
 
-def _serial_correlation(fit: _Fit, level: np.ndarray, residuals: np.ndarray) -> float:
+def _serial_correlation(fit: _Linearised, level: np.ndarray, residuals: np.ndarray) -> float:
     """The AR(1) coefficient if Durbin and Watson's test, summed over tasks, finds one; else 0."""
     order = np.argsort(fit.owner * len(level) + level, kind="stable")
     after = np.append(order[1:], order[-1])
     paired = ((fit.owner[order] == fit.owner[after]) & (level[order] != level[after]))[:, None]
     paired &= (fit.freedom > 1)[fit.owner]
-    expected = -fit.sums(
-        paired * np.einsum("rk,rk->r", fit.basis[order], fit.basis[after])[:, None]
-    )
+    overlap = np.einsum("rk,rk->r", fit.basis[order], fit.basis[after])
+    expected = -fit.sums(paired * overlap[:, None])
 
     def excess(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each task's lag-one products beyond those that the projection makes, and their scale."""

@@ -12,7 +12,6 @@ from ..api.prior import Prior, independent_draws, learned_of
 from ..data.table import Table
 from ..data.tasks import CENSORED, WEIGHTS
 from ..model.reading import read_target
-from ..predictive.rows import target_argument
 from .candidates import timed
 from .naive import History, Naive
 from .splits import Split, Times, subset, with_targets_of
@@ -82,7 +81,7 @@ class Scorer:
         predicted = predicted.loc[:, "n_rows":]
         log_prob = predicted["log_prob"].to_numpy(float)
         found = self._described(split, shots, rows) | {"log_loss": -log_prob}
-        argument = target_argument(learned, self.target)
+        argument = learned.target_argument(self.target)
         if not predicted.columns.str.startswith("mean").any():
             found |= class_scores(predicted.filter(regex="^p_").to_numpy(float), log_prob)
         else:

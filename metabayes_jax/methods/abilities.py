@@ -136,18 +136,3 @@ def hierarchy_needs(program: Program, attributes: bool, fixed: bool) -> Needs:
     if fixed:
         needs[Ability.FIXED] = ""
     return needs
-
-
-def markdown() -> str:
-    """The table as docs/methods.md shows it."""
-    rows = [["The method can", *(f"`{name}`" for name in TABLE)], ["---"] + [":-:"] * len(TABLE)]
-    for ability in Ability:
-        rows.append([ability.value, *("yes" * (ability in row.can) for row in TABLE.values())])
-    limits = (str(row.max_latents or "") for row in TABLE.values())
-    rows.append(["take no more latents than", *limits])
-    lines = [f"| {' | '.join(row)} |" for row in rows] + [""]
-    for name, row in VARIANTS.items():
-        lost = TABLE[name.split()[0]].can - row.can
-        phrases = (f"cannot {ability.value}" for ability in Ability if ability in lost)
-        lines.append(f"- {name} {'. It '.join(phrases)}.")
-    return "\n".join(lines)

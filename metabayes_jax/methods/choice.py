@@ -33,10 +33,8 @@ def choose_method(program: Program, steps: int | None, attributes: bool) -> tupl
     if program.size > FULL_RANK or has_network(program):
         return Variational(), "the model is large"
     if rough := roughness(program):
-        return (
-            Grid() if program.size <= _GRID_LATENTS and not program.latents.kept else Variational(),
-            rough,
-        )
+        fits_grid = program.size <= _GRID_LATENTS and not program.latents.kept
+        return Grid() if fits_grid else Variational(), rough
     return Laplace(), f"the likelihood has no step in a latent, but {linear}"
 
 

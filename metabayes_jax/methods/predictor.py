@@ -6,9 +6,8 @@ from typing import Protocol, TypeAlias
 import jax
 import numpyro.distributions as dist
 from jax import Array
-from jax.tree_util import Partial
 
-from ..distributions import stack
+from ..distributions import Stack, stack
 from ..kernels.axes import choose, take
 from ..model.likelihood import stack_moments
 from ..model.program import Program
@@ -16,7 +15,6 @@ from ..model.sites import Values
 from .results import Atoms, Belief, State, shared_params
 
 Columns: TypeAlias = dict[str, Array]
-Stack: TypeAlias = dist.Distribution | Partial  # a distribution for each atom: see `stack`
 
 
 class _HasAtoms(Protocol):

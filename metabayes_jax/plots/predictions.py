@@ -16,7 +16,6 @@ from ..errors import DataError, ModelError
 from ..model.reading import query_defaults, read_target
 from ..model.variables import Variable
 from ..predictive.learned import Learned
-from ..predictive.rows import target_argument
 from .style import COLOURS, GREY, Handle, Ids, chosen, finish, layout, short, tidy_ticks
 
 _ID = "id of the task"  # a column of our own
@@ -39,7 +38,7 @@ class _Variables(NamedTuple):
     def of(cls, fitted: Prior | Posterior, x: Hashable | None, target: str | None) -> "_Variables":
         learned = learned_of(fitted)
         schema, program = learned.schema, learned.program
-        argument = target_argument(learned, target)
+        argument = learned.target_argument(target)
         if argument not in program.targets:
             raise ModelError(f"This figure draws an observed target, and {target!r} is not one.")
         family = program.analysis.families[argument].__name__

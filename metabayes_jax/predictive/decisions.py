@@ -1,9 +1,13 @@
 """`compare` and `suggest`: which row is best, and which to measure next."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from functools import partial
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from jax import Array
 
 from ..data.chunks import chunks
 from ..data.table import Table, Task, task_columns
@@ -11,14 +15,17 @@ from ..data.tasks import Ragged, Rows
 from ..errors import DataError, ModelError, count, require_choice, require_count, warn
 from ..kernels.acquisition import by_improvement, by_information
 from ..model.reading import query_defaults
-from .expected import draw_count, draw_expected, require_decidable
-from .learned import Learned
+from ..runtime.compilation import jit
+from . import targets
+from .batches import common_key
+from .learned import Fit, Learned
 from .prediction import PredictOptions, expected_means, predict_rows, warn_if_certain
-from .query import Query
-from .rows import query_rows, target_argument
+from .query import Query, query_rows
+from .tiles import Tile, Work, draw_batches, map_rows, naming_site
 
-MAX_SUGGESTED = 100
-_DRAWS, _FEWER_DRAWS = 8192, 2048
+MAX_ROWS, MAX_SUGGESTED = 250_000, 100
+_DRAWS, _FEWER_DRAWS, _FEWEST_DRAWS = 8192, 2048, 512
+_NUMBERS = 2**25  # to save time, the draws are made fewer to stay under this
 _SPREAD_DRAWS, _BLOCK = 16, 2**20  # draws that give a row's rough size; numbers worked on at once
 _LARGEST = float(np.finfo(np.float32).max)
 _SIGNS = {"max": 1.0, "min": -1.0}
@@ -29,18 +36,17 @@ def compare(
 ) -> dict[str, np.ndarray]:
     """The columns of `compare`. A row that cannot be predicted is NaN, and takes no part."""
     require_choice("best", best, _SIGNS)
-    require_decidable(len(table := query.table))
-    group, argument = _groups(learned, table, by), target_argument(learned, options.target)
+    # Each of a conditioner's draws reads the given rows.
+    n = _draw_count(query, _FEWER_DRAWS if learned.conditioner else _DRAWS)
+    group, argument = _groups(learned, query.table, by), learned.target_argument(options.target)
     rows, complete = query_rows(learned, query, noise=False)
-    most = _FEWER_DRAWS if learned.conditioner else _DRAWS  # each then reads the given rows
-    order = np.flatnonzero(complete)[np.argsort(group[complete], kind="stable")]
-    _, starts, owner = np.unique(group[order], return_index=True, return_inverse=True)
+    order, starts, owner = _by_group(group, complete)
     if len(order) > 1 and len(starts) == len(order):
         warn(f"Each value of {by!r} has one row, so no row is compared with another.")
     _warn_of_unequal_trials(learned, rows, order, owner)
-    n, wins, losses = draw_count(query, most), np.zeros(len(order)), np.zeros(len(order))
-    for batch in draw_expected(learned, query, rows, order, argument, n, options.seed):
-        won, lost = _contest(batch.draws, _SIGNS[best], starts, owner)
+    wins, losses = np.zeros((2, len(order)))
+    for _, draws, _ in _draw_expected(learned, query, rows, order, argument, n, options.seed):
+        won, lost = _contest(draws, _SIGNS[best], starts, owner)
         wins, losses = wins + won, losses + lost
     found = predict_rows(learned, query, rows, complete, options)
     columns = {name: found[name] for name in ("mean", "lower", "upper")}
@@ -51,7 +57,7 @@ def compare(
         "rank": rank.to_numpy(),
         "expected_loss": losses / n * learned.schema.units.scale,
     }.items():
-        columns[name] = np.full(len(table), np.nan)
+        columns[name] = np.full(len(complete), np.nan)
         columns[name][order] = values
     return columns | ({"rank": columns["rank"].astype(int)} if complete.all() else {})
 
@@ -80,20 +86,16 @@ def suggest(
     require_count("n", n)
     if n > MAX_SUGGESTED:
         raise ModelError(f"n is {n:,}; the limit is {MAX_SUGGESTED}. Measure some, then ask again.")
-    require_decidable(len(table := query.table))
-    argument, learning = target_argument(learned, target), goal == "learn"
+    size, sign = _draw_count(query, _FEWER_DRAWS), _SIGNS.get(goal, 1.0)
+    argument, learning = learned.target_argument(target), goal == "learn"
     if learning and argument not in learned.program.targets:
         raise ModelError(f"{target!r} is deterministic, so it cannot be measured to learn from.")
     rows, complete = query_rows(learned, query, noise=learning)
     rows = rows if learning else learned.schema.units.per_exposure(rows)
-    usable, sign = np.flatnonzero(complete), _SIGNS.get(goal, 1.0)
-    usable, size = (
-        usable[np.argsort(table.owner[usable], kind="stable")],
-        draw_count(query, _FEWER_DRAWS),
-    )
+    usable, first, owner = _by_group(query.table.owner, complete)
     # Single precision halves the memory, and is enough for a row's deviations from its centre.
     deviations, log_noise = np.empty((len(usable), size), np.float32), np.zeros(len(usable))
-    for place, draws, noise in draw_expected(learned, query, rows, usable, argument, size, seed):
+    for place, draws, noise in _draw_expected(learned, query, rows, usable, argument, size, seed):
         if not place.start:
             centres = np.median(draws[:, :_SPREAD_DRAWS], axis=1)
         draws -= centres[:, None]
@@ -105,11 +107,10 @@ def suggest(
             f"{type(learned.method).__name__} has no uncertainty about these rows, so none would "
             "teach it more than another. Use a Bayesian method."
         )
-    _, first, owner = np.unique(table.owner[usable], return_index=True, return_inverse=True)
     candidates = Rows({"row": np.arange(len(usable))}, {"row": np.ones(len(usable), bool)})
     (shift, scale), parts = learned.schema.units[:2], []
     if not learning:
-        best = _incumbents(learned, query, query.which[usable[first]], argument, sign, seed)
+        best = _incumbents(learned, query.at(usable[first]), rows, argument, sign, seed)
         best = (best - sign * shift) / scale
     for places, padded in chunks(Ragged.group(candidates, owner, pd.RangeIndex(len(first))), size):
         row, real = padded.columns["row"], padded.real
@@ -127,6 +128,21 @@ def suggest(
     task, position, order, gain = map(np.concatenate, zip(*parts))
     by_task = np.lexsort((order, task))
     return position[by_task], {"order": order[by_task] + 1, "gain": gain[by_task]}
+
+
+def _draw_count(query: Query, most: int) -> int:
+    if (rows := len(query.table)) > MAX_ROWS:
+        raise DataError(f"That is {rows:,} rows; the limit is {MAX_ROWS:,}. Take them in parts.")
+    while most > _FEWEST_DRAWS and most * rows > _NUMBERS:
+        most //= 4
+    return most
+
+
+def _by_group(group: np.ndarray, complete: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The complete rows, group after group; where each group starts; and each row's, from 0."""
+    order = np.flatnonzero(complete)[np.argsort(group[complete], kind="stable")]
+    _, starts, owner = np.unique(group[order], return_index=True, return_inverse=True)
+    return order, starts, owner
 
 
 def _groups(learned: Learned, table: Table, by: Task | None) -> np.ndarray:
@@ -155,17 +171,55 @@ def _warn_of_unequal_trials(
 
 
 def _incumbents(
-    learned: Learned, query: Query, which: np.ndarray, argument: str, sign: float, seed: int
+    learned: Learned, tasks: Query, like: Rows, argument: str, sign: float, seed: int
 ) -> np.ndarray:
-    """For each belief, the best posterior mean among the rows measured; NaN if there are none."""
-    found, given = np.full(len(which), np.nan), query.given
-    if given is None or not len(known := np.flatnonzero((which >= 0) & (which < len(given)))):
-        return found
-    if not len(owner := (measured := given.take(which[known])).owner):
-        return found
-    table = Table({}, owner, measured.ids, pd.RangeIndex(len(owner)))
-    asked = query._replace(table=table, which=which[known][owner])
-    rows = learned.schema.units.per_exposure(measured.rows)
-    means = np.where(rows.real, sign * expected_means(learned, asked, rows, argument, seed), np.nan)
-    np.fmax.at(found, known[owner], means)
+    """For each row's task, the best posterior mean among its given rows; NaN if it has none."""
+    found, measured = np.full(len(tasks.which), np.nan), tasks.held(tasks.which, like)
+    if len(owner := measured.owner):
+        rows = learned.schema.units.per_exposure(measured.rows)
+        means = sign * expected_means(learned, tasks.at(owner), rows, argument, seed)
+        np.fmax.at(found, owner, np.where(rows.real, means, np.nan))
     return found
+
+
+def _draw_expected(
+    learned: Learned, query: Query, rows: Rows, chosen: np.ndarray, argument: str, n: int, seed: int
+) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+    """Joint draws of the expected value at the `chosen` rows, in the model's units.
+
+    Each batch is its place among the `n`, a (row, draw) array, and the typical variance of each
+    row's observation. A draw at which the model fails is replaced by the row's median.
+    """
+    if not len(chosen):
+        raise DataError("No row can be predicted: every row has a missing feature.")
+    failures = np.zeros(len(chosen))
+    for batch in draw_batches(learned, query, n, seed):
+        compiled = partial(_draw, learned.on_device, argument, batch.size, batch.seed)
+        work = Work(argument, batch.seed, 2 * batch.size, batch.size)
+        draws, noise = map_rows(compiled, learned, query, rows, work)
+        if draws.ndim > 2:
+            raise ModelError(f"{argument!r} has several numbers in a row, so rows have no order.")
+        draws = draws[chosen, : batch.used]
+        if (failed := ~np.isfinite(draws)).any():
+            failures += failed.sum(axis=1)
+            medians = np.ma.median(np.ma.array(draws, mask=failed), axis=1, keepdims=True)
+            draws = np.where(failed, medians.filled(0), draws)
+        yield batch.place, draws, noise[chosen]
+    if failures.any():
+        where = query.table.where(chosen[failures.argmax()])
+        if failures.max() > n / 2:
+            raise ModelError(f"The target has no finite expected value in {where}.")
+        warn(f"Some draws are undefined (NaN), most in {where}: the model fails at their latents.")
+
+
+@jit(1, 2)
+def _draw(fit: Fit, name: str, n: int, seed: int, tiles: Tile) -> tuple[Array, Array]:
+    def one(tile: Tile) -> tuple[Array, Array]:
+        predictor = fit.predictor(tile.belief)
+        keys = jax.random.fold_in(jax.random.key(seed), tile.task), common_key(seed)
+        mean, variance = targets.joint_expected(predictor, tile.rows, name, *keys, n)
+        # The geometric mean, which a prior's long tails do not dominate.
+        return jnp.moveaxis(mean, 0, 1), jnp.exp(jnp.nanmean(jnp.log(variance + 1e-30), axis=0))
+
+    with naming_site(fit.program, name):
+        return jax.vmap(one)(tiles)

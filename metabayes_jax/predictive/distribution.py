@@ -9,8 +9,7 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.typing import ArrayLike
 
-from ..distributions import cdf, first
-from ..methods.predictor import Stack
+from ..distributions import Stack, cdf, first
 from .mixture import Mixture, average_density
 
 
@@ -90,9 +89,8 @@ class Predictive(dist.Distribution):
         value = jnp.broadcast_to(value, jnp.broadcast_shapes(jnp.shape(value), self.shape()))
 
         def one(y: Array) -> Array:
-            return function(jnp.broadcast_to(y[0], self.full_shape).at[self.index].set(y))[
-                self.index
-            ]
+            full = jnp.broadcast_to(y[0], self.full_shape).at[self.index].set(y)
+            return function(full)[self.index]
 
         found = jax.vmap(one)(value.reshape(-1, *self.shape()))
         return found.reshape(value.shape[: value.ndim - len(self.event_shape)])

@@ -1,6 +1,6 @@
 """Draws of new observations: joint within a task, or each row by itself."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -14,21 +14,13 @@ from ..data.table import by_row
 from ..distributions import draw, each
 from ..errors import count, warn
 from ..kernels.axes import take
-from ..methods.base import Method
-from ..methods.results import State
-from ..model.program import Program
 from ..model.reading import query_defaults, read_rows
 from ..runtime.compilation import jit
 from . import targets
-from .learned import Learned
-from .query import Query
-from .rows import (
-    naming_site,
-    query_rows,
-    require_drawable,
-    target_argument,
-)
-from .tiles import Tile, Work, draw_batches, map_rows
+from .batches import collect, require_drawable
+from .learned import Fit, Learned
+from .query import Query, query_rows
+from .tiles import Tile, Work, draw_batches, map_rows, naming_site
 
 ROW_DRAWS = 400
 
@@ -38,26 +30,27 @@ def sample_predictive(
 ) -> np.ndarray:
     """Draws led by (draw, row). The rows of a task share each draw of its latents."""
     require_drawable(n * len(query.table))
-    argument = target_argument(learned, target)
+    argument = learned.target_argument(target)
     rows, complete = query_rows(learned, query)
-    draws, undefined = None, np.zeros(len(complete), bool)
-    for batch in draw_batches(learned, query, n, seed):
-        size, own = batch.size, batch.seed
-        compiled = partial(learned.bind(_sample), argument, size, own)
-        found = map_rows(compiled, learned, query, rows, Work(argument, own, size, size))
-        found = learned.schema.units.decode(found[:, : batch.used])
-        undefined |= complete & by_row(np.isnan(found))
-        found = found if complete.all() else np.where(complete, found.T, np.nan).T
-        if draws is None:
+    undefined = np.zeros(len(complete), bool)
+
+    def parts() -> Iterator[tuple[slice, np.ndarray]]:
+        for batch in draw_batches(learned, query, n, seed):
+            compiled = partial(_sample, learned.on_device, argument, batch.size, batch.seed)
+            work = Work(argument, batch.seed, batch.size, batch.size)
+            found = map_rows(compiled, learned, query, rows, work)
+            found = learned.schema.units.decode(found[:, : batch.used])
             require_drawable(n * found[:, 0].size)
-            draws = np.empty((n, *found[:, 0].shape), found.dtype)
-        draws[batch.place] = np.moveaxis(found, 1, 0)
+            undefined[complete & by_row(np.isnan(found))] = True
+            found = found if complete.all() else np.where(complete, found.T, np.nan).T
+            yield batch.place, np.moveaxis(found, 1, 0)
+
+    draws = collect(parts(), n)
     if undefined.any():
         warn(
             f"Some draws are undefined (NaN) for {count(undefined.sum(), 'row')}, first "
             f"{query.table.where(np.argmax(undefined))}: the model fails at their latents."
         )
-    assert draws is not None
     return draws
 
 
@@ -75,25 +68,19 @@ def draw_rows(
     schema = replace(learned.schema, held=query.given)
     rows, _ = read_rows(schema, learned.program, query.table, query_defaults(schema, True))
     noise = random.standard_normal((len(query.table), 2, ROW_DRAWS))
-    compiled, work = (
-        partial(learned.bind(_draws), argument, seed),
-        Work(argument, seed, 8 * ROW_DRAWS),
-    )
-    draws = map_rows(compiled, learned, query, rows, work, noise)
+    compiled = partial(_draws, learned.on_device, argument, seed)
+    draws = map_rows(compiled, learned, query, rows, Work(argument, seed, 8 * ROW_DRAWS), noise)
     return schema.units.decode(np.moveaxis(draws, 1, 0).astype(float))
 
 
-@jit(0, 1, 3)
-def _draws(
-    method: Method, program: Program, state: State, target: str, seed: int, tiles: Tile
-) -> Array:
+@jit(1)
+def _draws(fit: Fit, target: str, seed: int, tiles: Tile) -> Array:
     key = jax.random.key(seed)
 
     def one(tile: Tile) -> Array:
         columns, noise = tile.rows.columns, jnp.asarray(tile.extra)
-        predictor, shape = method.predictor(program, state, tile.belief), columns[target].shape
-        log_weights, fns = predictor.predictive(columns, target, key)
-        mass = jnp.cumsum(jnp.exp(log_weights))
+        log_weights, fns = fit.predictor(tile.belief).predictive(columns, target, key)
+        mass, shape = jnp.cumsum(jnp.exp(log_weights)), columns[target].shape
         chosen = jnp.searchsorted(mass, jax.scipy.special.ndtr(noise[0, 0]) * mass[-1])
         fns = take(fns, chosen)
         if type(fns) is dist.Normal and len(shape) == 1:
@@ -104,20 +91,17 @@ def _draws(
     return jax.vmap(one)(tiles)
 
 
-@jit(0, 1, 3, 4)
-def _sample(
-    method: Method, program: Program, state: State, target: str, n: int, seed: int, tiles: Tile
-) -> Array:
+@jit(1, 2)
+def _sample(fit: Fit, target: str, n: int, seed: int, tiles: Tile) -> Array:
     by_task, by_tile = jax.random.split(jax.random.key(seed))
 
     def one(tile: Tile) -> Array:
-        predictor = method.predictor(program, state, tile.belief)
         key = jax.random.fold_in(by_task, tile.task)
-        fns = targets.joint_predictive(predictor, tile.rows, target, key, n)
+        fns = targets.joint_predictive(fit.predictor(tile.belief), tile.rows, target, key, n)
         if isinstance(fns, jax.Array):
             return jnp.moveaxis(fns, 0, 1)
         keys = jax.random.split(jax.random.fold_in(by_tile, tile.position), n)
         return each(partial(draw, shape=tile.rows.columns[target].shape), fns, keys, out_axes=1)
 
-    with naming_site(program, target):
+    with naming_site(fit.program, target):
         return jax.vmap(one)(tiles)

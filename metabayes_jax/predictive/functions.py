@@ -18,15 +18,13 @@ from ..errors import DataError, ModelError, suggestion
 from ..kernels.axes import Tree, concatenate, replaced_if, take
 from ..methods.abilities import Ability, refusal
 from ..methods.base import Method
-from ..methods.results import Adapted, Belief, State
+from ..methods.results import Adapted, Belief
 from ..model.likelihood import deterministic
-from ..model.program import Program
 from ..model.reading import attribute_design, cause, query_defaults
 from ..model.rules import require_predictable
 from ..model.sites import Values
 from .distribution import Predictive
-from .learned import Learned
-from .rows import target_argument
+from .learned import Fit, Learned
 from .targets import predictive
 
 
@@ -70,9 +68,7 @@ def _adapt(
     values = jnp.array([[attributes[name] for name in schema.roles.attributes]])
     design = attribute_design(schema, values)
     with jax.default_matmul_precision("highest"):
-        found = _infer(
-            learned.method, program, _state(learned), encoded, present, design and design[0][0]
-        )
+        found = _infer(_in_precision(learned), encoded, present, design and design[0][0])
     evidence = found.log_evidence
     if evidence is not None:
         evidence -= encoded.density_weights.sum() * float(np.log(schema.units.scale))
@@ -89,38 +85,28 @@ def _predict(
     target: Hashable = None,
 ) -> Predictive:
     require_predictable(program := learned.program)
-    if (argument := target_argument(learned, target)) not in program.targets:
+    if (argument := learned.target_argument(target)) not in program.targets:
         raise ModelError(f"{target!r} is deterministic. Compute it from the sites that draw gives.")
-    asked = _encoded(
-        learned, {**rows, **belief.attributes}, None, query_defaults(learned.schema, True)
-    )
+    defaults, units = query_defaults(learned.schema, True), learned.schema.units[:2]
+    asked, _, _ = _encoded(learned, {**rows, **belief.attributes}, None, defaults)
     with jax.default_matmul_precision("highest"):
-        return _predictive(
-            learned.method,
-            program,
-            argument,
-            learned.schema.units[:2],
-            _state(learned),
-            belief,
-            asked[0].masked(False),
-        )
+        return _predictive(_in_precision(learned), argument, units, belief, asked.masked(False))
 
 
 def _draw(learned: Learned, belief: TaskBelief, key: Array) -> Values:
-    program = learned.program
-    predictor = learned.method.predictor(program, _state(learned), belief.belief)
+    program, predictor = learned.program, _in_precision(learned).predictor(belief.belief)
     values = predictor.params | take(predictor.draw_alone(key, 1), 0)
     values = {name: values[name] for name in program.latents | program.params}
     return learned.schema.report(values | deterministic(program, values))
 
 
-def _state(learned: Learned) -> State:
-    """In the caller's precision."""
+def _in_precision(learned: Learned) -> Fit:
+    """The caller's, and not the method's."""
 
     def cast(leaf: ArrayLike) -> Array:
         return jnp.asarray(leaf, float if np.asarray(leaf).dtype.kind == "f" else None)
 
-    return jax.tree.map(cast, learned.state)
+    return Fit(learned.method, learned.program, jax.tree.map(cast, learned.state))
 
 
 def _encoded(
@@ -151,12 +137,10 @@ def _encoded(
     present = jnp.ones(n, bool) & (True if mask is None else jnp.asarray(mask, bool))
     seen = dict.fromkeys(targets, present)
     for name, argument in optional.items():
-        shape = learned.program.model.arguments[argument].shape * (
-            len(schema.sources[argument]) == 1
-        )
-        y = raw.get(name, jnp.full((n, *shape), jnp.nan))
+        is_whole = len(schema.sources[argument]) == 1
+        shape = learned.program.model.arguments[argument].shape if is_whole else ()
+        y = raw.setdefault(name, jnp.full((n, *shape), jnp.nan))
         seen[argument] &= ~jnp.isnan(y).reshape(n, -1).any(axis=1)
-        raw[name] = y
     # What is masked is replaced by a real value, since a NaN would reach the gradients.
     raw = {k: _repaired(v, seen[optional[k]] if k in optional else present) for k, v in raw.items()}
     return Rows(schema.encode(raw), seen), present, attributes
@@ -199,44 +183,31 @@ def _in_time_order(series: TimeSeries, rows: Rows, present: Array) -> tuple[Rows
     return rows, jnp.argsort(order)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _infer(
-    method: Method,
-    program: Program,
-    state: State,
-    rows: Rows,
-    present: Array,
-    attributes: Array | None,
-) -> Adapted:
+@jax.jit
+def _infer(fit: Fit, rows: Rows, present: Array, attributes: Array | None) -> Adapted:
+    method, program = fit.method, fit.program
     rows, attributes = _guarded(method, (rows, attributes))
     rows = _in_time_order(program.series, rows, present)[0] if program.series else rows
-    given = program, method.population(program, state).given(attributes), rows, jax.random.key(0)
+    given = program, fit.given(attributes).state, rows, jax.random.key(0)
     found, refine = method.infer(*given), method.refinements().get("several modes")
     if refine is None or (several := (found.flags or {}).get("several modes")) is None:
         return found
     return replaced_if(several, partial(refine, *given), found)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@partial(jax.jit, static_argnums=(1, 2))
 def _predictive(
-    method: Method,
-    program: Program,
-    target: str,
-    units: tuple[float, float],
-    state: State,
-    task: TaskBelief,
-    rows: Rows,
+    fit: Fit, target: str, units: tuple[float, float], task: TaskBelief, rows: Rows
 ) -> Predictive:
     key, belief, index = jax.random.key(0), task.belief, jnp.arange(n := len(rows.real))
     if task.rows is not None and task.present is not None:
         both = concatenate(task.rows, rows)
-        if program.series:
+        if series := fit.program.series:
             present = jnp.pad(task.present, (0, n), constant_values=True)
-            rows, places = _in_time_order(program.series, both, present)
+            rows, places = _in_time_order(series, both, present)
             index = places[-n:]
-        elif condition := method.conditioner(program):
-            belief = take(
-                condition(state, _guarded(method, both), key, key, None, None), np.s_[-n:]
-            )
-    parts = predictive(method.predictor(program, state, belief), rows, target, key)
+        elif condition := fit.conditioner:
+            by_row = condition(fit.state, _guarded(fit.method, both), key, key, None, None)
+            belief = take(by_row, np.s_[-n:])
+    parts = predictive(fit.predictor(belief), rows, target, key)
     return Predictive(*parts, rows.columns[target].shape, index, units)

@@ -3,29 +3,24 @@
 import itertools
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import jax
 import numpy as np
 import pandas as pd
 from jax import Array
 
-from ..data.chunks import (
-    Chunk,
-    blocks,
-    chunk_length,
-    chunks,
-    map_tasks,
-)
+from ..data.chunks import Chunk, blocks, chunk_length, chunks, map_tasks
 from ..data.screening import Ranges
 from ..data.table import DEFAULT_TASK, Table, Task
 from ..data.tasks import Ragged, Rows
-from ..errors import ModelError, listing, warn
+from ..errors import ModelError, listing, require_choice, warn
 from ..kernels.axes import take
 from ..methods.base import Compilation, Conditioner, Info, Method
 from ..methods.population import Population
+from ..methods.predictor import Predictor
 from ..methods.results import Adapted, Belief, State, shared_params
 from ..model.analysis import watched
 from ..model.likelihood import deterministic
@@ -40,18 +35,48 @@ from ..runtime.devices import precision
 Result = TypeVar("Result")
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class Learned:
+class Fit:
+    """What compiled code takes of a `Learned`. It is a pytree, whose leaves are the state's."""
+
+    method: Method = field(metadata={"static": True})
+    program: Program = field(metadata={"static": True})
+    state: State
+
+    @property
+    def params(self) -> np.ndarray:
+        return shared_params(self.state)
+
+    @property
+    def row_cost(self) -> int:
+        return self.method.row_cost(self.state)
+
+    @property
+    def conditioner(self) -> Conditioner | None:
+        return self.method.conditioner(self.program)
+
+    @property
+    def population(self) -> Population:
+        return self.method.population(self.program, self.state)
+
+    def given(self, attributes: Array | None) -> Self:
+        """With the prior of a task that has these attributes."""
+        return replace(self, state=self.population.given(attributes))
+
+    def predictor(self, belief: Belief) -> Predictor:
+        return self.method.predictor(self.program, self.state, belief)
+
+
+@dataclass(frozen=True, eq=False)
+class Learned(Fit):
     """The contents of a `Prior`. Call its methods inside `with learned.computing():`."""
 
     schema: Schema
-    program: Program
-    method: Method
-    state: State
-    task: Task | None
     info: Info
-    ranges: Ranges
-    reference: np.ndarray | None  # see `Schema.reference`
+    task: Task | None = None
+    ranges: Ranges = field(default_factory=dict)
+    reference: np.ndarray | None = None  # see `reference_values`
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -86,21 +111,22 @@ class Learned:
             return pd.MultiIndex.from_tuples(ids, names=names)
         return ids.rename(DEFAULT_TASK)  # they came from Tasks, which has no such columns
 
-    @property
-    def row_cost(self) -> int:
-        return self.method.row_cost(self.state)
+    def target_argument(self, target: Hashable) -> str:
+        """The argument that a target's column, argument or site names; or a deterministic site."""
+        targets = self.program.targets
+        if target is None:
+            if len(targets) > 1:
+                raise ModelError(f"The model observes {listing(targets)}. Name one with target=.")
+            return next(iter(targets))
+        names: dict[Hashable, str] = {name: name for name in self.program.analysis.deterministic}
+        names |= {site: argument for argument, site in targets.items()} | {k: k for k in targets}
+        names |= {self.schema.sources[argument][0]: argument for argument in targets}
+        require_choice("target", target, names)
+        return names[target]
 
     @property
     def compilation(self) -> Compilation:
         return self.method.compilation(self.program)
-
-    @property
-    def conditioner(self) -> Conditioner | None:
-        return self.method.conditioner(self.program)
-
-    @property
-    def population(self) -> Population:
-        return self.method.population(self.program, self.state)
 
     @property
     def between_tasks(self) -> "Learned":
@@ -112,15 +138,11 @@ class Learned:
         state = self.population.between_tasks()
         return None if state is self.state else replace(self, state=state)
 
-    @property
-    def params(self) -> np.ndarray:
-        return shared_params(self.state)
-
     @cached_property
     def estimates(self) -> Values:
         """The params in their own units, and the method's other estimates."""
         with effort(small=True):
-            return jax.device_get(self.bind(_estimates)())
+            return jax.device_get(_estimates(self.on_device))
 
     def tasks(self, data: object, held: Ragged | None = None) -> Ragged:
         tasks = read_tasks(replace(self.schema, held=held), self.program, Table.of(data, self.task))
@@ -128,21 +150,13 @@ class Learned:
             require_row_rules(self.program, tasks, self.params)
         return tasks
 
-    def bind(self, fn: Callable[..., Result]) -> Callable[..., Result]:
-        """Give `fn` its first three arguments: the method, the program and the state."""
-        return partial(fn, self.method, self.program, self._on_device)
-
     @cached_property
-    def _on_device(self) -> State:
-        return jax.device_put(self.state)
+    def on_device(self) -> Fit:
+        return Fit(self.method, self.program, jax.device_put(self.state))
 
     def __getstate__(self) -> dict[str, object]:
         """Pickling would round JAX's arrays to float32."""
-        return {
-            name: value
-            for name, value in vars(self).items()
-            if name not in ("_on_device", "_calls")
-        }
+        return {k: value for k, value in vars(self).items() if k not in ("on_device", "_calls")}
 
     def adapt(self, tasks: Ragged) -> Adapted:
         """Every task's posterior, as host arrays led by the task axis."""
@@ -172,14 +186,14 @@ class Learned:
         return (attribute_design(self.schema, attributes) or (None,))[0]
 
     def _adapt(self, tasks: Ragged, flag: str | None) -> Adapted:
-        compiled, free_padding = self.bind(_adapt_tasks), self.compilation.free_padding
-        design = self.design(tasks.attributes)
+        compiled = partial(_adapt_tasks, self.on_device, flag)
+        design, free_padding = self.design(tasks.attributes), self.compilation.free_padding
         parts = (
             Chunk(places, (rows, take(design, places)))
             for places, rows in chunks(tasks, self.row_cost, free_padding=free_padding)
         )
         with self.effort(tasks.sizes.sum()):
-            return map_tasks(lambda chunk: compiled(flag, *chunk.rows), parts, len(tasks))
+            return map_tasks(lambda chunk: compiled(*chunk.rows), parts, len(tasks))
 
     @cached_property
     def prior_belief(self) -> Belief:
@@ -202,47 +216,34 @@ class Learned:
     ) -> Result:
         """Collect `fn(beliefs, their positions)` over chunks of tasks."""
         n = len(jax.tree.leaves(beliefs)[0]) if jax.tree.leaves(beliefs) else 1
-
-        def parts() -> Iterator[Chunk]:
-            for index in blocks(np.arange(n), chunk_length(n, cost + self.row_cost)):
-                yield Chunk(index, take(beliefs, index))
-
-        return map_tasks(lambda chunk: fn(chunk.rows, chunk.places), parts(), n)
+        length = chunk_length(n, cost + self.row_cost)
+        parts = (Chunk(index, take(beliefs, index)) for index in blocks(np.arange(n), length))
+        return map_tasks(lambda chunk: fn(chunk.rows, chunk.places), parts, n)
 
 
-@jit(0, 1)
-def _estimates(method: Method, program: Program, state: State) -> Values:
-    values = program.params.constrain(shared_params(state))
-    if names := [
-        k
-        for k in program.analysis.derived
-        if not program.analysis.sources("deterministic", k, "site") & program.latents.keys()
-    ]:
-        derived = deterministic(program, placeholder(program) | values)
-        values |= {name: derived[name] for name in names}
-    return values | method.population(program, state).estimates()
+@jit()
+def _estimates(fit: Fit) -> Values:
+    program, sources = fit.program, fit.program.analysis.sources
+    values = program.params.constrain(fit.params)
+    latents, derived = program.latents.keys(), program.analysis.derived
+    if shared := [k for k in derived if not sources("deterministic", k, "site") & latents]:
+        found = deterministic(program, placeholder(program) | values)
+        values |= {name: found[name] for name in shared}
+    return values | fit.population.estimates()
 
 
-@jit(0, 1, 3)
-def _adapt_tasks(
-    method: Method,
-    program: Program,
-    state: State,
-    flag: str | None,
-    rows: Rows,
-    design: Array | None,
-) -> Adapted:
+@jit(1)
+def _adapt_tasks(fit: Fit, flag: str | None, rows: Rows, design: Array | None) -> Adapted:
     """By `infer`, or by the method's refinement for that flag."""
-    infer = method.infer if flag is None else method.refinements()[flag]
+    infer = fit.method.infer if flag is None else fit.method.refinements()[flag]
 
     def one(rows: Rows, attributes: Array | None) -> Adapted:
-        prior = method.population(program, state).given(attributes)
         # One key for all, so that a task's posterior does not depend on the other tasks.
-        adapted = infer(program, prior, rows, jax.random.key(0))
-        if shape := np.shape(adapted.log_evidence):
+        adapted = infer(fit.program, fit.given(attributes).state, rows, jax.random.key(0))
+        if shape := getattr(adapted.log_evidence, "shape", ()):
             raise ModelError(
-                f"{type(method).__name__}.infer gave a log-evidence of shape {shape}. It must be "
-                "one number for the task: sum the log-likelihoods of the rows."
+                f"{type(fit.method).__name__}.infer gave a log-evidence of shape {shape}. It must "
+                "be one number for the task: sum the log-likelihoods of the rows."
             )
         return adapted
 

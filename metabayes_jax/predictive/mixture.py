@@ -147,8 +147,7 @@ class Mixture(NamedTuple):
 
 def average_density(log_weights: Array, log_densities: Array) -> tuple[Array, Array]:
     """The log of each row's mean density over atoms, and the effective number of atoms in it."""
-    terms = jnp.where(
-        log_weights[:, None] > -jnp.inf, log_weights[:, None] + log_densities, -jnp.inf
-    )
+    log_weights = log_weights[:, None]
+    terms = jnp.where(log_weights > -jnp.inf, log_weights + log_densities, -jnp.inf)
     total = logsumexp(terms, axis=0)
     return total, jnp.where(jnp.isfinite(total), 1 / jnp.exp(2 * (terms - total)).sum(axis=0), 0)

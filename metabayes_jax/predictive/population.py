@@ -8,15 +8,13 @@ import pandas as pd
 from scipy.special import chdtri, expit, logit, ndtri
 
 from ..kernels.axes import take
-from ..methods.base import Method
 from ..methods.population import Draws
-from ..methods.results import Atoms, State
-from ..model.program import Program
+from ..methods.results import Atoms
 from ..runtime.compilation import jit
 from . import summaries
-from .learned import Learned
+from .learned import Fit, Learned
 
-_BOUNDS = ["mean_lower", "mean_upper", "sd_lower", "sd_upper"]
+_OF_MEAN, _OF_SD = ["mean_lower", "mean_upper"], ["sd_lower", "sd_upper"]
 
 
 def prior_summary(learned: Learned, level: float) -> pd.DataFrame:
@@ -27,18 +25,18 @@ def prior_summary(learned: Learned, level: float) -> pd.DataFrame:
     frame["scope"] = ["shared" if summaries.is_shared(learned, s) else "task" for s in sites]
     for site, effect in summaries.effects(learned, level).items():
         frame.loc[site] = [*effect, "shared"]
-    atoms, kind = jax.device_get(learned.bind(_draws)()), population.draws_are()
+    atoms, kind = jax.device_get(_draws(learned.on_device)), population.draws_are()
     tails = np.array([0.5 - level / 2, 0.5 + level / 2])
-    if atoms is None or len(atoms.log_weights) == 1:
-        frame[_BOUNDS] = _approximate_intervals(learned, frame, None, tails)
-    elif kind is Draws.SIGMA_POINTS:
-        errors = _moments(learned, atoms)[0].std(ddof=0)
-        frame[_BOUNDS] = _approximate_intervals(learned, frame, errors, tails)
+    has_draws = atoms is not None and len(atoms.log_weights) > 1
+    if not has_draws or kind is Draws.SIGMA_POINTS:
+        errors = _moments(learned, atoms)[0].std(ddof=0) if has_draws else None
+        frame[_OF_MEAN] = _normal_intervals(learned, frame, errors, tails)
+        frame[_OF_SD] = _balanced_sd_intervals(learned, frame, tails)
     elif kind is Draws.SAMPLING:
         means, sds = _moments(learned, atoms)
         wald = pd.DataFrame({p: means.mean() + ndtri(p) * means.std(ddof=0) for p in tails})
-        frame[_BOUNDS[:2]] = wald.where(_is_normal(learned, atoms), means.quantile(tails).T)
-        frame[_BOUNDS[2:]] = sds.quantile(tails).T
+        frame[_OF_MEAN] = wald.where(_is_normal(learned, atoms), means.quantile(tails).T)
+        frame[_OF_SD] = sds.quantile(tails).T
     else:
         _describe_draws(frame, *_moments(learned, atoms), level)
     return frame.reset_index()
@@ -46,7 +44,7 @@ def prior_summary(learned: Learned, level: float) -> pd.DataFrame:
 
 def _moments(learned: Learned, atoms: Atoms) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Each site's mean and SD between tasks, with a row for each value of the prior."""
-    labels, weights, values = summaries.scalars(learned, learned.estimates, atoms)
+    labels, weights, values = summaries.scalars(learned, atoms)
     mean, sd = summaries.atom_moments(weights, values)
     return pd.DataFrame(mean[..., 0], columns=labels), pd.DataFrame(sd[..., 0], columns=labels)
 
@@ -59,14 +57,6 @@ def _is_normal(learned: Learned, atoms: Atoms) -> pd.Series:
     return _moments(learned, one._replace(values=marked))[0].iloc[0].notna()
 
 
-def _approximate_intervals(
-    learned: Learned, frame: pd.DataFrame, errors: pd.Series | None, tails: np.ndarray
-) -> np.ndarray:
-    """For each mean from any standard errors, and otherwise as in a balanced design."""
-    means = _normal_intervals(learned, frame, errors, tails)
-    return np.hstack([means, _balanced_sd_intervals(learned, frame, tails)])
-
-
 def _describe_draws(
     frame: pd.DataFrame, means: pd.DataFrame, sds: pd.DataFrame, level: float
 ) -> None:
@@ -77,16 +67,21 @@ def _describe_draws(
     weights = np.full((1, 1, len(means)), 1 / len(means))
     frame.loc[uncertain, summaries.COLUMNS] = summaries.summarise(weights, values, level, True)[0]
     tails = [0.5 - level / 2, 0.5 + level / 2]
-    frame[_BOUNDS[:2]], frame[_BOUNDS[2:]] = (x.quantile(tails).T for x in (means, sds))
-    frame.loc[shared, _BOUNDS] = frame.loc[shared, ["lower", "upper", "sd", "sd"]].to_numpy()
+    frame[_OF_MEAN], frame[_OF_SD] = (x.quantile(tails).T for x in (means, sds))
+    frame.loc[shared, _OF_MEAN] = frame.loc[shared, ["lower", "upper"]].to_numpy()
+    frame.loc[shared, _OF_SD] = frame.loc[shared, ["sd", "sd"]].to_numpy()
 
 
 def _normal_intervals(
     learned: Learned, frame: pd.DataFrame, errors: pd.Series | None, tails: np.ndarray
 ) -> np.ndarray:
-    """For each mean, on the log or logit scale if its site is bounded."""
+    """For each mean, on the log or logit scale if its site is bounded.
+
+    One that has no standard error gets that of a balanced design.
+    """
     known, mean = pd.Series(errors, frame.index, float).to_numpy(), frame[["mean"]].to_numpy()
-    error = np.where(np.isnan(known), frame["sd"] * _share(learned), known)
+    balanced = frame["sd"] * np.sqrt((1 + _error_variance(learned)) / learned.info["tasks"])
+    error = np.where(np.isnan(known), balanced * bool(learned.info.get("steps", 1)), known)
     reach, (low, high) = np.outer(error, ndtri(tails)), _bounds(learned, frame)
     with np.errstate(all="ignore"):
         share = (mean - low) / (high - low)
@@ -104,18 +99,9 @@ def _bounds(learned: Learned, frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarr
     sites = learned.program.latents | learned.program.params
     names, free = frame.index.str.partition("[", expand=False).str[0], (-np.inf, np.inf)
     low, high = np.array([sites[k].bounds if k in sites else free for k in names]).reshape(-1, 2).T
-    low, high = (
-        np.where(frame["lower"] > low, low, -np.inf),
-        np.where(frame["upper"] < high, high, np.inf),
-    )
+    low = np.where(frame["lower"] > low, low, -np.inf)
+    high = np.where(frame["upper"] < high, high, np.inf)
     return low[:, None], high[:, None]
-
-
-def _share(learned: Learned) -> float:
-    """The standard error of a mean over the SD between tasks, as in a balanced design."""
-    if not learned.info.get("steps", 1):
-        return 0.0
-    return np.sqrt((1 + _error_variance(learned)) / learned.info["tasks"])
 
 
 def _error_variance(learned: Learned) -> float:
@@ -134,9 +120,8 @@ def _balanced_sd_intervals(learned: Learned, frame: pd.DataFrame, tails: np.ndar
     return frame[["sd"]].to_numpy() * np.where(estimated, factors, 1.0)
 
 
-@jit(0, 1)
-def _draws(method: Method, program: Program, state: State) -> Atoms | None:
-    if (atoms := method.population(program, state).draws()) is None:
+@jit()
+def _draws(fit: Fit) -> Atoms | None:
+    if (atoms := fit.population.draws()) is None:
         return None
-    derived = jax.vmap(partial(summaries.with_derived, program, state))
-    return atoms._replace(values=derived(atoms.values))
+    return atoms._replace(values=jax.vmap(partial(summaries.with_derived, fit))(atoms.values))

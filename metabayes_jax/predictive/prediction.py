@@ -4,7 +4,6 @@ import numbers
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -26,19 +25,16 @@ from ..errors import (
     suggestion,
     warn,
 )
-from ..kernels.axes import AnyArray, merge_axes
-from ..methods.base import Method
+from ..kernels.axes import AnyArray, merge_axes, namespace, take
 from ..methods.predictor import Predictor
-from ..methods.results import State
-from ..model.program import Program
 from ..runtime.compilation import SMALL_ROWS, jit
 from . import targets
-from .learned import Learned
+from .learned import Fit, Learned
 from .mixture import DRAWS, Mixture, average_density
-from .query import Query
+from .query import Query, query_rows
 from .reduction import LEAST_TAIL, NORMAL, binned, is_normal, normal_quantiles
-from .rows import naming_site, query_rows, target_argument
-from .tiles import Tile, Work, map_rows
+from .summaries import by_component
+from .tiles import Tile, Work, map_rows, naming_site
 
 _NOTICEABLE = 0.03  # nats
 _LARGE = 512  # numbers for each row
@@ -67,6 +63,15 @@ class PredictOptions(NamedTuple):
         return found | {f"q{float(q):.12g}": float(q) for q in given}
 
 
+class _Question(NamedTuple):
+    """What `_predict` is compiled for."""
+
+    name: str
+    observed: bool = False  # a new observation, and not an expected value or a deterministic site
+    scored: bool = False  # with its log-density
+    quick: bool = False  # with the quantiles of `reduction.py`
+
+
 def predict(learned: Learned, query: Query, options: PredictOptions) -> dict[str, np.ndarray]:
     """The columns of `predict`, in the user's units."""
     return predict_rows(learned, query, *query_rows(learned, query, noise=options.noise), options)
@@ -76,22 +81,23 @@ def predict_rows(
     learned: Learned, query: Query, rows: Rows, complete: np.ndarray, options: PredictOptions
 ) -> dict[str, np.ndarray]:
     schema, levels = learned.schema, options.levels
-    argument, (shift, scale) = target_argument(learned, options.target), schema.units[:2]
+    argument, (shift, scale) = learned.target_argument(options.target), schema.units[:2]
     observed = options.noise and argument in learned.program.targets
     above = _thresholds(learned, query.table, options.above)
     thresholds = None if above is None else (np.nan_to_num(above) - shift) / scale
     probabilities = np.array([*levels.values()]) if levels else None
-    bound = learned.bind(_predict if observed else _underlying)
     extreme = any(min(p, 1 - p) < LEAST_TAIL * 0.999 for p in levels.values())
     many = len(query.table) > SMALL_ROWS
     # Without a target there is no density to find, but a few rows are not worth compiling again.
-    scored = not many or (observed and bool(rows.seen[argument].any()))
+    scored = observed and (not many or bool(rows.seen[argument].any()))
     family = learned.program.analysis.families.get(argument)
     quick = many and bool(levels) and not (extreme or learned.program.series)
-    given, cost = (argument, scored, probabilities, options.seed), DRAWS * (family not in COMMON)
+    cost = DRAWS * (family not in COMMON)
     if quick and _one_at_a_time(learned.row_cost):  # so that a call can take more tiles
         cost -= learned.row_cost * 3 // 4
-    compiled, exact = partial(bound, quick, *given), partial(bound, False, *given)
+    bound = partial(_predict, learned.on_device, probabilities, options.seed)
+    compiled = partial(bound, _Question(argument, observed, scored, quick))
+    exact = partial(bound, _Question(argument, observed, scored))
     with learned.effort(query.size, loops=quick and family not in NORMAL):
         work = Work(argument, options.seed, cost)
         found = map_rows(compiled, learned, query, rows, work, thresholds, exact)
@@ -101,7 +107,7 @@ def predict_rows(
         better = np.isfinite(ratios) & ~(np.abs(ratios - log_prob[unreliable]) < _NOTICEABLE)
         log_prob[unreliable[better]] = ratios[better]
     if "p" in found and (scores := schema.units.scores) is not None:
-        found |= _of_points(np, found["p"].T, scores[:, None], probabilities, above)
+        found |= _of_points(found["p"].T, scores[:, None], probabilities, above)
     elif "p" in found and (above is not None or np.size(options.quantiles)):
         raise ModelError("Classes without an order have no quantiles=, and nothing is above=.")
     columns = _columns(found, [*levels], shift, scale)
@@ -120,7 +126,7 @@ def predict_rows(
         if not observed:
             warn_if_certain(learned, found["sd"][complete])
         chances = np.where(np.isnan(above), np.nan, found["p_above"].T.astype(float).clip(0, 1))
-        if (taken := _by_component("p_above", chances.T)).keys() & columns.keys():
+        if (taken := by_component("p_above", chances.T)).keys() & columns.keys():
             raise ModelError("A class is called 'above', so its column would be p_above too.")
         columns |= taken
     if observed and schema.sources[argument][0] in query.table:
@@ -138,7 +144,7 @@ def warn_if_certain(learned: Learned, sd: np.ndarray) -> None:
 
 
 def expected_means(learned: Learned, query: Query, rows: Rows, name: str, seed: int) -> np.ndarray:
-    compiled = partial(learned.bind(_underlying), False, name, False, None, seed)
+    compiled = partial(_predict, learned.on_device, None, seed, _Question(name))
     shift, scale = learned.schema.units[:2]
     return map_rows(compiled, learned, query, rows, Work(name, seed))["mean"] * scale + shift
 
@@ -151,14 +157,8 @@ def _columns(
     named = found | (dict(zip(names, found["quantiles"].swapaxes(0, 1))) if names else {})
     columns: dict[str, np.ndarray] = {}
     for name in dict.fromkeys(["mean", *{"median"} & {*names}, "sd", *names]):
-        columns |= _by_component(name, named[name].astype(float) * scale + shift * (name != "sd"))
+        columns |= by_component(name, named[name].astype(float) * scale + shift * (name != "sd"))
     return columns
-
-
-def _by_component(name: str, values: np.ndarray) -> dict[str, np.ndarray]:
-    return {
-        f"{name}{list(at) if at else ''}": values[:, *at] for at in np.ndindex(values.shape[1:])
-    }
 
 
 def _thresholds(learned: Learned, table: Table, above: Hashable) -> np.ndarray | None:
@@ -187,11 +187,8 @@ def _thresholds(learned: Learned, table: Table, above: Hashable) -> np.ndarray |
 
 def _evidence_ratios(learned: Learned, query: Query, rows: Rows, chosen: np.ndarray) -> np.ndarray:
     """`log p(given, row) - log p(given)`, whose first term places its atoms at the row."""
-    given = query.given or Ragged(rows.at(slice(0)), np.zeros(0, int), pd.RangeIndex(0))
-    n = len(given) + 1 if query.attributes is None else len(query.attributes)
-    sizes = np.pad(given.sizes, (0, n - len(given)))
-    given = Ragged(given.rows, sizes, pd.RangeIndex(n), query.attributes)
-    which = query.which[chosen] % len(given)
+    beliefs, which = np.unique(query.which[chosen], return_inverse=True)
+    given = replace(query.held(beliefs, rows), attributes=take(query.attributes, beliefs))
     # One at a time, a few go through the code that is compiled for a single task.
     step = 1 if len(chosen) < 256 else 1024
 
@@ -200,11 +197,10 @@ def _evidence_ratios(learned: Learned, query: Query, rows: Rows, chosen: np.ndar
         return np.concatenate([learned.adapt(tasks(batch)).log_evidence for batch in batches])
 
     def joined(batch: np.ndarray) -> Ragged:
-        ids = pd.RangeIndex(len(batch))
-        held = replace(given.take(which[batch]), ids=ids)
+        held = replace(given.take(which[batch]), ids=pd.RangeIndex(len(batch)))
         return held.join(replace(held, rows=rows.at(chosen[batch]), sizes=np.ones(len(batch), int)))
 
-    before, informed = np.zeros(len(given)), np.unique(which[given.sizes[which] > 0])
+    before, informed = np.zeros(len(given)), np.flatnonzero(given.sizes)
     if len(informed):
         before[informed] = evidence(lambda batch: given.take(informed[batch]), len(informed))
     return evidence(joined, len(chosen)) - before[which]
@@ -214,63 +210,35 @@ def _only(rows: Rows, target: str) -> Rows:
     return rows._replace(seen={name: seen & (name == target) for name, seen in rows.seen.items()})
 
 
-@jit(0, 1, 3, 4, 5)
+@jit(3)
 def _predict(
-    method: Method,
-    program: Program,
-    state: State,
-    quick: bool,
-    target: str,
-    scored: bool,
-    levels: Array | None,
-    seed: int,
-    tiles: Tile,
+    fit: Fit, levels: Array | None, seed: int, question: _Question, tiles: Tile
 ) -> dict[str, Array]:
-    key = jax.random.key(seed)
+    (name, observed, scored, quick), key = question, jax.random.key(seed)
 
     def one(tile: Tile) -> dict[str, Any]:
-        predictor = method.predictor(program, state, tile.belief)
-        shape = tile.rows.columns[target].shape
-        mixture = Mixture(*targets.predictive(predictor, tile.rows, target, key), shape)
-        found = _scores(predictor, mixture, tile.targets, target, key) if scored else {}
+        predictor, above = fit.predictor(tile.belief), tile.extra
+        answer = targets.predictive if observed else targets.expected
+        log_weights, values = answer(predictor, tile.rows, name, key)
+        if isinstance(values, jax.Array):
+            weights = jnp.broadcast_to(jnp.exp(log_weights), values.T.shape).T
+            return _of_points(weights, jnp.where(weights > 0, values, 0.0), levels, above)
+        mixture = Mixture(log_weights, values, shape := tile.rows.columns[name].shape)
+        found = _scores(predictor, mixture, tile.targets, name, key) if scored else {}
         if isinstance(first(mixture.components), CLASSES):
             if len(shape) > 1:
                 raise DataError("predict needs one class in each row of a categorical target.")
             probs = mixture.expect(lambda fn: fn.probs)
             return found | {"p": jnp.broadcast_to(probs, (*shape, probs.shape[-1]))}
-        return found | _of_mixture(mixture, quick, levels, tile.extra, key)
+        return found | _of_mixture(mixture, quick, levels, above, key)
 
-    with naming_site(program, target):
-        return _each_tile(one, tiles, method.row_cost(state), levels, key)
-
-
-@jit(0, 1, 3, 4, 5)
-def _underlying(
-    method: Method,
-    program: Program,
-    state: State,
-    quick: bool,
-    name: str,
-    scored: bool,
-    levels: Array | None,
-    seed: int,
-    tiles: Tile,
-) -> dict[str, Array]:
-    """`_predict` for a target's expected value, or for a deterministic site."""
-    key = jax.random.key(seed)
-
-    def one(tile: Tile) -> dict[str, Any]:
-        rows, above = tile.rows, tile.extra
-        predictor = method.predictor(program, state, tile.belief)
-        log_weights, values = targets.expected(predictor, rows, name, key)
-        if not isinstance(values, jax.Array):
-            mixture = Mixture(log_weights, values, rows.columns[name].shape)
-            return _of_mixture(mixture, quick, levels, above, key)
-        weights = jnp.broadcast_to(jnp.exp(log_weights), values.T.shape).T
-        return _of_points(jnp, weights, jnp.where(weights > 0, values, 0.0), levels, above)
-
-    with naming_site(program, name):
-        return _each_tile(one, tiles, method.row_cost(state), levels, key)
+    with naming_site(fit.program, name):
+        found = jax.lax.map(one, tiles) if _one_at_a_time(fit.row_cost) else jax.vmap(one)(tiles)
+        if bins := found.pop("bins", None):  # they are small, and so are inverted all at once
+            quantiles, doubtful = merge_axes(bins).quantiles(levels, key)
+            found["quantiles"] = quantiles.T.reshape(*found["mean"].shape, -1)
+            found["doubtful"] = doubtful.reshape(found["mean"].shape)
+    return found
 
 
 def _scores(
@@ -315,30 +283,11 @@ def _one_at_a_time(row_cost: int) -> bool:
     return jax.default_backend() == "cpu" and row_cost >= _LARGE and jax.local_device_count() == 1
 
 
-def _each_tile(
-    one: Callable[[Tile], dict[str, Any]],
-    tiles: Tile,
-    row_cost: int,
-    levels: Array | None,
-    key: Array,
-) -> dict[str, Array]:
-    """Bins are small, and so are inverted all at once."""
-    found = jax.lax.map(one, tiles) if _one_at_a_time(row_cost) else jax.vmap(one)(tiles)
-    if bins := found.pop("bins", None):
-        quantiles, doubtful = merge_axes(bins).quantiles(levels, key)
-        found["quantiles"] = quantiles.T.reshape(*found["mean"].shape, -1)
-        found["doubtful"] = doubtful.reshape(found["mean"].shape)
-    return found
-
-
 def _of_points(
-    xp: ModuleType,
-    weights: AnyArray,
-    values: AnyArray,
-    levels: AnyArray | None,
-    above: AnyArray | None,
+    weights: AnyArray, values: AnyArray, levels: AnyArray | None, above: AnyArray | None
 ) -> dict[str, AnyArray]:
     """Of weighted points, led by (point, row)."""
+    xp = namespace([weights, values])
     weights, values = xp.broadcast_arrays(weights, values)
     mean = (weights * values).sum(axis=0)
     found = {"mean": mean, "sd": xp.sqrt((weights * (values - mean) ** 2).sum(axis=0))}

@@ -1,16 +1,20 @@
-"""Rows to predict, and the belief of each row's task."""
+"""Rows to predict: reading them, and finding the belief of each row's task."""
 
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from ..data.dtypes import positions
+from ..data.screening import warn_of_extrapolation
 from ..data.table import Table
-from ..data.tasks import Ragged
+from ..data.tasks import Ragged, Rows
+from ..errors import DataError, count, warn
 from ..kernels.axes import concatenate
 from ..methods.results import Belief
+from ..model.reading import cause, query_defaults, read_rows, unseen_levels
+from ..model.rules import require_predictable
 from .learned import Learned
 from .streaming import Cache
 
@@ -44,20 +48,31 @@ class Query(NamedTuple):
             return cls(table, None, which, given)
         if not (new := which < 0).any():
             return cls(table, beliefs, which, given, None if given is None else given.attributes)
-        priors, attributes = None, None
+        attributes = None
         if names := learned.schema.roles.attributes:
-            read = partial(replace(learned.schema, held=given).read, table)
-            values = np.nan_to_num(np.column_stack([*map(read, names)])[new])
+            schema = replace(learned.schema, held=given)
+            values = np.nan_to_num(np.column_stack([schema.read(table, k) for k in names])[new])
             attributes, kinds = np.unique(values, axis=0, return_inverse=True)
-            which[new], priors = len(given or ()) + kinds.ravel(), learned.priors(attributes)
-        found = (learned.prior_belief if priors is None else priors), attributes
-        found = found if given is None else concatenate((beliefs, given.attributes), found)
-        return cls(table, found[0], which, given, found[1])
+            which[new] = len(given or ()) + kinds.ravel()
+        priors = learned.prior_belief if attributes is None else learned.priors(attributes)
+        if given is None:
+            return cls(table, priors, which, None, attributes)
+        beliefs, attributes = concatenate((beliefs, given.attributes), (priors, attributes))
+        return cls(table, beliefs, which, given, attributes)
 
-    def at(self, rows: np.ndarray, offset: int) -> "Query":
+    def at(self, rows: np.ndarray, offset: int = 0) -> "Query":
         """A block of the rows, without their raw columns."""
         table = Table({}, self.table.owner[rows], self.table.ids, self.table.index[rows])
         return self._replace(table=table, which=self.which[rows], offset=offset)
+
+    def held(self, which: np.ndarray, like: Rows) -> Ragged:
+        """The given rows of each of these beliefs, as tasks numbered from 0. A prior has none."""
+        rows, sizes = like.at(slice(0)), np.zeros(len(which), int)
+        if self.given is not None:
+            known = (which >= 0) & (which < len(self.given))
+            tasks = self.given.take(which[known])
+            rows, sizes[known] = tasks.rows, tasks.sizes
+        return Ragged(rows, sizes, pd.RangeIndex(len(which)))
 
     @property
     def owner(self) -> np.ndarray:
@@ -78,3 +93,30 @@ class Query(NamedTuple):
         """For each row, the number that its task was adapted on."""
         counts = np.append(self.given.counts if self.given else np.zeros(0, int), 0)
         return counts[self.which.clip(max=len(counts) - 1)]
+
+
+def query_rows(learned: Learned, query: Query, *, noise: bool = True) -> tuple[Rows, np.ndarray]:
+    """The encoded rows, and which are complete. Without `noise`, targets are not read."""
+    schema, program, table = replace(learned.schema, held=query.given), learned.program, query.table
+    require_predictable(program)
+    if not noise:
+        table = table.without([name for k in program.targets for name in schema.sources[k]])
+    for name in query_defaults(schema, False).keys() - query_defaults(schema, noise).keys():
+        if name not in table:
+            raise DataError(
+                f"The data have no column {name!r}, which a new observation depends on. Add it, "
+                "or ask for the expected value with noise=False (--expected on the command line)."
+            )
+    rows, complete = read_rows(schema, program, table, query_defaults(schema, noise))
+    if not complete.all():
+        features = (k for k in schema.sources if k not in program.targets)
+        why = cause(schema, table, [name for k in features for name in schema.sources[k]])
+        if not complete.any() and unseen_levels(schema, table):
+            raise DataError(f"No row can be predicted: every row has {why}.")
+        kind = "a missing or unknown" if unseen_levels(schema, table) else "a missing"
+        warn(
+            f"Predictions are NaN for {count((~complete).sum(), 'row')} with {kind} feature, "
+            f"first {table.where(np.argmin(complete))}. The rows have {why}."
+        )
+    warn_of_extrapolation(schema.read, table, learned.ranges)
+    return rows.unweighted(), complete

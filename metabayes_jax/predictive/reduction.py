@@ -131,10 +131,6 @@ class Bins:
     sd: Float[Array, " row"]
     matched: Callable[[Array, Array, Array], dist.Distribution] = field(metadata={"static": True})
 
-    @property
-    def discrete(self) -> bool:
-        return self.matched in (_negative_binomial, _binomial)
-
     @classmethod
     def of(cls, mixture: Mixture, family: _Family, gates: Array | None, sd: Array) -> "Bins":
         def parts(fn: Any) -> list[Array]:
@@ -175,7 +171,7 @@ class Bins:
         (mass, density), levels = narrow.evaluate(found), levels[:, None]
         # A skewed mixture's SD is far wider than its interval, so the tail's mass must agree too.
         near = jnp.abs(mass - levels) < _TAIL_ERROR * jnp.minimum(levels, 1 - levels)
-        if self.discrete:
+        if (support := first(wide.components).support).is_discrete:
             error = jnp.abs(mass - wide.evaluate(found)[0]) / 2 + _ROUNDING
             sure = (mass - error >= levels) & (mass - density + error < levels)
             # Among large counts, a neighbour is near enough.
@@ -185,7 +181,7 @@ class Bins:
         else:
             found += (step := (levels - mass) / density)
             sure = jnp.abs(step) * self.unit < _LONGEST_STEP * self.sd
-            sure &= near & first(wide.components).support.check(found)
+            sure &= near & support.check(found)
         return self.unit * found, ~sure.all(axis=0)
 
     def _mixture(self, sums: Array) -> Mixture:

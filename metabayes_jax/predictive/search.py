@@ -8,6 +8,7 @@ from jax import Array
 from jax.scipy.special import logit
 from numpyro.distributions import constraints
 
+_Carry = tuple[Array, ...]
 _SEARCH_STEPS = 200
 
 
@@ -45,7 +46,7 @@ def invert(
         start = jnp.where(slope > 0, moved_by(mean, slope * step), start)
     start = jnp.round(start) if discrete else start
 
-    def advance(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def advance(carry: _Carry) -> _Carry:
         i, x, low, high, done = carry
         mass, density = evaluate(x)
         above = mass >= levels - 64 * eps
@@ -54,9 +55,8 @@ def invert(
         newton = moved_by(x, gap * mass * (1 - mass) / density)
         middle = _middle(low, high, 1.0 if discrete else 1e-3 * sd)
         expansion = (sd + 1.0 * discrete) * 4.0 ** (i + jnp.maximum(i - 8, 0) ** 2)
-        fallback = jnp.where(
-            jnp.isfinite(high - low), middle, x + jnp.where(above, -1, 1) * expansion
-        )
+        further = x + jnp.where(above, -1, 1) * expansion
+        fallback = jnp.where(jnp.isfinite(high - low), middle, further)
         accepted = (newton >= low) & (newton <= high) & ((i < 8) | (i % 2 == 0))
         moved = jnp.clip(jnp.where(accepted, newton, fallback), -largest, largest)
         if discrete:
@@ -72,14 +72,8 @@ def invert(
         moved = jnp.where(jnp.isnan(mass), jnp.nan, jnp.where(beyond, x * jnp.inf, moved))
         return i + 1, jnp.where(done, x, moved), low, high, done | converged | ~jnp.isfinite(moved)
 
-    infinite = jnp.full_like(start, jnp.inf)
-    carry: tuple[Array, ...] = (
-        jnp.asarray(0),
-        jnp.where(jnp.isnan(found), start, found),
-        -infinite,
-        infinite,
-        ~jnp.isnan(found),
-    )
+    infinite, done = jnp.full_like(start, jnp.inf), ~jnp.isnan(found)
+    carry: _Carry = jnp.asarray(0), jnp.where(done, found, start), -infinite, infinite, done
     return jax.lax.while_loop(lambda c: (c[0] < _SEARCH_STEPS) & ~c[4].all(), advance, carry)[1]
 
 

@@ -8,18 +8,17 @@ from functools import partial
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from ..data.chunks import Chunk, blocks, chunk_length, map_tasks
 from ..data.tasks import Ragged, Rows
 from ..kernels.axes import concatenate, take
-from ..methods.base import Method, Streaming
-from ..methods.results import Adapted, State
-from ..model.program import Program
+from ..methods.base import Streaming
+from ..methods.results import Adapted
 from ..runtime.compilation import jit
-from .learned import Learned
+from .learned import Fit, Learned
 
 _BLOCK = 64  # rows; a task with no more keeps no statistics, as it has one block to read anyway
 _FEW_TASKS = 16  # if more are updated at once and all are short, adapting anew is quicker
@@ -52,7 +51,9 @@ def update(
     if (size := learned.statistics_size) * len(touched) > _MOST_CACHED:
         return None
     earlier, anew = _usable(learned, cache, touched, added)
-    unread = _in_time_order(learned, _replaced(added, anew, tasks.take(touched[anew])))
+    unread = _replaced(added, anew, tasks.take(touched[anew]))
+    in_time_order = np.lexsort((_time(learned, unread), unread.owner))
+    unread = replace(unread, rows=unread.rows.at(in_time_order))
     length = chunk_length(len(touched), size + _BLOCK * learned.row_cost)
     parts = (
         Chunk(index, (earlier[index], take(design, index)))
@@ -72,10 +73,8 @@ def before(
     learned: Learned, cache: Cache, tasks: np.ndarray, asked: Ragged
 ) -> tuple[np.ndarray | None, np.ndarray]:
     """The statistics of these tasks for their `asked` rows, and which must be read in full."""
-    if (
-        cache.keys().isdisjoint(tasks.tolist())
-        or learned.statistics_size * len(tasks) > _MOST_CACHED
-    ):
+    uncached = cache.keys().isdisjoint(tasks.tolist())
+    if uncached or learned.statistics_size * len(tasks) > _MOST_CACHED:
         return None, np.ones(len(tasks), bool)
     earlier, anew = _usable(learned, cache, tasks, asked)
     return None if anew.all() else earlier, anew
@@ -92,12 +91,10 @@ def _usable(
     return earlier, anew
 
 
-def unravel(method: Method, program: Program, state: State, rows: Rows, flat: Array) -> object:
-    """A vector as the method's own statistics."""
-    shapes = jax.eval_shape(_streaming(method, program).statistics, state, rows, None)
-    leaves, structure = jax.tree.flatten(shapes)
-    pieces = jnp.split(flat.astype(float), np.cumsum([leaf.size for leaf in leaves[:-1]]))
-    return jax.tree.unflatten(structure, [x.reshape(k.shape) for x, k in zip(pieces, leaves)])
+def unravel(fit: Fit, rows: Rows, flat: Array) -> object:
+    """A vector as the method's own statistics. Those of `rows` give only their shapes."""
+    _, unflatten = ravel_pytree(_streaming(fit).statistics(fit.state, rows, None))
+    return unflatten(flat.astype(float))
 
 
 def _read(learned: Learned, unread: Ragged, chunk: Chunk) -> tuple[Array, Adapted]:
@@ -107,13 +104,13 @@ def _read(learned: Learned, unread: Ragged, chunk: Chunk) -> tuple[Array, Adapte
     for first in range(0, sizes.max(), _BLOCK):
         slot = np.arange(first, first + _BLOCK)
         rows = unread.rows.at(starts + np.minimum(slot, sizes - 1)).masked(slot < sizes)
-        flat = learned.bind(_accumulate)(flat, design, rows)
-    return flat, learned.bind(_conclude)(flat, design, rows.at(np.s_[:, -1:]).masked(False))
+        flat = _accumulate(learned.on_device, flat, design, rows)
+    return flat, _conclude(learned.on_device, flat, design, rows.at(np.s_[:, -1:]).masked(False))
 
 
 def _time(learned: Learned, tasks: Ragged) -> np.ndarray:
     """Zeros, if the order of the rows does not matter."""
-    time = _streaming(learned.method, learned.program).time
+    time = _streaming(learned).time
     return np.zeros(tasks.sizes.sum()) if time is None else tasks.rows.columns[time]
 
 
@@ -124,10 +121,6 @@ def _times(learned: Learned, tasks: Ragged, extreme: np.ufunc) -> np.ndarray:
     return found
 
 
-def _in_time_order(learned: Learned, tasks: Ragged) -> Ragged:
-    return replace(tasks, rows=tasks.rows.at(np.lexsort((_time(learned, tasks), tasks.owner))))
-
-
 def _replaced(tasks: Ragged, chosen: np.ndarray, others: Ragged) -> Ragged:
     """With the rows of the `chosen` tasks taken from `others`."""
     owner = np.append(tasks.owner, np.flatnonzero(chosen)[others.owner])
@@ -135,32 +128,21 @@ def _replaced(tasks: Ragged, chosen: np.ndarray, others: Ragged) -> Ragged:
     return Ragged.group(concatenate(tasks.rows, others.rows).at(stays), owner[stays], tasks.ids)
 
 
-def _streaming(method: Method, program: Program) -> Streaming:
-    streaming = method.streaming(program)
+def _streaming(fit: Fit) -> Streaming:
+    streaming = fit.method.streaming(fit.program)
     assert streaming is not None
     return streaming
 
 
-@jit(0, 1)
-def _accumulate(
-    method: Method, program: Program, state: State, flat: Array, design: Array | None, rows: Rows
-) -> Array:
-    def one(flat: Array, attributes: Array | None, rows: Rows) -> Array:
-        prior = method.population(program, state).given(attributes)
-        earlier = unravel(method, program, prior, rows, flat)
-        found = _streaming(method, program).statistics(prior, rows, earlier)
-        return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(found)])
-
-    return jax.vmap(one)(flat, design, rows)
+@jit()
+@partial(jax.vmap, in_axes=(None, 0, 0, 0))
+def _accumulate(fit: Fit, flat: Array, attributes: Array | None, rows: Rows) -> Array:
+    fit = fit.given(attributes)
+    return ravel_pytree(_streaming(fit).statistics(fit.state, rows, unravel(fit, rows, flat)))[0]
 
 
-@jit(0, 1)
-def _conclude(
-    method: Method, program: Program, state: State, flat: Array, design: Array | None, rows: Rows
-) -> Adapted:
-    def one(flat: Array, attributes: Array | None, rows: Rows) -> Adapted:
-        prior = method.population(program, state).given(attributes)
-        earlier = unravel(method, program, prior, rows, flat)
-        return _streaming(method, program).infer(prior, rows, earlier)
-
-    return jax.vmap(one)(flat, design, rows)
+@jit()
+@partial(jax.vmap, in_axes=(None, 0, 0, 0))
+def _conclude(fit: Fit, flat: Array, attributes: Array | None, rows: Rows) -> Adapted:
+    fit = fit.given(attributes)
+    return _streaming(fit).infer(fit.state, rows, unravel(fit, rows, flat))

@@ -1,6 +1,6 @@
 """Beliefs as tables and draws of the model's sites, under the user's names and units."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import partial
 
 import jax
@@ -10,16 +10,15 @@ from jax import Array
 from scipy.special import ndtri
 
 from ..errors import require_count
-from ..methods.base import Method
-from ..methods.results import Atoms, Belief, State, shared_params
+from ..kernels.axes import take
+from ..methods.results import Atoms, Belief
 from ..model.likelihood import deterministic
-from ..model.program import Program, has_network
+from ..model.program import has_network
 from ..model.reading import attribute_terms
 from ..model.sites import Values
 from ..runtime.compilation import jit
-from .batches import batches, common_key
-from .learned import Learned
-from .rows import require_drawable
+from .batches import batches, collect, common_key, require_drawable
+from .learned import Fit, Learned
 
 _BATCH_NUMBERS = 2**22  # of one task's draws
 COLUMNS = ["mean", "sd", "lower", "upper"]
@@ -28,11 +27,10 @@ _ATOMS = 2048  # about the most that a belief has
 
 
 def shared_values(learned: Learned) -> Values:
-    reported = _report(learned, learned.estimates, learned.estimates)
-    names = learned.schema.shared_names(_shared_sites(learned))
-    return jax.tree.map(
-        lambda leaf: np.array(leaf)[()], {name: reported[name] for name in names}
-    ) | {label: values[0] for label, values in effects(learned, 0.9).items()}
+    reported = _report(learned, learned.estimates)
+    values = {name: reported[name] for name in _shared_names(learned)}
+    means = {label: effect[0] for label, effect in effects(learned, 0.9).items()}
+    return jax.tree.map(lambda leaf: np.array(leaf)[()], values) | means
 
 
 def effects(learned: Learned, level: float) -> dict[str, np.ndarray]:
@@ -55,7 +53,7 @@ def effects(learned: Learned, level: float) -> dict[str, np.ndarray]:
 
 def is_shared(learned: Learned, label: str) -> bool:
     """Whether a row of `site_table` belongs to a param."""
-    names = learned.schema.shared_names(_shared_sites(learned))
+    names = _shared_names(learned)
     return label in names or label.rpartition("[")[0] in names
 
 
@@ -72,16 +70,16 @@ def site_table(
     After the `COLUMNS` comes the chance of exceeding `above`, if that is given.
     """
     labels: list[str] = []
-    compiled, params = learned.bind(_atoms), learned.estimates
+    compiled, cost = partial(_atoms, learned.on_device), _ATOMS * (learned.program.size + 1)
 
     def of_chunk(part: Belief, _: np.ndarray) -> np.ndarray:
-        labels[:], weights, values = scalars(learned, params, jax.device_get(compiled(part)))
+        labels[:], weights, values = scalars(learned, compiled(part))
         found = [summarise(weights, values, level, winsorise)]
         if above is not None:
             found.append((weights * (values > above)).sum(axis=2, keepdims=True).clip(0, 1))
         return np.concatenate(found, axis=2)
 
-    return labels, learned.map_beliefs(of_chunk, beliefs, _ATOMS * (learned.program.size + 1))
+    return labels, learned.map_beliefs(of_chunk, beliefs, cost)
 
 
 def summarise(weights: np.ndarray, values: np.ndarray, level: float, winsorise: bool) -> np.ndarray:
@@ -119,11 +117,7 @@ def _winsorised(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def correlation(learned: Learned) -> pd.DataFrame:
-    compiled = learned.bind(_atoms)
-    atoms = learned.map_beliefs(
-        lambda part, _: compiled(part), learned.prior_belief, _ATOMS * (learned.program.size + 1)
-    )
-    labels, weights, values = scalars(learned, learned.estimates, atoms)
+    labels, weights, values = scalars(learned, _atoms(learned.on_device, learned.prior_belief))
     values = _winsorised(weights, values) if learned.population.has_tails() else values
     derived = [label.partition("[")[0] in learned.program.analysis.derived for label in labels]
     own = [i for i, label in enumerate(labels) if not (derived[i] or is_shared(learned, label))]
@@ -140,76 +134,68 @@ def sample(learned: Learned, beliefs: Belief, n: int, seed: int) -> Values:
     program = learned.program
     size = n * (program.size + program.params.size * (not has_network(program)) + 1)
     require_drawable(size * len(jax.tree.leaves(beliefs)[0]))
-    drawn: Values = {}
-    for batch in batches(n, _BATCH_NUMBERS * n // size, seed):
-        compiled = partial(learned.bind(_sample), batch.size, batch.seed)
-        found = learned.map_beliefs(compiled, beliefs, size // n * batch.size)
-        if not batch.place.start:
-            drawn = jax.tree.map(lambda x: np.empty((n, *x[:, 0].shape), x.dtype), found)
-        for whole, part in zip(jax.tree.leaves(drawn), jax.tree.leaves(found)):
-            whole[batch.place] = part[:, : batch.used].swapaxes(0, 1)
-    reported = _report(learned, learned.estimates, drawn)
-    fixed = learned.schema.shared_names(
-        name for name in _shared_sites(learned) if name not in drawn
-    )
+
+    def parts() -> Iterator[tuple[slice, Values]]:
+        for batch in batches(n, _BATCH_NUMBERS * n // size, seed):
+            compiled = partial(_sample, learned.on_device, batch.size, batch.seed)
+            found = learned.map_beliefs(compiled, beliefs, size // n * batch.size)
+            used = take(found, np.s_[:, : batch.used])
+            yield batch.place, jax.tree.map(lambda x: x.swapaxes(0, 1), used)
+
+    drawn = collect(parts(), n)
+    reported, fixed = _report(learned, learned.estimates | drawn), _shared_names(learned, drawn)
     return {name: value for name, value in reported.items() if name not in fixed}
 
 
-def _shared_sites(learned: Learned) -> list[str]:
-    return list(learned.program.params | learned.estimates)
+def _shared_names(learned: Learned, without: Container[str] = ()) -> list[str]:
+    """What the user calls the shared sites."""
+    sites = learned.program.params | learned.estimates
+    return learned.schema.shared_names(name for name in sites if name not in without)
 
 
-def _report(learned: Learned, params: Values, values: Values) -> Values:
+def _report(learned: Learned, values: Values) -> Values:
     """In the model's own order, which `jit` loses."""
-    both, sites = params | values, learned.program.latents | learned.program.params
-    return learned.schema.report({name: both[name] for name in sites if name in both} | both)
+    sites = learned.program.latents | learned.program.params
+    return learned.schema.report({name: values[name] for name in sites if name in values} | values)
 
 
-def scalars(
-    learned: Learned, params: Values, atoms: Atoms
-) -> tuple[list[str], np.ndarray, np.ndarray]:
+def by_component(name: str, values: np.ndarray, lead: int = 1) -> dict[str, np.ndarray]:
+    """Each number past the `lead` axes, under a label such as `name[0]`."""
+    places = np.ndindex(values.shape[lead:])
+    return {f"{name}{list(at) if at else ''}": values[..., *at] for at in places}
+
+
+def scalars(learned: Learned, atoms: Atoms) -> tuple[list[str], np.ndarray, np.ndarray]:
     """Labels, and the weights and values of a chunk's atoms as (task, scalar, atom) arrays."""
-    lead = atoms.log_weights.shape
-    params = jax.tree.map(lambda leaf: np.broadcast_to(leaf, lead + leaf.shape), params)
-
-    shared = {*learned.schema.shared_names(_shared_sites(learned))}
-
-    def columns() -> Iterator[tuple[str, np.ndarray]]:
-        for name, value in _report(learned, params, atoms.values).items():
-            listed = isinstance(value, np.ndarray)
-            if listed and not (name in shared and value[0, 0].size > _LISTED):
-                for at in np.ndindex(value.shape[2:]):
-                    yield f"{name}{list(at) if at else ''}", value[:, :, *at]
-
-    found = dict(columns())
+    atoms, lead, shared = jax.device_get(atoms), atoms.log_weights.shape, {*_shared_names(learned)}
+    params = jax.tree.map(lambda leaf: np.broadcast_to(leaf, lead + leaf.shape), learned.estimates)
+    found: dict[str, np.ndarray] = {}
+    for name, value in _report(learned, params | atoms.values).items():
+        if isinstance(value, np.ndarray) and not (name in shared and value[0, 0].size > _LISTED):
+            found |= by_component(name, value, lead=2)
     values = np.array([*found.values()], float).reshape(-1, *lead).swapaxes(0, 1)
     weights = np.exp(atoms.log_weights, dtype=float)[:, None]
     return list(found), weights / weights.sum(axis=2, keepdims=True), values
 
 
-@jit(0, 1)
-def _atoms(method: Method, program: Program, state: State, beliefs: Belief) -> Atoms:
-    def one(belief: Belief) -> Atoms:
-        log_weights, values = method.predictor(program, state, belief).atoms(jax.random.key(0))
-        return Atoms(log_weights, with_derived(program, state, values))
-
-    return jax.vmap(one)(beliefs)
+@jit()
+@partial(jax.vmap, in_axes=(None, 0))
+def _atoms(fit: Fit, belief: Belief) -> Atoms:
+    log_weights, values = fit.predictor(belief).atoms(jax.random.key(0))
+    return Atoms(log_weights, with_derived(fit, values))
 
 
-def with_derived(program: Program, state: State, values: Values) -> Values:
-    if not program.analysis.derived or not values:
+def with_derived(fit: Fit, values: Values) -> Values:
+    if not fit.program.analysis.derived or not values:
         return values
-    shared = program.params.constrain(shared_params(state))
-    return values | jax.vmap(lambda point: deterministic(program, shared | point))(values)
+    shared = fit.program.params.constrain(fit.params)
+    return values | jax.vmap(lambda point: deterministic(fit.program, shared | point))(values)
 
 
-@jit(0, 1, 3)
-def _sample(
-    method: Method, program: Program, state: State, n: int, seed: int, beliefs: Belief, tasks: Array
-) -> Values:
+@jit(1)
+def _sample(fit: Fit, n: int, seed: int, beliefs: Belief, tasks: Array) -> Values:
     def one(belief: Belief, task: Array) -> Values:
         key = jax.random.fold_in(jax.random.key(seed), task)
-        drawn = method.predictor(program, state, belief).draw(key, common_key(seed), n)
-        return with_derived(program, state, drawn)
+        return with_derived(fit, fit.predictor(belief).draw(key, common_key(seed), n))
 
     return jax.vmap(one)(beliefs, tasks)

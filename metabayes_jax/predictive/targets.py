@@ -83,18 +83,16 @@ def joint_expected(
         return predictor.joint_expected(rows.columns, name, key, common, n)
     if name in program.targets:
         log_weights, fns = predictive(predictor, rows, name, key)
-        return take(
-            stack_moments(program, fns, rows.columns[name].shape), choose(key, log_weights, n)
-        )
+        moments = stack_moments(program, fns, rows.columns[name].shape)
+        return take(moments, choose(key, log_weights, n))
     found = _paths(predictor, predictor.draw(key, common, n), rows, name, key, n)
     return found, 0 * found
 
 
 def _is_by_row(program: Program, name: str) -> bool:
     """Whether it is a target that, given the latents, depends on no other row's."""
-    return name in program.targets and not (
-        name in program.analysis.joint or program.analysis.lagged
-    )
+    dependent = name in program.analysis.joint or program.analysis.lagged
+    return name in program.targets and not dependent
 
 
 def _solved(program: Program, log_weights: Array, results: Stack | Array) -> Array:

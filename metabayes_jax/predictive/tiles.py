@@ -1,9 +1,10 @@
 """A query's rows go through compiled code in tiles, each of which holds rows of one task."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
@@ -12,16 +13,17 @@ from jax import Array
 
 from ..data.chunks import Chunk, blocks, chunk_length, chunks
 from ..data.tasks import Ragged, Rows
+from ..errors import DataError, ModelError
 from ..kernels.axes import AnyArray, concatenate, take
-from ..methods.base import Method
-from ..methods.results import Belief, State
+from ..methods.results import Belief
 from ..model.program import Program
 from ..model.rules import require_independent_rows, require_no_later_rows, warn_of_gaps
+from ..model.sites import headline
 from ..runtime.compilation import jit
 from ..runtime.devices import shard
 from ..runtime.threads import in_parallel
-from .batches import Batch, batches, common_key
-from .learned import Learned
+from .batches import Batch, batches, collect, common_key
+from .learned import Fit, Learned
 from .query import Query
 from .streaming import before, unravel
 
@@ -71,14 +73,6 @@ class Work(NamedTuple):
     draws: int | None = None
 
 
-class _ByRow(NamedTuple):
-    """Arrays that are led by the query's rows. `beliefs` are those of the method's conditioner."""
-
-    rows: Rows
-    extra: np.ndarray | None
-    beliefs: Belief
-
-
 def map_rows(
     compiled: Callable[[Tile], Result],
     learned: Learned,
@@ -95,32 +89,49 @@ def map_rows(
     program, per_row = learned.program, learned.row_cost + work.cost
     site = None if work.target in program.targets else work.target
     if program.series:
-        series = _merged(learned, query, rows)
+        tasks, places = _merged(program, query, rows)
         if site:
-            require_no_later_rows(program, series.tasks, learned.params, site)
-        return _map_series(compiled, query, series, rows, extra, per_row)
+            require_no_later_rows(program, tasks, learned.params, site)
+        return _map_series(compiled, query, tasks, places, rows, extra, per_row)
     if program.analysis.may_couple:  # in a way that the training rows did not show
         require_independent_rows(program, rows, learned.params, site)
 
     def run(part: Query, rows: Rows, extra: np.ndarray | None) -> Result:
-        by_row = _ByRow(rows, extra, _conditioned(learned, part, rows, work))
+        by_row = rows, extra, _conditioned(learned, part, rows, work)
         result = _map_tiles(compiled, part, by_row, per_row)
         if exact is None or not isinstance(result, dict):
             return result
         if len(chosen := np.flatnonzero(result.pop("doubtful", False))):
             with learned.effort(len(chosen), loops=True):
                 again = _map_tiles(exact, part, by_row, per_row, chosen)
-            _store(result, len(part.table), chosen, again)
+            for name, values in result.items():
+                values[chosen] = cast(dict, again)[name]
         return result
 
-    if len(places := _row_blocks(learned, query, work.draws)) == 1:
+    if len(row_blocks := _row_blocks(learned, query, work.draws)) == 1:
         return run(query, rows, extra)
-    collected, offset = None, 0
-    for place in places:
-        found = run(query.at(place, offset), *take((rows, extra), place))
-        collected, offset = _store(collected, len(query.table), place, found), offset + len(place)
-    assert collected is not None
-    return collected
+    offsets = np.cumsum([0, *map(len, row_blocks)])
+    parts = (
+        (place, run(query.at(place, offset), *take((rows, extra), place)))
+        for place, offset in zip(row_blocks, offsets)
+    )
+    return collect(parts, len(query.table))
+
+
+@contextmanager
+def naming_site(program: Program, target: str) -> Iterator[None]:
+    """A distribution may lack what a prediction needs in more ways than can be listed."""
+    try:
+        yield
+    except (DataError, ModelError):
+        raise
+    except Exception as error:
+        if target not in program.targets:
+            raise
+        raise ModelError(
+            f"The {program.analysis.families[target].__name__} distribution at site "
+            f"{program.targets[target]!r} cannot be predicted: {headline(error)}"
+        ) from error
 
 
 def draw_batches(learned: Learned, query: Query, n: int, seed: int) -> Iterator[Batch]:
@@ -146,23 +157,17 @@ def _row_blocks(learned: Learned, query: Query, n: int | None) -> list[np.ndarra
     return np.split(order, np.flatnonzero(np.diff(block)) + 1)
 
 
-def _store(whole: Result | None, length: int, place: np.ndarray, part: Result) -> Result:
-    """`whole`, which is made if it is None, with `part` at these places of its first axis."""
-    if whole is None:
-        whole = jax.tree.map(lambda x: np.empty((length, *x.shape[1:]), x.dtype), part)
-    for leaf, values in zip(jax.tree.leaves(whole), jax.tree.leaves(part), strict=True):
-        leaf[place] = values
-    return whole
-
-
 def _map_tiles(
     compiled: Callable[[Tile], Result],
     query: Query,
-    by_row: _ByRow,
+    by_row: tuple[Rows, np.ndarray | None, Belief],
     per_row: int,
     chosen: np.ndarray | slice = np.s_[:],
 ) -> Result:
-    """Run `compiled` on tiles of the `chosen` rows, all of one width."""
+    """Run `compiled` on tiles of the `chosen` rows, all of one width.
+
+    `by_row` has the query's rows, their extras, and any beliefs from the method's conditioner.
+    """
     owner, which, by_row = query.owner[chosen], query.which[chosen], take(by_row, chosen)
     order, sizes = np.argsort(owner, kind="stable"), np.bincount(owner)
     widths = _WIDTHS if len(query.table) > _MANY_ROWS else _WIDTHS[3:4]
@@ -175,62 +180,52 @@ def _map_tiles(
     source = order[(np.cumsum(sizes) - sizes)[task, None] + np.where(real, within, 0)]
     per_row = max(per_row, sum(leaf[0].size for leaf in jax.tree.leaves(by_row)))
 
-    def parts() -> Iterator[Chunk]:
-        for index in blocks(np.arange(len(task)), chunk_length(len(task), width * per_row)):
-            rows, extra, beliefs = take(by_row, source[index])
-            if beliefs is None:
-                beliefs = take(query.beliefs, which[source[index, 0]])
-            yield Chunk(index, Tile(beliefs, rows, None, extra, task[index], index + query.offset))
+    def run(index: np.ndarray) -> tuple[np.ndarray, Result]:
+        rows, extra, beliefs = take(by_row, source[index])
+        if beliefs is None:
+            beliefs = take(query.beliefs, which[source[index, 0]])
+        tiles = Tile(beliefs, rows, None, extra, task[index], index + query.offset)
+        return index, compiled(shard(tiles))
 
-    collected = None
-    for index, found in in_parallel(
-        lambda part: (part.places, compiled(shard(part.rows))), parts()
-    ):
-        filled = real[index] & (index[:, None] >= 0)
-        collected = _store(collected, len(owner), source[index][filled], take(found, filled))
-    assert collected is not None
-    return collected
+    def parts() -> Iterator[tuple[np.ndarray, Result]]:
+        length = chunk_length(len(task), width * per_row)
+        for index, found in in_parallel(run, blocks(np.arange(len(task)), length)):
+            filled = real[index] & (index[:, None] >= 0)
+            yield source[index][filled], take(found, filled)
 
-
-class _Series(NamedTuple):
-    """Time series of the given and queried rows; each one's belief; and where the query's are."""
-
-    tasks: Ragged
-    which: np.ndarray
-    places: np.ndarray
+    return collect(parts(), len(owner))
 
 
-def _merged(learned: Learned, query: Query, rows: Rows) -> _Series:
-    """The query's own targets are not seen."""
+def _merged(program: Program, query: Query, rows: Rows) -> tuple[Ragged, np.ndarray]:
+    """Time series of the given and queried rows, and where the latter are.
+
+    The query's own targets are not seen.
+    """
     _, first, owner = np.unique(query.owner, return_index=True, return_inverse=True)
-    which, ids = query.which[first], pd.RangeIndex(len(first))
+    labels = pd.Index([*query.table.ids[query.table.owner[first]]], tupleize_cols=False)
+    ids = labels if labels.is_unique else pd.RangeIndex(len(first))  # for messages
     hidden = {name: np.ones_like(rows.columns[name]) for name in rows.seen}
     asked = Ragged.group(Rows(rows.columns | hidden, rows.masked(False).seen), owner, ids)
-    held = Ragged(asked.rows.at(slice(0)), 0 * asked.sizes, ids, series=learned.program.series)
-    if query.given is not None:
-        known = np.flatnonzero((which >= 0) & (which < len(query.given)))
-        given = query.given.take(which[known])
-        sizes = np.bincount(known, given.sizes, len(ids)).astype(int)
-        held = replace(held, rows=given.rows, sizes=sizes)
-    labels = pd.Index([*query.table.ids[query.table.owner[first]]], tupleize_cols=False)
-    ids = labels if labels.is_unique else ids  # for messages
-    tasks, places = replace(held, ids=ids).merge(replace(asked, ids=ids))
-    warn_of_gaps(learned.program, tasks)
-    return _Series(tasks, which, places[np.argsort(np.argsort(owner, kind="stable"))])
+    held = replace(query.held(query.which[first], rows), ids=ids, series=program.series)
+    tasks, places = held.merge(asked)
+    warn_of_gaps(program, tasks)
+    return tasks, places[np.argsort(np.argsort(owner, kind="stable"))]
 
 
 def _map_series(
     compiled: Callable[[Tile], Result],
     query: Query,
-    series: _Series,
+    tasks: Ragged,
+    places: np.ndarray,
     queried: Rows,
     extra: np.ndarray | None,
     per_row: int,
 ) -> Result:
     """Each tile is a whole time series."""
-    (tasks, which, places), parts = series, []
-    source = np.zeros(len(tasks.owner), int)  # a given row borrows the query's first
+    parts, source = [], np.zeros(len(tasks.owner), int)  # a given row borrows the query's first
     source[places] = np.arange(len(places))
+    which = np.zeros(len(tasks), int)
+    which[tasks.owner[places]] = query.which
     observed = Rows({name: queried.columns[name] for name in queried.seen}, queried.seen)
     for index, rows in chunks(tasks, per_row):
         slot = np.arange(rows.real.shape[1])
@@ -248,48 +243,38 @@ def _conditioned(learned: Learned, query: Query, rows: Rows, work: Work) -> Beli
     if not learned.conditioner:
         return None
     _, first, owner = np.unique(query.table.owner, return_index=True, return_inverse=True)
-    tasks = asked = Ragged.group(rows.masked(False), owner, pd.RangeIndex(len(first)))
+    asked = Ragged.group(rows.masked(False), owner, pd.RangeIndex(len(first)))
     cache = {} if work.draws else query.cache or {}  # joint draws need the rows themselves
     earlier, anew = before(learned, cache, query.which[first], asked)
-    if query.given is not None:
-        known = np.flatnonzero((query.which[first] >= 0) & anew)
-        held = query.given.take(query.which[first[known]])
-        tasks = asked.join(replace(held, ids=pd.Index(known), attributes=None))
-    compiled = partial(learned.bind(_condition), work.draws, work.seed)
+    tasks = asked.join(query.held(np.where(anew, query.which[first], -1), rows))
+    compiled = partial(_condition, learned.on_device, work.draws, work.seed)
     per_row, order = learned.row_cost + 8 * (work.draws or 0), np.argsort(owner, kind="stable")
 
     def run(chunk: Chunk) -> tuple[np.ndarray, Belief]:
         given = chunk.places + query.offset, chunk.rows, take(earlier, chunk.places)
         return chunk.places, compiled(*shard(given))
 
-    collected = None
-    parts = chunks(tasks, per_row, free_padding=learned.compilation.free_padding)
-    for places, found in in_parallel(run, parts):
-        slot = np.arange(jax.tree.leaves(found)[0].shape[1])
-        task, row = np.nonzero((slot < asked.sizes[places, None]) & (places[:, None] >= 0))
-        place = order[asked.starts[places[task]] + row]
-        collected = _store(collected, len(owner), place, take(found, (task, row)))
-    return collected
+    def parts() -> Iterator[tuple[np.ndarray, Belief]]:
+        padded = chunks(tasks, per_row, free_padding=learned.compilation.free_padding)
+        for places, found in in_parallel(run, padded):
+            slot = np.arange(jax.tree.leaves(found)[0].shape[1])
+            task, row = np.nonzero((slot < asked.sizes[places, None]) & (places[:, None] >= 0))
+            yield order[asked.starts[places[task]] + row], take(found, (task, row))
+
+    return collect(parts(), len(owner))
 
 
-@jit(0, 1, 3)
+@jit(1)
 def _condition(
-    method: Method,
-    program: Program,
-    state: State,
-    n: int | None,
-    seed: int,
-    tasks: Array,
-    rows: Rows,
-    statistics: Array | None,
+    fit: Fit, n: int | None, seed: int, tasks: Array, rows: Rows, statistics: Array | None
 ) -> Belief:
-    condition = method.conditioner(program)
+    condition = fit.conditioner
     assert condition is not None
 
     def one(task: Array, rows: Rows, flat: Array | None) -> Belief:
         # Past the positions of the tasks, which seed the noise of the observations.
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), 2**31 - 1), task)
-        earlier = None if flat is None else unravel(method, program, state, rows, flat)
-        return condition(state, rows, key, common_key(seed), n, earlier)
+        earlier = None if flat is None else unravel(fit, rows, flat)
+        return condition(fit.state, rows, key, common_key(seed), n, earlier)
 
     return jax.vmap(one)(tasks, rows, statistics)

@@ -18,7 +18,6 @@ from ..methods.gaussian.variational import Variational
 from ..methods.grid.method import Grid
 from ..methods.process.method import GaussianProcess
 from ..methods.prototypes import Prototypes
-from ..methods.results import shared_params
 from ..model.function import as_model
 from ..model.protocol import Model, ModelLike, saved_fields
 from ..model.rules import reference_values, signature
@@ -92,16 +91,16 @@ def read(
             )
     if list(saved) != list(found):
         raise ModelError(f"{path} belongs to another model, with sites in the order {list(saved)}.")
-    state, task, info = contents["state"], contents["task"], contents["info"]
-    if (reference := contents["reference"]) is not None:
+    kept = {name: contents[name] for name in ("state", "info", "task", "ranges", "reference")}
+    learned = Learned(method, program, schema=schema, **kept)
+    if (reference := learned.reference) is not None:
         with precision(method.precision):
-            now = reference_values(program, shared_params(state))
+            now = reference_values(program, learned.params)
         if now is None or not np.allclose(now, reference, rtol=1e-3, atol=1e-3, equal_nan=True):
             warn(
                 f"The model no longer computes what it did when {path} was fitted, so results "
                 "will be wrong. Restore the function, or fit again."
             )
-    learned = Learned(schema, program, method, state, task, info, contents["ranges"], reference)
     return learned, contents["posterior"]
 
 

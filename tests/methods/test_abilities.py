@@ -16,7 +16,7 @@ import pandas as pd
 import pytest
 
 import metabayes_jax as mb
-from metabayes_jax.methods.abilities import TABLE, Ability, markdown
+from metabayes_jax.methods.abilities import TABLE, VARIANTS, Ability
 
 PACKAGE = Path(mb.__file__).parent
 PAGE = PACKAGE.parent / "docs" / "methods.md"
@@ -103,6 +103,21 @@ def test_a_method_without_a_prior_refuses_what_needs_one():
 def test_every_method_has_a_row():
     for kind in METHODS.values():
         assert kind is mb.Method or kind().abilities in TABLE.values(), kind
+
+
+def markdown():
+    """The table as docs/methods.md shows it."""
+    rows = [["The method can", *(f"`{name}`" for name in TABLE)], ["---"] + [":-:"] * len(TABLE)]
+    for ability in Ability:
+        rows.append([ability.value, *("yes" * (ability in row.can) for row in TABLE.values())])
+    limits = (str(row.max_latents or "") for row in TABLE.values())
+    rows.append(["take no more latents than", *limits])
+    lines = [f"| {' | '.join(row)} |" for row in rows] + [""]
+    for name, row in VARIANTS.items():
+        lost = TABLE[name.split()[0]].can - row.can
+        phrases = (f"cannot {ability.value}" for ability in Ability if ability in lost)
+        lines.append(f"- {name} {'. It '.join(phrases)}.")
+    return "\n".join(lines)
 
 
 def test_the_docs_show_the_table():
