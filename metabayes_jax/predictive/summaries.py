@@ -92,7 +92,10 @@ def atom_moments(weights: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, n
     heaviest = np.take_along_axis(values, weights.argmax(axis=2, keepdims=True), axis=2)
     gaps = np.where(weights > 0, values - heaviest, 0.0)  # a constant has an SD of exactly 0
     mean = (weights * gaps).sum(axis=2, keepdims=True)
-    return heaviest + mean, np.sqrt((weights * (gaps - mean) ** 2).sum(axis=2, keepdims=True))
+    # Weighted before they are squared, or a huge value of negligible weight would overflow.
+    deviations = np.sqrt(weights) * (gaps - mean)
+    with np.errstate(over="ignore"):  # an SD too large to square is given as infinite
+        return heaviest + mean, np.linalg.norm(deviations, axis=2, keepdims=True)
 
 
 def _interval(weights: np.ndarray, values: np.ndarray, level: float) -> np.ndarray:

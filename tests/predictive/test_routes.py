@@ -63,3 +63,15 @@ def test_a_summary_has_an_sd_that_agrees_with_its_interval(lines):
     rows = lines(16, 6).assign(y=lambda d: np.random.default_rng(0).normal(d.task + d.x, 0.1))
     summary = mb.fit(mb.Regression("y", ["x"]), rows).summary()
     np.testing.assert_allclose(summary.sd, (summary.upper - summary.lower) / 3.29, rtol=0.4)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_huge_value_of_negligible_weight_leaves_the_sd_finite():
+    def vague(y=None):
+        rate = numpyro.sample("rate", dist.LogNormal(0.0, 100.0))
+        numpyro.sample("y", dist.Normal(jax.numpy.log(rate), 10.0), obs=y)
+
+    method = mb.Grid(axes={"rate": [0.5, 1, 2, 1e160]})
+    (row,) = mb.fit(vague, ROWS, method=method, steps=0).summary().itertuples()
+    # Nearly all the weight is at 2, so the mean's excess over that gives the last point's weight.
+    assert row.sd == pytest.approx(np.sqrt((row.mean - 2) * 1e160), rel=1e-6)
