@@ -11,7 +11,7 @@ from jax.scipy.special import ndtr
 from numpyro.distributions import constraints
 
 from ..kernels.axes import AnyArray
-from ..kernels.scale_mixture import normal_nodes
+from ..kernels.normal_points import normal_nodes
 
 _NODES = 24
 _NEAR_LOG = 1e-4

@@ -102,9 +102,8 @@ def em_steps(
         return jnp.where(real, scaled @ jnp.exp(log_weights + peak), 1.0)
 
     def step(at: _EMCarry) -> _EMCarry:
-        log_weights = at.log_weights + (
-            peak + jnp.log((counts / at.fitted) @ scaled / counts.sum())
-        )
+        change = peak + jnp.log((counts / at.fitted) @ scaled / counts.sum())
+        log_weights = at.log_weights + change
         safe, fitted = jnp.max(log_weights + peak) < _HEADROOM, fit(log_weights)
         risen = jax.lax.cond(
             safe,

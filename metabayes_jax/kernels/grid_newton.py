@@ -21,16 +21,19 @@ from .grid import Counts, LogLikelihoods, Weights
 _FIRST_SIZE, _LAST_SIZE = 32, 2048  # of the working set, which grows fourfold when it fills
 
 
+class Problem(NamedTuple):
+    columns: Array  # scaled likelihoods by (point, task), with their mean as a last point
+    counts: Counts
+    offset: Array  # the log-evidence that the scaling took away
+    tolerance: Array  # of the gap; no less than rounding allows
+
+
 class Solution(NamedTuple):
-    """`weights` has one more entry than there are points: the share of the uniform prior.
-
-    `gap` is the duality gap, a bound on the nats still to be gained.
-    """
-
-    weights: Array
-    fitted: Array
-    gradient: Array
-    gap: Array
+    weights: Array  # one for each point, and last the share of the uniform prior
+    fitted: Array  # `f`, scaled
+    gradient: Array  # `g`
+    log_evidence: Array  # less the problem's `offset`
+    gap: Array  # the duality gap, a bound on the nats still to be gained
 
 
 def grid_optimum(
@@ -46,24 +49,32 @@ def grid_optimum(
         >>> print(mb.kernels.grid_optimum(table)[0].round(2))
         [0.5 0.5]
     """
-    columns, _ = likelihoods(table)
-    counts, left = jnp.ones(len(table)), jnp.asarray(steps)
-    iterate = evaluate(uniform(table.shape[1]), columns, counts)
+    counts, uniform = jnp.ones(len(table)), jnp.zeros(table.shape[1] + 1).at[-1].set(1.0)
+    problem, iterate = set_up(table, counts, tolerance, uniform)
+
+    def unfinished(size: int, carry: tuple[Solution, int]) -> Array:
+        iterate, taken = carry
+        return (iterate.gap > problem.tolerance) & (taken < steps) & has_room(iterate.weights, size)
+
+    def step(size: int, carry: tuple[Solution, int]) -> tuple[Solution, int]:
+        return newton_step(problem, carry[0], size), carry[1] + 1
+
+    carry = iterate, 0
     for size in working_sizes(table.shape[1]):
-        iterate, used = refine(iterate, columns, counts, tolerance, left, size)
-        left -= used
-    return without_uniform(iterate.weights), iterate.gap
+        carry = jax.lax.while_loop(partial(unfinished, size), partial(step, size), carry)
+    return without_uniform(carry[0].weights), carry[0].gap
 
 
-def likelihoods(table: LogLikelihoods) -> tuple[Array, Counts]:
-    """Likelihoods by (point, task) with their mean as a last point, and each task's log-scale."""
+def set_up(
+    table: LogLikelihoods, counts: Counts, tolerance: ArrayLike, weights: Array
+) -> tuple[Problem, Solution]:
+    """The problem, and the iterate at `weights`."""
     scale = table.max(axis=1)
     columns = jnp.exp(table - scale[:, None])
-    return jnp.concatenate([columns, columns.mean(axis=1, keepdims=True)], axis=1).T, scale
-
-
-def uniform(points: int) -> Array:
-    return jnp.zeros(points + 1).at[-1].set(1.0)
+    columns = jnp.concatenate([columns, columns.mean(axis=1, keepdims=True)], axis=1).T
+    rounding = 32 * jnp.finfo(counts.dtype).eps * counts.sum()
+    problem = Problem(columns, counts, counts @ scale, jnp.maximum(tolerance, rounding))
+    return problem, _evaluate(problem, weights, weights @ columns)
 
 
 def without_uniform(weights: ArrayT) -> ArrayT:
@@ -83,38 +94,19 @@ def has_room(weights: AnyArray, size: int) -> AnyArray:
     return (size >= min(len(weights), _LAST_SIZE)) | ((weights > 0).sum() < size - size // 8)
 
 
-def evaluate(
-    weights: Array, columns: Array, counts: Counts, fitted: Array | None = None
-) -> Solution:
-    fitted = weights @ columns if fitted is None else fitted
-    gradient = columns @ (counts / fitted) / counts.sum()
-    return Solution(
-        weights, fitted, gradient, counts.sum() * jnp.log(jnp.maximum(gradient.max(), 1.0))
-    )
+def _evaluate(problem: Problem, weights: Array, fitted: Array) -> Solution:
+    counts = problem.counts
+    fitted = jnp.where(counts > 0, fitted, 1.0)
+    gradient = problem.columns @ (counts / fitted) / counts.sum()
+    gap = counts.sum() * jnp.log(jnp.maximum(gradient.max(), 1.0))
+    return Solution(weights, fitted, gradient, counts @ jnp.log(fitted), gap)
 
 
-def attainable(tolerance: ArrayLike, counts: Counts) -> Array:
-    """The tolerance, or the least bound that rounding allows."""
-    return jnp.maximum(tolerance, 32 * jnp.finfo(counts.dtype).eps * counts.sum())
-
-
-def refine(
-    iterate: Solution, columns: Array, counts: Counts, tolerance: float, steps: Array, size: int
-) -> tuple[Solution, Array]:
-    """Take Newton steps until the bound is met or the working set fills; count them."""
-
-    def unfinished(carry: tuple[Solution, Array]) -> Array:
-        short = carry[0].gap > attainable(tolerance, counts)
-        return short & (carry[1] < steps) & has_room(carry[0].weights, size)
-
-    step = partial(newton_step, columns=columns, counts=counts, size=size)
-    return jax.lax.while_loop(unfinished, lambda c: (step(c[0]), c[1] + 1), (iterate, jnp.array(0)))
-
-
-def newton_step(iterate: Solution, columns: Array, counts: Counts, size: int) -> Solution:
+def newton_step(problem: Problem, iterate: Solution, size: int) -> Solution:
+    counts = problem.counts
     chosen, shares = _working_set(iterate, size), counts / counts.sum()
     weights, gradient = iterate.weights[chosen], iterate.gradient[chosen]
-    ratios = columns[chosen] * (jnp.sqrt(shares) / iterate.fitted)
+    ratios = problem.columns[chosen] * (jnp.sqrt(shares) / iterate.fitted)
     move = _quadratic_step(ratios @ ratios.T, gradient - 1, weights)
     unit = jnp.where(counts > 0, jax.lax.rsqrt(shares), 0.0)
     change = (move @ ratios) * unit
@@ -130,10 +122,8 @@ def newton_step(iterate: Solution, columns: Array, counts: Counts, size: int) ->
     # An EM step normalises, and restores at once a weight that Newton steps only double.
     weights *= ratios @ (jnp.sqrt(shares) / (1 + length * change))
     weights /= weights.sum()
-    fitted = jnp.where(counts > 0, (weights @ ratios) * unit * iterate.fitted, 1.0)
-    return evaluate(
-        jnp.zeros_like(iterate.weights).at[chosen].set(weights), columns, counts, fitted
-    )
+    fitted = (weights @ ratios) * unit * iterate.fitted
+    return _evaluate(problem, jnp.zeros_like(iterate.weights).at[chosen].set(weights), fitted)
 
 
 def _working_set(iterate: Solution, size: int) -> Array:

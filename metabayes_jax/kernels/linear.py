@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
+from .normal_points import normal_nodes
 from .sweep import condition, sweep
 
 # A task that a line fits exactly (all zeros, say) is taken to be rounded: its noise is at least
@@ -109,13 +110,13 @@ def nodes(
     residual = statistics.residual * jnp.exp(-2 * mean[noise]) + exact
     given = (form, residual, statistics.freedom, shift[noise])
     centre, width = _noise_mode(*(given if exact_gradient else jax.lax.stop_gradient(given)))
-    points, weights = np.polynomial.hermite_e.hermegauss(order)
+    points, weights = normal_nodes(order)
     u = centre + width * points[:, None].astype(width.dtype)
     edge = form[:k, k + 1, None] + u * form[:k, k, None]
     corner = form[k + 1, k + 1] + exact + u * (2 * form[k, k + 1] + u * form[k, k])
     top = jnp.concatenate([jnp.repeat(form[:k, :k, None], order, axis=2), edge[:, None]], axis=1)
     quadratic = jnp.concatenate([top, jnp.concatenate([edge, corner[None]])[None]])
-    rule = (np.log(weights / weights.sum()) + points**2 / 2).astype(u.dtype)[:, None]
+    rule = (np.log(weights) + points**2 / 2).astype(u.dtype)[:, None]
     relative = _floor_noise(shift[noise] * u)
     log_weights = rule + jnp.log(width) - u**2 / 2 + statistics.constant
     return Nodes(
@@ -136,10 +137,10 @@ def in_row_space(
     """
     others = np.arange(len(mean)) if noise is None else np.delete(np.arange(len(mean)), noise)
     shift, rest = (None, root) if noise is None else _reflect(root, noise)
-    slopes, parts = design[:, :-1].mT, []
+    slopes = design[:, :-1].mT
     loadings = slopes @ rest[others]
     # A change of the loadings outside their span has no effect to the first order.
-    parts.append(loadings @ jax.vmap(_orthonormal)(jax.lax.stop_gradient(loadings)).mT)
+    parts = [loadings @ jax.vmap(_orthonormal)(jax.lax.stop_gradient(loadings)).mT]
     n = design.shape[2]
     centre, unit = jnp.zeros(n), jnp.eye(n)
     if shift is not None:  # the noise latent also moves the coefficients, and so acts as one
@@ -230,12 +231,9 @@ def linear_posterior(
     """
     mask = jnp.ones(y.shape, bool) if mask is None else mask
     x, y = jnp.where(mask[..., None], x, 0.0), jnp.where(mask, y, 0.0)
-    design = jnp.concatenate([x, (x @ mean - y)[..., None]], axis=-1) / noise
-    count = mask.sum(axis=1)
-    constant = -count * jnp.log(noise * (2 * jnp.pi) ** 0.5)
-    statistics = Statistics(jnp.einsum("tri,trj->ijt", design, design), count, constant)
-    form = nodes(statistics, 0 * mean, root, None, 1).quadratic[:, :, 0]
-    value, v, covariance = condition(form)
+    design = jnp.concatenate([x @ root, (x @ mean - y)[..., None]], axis=-1) / noise
+    value, v, covariance = condition(jnp.einsum("tri,trj->ijt", design, design))
+    constant = -mask.sum(axis=1) * jnp.log(noise * (2 * jnp.pi) ** 0.5)
     covariance = jnp.einsum("ia,abt,jb->tij", root, covariance, root)
     return mean + (root @ v).T, covariance, value + constant
 

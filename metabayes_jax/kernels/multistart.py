@@ -15,10 +15,10 @@ from jax import Array
 from jax.scipy.special import logsumexp
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float
-from scipy.special import ndtri
 
 from .axes import concatenate, impossible_if_undefined, take
 from .newton import ascend
+from .normal_points import sobol_normal
 
 _STARTS = 8  # of each of two kinds in a round: dispersed points, and the best points of groups
 _GROUP = 32
@@ -130,11 +130,9 @@ def _distinct(modes: Modes, most: int) -> Modes:
 @lru_cache(maxsize=32)
 def _points(size: int) -> tuple[np.ndarray, np.ndarray]:
     """Each round's dispersed starts and its groups. Some lie far out, for an unusual task."""
-    from scipy.stats import qmc  # slow to import
-
     rounds = int(np.clip(2**9 // size, *_ROUNDS))
-    n, sobol = rounds * _STARTS * _GROUP, qmc.Sobol(size, rng=0)
-    points = ndtri(sobol.random_base2((n - 1).bit_length())[:n])
+    n = rounds * _STARTS * _GROUP
+    points = sobol_normal(2 ** (n - 1).bit_length(), size)[:n]
     half = points[: rounds * _STARTS // 2].reshape(rounds, -1, size)
     half = half * np.linspace(1.0, 2.5, _STARTS // 2)[:, None]
     widths = np.array([1.0, 1.0, 1.0, 1.0, 1.5, 1.5, 2.0, 3.0])[:, None, None]

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from .normal_points import normal_nodes
 from .sweep import log_determinant, sweep
 
 _STEPS, _SOLVER_STEPS = 100, 30
@@ -129,20 +130,19 @@ def differentiable(log_density: Callable[[Array], Array], mode: Mode) -> tuple[M
     return moved, curvature, log_det + jnp.vdot(inverse, change)
 
 
-def laplace_evidence(log_density: Callable[[Array], Array], mode: Mode) -> tuple[Array, Array]:
-    """`log` of the integral of `exp(log_density)` over `(2 pi)^(k/2)`, and the curvature."""
-    mode, curvature, log_det = differentiable(log_density, mode)
-    return mode.value - log_det / 2, curvature
-
-
 def quadrature_evidence(
     log_density: Callable[[Array], Array], mode: Mode, nodes: int
 ) -> tuple[Array, Array]:
-    """The same by adaptive Gauss-Hermite quadrature, with `nodes` on each axis."""
+    """`log` of the integral of `exp(log_density)` over `(2 pi)^(k/2)`, and the curvature.
+
+    By adaptive Gauss-Hermite quadrature with `nodes` on each axis. One is Laplace's approximation.
+    """
     mode, curvature, log_det = differentiable(log_density, mode)
-    (points, weights), k = np.polynomial.hermite_e.hermegauss(nodes), len(curvature)
+    if nodes == 1:
+        return mode.value - log_det / 2, curvature
+    (points, weights), k = normal_nodes(nodes), len(curvature)
     grid = np.indices([nodes] * k).reshape(k, -1).T
-    log_weights = (np.log(weights / weights.sum()) + points**2 / 2)[grid].sum(axis=1)
+    log_weights = (np.log(weights) + points**2 / 2)[grid].sum(axis=1)
     u = mode.position + points[grid] @ _small_cholesky(mode.covariance).T
     return jax.nn.logsumexp(log_weights + jax.vmap(log_density)(u)) - log_det / 2, curvature
 

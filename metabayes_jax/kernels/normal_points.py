@@ -1,10 +1,16 @@
-"""Quasi-random points that stand for a standard normal distribution."""
+"""Quadrature nodes and quasi-random points that stand for a standard normal distribution."""
 
 from functools import lru_cache
 
 import numpy as np
 from jaxtyping import Float
 from scipy.special import ndtri
+
+
+def normal_nodes(n: int) -> tuple[np.ndarray, np.ndarray]:
+    """Gauss-Hermite nodes for the standard normal, and weights that sum to 1."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(n)
+    return nodes, weights / weights.sum()
 
 
 @lru_cache(maxsize=8)

@@ -13,14 +13,10 @@ from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import Float
 
+from .normal_points import normal_nodes
+
 NODES = 7
 _STEPS = 12
-
-
-def normal_nodes(n: int) -> tuple[np.ndarray, np.ndarray]:
-    """Gauss-Hermite nodes for the standard normal, and weights that sum to 1."""
-    nodes, weights = np.polynomial.hermite_e.hermegauss(n)
-    return nodes, weights / weights.sum()
 
 
 def covers_posterior(log_terms: Float[Array, "*task node"]) -> Array:

@@ -29,6 +29,10 @@ MAX_DRAWN_ROWS = 2**21
 _BLOCK = 25  # steps between updates of the params, the progress bar and the checkpoint
 _NEWTON_BLOCK = 8
 
+_em_steps = jax.jit(em_steps, static_argnums=5)
+_set_up = jax.jit(newton.set_up)
+_newton_step = jax.jit(newton.newton_step, static_argnums=2)
+
 
 class Rule(NamedTuple):
     """How the weights are learned. The fields are the options of `Grid`."""
@@ -109,39 +113,19 @@ def _newton_block(
 ) -> Advance:
     assert carry.extra is not None
     support, trace = carry.extra, []
-    columns, offset, iterate, bound = _newton_start(table.sharded, counts, support, bound)
+    problem, iterate = _set_up(table.sharded, counts, bound, support)
     for _ in range(min(left, _NEWTON_BLOCK)):
         sizes = newton.working_sizes(len(support) - 1)
         size = next(size for size in sizes if newton.has_room(support, size))
-        iterate, evidence = _newton_step(iterate, columns, counts, size)
+        iterate = _newton_step(problem, iterate, size)
         support = np.asarray(iterate.weights)
-        trace.append(float(evidence) + float(offset))
-        if converged := float(iterate.gap) <= float(bound):
+        trace.append(float(iterate.log_evidence) + float(problem.offset))
+        if converged := float(iterate.gap) <= float(problem.tolerance):
             break
     weights = np.where(table.grid.log_written > -np.inf, newton.without_uniform(support), 0.0)
     with np.errstate(divide="ignore"):
         carry = Carry(np.log(weights / weights.sum()), carry.params, support)
     return Advance(carry, np.array(trace), converged)
-
-
-_em_steps = jax.jit(em_steps, static_argnums=5)
-
-
-@jax.jit
-def _newton_start(
-    table: Array, counts: Array, support: Array, bound: Array
-) -> tuple[Array, Array, newton.Solution, Array]:
-    columns, scale = newton.likelihoods(table)
-    iterate = newton.evaluate(support, columns, counts, jnp.where(counts > 0, support @ columns, 1))
-    return columns, counts @ scale, iterate, newton.attainable(bound, counts)
-
-
-@partial(jax.jit, static_argnums=3)
-def _newton_step(
-    iterate: newton.Solution, columns: Array, counts: Array, size: int
-) -> tuple[newton.Solution, Array]:
-    iterate = newton.newton_step(iterate, columns, counts, size)
-    return iterate, counts @ jnp.log(iterate.fitted)
 
 
 def mirror_ascent(rule: Rule, table: LikelihoodTable, start: np.ndarray, training: Training) -> Run:

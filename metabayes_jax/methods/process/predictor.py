@@ -13,7 +13,7 @@ from ...distributions import stack
 from ...distributions.box_cox import BoxCoxNormal
 from ...fitting.gaussians import Gaussians
 from ...kernels.axes import choose, merge_axes, take
-from ...kernels.scale_mixture import normal_nodes
+from ...kernels.normal_points import normal_nodes
 from ...model.likelihood import stack_moments
 from ...model.program import terms_of
 from ...model.sites import Values

@@ -14,7 +14,7 @@ from jax import Array
 from ...data.tasks import Rows
 from ...distributions import corrected
 from ...kernels.axes import AnyArray
-from ...kernels.scale_mixture import normal_nodes
+from ...kernels.normal_points import normal_nodes
 from ...model.program import Program, placeholder, terms_of
 from ...model.sites import Values
 from .linear_model import TaskPrior

@@ -14,14 +14,7 @@ from ....fitting.gaussians import Gaussians
 from ....fitting.mixed.factors import whitened_density
 from ....fitting.mixed.hyperprior import Scaling
 from ....fitting.mixed.marginal import TaskEvidence
-from ....kernels.newton import (
-    SOLVER_STEP,
-    Mode,
-    differentiable,
-    find_mode,
-    laplace_evidence,
-    quadrature_evidence,
-)
+from ....kernels.newton import SOLVER_STEP, Mode, differentiable, find_mode, quadrature_evidence
 from ....model.program import Program
 from ....model.series import map_points
 from ...results import Adapted
@@ -97,10 +90,7 @@ class LaplaceEvidence:
         def one(rows: Rows) -> TaskEvidence:
             mode = find_mode(whitened_density(self.program, rows, *fixed), start, longest)
             density = whitened_density(self.program, rows, *gaussian)
-            if self.nodes > 1:
-                evidence, curvature = quadrature_evidence(density, mode, self.nodes)
-            else:
-                evidence, curvature = laplace_evidence(density, mode)
+            evidence, curvature = quadrature_evidence(density, mode, self.nodes)
             return TaskEvidence(evidence, jnp.trace(curvature) - len(curvature), rows.weights.sum())
 
         return jax.vmap(one)(chunk)
