@@ -162,7 +162,8 @@ def _filter(
         return mean + gain[:, None] * innovation, innovation
 
     rows: tuple[Array, ...] = (*model, seen)
-    explained, (variance, cross) = jax.lax.scan(spread, start.explained, rows)
+    explained, by_row = jax.lax.scan(spread, start.explained, rows)
+    variance, cross = by_row
     rows = (model.transition, model.loading, cross * (seen / variance)[:, None], columns)
     mean, innovations = jax.lax.scan(innovate, start.mean, rows)
     return innovations, variance, cross, Filtered(explained, mean)

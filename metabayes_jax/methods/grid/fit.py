@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import logsumexp
+from scipy.special import log_softmax
 
 from ...errors import DataError, count, listing, warn
 from ...fitting.separation import link_contrasts
@@ -13,19 +13,18 @@ from ...model.written import written_gaussian
 from ...runtime.devices import total
 from ...runtime.loop import Run
 from ..base import Info
-from . import placement
-from .params import refit_params
-from .placement import Placement
+from .calibration import grid_tail, limited_tail, smooth_weights, variance_components
+from .params import step_params
+from .placement import Placement, place, points_per_axis
 from .points import NO_AXES, GridLayout, GridPoints
 from .posterior import COARSE_SD, EDGE_MASS
 from .prior import GridPrior
 from .rules import MAXIMISING, Rule, maximise_weights, mirror_ascent
-from .smoothing import VarianceComponents, smooth_weights
 from .table import LikelihoodTable, ParamPrior
-from .tail import grid_tail, limited_tail
 from .uncertainty import parameter_posterior
 
 _FLAT_SHARE = 0.1  # of a calibrated start, in case the data conflict with the written prior
+_REFIT_STEPS = 3
 
 
 def fit_grid(
@@ -34,16 +33,16 @@ def fit_grid(
     """`points` is the number on each placed axis, or None to choose it."""
     program, learns, phi = layout.program, training.steps != 0, training.params
     n = training.n_tasks if learns else 1
-    points = points or placement.points_per_axis(layout, n)
+    points = points or points_per_axis(layout, n)
     layout.require_size(points, n)
     param_prior = _param_prior(program, training, weak=rule.calibrate and learns)
     axes, at = NO_AXES, None
     if layout.dimensions:
-        axes, at = placement.place(layout, training, points, param_prior)
+        axes, at = place(layout, training, points, param_prior)
         phi = at.phi
     grid = layout.grid(axes, phi)
-    edge, cells, weights = layout.edge(grid, phi), grid.cells.astype(np.int32), grid.log_written
-    prior = GridPrior(phi, weights, weights, np.array(0.0), grid.points, cells, edge, axes)
+    edge, cells, written = layout.edge(grid, phi), grid.cells.astype(np.int32), grid.log_written
+    prior = GridPrior(phi, written, written, np.array(0.0), grid.points, cells, edge, axes)
     info = Run(None, np.zeros(0), True).info()
     if learns:
         table = LikelihoodTable(program, training.tasks, grid, phi, param_prior)
@@ -55,12 +54,12 @@ def fit_grid(
 
 def _param_prior(program: Program, training: Training, *, weak: bool) -> ParamPrior:
     """Flat, unless a `weak` one is wanted and a discrete target needs it."""
-    phi, link = training.params, None
+    phi = training.params
     if weak and phi.size and program.analysis.discrete:
         z = written_gaussian(program, phi).mean
-        link = link_contrasts(program, training.tasks.rows, z, phi)
-    size = program.size
-    return ParamPrior(phi, np.zeros((0, len(phi))) if link is None else link[size:, size:])
+        if (link := link_contrasts(program, training.tasks.rows, z, phi)) is not None:
+            return ParamPrior(phi, link[program.size :, program.size :])
+    return ParamPrior(phi, np.zeros((0, len(phi))))
 
 
 def _learn(
@@ -84,10 +83,11 @@ def _learn(
         problems.append(f"The weights did not converge in {info['steps']:,} steps.")
     for problem in problems:
         warn(problem)
+
     # A rule that stops short of the maximum leaves some of its starting weight where no task lies,
     # which would dominate the covariance. The mean of the posteriors has none there.
     supported = table.mean_posterior(log_weights)
-    between, within = variances = VarianceComponents.of(table, supported, diffuse)
+    between, within = variance_components(table, supported, diffuse)
     if between.size and not table.grid.groups.any():
         ratio = float(np.trace(np.linalg.solve(within, between))) / training.task_size
         info |= {"variance_ratio": ratio, "coefficients": len(between)}
@@ -97,17 +97,16 @@ def _learn(
 
     if rule.calibrate:
         # The weights are smoothed, and mixed with a tail that weighs as much as one task.
-        body, facts = smooth_weights(table, variances, refit, training.seed, supported)
+        body, facts = smooth_weights(table, supported, between, within, refit, training.seed)
         n = training.n_tasks
-        log_tail, share = limited_tail(table, body, n), 1 / (n + 1)
+        log_tail, share = limited_tail(table, body), 1 / (n + 1)
         with np.errstate(divide="ignore"):
             log_weights = np.logaddexp(np.log(n * body), log_tail) - np.log(n + 1)
         info |= facts | {"wide_weight": share}
-        # Unsmoothed weights absorb some of the noise, so the params are fitted again.
-        table = refit_params(table, log_weights)
+        table = _refit_params(table, log_weights)
         found = parameter_posterior(table, prior.placed_axes, body / body.sum(), within, training)
         prior = prior._replace(log_tail=log_tail, tail_weight=np.array(share), posterior=found)
-    info["log_evidence"] = float(total(table.evidence(log_weights).sum()))
+    info["log_evidence"] = table.total_evidence(log_weights)
     learned = f"The {rule.name!r} rule weighted each of {count(len(edge), 'grid point')}."
     info["notes"] = [learned, *problems]
     return prior._replace(params=table.phi, log_weights=log_weights), info
@@ -118,11 +117,20 @@ def _start(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The log-weights to start from, and those of a diffuse prior."""
     if at is not None:
-        return placement.log_start(grid, at), placement.log_start(grid, at, 3.0)
-    flat = np.where(grid.log_written > -np.inf, 0.0, -np.inf)
-    flat -= logsumexp(flat)
+        return at.log_weights(grid), at.log_weights(grid, scale=3.0)
+    flat = log_softmax(grid.log_volumes)
     mixed = np.logaddexp(grid.log_written + np.log1p(-_FLAT_SHARE), flat + np.log(_FLAT_SHARE))
     return mixed if calibrate else grid.log_written, flat
+
+
+def _refit_params(table: LikelihoodTable, log_weights: np.ndarray) -> LikelihoodTable:
+    """The table at the params that suit smoothed weights, which absorb less of the noise."""
+    for _ in range(_REFIT_STEPS if table.phi.size else 0):
+        moved = step_params(table, log_weights, table.total_evidence(log_weights), 0.01)[0]
+        if moved is table:
+            break
+        table = moved
+    return table
 
 
 def _require_possible(table: LikelihoodTable) -> None:

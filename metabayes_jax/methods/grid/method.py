@@ -1,36 +1,26 @@
 """`Grid`: the paper's discrete setting, a prior that is a weight on each point of a grid."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
-from scipy.special import softmax
 
 from ...data.tasks import Rows
 from ...errors import ModelError, require_choice, require_count, require_positive
 from ...fitting.training import Training
-from ...kernels.axes import AnyArray, take
 from ...model.program import Program
-from ...model.sites import Values
-from ...model.structure import linear_structure
-from ...model.written import unconstrain
 from ..abilities import TABLE, Abilities
 from ..base import Info, Method
-from ..population import Moments, Population
+from ..population import Population
 from ..predictor import Predictor
 from ..results import Adapted, Atoms
-from . import posterior as grid
 from .fit import fit_grid
 from .points import MAX_POINTS, GridLayout
-from .posterior import GridBelief
-from .prior import GridPrior, sample_latents
+from .posterior import GridBelief, GridPredictor, atoms, copies, posterior
+from .prior import GridPopulation, GridPrior
 from .rules import RULE_STEPS, Rule
-
-_DRAWS = 1024  # for the prior's moments
 
 
 @dataclass(frozen=True)
@@ -96,69 +86,19 @@ class Grid(Method):
         return fit_grid(GridLayout(program, self.axes), rule, self.points, training)
 
     def infer(self, program: Program, state: GridPrior, rows: Rows, key: Array) -> Adapted:
-        return grid.posterior(GridLayout(program, self.axes), state, rows)
+        return posterior(GridLayout(program, self.axes), state, rows)
 
     def atoms(self, program: Program, state: GridPrior, belief: GridBelief, key: Array) -> Atoms:
-        return grid.atoms(GridLayout(program, self.axes), state, belief)
+        return atoms(GridLayout(program, self.axes), state, belief)
 
     def predictor(self, program: Program, state: GridPrior, belief: GridBelief) -> Predictor:
-        return _GridPredictor(self, program, state, belief)
+        return GridPredictor(self, program, state, belief, GridLayout(program, self.axes))
 
     def population(self, program: Program, state: GridPrior) -> Population:
-        return _GridPopulation(program, state, self)
+        return GridPopulation(program, state, GridLayout(program, self.axes))
 
     def row_cost(self, state: GridPrior) -> int:
-        return len(state.log_weights) * grid.copies(state)
-
-
-class _GridPredictor(Predictor):
-    method: Grid
-    state: GridPrior
-    belief: GridBelief
-
-    def draw(self, key: Array, common: Array, n: int) -> Values:
-        layout = GridLayout(self.program, self.method.axes)
-        return grid.draws_of(layout, self.state, self.belief, key, common, n)
-
-
-@dataclass(frozen=True, eq=False)
-class _GridPopulation(Population):
-    state: GridPrior
-    method: Grid
-
-    @property
-    def layout(self) -> GridLayout:
-        return GridLayout(self.program, self.method.axes)
-
-    def between_tasks(self) -> GridPrior:
-        return self.state if self.state.param_draws is None else self.state._replace(posterior=None)
-
-    def draws(self) -> Atoms | None:
-        return grid.population(self.layout, self.state)
-
-    def has_tails(self) -> bool:
-        return bool(self.state.tail_weight > 0)
-
-    def sampler(self) -> Callable[[], Values]:
-        return partial(sample_latents, self.layout, self.state)
-
-    def moments(self, columns: Mapping[str, AnyArray]) -> Moments | None:
-        """Only for a generalised linear model: another may have modes that the check misses."""
-        program, state = self.program, self.state
-        if not program.traits.generalised_linear and isinstance(linear_structure(program), str):
-            return None
-        weights = softmax(np.asarray(state.log_weights, float))
-        chosen = np.random.default_rng(0).choice(len(weights), _DRAWS, p=weights)
-        z = np.asarray(_unconstrained(program, take(state.points, chosen), state.params), float)
-        z = z[np.isfinite(z).all(axis=1)]
-        return Moments(z.mean(axis=0), np.linalg.qr((z - z.mean(axis=0)) / np.sqrt(len(z))).R.T)
-
-
-@partial(jax.jit, static_argnums=0)
-def _unconstrained(program: Program, points: Values, phi: Array) -> Array:
-    return jax.vmap(lambda point: unconstrain(program, program.params.constrain(phi) | point))(
-        points
-    )
+        return len(state.log_weights) * copies(state)
 
 
 def _axis(name: str, values: Any) -> tuple[Any, ...]:
@@ -167,12 +107,13 @@ def _axis(name: str, values: Any) -> tuple[Any, ...]:
     try:
         if np.ndim(next(iter(values))) == 1:
             return tuple(_axis(name, part) for part in values)
-        too_long = len(values) > MAX_POINTS
-        array = np.zeros(1) if too_long else np.asarray(values, float)
+        if (n := len(values)) > MAX_POINTS:
+            raise ModelError(f"axes[{name!r}] has {n:,} points; the limit is {MAX_POINTS:,}.")
+        array = np.asarray(values, float)
+    except ModelError:
+        raise
     except (TypeError, ValueError, StopIteration):
         raise ModelError(problem) from None
-    if too_long:
-        raise ModelError(f"axes[{name!r}] has {len(values):,} points; the limit is {MAX_POINTS:,}.")
     if array.ndim != 1 or not np.isfinite(array).all():
         raise ModelError(problem)
     return tuple(np.unique(array).tolist())

@@ -17,14 +17,13 @@ from ...kernels.axes import systematic, take
 from ...model.program import Program
 from ...model.sites import Values
 from ...runtime.compilation import jit
-from ...runtime.devices import total
+from ...runtime.devices import agreed, total
 from ...runtime.optimisation import minimize
 from .points import log_likelihood_at
 from .table import LikelihoodTable
 
 _DRAWS = (32, 256)  # the least and most points that stand for a posterior
 _DRAWN_ROWS = 2**17  # draws times rows, where that leaves enough draws
-_REFIT_STEPS = 3
 _NEGLIGIBLE = 1e-4  # nats
 
 
@@ -43,104 +42,6 @@ class PosteriorPoints(NamedTuple):
         return np.where(self.shares > 0, np.take_along_axis(table.values, self.chosen, axis=1), 0.0)
 
 
-def better_params(table: LikelihoodTable, log_prior: np.ndarray) -> tuple[np.ndarray, float]:
-    """Params of higher evidence, and the gain in nats, estimated by importance sampling."""
-    frozen = np.zeros((table.grid.z.shape[1],) * 2)
-    x, gain = _maximise(table, posterior_points(table, log_prior), frozen, expected=False)
-    return x[: len(table.phi)], gain
-
-
-def expanded_step(
-    table: LikelihoodTable, proposal: LikelihoodTable, log_prior: np.ndarray, root: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, float]:
-    """Parameter-expanded EM under the posteriors of `proposal`: all points move by `root @ shift`.
-
-    That lets a shared slope trade off against the intercepts, as plain EM does only slowly.
-
-    Returns:
-        The params, the shift, and the gain in the expected log-likelihood.
-    """
-    x, gain = _maximise(table, posterior_points(proposal, log_prior), root, expected=True)
-    if gain < _NEGLIGIBLE:  # where the likelihood is flat, the shift has no bound
-        return table.phi, np.zeros(len(root)), gain
-    return x[: len(table.phi)], x[len(table.phi) :], gain
-
-
-def information(table: LikelihoodTable, draws: PosteriorPoints, root: np.ndarray) -> np.ndarray:
-    """The empirical Fisher information of a few params, and of a shift as in `expanded_step`."""
-    return _total_gain(table, draws, root, expected=True)(np.append(table.phi, 0 * root.sum(0)))[2]
-
-
-def _total_gain(
-    table: LikelihoodTable, draws: PosteriorPoints, root: np.ndarray, *, expected: bool
-) -> Callable[[np.ndarray], tuple[float, np.ndarray, np.ndarray]]:
-    """`_gain` over all tasks, as a function of the params and the shift."""
-    grid, (chosen, shares), before = table.grid, draws, draws.log_likelihoods(table)
-
-    def prepared(part: Chunk) -> Chunk:
-        at = np.where(part.places < 0, part.places[0], part.places)
-        drawn = take((grid.listed, grid.z), chosen[at])
-        weights = shares[at] * (part.places >= 0)[:, None]
-        return Chunk(part.places, (*drawn, weights, before[at], part.rows))
-
-    cost = chosen.shape[1]
-    parts = preload(map(prepared, chunks(table.tasks, cost, per_task=cost * len(table.phi))))
-    return lambda x: sum_chunks(lambda part: _gain(table.program, expected, x, root, part), parts)
-
-
-def _maximise(
-    table: LikelihoodTable, draws: PosteriorPoints, root: np.ndarray, *, expected: bool
-) -> tuple[np.ndarray, float]:
-    measure = _total_gain(table, draws, root, expected=expected)
-
-    def loss(step: np.ndarray, unit: np.ndarray) -> tuple[float, np.ndarray]:
-        gain, gradient, _ = measure(x := start + _times(unit, step))
-        log_prior, prior_gradient = table.param_prior(x[: len(table.phi)])
-        gain = gain + log_prior - table.param_prior(table.phi)[0]
-        gradient = gradient + np.pad(prior_gradient, (0, len(root)))
-        finite = np.isfinite(gain) and np.isfinite(gradient).all()
-        return (-gain, -_times(unit.T, gradient)) if finite else (np.inf, np.zeros_like(step))
-
-    start = np.concatenate([table.phi, np.zeros(len(root))])
-    if (unit := _step_unit(measure(start)[2])).any():
-        for _ in range(4):  # L-BFGS stops at an infinite loss, so retry with shorter steps
-            options = {"maxiter": 15, "ftol": 1e-7, "gtol": 1e-7}
-            found = minimize(partial(loss, unit=unit), 0 * start, options=options)
-            if found.fun < 0:
-                return start + _times(unit, found.x), -found.fun
-            unit = unit / 30
-    return start, 0.0
-
-
-def _times(unit: np.ndarray, vector: np.ndarray) -> np.ndarray:
-    return unit * vector if unit.ndim == 1 else unit @ vector
-
-
-def _step_unit(information: np.ndarray) -> np.ndarray:
-    """A root of the inverse information, so that steps do not depend on units or origins."""
-    squares = information if information.ndim == 1 else np.diag(information)
-    sd = np.where(squares > 0, squares, np.inf) ** -0.5
-    longer = max(0.3 / sd.max(), 1.0) if sd.any() else 1.0
-    if information.ndim == 1:
-        return longer * sd
-    values, vectors = np.linalg.eigh(np.nan_to_num(information * sd * sd[:, None]))
-    roots = np.where(values > 1e-10, values, 1.0) ** -0.5
-    return longer * sd[:, None] * (vectors * roots) @ vectors.T
-
-
-def refit_params(table: LikelihoodTable, log_prior: np.ndarray) -> LikelihoodTable:
-    """The table at the params that suit a prior which no longer changes."""
-    for _ in range(_REFIT_STEPS if table.phi.size else 0):
-        phi, gain = better_params(table, log_prior)
-        if gain < 0.01:
-            break
-        moved = table.at(phi)
-        if moved.objective(log_prior) <= table.objective(log_prior):
-            break
-        table = moved
-    return table
-
-
 def posterior_points(
     table: LikelihoodTable, log_prior: np.ndarray, n: int | None = None
 ) -> PosteriorPoints:
@@ -157,6 +58,102 @@ def posterior_points(
             chosen.append(systematic(weights, n))
             shares.append(np.full(chosen[-1].shape, 1 / n) * weights.any(axis=1, keepdims=True))
     return PosteriorPoints(np.concatenate(chosen), np.concatenate(shares))
+
+
+def step_params(
+    table: LikelihoodTable, log_prior: np.ndarray, evidence: float, least: float
+) -> tuple[LikelihoodTable, float]:
+    """The table at better params, and its evidence; or both as given, if none gain `least` nats."""
+    frozen = np.zeros((table.grid.z.shape[1],) * 2)
+    phi, _, gain = _maximise(table, posterior_points(table, log_prior), frozen, expected=False)
+    if gain > least:
+        # That gain is an importance sampling estimate, so the whole table must confirm it.
+        moved = table.at(phi)
+        after = moved.total_evidence(log_prior)
+        if agreed(after + table.param_prior(phi)[0] > evidence + table.param_prior(table.phi)[0]):
+            return moved, after
+    return table, evidence
+
+
+def expanded_step(
+    table: LikelihoodTable, proposal: LikelihoodTable, log_prior: np.ndarray, root: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Parameter-expanded EM under the posteriors of `proposal`: all points move by `root @ shift`.
+
+    That lets a shared slope trade off against the intercepts, as plain EM does only slowly.
+
+    Returns:
+        The params, the shift, and the gain in the expected log-likelihood.
+    """
+    phi, shift, gain = _maximise(table, posterior_points(proposal, log_prior), root, expected=True)
+    if gain < _NEGLIGIBLE:  # where the likelihood is flat, the shift has no bound
+        return table.phi, np.zeros(len(root)), gain
+    return phi, shift, gain
+
+
+def information(table: LikelihoodTable, draws: PosteriorPoints, root: np.ndarray) -> np.ndarray:
+    """The empirical Fisher information of a few params, and of a shift as in `expanded_step`."""
+    measure = _total_gain(table, draws, root, expected=True)
+    return measure(np.append(table.phi, np.zeros(len(root))))[2]
+
+
+def _total_gain(
+    table: LikelihoodTable, draws: PosteriorPoints, root: np.ndarray, *, expected: bool
+) -> Callable[[np.ndarray], tuple[float, np.ndarray, np.ndarray]]:
+    """`_gain` over all tasks, as a function of the params and the shift."""
+    grid, (chosen, shares), before = table.grid, draws, draws.log_likelihoods(table)
+
+    def prepared(part: Chunk) -> Chunk:
+        at = part.places
+        listed, z = take((grid.listed, grid.z), chosen[at])
+        return Chunk(at, (listed, z, shares[at] * (at >= 0)[:, None], before[at], part.rows))
+
+    cost = chosen.shape[1]
+    parts = preload(map(prepared, chunks(table.tasks, cost, per_task=cost * len(table.phi))))
+    return lambda x: sum_chunks(lambda part: _gain(table.program, expected, x, root, part), parts)
+
+
+def _maximise(
+    table: LikelihoodTable, draws: PosteriorPoints, root: np.ndarray, *, expected: bool
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """The best params and shift, and what they gain."""
+    measure, n = _total_gain(table, draws, root, expected=expected), len(table.phi)
+
+    def loss(step: np.ndarray, unit: np.ndarray) -> tuple[float, np.ndarray]:
+        x = start + _times(unit, step)
+        gain, gradient, _ = measure(x)
+        log_prior, prior_gradient = table.param_prior(x[:n])
+        gain = gain + log_prior - table.param_prior(table.phi)[0]
+        gradient = gradient + np.pad(prior_gradient, (0, len(root)))
+        finite = np.isfinite(gain) and np.isfinite(gradient).all()
+        return (-gain, -_times(unit.T, gradient)) if finite else (np.inf, np.zeros_like(step))
+
+    start = np.concatenate([table.phi, np.zeros(len(root))])
+    if (unit := _step_unit(measure(start)[2])).any():
+        for _ in range(4):  # L-BFGS stops at an infinite loss, so retry with shorter steps
+            options = {"maxiter": 15, "ftol": 1e-7, "gtol": 1e-7}
+            found = minimize(partial(loss, unit=unit), 0 * start, options=options)
+            if found.fun < 0:
+                x = start + _times(unit, found.x)
+                return x[:n], x[n:], -found.fun
+            unit = unit / 30
+    return start[:n], start[n:], 0.0
+
+
+def _times(unit: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    return unit * vector if unit.ndim == 1 else unit @ vector
+
+
+def _step_unit(information: np.ndarray) -> np.ndarray:
+    """A root of the inverse information, so that steps do not depend on units or origins."""
+    squares = information if information.ndim == 1 else np.diag(information)
+    sd = np.where(squares > 0, squares, np.inf) ** -0.5
+    longer = max(0.3 / sd.max(), 1.0) if sd.any() else 1.0
+    if information.ndim == 1:
+        return longer * sd
+    values, vectors = np.linalg.eigh(np.nan_to_num(information * sd * sd[:, None]))
+    roots = np.where(values > 1e-10, values, 1.0) ** -0.5
+    return longer * sd[:, None] * (vectors * roots) @ vectors.T
 
 
 @jit(0)

@@ -8,16 +8,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp
+from scipy.special import log_softmax, logsumexp
 
 from ...errors import ModelError, listing
 from ...fitting.training import Training
 from ...model.written import written_gaussian
 from ...runtime.devices import total
 from ...runtime.loop import Advance, run
+from .calibration import rank_deficiency_variance
 from .params import expanded_step
 from .points import MAX_ENTRIES, GridLayout, GridPoints, PlacedAxes
-from .smoothing import rank_deficiency_variance
 from .table import LikelihoodTable, ParamPrior
 
 _POINTS = (401, 101, 33, 15)  # points along each placed axis, by their number
@@ -38,6 +38,12 @@ class Placement(NamedTuple):
     root: np.ndarray
     phi: np.ndarray
     log_listed: np.ndarray
+
+    def log_weights(self, grid: GridPoints, scale: float = 1.0) -> np.ndarray:
+        """Its Gaussian on the placed axes, times its weights on the listed ones."""
+        t = grid.coordinates[:, -len(self.mean) :]
+        logits = grid.log_volumes - np.sum(t**2, axis=1) / (2 * scale**2)
+        return log_softmax(logits + self.log_listed.repeat(len(t) // len(self.log_listed)))
 
 
 class _Posteriors(NamedTuple):
@@ -90,27 +96,18 @@ def place(
     return PlacedAxes(at.mean, at.root @ rotation, ticks), at
 
 
-def log_start(grid: GridPoints, at: Placement, scale: float = 1.0) -> np.ndarray:
-    """The placement's Gaussian on the placed axes, times its weights on the listed ones."""
-    t = grid.coordinates[:, grid.coordinates.shape[1] - len(at.mean) :]
-    logits = grid.log_volumes - np.sum(t**2, axis=1) / (2 * scale**2)
-    logits += at.log_listed.repeat(len(logits) // len(at.log_listed))
-    logits[grid.log_written == -np.inf] = -np.inf
-    return logits - logsumexp(logits)
-
-
 class _PlacementSearch:
     def __init__(
         self, layout: GridLayout, training: Training, points: int, prior: ParamPrior
     ) -> None:
-        self.param_prior = prior
+        self.program, self.param_prior = layout.program, prior
         self.layout, self.training, self.learns = layout, training, training.steps != 0
-        program, d = layout.program, layout.dimensions
+        d = layout.dimensions
         points = min(points, _SEARCH_POINTS[min(d, len(_SEARCH_POINTS)) - 1])
         self.ticks = np.tile(np.linspace(-_SEARCH_EXTENT, _SEARCH_EXTENT, points), (d, 1))
         self.cell = 2 * _SEARCH_EXTENT / (points - 1)
-        written = written_gaussian(program, training.params)
-        sites = program.latents.continuous
+        written = written_gaussian(self.program, training.params)
+        sites = self.program.latents.continuous
         mine = np.repeat([k in layout.placed for k in sites], [s.size for s in sites.values()])
         mean, root = written.mean[mine], written.root[np.ix_(mine, mine)]
         masses = layout.grid(PlacedAxes(mean, root, self.ticks), training.params).log_written
@@ -128,12 +125,12 @@ class _PlacementSearch:
         at = self.iterate(at, fit_params=False)
         if not self.learns:
             return at
-        if self.layout.program.params.size:
+        if at.phi.size:
             at = self.iterate(at, fit_params=True)
         for _ in range(_RESTARTS):
             if (wider := self.wider(at)) is None:
                 break
-            at = self.iterate(wider, fit_params=bool(self.layout.program.params.size))
+            at = self.iterate(wider, fit_params=at.phi.size > 0)
         return at
 
     def wider(self, at: Placement) -> Placement | None:
@@ -154,26 +151,17 @@ class _PlacementSearch:
 
     def posteriors(self, at: Placement, *, temper: bool = True) -> _Posteriors:
         grid = self.layout.grid(PlacedAxes(at.mean, at.root, self.ticks), at.phi)
-        table = LikelihoodTable(
-            self.layout.program, self.training.tasks, grid, at.phi, self.param_prior
-        )
-        log_prior = log_start(grid, at) if self.learns else grid.log_written
+        table = LikelihoodTable(self.program, self.training.tasks, grid, at.phi, self.param_prior)
+        log_prior = at.log_weights(grid) if self.learns else grid.log_written
         # A posterior narrower than a cell falls on one arbitrary point, so it is tempered.
         d = len(at.mean)
         resolved = table.tempered(log_prior, 3**d, 1 + d / 2) if temper and self.learns else table
         each = resolved.moments(log_prior, grid.coordinates[:, -d:])
         possible, covariances = each.evidence > -np.inf, each.covariances
-        n, evidence, *sums = total(
-            (
-                possible.sum(),
-                table.evidence(log_prior)[possible].sum(),
-                each.means.sum(axis=0),
-                each.means.T @ each.means,
-                covariances.sum(axis=0),
-                (covariances - covariances @ covariances).sum(axis=0),
-            )
-        )
-        centre, second, within, from_data = (_rounded(part / max(n, 1)) for part in sums)
+        n, evidence = total((possible.sum(), table.evidence(log_prior)[possible].sum()))
+        terms = each.means, covariances, covariances - covariances @ covariances
+        sums = total([each.means.T @ each.means, *(term.sum(axis=0) for term in terms)])
+        second, centre, within, from_data = (_rounded(part / max(n, 1)) for part in sums)
         between = second - np.outer(centre, centre)
         mass = each.mass.reshape(self.layout.listed_size, -1).sum(axis=1)
         return _Posteriors(
@@ -196,7 +184,7 @@ class _PlacementSearch:
             sizes = np.maximum(sizes, max(self.cell**2 / 3, 0.03))
             root = at.root @ np.linalg.cholesky(rotation * sizes @ rotation.T)
             shares = np.logaddexp(np.log(found.mass + 1e-300), self.start.log_listed)
-            moved = Placement(at.mean + at.root @ step, root, phi, shares - logsumexp(shares))
+            moved = Placement(at.mean + at.root @ step, root, phi, log_softmax(shares))
             change = max(np.abs(step).max(), np.abs(np.log(sizes)).max() / 2)
             small = change < max(0.03, self.cell / 8)
             flat = abs(found.evidence - before) < 1e-3 * found.tasks and change < 0.3

@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import biject_to
 from numpyro.primitives import Message
-from scipy.special import logsumexp
+from scipy.special import log_softmax, logsumexp
 
 from ...data.tasks import Rows
 from ...errors import ModelError, listing, suggestion
-from ...kernels.axes import AnyArray, namespace
+from ...kernels.axes import AnyArray, namespace, take
 from ...model.likelihood import task_log_likelihood
 from ...model.program import Program
 from ...model.sites import Sites, Values
@@ -37,7 +37,7 @@ NO_AXES = PlacedAxes(np.zeros(0), np.zeros((0, 0)), np.zeros((0, 0)))
 
 
 class Axis(NamedTuple):
-    """The listed values of one component of a site. An axis of levels has no neighbours."""
+    """The listed values of one component of a site. Levels, unlike spaced values, have no order."""
 
     site: str
     component: int
@@ -55,7 +55,7 @@ class GridPoints(NamedTuple):
         log_written: The written prior's mass, and -inf at a point outside its support.
         cells: The position along each axis that is not one of levels.
         coordinates: `cells` for a listed axis and `t` for a placed one. Smoothing uses these.
-        log_volumes: The size of each point's cell, in `coordinates`.
+        log_volumes: The size of each point's cell, in `coordinates`; -inf outside the support.
         groups: Which combination of levels each point has.
     """
 
@@ -68,12 +68,13 @@ class GridPoints(NamedTuple):
     log_volumes: np.ndarray
     groups: np.ndarray
 
-    def log_gaussian(self, mean: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-        """A Gaussian on the last `len(mean)` coordinates, with a mass of 1 in each group."""
-        centred = self.coordinates[:, self.coordinates.shape[1] - len(mean) :] - mean
-        squares = np.sum(centred @ np.linalg.inv(covariance) * centred, axis=1)
-        logits = np.where(self.log_written > -np.inf, self.log_volumes - squares / 2, -np.inf)
-        return logits - np.nan_to_num(self.log_masses(logits), neginf=0.0)
+    def moments(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The weights' mean in each point's group, and their covariance about those means."""
+        by_group = weights.reshape(self.groups[-1] + 1, -1) + 1e-300
+        coordinates = self.coordinates.reshape(*by_group.shape, self.coordinates.shape[1])
+        means = np.einsum("gk,gkd->gd", by_group, coordinates) / by_group.sum(axis=1, keepdims=True)
+        centred = self.coordinates - means[self.groups]
+        return means[self.groups], centred.T * weights @ centred
 
     def cell_covariance(self) -> np.ndarray:
         """Of a uniform point in the smallest cell (Sheppard's correction)."""
@@ -104,7 +105,10 @@ class GridLayout:
                 )
         given = {name: site.levels or () for name, site in program.latents.discrete.items()} | axes
         found = [axis for name in given for axis in self._axes(name, given[name])]
-        self.axes = sorted(found, key=lambda axis: not axis.levels)
+        self.levels = [axis for axis in found if axis.levels]
+        self.spaced = [axis for axis in found if not axis.levels]
+        self.axes = self.levels + self.spaced
+        self.n_groups = math.prod(len(axis.values) for axis in self.levels)
         self.placed = {k: site for k, site in program.latents.continuous.items() if k not in given}
         self.dimensions = sum(site.size for site in self.placed.values())
         self.listed_size = math.prod(len(axis.values) for axis in self.axes)
@@ -146,8 +150,8 @@ class GridLayout:
     def grid(self, placed_axes: PlacedAxes, phi: np.ndarray) -> GridPoints:
         ticks = [axis.values for axis in self.axes] + list(placed_axes.ticks)
         index = np.indices([len(values) for values in ticks]).reshape(len(ticks), -1)
-        n_levels, n_listed = sum(axis.levels for axis in self.axes), len(self.axes)
-        listed = self.to_sites([values[i] for values, i in zip(ticks, index[:n_listed])])
+        n_levels, n_listed = len(self.levels), len(self.axes)
+        listed = self._to_sites([values[i] for values, i in zip(ticks, index[:n_listed])])
         t = np.take_along_axis(placed_axes.ticks, index[n_listed:], axis=1).T
         z = placed_axes.mean + t @ placed_axes.root.T
         points, density = jax.device_get(_evaluate(self.program, listed, z, phi))
@@ -156,23 +160,28 @@ class GridLayout:
             widths[j] = np.log(np.gradient(ticks[j]))[index[j]]
         valid = np.isfinite(density)
         self._require_support(index, valid)
-        log_written = np.where(valid, density + widths.sum(axis=0), -np.inf)
         # A point outside the support keeps its place, with no weight and a valid value.
         source = np.where(valid, np.arange(len(valid)), np.argmax(valid))
-        n_groups = math.prod(len(values) for values in ticks[:n_levels])
-        points, listed, z = jax.tree.map(lambda leaf: leaf[source], (points, listed, z))
+        points, listed, z = take((points, listed, z), source)
         return GridPoints(
             points=points,
             listed=listed,
             z=z,
-            log_written=log_written - logsumexp(log_written),
+            log_written=log_softmax(np.where(valid, density + widths.sum(axis=0), -np.inf)),
             cells=index[n_levels:].T,
             coordinates=np.hstack([index[n_levels:n_listed].T, t]),
-            log_volumes=widths[n_listed:].sum(axis=0),
-            groups=np.arange(len(valid)) // (len(valid) // n_groups),
+            log_volumes=np.where(valid, widths[n_listed:].sum(axis=0), -np.inf),
+            groups=np.arange(len(valid)) // (len(valid) // self.n_groups),
         )
 
-    def to_sites(self, components: Sequence[AnyArray]) -> Values:
+    def listed_at(self, group: Array, cells: AnyArray) -> Values:
+        """The listed latents at a group's levels, and anywhere between the spaced values."""
+        index = jnp.unravel_index(group, [len(axis.values) for axis in self.levels])
+        found = [jnp.asarray(axis.values)[i] for axis, i in zip(self.levels, index)]
+        found += [interpolate(axis.values, cell) for axis, cell in zip(self.spaced, cells)]
+        return self._to_sites(found)
+
+    def _to_sites(self, components: Sequence[AnyArray]) -> Values:
         """Sites from the values of their components, given in the order of `axes`."""
         sites: dict[str, dict[int, AnyArray]] = {}
         for axis, value in zip(self.axes, components):
@@ -188,7 +197,7 @@ class GridLayout:
         """The points beyond which the written prior goes on, but the grid does not."""
         along = grid.cells / grid.cells.max(axis=0)
         ends = np.abs(along - 0.5) > 0.5 - _EDGE
-        for j, axis in enumerate(axis for axis in self.axes if not axis.levels):
+        for j, axis in enumerate(self.spaced):
             values, moved = axis.values, grid.listed[axis.site].copy()
             beyond = np.where(
                 along[:, j] < 0.5, 2 * values[0] - values[1], 2 * values[-1] - values[-2]
@@ -213,6 +222,10 @@ class GridLayout:
                 f"No point of the grid lies in the support of {listing(self.program.latents)}. "
                 "Axes are in a site's own units."
             )
+
+
+def interpolate(values: np.ndarray, position: AnyArray) -> Array:
+    return jnp.interp(position, np.arange(len(values)), values)
 
 
 def latents_at(

@@ -1,5 +1,6 @@
 """Bayes' rule on a grid, with flags for a grid that does not suit the task."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -12,11 +13,12 @@ from jaxtyping import Float, Int
 
 from ...data.tasks import Rows
 from ...kernels import grid_posterior
-from ...kernels.axes import AnyArray, choose, choose_coupled, take
+from ...kernels.axes import choose_coupled
 from ...model.likelihood import likelihood_table
 from ...model.sites import Values
+from ..predictor import Predictor
 from ..results import Adapted, Atoms
-from .points import GridLayout, latents_at
+from .points import GridLayout
 from .prior import GridPrior
 
 EDGE_MASS = 0.1
@@ -67,52 +69,29 @@ def atoms(layout: GridLayout, prior: GridPrior, belief: GridBelief) -> Atoms:
     return Atoms(belief.log_weights.repeat(n) - np.log(n), values)
 
 
-def draws_of(
-    layout: GridLayout, prior: GridPrior, belief: GridBelief, key: Array, common_key: Array, n: int
-) -> Values:
-    """Tasks with one `common_key` key agree on the params, as far as their own rows allow."""
-    if belief.draws is None or prior.posterior is None:
-        return take(prior.points, choose(jax.random.fold_in(key, 1), belief.log_weights, n))
-    few, each = jnp.asarray(prior.param_draws), belief.draws.shape[1]
-    order = jnp.argsort(draws := belief.draws.ravel())
-    log_weights = (belief.log_weights.repeat(each) - np.log(each))[order]
-    chosen = order[choose_coupled(key, common_key, log_weights, draws[order], len(few), n)]
-    # The less the rows tell the few draws apart, the further one moves within the whole sample.
-    mass = jax.ops.segment_sum(jnp.exp(log_weights), draws[order], len(few))
-    free = jnp.clip(1 / (len(few) * mass @ mass), max=1.0)
-    many = jnp.asarray(prior.posterior.sample.params)
-    other, centre = (
-        jax.random.choice(jax.random.fold_in(common_key, 1), many, (n,)),
-        many.mean(axis=0),
-    )
-    own = few[draws[chosen]]
-    phis = centre + jnp.sqrt(1 - free) * (own - centre) + jnp.sqrt(free) * (other - centre)
-    return jax.vmap(partial(prior.sites_at, layout))(chosen // each, phis)
+@dataclass(frozen=True, eq=False)
+class GridPredictor(Predictor):
+    state: GridPrior
+    belief: GridBelief
+    layout: GridLayout
 
-
-def population(layout: GridLayout, prior: GridPrior) -> Atoms | None:
-    """`Method.population`: the weights' shape, moved to each draw of its mean and covariance."""
-    if prior.posterior is None:
-        return None
-    sample, _, z_slopes, shape = prior.posterior
-    spaced = [axis for axis in layout.axes if not axis.levels]
-
-    def at(phi: AnyArray, index: Array, coordinates: AnyArray) -> Values:
-        listed = {k: v[index] for k, v in prior.points.items() if k not in layout.placed}
-        for (site, component, values, _), cell in zip(spaced, coordinates):
-            value = jnp.interp(cell, np.arange(len(values)), values)
-            listed[site] = listed[site].ravel().at[component].set(value).reshape(listed[site].shape)
-        z = prior.placed_axes.mean + prior.placed_axes.root @ coordinates[len(spaced) :]
-        z += (phi - prior.params) @ z_slopes
-        return latents_at(layout.program, listed, z, phi)[0] | layout.program.params.constrain(phi)
-
-    def of_draw(mean: AnyArray, root: AnyArray, phi: AnyArray) -> Values:
-        coordinates = shape.centres + mean + shape.standard @ root.T
-        return jax.vmap(partial(at, phi))(shape.index, coordinates)
-
-    _, means, roots = take(sample.components, np.s_[:, 0])
-    log_weights = shape.log_weights + jnp.zeros((len(means), len(shape.index)))
-    return Atoms(jax.nn.log_softmax(log_weights), jax.vmap(of_draw)(means, roots, sample.params))
+    def draw(self, key: Array, common: Array, n: int) -> Values:
+        """Tasks with one `common` key agree on the params, as far as their own rows allow."""
+        prior, belief = self.state, self.belief
+        if belief.draws is None or prior.posterior is None:
+            return super().draw(key, common, n)
+        few, each = jnp.asarray(prior.param_draws), belief.draws.shape[1]
+        order = jnp.argsort(draws := belief.draws.ravel())
+        log_weights = (belief.log_weights.repeat(each) - np.log(each))[order]
+        chosen = order[choose_coupled(key, common, log_weights, draws[order], len(few), n)]
+        # The less the rows tell those few apart, the further a draw moves within the whole sample.
+        mass = jax.ops.segment_sum(jnp.exp(log_weights), draws[order], len(few))
+        free = jnp.clip(1 / (len(few) * mass @ mass), max=1.0)
+        many = jnp.asarray(prior.posterior.sample.params)
+        other = jax.random.choice(jax.random.fold_in(common, 1), many, (n,))
+        own, centre = few[draws[chosen]], many.mean(axis=0)
+        phis = centre + jnp.sqrt(1 - free) * (own - centre) + jnp.sqrt(free) * (other - centre)
+        return jax.vmap(partial(prior.sites_at, self.layout))(chosen // each, phis)
 
 
 def _likelihoods(layout: GridLayout, prior: GridPrior, rows: Rows) -> tuple[Array, Array | None]:

@@ -1,6 +1,9 @@
-"""A prior that is a weight on each point of a grid, and its continuous form for NUTS and SVI."""
+"""A prior that is a weight on each point of a grid, and what summaries and samplers ask of it."""
 
 import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,13 +15,20 @@ from jax import Array
 from jax.scipy.special import logsumexp
 from jaxtyping import Bool, Float, Int
 from numpyro.distributions import constraints
+from scipy.special import softmax
 
 from ...fitting.gaussians import PosteriorSample
-from ...kernels.axes import AnyArray, choose
+from ...kernels.axes import AnyArray, choose, take
+from ...model.program import Program
 from ...model.sites import Values
-from .points import GridLayout, PlacedAxes, latents_at
+from ...model.structure import linear_structure
+from ...model.written import unconstrain
+from ..population import Moments, Population
+from ..results import Atoms
+from .points import GridLayout, PlacedAxes, interpolate, latents_at
 
 _FLOOR = -1e6  # a log-weight of -inf would give NaN gradients
+_DRAWS = 1024  # for the prior's moments
 
 
 class Shape(NamedTuple):
@@ -83,11 +93,79 @@ class GridPrior(NamedTuple):
         first, change = self.cells.shape[1] - n, phi - self.params
         t = jnp.asarray(ticks)[np.arange(n), jnp.asarray(self.cells)[point, first:]] if n else mean
         t += change @ self.posterior.sample.mean_slopes[:, first:]
-        listed = {
-            k: jnp.asarray(v)[point] for k, v in self.points.items() if k not in layout.placed
-        }
+        names = [name for name in self.points if name not in layout.placed]
+        listed = {name: jnp.asarray(self.points[name])[point] for name in names}
         z = mean + root @ t + change @ self.posterior.z_slopes
         return latents_at(layout.program, listed, z, phi)[0] | layout.program.params.constrain(phi)
+
+
+@dataclass(frozen=True, eq=False)
+class GridPopulation(Population):
+    state: GridPrior
+    layout: GridLayout
+
+    def between_tasks(self) -> GridPrior:
+        return self.state if self.state.param_draws is None else self.state._replace(posterior=None)
+
+    def has_tails(self) -> bool:
+        return bool(self.state.tail_weight > 0)
+
+    def draws(self) -> Atoms | None:
+        """The weights' shape, moved to each draw of its mean and covariance."""
+        prior, layout, placed = self.state, self.layout, self.state.placed_axes
+        if prior.posterior is None:
+            return None
+        sample, _, z_slopes, shape = prior.posterior
+        groups = shape.index // (len(prior.log_weights) // layout.n_groups)
+
+        def at(phi: AnyArray, group: Array, coordinates: AnyArray) -> Values:
+            z = placed.mean + placed.root @ coordinates[len(layout.spaced) :]
+            z += (phi - prior.params) @ z_slopes
+            latents, _ = latents_at(self.program, layout.listed_at(group, coordinates), z, phi)
+            return latents | self.program.params.constrain(phi)
+
+        def of_draw(mean: AnyArray, root: AnyArray, phi: AnyArray) -> Values:
+            coordinates = shape.centres + mean + shape.standard @ root.T
+            return jax.vmap(partial(at, phi))(groups, coordinates)
+
+        _, means, roots = take(sample.components, np.s_[:, 0])
+        log_weights = jax.nn.log_softmax(shape.log_weights + jnp.zeros((len(means), len(groups))))
+        return Atoms(log_weights, jax.vmap(of_draw)(means, roots, sample.params))
+
+    def moments(self, columns: Mapping[str, AnyArray]) -> Moments | None:
+        """Only for a generalised linear model: another may have modes that the check misses."""
+        program, state = self.program, self.state
+        if not program.traits.generalised_linear and isinstance(linear_structure(program), str):
+            return None
+        weights = softmax(np.asarray(state.log_weights, float))
+        chosen = np.random.default_rng(0).choice(len(weights), _DRAWS, p=weights)
+        z = np.asarray(_unconstrained(program, take(state.points, chosen), state.params), float)
+        z = z[np.isfinite(z).all(axis=1)]
+        return Moments(z.mean(axis=0), np.linalg.qr((z - z.mean(axis=0)) / np.sqrt(len(z))).R.T)
+
+    def sampler(self) -> Callable[[], Values]:
+        return self._sample
+
+    def _sample(self) -> Values:
+        """Sample the levels as `z_level` and the position on the other axes as `z`."""
+        prior, layout, placed = self.state, self.layout, self.state.placed_axes
+        shape = [len(axis.values) for axis in layout.spaced] + [len(t) for t in placed.ticks]
+        log_weights = jnp.asarray(np.maximum(prior.log_weights, _FLOOR), float).reshape(-1, *shape)
+        masses = logsumexp(log_weights.reshape(layout.n_groups, -1), axis=1)
+        group, position = jnp.array(0), jnp.zeros(0)
+        if layout.n_groups > 1:
+            group = numpyro.sample("z_level", dist.Categorical(logits=masses))
+        if shape:
+            position = numpyro.sample("z", Interpolated(log_weights[group] - masses[group]))
+        t = [interpolate(*pair) for pair in zip(placed.ticks, position[len(layout.spaced) :])]
+        z, phi = placed.mean + placed.root @ jnp.array(t, float), jnp.asarray(prior.params, float)
+        return latents_at(self.program, layout.listed_at(group, position), z, phi)[0]
+
+
+@partial(jax.jit, static_argnums=0)
+def _unconstrained(program: Program, points: Values, phi: Array) -> Array:
+    shared = program.params.constrain(phi)
+    return jax.vmap(lambda point: unconstrain(program, shared | point))(points)
 
 
 class Interpolated(dist.Distribution):
@@ -122,23 +200,3 @@ class Interpolated(dist.Distribution):
         folded = jnp.where((corners == 0) | (corners == self._last), 2.0, 1.0)
         weights = self.log_weights[tuple(jnp.moveaxis(corners, -1, 0))]
         return logsumexp(weights + jnp.log(nearness * folded).sum(axis=-1), axis=-1)
-
-
-def sample_latents(layout: GridLayout, prior: GridPrior) -> Values:
-    """Sample the levels as `z_level` and the position on the other axes as `z`."""
-    placed_axes = prior.placed_axes
-    levels = [axis.values for axis in layout.axes if axis.levels]
-    ticks = [axis.values for axis in layout.axes if not axis.levels] + list(placed_axes.ticks)
-    floored = np.maximum(prior.log_weights, _FLOOR).reshape(-1, *map(len, ticks))
-    log_weights = jnp.asarray(floored, float)
-    masses, group = logsumexp(log_weights.reshape(len(floored), -1), axis=1), jnp.array(0)
-    if len(masses) > 1:
-        group = numpyro.sample("z_level", dist.Categorical(logits=masses))
-    index = jnp.unravel_index(group, [len(values) for values in levels])
-    found = [jnp.asarray(values)[i] for values, i in zip(levels, index)]
-    if ticks:
-        position = numpyro.sample("z", Interpolated(log_weights[group] - masses[group]))
-        found += [jnp.interp(position[j], np.arange(len(t)), t) for j, t in enumerate(ticks)]
-    z = placed_axes.mean + placed_axes.root @ jnp.array(found[len(layout.axes) :], float)
-    phi = jnp.asarray(prior.params, float)
-    return latents_at(layout.program, layout.to_sites(found), z, phi)[0]

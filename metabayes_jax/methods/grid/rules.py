@@ -20,7 +20,7 @@ from ...model.sites import Values
 from ...runtime.devices import is_joint, span, total
 from ...runtime.loop import Advance, Run, run
 from ..abilities import require_variant
-from .params import better_params
+from .params import step_params
 from .table import LikelihoodTable
 
 RULE_STEPS = {"em": 2000, "exact": 200, "mirror": 100, "printed": 100}
@@ -64,39 +64,30 @@ def maximise_weights(
     The params take a step after each block, and the table returned is theirs. Given a mask of
     `used` tasks, only those count, and the params stay fixed.
     """
-    exact, fit_params = rule.name == "exact", used is None
+    exact, fit_params = rule.name == "exact", used is None and table.phi.size > 0
     used = np.ones(len(table.tasks), bool) if used is None else used
     steps, tolerance = training.steps, 1e-8 if exact else 1e-4 if rule.calibrate else 1e-6
     if steps is None or rule.name not in MAXIMISING:
         steps = RULE_STEPS["exact" if exact else "em"]
     elif not exact and not rule.calibrate:
         tolerance = -np.inf  # exactly the steps that were asked for
-    tolerance = rule.tolerance or tolerance
-    counts, n = table.counts(used), int(total(used.sum()))
-
-    def at(phi: np.ndarray) -> LikelihoodTable:
-        nonlocal table
-        if not np.array_equal(phi, table.phi):
-            table = table.at(phi)
-        return table
+    counts = table.counts(used)
+    least = (rule.tolerance or tolerance) * int(total(used.sum()))  # nats, over all tasks
+    block = _newton_block if exact else _em_block
 
     def advance(carry: Carry, done: int, left: int) -> Advance:
-        block = _newton_block if exact else _em_block
-        carry, trace, converged = block(carry, at(carry.params), counts, left, tolerance * n)
-        if fit_params and carry.params.size:
-            phi, gain = better_params(table, carry.log_weights)
-            # The gain is an estimate, so the step is accepted only if the evidence rises.
-            if gain > max(tolerance * n, 1e-6):
-                before = trace[-1] + table.param_prior(table.phi)[0]
-                evidence = total(at(phi).evidence(carry.log_weights).sum())
-                if evidence + table.param_prior(phi)[0] > before:
-                    carry, trace = carry._replace(params=phi), np.append(trace[:-1], evidence)
-                    converged = False
+        nonlocal table
+        table = table.at(carry.params)  # they differ when a fit is resumed
+        carry, trace, converged = block(carry, table, counts, left, least)
+        if fit_params:
+            table, evidence = step_params(table, carry.log_weights, trace[-1], max(least, 1e-6))
+            if not np.array_equal(table.phi, carry.params):
+                return Advance(carry._replace(params=table.phi), np.append(trace[:-1], evidence))
         return Advance(carry, trace, converged)
 
     start = Carry(log_start, table.phi, np.append(np.zeros(len(log_start)), 1.0) if exact else None)
     result = run(advance, start, steps, training)
-    return result, at(result.carry.params)
+    return result, table.at(result.carry.params)
 
 
 def _em_block(

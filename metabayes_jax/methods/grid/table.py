@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 import jax
@@ -24,7 +24,6 @@ from ...runtime.devices import gather, shard_everywhere, span, total
 from .points import GridPoints
 
 _BLOCK_CELLS = 2**20
-_log_sum = partial(logsumexp, axis=0)
 
 
 class PosteriorMoments(NamedTuple):
@@ -62,11 +61,13 @@ class LikelihoodTable:
         self.values = map_tasks(lambda part: _table(program, *fixed, part.rows), parts, len(tasks))
 
     def at(self, phi: np.ndarray) -> LikelihoodTable:
+        if np.array_equal(phi, self.phi):
+            return self
         return LikelihoodTable(self.program, self.tasks, self.grid, phi, self.param_prior)
 
-    def objective(self, log_prior: np.ndarray) -> float:
-        """What the params maximise: all tasks' log-evidence, and their own log-prior."""
-        return float(total(self.evidence(log_prior).sum())) + self.param_prior(self.phi)[0]
+    @cached_property
+    def n_tasks(self) -> int:
+        return span(len(self.tasks))[1]
 
     @cached_property
     def sharded(self) -> Array:
@@ -123,13 +124,16 @@ class LikelihoodTable:
     def evidence(self, log_prior: np.ndarray) -> np.ndarray:
         return np.concatenate([evidence for _, evidence in self.posteriors(log_prior)])
 
+    def total_evidence(self, log_prior: np.ndarray) -> float:
+        return float(total(self.evidence(log_prior).sum()))
+
     def duality_gap(self, log_prior: np.ndarray) -> float:
         """A bound on how many more nats of evidence any prior on these points could have."""
-        evidence, n = self.evidence(log_prior), span(len(self.values))[1]
+        evidence = self.evidence(log_prior)
         blocks = np.array_split(np.arange(len(evidence)), 1 + self.values.size // _BLOCK_CELLS)
-        sums = [_log_sum(self.values[at] - evidence[at, None]) for at in blocks if len(at)]
-        slope = _log_sum(gather(_log_sum(sums))).max()
-        return float(n * max(slope - np.log(n), 0.0))
+        sums = [logsumexp(self.values[at] - evidence[at, None], axis=0) for at in blocks if len(at)]
+        slope = logsumexp(gather(logsumexp(sums, axis=0)), axis=0).max()
+        return float(self.n_tasks * max(slope - np.log(self.n_tasks), 0.0))
 
 
 @jit(0)

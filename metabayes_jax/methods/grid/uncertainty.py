@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy.linalg import block_diag
-from scipy.special import logsumexp
+from scipy.special import log_softmax
 
 from ...data.chunks import Chunk, chunks, preload
 from ...data.tasks import Rows
@@ -30,11 +30,10 @@ from ...model.program import Program
 from ...model.series import map_points
 from ...model.sites import Values
 from ...model.structure import roughness
-from ...runtime.devices import epsilon, span, total
+from ...runtime.devices import epsilon, total
 from .params import PosteriorPoints, information, posterior_points
-from .points import GridPoints, PlacedAxes, log_likelihood_at
+from .points import PlacedAxes, log_likelihood_at
 from .prior import GridPosterior, Shape
-from .smoothing import GroupMoments
 from .table import LikelihoodTable
 
 _WIDER = 1.5  # than the prior's variance is that under which the points are drawn
@@ -54,7 +53,7 @@ class _Drawn(NamedTuple):
     """
 
     points: tuple[Values, AnyArray, Rows] | None
-    counts: AnyArray
+    n_rows: AnyArray
     gaps: AnyArray
     log_weights: AnyArray
     z_slopes: AnyArray
@@ -72,14 +71,12 @@ def parameter_posterior(
     program, grid, phi = table.program, table.grid, table.phi
     if phi.size > FEW_PARAMS:
         return None
-    moments, size = GroupMoments.of(grid, weights), grid.coordinates.shape[1]
-    gaps, cell = grid.coordinates - moments.means, 3 * grid.cell_covariance()
-    covariance = _WIDER * moments.covariance + cell
+    (means, between), size = grid.moments(weights), grid.coordinates.shape[1]
+    gaps, cell = grid.coordinates - means, 3 * grid.cell_covariance()
+    covariance = _WIDER * between + cell
     log_density = -(gaps @ np.linalg.inv(covariance) * gaps).sum(axis=1) / 2
     with np.errstate(divide="ignore"):
-        log_prior = log_density + grid.log_volumes + grid.log_masses(np.log(weights))
-    log_prior[grid.log_written == -np.inf] = -np.inf
-    log_prior -= logsumexp(log_prior)
+        log_prior = log_softmax(log_density + grid.log_volumes + grid.log_masses(np.log(weights)))
     draws = posterior_points(table, log_prior, _TASK_POINTS[np.clip(size - 1, 0, 2)])
     chosen, shares = draws
     z_slopes, param_unit = _param_coordinates(table, draws, axes)
@@ -89,14 +86,11 @@ def parameter_posterior(
         log_weights -= draws.log_likelihoods(table)
 
     def prepared(part: Chunk) -> Chunk:
-        at = np.where(part.places < 0, part.places[0], part.places)
+        at = part.places
         points = (*take((grid.listed, grid.z), chosen[at]), part.rows) if phi.size else None
-        slopes, variance = (
-            np.broadcast_to(x, (len(at), *x.shape)) for x in (z_slopes, np.diag(cell))
-        )
-        counts = part.rows.weights.sum(axis=1)
-        drawn = _Drawn(points, counts, gaps[chosen[at]], log_weights[at], slopes, variance)
-        return Chunk(part.places, drawn)
+        slopes, variance = np.tile(z_slopes, (len(at), 1, 1)), np.tile(np.diag(cell), (len(at), 1))
+        rows = part.rows.weights.sum(axis=1)
+        return Chunk(at, _Drawn(points, rows, gaps[chosen[at]], log_weights[at], slopes, variance))
 
     unit = upper_root(within * training.task_size)
     centre, contrasts = table.param_prior
@@ -120,7 +114,7 @@ def parameter_posterior(
     optimum = find_optimum(likelihood, replace(training, steps=STEPS, checkpoint=None))
     few = _DRAWS[len(weights) > _LARGE_GRID]
     found = sample_posterior(program, likelihood, optimum.theta, few, training.confounding)
-    shape = _shape(table, weights, moments, log_prior, len(found.sample.params))
+    shape = _shape(table, weights, means, log_prior, len(found.sample.params))
     return GridPosterior(found.sample, found.params, z_slopes, shape)
 
 
@@ -145,30 +139,26 @@ def _param_coordinates(
 
 
 def _shape(
-    table: LikelihoodTable,
-    weights: np.ndarray,
-    moments: GroupMoments,
-    log_prior: np.ndarray,
-    n: int,
+    table: LikelihoodTable, weights: np.ndarray, means: np.ndarray, log_prior: np.ndarray, n: int
 ) -> Shape:
     grid = table.grid
     (chosen,) = systematic(weights[None], _SHAPE_POINTS)
-    gaps = grid.coordinates[chosen] - moments.means[chosen]
+    gaps = grid.coordinates[chosen] - means[chosen]
     gaps -= gaps.mean(axis=0)
     root = np.linalg.cholesky(gaps.T @ gaps / len(gaps) + 1e-6 * grid.cell_covariance())
     groups, log_weights = grid.groups[chosen], np.zeros((1, 1))
     if grid.groups.any():
         # The groups' shares are as if counted among the tasks whose groups are known.
         present, which, counts = np.unique(groups, return_inverse=True, return_counts=True)
-        known = _classified_tasks(table, grid, log_prior) * counts / counts.sum() + 1 / len(present)
+        known = _classified_tasks(table, log_prior) * counts / counts.sum() + 1 / len(present)
         shares = np.random.default_rng(0).dirichlet(known, n)
         log_weights = np.log(shares[:, which] / counts[which] + 1e-300)
-    return Shape(chosen, moments.means[chosen], np.linalg.solve(root, gaps.T).T, log_weights)
+    return Shape(chosen, means[chosen], np.linalg.solve(root, gaps.T).T, log_weights)
 
 
-def _classified_tasks(table: LikelihoodTable, grid: GridPoints, log_prior: np.ndarray) -> float:
+def _classified_tasks(table: LikelihoodTable, log_prior: np.ndarray) -> float:
     """The number of tasks, times the share of their groups' variance that the rows explain."""
-    n, groups = span(len(table.tasks))[1], grid.groups[-1] + 1
+    n, groups = table.n_tasks, table.grid.groups[-1] + 1
     blocks = (w.reshape(len(w), groups, -1).sum(axis=2) for w, _ in table.posteriors(log_prior))
     chances = np.concatenate([*blocks])
     mean, squares = total((chances.sum(axis=0) / n, (chances**2).sum() / n))
@@ -197,4 +187,4 @@ class _ReweightedEvidence:
 
             terms += jax.vmap(of_task)(*chunk.points)
         evidence = jax.nn.logsumexp(impossible_if_undefined(terms), axis=1)
-        return TaskEvidence(evidence, jnp.ones_like(evidence), jnp.asarray(chunk.counts))
+        return TaskEvidence(evidence, jnp.ones_like(evidence), jnp.asarray(chunk.n_rows))

@@ -356,6 +356,7 @@ def test_an_impossible_task_is_named():
         ({"axes": {"w": [0, np.inf]}}, "finite"),
         ({"axes": {"w": ["a", "b"]}}, "numbers"),
         ({"axes": {"w": range(10**12)}}, "limit is 4,194,304"),
+        ({"axes": {"w": [[0, 1], range(10**12)]}}, "limit is 4,194,304"),
         ({"axes": {"W": AXIS}}, "Did you mean 'w'"),
         ({"axes": {"w": [AXIS] * 3}}, "2 components"),
         ({"axes": {"w": np.arange(10**5)}}, "10,000,000,000 points; the limit"),

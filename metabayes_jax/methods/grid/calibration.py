@@ -1,74 +1,58 @@
-"""Kernel smoothing of a grid's weights, since their maximum likelihood estimate is a few points."""
+"""Calibrating a grid's weights, whose maximum likelihood estimate is a few points.
 
-from __future__ import annotations
+They are smoothed by a kernel, and mixed with a tail: a wide Gaussian, for a task unlike those seen.
+"""
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from scipy.special import softmax
 
 from ...kernels.axes import systematic
 from ...kernels.grid import smooth
-from ...runtime.devices import span, total
+from ...model.likelihood import target_moments
+from ...model.program import Program
+from ...model.sites import Values
+from ...runtime.compilation import jit
+from ...runtime.devices import gather, span, total
 from .points import GridPoints
 from .table import LikelihoodTable
-from .tail import grid_tail
 
 _CENTRES = (16, 32)  # the kernels that stand for the weights, in blocks
 _CROSS_VALIDATED = 20  # the fewest tasks that choose their own bandwidth
+_TAIL_SCALES = (3.0, 2.0, 1.5, 1.2)
+
+_smooth = jax.jit(smooth)
 
 
-class GroupMoments(NamedTuple):
-    """The weights' mean in each point's group, and their covariance about those means."""
-
-    means: np.ndarray
-    covariance: np.ndarray
-
-    @classmethod
-    def of(cls, grid: GridPoints, weights: np.ndarray) -> GroupMoments:
-        by_group = weights.reshape(grid.groups[-1] + 1, -1) + 1e-300
-        coordinates = grid.coordinates.reshape(*by_group.shape, grid.coordinates.shape[1])
-        means = np.einsum("gk,gkd->gd", by_group, coordinates) / by_group.sum(axis=1, keepdims=True)
-        centred = grid.coordinates - means[grid.groups]
-        return cls(means[grid.groups], centred.T * weights @ centred)
-
-
-class VarianceComponents(NamedTuple):
+def variance_components(
+    table: LikelihoodTable, log_weights: np.ndarray, log_diffuse: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """The covariance between tasks, and the sampling covariance of a typical task's estimate."""
-
-    between: np.ndarray
-    within: np.ndarray
-
-    @classmethod
-    def of(
-        cls, table: LikelihoodTable, log_weights: np.ndarray, log_diffuse: np.ndarray
-    ) -> VarianceComponents:
-        grid, n = table.grid, span(len(table.tasks))[1]
-        between = GroupMoments.of(grid, np.exp(log_weights)).covariance
-        own = table.moments(log_diffuse, grid.coordinates).covariances + grid.cell_covariance()
-        # Information adds up even where no single task identifies every latent.
-        information = total(np.linalg.inv(between + own).sum(axis=0)) / n
-        return cls(between, np.linalg.inv(information) - between)
+    grid = table.grid
+    _, between = grid.moments(np.exp(log_weights))
+    own = table.moments(log_diffuse, grid.coordinates).covariances + grid.cell_covariance()
+    # Information adds up even where no single task identifies every latent.
+    information = total(np.linalg.inv(between + own).sum(axis=0)) / table.n_tasks
+    return between, np.linalg.inv(information) - between
 
 
 def smooth_weights(
     table: LikelihoodTable,
-    variances: VarianceComponents,
+    log_weights: np.ndarray,
+    between: np.ndarray,
+    within: np.ndarray,
     refit: Callable[[np.ndarray], np.ndarray],
     seed: int,
-    log_weights: np.ndarray,
 ) -> tuple[np.ndarray, dict[str, float]]:
-    """The smoothed weights, and facts for `info`.
-
-    `refit` gives the log-weights that are learned from the tasks in a mask.
-    """
-    weights, n, d = np.exp(log_weights), span(len(table.tasks))[1], len(variances.between)
+    """The smoothed weights, and facts for `info`. `refit` learns log-weights from some tasks."""
+    weights, n, d = np.exp(log_weights), table.n_tasks, len(between)
     if not d:
         return weights, {}
-    between, within = variances
     # The sampling variance of the prior's estimated mean and spread.
     extra = 2 / n * between + (1 / n + 0.3 / n**0.5) * within
     extra += rank_deficiency_variance(between, within, n)
@@ -99,20 +83,15 @@ def _smoothed(grid: GridPoints, extra: np.ndarray, weights: np.ndarray, h: float
 
     Centres shrink towards the mean (Liu and West, 2001), so `h` = 1 gives a Gaussian.
     """
-    moments, groups = GroupMoments.of(grid, weights), grid.groups
+    (means, covariance), groups = grid.moments(weights), grid.groups
     chosen = systematic(weights[None], int(np.prod(_CENTRES))).reshape(_CENTRES)
-    means = moments.means[chosen]
-    centres = means + np.sqrt(1 - h**2) * (grid.coordinates[chosen] - means)
-    kernel = h**2 * moments.covariance + extra + grid.cell_covariance() / 4
+    centres = means[chosen] + np.sqrt(1 - h**2) * (grid.coordinates[chosen] - means[chosen])
+    kernel = h**2 * covariance + extra + grid.cell_covariance() / 4
     whiten = np.linalg.inv(np.linalg.cholesky(kernel)).T
-    log_volumes = np.where(grid.log_written > -np.inf, grid.log_volumes, -np.inf)
-    arrays = grid.coordinates @ whiten, log_volumes, groups, centres @ whiten, groups[chosen]
+    arrays = grid.coordinates @ whiten, grid.log_volumes, groups, centres @ whiten, groups[chosen]
     found = np.asarray(_smooth(*arrays), float)
     wanted, got = np.bincount(groups, weights)[groups], np.bincount(groups, found)[groups]
     return np.where(got > 0, found * wanted / np.maximum(got, 0.5), weights)
-
-
-_smooth = jax.jit(smooth)
 
 
 def _folds(scores: np.ndarray, seed: int) -> np.ndarray:
@@ -132,12 +111,47 @@ def _held_out_shares(
     fold: np.ndarray,
 ) -> np.ndarray:
     """Weight each bandwidth by how well the prior from half the tasks predicts the other half."""
-    scores, n = np.zeros(len(bandwidths)), span(len(fold))[1]
+    scores = np.zeros(len(bandwidths))
     for used in (fold, ~fold):
         weights = np.exp(refit(used), dtype=float)
-        floor = np.exp(grid_tail(table.grid, weights)) / n + 1e-300
+        floor = np.exp(grid_tail(table.grid, weights)) / table.n_tasks + 1e-300
         for i, h in enumerate(bandwidths):
             scores[i] += table.evidence(np.log(smoothed(weights, h) + floor))[~used].sum()
     shares = softmax(total(scores))
     shares[shares < 0.02] = 0.0
     return shares / shares.sum()
+
+
+def grid_tail(grid: GridPoints, weights: np.ndarray, scale: float = _TAIL_SCALES[0]) -> np.ndarray:
+    """The log-weights of a wider Gaussian, with each group's mass as the model wrote it."""
+    gaps = grid.coordinates - weights @ grid.coordinates
+    covariance = scale**2 * (gaps.T * weights @ gaps + grid.cell_covariance())
+    logits = grid.log_volumes - np.sum(gaps @ np.linalg.inv(covariance) * gaps, axis=1) / 2
+    logits -= np.nan_to_num(grid.log_masses(logits), neginf=0.0)
+    return logits + grid.log_masses(grid.log_written)
+
+
+def limited_tail(table: LikelihoodTable, weights: np.ndarray) -> np.ndarray:
+    """The widest tail that raises no unbounded positive mean by over a third, or the narrowest."""
+    columns = table.tasks.rows.columns
+    ends = gather({k: np.stack([v.min(axis=0), v.max(axis=0)]) for k, v in columns.items()})
+    extremes = {k: np.stack([v.min(axis=(0, 1)), v.max(axis=(0, 1))]) for k, v in ends.items()}
+    means = np.asarray(_unbounded_means(table.program, table.grid.points, table.phi, extremes))
+    means = np.nan_to_num(means, posinf=np.finfo(means.dtype).max ** 0.5)
+    for scale in _TAIL_SCALES:
+        log_tail = grid_tail(table.grid, weights, scale)
+        if np.all(np.exp(log_tail) @ means <= (1 + (table.n_tasks + 1) / 3) * weights @ means):
+            break
+    return log_tail
+
+
+@jit(0)
+def _unbounded_means(
+    program: Program, points: Values, phi: Array, columns: dict[str, Array]
+) -> Array:
+    def at(point: Values) -> Array:
+        values = program.params.constrain(phi) | point
+        mean, _, positive, bounded = target_moments(program, values, columns)
+        return jnp.where(positive > bounded, mean, 0.0)
+
+    return jax.vmap(at)(points)
