@@ -1,6 +1,7 @@
 """What a release gave its users still holds: saved files, names, arguments and flags."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -27,6 +28,12 @@ FILES = [
     for folder in VERSIONS
     for name in PREDICTIONS[folder.name]
 ]
+
+# The pages of commit 3e56b3a that have examples. Those of architecture.md used internal names.
+TOPICS = "api baselines bayesian-baselines classification curves dynamics evaluation grid"
+TOPICS += " learned-features models scale tables tutorial studies/bilevel"
+TOPICS += " how-to/experiments how-to/meta-analysis how-to/next-measurement"
+PAGES = ["README.md", *(f"docs/{topic}.md" for topic in TOPICS.split())]
 
 
 @pytest.fixture(scope="module")
@@ -86,3 +93,16 @@ def test_released_calls_keep_their_meaning(version):
         assert [p for p in today[name] if p not in released and p[2] is None] == [], name
         old, new = ([p for p in ps if "POSITIONAL" in p[1]] for ps in (released, today[name]))
         assert new[: len(old)] == old, name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES)
+def test_the_released_examples_run_unchanged(page, tmp_path, monkeypatch):
+    command = ["git", "-C", Path(__file__).parent, "show", f"3e56b3a:{page}"]
+    if (shown := subprocess.run(command, capture_output=True, text=True)).returncode:
+        pytest.skip("This checkout lacks the history.")
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "example"}
+    for example in re.findall(r"^```python\n(.*?)^```", shown.stdout, re.DOTALL | re.MULTILINE):
+        exec(compile(example, page, "exec"), namespace)
+    assert len(namespace) > 2
