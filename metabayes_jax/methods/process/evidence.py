@@ -145,11 +145,7 @@ def solve(problem: Problem, theta: Array, gram: Array) -> tuple[SharedWeights, A
 
 @jit()
 def task_terms(
-    problem: Problem,
-    theta: Array,
-    weights: SharedWeights,
-    rows: Rows,
-    working: Working | None,
+    problem: Problem, theta: Array, weights: SharedWeights, rows: Rows, working: Working | None
 ) -> tuple[Array, Scales]:
     """A chunk's terms of the bound, followed by their gradient; and its tasks' scales."""
     # The expected square of `y - X beta` is the squared norm of `[X y] @ moments`.
@@ -159,9 +155,8 @@ def task_terms(
     def one(
         process: Process, levels: Levels, rows: Rows, working: Working | None
     ) -> tuple[Array, Scales]:
-        own, shared, errors, shift, scatter, constant = whitened(
-            process, levels, problem, rows, working
-        )
+        found = whitened(process, levels, problem, rows, working)
+        own, shared, errors, shift, scatter, constant = found
         residuals, gram = jnp.hstack([errors, shared @ moments]), own.T @ own
         # Eigenvectors have no derivative where eigenvalues tie. So they are held fixed, and the
         # change in the matrix, which is zero in value, enters to first order.
@@ -173,9 +168,8 @@ def task_terms(
         task = Spectrum(rows.weights.sum() * 1.0, squares, eigenvalues, jnp.diag(cross))
         if shift is not None:
             along, response = axes.T @ (own.T @ shift), projected[:, -1]
-            task = task._replace(
-                shift=Shift(shift @ residuals[:, -1], shift @ shift, response, along)
-            )
+            moved = Shift(shift @ residuals[:, -1], shift @ shift, response, along)
+            task = task._replace(shift=moved)
         nodes, log_terms = process.scale_prior.quadrature(task)
         shrinkage = process.scale_prior.shrinkage(nodes, eigenvalues) * jnp.exp(-nodes)[:, None]
         off_diagonal = change * (1 - jnp.eye(len(change)))

@@ -71,9 +71,8 @@ def infer(
         placed = covers_posterior(v.log_terms) if terms_of(program).scale_by_task else True
         return ProcessBelief(gaussians, log_noise), v.p_value, jnp.asarray(placed)
 
-    ((gaussians, log_noise), p_values, placed), settled = _each_draw(
-        program, prior, rows, earlier, one
-    )
+    by_draw, settled = _each_draw(program, prior, rows, earlier, one)
+    (gaussians, log_noise), p_values, placed = by_draw
     log_terms = gaussians.log_weights - np.log(len(log_noise))
     log_weights = log_terms - (log_evidence := logsumexp(log_terms))
     belief = ProcessBelief(gaussians._replace(log_weights=log_weights), log_noise)
@@ -93,12 +92,14 @@ def condition(
     earlier: EarlierRows | None,
 ) -> RowMarginals | RowDraws:
     """What the rows seen say of each row: by itself, or in `n` joint draws."""
-    (rows, back), linked = _prepared(prior, rows, earlier), terms_of(program).noise is None
+    rows, back = _prepared(prior, rows, earlier)
+    terms = terms_of(program)
+    linked = terms.noise is None
 
     def one(task: TaskPrior, _: Array, found: TaskPosterior) -> tuple[Array, Array, tuple]:
         scale, v = task.process.find(Scale), found.coefficients
         widening: Array | float = 1.0
-        if calibrate and terms_of(program).time and scale:
+        if calibrate and terms.time and scale:
             widening = found.reversion(scale, rows.columns["time"])
         mean, variance, noise = marginals = found.marginals(widening)
         least = (mean - _SURE * jnp.sqrt(jnp.maximum(variance - linked * noise, 0.0))) @ v.weights
@@ -116,7 +117,7 @@ def condition(
     draw = jnp.argmax(logsumexp(log_terms, 1) + gumbel, axis=1)
     predictor, noise = (x[draw, :, jnp.arange(n)].T[back] for x in found)
     errors = jax.random.normal(jax.random.fold_in(key, 3), noise.shape) if linked else None
-    if terms_of(program).noise == "student_t":
+    if terms.noise == "student_t":
         half = program.params.constrain(prior.params)["df"] / 2
         noise *= half / jax.random.gamma(jax.random.fold_in(key, 2), half, noise.shape)
     return RowDraws(ceiling, jnp.tile(draw, (len(back), 1)), predictor, noise, errors)

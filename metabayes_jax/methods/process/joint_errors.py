@@ -95,12 +95,7 @@ def _prior_precisions(problem: Problem, theta: Array) -> tuple[Array, Array]:
 
 @jit()
 def _product(
-    problem: Problem,
-    theta: Array,
-    x: Array,
-    rows: Rows,
-    working: Working | None,
-    scales: Scales,
+    problem: Problem, theta: Array, x: Array, rows: Rows, working: Working | None, scales: Scales
 ) -> Array:
     """A chunk's information about the weights and the levels, times the columns of `x`."""
     process, levels, _ = problem.unpack(theta)

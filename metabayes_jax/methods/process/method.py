@@ -13,6 +13,7 @@ from ...errors import ModelError
 from ...fitting.training import Training
 from ...kernels.axes import merge_axes
 from ...model.program import Program, terms_of
+from ...model.terms import Terms
 from ..abilities import TABLE, Abilities
 from ..base import Compilation, Conditioner, Info, Method, Streaming
 from ..population import Population
@@ -24,14 +25,7 @@ from .components.base import Component
 from .fit import fit_process
 from .objective import ROW_COST
 from .population import ProcessPopulation
-from .predictor import (
-    POINTS,
-    JointPredictor,
-    MarginalPredictor,
-    RowDraws,
-    RowMarginals,
-    SitePredictor,
-)
+from .predictor import POINTS, PREDICTORS, RowDraws, RowMarginals
 from .prior import ProcessPrior
 from .sites import ProcessBelief
 
@@ -44,11 +38,6 @@ _TRANSFORMED = (
     "and noise hold at that level. Shared rows hold at the target's geometric mean."
 )
 _MEANS = "A row mean(x) is how far the effect of x between tasks exceeds its effect within one."
-_PREDICTORS: dict[type, type[Predictor]] = {
-    ProcessBelief: SitePredictor,
-    RowMarginals: MarginalPredictor,
-    RowDraws: JointPredictor,
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,13 +81,8 @@ class GaussianProcess(Method):
         kinds = (*COMPONENTS, *self.extra_components)
         prior, info = fit_process(program, training, kinds, self.calibrate)
         point = jax.device_get(sites.point_params(program, prior))
-        notes = [_LINEAR_PART] * terms_of(program).curves + [_MEANS] * bool(terms_of(program).means)
-        notes += [_TRANSFORMED] * (
-            terms_of(program).curves
-            and not terms_of(program).log_link
-            and bool(terms_of(program).transform)
-        )
-        return prior._replace(params=point), info | {"notes": notes + info["notes"]}
+        notes = _summary_notes(terms_of(program)) + info["notes"]
+        return prior._replace(params=point), info | {"notes": notes}
 
     def infer(self, program: Program, state: ProcessPrior, rows: Rows, key: Array) -> Adapted:
         return inference.infer(program, state, rows, None)
@@ -123,7 +107,7 @@ class GaussianProcess(Method):
     def predictor(
         self, program: Program, state: ProcessPrior, belief: ProcessBelief | RowMarginals | RowDraws
     ) -> Predictor:
-        return _PREDICTORS[type(belief)](self, program, state, belief)
+        return PREDICTORS[type(belief)](self, program, state, belief)
 
     def population(self, program: Program, state: ProcessPrior) -> Population:
         return ProcessPopulation(program, state)
@@ -133,6 +117,12 @@ class GaussianProcess(Method):
 
     def compilation(self, program: Program) -> Compilation:
         return Compilation(terms_of(program).noise == "normal", GENEROUS_PADDING)
+
+
+def _summary_notes(terms: Terms) -> list[str]:
+    transformed = terms.curves and terms.transform and not terms.log_link
+    applies = {_LINEAR_PART: terms.curves, _MEANS: terms.means, _TRANSFORMED: transformed}
+    return [note for note in applies if applies[note]]
 
 
 def _is_component(kind: object) -> bool:

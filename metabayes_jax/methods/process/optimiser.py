@@ -30,17 +30,13 @@ def maximise(
     """The carry is `theta` and `phi`. The first `held` coordinates stay as they are."""
     problem, scales = objective.problem, objective.problem.hyperprior.scales
     unit = np.ones(len(theta))
-    rows = total(
-        np.array(sum(float(jax.device_get(part.rows).weights.sum()) for part in objective.parts))
-    )
+    weights = [jax.device_get(part.rows).weights.sum() for part in objective.parts]
+    rows = total(np.sum(weights, dtype=float))
     unit[: len(scales)] = (scales**-2 + rows / 200) ** -0.5
     limit = np.where(np.arange(len(theta)) < len(scales), FURTHEST / unit, 1e3)[held:]
     gaussian = problem.terms.noise == "normal"
-    tolerance = max(
-        max(0.01, _GAIN * rows * len(scales)) if problem.penalised else 1e-8,
-        10 * epsilon() * objective.rows,
-    )
-    tolerance = max(tolerance, 1e-3 * len(problem.level_rows) / 10)
+    least_gain = max(0.01, _GAIN * rows * len(scales)) if problem.penalised else 1e-8
+    tolerance = max(least_gain, 10 * epsilon() * objective.rows, 1e-4 * len(problem.level_rows))
 
     def advance(carry: tuple[np.ndarray, np.ndarray], done: int, left: int) -> Advance:
         (theta, objective.phi), trace = carry, list[float]()
@@ -74,13 +70,8 @@ def maximise(
 
         most = min(left, _BLOCK if gaussian else _WORKING_BLOCK)
         options = {"maxiter": most, "maxcor": 40, "ftol": 0, "gtol": 1e-8 / size}
-        found = minimize(
-            negative,
-            (theta / unit)[held:],
-            bounds=np.column_stack([-limit, limit]),
-            callback=record,
-            options=options,
-        )
+        x, bounds = (theta / unit)[held:], np.column_stack([-limit, limit])
+        found = minimize(negative, x, bounds=bounds, callback=record, options=options)
         # A line search that fails is no sign of a maximum, so the next call starts afresh.
         converged = trace[-1] - trace[0] < 5 * max(tolerance, 1e-4) or (gaussian and stalled())
         carry = np.append(theta[:held], found.x * unit[held:]), objective.phi

@@ -16,8 +16,8 @@ from ...runtime.compilation import jit
 from ..population import Draws, Moments, Population, Sampler
 from ..results import Atoms
 from . import sites
-from .components import Coefficients
-from .components.base import Components
+from .components import Coefficients, Noise
+from .components.base import Component, Components
 from .inputs import Columns
 from .levels import level_effects
 from .prior import ProcessPrior
@@ -77,29 +77,40 @@ class ProcessPopulation(Population):
 
     def moments(self, columns: Columns) -> Moments | None:
         """None for `Curves`, which has a component for each fault that the checks look for."""
-        if terms_of(self.program).curves:
+        if (terms := terms_of(self.program)).curves:
             return None
         found = jax.device_get(_moments(self.program, self.state, columns))
-        return Moments(*found)._replace(correlated=terms_of(self.program).time)
+        return Moments(*found)._replace(correlated=terms.time)
 
     def sampler(self) -> Sampler:
-        if terms_of(self.program).curves:
+        terms = terms_of(self.program)
+        if terms.curves:
             raise ModelError(
                 "Curves has no NumPyro model. Use sample_predictive for joint draws, or fit a "
                 "Regression with the same time, attributes and groups."
             )
-        if terms_of(self.program).only_serial:
+        if terms.only_serial:
             raise ModelError(
                 "With nugget=False a row has no noise of its own, so a NumPyro model cannot "
                 "observe it. Fit with nugget=True."
             )
+        if terms.noise and any(map(_adds_white_noise, self.state.components)):
+            raise ModelError(
+                "A NumPyro model has only the model's own noise, and a component adds to that. "
+                "Use sample_predictive for joint draws."
+            )
         return partial(sample_task, self.program, self.state)
+
+
+def _adds_white_noise(part: Component) -> bool:
+    return type(part).white_noise is not Component.white_noise and not isinstance(part, Noise)
 
 
 def _typical_tasks(
     program: Program, prior: ProcessPrior, components: Components, phi: AnyArray, weights: AnyArray
 ) -> Values:
-    process, own = Process(terms_of(program), components), 1 + terms_of(program).features
+    terms = terms_of(program)
+    process, own = Process(terms, components), 1 + terms.features
     tasks = _balanced(max(_TASKS[process.box_cox is not None], 4 * (own + 1)), own + 1)
     scale, loadings = process.scale_prior, process.scale_loadings
     log_scale = tasks[:, 1] * (0.0 if scale.sd is None else scale.sd)
@@ -107,7 +118,7 @@ def _typical_tasks(
     if loadings is not None:
         white = white.at[:, : len(loadings)].add(jnp.outer(log_scale, loadings))
     departures = white @ process.get(Coefficients).root.T
-    departures = jnp.pad(departures, [(0, 0), (0, terms_of(program).shared)])
+    departures = jnp.pad(departures, [(0, 0), (0, terms.shared)])
     coefficients = weights[: departures.shape[1]] + departures
     of_task = partial(sites.of_task, program, prior, components)
     values = jax.vmap(of_task)(coefficients, process.typical_log_noise + log_scale)

@@ -1,5 +1,6 @@
 """A task's predictions under the process, from what its rows say of each row that is asked for."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -74,18 +75,20 @@ class _RowPredictor(Predictor):
     state: ProcessPrior
     belief: RowMarginals | RowDraws
 
+    @property
+    def _has_link(self) -> bool:
+        return terms_of(self.program).noise is None
+
     def _moments(
         self, columns: Columns, draw: Array, predictor: Array, noise: Array
     ) -> tuple[Array, Array]:
         """The target's mean and variance, given its linear predictor less the white noise."""
-        program, shape = self.program, columns["y"].shape
-        if terms_of(program).noise is not None:
-            return stack_moments(program, self._normal(columns, draw, predictor, noise), shape)
+        moments = partial(stack_moments, self.program, shape=columns["y"].shape)
+        if not self._has_link:
+            return moments(self._normal(columns, draw, predictor, noise))
 
         def at(node: Array) -> tuple[Array, Array]:
-            return stack_moments(
-                program, self._linked(columns, predictor + node * jnp.sqrt(noise)), shape
-            )
+            return moments(self._linked(columns, predictor + node * jnp.sqrt(noise)))
 
         nodes, weights = normal_nodes(_NOISE_NODES if find(self.state.components, Noise) else 1)
         means, variances = jax.vmap(at)(jnp.asarray(nodes))
@@ -122,7 +125,7 @@ class MarginalPredictor(_RowPredictor):
 
     def predictive(self, columns: Columns, target: str, key: Array) -> tuple[Array, Stack]:
         log_weights, draw, (mean, variance, noise) = self._nodes()
-        if terms_of(self.program).noise is None:
+        if self._has_link:
             # The draws of the hyperparameters are merged into the one normal with their moments.
             centre = (weights := jnp.exp(log_weights)) @ mean
             sd = jnp.sqrt(weights @ (variance + (mean - centre) ** 2))
@@ -135,14 +138,12 @@ class MarginalPredictor(_RowPredictor):
             mixing = jax.nn.log_softmax(half * (nodes - jnp.exp(nodes)))
             log_weights = (log_weights[:, None] + mixing).ravel()
             noise = merge_axes(noise[:, None] * jnp.exp(-nodes)[:, None])
-            mean, variance, draw = (
-                jnp.repeat(x, len(nodes), axis=0) for x in (mean, variance, draw)
-            )
+            mean, variance, draw = (x.repeat(len(nodes), axis=0) for x in (mean, variance, draw))
         return log_weights, self._normal(columns, draw, mean, variance + noise)
 
     def expected(self, columns: Columns, target: str, key: Array) -> tuple[Array, Stack | Array]:
         log_weights, draw, (mean, variance, noise) = self._nodes()
-        if terms_of(self.program).noise is None:
+        if self._has_link:
             variance = jnp.maximum(variance - noise, 0.0)
         elif self.state.logarithm is None:
             return log_weights, self._normal(columns, draw, mean, variance + 1e-24)
@@ -152,7 +153,7 @@ class MarginalPredictor(_RowPredictor):
         return log_weights, self._moments(columns, draw[which], predictor, noise[which])[0]
 
     def poorly_sampled(self, sample_size: Array) -> Array | bool:
-        return terms_of(self.program).noise is None and sample_size < _FEW_NODES
+        return self._has_link and sample_size < _FEW_NODES
 
     def _nodes(self) -> tuple[Array, Array, Marginals]:
         """The log-weight of each node, its draw of the hyperparameters, and its `Marginals`."""
@@ -178,3 +179,10 @@ class JointPredictor(_RowPredictor):
     ) -> tuple[Array, Array]:
         _, draw, predictor, noise, _ = self.belief
         return self._moments(columns, draw[0], predictor.T, noise.T)
+
+
+PREDICTORS: dict[type, type[Predictor]] = {
+    ProcessBelief: SitePredictor,
+    RowMarginals: MarginalPredictor,
+    RowDraws: JointPredictor,
+}

@@ -28,7 +28,7 @@ def sample_task(program: Program, prior: ProcessPrior, columns: Columns) -> Valu
     """The task's sites, and each row's deviation from the line that they give."""
     prior, columns = jax.tree.map(lambda x: jnp.asarray(x, float), (prior, columns))
     components, mean, root = _hyperparameters(prior)
-    terms, process = terms_of(program), Process(terms_of(program), components)
+    process = Process(terms := terms_of(program), components)
     x, n = process.inputs(columns), len(columns["y"])
     own, (shared, beyond, left_out) = process.own_design(x), process.extrapolation(x)
 

@@ -42,19 +42,16 @@ class TaskMeans(NamedTuple):
         own, n = weights @ deviations**2, np.add.reduceat(weights, tasks.starts)
         sums = np.add.reduceat(weights[:, None] * deviations, tasks.starts)
         across = (sums**2).sum(axis=0) - own
-        own, across, (rows, pairs, n_tasks) = total(
-            (own, across, np.array([n.sum(), n @ (n - 1), len(n)]))
-        )
+        counts = np.array([n.sum(), n @ (n - 1), len(n)])
+        own, across, (rows, pairs, n_tasks) = total((own, across, counts))
         correlation = across / max(pairs, 1) / np.maximum(own / rows, 1e-12)
         return cls(trend, correlation.clip(0, 1), own / rows, np.array(rows / n_tasks))
 
     def in_training(self, tasks: Ragged) -> Rows:
-        deviations, owner = self._deviations(tasks.rows), tasks.owner
         weights = tasks.rows.weights * 1.0
-        sums, n = (
-            np.add.reduceat(x, tasks.starts) for x in (weights[:, None] * deviations, weights)
-        )
-        return self._added(tasks.rows, sums[owner], n[owner])
+        sums = np.add.reduceat(weights[:, None] * self._deviations(tasks.rows), tasks.starts)
+        n = np.add.reduceat(weights, tasks.starts)
+        return self._added(tasks.rows, sums[tasks.owner], n[tasks.owner])
 
     def sums(self, rows: Rows, earlier: Array | None) -> Array:
         """The number of rows seen, and the sums of their deviations from the line."""

@@ -108,9 +108,7 @@ def _curvature(
         free[size:] = np.diag(replace(objective).refresh(theta, 1)[1]) != 0
     for i in np.flatnonzero(free[size:]):
         move = _PARAM_STEP * (np.arange(len(phi)) == i)
-        below, above = (
-            _gradients(objective, theta, at)[: size + len(phi)] for at in (phi - move, phi + move)
-        )
+        below, above = (_gradients(objective, theta, at) for at in (phi - move, phi + move))
         rows[size + i], known[size + i] = (below - above) / (2 * _PARAM_STEP), 1
         rows[size + i, size + i] += objective.param_precision
     both = (rows + rows.T) / np.maximum(known + known.T, 1)
@@ -135,10 +133,8 @@ def _level_drops(objective: Objective, theta: np.ndarray) -> dict[int, Drop]:
 
     def drop(i: int, own: np.ndarray, distance: float) -> float:
         mode, precision = np.exp(2 * (prior.origin[i] + theta[i])), levels.sd[own] ** -2.0
-        information, squares = (
-            np.maximum(precision - 1 / mode, 0),
-            (levels.mean[own] * precision) ** 2,
-        )
+        information = np.maximum(precision - 1 / mode, 0)
+        squares = (levels.mean[own] * precision) ** 2
 
         def log_density(at: float) -> float:
             ratio = 1 + (variance := mode * np.exp(2 * at)) * information

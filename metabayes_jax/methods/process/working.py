@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
+from jax.scipy.stats import norm
 
 from ...data.tasks import Rows
 from ...distributions import corrected
@@ -106,17 +107,15 @@ def correction(
     program: Program, phi: AnyArray, rows: Rows, working: Working, found: TaskPosterior
 ) -> Array:
     """What turns the evidence of the working rows into a lower bound on that of the real ones."""
-    precision = jnp.sqrt(working.weight)
+    sd = 1 / jnp.sqrt(working.weight)
     if working.response is None:
         residuals = jnp.sqrt(_squared_residuals(found))
         real = corrected(dist.StudentT(program.params.constrain(phi)["df"])).log_prob(residuals)
-        terms = real - jax.scipy.stats.norm.logpdf(residuals, 0, 1 / precision)
+        terms = real - norm.logpdf(residuals, 0, sd)
     else:
         points, weights = _quadrature(found)
         real = jax.vmap(partial(_log_likelihood, program, phi, rows))(points)
-        terms = weights @ (
-            real - jax.scipy.stats.norm.logpdf(points, working.response, 1 / precision)
-        )
+        terms = weights @ (real - norm.logpdf(points, working.response, sd))
     return jnp.where(rows.real, rows.weights * terms, 0.0).sum()
 
 

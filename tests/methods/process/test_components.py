@@ -86,3 +86,22 @@ def test_a_file_opens_where_its_components_are_defined(fitted, tmp_path):
 def test_anything_but_a_list_of_components_is_refused(given):
     with pytest.raises(mb.ModelError, match="list of subclasses of"):
         mb.GaussianProcess(extra_components=given)
+
+
+class Jitter(Component):
+    log_sd: np.ndarray = hyperparameter("jitter_sd", sd=1.0)
+
+    @classmethod
+    def start(cls, data):
+        return cls(np.array(-1.0))
+
+    def white_noise(self, x):
+        return jnp.exp(2 * self.log_sd) * x.time**2
+
+
+@pytest.mark.slow
+def test_a_numpyro_model_that_would_lack_a_components_noise_is_refused(lines):
+    method = mb.GaussianProcess(extra_components=[Jitter])
+    prior = mb.fit(mb.Regression("y"), lines(), time="x", method=method, check=False)
+    with pytest.raises(mb.ModelError, match="a component adds to that"):
+        prior.numpyro_model()
