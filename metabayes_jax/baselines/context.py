@@ -13,7 +13,7 @@ from ..errors import require_count
 from ..model.program import Program
 from .inner import InnerLoop, Step, Weights
 from .maml import MAML, as_names
-from .points import Point, names, select
+from .points import Point, select
 
 # Keys among the model's own arrays, under names that no site is likely to have.
 _CONTEXT, _MATRIX = "$context", "$matrix."
@@ -29,7 +29,7 @@ class _Contextual(MAML):
 
     def _shifted(self, program: Program) -> list[str]:
         """The arrays that the context enters: the latents, or else the network's first bias."""
-        arrays = names(program, program.latents or program.params)
+        arrays = select(program, None)
         shapes = [shape for site in program.params.values() for shape in site.shapes]
         biases = [name for name, shape in zip(arrays, shapes) if len(shape) == 1]
         return arrays if program.latents or not biases else biases[:1]

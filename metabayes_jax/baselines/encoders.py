@@ -29,9 +29,17 @@ from ..methods.results import Adapted, Atoms
 from ..model import classes
 from ..model.program import Program
 from ..model.sites import Values
-from . import tuning
-from .points import Point, in_units, mean_loss, select, to_values, to_vector
-from .tuning import first_point
+from .points import (
+    POINT_NOTE,
+    Point,
+    adapted_values,
+    in_units,
+    mean_loss,
+    select,
+    to_phi,
+    to_values,
+)
+from .tuning import first_point, is_small
 
 Layers = dict[str, Any]
 _SHORT = 0.25  # the share of episodes that lose some support rows
@@ -90,11 +98,8 @@ class Encoder(Episodic):
         return TABLE["VERSA"]
 
     def fit(self, program: Program, training: Training) -> tuple[EncoderState, Info]:
-        start, drawn = first_point(program, training)
-        units = {name: np.ones(()) for name in start}
         rows = pooled_rows(training)
-        if self._standardises(program):
-            start, units = tuning.standardise(program, start, drawn, rows, training.steps != 0)
+        start, units = first_point(program, training, rows, self._standardises(program))
         inputs, features = jax.device_get(_read(self, program, in_units(start, units), rows))
         # Learned features move in training, so only the columns are standardised.
         column = np.arange(inputs.shape[1]) >= (0 if features is None else features[0].size)
@@ -106,9 +111,9 @@ class Encoder(Episodic):
         state = jax.tree.map(lambda x: x.astype(inputs.dtype), state)
         loss = Partial(Loss(_with_weights, self, program), state._replace(weights={}))
         result = train_on_episodes(self, loss, state.weights, training)
-        params = to_vector(program, in_units(result.carry["start"], units), program.params)
-        state = state._replace(params=params, weights=result.carry)
-        return state, result.info() | {"notes": self._notes()}
+        params = to_phi(program, in_units(result.carry["start"], units))
+        info = result.info() | {"notes": [POINT_NOTE]}
+        return state._replace(params=params, weights=result.carry), info
 
     def infer(self, program: Program, state: EncoderState, rows: Rows, key: Array) -> Adapted:
         inputs = self._inputs(program, in_units(state.weights["start"], state.units), rows)
@@ -131,10 +136,7 @@ class Encoder(Episodic):
         """The belief, from standardised inputs led by rows."""
 
     def _standardises(self, program: Program) -> bool:
-        return tuning.is_small(program)
-
-    def _notes(self) -> list[str]:
-        return ["It adapts to a point, so its intervals reflect noise only."]
+        return is_small(program)
 
     def _inputs(self, program: Program, point: Point, rows: Rows) -> Array:
         """Each row as a vector: the model's `features` or else its columns, then the targets."""
@@ -161,8 +163,7 @@ class Encoder(Episodic):
         return in_units(state.weights["start"] | moved, state.units)
 
     def _values(self, program: Program, state: EncoderState, shifts: Point) -> Values:
-        values = to_values(program, self._point(state, shifts))
-        return {name: values[name] for name in program.latents or program.params}
+        return adapted_values(program, self._point(state, shifts), shifts)
 
     def _loss(self, program: Program, state: EncoderState, episode: Episode, key: Array) -> Array:
         belief = self.infer(program, state, shortened(episode.support, key), key).belief

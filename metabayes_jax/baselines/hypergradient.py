@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from ..errors import require_count
+from .inner import descend
 
 # Both are pytrees of arrays.
 Hyper = TypeVar("Hyper")
@@ -53,19 +53,11 @@ def reverse_hg(
         6.0
     """
     require_count("steps", steps, 0)
+    rates = jax.tree.map(lambda _: rate, start)
 
-    def descend(weights: Weights, hyper: Hyper) -> Weights:
-        slopes = jax.grad(inner)(weights, hyper)
-        return jax.tree.map(lambda value, slope: value - rate * slope, weights, slopes)
+    def outer_loss(hyper: Hyper) -> tuple[Array, Weights]:
+        end, _ = descend(lambda w, _: inner(w, hyper), start, lambda _: rates, steps, remat=True)
+        return outer(end, hyper), end
 
-    def retrace(
-        carry: tuple[Weights, Hyper], weights: Weights
-    ) -> tuple[tuple[Weights, Hyper], None]:
-        adjoint, gradient = carry
-        adjoint, through_step = jax.vjp(descend, weights, hyper)[1](adjoint)
-        return (adjoint, jax.tree.map(jnp.add, gradient, through_step)), None
-
-    weights, path = jax.lax.scan(lambda now, _: (descend(now, hyper), now), start, length=steps)
-    loss, direct = jax.value_and_grad(outer, argnums=(0, 1))(weights, hyper)
-    (_, gradient), _ = jax.lax.scan(retrace, direct, path, reverse=True)
+    (loss, weights), gradient = jax.value_and_grad(outer_loss, has_aux=True)(hyper)
     return Hypergradient(loss, gradient, weights)

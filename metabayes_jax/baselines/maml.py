@@ -1,7 +1,5 @@
 """MAML (Finn, Abbeel and Levine 2017), from which each variant differs in one or two parts."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,14 +23,14 @@ from ..methods.episodic import Episodic, train_on_episodes
 from ..methods.results import Adapted, Atoms
 from ..model.program import Program
 from ..model.sites import Values
-from . import tuning
 from .inner import DIRECTIONS, InnerLoop, Weights
-from .points import Point, in_units, layout, select, to_values, to_vector
-from .tuning import first_point
+from .points import POINT_NOTE, Point, adapted_values, in_units, select, to_phi
+from .tuning import first_point, is_small, stable_rate
 
 Names = str | Iterable[str] | None
 
 _LOG_RATE = 4.0  # times the weights' learning rate, for the log of a learned inner rate
+_ADAM_RATE = 0.01  # where a learned inner rate starts, if the inner direction is Adam
 _DIVERGED = 30.0  # a loss this many times larger than at the start means that the steps diverged
 
 
@@ -97,23 +95,17 @@ class MAML(Episodic):
         return TABLE["MAML"]
 
     def fit(self, program: Program, training: Training) -> tuple[Initialisation, Info]:
-        (start, drawn), rate = first_point(program, training), self.rate
-        units: Point = {}
-        if rate is None:
-            rows = pooled_rows(training)
-            if tuning.is_small(program):
-                start, units = tuning.standardise(program, start, drawn, rows, training.steps != 0)
-            rate = 0.01
-            if self.inner == "sgd":
-                rate = tuning.stable_rate(program, start, units, self._sites(program), rows)
-                rate /= self.inner_steps
-        weights = self._weights(program, start, rate, np.random.default_rng(training.seed))
+        rate, rows = self.rate, pooled_rows(training)
+        start, units = first_point(program, training, rows, rate is None and is_small(program))
+        if rate is None and self.inner == "sgd":
+            rate = stable_rate(program, start, units, self._sites(program), rows) / self.inner_steps
+        random = np.random.default_rng(training.seed)
+        weights = self._weights(program, start, rate or _ADAM_RATE, random)
         loss = Partial(Loss(type(self)._outer_loss, self, program), units)
         optimizer = partial(self._optimizer, self.learning_rate or (0.03 if units else 1e-3))
         result = train_on_episodes(self, loss, weights, training, optimizer)
-        params = to_vector(program, in_units(result.carry["start"], units), program.params)
-        notes = ["It adapts to a point, so its intervals reflect noise only."]
-        return Initialisation(params, result.carry, units), result.info() | {"notes": notes}
+        params = to_phi(program, in_units(result.carry["start"], units))
+        return Initialisation(params, result.carry, units), result.info() | {"notes": [POINT_NOTE]}
 
     def infer(self, program: Program, state: Initialisation, rows: Rows, key: Array) -> Adapted:
         loop, steps = self._inner_loop(program, state.units, state.weights), self._test_steps
@@ -129,11 +121,7 @@ class MAML(Episodic):
 
     def _values(self, program: Program, state: Initialisation, belief: Point) -> Values:
         point = in_units(state.weights["start"], state.units) | belief
-        return {
-            site: value
-            for site, value in to_values(program, point).items()
-            if site in program.latents or belief.keys() & layout(program)[site]
-        }
+        return adapted_values(program, point, belief)
 
     def row_cost(self, state: Initialisation) -> int:
         return max(state.params.size // 8, 16)
@@ -224,6 +212,5 @@ def as_names(names: Names) -> tuple[str, ...] | None:
     """One name or several, as a tuple that can be hashed."""
     if names is None:
         return None
-    return tuple(
-        map(str, names if isinstance(names, Iterable) and not isinstance(names, str) else [names])
-    )
+    several = isinstance(names, Iterable) and not isinstance(names, str)
+    return tuple(map(str, names)) if several else (str(names),)

@@ -13,7 +13,7 @@ from ..data.tasks import Rows
 from ..errors import require_count, require_positive
 from ..fitting.episodes import Episode
 from ..fitting.training import Training
-from ..kernels.axes import Tree
+from ..kernels.axes import Tree, take
 from ..methods.base import Info
 from ..methods.predictor import Predictor
 from ..methods.results import Adapted, Atoms, Belief
@@ -67,9 +67,7 @@ class _Stochastic(MAML):
 
     def _as_values(self, program: Program, state: Initialisation, moved: Point) -> Values:
         """Points led by a draw axis, as the model's sites."""
-        return jax.vmap(lambda point: self._values(program, state, in_units(point, state.units)))(
-            moved
-        )
+        return jax.vmap(partial(self._values, program, state))(in_units(moved, state.units))
 
 
 def _diverged(loop: InnerLoop, moved: Point, rows: Rows) -> Array:
@@ -139,16 +137,15 @@ class Amortised(_Stochastic):
             return loop.loss(rows, moved)
 
         kl = sum(map(divergence, *map(jax.tree.leaves, q)))
-        return (
-            rows.real.sum() * jax.vmap(error)(jnp.array([1.0, -1.0])).mean() + self.kl_weight * kl
-        )
+        expected = jax.vmap(error)(jnp.array([1.0, -1.0])).mean()
+        return rows.real.sum() * expected + self.kl_weight * kl
 
     def _infer(self, loop: InnerLoop, rows: Rows, steps: int, key: Array) -> MeanField:
         zeros = jax.tree.map(jnp.zeros_like, loop.weights["log_sd"])
         signs = signs_like(key, zeros, max(steps, 1))
 
         def bound(q: MeanField, i: Array) -> Array:
-            return self._bound(loop, q, rows, {k: v[i] for k, v in signs.items()})
+            return self._bound(loop, q, rows, take(signs, i))
 
         # One over the curvature: at most 2 from the KL term, and a learned amount for each row.
         rate = 1 / (2 * self.kl_weight + rows.real.sum() / _exp(loop.weights["log_speed"]))
@@ -160,7 +157,7 @@ class Amortised(_Stochastic):
     def _loss(self, loop: InnerLoop, episode: Episode, step: Array, key: Array) -> Array:
         inner, outer = jax.random.split(key)
         q = self._infer(loop, episode.support, self.inner_steps, inner)
-        noise = {name: value[0] for name, value in normal_like(outer, q.gap, 1).items()}
+        noise = take(normal_like(outer, q.gap, 1), 0)
         return self._bound(loop, q, episode.query, noise) / self.queries
 
 
@@ -219,10 +216,8 @@ class PLATIPUS(_Stochastic):
         self, program: Program, start: Point, rate: float, random: np.random.Generator
     ) -> Weights:
         like = {name: start[name] for name in self._sites(program)}
-        gaussian = {
-            "log_gamma": _log_like(like, rate / 10),
-            "log_sd": _log_like(like, rate**0.5 / 3),
-        }
+        gamma, sd = _log_like(like, rate / 10), _log_like(like, rate**0.5 / 3)
+        gaussian = {"log_gamma": gamma, "log_sd": sd}
         return super()._weights(program, start, rate, random) | {"p": gaussian, "q": gaussian}
 
     def _loss(self, loop: InnerLoop, episode: Episode, step: Array, key: Array) -> Array:

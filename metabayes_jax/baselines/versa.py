@@ -64,7 +64,8 @@ class VERSA(Encoder):
     def fit(self, program: Program, training: Training) -> tuple[EncoderState, Info]:
         if _classes(program):
             require_variant("VERSA by class", program)
-        return super().fit(program, training)
+        state, info = super().fit(program, training)
+        return state, info | {"notes": []}
 
     def atoms(self, program: Program, state: EncoderState, belief: Code, key: Array) -> Atoms:
         draws = self.predictor(program, state, belief).draw_alone(key, self.test_draws)
@@ -93,16 +94,11 @@ class VERSA(Encoder):
         self, program: Program, state: EncoderState, belief: Code, key: Array, n: int
     ) -> Point:
         """`n` draws from the Gaussian, as shifts from the start."""
-        mean, log_sd = (
-            emit(state.weights["mean"], belief.code),
-            emit(state.weights["log_sd"], belief.code),
-        )
+        start, base = state.weights["start"], state.weights["base"]
+        mean, log_sd = (emit(state.weights[name], belief.code) for name in ("mean", "log_sd"))
         if _classes(program):  # labels are arbitrary, so classes share one start
-            mean = {
-                k: v + state.weights["start"][k].mean(axis=0) - state.weights["start"][k]
-                for k, v in mean.items()
-            }
-        sd = {k: jax.nn.softplus(v + state.weights["base"][k]) + _FLOOR for k, v in log_sd.items()}
+            mean = {k: v + start[k].mean(axis=0) - start[k] for k, v in mean.items()}
+        sd = {k: jax.nn.softplus(v + base[k]) + _FLOOR for k, v in log_sd.items()}
         return jax.tree.map(lambda m, s, e: m + s * e, mean, sd, normal_like(key, mean, n))
 
     def _network(self, random: np.random.Generator, inputs: int) -> Layers:
@@ -110,15 +106,14 @@ class VERSA(Encoder):
         return {"embed": block(random, inputs, width), "read": block(random, width + 1, width)}
 
     def _outputs(self, program: Program, emitted: Point) -> Layers:
+        outputs: Layers = {}
         if _classes(program):
             emitted = {name: array[0] for name, array in emitted.items()}
+            outputs["concentration"] = classes.initial_concentration()
         zeros = super()._outputs(program, emitted)["mean"]
         first = _FIRST_STANDARDISED_SD if self._standardises(program) else _FIRST_SD
         base = {name: np.full(np.shape(array), first) for name, array in emitted.items()}
-        concentration = (
-            {"concentration": classes.initial_concentration()} if _classes(program) else {}
-        )
-        return {"mean": zeros, "log_sd": zeros, "base": base} | concentration
+        return outputs | {"mean": zeros, "log_sd": zeros, "base": base}
 
     def _inputs(self, program: Program, point: Point, rows: Rows) -> Array:
         if not _classes(program):
@@ -134,17 +129,13 @@ class VERSA(Encoder):
         else:
             counts, sums = rows.real.sum(), jnp.where(rows.real[:, None], embedded, 0).sum(axis=0)
             scarcity = 1 / (1 + counts)
-        pooled = jnp.concatenate(
-            [sums / jnp.maximum(counts, 1)[..., None], scarcity[..., None]], -1
-        )
+        means = sums / jnp.maximum(counts, 1)[..., None]
+        pooled = jnp.concatenate([means, scarcity[..., None]], axis=-1)
         return Code(perceptron(network["read"], pooled), counts)
 
     def _standardises(self, program: Program) -> bool:
         # Units of their own would tell the classes apart.
         return super()._standardises(program) and not _classes(program)
-
-    def _notes(self) -> list[str]:
-        return []
 
 
 class _VersaPredictor(Predictor):

@@ -18,13 +18,13 @@ import metabayes_jax as mb
 from metabayes_jax import baselines
 from metabayes_jax.baselines.inner import descend
 from metabayes_jax.baselines.maml import Initialisation
-from metabayes_jax.baselines.points import select, written_point
+from metabayes_jax.baselines.points import select, to_point
 from metabayes_jax.baselines.rates import hypergradient
 from metabayes_jax.data.tasks import Ragged, Rows
 from metabayes_jax.fitting import episodes
 from metabayes_jax.fitting.episodes import Episode, Episodes
 from metabayes_jax.model.program import Program
-from metabayes_jax.model.written import initial_params
+from metabayes_jax.model.written import initial_params, written_gaussian
 
 RATE = 0.1
 SHAPES = {"x": (), "y": ()}
@@ -83,7 +83,8 @@ def outer(method, model=line):
     """The method's first weights, and its loss and gradient on `EPISODE`, in float64."""
     with jax.enable_x64(True):
         program = Program(model, SHAPES)
-        start = written_point(program, initial_params(program))
+        phi = initial_params(program)
+        start = to_point(program, np.append(written_gaussian(program, phi).mean, phi))
         weights = method._weights(program, start, RATE, np.random.default_rng(0))
     compiled = jax.jit(
         jax.value_and_grad(lambda w, step: method._outer_loss(program, {}, w, EPISODE, step, None))
