@@ -89,9 +89,8 @@ def require_probability(option: str, value: object) -> None:
 
 def require_finite(option: str, value: object, wanted: str = "a number") -> None:
     if not (isinstance(value, numbers.Real) and math.isfinite(value)):
-        shown = (
-            repr(value) if isinstance(value, str | numbers.Real) else f"a {type(value).__name__}"
-        )
+        scalar = isinstance(value, str | numbers.Real)
+        shown = repr(value) if scalar else f"a {type(value).__name__}"
         raise ModelError(f"{option} must be {wanted}, not {shown}.")
 
 

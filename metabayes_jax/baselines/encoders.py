@@ -109,7 +109,7 @@ class Encoder(Episodic):
         weights |= self._outputs(program, {name: start[name] for name in select(program, None)})
         state = EncoderState(np.zeros(0), weights, units, inputs.mean(axis=0) * column, spread)
         state = jax.tree.map(lambda x: x.astype(inputs.dtype), state)
-        loss = Partial(Loss(_with_weights, self, program), state._replace(weights={}))
+        loss = Partial(Loss(_with_weights, (self, program)), state._replace(weights={}))
         result = train_on_episodes(self, loss, state.weights, training)
         params = to_phi(program, in_units(result.carry["start"], units))
         info = result.info() | {"notes": [POINT_NOTE]}

@@ -99,9 +99,10 @@ class MAML(Episodic):
         start, units = first_point(program, training, rows, rate is None and is_small(program))
         if rate is None and self.inner == "sgd":
             rate = stable_rate(program, start, units, self._sites(program), rows) / self.inner_steps
-        random = np.random.default_rng(training.seed)
-        weights = self._weights(program, start, rate or _ADAM_RATE, random)
-        loss = Partial(Loss(type(self)._outer_loss, self, program), units)
+        elif rate is None:
+            rate = _ADAM_RATE
+        weights = self._weights(program, start, rate, np.random.default_rng(training.seed))
+        loss = Partial(Loss(type(self)._outer_loss, (self, program)), units)
         optimizer = partial(self._optimizer, self.learning_rate or (0.03 if units else 1e-3))
         result = train_on_episodes(self, loss, weights, training, optimizer)
         params = to_phi(program, in_units(result.carry["start"], units))

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
+from jax.tree_util import keystr
 from numpyro.distributions import biject_to
 from numpyro.primitives import Message
 
@@ -27,23 +28,22 @@ Point = dict[str, Any]
 POINT_NOTE = "It adapts to a point, so its intervals reflect noise only."
 
 
-def names(sites: Mapping[str, Site]) -> list[str]:
-    """Those of the sites' arrays."""
-    return [
-        f"{name}.{jax.tree_util.keystr(path, simple=True, separator='.')}" if path else name
+def arrays(sites: Mapping[str, Site]) -> dict[str, str]:
+    """The name of each array of the sites, and that of its site."""
+    return {
+        f"{name}.{keystr(path, simple=True, separator='.')}" if path else name: name
         for name, site in sites.items()
         for path, _ in jax.tree.leaves_with_path(site.abstract())
-    ]
+    }
 
 
 def select(program: Program, patterns: Sequence[str] | None) -> list[str]:
     """The arrays that `patterns` name. None means the latents, or else all params."""
     if patterns is None:
-        return names(program.latents or program.params)
+        return list(arrays(program.latents or program.params))
     if not patterns:
         raise ModelError("No site is named. Name at least one, or leave the option out.")
-    sites = program.latents | program.params
-    owners = {name: site for site in sites for name in names({site: sites[site]})}
+    owners = arrays(program.latents | program.params)
     chosen = set()
     for pattern in patterns:
         found = {
@@ -61,21 +61,19 @@ def to_point(program: Program, vector: AnyArray) -> Point:
     """From `z` followed by `phi`."""
     sites = Sites(program.latents | program.params)
     pieces = sites.split(vector.astype(jnp.result_type(float)))
-    return dict(zip(names(sites), jax.tree.leaves([*pieces.values()])))
+    return dict(zip(arrays(sites), jax.tree.leaves([*pieces.values()])))
 
 
 def to_phi(program: Program, point: Point) -> np.ndarray:
-    return np.concatenate([np.zeros(0), *(np.ravel(point[k]) for k in names(program.params))])
+    return np.concatenate([np.zeros(0), *(np.ravel(point[k]) for k in arrays(program.params))])
 
 
 def to_values(program: Program, point: Point) -> Values:
     """Every site in its own units."""
-    values = {
-        name: jax.tree.unflatten(
-            site.structure, [biject_to(site.support)(point[k]) for k in names({name: site})]
-        )
-        for name, site in program.params.items()
-    }
+    values = {}
+    for name, site in program.params.items():
+        leaves = [biject_to(site.support)(point[k]) for k in arrays({name: site})]
+        values[name] = jax.tree.unflatten(site.structure, leaves)
     if not program.latents:
         return values
 
@@ -93,9 +91,9 @@ def to_values(program: Program, point: Point) -> Values:
 
 def adapted_values(program: Program, point: Point, moved: Collection[str]) -> Values:
     """The latents, and the params of which an array has moved."""
-    params = [name for name, site in program.params.items() if {*moved} & {*names({name: site})}]
+    params = {site for name, site in arrays(program.params).items() if name in moved}
     values = to_values(program, point)
-    return {name: values[name] for name in (*params, *program.latents)}
+    return {name: values[name] for name in values if name in program.latents or name in params}
 
 
 def mean_loss(program: Program, point: Point, rows: Rows) -> Array:

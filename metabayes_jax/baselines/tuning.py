@@ -46,9 +46,9 @@ def first_point(
         return to_point(program, np.append(z, phi)), {}
     with precision("float64"):
         sd = np.append(written_gaussian(program, phi, diagonal=True).root, np.ones(len(phi)))
-        x = np.concatenate(
-            (z, phi) if training.steps == 0 else fit_pooled(program, rows, z, phi)[:2]
-        )
+        if training.steps != 0:
+            z, phi, *_ = fit_pooled(program, rows, z, phi)
+        x = np.append(z, phi)
         scatter = pooled_derivatives(program, rows, np.zeros(0), x).scatter
         information = np.nan_to_num(np.diag(np.asarray(scatter))) / rows.real.size
     # In its unit, one row has unit Fisher information about a number. The bound is for a number

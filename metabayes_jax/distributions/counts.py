@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ..kernels import counts
-from .operations import cdf, plain
+from .operations import TakesFloats, cdf, plain
 
 _LOGIT_LIMIT = 60.0  # beyond it a probability may underflow, and its log is linear in the logit
 
@@ -17,9 +17,7 @@ def _floats(*values: ArrayLike) -> list[Array]:
     return [jnp.asarray(value, jnp.float32 if single else float) for value in values]
 
 
-class Poisson(dist.Poisson):
-    takes_floats = True
-
+class Poisson(dist.Poisson, TakesFloats):
     def log_prob(self, value: Array, intermediates: object = None) -> Array:
         return counts.poisson_log_pmf(*_floats(value, self.rate))
 
@@ -35,9 +33,7 @@ class Poisson(dist.Poisson):
         return counts.poisson_draws(key, jnp.broadcast_to(rate, self.shape(sample_shape)))
 
 
-class NegativeBinomial(dist.GammaPoisson):
-    takes_floats = True
-
+class NegativeBinomial(dist.GammaPoisson, TakesFloats):
     def _chances(self) -> list[Array]:
         return _floats(1 / (1 + 1 / self.rate), 1 / (1 + self.rate))
 
@@ -56,9 +52,7 @@ class NegativeBinomial(dist.GammaPoisson):
         return counts.poisson_draws(second, self._gamma.sample(first, sample_shape))
 
 
-class BinomialProbs(dist.BinomialProbs):
-    takes_floats = True
-
+class BinomialProbs(dist.BinomialProbs, TakesFloats):
     def _chances(self) -> list[Array]:
         return _floats(self.probs, 1 - self.probs)
 
@@ -80,8 +74,7 @@ class BinomialProbs(dist.BinomialProbs):
         return counts.binomial_draws(key, *(jnp.broadcast_to(v, shape) for v in arguments))
 
 
-class BinomialLogits(dist.BinomialLogits):
-    takes_floats = True
+class BinomialLogits(dist.BinomialLogits, TakesFloats):
     cdf, log_ratio, sample = BinomialProbs.cdf, BinomialProbs.log_ratio, BinomialProbs.sample
 
     def _limited(self) -> Array:
@@ -103,16 +96,12 @@ def _beta_binomial_log_pmf(
     return counts.dirichlet_multinomial_log_pmf(jnp.stack(both[:2], -1), jnp.stack(both[2:], -1))
 
 
-class BetaNegativeBinomial(dist.BetaNegativeBinomial):
-    takes_floats = True
-
+class BetaNegativeBinomial(dist.BetaNegativeBinomial, TakesFloats):
     def log_prob(self, value: Array, intermediates: object = None) -> Array:
         return _beta_binomial_log_pmf(self, value, self.n) - jnp.log1p(value / self.n)
 
 
-class BetaBinomial(dist.BetaBinomial):
-    takes_floats = True
-
+class BetaBinomial(dist.BetaBinomial, TakesFloats):
     def log_prob(self, value: Array, intermediates: object = None) -> Array:
         return _beta_binomial_log_pmf(self, value, self.total_count - value)
 

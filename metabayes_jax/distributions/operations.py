@@ -21,6 +21,10 @@ _OTHER_MOMENTS = (
 )
 
 
+class TakesFloats:
+    """Marks a distribution of counts whose `log_prob` takes floats as well as integers."""
+
+
 def plain(fn: dist.Distribution, keep_mask: bool = False) -> dist.Distribution:
     """A distribution without its plate and `to_event` wrappers."""
     wrappers = (dist.ExpandedDistribution, dist.Independent)
@@ -52,7 +56,7 @@ def log_density(fn: dist.Distribution, value: Array, seen: Array | None = None) 
         feasible = fn.support.feasible_like(value).astype(value.dtype)
         value = jnp.where(_by_row(seen, value), value, feasible)
         inside = fn.support.check(value)
-        if fn.support.is_discrete and not getattr(fn, "takes_floats", False):
+        if fn.support.is_discrete and not isinstance(fn, TakesFloats):
             value = value.astype(int)
         terms = jnp.where(inside, fn.log_prob(value), -jnp.inf)
     return jnp.where(_by_row(seen, terms), terms, 0.0)

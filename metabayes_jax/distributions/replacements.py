@@ -8,24 +8,15 @@ from . import continuous, counts
 from .operations import is_builtin
 
 # Subclasses that add no attributes, so an instance can change its class.
-_SUBCLASSES = {
-    dist.Poisson: counts.Poisson,
-    dist.GammaPoisson: counts.NegativeBinomial,
-    dist.BinomialProbs: counts.BinomialProbs,
-    dist.BinomialLogits: counts.BinomialLogits,
-    dist.BetaBinomial: counts.BetaBinomial,
-    dist.BetaNegativeBinomial: counts.BetaNegativeBinomial,
-    dist.discrete.ZeroInflatedProbs: counts.ZeroInflated,
-    dist.discrete.ZeroInflatedLogits: counts.ZeroInflatedLogits,
-    dist.MultinomialProbs: counts.Multinomial,
-    dist.MultinomialLogits: counts.MultinomialLogits,
-    dist.DirichletMultinomial: counts.DirichletMultinomial,
-    dist.Gamma: continuous.Gamma,
-    dist.Beta: continuous.Beta,
-    dist.StudentT: continuous.StudentT,
-    dist.MixtureGeneral: continuous.MixtureGeneral,
-    dist.MixtureSameFamily: continuous.MixtureSameFamily,
-}
+_OURS = (
+    *(counts.Poisson, counts.NegativeBinomial, counts.BinomialProbs, counts.BinomialLogits),
+    *(counts.BetaBinomial, counts.BetaNegativeBinomial),
+    *(counts.ZeroInflated, counts.ZeroInflatedLogits),
+    *(counts.Multinomial, counts.MultinomialLogits, counts.DirichletMultinomial),
+    *(continuous.Gamma, continuous.Beta, continuous.StudentT),
+    *(continuous.MixtureGeneral, continuous.MixtureSameFamily),
+)
+_SUBCLASSES = {kind.__bases__[0]: kind for kind in _OURS}
 _TRUNCATED = (
     dist.LeftTruncatedDistribution,
     dist.RightTruncatedDistribution,

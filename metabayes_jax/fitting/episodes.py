@@ -17,7 +17,7 @@ from ..data.tasks import Ragged, Rows
 from ..errors import DataError
 from ..kernels.axes import Tree, take
 from ..kernels.descent import descend
-from ..runtime.devices import gather, is_joint, mesh_devices, span, task_sharding
+from ..runtime.devices import gather, is_joint, span, task_sharding
 from ..runtime.loop import Advance, Run, run
 from .pooling import from_owners, sample_rows
 from .training import Training
@@ -112,23 +112,18 @@ def pooled_rows(training: Training) -> Rows:
     return rows.at((slice(None), 0))
 
 
+@dataclass(frozen=True)
 class Loss:
     """`partial(function, *fixed)` that compares by value, so that equal fits share compiled code.
 
     Bind arrays on top of it with `jax.tree_util.Partial`.
     """
 
-    def __init__(self, function: Callable[..., Array], *fixed: Hashable) -> None:
-        self.parts = (function, fixed)
+    function: Callable[..., Array]
+    fixed: tuple[Hashable, ...]
 
     def __call__(self, *arguments: object) -> Array:
-        return self.parts[0](*self.parts[1], *arguments)
-
-    def __hash__(self) -> int:
-        return hash(self.parts)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Loss) and self.parts == other.parts
+        return self.function(*self.fixed, *arguments)
 
 
 # On one flat vector, it compiles to a few kernels however many arrays there are.
@@ -170,7 +165,7 @@ class _Progress(NamedTuple):
 
 
 def train(
-    loss: Callable[[Tree, Episode, Array, Array], Array],
+    loss: Partial,
     weights: Tree,
     optimizer: GradientTransformation,
     episodes: Episodes,
@@ -191,7 +186,6 @@ def train(
         raise DataError("Training on episodes needs tasks of at least two rows.")
     per_step = n * (episodes.shots + episodes.queries) * tasks.rows.row_size
     block = int(np.clip(_BLOCK_NUMBERS // per_step, 1, block))
-    bound = loss if isinstance(loss, Partial) else Partial(loss)
 
     def advance(at: _Progress, done: int, left: int) -> Advance:
         if sampler is None:
@@ -200,7 +194,7 @@ def train(
             batches = _draw(sampler, episodes, block, training.seed, done)
         length = min(block, left)
         batches = jax.device_get(batches) if is_joint() else batches
-        given = (bound, at.current, batches, training.seed, done, length)
+        given = (loss, at.current, batches, training.seed, done, length)
         current, losses = _steps(optimizer.update, is_joint(), *given)
         at = at._replace(current=current)
         if validate is not None and (score := float(validate(current[0]))) < at.best_loss:
@@ -209,7 +203,7 @@ def train(
             at = at._replace(stalled=at.stalled + 1)
         return Advance(at, -np.asarray(losses)[:length], at.stalled >= patience)
 
-    current = jax.device_get((weights, _initial_state(optimizer, weights)))
+    current = jax.device_get((weights, jax.jit(optimizer.init)(weights)))
     end, objective, converged = run(advance, _Progress(current, current[0]), steps, training)
     if validate is None:
         return Run(end.current[0], objective, converged)
@@ -231,11 +225,6 @@ def _draw(
     return jax.tree.map(lambda x: x.reshape(block, n, *x.shape[1:]), drawn)
 
 
-@partial(jax.jit, static_argnums=0)
-def _initial_state(optimizer: GradientTransformation, weights: Params) -> OptState:
-    return optimizer.init(weights)
-
-
 @partial(jax.jit, static_argnums=(0, 1))
 def _steps(
     update: TransformUpdateFn,
@@ -249,14 +238,14 @@ def _steps(
 ) -> tuple[_Current, Array]:
     block, n = batches.query.real.shape[:2]
     keys = _keys(seed, first, block * n, 1).reshape(block, n)
-    devices = len(mesh_devices(everywhere=joint))
+    sharding = task_sharding(everywhere=joint)
+    devices = sharding.num_devices
     slots = np.arange(-(-n // devices) * devices)  # padded to divide among the devices
 
     def mean_loss(weights: Params, i: Array) -> Array:
         work = take((batches, keys), i)
         if devices > 1:
-            work = take(work, slots % n)
-            work = jax.lax.with_sharding_constraint(work, task_sharding(everywhere=joint))
+            work = jax.lax.with_sharding_constraint(take(work, slots % n), sharding)
         losses = jax.vmap(lambda episode, key: loss(weights, episode, first + i, key))(*work)
         return jnp.where(slots < n, losses, 0.0).sum() / n
 

@@ -86,16 +86,14 @@ class Prototypes(Episodic):
         _require_form(program, training)
         dtype, (site,) = jnp.result_type(float), program.latents.values()
         phi = np.asarray(training.params, dtype)
-        mean, sd = (
-            v.reshape(site.shape) for v in written_gaussian(program, phi, diagonal=True)[:2]
-        )
+        written = written_gaussian(program, phi, diagonal=True)
+        mean = written.mean.reshape(site.shape).mean(axis=0).astype(dtype)
+        log_sd = np.log(written.root.reshape(site.shape).mean(axis=0)).astype(dtype)
         # The params stay separate arrays in training, so that an optimiser can tell the matrices.
-        network, moments = program.params.split(phi), (mean.mean(0), np.log(sd.mean(0)))
-        mean, log_sd = (x.astype(dtype) for x in moments)
+        network = program.params.split(phi)
         start = PrototypePrior(network, mean, log_sd, classes.initial_concentration())
-        result = train_on_episodes(
-            self, Partial(Loss(type(self)._loss, self, program)), start, training
-        )
+        loss = Partial(Loss(type(self)._loss, (self, program)))
+        result = train_on_episodes(self, loss, start, training)
         params = np.asarray(_flat(program, result.carry.params))
         return result.carry._replace(params=params), result.info()
 

@@ -6,7 +6,6 @@ add up small results, or in a compiled loop over arrays that span them all.
 
 import io
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -20,11 +19,13 @@ from jaxtyping import PyTree
 
 from ..errors import DataError, ModelError
 from ..kernels.axes import Tree
-from . import forks, rendezvous, workarounds
+from . import forks, workarounds
 from .blas import one_blas_thread
 from .compilation import is_traced
 
+PATIENCE_SECONDS = 60.0
 _JOINT: ContextVar[bool] = ContextVar("joint", default=False)
+_meetings = 0
 
 
 class _PeerError(DataError):
@@ -40,7 +41,7 @@ def jointly(joint: bool | None = True) -> Iterator[None]:
     token = _JOINT.set(joint is not False and jax.process_count() > 1)
     try:
         if is_joint() and joint is None:
-            rendezvous.wait_for_all()
+            _wait_for_all()
         try:
             yield
         except (DataError, ModelError) as error:
@@ -50,6 +51,28 @@ def jointly(joint: bool | None = True) -> Iterator[None]:
         _report(failed=False)
     finally:
         _JOINT.reset(token)
+
+
+def _wait_for_all() -> None:
+    """Unlike JAX's collectives it gives up, and leaves no trace that would spoil a later wait."""
+    from jax._src.distributed import global_state  # the coordinator has no public client
+
+    global _meetings
+    if (client := global_state.client) is None:
+        return
+    keys = [f"metabayes/{_meetings}/{index}" for index in range(jax.process_count())]
+    client.key_value_set(own := keys[jax.process_index()], "here")
+    try:
+        for key in keys:
+            client.blocking_key_value_get(key, int(1000 * PATIENCE_SECONDS))
+    except jax.errors.JaxRuntimeError as error:
+        client.key_value_delete(own)
+        raise ModelError(
+            f"Process {keys.index(key)} of {len(keys)} did not call fit within "
+            f"{PATIENCE_SECONDS:.0f} s of this one. Pass joint=False to fit in this process "
+            "alone, or joint=True in every process to wait for the slowest."
+        ) from error
+    _meetings += 1
 
 
 def _report(*, failed: bool) -> None:
@@ -133,14 +156,10 @@ def span(n: int) -> tuple[int, int]:
     return int(counts[: jax.process_index() if is_joint() else 0].sum()), int(counts.sum())
 
 
-def mesh_devices(everywhere: bool = False) -> list[jax.Device]:
-    return jax.devices() if everywhere and is_joint() else jax.local_devices()
-
-
 def task_sharding(axis: int = 0, everywhere: bool = False) -> NamedSharding:
     """Split `axis` over this process's devices, or over all."""
-    mesh = Mesh(np.array(mesh_devices(everywhere)), ("task",))
-    return NamedSharding(mesh, PartitionSpec(*[None] * axis, "task"))
+    devices = jax.devices() if everywhere and is_joint() else jax.local_devices()
+    return NamedSharding(Mesh(devices, ("task",)), PartitionSpec(*[None] * axis, "task"))
 
 
 def shard(tree: PyTree, axis: int = 0) -> PyTree:
@@ -174,11 +193,6 @@ def require_untraced(values: object) -> None:
             "under jax.jit, vmap, grad or scan. Call them outside. Inside, use the pure adapt and "
             "predict of prior.functions(), or mb.kernels."
         )
-
-
-def cores() -> int:
-    """How many this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextmanager

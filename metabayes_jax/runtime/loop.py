@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -66,8 +67,8 @@ def run(
             objective = np.atleast_1d(np.asarray(objective, float))
             carry, objective, converged = agreed((carry, objective, bool(stop)))
             traces.append(objective)
-            if not np.isfinite(traces[-1]).all():
-                step = done + np.argmin(np.isfinite(traces[-1])) + 1
+            if not np.isfinite(objective).all():
+                step = done + np.argmin(np.isfinite(objective)) + 1
                 raise ModelError(
                     f"The objective is not finite at step {step}. Check the model's initial "
                     "values and the scale of the data, or lower the learning rate."
@@ -101,16 +102,12 @@ def _save(control: Control, progress: Run) -> None:
 
 
 def _restore(control: Control, carry: PyTree) -> Run:
-    try:
-        with safetensors.safe_open(str(control.checkpoint), "numpy") as file:
-            if (file.metadata() or {}).get("checkpoint") == control.identity:
-                leaves = [file.get_tensor(str(i)) for i in range(len(file.keys()))]
-                return jax.tree.unflatten(
-                    jax.tree.structure(Run(carry, np.zeros(0), False)), leaves
-                )
-    except safetensors.SafetensorError:
-        pass
+    path = str(control.checkpoint)
+    with suppress(safetensors.SafetensorError), safetensors.safe_open(path, "numpy") as file:
+        if (file.metadata() or {}).get("checkpoint") == control.identity:
+            leaves = [file.get_tensor(str(i)) for i in range(len(file.keys()))]
+            return jax.tree.unflatten(jax.tree.structure(Run(carry, np.zeros(0), False)), leaves)
     raise DataError(
-        f"{control.checkpoint} is not a checkpoint of this fit: the model, data, method, steps "
+        f"{path} is not a checkpoint of this fit: the model, data, method, steps "
         "and seed must all be the same. Delete it, or choose another path."
     )

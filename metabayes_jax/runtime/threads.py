@@ -3,6 +3,7 @@
 That is faster than XLA's splitting of each operation, since a chunk fits in one core's cache.
 """
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,10 +15,13 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from .devices import cores
-
 Item = TypeVar("Item")
 _MOST_THREADS = 8  # more would wait for the interpreter's lock
+
+
+def cores() -> int:
+    """How many this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def in_parallel(fn: Callable[..., PyTree], *arguments: Iterable[PyTree]) -> Iterator[PyTree]:

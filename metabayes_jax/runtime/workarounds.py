@@ -68,9 +68,8 @@ def _lowered(
     *batch, rows, columns = shapes[0]
     n = math.prod(batch)
     size = max(math.prod(shape[len(batch) :]) for shape in shapes)
-    flops = (
-        _FLOPS[primitive.name] * size * min(rows, columns) * (1 + 2 * (avals[0].dtype.kind == "c"))
-    )
+    flops = _FLOPS[primitive.name] * size * min(rows, columns)
+    flops *= 3 if avals[0].dtype.kind == "c" else 1
     if n <= (most := max((_SERIAL_FLOPS - 1) // max(flops, 1), 1)):
         return rule(context, *operands, **params)
     length = next(k for k in range(most, 0, -1) if n % k == 0)

@@ -21,7 +21,7 @@ import pandas as pd
 from jax.experimental import multihost_utils
 
 import metabayes_jax as mb
-from metabayes_jax.runtime import loop, rendezvous
+from metabayes_jax.runtime import devices, loop
 
 TASKS, FIRST_PROCESS = 23, 9  # neither count divides by 2 or 4
 
@@ -109,7 +109,7 @@ def alone(frame, index):
     multihost_utils.sync_global_devices("started")
     if not index:
         try:
-            with mock.patch.object(rendezvous, "PATIENCE_SECONDS", 1):
+            with mock.patch.object(devices, "PATIENCE_SECONDS", 1):
                 mb.fit(model, frame)
         except mb.ModelError as error:
             results["refusal"] = str(error)

@@ -66,7 +66,7 @@ def estimate_features(
     longest = int(gather(training.tasks.sizes.max()).max())
     episodes = Episodes(shots or 0, min(_QUERIES if shots else _ROWS, longest), tasks_per_step)
     share = _SUPPORT_SHARE if calibrate else 0.0
-    loss = Partial(Loss(_loss, program, linear, share), base)
+    loss = Partial(Loss(_loss, (program, linear, share)), base)
 
     def optimise(steps: int, training: Training, **stopping: Any) -> Run:
         chosen = optimizer or adam(_RATE, steps)
