@@ -1,6 +1,6 @@
 """Columns that are constant in a task: reading them, and their design matrix."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,7 @@ from ..kernels.axes import AnyArray, namespace
 from .dtypes import positions
 from .encoding import Encoding
 from .labels import type_mismatch
-from .table import Table
+from .table import Reader, Table
 from .tasks import Ragged
 
 
@@ -27,7 +27,7 @@ def with_unseen_level(table: Table, encoding: Encoding, codes: np.ndarray) -> np
 
 
 def read_attribute(
-    table: Table, name: Hashable, read: Callable[[], np.ndarray], held: Ragged | None, place: int
+    table: Table, name: Hashable, read: Reader, held: Ragged | None, place: int
 ) -> np.ndarray:
     """A row without it takes it from its task's other rows, here or at `place` in `held`."""
     known = np.full(len(table.ids) + 1, np.nan)
@@ -35,7 +35,7 @@ def read_attribute(
         known[:-1] = np.append(held.attributes[:, place], np.nan)[positions(held.ids, table.ids)]
     if name not in table and not np.isnan(known[table.owner]).any():
         return known[table.owner]
-    values = read().astype(float)
+    values = read(table, name).astype(float)
     if not table.grouped:
         return values
     codes = pd.Series(pd.factorize(table.column(name))[0]).where(~np.isnan(values))

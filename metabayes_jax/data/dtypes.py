@@ -70,7 +70,6 @@ def normalised_ids(ids: pd.Index) -> pd.Index:
     """`normalised`, for labels that may be tuples."""
     if len(ids) and all(isinstance(label, tuple) for label in ids):
         parts = pd.DataFrame(list(ids), dtype=object)
-        return pd.Index(
-            [*zip(*(normalised(part) for _, part in parts.items()))], tupleize_cols=False
-        )
+        columns = [normalised(part) for _, part in parts.items()]
+        return pd.Index([*zip(*columns)], tupleize_cols=False)
     return pd.Index(normalised(pd.Series(ids)), tupleize_cols=False)

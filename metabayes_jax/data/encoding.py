@@ -51,14 +51,16 @@ class Encoding(NamedTuple):
     def design(self, raw: Mapping[Hashable, AnyArray]) -> list[AnyArray]:
         return self.standardise(raw[self.name])
 
-    def with_reference(self, level: object) -> "Encoding":
-        """With that level first. Its text is enough to name it."""
+    def with_reference(self, reference: Mapping[Hashable, object] | None) -> "Encoding":
+        """With any level first that `reference` gives for it. Its text is enough to name it."""
+        if not reference or self.name not in reference:
+            return self
         if self.levels is None:
             raise DataError(
                 f"reference names {self.name!r}, which holds {self.kind}s. If they are labels, "
                 "list it in categorical."
             )
-        texts = [str(known) for known in self.levels]
+        level, texts = reference[self.name], [str(known) for known in self.levels]
         if (text := str(_label(level))) not in texts:
             text = text.removesuffix(" 00:00:00")
         if text not in texts:

@@ -51,9 +51,8 @@ class Interaction(NamedTuple):
         complete = ~np.isnan(np.sum([*raw.values()], axis=0, dtype=float))
         products = found.products({k: column[complete] for k, column in raw.items()})
         weights = None if table.weights is None else table.weights[complete]
-        centres, sds = np.reshape(
-            [mean_and_sd(np.asarray(x), weights) for x in products], (-1, 2)
-        ).T
+        moments = [mean_and_sd(np.asarray(x), weights) for x in products]
+        centres, sds = np.reshape(moments, (-1, 2)).T
         return found._replace(centres=centres.tolist(), scale=float(sds.max(initial=0)) or 1.0)
 
     @property

@@ -1,6 +1,6 @@
 """Looking over a table for what would make a fit or a prediction mislead."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 import pandas as pd
@@ -8,11 +8,10 @@ import pandas as pd
 from ..errors import count, listing, warn
 from ..runtime.devices import gather, total
 from .dtypes import positions
-from .table import Table, gross_outliers
+from .table import Reader, Table, gross_outliers
 from .tasks import Ragged, Rows
 
 _LEAST_REPEATS, _LONG_REPEAT = 3, 30
-Reader = Callable[[Table, Hashable], np.ndarray]  # a schema's `read`
 Ranges = dict[Hashable, list[float]]
 _GROSS = 100.0  # times the spread of all the other values
 _LEAST_ROWS = 20
@@ -32,9 +31,8 @@ def no_events(target: Hashable, value: str) -> str:
 def warn_of_repeated_rows(held: Ragged, added: Ragged, continuous: bool) -> None:
     """Warn if rows look like the same observations again, and not like equal new ones."""
     position = positions(held.ids, added.ids)
-    if not len(known := np.flatnonzero(position >= 0)):
-        return
-    if not _may_repeat(held.rows, added.rows):
+    known = np.flatnonzero(position >= 0)
+    if not len(known) or not _may_repeat(held.rows, added.rows):
         return
     old, new = _row_hashes(held.take(position[known])), _row_hashes(added.take(known))
     repeats = new.isin(old)

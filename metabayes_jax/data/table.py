@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -176,6 +176,9 @@ class Table:
                 f"{values.iloc[row]!r}. Correct it, or leave the cell empty."
             )
         return parsed.to_numpy(None if parsed.dtype.kind in "biu" else float)
+
+
+Reader = Callable[[Table, Hashable], np.ndarray]  # a schema's `read`
 
 
 def task_columns(task: Hashable | Iterable[Hashable]) -> Task | None:

@@ -85,9 +85,8 @@ class Drift(NamedTuple):
         shift = basis @ steps
         if self.curved:
             smoothest = trend(1e-9, self.start, 1.0)[:, 1:-2][:, -_CURVE_TERMS:]
-            shift += smoothest @ numpyro.param(
-                f"{self.prefix}drift_mean", np.zeros(smoothest.shape[1])
-            )
+            mean = numpyro.param(f"{self.prefix}drift_mean", np.zeros(smoothest.shape[1]))
+            shift += smoothest @ mean
         return partial(_shifted, shift=shift)
 
 

@@ -124,9 +124,8 @@ def analyse(model: TracedModel) -> Analysis:
         # A custom derivative shows only in a gradient.
         if "custom_" in str(jaxpr) and not facts["has_solver"]:
             with suppress(Exception):
-                code.append(
-                    jax.make_jaxpr(jax.grad(partial(_total, compute), allow_int=True))(*inputs)
-                )
+                gradient = jax.grad(partial(_total, compute), allow_int=True)
+                code.append(jax.make_jaxpr(gradient)(*inputs))
     paths = [path for path, _ in jax.tree.leaves_with_path(inputs)]
     seeds = [Dependence(frozenset({(_INPUTS[p[0].idx], p[1].key)})) for p in paths]
     flows = iter(propagate(jaxpr, seeds))
@@ -137,11 +136,9 @@ def analyse(model: TracedModel) -> Analysis:
     context = (jax.tree.structure(outputs), model.arguments, model.targets, facts)
     order = [(name, site.structure, site.levels) for name, site in written.items()]
     identity = fingerprint(code, (context, order))
-    random = {*model.latents} | {k for k, site in model.params.items() if site.sampled}
-    names = model.targets, [*model.latents], random
-    return Analysis(
-        uses, *names, **facts, may_couple=mixes_rows(jaxpr, _ROWS), fingerprint=identity
-    )
+    random = {*model.latents, *model.params.sampled}
+    facts.update(may_couple=mixes_rows(jaxpr, _ROWS), fingerprint=identity)
+    return Analysis(uses, model.targets, [*model.latents], random, **facts)
 
 
 def watched(model: TracedModel, analysis: Analysis) -> AbstractContextManager[None]:
@@ -184,9 +181,12 @@ def _compute(
             raise ModelError(
                 f"The {family} distribution at site {name!r} cannot be used: {headline(error)}"
             ) from error
+    shapes = {}
     for name, site in trace.items():
         if site["type"] == "deterministic":
-            found["deterministic", name] = site["value"]
+            found["deterministic", name] = value = site["value"]
+            if isinstance(value, jax.Array):
+                shapes[name] = tuple(-1 if n == _ROWS else n for n in value.shape)
         elif name in model.conditioned:
             found["condition", name] = site["fn"].log_prob(site["value"])
         elif site["type"] == "param" and name in model.params:
@@ -203,11 +203,7 @@ def _compute(
         scaled=[name for name, site in samples.items() if site["scale"] is not None],
         masked=masked,
         joint=[k for k, name in model.targets.items() if is_one_event(trace[name])],
-        deterministic={
-            name: tuple(-1 if n == _ROWS else n for n in jnp.shape(site["value"]))
-            for name, site in trace.items()
-            if site["type"] == "deterministic" and isinstance(site["value"], jax.Array)
-        },
+        deterministic=shapes,
         improper=flat + [name for name in masked if name in model.latents],
     )
     return found

@@ -23,9 +23,8 @@ def class_counts(program: Program) -> dict[str, int]:
     found = {}
 
     def look() -> None:
-        for target, fn in program.distributions(
-            placeholder(program), program.model.example()
-        ).items():
+        fns = program.distributions(placeholder(program), program.model.example())
+        for target, fn in fns.items():
             if isinstance(fn, _CATEGORICAL) and not program.model.arguments[target].shape:
                 found[target] = fn.probs.shape[-1]
 

@@ -142,9 +142,16 @@ def _is_step(equation: JaxprEqn) -> bool:
 
 def inner_jaxprs(equation: JaxprEqn) -> Iterator[ClosedJaxpr]:
     for value in equation.params.values():
-        yield from (
-            v for v in (value if isinstance(value, tuple) else [value]) if hasattr(v, "eqns")
-        )
+        parts = value if isinstance(value, tuple) else [value]
+        yield from (part for part in parts if hasattr(part, "eqns"))
+
+
+def all_equations(jaxpr: ClosedJaxpr) -> Iterator[JaxprEqn]:
+    """With those of the calls and loops inside it."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in inner_jaxprs(equation):
+            yield from all_equations(inner)
 
 
 def mixes_rows(closed: ClosedJaxpr, n: int) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -166,8 +166,7 @@ class Arguments(Schema):
 
     def read(self, table: Table, name: Hashable) -> np.ndarray:
         if name in (names := self.roles.attributes):
-            read = partial(self._read, table, name)
-            return read_attribute(table, name, read, self.held, names.index(name))
+            return read_attribute(table, name, self._read, self.held, names.index(name))
         return self._read(table, name)
 
     def _read(self, table: Table, name: Hashable) -> np.ndarray:

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Literal
 
-from .dependence import inner_jaxprs
+from .dependence import all_equations, inner_jaxprs
 
 ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
@@ -29,23 +29,15 @@ class Fingerprint(NamedTuple):
 
 def fingerprint(jaxprs: Sequence[ClosedJaxpr], context: object) -> Fingerprint:
     """Of the code, of every constant in it, and of how `context` prints."""
-    text = f"{jaxprs}{context}"
-    digest = hashlib.sha256(ADDRESS.sub("", text).encode())
+    digest = hashlib.sha256(ADDRESS.sub("", f"{jaxprs}{context}").encode())
     for constant in (constant for jaxpr in jaxprs for constant in _constants(jaxpr)):
         is_key = jnp.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
         digest.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
-    return Fingerprint(digest.digest(), tuple(c for jaxpr in jaxprs for c in _callbacks(jaxpr)))
+    params = [equation.params for jaxpr in jaxprs for equation in all_equations(jaxpr)]
+    return Fingerprint(digest.digest(), tuple(p["callback"] for p in params if "callback" in p))
 
 
-def _callbacks(jaxpr: Jaxpr | ClosedJaxpr) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        if "callback" in equation.params:
-            yield equation.params["callback"]
-        for inner in inner_jaxprs(equation):
-            yield from _callbacks(inner)
-
-
-def _constants(jaxpr: Jaxpr | ClosedJaxpr) -> Iterator[Any]:
+def _constants(jaxpr: ClosedJaxpr) -> Iterator[Any]:
     """A jitted function inside keeps its own constants, which the printed code leaves out."""
     yield from getattr(jaxpr, "consts", ())
     for equation in jaxpr.eqns:
@@ -65,10 +57,8 @@ class Sampler:
     @classmethod
     def of(cls, function: Callable[[Array], Any]) -> "Sampler":
         # JAX remembers a function's trace, so it is given a new one.
-        def fresh(key: Array) -> Any:
-            return function(key)
-
-        jaxpr, shapes = jax.make_jaxpr(fresh, return_shape=True)(jax.random.key(0))
+        trace = jax.make_jaxpr(lambda key: function(key), return_shape=True)
+        jaxpr, shapes = trace(jax.random.key(0))
         return cls(function, shapes, fingerprint([jaxpr], jax.tree.structure(shapes)))
 
     def __call__(self, key: Array) -> Any:

@@ -95,13 +95,12 @@ def filled(
     """Set the unknown `targets` in time order, each to `fill(distribution, target, step)`."""
 
     def step(targets: dict[str, Array], at: tuple[Array, Array]) -> tuple[Columns, None]:
-        fns = distributions(rows.columns | targets)
-        return {
-            k: where_rows(at[1] & ~rows.seen[k], fill(corrected(fns[k]), k, at[0]), y).astype(
-                y.dtype
-            )
-            for k, y in targets.items()
-        }, None
+        number, chosen = at
+        fns, moved = distributions(rows.columns | targets), {}
+        for k, y in targets.items():
+            new = fill(corrected(fns[k]), k, number)
+            moved[k] = where_rows(chosen & ~rows.seen[k], new, y).astype(y.dtype)
+        return moved, None
 
     unknown = rows.unknown.T
     return rows.columns | jax.lax.scan(step, targets, (jnp.arange(len(unknown)), unknown))[0]

@@ -22,7 +22,7 @@ from jax.lax import stop_gradient
 from ..data.tasks import Rows
 from ..distributions import corrected, each, expectation, moments
 from ..kernels import grid_table
-from ..kernels.axes import AnyArray
+from ..kernels.axes import AnyArray, impossible_if_undefined
 from ..kernels.linear import Statistics
 from .program import Program, differentiably
 from .series import map_points
@@ -53,9 +53,10 @@ def likelihood_table(program: Program, points: Values, phi: AnyArray, rows: Rows
     shared = program.params.constrain(phi)
 
     def of_task(rows: Rows) -> Array:
-        each = partial(task_log_likelihood, program, rows=rows)
-        found = map_points(program, rows, lambda point: each(values=shared | point), points)
-        return jnp.where(found < jnp.inf, found, -jnp.inf)
+        def at(point: Values) -> Array:
+            return task_log_likelihood(program, shared | point, rows)
+
+        return impossible_if_undefined(map_points(program, rows, at, points))
 
     def of_row(point: Values, row: Rows) -> Array:
         return program.log_likelihood(shared | point, row.at(None))[0]
@@ -72,9 +73,8 @@ def standardised_design(
     observed number, the count of those numbers, and the constant.
     """
     designs, count, constant = [], jnp.zeros(()), jnp.zeros(())
-    for target, (location, slopes, scale, family) in linearise(
-        program, linear, centre, phi, rows.columns
-    ).items():
+    linearised = linearise(program, linear, centre, phi, rows.columns)
+    for target, (location, slopes, scale, family) in linearised.items():
         y = rows.columns[target].astype(location.dtype)
         seen = jnp.broadcast_to(rows.seen[target].reshape(-1, *[1] * (y.ndim - 1)), y.shape)
         weights, precision = seen, jnp.ones(())

@@ -107,7 +107,7 @@ class Program:
         """Latents and params in their own units."""
 
         def continuous(z: Array, phi: Array, discrete: Values | None) -> Values:
-            trace = trace_at(self, z, phi, discrete)
+            trace = _trace_at(self, z, phi, discrete)
             return {k: trace[k]["value"] for k in (*self.latents.continuous, *self.params)}
 
         found = differentiably(self, continuous, z, phi, discrete) | (discrete or {})
@@ -151,9 +151,9 @@ class Program:
         return differentiably(self, self._log_likelihood, values, rows)
 
     def _log_likelihood(self, values: Values, rows: Rows) -> Array:
-        distributions = partial(self.distributions, values)
         if rows.unknown is None:
             return log_densities(self, values, rows.columns, rows)
+        distributions = partial(self.distributions, values)
         if is_gaussian_autoregression(self):
             return lags.marginal_log_densities(distributions, rows)
         if can_impute(self):
@@ -171,7 +171,7 @@ def differentiably(program: Program, function: Callable[..., Tree], *arguments: 
     return through_solvers(function, *arguments) if solves else function(*arguments)
 
 
-def trace_at(program: Program, z: AnyArray, phi: AnyArray, discrete: Values | None) -> Trace:
+def _trace_at(program: Program, z: AnyArray, phi: AnyArray, discrete: Values | None) -> Trace:
     pieces = program.latents.continuous.split(z)
     given = program.params.constrain(phi) | (discrete or {})
 
@@ -188,7 +188,7 @@ def log_written_prior(
     """The log-density of those sites' parts of `z` and `phi`, with the Jacobian."""
 
     def density(z: Array, phi: Array, discrete: Values | None) -> Array:
-        trace, total = trace_at(program, z, phi, discrete), jnp.zeros(())
+        trace, total = _trace_at(program, z, phi, discrete), jnp.zeros(())
         pieces = program.latents.continuous.split(z) | program.params.split(phi)
         for name in names:
             site = trace[name]
@@ -282,7 +282,7 @@ def _latents(model: TracedModel, analysis: Analysis, traits: Traits) -> Sites:
 
 def _params(model: TracedModel, analysis: Analysis, kept: Iterable[str]) -> Sites:
     """Those that the likelihood, a bound or a prior that is kept depends on."""
-    used = {*Sites(model.params).sampled}
+    used = {*model.params.sampled}
     parts = [(part, name) for part, name in analysis.uses if part in ("likelihood", "bounds")]
     parts += [("prior", name) for name in (*kept, *used)]
     used = used.union(*(analysis.sources(part, name, "site") for part, name in parts))
@@ -291,7 +291,7 @@ def _params(model: TracedModel, analysis: Analysis, kept: Iterable[str]) -> Site
 
 def _require_known_columns(model: TracedModel, analysis: Analysis) -> None:
     """Refuse a dependence on columns that no method honours."""
-    for name in Sites(model.params).sampled:
+    for name in model.params.sampled:
         for latent in analysis.sources("prior", name, "site") & model.latents.keys():
             raise ModelError(
                 f"The prior of the shared {name!r} depends on {latent!r}, which differs by "

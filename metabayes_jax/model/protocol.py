@@ -16,9 +16,7 @@ from ..data.tasks import Ragged, Rows
 from ..errors import ModelError, listing
 from .additions import Addition, hidden_latents
 from .program import Program
-from .rules import (
-    outside_support,
-)
+from .rules import outside_support
 from .sites import Columns, Values
 from .terms import Roles
 from .variables import Units, Variable
@@ -74,20 +72,17 @@ class Model(ABC):
         """What it takes to score a row's `target`; None means all targets."""
         schema = self.bind_roles(table, columns, roles)
         program, sources = schema.program(), schema.sources
-        scored = [
-            k for k, site in program.targets.items() if target in (None, k, site, *sources[k])
-        ]
+        sites = program.targets
+        scored = [k for k in sites if target in (None, k, sites[k], *sources[k])]
         if not scored:
-            raise ModelError(f"The model observes {listing(program.targets)}, not {target!r}.")
-        features = [k for k in sources if k not in program.targets]
+            raise ModelError(f"The model observes {listing(sites)}, not {target!r}.")
+        features = [k for k in sources if k not in sites]
         targets, others = ([name for k in ks for name in sources[k]] for ks in (scored, features))
         discrete = {*scored} <= {*program.analysis.discrete}
         binary = discrete and all(program.analysis.supports[k] == "Boolean" for k in scored)
         plain = len(scored) == len(targets) == 1 and not program.model.arguments[scored[0]].shape
-        support = "count" if discrete else "real"
-        return Required(
-            targets, others, program.series is not None, None if binary or not plain else support
-        )
+        support, series = "count" if discrete else "real", program.series is not None
+        return Required(targets, others, series, support if plain and not binary else None)
 
     def category_columns(self, table: Table) -> list[Hashable]:
         """The features that can be read only at the levels seen in training."""
@@ -159,11 +154,7 @@ class Schema(ABC):
         def model(*args: object, **kwargs: object) -> object:
             values = sample()
             # Reparametrising drops the written priors; substituting would keep them in the density.
-            sites = [
-                k
-                for k in (*program.latents, *program.params.sampled)
-                if k not in program.latents.kept
-            ]
+            sites = {*program.latents, *program.params.sampled} - program.latents.kept.keys()
             fixed = {name: lambda name, fn, obs: (None, values[name]) for name in sites}
             params = {name: values[name] for name in program.params if name not in sites}
             with (

@@ -112,21 +112,16 @@ def read_target(schema: Schema, table: Table, name: Hashable) -> np.ndarray:
 
 def query_defaults(schema: Schema, noise: bool) -> dict[Hashable, float]:
     """What `Schema.read` would give for the columns that a query need not have."""
-    found = {
-        name: v.default if noise else v.default_without_noise
-        for name, v in schema.variables.items()
-    }
+    variables = schema.variables.items()
+    found = {name: v.default if noise else v.default_without_noise for name, v in variables}
     return {name: value for name, value in found.items() if value is not None}
 
 
 def numeric_features(schema: Schema, program: Program) -> list[Hashable]:
     """The features whose values are quantities."""
     targets = [name for target in program.targets for name in schema.sources[target]]
-    return [
-        name
-        for name, v in schema.variables.items()
-        if v.feature and v.encoding.levels is None and name not in targets
-    ]
+    features = {k: v for k, v in schema.variables.items() if v.feature and k not in targets}
+    return [name for name, v in features.items() if v.encoding.levels is None]
 
 
 def attribute_design(

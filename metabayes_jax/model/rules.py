@@ -33,7 +33,7 @@ def require_fittable(program: Program, learns_prior: bool) -> None:
                 f"Latent {name!r} is under handlers.scale, so its prior is not a distribution. "
                 "Write the prior that you mean, and scale only the observed sites."
             )
-        if program.latents[name].describe().startswith("Circular"):
+        if program.latents[name].kind == "Circular":
             warn(
                 f"Latent {name!r} is an angle, but is treated as a number from -pi to pi. Results "
                 "will be wrong for tasks near those ends: rotate the data away from them."
@@ -100,14 +100,11 @@ def require_independent_rows(
         *together, alone = jax.device_get(_together_and_alone(program, site, z, phi, block))
         tolerance = _tolerance(program)
         if not np.allclose(together, alone, rtol=tolerance, atol=tolerance, equal_nan=True):
-            timed = (
-                " If they are earlier rows, as in a cumulative sum, name their order with time=."
-            )
+            hint = " If they are earlier rows, as in a cumulative sum, name their order with time=."
             raise ModelError(
                 f"{_subject(site)} of a row depends on the task's other rows. Compute what needs "
                 "later rows or their number (x - x.mean(), len(x)) beforehand, as a column."
-                + timed
-                * (program.traits.clocks is None)
+                + (hint if program.traits.clocks is None else "")
             )
 
 
@@ -148,8 +145,8 @@ def warn_of_gaps(program: Program, tasks: Ragged) -> None:
     """What a model with dependent targets cannot know or do exactly."""
     if program.series is None or not program.series.conditional:
         return
-    owner, rows = tasks.owner, tasks.rows
-    steps = np.where(np.diff(owner) == 0, np.diff(rows.times), np.nan)
+    owner = tasks.owner
+    steps = np.where(np.diff(owner) == 0, np.diff(tasks.rows.times), np.nan)
     usual = np.median(steps[steps > 0]) if (steps > 0).any() else np.inf
     if not program.series.clocks and (skips := steps > _SKIP * usual).any():
         warn(
@@ -158,33 +155,28 @@ def warn_of_gaps(program: Program, tasks: Ragged) -> None:
             "it takes each row as the next step. Add a row with no target for each step."
         )
     require_imputable(program, tasks)
-    if (
-        program.analysis.lagged
-        and not is_gaussian_autoregression(program)
-        and (gaps := _gaps(tasks)).any()
-    ):
-        warn(
-            f"Later rows depend on {count(gaps.sum(), 'row')} with no target, first in task "
-            f"{tasks.ids[owner[gaps.argmax()]]}. Each is filled in from the rows before it alone, "
-            "which is approximate."
-        )
+    if (gaps := _gaps(program, tasks)) and not is_gaussian_autoregression(program):
+        warn(f"{gaps} Each is filled in from the rows before it alone, which is approximate.")
 
 
 def require_imputable(program: Program, tasks: Ragged) -> None:
-    if program.analysis.lagged and (gaps := _gaps(tasks)).any() and not can_impute(program):
+    if (gaps := _gaps(program, tasks)) and not can_impute(program):
         raise DataError(
-            f"Later rows depend on {count(gaps.sum(), 'row')} with no target, first in task "
-            f"{tasks.ids[tasks.owner[gaps.argmax()]]}. No mean can fill a gap, as the target has "
-            "none or the model takes only whole numbers for it. Drop those rows, or split the "
-            "task at each gap."
+            f"{gaps} No mean can fill a gap, as the target has none or the model takes only whole "
+            "numbers for it. Drop those rows, or split the task at each gap."
         )
 
 
-def _gaps(tasks: Ragged) -> np.ndarray:
-    """The rows that lack a target, and come before one of their task that has it."""
+def _gaps(program: Program, tasks: Ragged) -> str | None:
+    """A sentence on any rows that lack a lagged target, and come before one that has it."""
+    if not program.analysis.lagged:
+        return None
     owner, rows, last = tasks.owner, tasks.rows, np.zeros(len(tasks), int)
     last[owner[rows.real]] = np.flatnonzero(rows.real)
-    return rows.incomplete & (np.arange(len(owner)) < last[owner])
+    if not (gaps := rows.incomplete & (np.arange(len(owner)) < last[owner])).any():
+        return None
+    first = tasks.ids[owner[gaps.argmax()]]
+    return f"Later rows depend on {count(gaps.sum(), 'row')} with no target, first in task {first}."
 
 
 def _subject(site: str | None) -> str:
@@ -205,9 +197,8 @@ def signature(program: Program) -> dict[str, str]:
     described = {name: f"latent {site.describe()}" for name, site in program.latents.items()}
     described |= {name: f"param {site.describe()}" for name, site in program.params.items()}
     families = program.analysis.families
-    return described | {
-        name: f"observed {families[k].__name__}" for k, name in program.targets.items()
-    }
+    observed = {name: f"observed {families[k].__name__}" for k, name in program.targets.items()}
+    return described | observed
 
 
 def reference_values(program: Program, phi: np.ndarray) -> np.ndarray | None:
@@ -236,11 +227,10 @@ def _blocks(rows: Rows) -> Iterator[Rows]:
 
 def _at_extreme_levels(program: Program, z: Array, phi: Array) -> Iterator[Values]:
     """The sites' values, with any discrete latents at their first and then their last level."""
-    for level in (0, -1) if program.latents.discrete else (0,):
-        sites = program.latents.discrete.items()
-        yield program.values(
-            z, phi, {k: jnp.full(s.shape, (s.levels or ())[level]) for k, s in sites}
-        )
+    sites = program.latents.discrete
+    for level in (0, -1) if sites else (0,):
+        discrete = {k: jnp.full(s.shape, (s.levels or ())[level]) for k, s in sites.items()}
+        yield program.values(z, phi, discrete)
 
 
 def _all_seen(program: Program, values: Values, rows: Rows) -> Rows:
@@ -312,11 +302,9 @@ def _whole_and_cut(
 
 @jit(0)
 def _inside(program: Program, columns: Columns) -> dict[str, Array]:
-    return {
-        argument: corrected(fn)
-        .support.check(columns[argument])
-        .reshape(_SUPPORT_BLOCK, -1)
-        .all(axis=1)
-        for argument, fn in program.distributions(placeholder(program), columns).items()
-        if argument not in program.analysis.joint
-    }
+    found = {}
+    for target, fn in program.distributions(placeholder(program), columns).items():
+        if target not in program.analysis.joint:
+            inside = corrected(fn).support.check(columns[target])
+            found[target] = inside.reshape(_SUPPORT_BLOCK, -1).all(axis=1)
+    return found

@@ -21,11 +21,11 @@ from ..distributions import plain
 from ..errors import ModelError, suggestion
 from ..kernels.axes import AnyArray
 from .nested import non_centred
-from .wrappers import Constants
 
 Values = dict[str, Any]  # by site: an array, or a neural module's tree of them
 Columns = dict[str, Any]  # by argument: a NumPy or JAX array that is led by rows
 Trace = dict[str, Message]
+Runner = Callable[[Callable[[Message], object], Columns], Trace]  # a model's `trace_with`
 
 # Two row counts that no model's own dimension is likely to share.
 SURVEYED_ROWS = (23, 29)
@@ -66,17 +66,23 @@ class Site(NamedTuple):
         return sum(map(math.prod, self.free_shapes))
 
     @property
+    def kind(self) -> str:
+        """The name of its support, such as `Positive`."""
+        kind = self.support if isinstance(self.support, type) else type(_base(self.support))
+        return kind.__name__.strip("_")
+
+    @property
     def constrained(self) -> bool:
-        return _kind(self.support) != "Real"
+        return self.kind != "Real"
 
     @property
     def link(self) -> str:
-        return _LINKS.get(_kind(self.support), "unconstrained")
+        return _LINKS.get(self.kind, "unconstrained")
 
     @property
     def bounds(self) -> tuple[float, float]:
         """Of all its numbers. A latent's own are not kept, so it gets those that are usual."""
-        usual = _BOUNDS.get(_kind(self.support)) or _BOUNDS.get(self.link, (-np.inf, np.inf))
+        usual = _BOUNDS.get(self.kind) or _BOUNDS.get(self.link, (-np.inf, np.inf))
         if isinstance(self.support, type):
             return usual
         low, high = (getattr(_base(self.support), k, None) for k in ("lower_bound", "upper_bound"))
@@ -93,7 +99,7 @@ class Site(NamedTuple):
         return [f"{self.link}({label})" for label in labels] if self.constrained else labels
 
     def describe(self) -> str:
-        return f"{_kind(self.support)} {' '.join(str(list(shape)) for shape in self.shapes)}"
+        return f"{self.kind} {' '.join(str(list(shape)) for shape in self.shapes)}"
 
 
 class Sites(dict[str, Site]):
@@ -158,10 +164,6 @@ class Sites(dict[str, Site]):
         return type(self)({name: site for name, site in self.items() if condition(site)})
 
 
-def _kind(support: constraints.Constraint) -> str:
-    return (support if isinstance(support, type) else type(_base(support))).__name__.strip("_")
-
-
 def _base(support: constraints.Constraint) -> constraints.Constraint:
     while isinstance(support, constraints.independent):
         support = support.base_constraint
@@ -206,16 +208,14 @@ class Survey(NamedTuple):
         conditioned: The shape of each observed site whose value is part of the model.
     """
 
-    latents: dict[str, Site]
-    params: dict[str, Site]
+    latents: Sites
+    params: Sites
     targets: dict[str, str]
     conditioned: dict[str, tuple[int, ...]]
 
 
-def survey(
-    model: Callable[..., object], example: Callable[[int], Columns], shared: Collection[str]
-) -> Survey:
-    found, other = (_survey(model, example, shared, n) for n in SURVEYED_ROWS)
+def survey(run: Runner, example: Callable[[int], Columns], shared: Collection[str]) -> Survey:
+    found, other = (_survey(run, example, shared, n) for n in SURVEYED_ROWS)
     latents, params, targets, conditioned = found
     for name, _ in conditioned.items() - other.conditioned.items():
         raise _not_a_column(name)
@@ -238,19 +238,18 @@ def survey(
 
 
 def _survey(
-    model: Callable[..., object], example: Callable[[int], Columns], shared: Collection[str], n: int
+    run: Runner, example: Callable[[int], Columns], shared: Collection[str], n: int
 ) -> Survey:
-    latents, params, targets, conditioned = found = Survey({}, {}, {}, {})
+    latents, params, targets, conditioned = found = Survey(Sites(), Sites(), {}, {})
 
-    def run(columns: Columns) -> None:
-        trace = _feasible_trace(model, columns)
+    def record(columns: Columns) -> None:
+        trace = run(_feasible, columns)
         for name, site in trace.items():
             if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
                 raise ModelError(f"Plate {name!r} subsamples. Remove subsample_size.")
-            if site["type"] == "param" and site["value"] is not None:
+            is_param = site["type"] == "param" and site["value"] is not None
+            if is_param or (is_latent(site) and name in shared):
                 params[name] = _param(site)
-            elif is_latent(site) and name in shared:
-                params[name] = _shared(site)
             elif is_latent(site):
                 latents[name] = _latent(site)
         for name, site in observed_sites(trace).items():
@@ -259,12 +258,12 @@ def _survey(
                 continue
             matches = [k for k, column in columns.items() if column is site["value"]]
             if not matches and "_control_flow_done" in site:
-                matches = _scanned_columns(model, columns, name)
+                matches = _scanned_columns(run, columns, name)
             _check_observed(site, n, bool(matches) and matches[0] not in targets)
             targets.update(dict.fromkeys(matches, name))
 
     try:
-        jax.eval_shape(run, jax.eval_shape(lambda: example(n)))
+        jax.eval_shape(record, jax.eval_shape(lambda: example(n)))
     except ModelError:
         raise
     except jax.errors.JAXTypeError as error:
@@ -277,17 +276,11 @@ def _survey(
     return found
 
 
-def _feasible_trace(model: Callable[..., object], columns: Columns) -> Trace:
-    seeded = handlers.substitute(handlers.seed(Constants(model), 0), substitute_fn=_feasible)
-    with tracing():
-        return handlers.trace(seeded).get_trace(**columns)
-
-
-def _scanned_columns(model: Callable[..., object], like: Columns, site: str) -> list[str]:
+def _scanned_columns(run: Runner, like: Columns, site: str) -> list[str]:
     """Those that a site inside NumPyro's `scan` observes. It stacks them anew, row by row."""
     random = np.random.default_rng(0)
     columns = {k: random.uniform(1, 99, v.shape).astype(v.dtype) for k, v in like.items()}
-    observed = jax.jit(lambda columns: _feasible_trace(model, columns)[site]["value"])
+    observed = jax.jit(lambda columns: run(_feasible, columns)[site]["value"])
     found = observed.lower(columns).compile()(columns)  # gives numbers even inside a trace
     return [name for name, column in columns.items() if np.array_equal(found, column)]
 
@@ -307,33 +300,31 @@ def _feasible(site: Message) -> Array | None:
 
 
 def _site(value: object, support: constraints.Constraint) -> Site:
-    support = constraints.real if support is None else support
     leaves, structure = jax.tree.flatten(value)
     shapes = tuple(jnp.shape(leaf) for leaf in leaves)
     free = tuple(tuple(biject_to(support).inverse_shape(shape)) for shape in shapes)
     return Site(structure, shapes, free, support)
 
 
-def _shared(site: Message) -> Site:
-    if site["fn"].support.is_discrete:
-        raise ModelError(f"The discrete site {site['name']!r} cannot be shared. Sum it out.")
-    return _param(site | {"kwargs": {"constraint": site["fn"].support}})._replace(sampled=True)
-
-
 def _param(site: Message) -> Site:
-    support = site["kwargs"].get("constraint")
+    """A `numpyro.param`, or a `sample` site that tasks share."""
+    sampled = site["type"] == "sample"
+    support = site["fn"].support if sampled else site["kwargs"].get("constraint")
+    if sampled and support.is_discrete:
+        raise ModelError(f"The discrete site {site['name']!r} cannot be shared. Sum it out.")
     if any(isinstance(bound, jax.core.Tracer) for bound in jax.tree.leaves(support)):
         raise ModelError(
             f"The constraint of the shared {site['name']!r} is computed inside the model. Give its "
             "bounds as Python or NumPy numbers."
         )
-    return _site(site["value"], support)
+    return _site(site["value"], support or constraints.real)._replace(sampled=sampled)
 
 
 def _latent(site: Message) -> Site:
     fn, support = plain(site["fn"]), site["fn"].support
+    kind = type(_base(support))
     if not support.is_discrete:
-        return _site(site["value"], support)._replace(support=type(_base(support)))
+        return _site(site["value"], support)._replace(support=kind)
     if not fn.has_enumerate_support:
         raise ModelError(
             f"Latent {site['name']!r} is discrete with no finite list of values. Use a "
@@ -341,7 +332,7 @@ def _latent(site: Message) -> Site:
         )
     with jax.ensure_compile_time_eval():
         levels = tuple(np.unique(fn.enumerate_support(expand=False)).astype(int).tolist())
-    return _site(site["value"], None)._replace(support=type(_base(support)), levels=levels)
+    return _site(site["value"], constraints.real)._replace(support=kind, levels=levels)
 
 
 def _check_observed(site: Message, n: int, is_target: bool) -> None:

@@ -4,7 +4,7 @@
 adjoint system. Their loops can be differentiated forwards, which is cheap for a few latents.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar, cast
 
@@ -18,7 +18,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 
 from ..kernels.axes import Tree
-from .dependence import inner_jaxprs
+from .dependence import all_equations, inner_jaxprs
 
 Parameter = TypeVar("Parameter")
 # The names of the jitted functions. These, and the form of `odeint`'s loop, are no public
@@ -29,7 +29,7 @@ MOST_STEPS = 300  # of `odeint`, from one time to the next
 
 
 def has_solver(jaxpr: ClosedJaxpr) -> bool:
-    return any(map(_is_solver, _equations(jaxpr)))
+    return any(map(_is_solver, all_equations(jaxpr)))
 
 
 def through_solvers(function: Callable[..., Tree], *arguments: PyTree) -> Tree:
@@ -50,22 +50,16 @@ def without_unsolved(log_weights: Array, results: PyTree) -> Array:
     return jnp.where(few, jax.nn.log_softmax(kept), log_weights)
 
 
-def _equations(jaxpr: ClosedJaxpr) -> Iterator[JaxprEqn]:
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in inner_jaxprs(equation):
-            yield from _equations(inner)
-
-
 def _named(primitive: str, jaxpr: ClosedJaxpr) -> list[JaxprEqn]:
     return [equation for equation in jaxpr.eqns if equation.primitive.name == primitive]
 
 
 def _is_solver(equation: JaxprEqn) -> bool:
     """Whether it calls a solver that has its own rule for reverse mode."""
-    return equation.params.get("name") in (_ODEINT, _DIFFRAX) and any(
-        inner.primitive.name == "custom_vjp_call" for inner in _equations(equation.params["jaxpr"])
-    )
+    if equation.params.get("name") not in (_ODEINT, _DIFFRAX):
+        return False
+    inside = all_equations(equation.params["jaxpr"])
+    return any(inner.primitive.name == "custom_vjp_call" for inner in inside)
 
 
 def _with_equations(closed: ClosedJaxpr, equations: list[JaxprEqn]) -> ClosedJaxpr:

@@ -1,4 +1,4 @@
-"""A NumPyro function and the shapes of its arguments. Only this file and `sites.py` run one."""
+"""A NumPyro function and the shapes of its arguments. Only this file runs one."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -39,7 +39,8 @@ class TracedModel:
     ) -> None:
         self.function, self.timed = function, timed
         self.arguments = {k: Argument(tuple(shape), k in whole) for k, shape in shapes.items()}
-        found = survey(function, self.example, shared)
+        self.conditioned: dict[str, tuple[int, ...]] = {}  # until the survey has found them
+        found = survey(self.trace_with, self.example, shared)
         self.latents, self.params, self.targets, self.conditioned = found
 
     def example(self, n: int | None = None) -> Columns:

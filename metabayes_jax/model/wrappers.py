@@ -5,8 +5,6 @@ from collections.abc import Callable, Collection
 
 from numpyro.primitives import Message, Messenger
 
-CONSTANT = "constant"
-
 
 class Constants(Messenger):
     """Makes a constant of each site whose value the model sets, as `substitute` does.
@@ -23,7 +21,7 @@ class Constants(Messenger):
             return
         is_data = msg.get("is_observed") and msg["name"] not in self.conditioned
         if msg["value"] is not None and not is_data:
-            msg["type"] = CONSTANT
+            msg["type"] = "constant"
 
 
 def parameters_of(model: Callable[..., object]) -> list[inspect.Parameter]:

@@ -36,11 +36,8 @@ class Written(NamedTuple):
 
 def written_gaussian(program: Program, phi: AnyArray, *, diagonal: bool = False) -> Written:
     known = jax.device_get(_gaussian_sites(program, phi))
-    draws = (
-        {}
-        if len(known) == len(program.latents.continuous)
-        else jax.device_get(_draws(program, phi))
-    )
+    all_known = len(known) == len(program.latents.continuous)
+    draws = {} if all_known else jax.device_get(_draws(program, phi))
     means, roots = [np.zeros(0)], [np.zeros(0) if diagonal else np.zeros((0, 0))]
     for name in program.latents.continuous:
         if name in known:
@@ -55,7 +52,7 @@ def written_gaussian(program: Program, phi: AnyArray, *, diagonal: bool = False)
         else:
             roots.append(np.diag(root) if root.ndim == 1 else root)
     root = np.concatenate(roots) if diagonal else block_diag(*roots)
-    return Written(np.concatenate(means), root, not draws and not program.latents.kept)
+    return Written(np.concatenate(means), root, all_known and not program.latents.kept)
 
 
 def initial_params(program: Program, seed: int = 0) -> np.ndarray:
@@ -99,12 +96,10 @@ def _draw(sampler: Sampler, seed: int) -> Array:
 
 def _initial_params(program: Program, key: Array) -> Array:
     usual = placeholder(program)
-    latents = {name: usual[name] for name in program.latents}
 
     def supply(site: Message) -> object:
-        if is_latent(site) and isinstance(plain(site["fn"]), dist.ImproperUniform):
-            return usual[site["name"]]
-        return latents.get(site["name"])
+        flat = is_latent(site) and isinstance(plain(site["fn"]), dist.ImproperUniform)
+        return usual[site["name"]] if flat or site["name"] in program.latents else None
 
     def drawn(key: Array) -> Array:
         trace = program.model.trace_with(supply, key=key)
@@ -128,11 +123,11 @@ def _gaussian_sites(program: Program, phi: Array) -> dict[str, tuple[Array, Arra
     found = {}
     for name, site in program.latents.continuous.items():
         fn = plain(trace[name]["fn"], keep_mask=True)
-        if name in program.latents.kept:
+        if site.kept:
             found[name] = (jnp.zeros(site.size), jnp.ones(site.size))
-        if name in (*program.analysis.nested, *program.latents.kept):
+        elif name in program.analysis.nested:
             continue
-        if type(fn) in (dist.Normal, dist.LogNormal):
+        elif type(fn) in (dist.Normal, dist.LogNormal):
             loc, scale = (jnp.broadcast_to(v, site.shape).ravel() for v in (fn.loc, fn.scale))
             found[name] = (loc.astype(float), scale.astype(float))
         elif type(fn) is dist.MultivariateNormal and len(site.shape) == 1:

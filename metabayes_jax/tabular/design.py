@@ -65,22 +65,17 @@ class Design(Schema):
         if model.censored is not None and table.column(model.censored).isna().all():
             warn(f"Column {model.censored!r} is empty, so no row is taken to be censored.")
         reference = model.reference or {}
-
-        def referenced(e: Encoding) -> Encoding:
-            return e.with_reference(reference[e.name]) if e.name in reference else e
-
         columns = {
-            name: referenced(learn_encoding(table, name, name in model.categorical))
+            name: learn_encoding(table, name, name in model.categorical).with_reference(reference)
             for name in model.input_columns(table)
         }
         factors = {k: factor_names(k, table.source) for k in (*model.features, *model.shared)}
         listed = {*map(frozenset, factors.values())}
 
         def term(name: Hashable) -> Term:
-            parts = [columns[k] for k in factors[name]]
-            return (
-                columns[name] if name in columns else Interaction.learn(table, name, parts, listed)
-            )
+            if name in columns:
+                return columns[name]
+            return Interaction.learn(table, name, [columns[k] for k in factors[name]], listed)
 
         features, shared = ([*map(term, names)] for names in (model.features, model.shared))
         target = Encoding(model.target, "number", [0.0])
@@ -92,7 +87,7 @@ class Design(Schema):
                 target = target._replace(kind="category", levels=binary_levels(table, model.target))
             elif model.target in reference:
                 raise ModelError(f"For a reference level, list {model.target!r} in categorical.")
-            target = referenced(target)
+            target = target.with_reference(reference)
         elif family.ordered:
             target = target._replace(kind="category", levels=ordered_levels(table, model.target))
         elif labelled:
@@ -108,9 +103,8 @@ class Design(Schema):
             rows = total(np.array(len(table) if table.weights is None else table.weights.sum()))
             centre = np.log(max(mean_and_sd(target.read(table), table.weights)[0], 0) or 0.5 / rows)
             target = target._replace(centres=[centre])
-        zoned = {
-            e.name: bool(has_time_zone(table, e.name)) for e in columns.values() if e.kind == "date"
-        }
+        dates = [name for name, e in columns.items() if e.kind == "date"]
+        zoned = {name: bool(has_time_zone(table, name)) for name in dates}
         return cls(model, features, shared, target, offset_centre, zoned)
 
     @property
@@ -150,9 +144,7 @@ class Design(Schema):
         raw = {name: np.zeros(1) for names in self.sources.values() for name in names}
         shapes = tuple((name, values.shape[1:]) for name, values in self.encode(raw).items())
         classes = len(self.target.levels or ()) if self.family.ordered else None
-        predictor = LinearPredictor(
-            self.family, self.noise, tuple(self.model.hidden), classes=classes
-        )
+        predictor = LinearPredictor(self.family, self.noise, self.model.hidden, classes=classes)
         scores = None if self.units.scores is None else tuple(self.units.scores.tolist())
         traits = Traits(
             bool(predictor.hidden),
@@ -166,7 +158,7 @@ class Design(Schema):
         program = _program(predictor, shapes, traits, bool(jax.enable_x64.value))
         reported = [*self.shared, *([] if self.model.hidden else self.features)]
         own = program.params.keys() - {"shared"}
-        if clash := own.intersection(term for term, _, _ in coefficient_terms(reported)):
+        if clash := own.intersection(term_names(reported)):
             raise ModelError(f"{listing(clash)} names one of the model's own terms. Rename it.")
         return program
 
@@ -273,11 +265,10 @@ class Design(Schema):
 
     def problems(self, program: Program, rows: Rows) -> Iterator[str]:
         # A network is not linear in its inputs, so they may depend on each other.
-        arguments = [
-            k for k in ("features", "shared")[bool(self.model.hidden) :] if k in rows.columns
-        ]
+        linear = ["shared"] if self.model.hidden else ["features", "shared"]
+        arguments = [k for k in linear if k in rows.columns]
         blocks = [rows.columns[argument] for argument in arguments]
-        names = [term for k in arguments for term, _, _ in coefficient_terms(getattr(self, k))]
+        names = [name for k in arguments for name in term_names(getattr(self, k))]
         yield from redundant_columns(blocks, names)
         if rows.sides is not None and not total(rows.density_weights.sum()):
             yield (
@@ -288,12 +279,12 @@ class Design(Schema):
             return
         y, classes = rows.columns["y"], self.units.classes
         events, others = y > 0, y < self._upper_bound(rows)
+        least = repr(classes[0]) if classes else "0"
+        most = repr(classes[-1]) if classes else "equal to its trials"
         if not total(events.sum()):
-            yield no_events(self.model.target, repr(classes[0]) if classes else "0")
+            yield no_events(self.model.target, least)
         elif not total(others.sum()):
-            yield no_events(
-                self.model.target, repr(classes[-1]) if classes else "equal to its trials"
-            )
+            yield no_events(self.model.target, most)
         elif blocks:
             yield from separation(self.model.target, events, others, np.hstack(blocks), names)
 
@@ -307,14 +298,9 @@ class Design(Schema):
         if model.offset is not None or self._link_centre:
             offset = xp.zeros_like(encoded["y"]) if model.offset is None else raw[model.offset]
             encoded["offset"] = (offset - self.offset_centre) / scale + self._link_centre
-        if model.trials is not None:
-            encoded["trials"] = raw[model.trials].astype(float)
-        for argument, name, unit in (
-            ("se", model.se, scale),
-            (WEIGHTS, model.weights, 1.0),
-            (CENSORED, model.censored, 1.0),
-        ):
-            encoded |= {} if name is None else {argument: raw[name] / unit}
+        for argument, names in self.sources.items():
+            if argument in ("trials", "se", WEIGHTS, CENSORED):
+                encoded[argument] = raw[names[0]].astype(float) / (scale if argument == "se" else 1)
         return encoded
 
     @property
@@ -365,11 +351,15 @@ class Design(Schema):
 
     def reported(self, encodings: Sequence[Term]) -> list[tuple[str, float, float]]:
         """Each term, how far its centre lies from where the intercept is reported, and its unit."""
-        return coefficient_terms(encodings)
+        # A curve's linear part means nothing at the year 0, so it is given at the centre.
+        return [
+            (term, 0.0 if self.model.curves else centre, e.scale)
+            for e in encodings
+            for term, centre in zip(e.terms, e.centres)
+        ]
 
     def shared_names(self, params: Iterable[str]) -> list[str]:
-        names = {"shared": [term for term, _, _ in coefficient_terms(self.shared)]}
-        names[GAPS] = self._cutpoints
+        names = {"shared": term_names(self.shared), GAPS: self._cutpoints}
         return [name for site in params for name in names.get(site, [site])]
 
 
@@ -384,8 +374,8 @@ def _factors(terms: Sequence[Term]) -> list[Encoding]:
     return [*{e.name: e for term in terms for e in term.factors}.values()]
 
 
-def coefficient_terms(encodings: Sequence[Term]) -> list[tuple[str, float, float]]:
-    return [(term, centre, e.scale) for e in encodings for term, centre in zip(e.terms, e.centres)]
+def term_names(encodings: Sequence[Term]) -> list[str]:
+    return [name for e in encodings for name in e.terms]
 
 
 @lru_cache(maxsize=64)

@@ -61,10 +61,10 @@ class TableModel(Model):
                 f"the features second, as in mb.{type(self).__name__}('y', ['a', 'b']), and fit a "
                 "model for each target."
             )
-        self._as_tuples("features", "shared", "categorical", "groups")
         for option in ("target", "trials", "offset", "se", "weights", "censored"):
             _require_name(option, getattr(self, option))
         for option in ("features", "shared", "categorical", "groups"):
+            self._as_tuple(option)
             for name in getattr(self, option):
                 _require_name(f"Each of {option}", name)
         require_choice("family", self.family, FAMILIES)
@@ -99,10 +99,9 @@ class TableModel(Model):
         terms = (*self.features, *self.shared)
         return [*dict.fromkeys(k for term in terms for k in factor_names(term, table.source))]
 
-    def _as_tuples(self, *options: str) -> None:
-        for option in options:
-            value = () if (value := getattr(self, option)) is None else value
-            object.__setattr__(self, option, tuple(value) if is_list_like(value) else (value,))
+    def _as_tuple(self, option: str) -> None:
+        value = () if (value := getattr(self, option)) is None else value
+        object.__setattr__(self, option, tuple(value) if is_list_like(value) else (value,))
 
     def _require_distinct(self, attributes: Sequence[Hashable]) -> None:
         inputs = [*self.features, *self.shared, *self.groups, *attributes]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from ..model.sites import Values
 from ..model.terms import DENSE_LEVELS, DEVIATION, Estimate, Label, Roles, Terms
 from ..model.variables import Variable
 from ..runtime.devices import gather, gather_plain, mean_and_sd, total
-from .design import Design, Term, coefficient_terms
+from .design import Design, term_names
 from .families import FAMILIES
 
 MAX_LABEL_LEVELS = 100_000
@@ -69,11 +69,8 @@ class Panel(Design):
         contrasts = [e.name for e in attributes if _has_two_values(e, table)]
         groups = [learn_encoding(table, name, True, MAX_LABEL_LEVELS) for name in model.groups]
         fields = saved_fields(design)
-        fields["zoned"] = design.zoned | {
-            e.name: bool(has_time_zone(table, e.name))
-            for e in (time, *attributes)
-            if e and e.kind == "date"
-        }
+        dates = [e.name for e in (time, *attributes) if e and e.kind == "date"]
+        fields["zoned"] |= {name: bool(has_time_zone(table, name)) for name in dates}
         if model.curves and model.transform is not None:
             # An interaction is a product in the columns' own units, and its main effects match it.
             products = [e for e in (*design.features, *design.shared) if len(e.factors) > 1]
@@ -109,7 +106,7 @@ class Panel(Design):
                 "allow for normal and student_t only."
             )
         fixed_dispersion = model.family in _NO_DISPERSION
-        features = len(coefficient_terms(self.features))
+        features = len(term_names(self.features))
 
         def label(e: Encoding) -> Label:
             levels, attribute = len(e.levels or ()), e in self.attributes
@@ -125,7 +122,7 @@ class Panel(Design):
             transform=self.transform,
             nugget=model.nugget and not known if errors else model.curves and fixed_dispersion,
             features=features,
-            shared=len(coefficient_terms(self.shared)),
+            shared=len(term_names(self.shared)),
             attributes=len(self._numbers),
             labels=(*map(label, self._labels), *period),
             harmonics=tuple(self.harmonics),
@@ -166,8 +163,7 @@ class Panel(Design):
 
     def read(self, table: Table, name: Hashable) -> np.ndarray:
         if name in (names := self.roles.attributes):
-            read = partial(self._read, table, name)
-            return read_attribute(table, name, read, self.held, names.index(name))
+            return read_attribute(table, name, self._read, self.held, names.index(name))
         if self.time and name == self.time.name:
             require_times(table, name)
         return self._read(table, name)
@@ -227,12 +223,6 @@ class Panel(Design):
                 named |= dict(zip(names, np.moveaxis(numbers, -1, 0)))
         return named
 
-    def reported(self, encodings: Sequence[Term]) -> list[tuple[str, float, float]]:
-        """A curve's linear part means nothing at the year 0, so it is given at the centre."""
-        return [
-            (k, at * (not self.model.curves), unit) for k, at, unit in super().reported(encodings)
-        ]
-
     def shared_names(self, params: Iterable[str]) -> list[str]:
         by_column, params = self._estimate_names, list(params)
         own = [name for key in params for name in by_column.get(key, ())]
@@ -242,8 +232,7 @@ class Panel(Design):
     def _estimate_names(self) -> dict[str, list[str]]:
         """For each `Estimate` that has a number for each of several columns, their names."""
         terms, attributes = self.terms, [*self._attribute_effects]
-        slopes = [f":{term}" for term, _, _ in coefficient_terms(self.features)]
-        slopes = slopes[: terms.moderated - 1]
+        slopes = [f":{term}" for term in term_names(self.features)[: terms.moderated - 1]]
         labels = [e.name for e in self._labels] + [self.roles.time] * bool(self.periods)
         dense = [self._labels[i] for i in terms.dense(attribute=False)]
         return {
@@ -273,7 +262,7 @@ class Panel(Design):
 
     @property
     def _averaged(self) -> list[tuple[str, float, float]]:
-        return coefficient_terms(self.features)[self.terms.features - self.terms.means :]
+        return self.reported(self.features)[self.terms.features - self.terms.means :]
 
     def _per_unit(self, key: str, values: np.ndarray) -> np.ndarray:
         """For one unit of each column, with a last axis for the names."""
@@ -307,11 +296,7 @@ def _transform(model: Any, table: Table) -> str | None:
 
 def _attribute(model: Any, table: Table, name: Hashable) -> Encoding:
     label = name in model.categorical or table.is_id(name)
-    encoding, reference = (
-        learn_encoding(table, name, label, MAX_LABEL_LEVELS),
-        model.reference or {},
-    )
-    return encoding.with_reference(reference[name]) if name in reference else encoding
+    return learn_encoding(table, name, label, MAX_LABEL_LEVELS).with_reference(model.reference)
 
 
 def _has_two_values(encoding: Encoding, table: Table) -> bool:

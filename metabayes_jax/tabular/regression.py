@@ -64,7 +64,7 @@ class Regression(TableModel):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._as_tuples("hidden")
+        self._as_tuple("hidden")
         require_choice("noise", self.noise, ("task", "shared"))
         for width in self.hidden:
             require_count("Each hidden width", width)
@@ -91,9 +91,8 @@ class Regression(TableModel):
         def matrix(terms: Sequence[Any]) -> Any:
             return jnp.stack([*map(product, terms)], -1) if terms else None
 
-        LinearPredictor(
-            FAMILIES[self.family], self.noise, tuple(self.hidden), 100.0, str(self.target)
-        )(
+        family, site = FAMILIES[self.family], str(self.target)
+        LinearPredictor(family, self.noise, tuple(self.hidden), 100.0, site)(
             features=matrix(self.features),
             shared=matrix(self.shared),
             offset=given.get(self.offset),

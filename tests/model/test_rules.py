@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import sys
+from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from scipy import stats
 
 import metabayes_jax as mb
 from metabayes_jax.model.program import Program
-from metabayes_jax.model.structure import roughness
+from metabayes_jax.model.structure import linear_structure, roughness
 
 ROWS = pd.DataFrame({"task": [0, 0, 1], "x": [1.0, -1.0, 1.0], "y": [0.5, 2.0, 1.5]})
 GRID = mb.Grid({"a": np.linspace(-8, 8, 321)}, steps=0)
@@ -203,6 +204,26 @@ def test_special_functions_are_not_taken_for_steps(link, smooth):
         numpyro.sample("y", dist.Bernoulli(link(latent() + x)), obs=y)
 
     assert (roughness(Program(model, {"x": (), "y": ()}, ["y"])) is None) == smooth
+
+
+@pytest.mark.parametrize(
+    ("handler", "site"),
+    [
+        (handlers.scale(scale=2.0), "y"),
+        (handlers.mask(mask=np.array(True)), "y"),
+        (nullcontext(), "penalty"),
+    ],
+)
+def test_a_scale_a_mask_or_a_factor_rules_out_the_closed_form(handler, site):
+    def model(y=None):
+        a = latent()
+        with handler:
+            numpyro.sample("y", dist.Normal(a), obs=y)
+        if site == "penalty":
+            numpyro.factor("penalty", -jnp.ones_like(y) * a**2)
+
+    reason = linear_structure(Program(model, {"y": ()}))
+    assert reason == f"site {site!r} is scaled, masked or a factor"
 
 
 def test_first_calls_on_several_threads():
