@@ -13,13 +13,8 @@ from numpy.typing import ArrayLike
 
 from ..errors import DataError, require_choice
 
-_MEANS = {
-    "log_loss": "log_loss",
-    "crps": "crps",
-    "coverage": "covered",
-    "width": "width",
-    "accuracy": "correct",
-}
+_MEANS = ("log_loss", "crps", "coverage", "width", "accuracy")
+_MEASURES = {"covered": "coverage", "correct": "accuracy"}  # what the mean of such scores is called
 _PAIRED = ("rmse", "log_loss", "crps", "accuracy")
 _BINS, _HORIZONS = 10, 12
 
@@ -53,6 +48,7 @@ def by_method(scores: pd.DataFrame, held_out: int) -> pd.DataFrame:
     """Every method was scored on the same rows in the same order, so their terms line up."""
     records = []
     first: dict[tuple[Hashable, str], np.ndarray] = {}
+    scores = scores.rename(columns=_MEASURES)
     for (method, shots), part in scores.groupby(["method", "shots"], observed=True):
         owner, ids = pd.factorize(part["task"])
         record = {"method": method, "shots": shots, "tasks": len(ids)}
@@ -69,14 +65,12 @@ def by_method(scores: pd.DataFrame, held_out: int) -> pd.DataFrame:
 
 def by_horizon(scores: pd.DataFrame) -> pd.DataFrame:
     """Every task counts equally at each horizon."""
-    keys, names = ["method", "shots", "horizon"], ["squared_error", *_MEANS.values()]
-    terms, within = scores[[name for name in names if name in scores]], [*keys, "task"]
+    keys, within = ["method", "shots", "horizon"], ["method", "shots", "horizon", "task"]
+    terms = scores.rename(columns=_MEASURES).filter(["squared_error", *_MEANS])
     if "weight" in scores:
         typical = scores.groupby(within, observed=True, sort=False)["weight"].transform("mean")
         terms = terms.mul(scores["weight"] / typical, axis=0)
-    means = _strict_means(
-        scores[within].join(terms.rename(columns={v: k for k, v in _MEANS.items()})), within
-    )
+    means = _strict_means(scores[within].join(terms), within)
     groups = means.groupby(keys, observed=True)
     found = _strict_means(means.droplevel("task").reset_index(), keys)
     found = found.rename(columns={"squared_error": "rmse"})
@@ -91,18 +85,20 @@ def _strict_means(frame: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
     return groups.mean().where(groups.count().eq(groups.size(), axis=0))
 
 
+def at_shots(scores: pd.DataFrame, shots: int) -> pd.DataFrame:
+    require_choice("shots", shots, scores["shots"].unique().tolist())
+    return scores[scores["shots"] == shots]
+
+
 def pooled_horizons(evaluation: pd.DataFrame, shots: int | None) -> pd.DataFrame:
     """`horizons` at one number of shots. Many are pooled into a few, each named by its furthest."""
     scores: pd.DataFrame = getattr(evaluation, "scores", ())
     if "horizon" not in scores:
         raise DataError("Horizons need the result of evaluate as it came, with time= given.")
-    shots = scores["shots"].max() if shots is None else shots
-    require_choice("shots", shots, scores["shots"].unique().tolist())
-    scores = scores[scores["shots"] == shots]
+    scores = at_shots(scores, scores["shots"].max() if shots is None else shots)
     if len(ends := np.unique(scores["horizon"])) > _HORIZONS:
-        ends = np.unique(
-            np.quantile(scores["horizon"], np.linspace(0, 1, _HORIZONS), method="lower")
-        )
+        shares = np.linspace(0, 1, _HORIZONS)
+        ends = np.unique(np.quantile(scores["horizon"], shares, method="lower"))
     return by_horizon(scores.assign(horizon=ends[np.searchsorted(ends, scores["horizon"])]))
 
 
@@ -118,16 +114,13 @@ def _terms(scores: pd.DataFrame, owner: np.ndarray) -> Iterator[tuple[str, np.nd
         squared = by_task(scores["squared_error"])
         rmse = np.sqrt(squared.mean())
         yield "rmse", (rmse + squared / rmse) / 2 if 0 < rmse < np.inf else np.sqrt(squared)
-    for name, column in _MEANS.items():
-        if column in scores:
-            yield name, by_task(scores[column])
+    for name in scores.filter(_MEANS):
+        yield name, by_task(scores[name])
     if "confidence" in scores:
-        gap = (scores["correct"] - scores["confidence"]).to_numpy()
+        gap = (scores["accuracy"] - scores["confidence"]).to_numpy()
         bins = confidence_bins(scores["confidence"])
-        yield (
-            "calibration_error",
-            by_task(np.sign(np.bincount(bins, weights * gap / sizes[owner]))[bins] * gap),
-        )
+        signs = np.sign(np.bincount(bins, weights * gap / sizes[owner]))
+        yield "calibration_error", by_task(signs[bins] * gap)
 
 
 def confidence_bins(confidence: pd.Series) -> np.ndarray:

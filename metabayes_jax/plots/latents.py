@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 from ..api.prior import Posterior
 from ..data.frames import as_pandas
 from ..errors import ModelError, require_choice
-from .style import COLOURS, GREY, Handle, Ids, chosen, finish, layout, short
+from .style import COLOURS, GREY, Ids, chosen, finish, layout, short
 
 
 def prior(
@@ -42,23 +42,23 @@ def prior(
         require_choice("site", site, known)
     ranked = found[found["site"] == sites[0]].sort_values("mean").index
     spread = np.unique(np.linspace(0, len(ranked) - 1, 25).round().astype(int))
-    ids = ranked[spread] if tasks is None else chosen(tasks, ranked, 0)
+    ids = ranked[spread] if tasks is None else chosen(tasks, ranked)
     before = as_pandas(posterior.prior.summary(level=level)).set_index("site")
     size = (3.1 if len(sites) > 1 else 5, 1.4 + 0.17 * len(ids))
     figure, panels = layout(len(sites), size, share_y=True, across=4)
-    legend: dict[str, Handle] = {}
     for axes, site in zip(panels, sites):
-        bounds, shade = before.loc[site, ["lower", "upper"]], {"alpha": 0.16, "linewidth": 0}
-        legend[f"prior {100 * level:g}% interval"] = axes.axvspan(*bounds, color=GREY, **shade)
-        legend["prior mean"] = axes.axvline(before.loc[site, "mean"], color=GREY, linewidth=1)
+        lower, mean, upper = before.loc[site, ["lower", "mean", "upper"]]
+        label = f"prior {100 * level:g}% interval"
+        axes.axvspan(lower, upper, color=GREY, alpha=0.16, linewidth=0, label=label)
+        axes.axvline(mean, color=GREY, linewidth=1, label="prior mean")
         part = found[found["site"] == site].loc[ids]
         for conflict, label in enumerate(("task's posterior", "conflicts with the prior")):
             if len(at := np.flatnonzero(part["conflict"] == conflict)):
                 rows, colour = part.iloc[at], COLOURS[conflict]
                 axes.hlines(at, rows["lower"], rows["upper"], color=colour, linewidth=1.2)
-                legend[label] = axes.scatter(rows["mean"], at, 14, color=colour, zorder=3)
+                axes.scatter(rows["mean"], at, 14, color=colour, zorder=3, label=label)
         axes.set_yticks(range(len(ids)), [short(task, 24) for task in ids])
         axes.set_xlabel(short(site))
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.grid(False, axis="y")
-    return finish(figure, list(legend.values()), list(legend))
+    return finish(figure)

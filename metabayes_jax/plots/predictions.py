@@ -1,7 +1,8 @@
 """Figures of predictions: for some tasks, and for a task that is yet to be seen."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias, cast
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,11 +17,10 @@ from ..errors import DataError, ModelError
 from ..model.reading import query_defaults, read_target
 from ..model.variables import Variable
 from ..predictive.learned import Learned
-from .style import COLOURS, GREY, Handle, Ids, chosen, finish, layout, short, tidy_ticks
+from .style import COLOURS, GREY, Ids, chosen, entry, finish, layout, short, tidy_ticks
 
 _ID = "id of the task"  # a column of our own
 _UNSEEN = "a level that is not in the table"
-_Values: TypeAlias = pd.Series | pd.Index | pd.api.extensions.ExtensionArray | np.ndarray
 _CURVE_POINTS, _MOST_TIMES = 48, 2000
 _MOST_LINES, _MOST_TASKS, _BINS = 6, 150, 12
 
@@ -29,14 +29,16 @@ class _Variables(NamedTuple):
     """What a figure draws. `varying` are the inputs that may change within a task."""
 
     learned: Learned
+    target: str | None
     x: Hashable | None
     y: Hashable
     varying: list[Hashable]
     binary: bool
 
     @classmethod
-    def of(cls, fitted: Prior | Posterior, x: Hashable | None, target: str | None) -> "_Variables":
-        learned = learned_of(fitted)
+    def of(cls, prior: Prior, x: Hashable, target: str | None, *data: Data | None) -> "_Variables":
+        """By default `x` is the first input that varies within a task of `data`, if one does."""
+        learned = learned_of(prior)
         schema, program = learned.schema, learned.program
         argument = learned.target_argument(target)
         if argument not in program.targets:
@@ -49,15 +51,14 @@ class _Variables(NamedTuple):
         time, attributes = schema.roles.time, schema.roles.attributes
         others = (None, *attributes, *query_defaults(schema, True))
         varying = [k for k in dict.fromkeys([time, *inputs]) if k not in others]
-        x = next(iter(varying), None) if x is None else x
-        return cls(learned, x, schema.sources[argument][0], varying, "Bernoulli" in family)
-
-    def along_rows(self, *tables: Data | None) -> "_Variables":
-        """With `x` as the first input that varies within a task of these tables, if one does."""
-        rows = pd.concat([self.frame(data) for data in tables if data is not None])
+        found = cls(learned, target, x, schema.sources[argument][0], varying, "Bernoulli" in family)
+        if x is not None:
+            return found
+        found = found._replace(x=next(iter(varying), None))
+        rows = pd.concat([found.frame(table) for table in data if table is not None])
         tasks = rows.groupby(_ID, sort=False, observed=True)
-        moving = (name for name in self.varying if tasks[name].nunique().max() > 1)
-        return self._replace(x=next(moving, self.x))
+        moving = (name for name in varying if tasks[name].nunique().max() > 1)
+        return found._replace(x=next(moving, found.x))
 
     def frame(self, data: Data) -> pd.DataFrame:
         table = Table.of(data, self.learned.task)
@@ -92,7 +93,7 @@ class _Panel(NamedTuple):
 
     axes: Axes
     query: pd.DataFrame
-    where: _Values
+    where: pd.Series
     smooth: bool
 
 
@@ -126,26 +127,25 @@ def band(
     Examples:
         >>> mb.plots.band(posterior, later, given=first).savefig("band.png")
     """
-    variables, legend = _Variables.of(posterior, x, target), dict[str, Handle]()
-    variables = variables.along_rows(data, given) if x is None else variables
-    for axes, query, where, smooth in _panels(variables, data, given, tasks, legend, share_y=True):
-        for fitted, colour, label in (
-            (posterior.prior, GREY, "prior"),
-            (posterior, COLOURS[0], "adapted"),
+    variables = _Variables.of(posterior.prior, x, target, data, given)
+
+    def draw(panel: _Panel) -> None:
+        axes, query, where, smooth = panel
+        interval: Any = axes.fill_between if smooth else axes.vlines
+        for fitted, colour, alpha, name in (
+            (posterior.prior, GREY, 0.16, "prior"),
+            (posterior, COLOURS[0], 0.3, "adapted"),
         ):
             found = fitted.predict(query, level=level, target=target)
-            alpha = 0.3 if fitted is posterior else 0.16
             if not variables.binary:
-                bounds = (where, found["lower"], found["upper"])
-                legend[f"{label} {100 * level:g}% interval"] = (
-                    axes.fill_between(*bounds, linewidth=0, color=colour, alpha=alpha)
-                    if smooth
-                    else axes.vlines(*bounds, linewidth=5, color=colour, alpha=alpha)
-                )
+                style = {"color": colour, "alpha": alpha, "linewidth": 0 if smooth else 5}
+                label = f"{name} {100 * level:g}% interval"
+                interval(where, found["lower"], found["upper"], label=label, **style)
             if fitted is posterior or variables.binary:
                 mark = "-" if smooth else "_"
-                (legend[f"{label} mean"],) = axes.plot(where, found["mean"], mark, color=colour)
-    return _finished(axes, legend)
+                axes.plot(where, found["mean"], mark, color=colour, label=f"{name} mean")
+
+    return _by_task(variables, data, given, tasks, draw, share_y=True)
 
 
 def fan(
@@ -168,11 +168,9 @@ def fan(
     Examples:
         >>> mb.plots.fan(posterior, later, given=first).savefig("fan.png")
     """
-    variables = _Variables.of(posterior, None, target).along_rows(data, given)
-    legend: dict[str, Handle] = {}
-    for panel in _panels(variables, data, given, tasks, legend, share_y=variables.binary):
-        _draw_fan(panel, posterior, variables, levels, target, legend)
-    return _finished(panel.axes, legend)
+    variables = _Variables.of(posterior.prior, None, target, data, given)
+    draw = partial(_draw_fan, posterior, variables, levels, COLOURS[0])
+    return _by_task(variables, data, given, tasks, draw, share_y=variables.binary)
 
 
 def curve(
@@ -197,37 +195,31 @@ def curve(
     Examples:
         >>> mb.plots.curve(prior, history).savefig("curve.png")
     """
-    variables = _Variables.of(prior, x, target)
-    variables = variables.along_rows(data) if x is None else variables
+    variables = _Variables.of(prior, x, target, data)
     rows, x, schema = variables.frame(data), variables.x, variables.learned.schema
     if x is None or not variables.is_ordered(rows[x]):
         raise ModelError("curve needs a time or a feature that holds numbers or dates.")
     rows = rows.dropna(subset=x).sort_values(x)
-    _, (axes,) = layout(1, (7.6, 4.4))
-    legend: dict[str, Handle] = {}
+    figure, (axes,) = layout(1, (7.6, 4.4))
     if variables.y in rows and not variables.binary:
         rows["drawn"], ids = variables.observed(rows), rows[_ID].unique()
         some = rows[rows[_ID].isin(ids[:: len(ids) // _MOST_TASKS + 1])]
         mark = "-" if x == prior.time else "."
         for _, own in some.groupby(_ID, sort=False, observed=True):
             faint: Any = {"color": GREY, "alpha": 0.4, "linewidth": 0.5, "markersize": 2}
-            (legend["tasks"],) = axes.plot(_placed(own[x]), own["drawn"], mark, **faint)
+            axes.plot(_placed(own[x]), own["drawn"], mark, label="tasks", **faint)
     query = _typical(variables, rows)
     panel = _Panel(axes, query, _placed(query[x]), True)
-    _draw_fan(panel, prior, variables, [level], target, legend, "#000000")
+    _draw_fan(prior, variables, [level], "#000000", panel)
     labels = ((name, schema.variables[name].encoding.levels or []) for name in prior.attributes)
     name, levels = next(((k, v) for k, v in labels if 1 < len(v) <= _MOST_LINES), (None, ()))
     for value, colour in zip(levels, COLOURS):
         query[name] = value
         found = prior.predict(query, target=target)["mean" if variables.binary else "median"]
-        (legend[f"{name} {value}"],) = axes.plot(panel.where, found, color=colour, linewidth=1.6)
+        axes.plot(panel.where, found, color=colour, linewidth=1.6, label=entry(f"{name} {value}"))
     axes.set(xlabel=short(x), ylabel=short(variables.y))
     tidy_ticks(axes, _placed(rows[x]))
-    return _finished(axes, legend)
-
-
-def _finished(axes: Axes, legend: dict[str, Handle]) -> Figure:
-    return finish(cast(Figure, axes.figure), list(legend.values()), list(legend), across=6)
+    return finish(figure, across=6)
 
 
 def _typical(variables: _Variables, rows: pd.DataFrame) -> pd.DataFrame:
@@ -257,43 +249,41 @@ def _typical(variables: _Variables, rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _draw_fan(
-    panel: _Panel,
     fitted: Prior | Posterior,
-    variables: _Variables,
+    drawn: _Variables,
     levels: Sequence[float],
-    target: str | None,
-    legend: dict[str, Handle],
-    colour: str = COLOURS[0],
+    colour: str,
+    panel: _Panel,
 ) -> None:
-    axes, query, where, _ = panel
-    order, centre = np.argsort(np.asarray(where)), "mean" if variables.binary else "median"
-    where = pd.Series(where).iloc[order]
     if not len(levels):
         raise ModelError("levels is empty. Give at least one, as in levels=(0.5, 0.9).")
+    axes, query, where, _ = panel
+    order, centre = np.argsort(where.to_numpy()), "mean" if drawn.binary else "median"
+    where = where.iloc[order]
     for i, level in enumerate(sorted(levels, reverse=True)):
-        found = fitted.predict(query, level=level, target=target).iloc[order]
+        found = fitted.predict(query, level=level, target=drawn.target).iloc[order]
         # Opaque, so that the legend shows each interval in the colour that it has.
         shade = 1 - (0.1 + 0.17 * i * min(1, 3 / len(levels))) * (1 - np.array(to_rgb(colour)))
-        if not variables.binary:
-            legend[f"{100 * level:g}% interval"] = axes.fill_between(
-                where, found["lower"], found["upper"], color=shade, linewidth=0, zorder=0.4
-            )
-    (legend[centre],) = axes.plot(where, found[centre], color=colour, linewidth=2)
+        if not drawn.binary:
+            bounds, label = (found["lower"], found["upper"]), f"{100 * level:g}% interval"
+            axes.fill_between(where, *bounds, color=shade, linewidth=0, zorder=0.4, label=label)
+    axes.plot(where, found[centre], color=colour, linewidth=2, label=centre)
 
 
-def _panels(
+def _by_task(
     variables: _Variables,
     data: Data,
     given: Data | None,
     tasks: Ids,
-    legend: dict[str, Handle],
+    draw: Callable[[_Panel], None],
     share_y: bool,
-) -> Iterator[_Panel]:
-    """A panel for each task. Its rows are drawn once the caller has drawn its predictions."""
+) -> Figure:
+    """A panel for each task, with its rows over the predictions that `draw` adds."""
     x, y, later = variables.x, variables.y, variables.frame(data)
     seen = later.iloc[:0] if given is None else variables.frame(given)
-    ids = chosen(tasks, pd.Index(later[_ID].dropna().unique(), tupleize_cols=False), 6)
-    _, panels = layout(len(ids), (3.5, 2.8) if len(ids) > 1 else (6.4, 4), share_y=share_y)
+    known = pd.Index(later[_ID].dropna().unique(), tupleize_cols=False)
+    ids = known[:6] if tasks is None else chosen(tasks, known)
+    figure, panels = layout(len(ids), (3.5, 2.8) if len(ids) > 1 else (6.4, 4), share_y=share_y)
     for axes, task in zip(panels, ids):
         own = [frame[frame[_ID].isin([task])] for frame in (seen, later)]
         rows = pd.concat([frame for frame in own if len(frame)], ignore_index=True)
@@ -305,34 +295,35 @@ def _panels(
         alone = x in variables.varying and not (any(others) or variables.learned.program.series)
         if smooth := alone and variables.is_continuous(at):
             where = _between(variables, at)
-            query = query.bfill().iloc[[0] * len(where)].copy()
+            query = query.bfill().iloc[[0] * len(where)].reset_index(drop=True)
             query[x] = where
-        at, where = _placed(at), _placed(where)
-        yield _Panel(axes, query, where, smooth)
+        draw(_Panel(axes, query, _placed(where), smooth))
+        at = _placed(at)
         if y in rows:
             observed, first = variables.observed(rows), np.arange(len(rows)) < len(own[0])
             size = 22 if len(rows) < 40 else 6
             for label, part, face in (("other rows", ~first, "white"), ("rows seen", first, "k")):
                 if part.any():
                     dots: Any = {"facecolor": face, "edgecolor": "k", "linewidth": 0.8, "zorder": 3}
-                    legend[label] = axes.scatter(at[part], observed[part], size, **dots)
+                    axes.scatter(at[part], observed[part], size, label=label, **dots)
         axes.set(title=short(task), xlabel="row" if x is None else short(x))
         if axes.get_subplotspec().is_first_col():  # type: ignore[union-attr]
             axes.set_ylabel(short(y))
         tidy_ticks(axes, at)
+    return finish(figure, across=6)
 
 
-def _between(variables: _Variables, at: pd.Series) -> _Values:
+def _between(variables: _Variables, at: pd.Series) -> pd.Series:
     """Evenly spaced values, or those in `at` where a season needs them all or they are an index."""
     many_times = variables.x == variables.learned.schema.roles.time and at.nunique() > _CURVE_POINTS
     if many_times or not variables.is_continuous(at):
         values = at.drop_duplicates().sort_values()
-        return values.array[:: len(values) // _MOST_TIMES + 1]
+        return values.iloc[:: len(values) // _MOST_TIMES + 1].reset_index(drop=True)
     spaced: Any = {"M": pd.date_range, "m": pd.timedelta_range}.get(at.dtype.kind, np.linspace)
-    return spaced(at.min(), at.max(), _CURVE_POINTS)
+    return pd.Series(spaced(at.min(), at.max(), _CURVE_POINTS))
 
 
-def _placed(values: _Values) -> _Values:
+def _placed(values: pd.Series) -> pd.Series:
     """Matplotlib has no axis for durations, so they are drawn as days."""
     return values / pd.Timedelta(days=1) if values.dtype.kind == "m" else values
 

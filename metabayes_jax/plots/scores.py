@@ -1,6 +1,7 @@
 """Figures of an evaluation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,9 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, PercentFormatter
 
 from ..errors import DataError, require_choice
-from ..evaluation.summary import confidence_bins, pooled_horizons
-from .style import GREY, finish, layout, line, tidy_ticks
+from ..evaluation.summary import at_shots, confidence_bins, pooled_horizons
+from .style import COLOURS, GREY, entry, finish, layout, tidy_ticks
 
+_MARKERS = "os^vDPX*"
 _MEASURES = {
     "rmse": "RMSE",
     "log_loss": "log-loss (nats per row)",
@@ -42,13 +44,11 @@ def error(evaluation: pd.DataFrame, *, measures: str | Sequence[str] | None = No
     for name in measures:
         require_choice("measure", name, [known for known in _MEASURES if known in evaluation])
     figure, panels = layout(len(measures), (4.4, 3.5))
-    methods = evaluation.groupby("method", sort=False, observed=True)
     for axes, name in zip(panels, measures):
-        handles = []
-        for i, (_, part) in enumerate(methods):
+        for part, style in _methods(evaluation):
             values = part[name].where(np.isfinite(part[name]))
             spread = part[f"{name}_se"].where(values.notna())
-            handles.append(axes.errorbar(part["shots"], values, spread, capsize=2, **line(i)))
+            axes.errorbar(part["shots"], values, spread, capsize=2, **style)
         # On a linear axis, one very large error would hide the other differences.
         if 0 < 20 * evaluation[name].min() < evaluation[name].max() and name != "accuracy":
             axes.set_yscale("log")
@@ -56,7 +56,7 @@ def error(evaluation: pd.DataFrame, *, measures: str | Sequence[str] | None = No
             axes.yaxis.set_minor_formatter(LogFormatter())
         axes.set(xlabel="rows seen from the new task", ylabel=_MEASURES[name])
         axes.set_xticks(evaluation["shots"].unique())
-    return finish(figure, handles, [label for label, _ in methods])
+    return finish(figure)
 
 
 def calibration(evaluation: pd.DataFrame, *, shots: int | None = None) -> Figure:
@@ -80,13 +80,9 @@ def calibration(evaluation: pd.DataFrame, *, shots: int | None = None) -> Figure
     scores = getattr(evaluation, "scores", evaluation)
     if "quantile" not in scores and "confidence" not in scores:
         raise DataError("calibration needs the result of evaluate as it came, or its scores.")
-    if shots is not None:
-        require_choice("shots", shots, scores["shots"].unique().tolist())
-        scores = scores[scores["shots"] == shots]
     figure, (axes,) = layout(1, (5.2, 4.6))
     axes.plot([0, 1], [0, 1], color=GREY, linestyle="--", linewidth=1)
-    methods, handles = scores.groupby("method", sort=False, observed=True), []
-    for i, (_, part) in enumerate(methods):
+    for part, style in _methods(scores if shots is None else at_shots(scores, shots)):
         owner = pd.factorize(part["task"])[0]
         weights = 1 / np.bincount(owner)[owner]
         if "confidence" in part:
@@ -100,14 +96,14 @@ def calibration(evaluation: pd.DataFrame, *, shots: int | None = None) -> Figure
             claimed = np.array([*np.arange(1, 10) / 10, 0.95, 0.99])
             needed = np.abs(2 * part["quantile"].to_numpy() - 1)
             found = (needed <= claimed[:, None]) @ weights / weights.sum()
-        handles += axes.plot(claimed, found, **line(i))
+        axes.plot(claimed, found, **style)
     if "confidence" in scores:
         axes.set(xlabel="probability given to the likeliest class", ylabel="how often it was right")
     else:
         axes.set(xlabel="level of the interval", ylabel="held-out rows inside it")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1, 0))
-    return finish(figure, handles, [label for label, _ in methods], across=3)
+    return finish(figure, across=3)
 
 
 def horizon(evaluation: pd.DataFrame, *, shots: int | None = None) -> Figure:
@@ -127,16 +123,25 @@ def horizon(evaluation: pd.DataFrame, *, shots: int | None = None) -> Figure:
     """
     found = pooled_horizons(evaluation, shots)
     figure, panels = layout(2, (4.4, 3.5))
-    methods, handles = found.groupby("method", sort=False, observed=True), []
-    for i, (_, part) in enumerate(methods):
-        handles += panels[0].plot(part["horizon"], part["rmse"], **line(i))
+    for i, (part, style) in enumerate(_methods(found)):
+        panels[0].plot(part["horizon"], part["rmse"], **style)
         spread = part["coverage_se"].fillna(0) * (i == 0)
-        panels[1].errorbar(part["horizon"], part["coverage"], spread, **line(i))
+        del style["label"]  # the legend shows the plain line
+        panels[1].errorbar(part["horizon"], part["coverage"], spread, **style)
     panels[1].axhline(evaluation.level, color=GREY, linestyle="--", linewidth=1)
     panels[1].yaxis.set_major_formatter(PercentFormatter(1, 0))
     for axes, name in zip(panels, ("RMSE", "coverage")):
         axes.set(xlabel="steps ahead", ylabel=name)
         tidy_ticks(axes, found["horizon"])
     # One method that runs away would hide the other differences.
-    panels[0].set_ylim(0, min(1.05 * found["rmse"].max(), 3 * methods["rmse"].max().median()) or 1)
-    return finish(figure, handles, [label for label, _ in methods])
+    largest = found.groupby("method", observed=True)["rmse"].max()
+    panels[0].set_ylim(0, min(1.05 * largest.max(), 3 * largest.median()) or 1)
+    return finish(figure)
+
+
+def _methods(scores: pd.DataFrame) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
+    """Each method's rows and the style of its line. The first is drawn on top, and heavier."""
+    for i, (name, part) in enumerate(scores.groupby("method", sort=False, observed=True)):
+        style = {"color": COLOURS[i % len(COLOURS)], "marker": _MARKERS[i % len(_MARKERS)]}
+        weight = {"markersize": 4, "linewidth": 1.1 if i else 2.2, "zorder": 2 if i else 3}
+        yield part, style | weight | {"label": entry(name)}

@@ -2,13 +2,12 @@
 
 import io
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from typing import Any, TypeAlias, cast
 
 import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.container import Container
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 from matplotlib.text import Text
@@ -18,10 +17,8 @@ from ..errors import DataError, ModelError, suggestion
 
 # Okabe and Ito's colours, which stay distinct to colour-blind readers.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_MARKERS = "os^vDPX*"
 GREY = "#8A8F98"
 _MOST_PANELS = 12
-Handle: TypeAlias = Artist | Container  # what a legend has an entry for
 Ids: TypeAlias = Hashable | Iterable[Hashable]  # one task's, or several
 
 
@@ -33,9 +30,7 @@ class _Figure(Figure):
         return image.getvalue()
 
 
-def chosen(tasks: Ids, known: pd.Index, default: int) -> list[Hashable]:
-    if tasks is None:
-        return list(known[:default])
+def chosen(tasks: Ids, known: pd.Index) -> list[Hashable]:
     several = pd.api.types.is_list_like(tasks) and not isinstance(tasks, tuple)
     ids = list(cast(Iterable[Hashable], tasks if several else [tasks]))
     for task in ids:
@@ -52,12 +47,6 @@ def tidy_ticks(axes: Axes, values: pd.Series) -> None:
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=values.dtype.kind != "f"))
     else:
         axes.set_xticks(axes.get_xticks())  # fixes the labels, so that they stay plain text
-
-
-def line(i: int) -> dict[str, Any]:
-    """The first method is drawn on top, and heavier."""
-    style = {"color": COLOURS[i % len(COLOURS)], "marker": _MARKERS[i % len(_MARKERS)]}
-    return style | {"markersize": 4, "linewidth": 1.1 if i else 2.2, "zorder": 2 if i else 3}
 
 
 def short(label: object, most: int = 40) -> str:
@@ -84,21 +73,20 @@ def layout(
     return figure, panels[:n]
 
 
-def finish(
-    figure: Figure, handles: Sequence[Handle], labels: Sequence[object], across: int = 5
-) -> Figure:
-    across = min(across, int(figure.get_figwidth() / 1.7))
-    placing = {"loc": "outside lower center", "ncols": across, "frameon": False, "fontsize": 9}
-    legend = figure.legend(handles, ["-"] * len(handles), **placing)  # type: ignore[call-overload]
-    # Set afterwards, since a legend may drop a label that starts with an underscore.
-    for text, label in zip(legend.get_texts(), labels):
-        text.set_text(short(label))
-    plain: list[Text] = list(legend.get_texts())
+def entry(name: object) -> str:
+    """A user's name as a label. A legend would leave out one that starts with an underscore."""
+    return f" {name}"
+
+
+def finish(figure: Figure, across: int = 5) -> Figure:
+    """Add one legend for the labels in all panels, and keep users' text from being read as TeX."""
+    handles: dict[str, Artist] = {}
     for axes in figure.axes:
-        plain += [axes.title, axes.xaxis.label, axes.yaxis.label]
-        plain += [
-            tick.label1 for axis in (axes.xaxis, axes.yaxis) for tick in axis.get_major_ticks()
-        ]
-    for text in plain:
+        handles |= {label: handle for handle, label in zip(*axes.get_legend_handles_labels())}
+    across = min(across, int(figure.get_figwidth() / 1.7))
+    placing: Any = {"loc": "outside lower center", "ncols": across, "frameon": False, "fontsize": 9}
+    for text in figure.legend(list(handles.values()), list(handles), **placing).get_texts():
+        text.set_text(short(text.get_text().removeprefix(" ")))
+    for text in figure.findobj(Text):
         text.set(parse_math=False, usetex=False)
     return figure
