@@ -48,7 +48,7 @@ def measure(
         for seed in range(seeds):
             train, test = split_tasks(frame, table.task, size, seed)
             view, options = View.of(frame, table.task), {"columns": table.columns, "seed": seed}
-            fitter = Fitter(train, view, None, Roles(), task=table.task, **options)
+            fitter = Fitter(train, view, None, Roles(), {"task": table.task} | options)
             for method in methods:
                 prior = None
                 for shots, support in protocols:
@@ -183,9 +183,8 @@ def means(out: Path, tables: dict[str, Table], seeds: int) -> None:
     records = []
     for (name, table), seed in itertools.product(tables.items(), range(seeds)):
         train, test = split_tasks(table.load(), table.task, 20, seed)
-        fitter = Fitter(
-            train, View.of(train, table.task), None, Roles(), task=table.task, columns=table.columns
-        )
+        options = {"task": table.task, "columns": table.columns}
+        fitter = Fitter(train, View.of(train, table.task), None, Roles(), options)
         ours, mixed = (
             fitter(table.model, m)[0].predict(test, level=None)["mean"] for m in (None, MIXED)
         )

@@ -1,7 +1,7 @@
 """The commands' arguments. Each imports its work only when run, so that `--help` is instant."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -127,37 +127,23 @@ def evaluate(
     context: typer.Context,
     table: o.TableFile,
     request: o.Request,
-    shots: Annotated[str, o.option("1,3,5", "How many rows a new task adapts on.")] = "1,3,5",
-    split: Annotated[
-        o.Text, o.option("S", "Adapt on random rows, or on the first (the default with --time).")
-    ] = None,
-    folds: Annotated[int, o.option("N", "Folds of cross-validation over tasks.", min=2)] = 5,
-    queries: Annotated[int | None, o.option("N", "The most rows scored in a task.", min=1)] = None,
-    test: Annotated[Path | None, o.option("TABLE", "Score these tasks instead of folds.")] = None,
-    level: o.Level = 0.9,
-    report: Annotated[Path | None, o.option("FILE.html", "Write a page with plots.")] = None,
-    out: Annotated[Path | None, o.option("FILE", "Write the table of scores.")] = None,
-    *,
+    scoring: o.Scoring,
     dialect: o.Dialect,
     as_json: o.Json = False,
 ) -> None:
     """Does learning across tasks help on this table, and do the intervals hold?"""
-    settings: dict[str, Any] = {"split": split, "folds": folds}
-    if (source := context.get_parameter_source("shots")) and source.name != "DEFAULT":
-        settings["shots"] = o.counts(shots)
-    settings |= {"queries": queries, "level": level}
     from . import commands
 
-    commands.evaluate(table, test, request, dialect, settings, report, out, as_json)
+    if (source := context.get_parameter_source("shots")) and source.name == "DEFAULT":
+        scoring = scoring._replace(shots=None)  # these may be lowered to fit the tasks
+    commands.evaluate(table, request, scoring, dialect, as_json)
 
 
 @app.command(cls=o.Command)
 @o.grouped
 def show(
     prior: o.PriorFile,
-    given: Annotated[
-        Path | None, o.option("ROWS", "Also describe the tasks in this table.")
-    ] = None,
+    given: Annotated[o.File, o.option("ROWS", "Also describe the tasks in this table.")] = None,
     above: Annotated[
         float | None, o.option("X", "Add the chance that each of their terms exceeds this.")
     ] = None,

@@ -18,7 +18,7 @@ from . import messages, writing
 from .models import column_types, load_model, locating_errors, model_file
 from .options import Dialect, Question
 from .reading import ColumnType, read_table, warn_of_lookalikes
-from .sheets import canonical
+from .sheets import canonical, spelled_as
 
 Fitted: TypeAlias = Prior | Posterior
 
@@ -30,14 +30,6 @@ class Inputs(NamedTuple):
     dialect: Dialect
 
 
-class _Asked(NamedTuple):
-    """`rows` are the query's as read, and `query` the same with a task column if it lacked one."""
-
-    fitted: Fitted
-    rows: pd.DataFrame
-    query: pd.DataFrame
-
-
 def predict(
     inputs: Inputs, level: float, quantiles: list[float], above: str | None, expected: bool
 ) -> None:
@@ -45,17 +37,17 @@ def predict(
     question = inputs.question
     with _loaded(inputs) as fitted:
         threshold, column = _threshold(fitted, above)
-        asked = _read(fitted, inputs, column)
-        found = asked.fitted.predict(
-            asked.query,
+        fitted, rows, query = _read(fitted, inputs, column)
+        found = fitted.predict(
+            query,
             level=level,
             quantiles=quantiles,
-            above=_spelled(threshold, asked.rows) if column else threshold,
+            above=spelled_as(str(threshold), rows) if column else threshold,
             noise=not expected,
             target=question.target,
             seed=question.seed,
         )
-    _write(question, with_results(asked.rows, found), {"level": level}, "predictions")
+    _write(question, with_results(rows, found), {"level": level}, "predictions")
 
 
 def compare(inputs: Inputs, by: list[str], best: str, level: float) -> None:
@@ -63,7 +55,7 @@ def compare(inputs: Inputs, by: list[str], best: str, level: float) -> None:
     question = inputs.question
     with _loaded(inputs) as fitted:
         fitted, rows, query = _read(fitted, inputs, dict.fromkeys(by, ColumnType("category")))
-        within = [_spelled(name, rows) for name in by] or None
+        within = [spelled_as(name, rows) for name in by] or None
         found = fitted.compare(
             query, by=within, best=best, level=level, target=question.target, seed=question.seed
         )
@@ -116,22 +108,22 @@ def load(file: Path, model: str | None) -> Fitted:
 def _types(fitted: Fitted) -> tuple[dict[Hashable, ColumnType], list[Hashable]]:
     types, targets = column_types(learned := learned_of(fitted))
     ids = fitted.tasks.to_frame() if isinstance(fitted, mb.Posterior) else {}
-    return {
-        k: ColumnType("task", list(ids.get(k, ()))) for k in learned.task_names
-    } | types, targets
+    tasks = {name: ColumnType("task", list(ids.get(name, ()))) for name in learned.task_names}
+    return tasks | types, targets
 
 
-def _read(fitted: Fitted, inputs: Inputs, further: dict[str, ColumnType]) -> _Asked:
-    """The query, with the `further` columns; and the fitted after any given rows."""
+def _read(
+    fitted: Fitted, inputs: Inputs, further: dict[str, ColumnType]
+) -> tuple[Fitted, pd.DataFrame, pd.DataFrame]:
+    """`fitted` after any given rows, the query as read, and the query with a task column."""
     given, dialect = inputs.question.given, inputs.dialect
     learned, fresh = learned_of(fitted), not isinstance(fitted, mb.Posterior)
     (types, targets), names = _types(fitted), learned.task_names
-    types |= {
-        name: role for name, role in further.items() if canonical(name) not in map(canonical, types)
-    }
+    needed = {spelled_as(name, types): kind for name, kind in further.items()}
+    types |= {name: kind for name, kind in needed.items() if name not in types}
     held = learned.schema.roles.attributes * (not fresh or given is not None)
     optional = [*targets, *held, *names * fresh, *query_defaults(learned.schema, False)]
-    optional = [name for name in optional if canonical(name) not in map(canonical, further)]
+    optional = [name for name in optional if name not in needed]
     query = rows = read_table(inputs.query, types, dialect, optional)
     writing.check_table_path(inputs.question.out, len(rows))
     if given is not None:
@@ -141,16 +133,15 @@ def _read(fitted: Fitted, inputs: Inputs, further: dict[str, ColumnType]) -> _As
         fitted = adapted(fitted, known)
     elif fresh:
         messages.say("With no --given rows, these are predictions for a task not yet seen.")
-    return _Asked(fitted, rows, query)
+    return fitted, rows, query
 
 
 def _threshold(fitted: Fitted, text: str | None) -> tuple[Hashable, dict[str, ColumnType]]:
     """`--above` as the label of a class, a number or a column; and the type of that column."""
     if text is None:
         return None, {}
-    if labels := [
-        x for x in learned_of(fitted).schema.units.classes or () if canonical(x) == canonical(text)
-    ]:
+    classes = learned_of(fitted).schema.units.classes or ()
+    if labels := [label for label in classes if canonical(label) == canonical(text)]:
         return labels[0], {}
     try:
         return float(text), {}
@@ -158,10 +149,6 @@ def _threshold(fitted: Fitted, text: str | None) -> tuple[Hashable, dict[str, Co
         if re.fullmatch(r"[-+]?\d*(,\d+)+", text):
             raise ModelError(f"Write --above with a decimal point and no comma: {text}.") from None
         return text, {text: ColumnType("number")}
-
-
-def _spelled(name: Hashable, rows: pd.DataFrame) -> Hashable:
-    return next(column for column in rows if canonical(column) == canonical(name))
 
 
 def _same_tasks(

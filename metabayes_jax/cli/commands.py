@@ -1,8 +1,6 @@
 """What the commands do. Results go to standard output, and progress to standard error."""
 
-from collections.abc import Hashable
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
@@ -11,20 +9,11 @@ import metabayes_jax as mb
 from ..api.exports import reading
 from ..api.prior import learned_of
 from ..errors import ModelError, count
-from ..evaluation import splits
-from ..evaluation.candidates import OURS, Entry, standard
+from ..evaluation.comparison import DEFAULT_SHOTS
 from . import asking, messages, writing
-from .models import (
-    Problem,
-    column_types,
-    locating_errors,
-    model_file,
-    predictors,
-    read_problem,
-)
-from .options import Dialect, Request
+from .models import Problem, column_types, locating_errors, model_file, predictors, read_problem
+from .options import Dialect, Request, Scoring, counts
 from .reading import read_table
-from .sheets import canonical
 from .verdict import horizon_text, judge, score_table
 
 
@@ -57,54 +46,33 @@ def show(
 
 
 def evaluate(
-    table: Path,
-    test: Path | None,
-    request: Request,
-    dialect: Dialect,
-    settings: dict[str, Any],
-    report: Path | None,
-    out: Path | None,
-    as_json: bool,
+    table: Path, request: Request, scoring: Scoring, dialect: Dialect, as_json: bool
 ) -> None:
-    writing.check_outputs([report, out], [table, test, model_file(request.model)])
+    shots = DEFAULT_SHOTS if scoring.shots is None else counts(scoring.shots)
+    report, out = scoring.report, scoring.out
+    writing.check_outputs([report, out], [table, scoring.test, model_file(request.model)])
     writing.check_table_path(out)
     with locating_errors(request.model):
         problem = _read_problem(table, request, dialect)
-        held_out = None if test is None else read_table(test, problem.types, dialect)
-        named = [name for name in problem.types if canonical(name) == canonical(request.target)]
-        settings |= {"test": held_out, "target": named[0] if request.target else None}
-        settings["split"] = settings["split"] or splits.default_split(request.time)
-        methods: dict[Hashable, Entry] | None = None
-        if problem.method is not None:
-            required = problem.required(settings["target"])
-            applying = standard(problem.model, problem.roles, settings["split"], required)
-            methods = {name: problem.method if name == OURS else name for name in applying}
-        options = problem.options | settings
-        result = mb.evaluate(problem.model, problem.data, methods=methods, **options)
+        test = None if scoring.test is None else read_table(scoring.test, problem.types, dialect)
+        problem = problem._replace(test=test, split=scoring.split or problem.split)
+        result = problem.evaluate(
+            folds=scoring.folds, queries=scoring.queries, level=scoring.level, shots=shots
+        )
         verdict = judge(result)
         if report is not None:
             from .report import examples, write_report
 
-            shown = examples(problem, settings, verdict.shots)
-            write_report(
-                report,
-                table.name,
-                problem,
-                settings,
-                result,
-                verdict,
-                shown,
-                problem.fit(problem.data),
-            )
+            shown = examples(problem, verdict.shots)
+            write_report(report, table.name, problem, result, shown, problem.fit(problem.data))
             messages.say(f"Wrote {report}.")
     if out is not None:
         writing.write_table(result, out)
         messages.say(f"Wrote {out}.")
     ahead = {} if result.horizons is None else {"horizons": result.horizons}
     if as_json:
-        writing.print_json(
-            {"verdict": verdict._asdict(), "scores": result, "notes": result.notes} | ahead
-        )
+        found = {"verdict": verdict._asdict(), "scores": result, "notes": result.notes}
+        writing.print_json(found | ahead)
     else:
         by_horizon = [horizon_text(result)] if ahead else []
         print(verdict, writing.as_text(score_table(result)), *by_horizon, *result.notes, sep="\n\n")

@@ -4,9 +4,9 @@
 choose the century by today's date, and reverse or drop zones.
 """
 
+import calendar
 import re
 from datetime import datetime, timedelta
-from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -49,25 +49,17 @@ _OFFSET = re.compile(
     r"(?(1)(?: (?:[a-z]{3,5}|\(.*\))|\[.*\])?)"
 )
 
-# A date's format follows from the kinds of its fields: a long number, a short one, or a word.
-_FORMATS = {
-    "N": "%Y%m%d",
-    "Nnn": "%Y %m %d",
-    "Nn": "%Y %m",
-    "nN": "%m %Y",
-    "Nwn": "%Y %b %d",
-    "Nw": "%Y %b",
-    "wN": "%b %Y",
-    "nwN": "%d %b %Y",
-    "nwn": "%d %b %y",
-    "wnN": "%b %d %Y",
-    "wnn": "%b %d %y",
-}
+# No date fits two of these formats, or one of them and one of an order's.
+_FORMATS = (
+    *("%Y %m %d", "%Y%m%d", "%Y %m", "%m %Y"),
+    *("%d %b %Y", "%b %d %Y", "%b %d %y", "%Y %b %d", "%Y %b", "%b %Y"),
+)
 _ORDERS = {
-    "dmy": {"nnN": "%d %m %Y", "nnn": "%d %m %y"},
-    "mdy": {"nnN": "%m %d %Y", "nnn": "%m %d %y"},
-    "ymd": {"nnn": "%y %m %d", "nwn": "%y %b %d"},
+    "dmy": ("%d %m %Y", "%d %m %y", "%d %b %y"),
+    "mdy": ("%m %d %Y", "%m %d %y", "%d %b %y"),
+    "ymd": ("%y %m %d", "%y %b %d"),
 }
+_ABBREVIATED = {name.lower(): name[:3] for name in (*calendar.month_name[1:], "Sept")}
 _CLOCKS = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%H")
 _ADVICE = "Write it like 2024-01-31. If the values are labels, list the column in --categorical."
 
@@ -79,40 +71,34 @@ def look_like_dates(cells: pd.Series) -> bool:
     return bool(_groups(_tidy(sample), f"{_ENGLISH}|{_FOREIGN}")["date"].notna().mean() > 0.5)
 
 
-def parse_dates(name: str, cells: pd.Series, order: str | None) -> pd.Series:
+def parse_dates(cells: pd.Series, order: str | None) -> pd.Series:
     """Dates in UTC if the cells have zones, else with no zone. `order` is dmy, mdy or ymd."""
     if cells.empty:
         return pd.Series(dtype="M8[us]")
-    require = partial(_require, name, cells)
     parts = _groups(_tidy(cells), _ENGLISH)
-    require(parts["date"].notna(), f"is not one. {_ADVICE}")
+    _require(cells, parts["date"].notna(), f"is not one. {_ADVICE}")
     written = parts["month"] + parts["date"]
-    days = _days(name, cells, written.drop_duplicates(), order)
+    days = _days(cells, written.drop_duplicates(), order)
     time = _groups(parts["time"], _CLOCK_AND_ZONE)
     clock = _time_of_day(time["clock"], time["half"])
-    require(clock.notna(), "has no valid time of day. Write it like 2024-01-31 14:30.")
+    _require(cells, clock.notna(), "has no valid time of day. Write it like 2024-01-31 14:30.")
     dates = written.map(days).astype("M8[us]") + clock
     if not (zoned := time["zone"] != "").any():
         return dates
     offsets = time["zone"].map({zone: _offset(zone) for zone in time["zone"].unique()})
-    require(
-        offsets.notna() | ~zoned,
-        "has a zone that is not read. Write UTC or an offset such as +01:00: an abbreviation can "
-        "stand for several zones.",
-    )
-    require(
-        zoned,
-        f"has no time zone, while {cells[zoned.idxmax()]!r} in row {zoned.idxmax()} has one. Give "
-        "a zone in every row, or in none.",
-    )
+    advice = "Write UTC or an offset such as +01:00: an abbreviation can stand for several zones."
+    _require(cells, offsets.notna() | ~zoned, f"has a zone that is not read. {advice}")
+    other = f"{cells[zoned.idxmax()]!r} in row {zoned.idxmax()}"
+    advice = "Give a zone in every row, or in none."
+    _require(cells, zoned, f"has no time zone, while {other} has one. {advice}")
     return (dates - offsets.astype("m8[us]")).dt.tz_localize("UTC")
 
 
-def _require(name: str, cells: pd.Series, valid: pd.Series, problem: str) -> None:
+def _require(cells: pd.Series, valid: pd.Series, problem: str) -> None:
     if not valid.all():
         row = valid.idxmin()
         found = f"{cells[row]!r} in row {row}"
-        raise CellError(f"Column {name!r} holds dates, but {found} {problem}", row)
+        raise CellError(f"Column {cells.name!r} holds dates, but {found} {problem}", row)
 
 
 def _tidy(cells: pd.Series) -> pd.Series:
@@ -130,63 +116,55 @@ def _groups(cells: pd.Series, pattern: str) -> pd.DataFrame:
     return pa.table(groups).to_pandas(types_mapper=text.get).set_axis(cells.index)
 
 
-def _days(name: str, cells: pd.Series, dates: pd.Series, order: str | None) -> pd.Series:
+def _days(cells: pd.Series, dates: pd.Series, order: str | None) -> pd.Series:
     """The day that each of the distinct `dates` stands for, indexed by its text."""
-    require = partial(_require, name, cells)
-    fields = dates.astype(object).map(_split)
-    kinds = fields.map(lambda found: "".join(map(_kind, found))).astype(object)
-    if (numeric := kinds.isin(_ORDERS["dmy"])).any():
-        order = order or _proven_order(name, cells, fields[numeric])
-    formats = kinds.map(_FORMATS | _ORDERS.get(order or "", {})).astype(object).fillna("")
-    days = pd.Series([*map(_day, fields, formats)], dates.index, "M8[us]")
-    require(days.notna() | ~numeric, f"is not one in the order {order}. {_ADVICE}")
-    require(days.notna(), f"is not one. {_ADVICE}")
+    fields = dates.astype(object).map(_spaced)
+    if (numeric := fields.str.fullmatch(r"\d\d? \d\d? \d+")).any():
+        order = order or _proven_order(cells, fields[numeric])
+    days = pd.Series(pd.NaT, dates.index, "M8[us]")
+    for form in (*_ORDERS[order or "dmy"], *_FORMATS):
+        left = fields[days.isna()]
+        days = days.fillna(pd.Series([_day(text, form) for text in left], left.index, "M8[us]"))
+    _require(cells, days.notna() | ~numeric, f"is not one in the order {order}. {_ADVICE}")
+    _require(cells, days.notna(), f"is not one. {_ADVICE}")
 
     # POSIX, as `strptime` does, puts 50 to 68 in the 2000s. The standard for e-mail does not.
-    years = days.dt.year[formats.str.contains("%y").astype(bool)]
-    require(
-        years < 2050,
-        "has a year that could be in the 1900s or the 2000s. Write years with four digits.",
-    )
+    years = days.dt.year[~fields.str.contains(r"\d{4}")]
+    problem = "has a year that could be in the 1900s or the 2000s. Write years with four digits."
+    _require(cells, years < 2050, problem)
     if (years >= 2030).any():
         row = (years >= 2030).idxmax()
         warn(
-            f"In column {name!r}, {cells[row]!r} (row {row}) is read as the year {years[row]}. "
-            f"If it is {years[row] - 100}, write years with four digits."
+            f"In column {cells.name!r}, {cells[row]!r} (row {row}) is read as the year "
+            f"{years[row]}. If it is {years[row] - 100}, write years with four digits."
         )
     return days.set_axis(dates)
 
 
-def _split(date: str) -> list[str]:
-    """Its numbers and its month's name."""
-    words = re.findall(r"\d+|[a-z]{3,}", date)
-    return ["sep" if word == "sept" else word for word in words]
+def _spaced(date: str) -> str:
+    """Its numbers and its month's abbreviation, with spaces between them."""
+    return " ".join(_ABBREVIATED.get(word, word) for word in re.findall(r"\d+|[a-z]{3,}", date))
 
 
-def _kind(field: str) -> str:
-    return "w" if field.isalpha() else "N" if len(field) > 2 else "n"
-
-
-def _day(fields: list[str], form: str) -> datetime | None:
-    in_full = any(field.isalpha() and len(field) > 3 for field in fields)
+def _day(fields: str, form: str) -> datetime | None:
     try:
-        return datetime.strptime(" ".join(fields), form.replace("%b", "%B") if in_full else form)
+        return datetime.strptime(fields, form)  # before version 3, pandas has no year before 1677
     except ValueError:
         return None
 
 
-def _proven_order(name: str, cells: pd.Series, fields: pd.Series) -> str:
+def _proven_order(cells: pd.Series, fields: pd.Series) -> str:
     """The order of dates such as 01/02/2024, if any of them shows it."""
-    first, second, last = np.array(fields.tolist()).T
-    first, second, short = first.astype(int), second.astype(int), np.strings.str_len(last) == 2
+    first, second, _ = fields.str.split(expand=True).to_numpy(int).T
+    short = ~fields.str.contains(r"\d{4}")
     if (second > 12).any():
         return "mdy"
     if not short.any() and ((first > 12).any() or (first == second).all()):
         return "dmy"
     row = fields.index[np.argmax(short | (first != second))]
     raise DataError(
-        f"Column {name!r} has the date {cells[row]!r} in row {row}, and no row shows which part "
-        f"is the day. Give --date-order dmy{', mdy or ymd' if short.any() else ' or mdy'}."
+        f"Column {cells.name!r} has the date {cells[row]!r} in row {row}, and no row shows which "
+        f"part is the day. Give --date-order dmy{', mdy or ymd' if short.any() else ' or mdy'}."
     )
 
 

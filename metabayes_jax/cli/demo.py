@@ -4,11 +4,8 @@ import io
 import shlex
 from importlib.resources import as_file, files
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
-
-import metabayes_jax as mb
 
 from .. import plots
 from ..runtime.files import write_atomically
@@ -45,8 +42,7 @@ def run_demo(out: Path, as_json: bool) -> None:
     posterior = prior.adapt(given)
     predictions = with_results(query, posterior.predict(query))
     messages.say("Cross-validating over all countries...")
-    settings: dict[str, Any] = {"split": "first", "folds": 3, "shots": (3, 6)}
-    result = mb.evaluate(problem.model, data, **problem.options, **settings)
+    result = problem.evaluate(folds=3, shots=(3, 6))
     verdict = judge(result)
 
     for name, frame in zip(_FILES, (history, given, query, predictions)):
@@ -56,9 +52,7 @@ def run_demo(out: Path, as_json: bool) -> None:
     picture.savefig(image := io.BytesIO(), format="png", dpi=110)
     write_atomically(paths["band.png"], image.getvalue())
     shown = Examples(posterior, given, query)
-    write_report(
-        paths["report.html"], "Gapminder", problem, settings, result, verdict, shown, prior, CREDIT
-    )
+    write_report(paths["report.html"], "Gapminder", problem, result, shown, prior, CREDIT)
 
     if as_json:
         found = {"verdict": verdict._asdict(), "predictions": predictions, "files": paths}

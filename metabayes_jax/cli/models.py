@@ -15,6 +15,8 @@ import metabayes_jax as mb
 
 from ..data.table import Table, task_columns
 from ..errors import DataError, ModelError, count, listing, require_choice, suggestion
+from ..evaluation import Evaluation, splits
+from ..evaluation.candidates import OURS, Entry, standard
 from ..model.function import as_model
 from ..model.protocol import ModelLike, Required
 from ..model.reading import query_defaults
@@ -24,13 +26,14 @@ from ..tabular.families import FAMILIES
 from ..tabular.observation import SIDES
 from .options import METHODS, Dialect, Request, names, numbers, pairs
 from .reading import ColumnType, read_table
-from .sheets import canonical
+from .sheets import canonical, spelled_as
 
 _BUILT_IN_ONLY = (
     *("categorical", "family", "noise", "trials", "offset"),
     *("groups", "curves", "season", "transform"),
     *("se", "weights", "censored", "reference", "levels"),
 )
+_Columns = dict[str, str | list[str]]  # the column or columns for each argument of a function
 _TRANSFORMS = {"auto": "auto", "log": "log", "none": None}
 
 
@@ -42,6 +45,9 @@ class Problem(NamedTuple):
     types: dict[str, ColumnType]
     method: mb.Method | None
     options: dict[str, Any]
+    target: str | None
+    split: str
+    test: pd.DataFrame | None = None
 
     @property
     def task_names(self) -> list[str]:
@@ -53,16 +59,23 @@ class Problem(NamedTuple):
 
     @property
     def roles(self) -> Roles:
-        return Roles.of(
-            *(self.options[name] for name in ("time", "attributes", "task", "shared", "fixed"))
-        )
+        arguments = (self.options[k] for k in ("time", "attributes", "task", "shared", "fixed"))
+        return Roles.of(*arguments)
+
+    def required(self) -> Required:
+        table, columns = Table.of(self.data, self.options["task"]), self.options["columns"]
+        return as_model(self.model).required_columns(table, columns, self.roles, self.target)
 
     def fit(self, data: pd.DataFrame) -> mb.Prior:
         return mb.fit(self.model, data, method=self.method, **self.options)
 
-    def required(self, target: str | None) -> Required:
-        table, columns = Table.of(self.data, self.options["task"]), self.options["columns"]
-        return as_model(self.model).required_columns(table, columns, self.roles, target)
+    def evaluate(self, **settings: Any) -> Evaluation:
+        methods: dict[Hashable, Entry] | None = None
+        if self.method is not None:
+            applying = standard(self.model, self.roles, self.split, self.required())
+            methods = {name: self.method if name == OURS else name for name in applying}
+        settings |= {"test": self.test, "target": self.target, "split": self.split}
+        return mb.evaluate(self.model, self.data, methods=methods, **self.options, **settings)
 
 
 def read_problem(table: Path, request: Request, dialect: Dialect) -> Problem:
@@ -83,14 +96,12 @@ def _read(table: Path, request: Request, dialect: Dialect) -> Problem:
     attributes = names(request.attributes)
     # One of several columns may be an attribute too, as a school is of its pupils.
     allowed = {*map(canonical, attributes)} if len(task) > 1 else set()
-    spelled = {canonical(name): name for name in types}  # as a function's arguments are
-    for name in (name for name in task if canonical(name) in spelled.keys() - allowed):
-        raise ModelError(f"{name!r} tells the tasks apart, so the model cannot also use it.")
-    task = [spelled.get(canonical(name), name) for name in task]
-    types = dict.fromkeys(task, ColumnType("task")) | {
-        k: v for k, v in types.items() if k not in task
-    }
-    data = read_table(table, types, dialect, optional)
+    for name in task:
+        if canonical(name) in {*map(canonical, types)} - allowed:
+            raise ModelError(f"{name!r} tells the tasks apart, so the model cannot also use it.")
+    task = [spelled_as(name, types) for name in task]  # as a function's arguments are
+    used = {name: found for name, found in types.items() if name not in task}
+    data = read_table(table, dict.fromkeys(task, ColumnType("task")) | used, dialect, optional)
     if request.levels:
         data[request.target] = _ordered(table, data[request.target], names(request.levels))
     # One row is enough for a task if it says how precise it is.
@@ -100,17 +111,19 @@ def _read(table: Path, request: Request, dialect: Dialect) -> Problem:
             "--task should name the column that groups the rows, such as a shop or a patient."
         )
     method = None if request.method.lower() == "auto" else getattr(mb, request.method.title())()
-    options: dict[str, Any] = {
+    target = spelled_as(request.target, types) if request.target else None
+    options = {
         "task": task_columns(task),
+        "time": request.time and spelled_as(request.time, types),
+        "attributes": [spelled_as(name, types) for name in attributes],
+        "shared": names(request.shared) if request.model else [],
+        "fixed": names(request.fixed),
         "columns": columns,
         "steps": request.steps,
+        "seed": request.seed,
     }
-    options["time"] = request.time and spelled[canonical(request.time)]
-    options["attributes"] = [spelled[canonical(name)] for name in attributes]
-    options["shared"] = names(request.shared) if request.model else []
-    options["fixed"] = names(request.fixed)
-    types = {name: found for name, found in types.items() if name in data}
-    return Problem(model, data, types, method, options | {"seed": request.seed})
+    types = {name: used.get(name, ColumnType("task")) for name in data}
+    return Problem(model, data, types, method, options, target, splits.default_split(request.time))
 
 
 def task_count(data: pd.DataFrame, task: list[str]) -> int:
@@ -128,13 +141,13 @@ def _ordered(table: Path, ratings: pd.Series, levels: list[str]) -> pd.Series:
     return ratings.cat.set_categories(levels, ordered=True)
 
 
-def _references(request: Request, spelled: dict[str, str]) -> dict[str, str]:
+def _references(request: Request, known: list[str]) -> dict[str, str]:
     found = []
     for pair in request.reference or []:
         name, equals, level = (part.strip() for part in pair.partition("="))
         if not equals:
             raise ModelError(f"--reference takes COL=LEVEL, such as arm=placebo, not {pair!r}.")
-        found.append((spelled.get(canonical(name), name), level))
+        found.append((spelled_as(name, known), level))
     return pairs("--reference", found)
 
 
@@ -150,61 +163,53 @@ def _built_in(request: Request) -> tuple[ModelLike, dict[str, ColumnType], list[
     if not request.curves and (request.season or request.transform):
         raise ModelError("--season and --transform go with --curves.")
     # The time may be a feature too, and must then be spelled alike.
-    time = {canonical(request.time): request.time} if request.time else {}
+    time = [request.time] if request.time else []
     features, shared, groups, attributes = (
-        [time.get(canonical(name), name) for name in names(values)]
+        [spelled_as(name, time) for name in names(values)]
         for values in (request.features, request.shared, request.groups, request.attributes)
     )
-    whole = [request.target, *features, *shared, *attributes, *groups, *request.task]
-    whole += time.values()
+    whole = [request.target, *features, *shared, *attributes, *groups, *request.task, *time]
     factors = [k.strip() for term in (*features, *shared) if ":" in term for k in term.split(":")]
-    spelled = {canonical(name): name for name in (*factors, *whole)}
-    features, shared = ([_respelled(k, spelled) for k in terms] for terms in (features, shared))
-    categorical = [spelled.get(canonical(name), name) for name in names(request.categorical)]
+    known = [*{canonical(name): name for name in (*factors, *whole)}.values()]
+    factors = [spelled_as(name, known) for name in factors]
+    features, shared = ([_respelled(k, known) for k in terms] for terms in (features, shared))
+    categorical = [spelled_as(name, known) for name in names(request.categorical)]
     options: dict[str, Any] = {"shared": shared, "categorical": categorical, "groups": groups}
     numeric = {name: getattr(request, name) for name in ("trials", "offset", "se", "weights")}
-    options |= numeric | {"censored": request.censored, "reference": _references(request, spelled)}
+    options |= numeric | {"censored": request.censored, "reference": _references(request, known)}
     options["family"] = (request.family or "normal").lower().replace("-", "_")
+    model: mb.Curves | mb.Regression
     if request.curves:
-        require_choice("--transform", (request.transform or "auto").lower(), _TRANSFORMS)
-        options["transform"] = _TRANSFORMS[(request.transform or "auto").lower()]
-        model: mb.Curves | mb.Regression = mb.Curves(
-            request.target,
-            features,
-            season=numbers("--season", request.season, "7,365.25"),
-            **options,
-        )
+        transform = (request.transform or "auto").lower()
+        require_choice("--transform", transform, _TRANSFORMS)
+        options["season"] = numbers("--season", request.season, "7,365.25")
+        model = mb.Curves(request.target, features, transform=_TRANSFORMS[transform], **options)
     else:
         model = mb.Regression(request.target, features, noise=request.noise or "task", **options)
-    family, factors = FAMILIES[model.family], [spelled[canonical(name)] for name in factors]
+    family = FAMILIES[model.family]
     types = {request.target: ColumnType("outcome" if family.binary or family.ordered else "number")}
     if request.levels:
         if not family.ordered:
             raise ModelError("--levels goes with --family ordinal.")
         types = {request.target: ColumnType("category", names(request.levels))}
     # A term with a colon is a column if the table has one by that name, and else an interaction.
-    optional = [k for k in (*features, *shared) if ":" in k] + [
-        k for k in factors if k not in whole
-    ]
-    types |= {
-        k: ColumnType("any") for k in (*features, *shared, *factors, *attributes) if k not in types
-    }
+    inputs = [*features, *shared, *factors, *attributes]
+    optional = [k for k in (*features, *shared, *factors) if ":" in k or k not in whole]
+    types |= {k: ColumnType("any") for k in inputs if k not in types}
     types |= dict.fromkeys([*categorical, *groups], ColumnType("category"))
     types |= dict.fromkeys(filter(None, numeric.values()), ColumnType("number"))
     types |= {request.censored: ColumnType("category", list(SIDES))} if request.censored else {}
-    return model, types | dict.fromkeys(time.values(), ColumnType("time")), optional, None
+    return model, types | dict.fromkeys(time, ColumnType("time")), optional, None
 
 
-def _respelled(term: str, spelled: dict[str, str]) -> str:
+def _respelled(term: str, known: list[str]) -> str:
     """An interaction with its columns spelled as they are elsewhere among the options."""
     if ":" not in term:
         return term
-    return ":".join(k.replace(k.strip(), spelled[canonical(k)]) for k in term.split(":"))
+    return ":".join(k.replace(k.strip(), spelled_as(k, known)) for k in term.split(":"))
 
 
-def _own(
-    request: Request,
-) -> tuple[ModelLike, dict[str, ColumnType], list[str], dict[str, str | list[str]]]:
+def _own(request: Request) -> tuple[ModelLike, dict[str, ColumnType], list[str], _Columns]:
     for name in _BUILT_IN_ONLY:
         if getattr(request, name):
             raise ModelError(f"--{name} describes the built-in regression, not a --model.")
@@ -220,7 +225,7 @@ def _own(
         if not (sources := names([source])):
             raise ModelError(f"--column takes ARG=COL, such as x=year, not {pair!r}.")
         mapped.append((argument.strip(), sources if len(sources) > 1 else sources[0]))
-    columns: dict[str, str | list[str]] = pairs("--column", mapped)
+    columns: _Columns = pairs("--column", mapped)
     free = [name for name in defaults if name not in columns]
     inputs = [name for name in free if defaults[name] is inspect.Parameter.empty]
     targets = [name for name in free if defaults[name] is None]
@@ -239,17 +244,15 @@ def _own(
     own = [name for name in defaults if name not in columns]
     optional = [name for name in own if name not in inputs + targets[-1:] + _flat(columns)]
     types = dict.fromkeys([*_flat(columns), *own], ColumnType("number"))
-    spelled = {canonical(name): name for name in types}
-    types |= {
-        k: ColumnType("any") for k in names(request.attributes) if canonical(k) not in spelled
-    }
+    for name in names(request.attributes):
+        types.setdefault(spelled_as(name, types), ColumnType("any"))
     if request.time:
-        types[spelled.get(canonical(request.time), request.time)] = ColumnType("time")
+        types[spelled_as(request.time, types)] = ColumnType("time")
     named = {canonical(name) for name in (request.time or "", *names(request.attributes))}
     return model, types, [name for name in optional if canonical(name) not in named], columns
 
 
-def _flat(columns: dict[str, str | list[str]]) -> list[str]:
+def _flat(columns: _Columns) -> list[str]:
     return [name for v in columns.values() for name in (v if isinstance(v, list) else [v])]
 
 
@@ -272,13 +275,13 @@ def load_model(reference: str) -> Callable[..., object]:
         raise ModelError(f"{file}, line {error.lineno}: {error.msg}.") from None
     finally:
         sys.path.remove(str(file.resolve().parent))
-    functions = [k for k, value in defined.items() if inspect.isfunction(value)]
-    if callable(defined.get(name)) and not as_model(defined[name]).maps_columns:
-        raise ModelError("Describe a Regression with --target and --features, not with --model.")
-    if not callable(defined.get(name)):
+    if not callable(model := defined.get(name)):
+        functions = [k for k, value in defined.items() if inspect.isfunction(value)]
         hint = suggestion(name, functions) if functions else ""
         raise ModelError(f"{file} defines no function {name!r}. {hint}".strip())
-    return defined[name]
+    if not as_model(model).maps_columns:
+        raise ModelError("Describe a Regression with --target and --features, not with --model.")
+    return model
 
 
 @contextmanager
@@ -290,9 +293,8 @@ def locating_errors(reference: str | None) -> Iterator[None]:
     except (DataError, ModelError):
         raise
     except Exception as error:
-        lines = [
-            f.lineno for f in traceback.extract_tb(error.__traceback__) if Path(f.filename) == file
-        ]
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if Path(frame.filename) == file]
         if not lines:
             raise
         cause = str(error).partition("\n")[0]
@@ -309,11 +311,6 @@ def predictors(learned: Learned) -> str:
 
 def column_types(learned: Learned) -> tuple[dict[Hashable, ColumnType], list[Hashable]]:
     """The columns that a prior reads, other than the task, and those of them that are targets."""
-    schema = learned.schema
-    types = {
-        name: ColumnType(v.encoding.kind, v.encoding.levels or [])
-        for name, v in schema.variables.items()
-    }
-    return types, [
-        name for argument in learned.program.targets for name in schema.sources[argument]
-    ]
+    encodings = {name: found.encoding for name, found in learned.schema.variables.items()}
+    types = {name: ColumnType(found.kind, found.levels or []) for name, found in encodings.items()}
+    return types, [name for k in learned.program.targets for name in learned.schema.sources[k]]

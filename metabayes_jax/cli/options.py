@@ -32,6 +32,7 @@ def argument(metavar: str, text: str) -> ArgumentInfo:
 Value = TypeVar("Value")
 Text = str | None
 Texts = list[str] | None
+File = Path | None
 TableFile = Annotated[Path, argument("TABLE", "A CSV, TSV, Parquet or xlsx file.")]
 PriorFile = Annotated[Path, argument("PRIOR", "A file written by fit.")]
 ModelFile = Annotated[Text, option("FILE.py:NAME", "Your own NumPyro model. The file is run.")]
@@ -114,12 +115,27 @@ class Request(NamedTuple):
 class Question(NamedTuple):
     """What `predict`, `compare` and `suggest` all take."""
 
-    given: Annotated[Path | None, option("ROWS", "A table of those tasks' known rows.")] = None
-    out: Annotated[Path | None, option("FILE", "A csv, tsv, xlsx, parquet or json file.")] = None
+    given: Annotated[File, option("ROWS", "A table of those tasks' known rows.")] = None
+    out: Annotated[File, option("FILE", "A csv, tsv, xlsx, parquet or json file.")] = None
     model: ModelFile = None
     target: Annotated[Text, option("COL", "Which target, if --model has several.")] = None
     seed: Seed = 0
     as_json: Json = False
+
+
+class Scoring(NamedTuple):
+    """What `evaluate` takes beside a `Request`."""
+
+    shots: Annotated[Text, option("1,3,5", "How many rows a new task adapts on.")] = "1,3,5"
+    split: Annotated[
+        Text, option("S", "Adapt on random rows, or on the first (the default with --time).")
+    ] = None
+    folds: Annotated[int, option("N", "Folds of cross-validation over tasks.", min=2)] = 5
+    queries: Annotated[int | None, option("N", "The most rows scored in a task.", min=1)] = None
+    test: Annotated[File, option("TABLE", "Score these tasks instead of folds.")] = None
+    level: Level = 0.9
+    report: Annotated[File, option("FILE.html", "Write a page with plots.")] = None
+    out: Annotated[File, option("FILE", "Write the table of scores.")] = None
 
 
 class Command(TyperCommand):
@@ -134,9 +150,9 @@ class Command(TyperCommand):
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command an option for each field of its `Request`, `Question` or `Dialect`."""
+    """Give a command an option for each field of the records among its arguments."""
     own = inspect.signature(command).parameters
-    kinds = (Request, Question, Dialect)
+    kinds = (Request, Question, Scoring, Dialect)
     groups = {k: p.annotation for k, p in own.items() if p.annotation in kinds}
     fields = {name: inspect.signature(kind).parameters for name, kind in groups.items()}
 

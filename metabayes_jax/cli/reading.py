@@ -5,17 +5,16 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from datetime import date
 from decimal import Decimal
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from ..errors import DataError, count, listing, warn
-from . import dates, numerals
+from . import dates, numerals, sheets
 from .options import Dialect
-from .sheets import NO_NUMBER, SPREADSHEET_DIGITS, CellError, Failed, Wanted, canonical, read_sheet
+from .sheets import NO_NUMBER, SPREADSHEET_DIGITS, CellError, Failed, Name, Wanted, canonical
 
-Name = TypeVar("Name", bound=Hashable)
 _MISSING = [marker.casefold() for marker in (*NO_NUMBER, "--", "\u2013", "\u2014")]
 _UNDECIDED = ("any", "time")
 _NUMERIC = ("number", "outcome", *_UNDECIDED)
@@ -73,10 +72,10 @@ def read_table(
     """The columns in `types`, indexed by their row in the file."""
     numeric = [name for name, wanted in types.items() if wanted.kind in _NUMERIC]
     try:
-        sheet = read_sheet(path, Wanted(list(types), optional, numeric), dialect)
-        return _typed(_without_total(sheet.cells, types), types, dialect, sheet.separator)
+        cells, separator = sheets.read_sheet(path, Wanted(list(types), optional, numeric), dialect)
+        return _typed(_without_total(cells, types), types, dialect, separator)
     except CellError as error:
-        ids = [str(sheet.cells.at[error.row, k]) for k in sheet.cells if types[k].kind == "task"]
+        ids = [str(cells.at[error.row, k]) for k in cells if types[k].kind == "task"]
         task = f" That row is of task {', '.join(ids)}." * bool(ids)
         raise DataError(f"{path}: {error}{task}") from None
     except DataError as error:
@@ -86,25 +85,19 @@ def read_table(
 def _without_total(cells: pd.DataFrame, types: Mapping[Name, ColumnType]) -> pd.DataFrame:
     for name in (name for name in cells if types[name].kind == "task"):
         last = cells[name].iloc[-1]
-        if (
-            len(cells) > 1
-            and canonical(last).rstrip(":") in _TOTALS
-            and (cells[name] == last).sum() == 1
-        ):
+        is_total = canonical(last).rstrip(":") in _TOTALS
+        if is_total and len(cells) > 1 and (cells[name] == last).sum() == 1:
             warn(f"Left out row {cells.index[-1]}, {last!r}, which is not a task.")
             return cells.iloc[:-1]
     return cells
 
 
 def _typed(
-    cells: pd.DataFrame,
-    types: Mapping[Name, ColumnType],
-    dialect: Dialect,
-    separator: str | None,
+    cells: pd.DataFrame, types: Mapping[Name, ColumnType], dialect: Dialect, separator: str | None
 ) -> pd.DataFrame:
     columns, numeric = {}, {}
     for name, column in cells.items():
-        kind, levels = types[name]
+        kind = types[name].kind
         if kind in ("task", "category"):
             columns[name] = _labels(name, _checked(name, column), types[name])
         elif isinstance(column.dtype, pd.DatetimeTZDtype):
@@ -123,7 +116,7 @@ def _typed(
             valid = numerals.readings(tidy)
             number = valid.any(axis=1)
             if kind == "date" or (kind in _UNDECIDED and dates.look_like_dates(text)):
-                columns[name] = distinct.expand(dates.parse_dates(name, text, dialect.date_order))
+                columns[name] = distinct.expand(dates.parse_dates(text, dialect.date_order))
             elif number.all():
                 numeric[name] = (distinct, tidy, valid)
             elif text.str.lower().isin(["true", "false"]).all():
@@ -131,7 +124,7 @@ def _typed(
             elif kind in ("number", "time") or number.any() or numerals.have_units(tidy):
                 raise _not_a_number(name, text[~number], kind)
             else:
-                columns[name] = _labels(name, distinct, ColumnType(kind, levels))
+                columns[name] = _labels(name, distinct, types[name])
     proven = {numerals.proven_mark(valid) for _, _, valid in numeric.values()} - {None}
     if separator not in (None, ",") and any(c.dtype.kind == "f" for _, c in cells.items()):
         proven.add(".")  # only such a column is converted as the file is read
@@ -164,9 +157,7 @@ def _checked(name: Hashable, column: pd.Series) -> _Distinct:
 
 def _compact_dates(column: pd.Series, kind: str) -> bool:
     """Whether the numbers might be dates like 20240131."""
-    return kind in _UNDECIDED and bool(
-        column.dropna().astype(float).between(19000101, 20991231).all()
-    )
+    return kind in _UNDECIDED and column.dropna().astype(float).between(19000101, 20991231).all()
 
 
 def _not_a_number(name: Hashable, words: pd.Series, kind: str) -> DataError:
@@ -226,8 +217,8 @@ def _labels(name: Hashable, distinct: _Distinct, wanted: ColumnType) -> pd.Serie
         # Unlike `map`, this does not turn long integers into floats when one id is a float.
         text = pd.Series([known.get(label, label) for label in text], text.index, dtype=object)
     codes, labels = pd.factorize(text)
-    codes = distinct.expand(pd.Series(codes, text.index)).fillna(-1).astype(int)
-    return pd.Series(pd.Categorical.from_codes(codes, labels.astype(object)), distinct.rows)
+    categories = pd.Categorical.from_codes(codes, labels.astype(object))
+    return distinct.expand(pd.Series(categories, text.index))
 
 
 def _merges(name: Hashable, cells: pd.Series, text: pd.Series) -> Iterator[str]:
@@ -265,6 +256,7 @@ def _rounded(cells: pd.Series, text: pd.Series) -> np.ndarray:
 
 
 def _known(text: pd.Series, levels: Collection[Hashable]) -> pd.Series:
+    """Each label as the level that is spelled the same, or else as the only one spelled alike."""
     exact = {str(level): level for level in levels}
     keys = pd.Series(list(levels), [canonical(level) for level in levels], dtype=object)
     loose = dict(keys[~keys.index.duplicated(keep=False)].items())

@@ -3,12 +3,13 @@
 import base64
 import io
 import warnings
+from collections.abc import Callable, Iterator
 from functools import partial
 from html import escape
 from importlib.resources import files
 from pathlib import Path
 from string import Template
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import matplotlib
 import numpy as np
@@ -26,7 +27,7 @@ from ..evaluation import Evaluation, splits
 from ..runtime.files import write_atomically
 from . import findings, messages
 from .models import Problem, column_types, predictors
-from .verdict import TIMES_SEEN, Verdict, score_table
+from .verdict import TIMES_SEEN, judge, score_table
 from .writing import rounded
 
 _EXAMPLES = 6
@@ -52,12 +53,12 @@ class Examples(NamedTuple):
     later: pd.DataFrame
 
 
-def examples(problem: Problem, settings: dict[str, Any], shots: int) -> Examples:
+def examples(problem: Problem, shots: int) -> Examples:
     """Hold out a few tasks at random, as the evaluation did, and adapt to them."""
-    task, test, shots = problem.options["task"], settings.get("test"), max(shots, 1)
+    task, test, shots = problem.options["task"], problem.test, max(shots, 1)
     random = np.random.default_rng(problem.options["seed"])
     pool = problem.data if test is None else test
-    required, time = problem.required(settings.get("target")), problem.options["time"]
+    required, time = problem.required(), problem.options["time"]
     owner = pd.Series(Table.of(pool, task).owner, pool.index)
     complete = pool.dropna(subset=[*problem.task_names, *required.targets, *required.features])
     pool = pool if required.series else complete
@@ -68,10 +69,9 @@ def examples(problem: Problem, settings: dict[str, Any], shots: int) -> Examples
     training = problem.data if test is not None else problem.data[~owner.isin(ids)]
     with warnings.catch_warnings(action="ignore", category=mb.MetaBayesWarning):
         views = Table.of(training, task), Table.of(held, task)
-        for unseen in splits.unseen_categories(problem.model, *views).values():
-            held = held.drop(views[1].index[unseen], errors="ignore")
+        held = held[~splits.unseen_categories([problem.model], *views).any(axis=1).to_numpy()]
         order = held.sample(frac=1, random_state=random)
-        if settings["split"] == "first" or required.series:
+        if problem.split == "first" or required.series:
             order = held.sort_values(time, kind="stable") if time else held
         observed = order[required.targets].notna().all(axis=1)
         given = order[observed.groupby(owner[order.index]).cumsum() - observed < shots]
@@ -83,21 +83,19 @@ def write_report(
     path: Path,
     source: str,
     problem: Problem,
-    settings: dict[str, Any],
     result: Evaluation,
-    verdict: Verdict,
     shown: Examples,
     prior: mb.Prior,
     credit: str = "",
 ) -> None:
-    task, data = " and ".join(problem.task_names), problem.data
+    task, verdict = " and ".join(problem.task_names), judge(result)
     _, targets = column_types(learned := learned_of(prior))
-    target = settings.get("target") or targets[0]
-    scheme = "The test table's tasks were" if settings.get("test") is not None else "Each task was"
-    which = "its first rows" if settings["split"] == "first" else "a few of its rows, at random"
+    target = problem.target or targets[0]
+    scheme = "The test table's tasks were" if problem.test is not None else "Each task was"
+    which = "its first rows" if problem.split == "first" else "a few of its rows, at random"
     notes = [*messages.warned, *result.notes]
     with warnings.catch_warnings(action="ignore"):
-        pictures = _pictures(result, verdict, shown, data, settings.get("target"))
+        pictures = [_section(*found) for found in _pictures(problem, result, verdict.shots, shown)]
     text = {
         "title": f"Predicting {target}{predictors(learned)}, by {task}",
         "source": f"{source}: {', '.join(problem.size)}",
@@ -109,15 +107,13 @@ def write_report(
         "the others. All methods were scored on the same rows, and all tasks count equally.",
         "footer": f"{credit} Made by metabayes {mb.__version__}, seed {problem.options['seed']}.",
     } | {name: getattr(verdict, name) for name in ("headline", "gain", "trust_headline", "trust")}
-    summary = prior.summary(level=result.level)
+    methods = (f"<dt>{name}</dt><dd>{_METHODS[name]}</dd>" for name in result["method"].unique())
     markup = {
         "effects": _list(findings.effects(prior, result.level)),
         "pictures": "\n".join(pictures),
         "scores": _table(score_table(result)),
-        "methods": "\n".join(
-            f"<dt>{name}</dt><dd>{_METHODS[name]}</dd>" for name in result["method"].unique()
-        ),
-        "summary": _table(summary),
+        "methods": "\n".join(methods),
+        "summary": _table(prior.summary(level=result.level)),
         "diagnosis": _list(prior.info["notes"]),
         "warnings": f"<h2>Warnings</h2>{_list(notes)}" if notes else "",
     }
@@ -127,62 +123,46 @@ def write_report(
 
 
 def _pictures(
-    result: Evaluation, verdict: Verdict, shown: Examples, data: pd.DataFrame, target: str | None
-) -> list[str]:
+    problem: Problem, result: Evaluation, shots: int, shown: Examples
+) -> Iterator[tuple[str, str, Callable[[], Figure]]]:
+    """The title and caption of each picture, and what draws it."""
     (posterior, given, later), prior = shown, shown.posterior.prior
-    in_time, curved = prior.time is not None, learned_of(prior).program.traits.terms
-    forecasts = {
-        "Error and coverage by horizon": (
+    level, target, terms = result.level, problem.target, learned_of(prior).program.traits.terms
+    better = "Higher accuracy" if "accuracy" in result else "Lower error"
+    caption = f"{better} and lower log-loss are better. Bars are one standard error over tasks."
+    yield "Error as rows arrive", caption, partial(plots.error, result)
+    if result.horizons is not None:
+        caption = (
             f"After {count(result['shots'].max(), 'row')}. A step is one of the task's own times. "
-            f"On the dashed line, the intervals hold as often as they should. {TIMES_SEEN}",
-            lambda: plots.horizon(result),
+            f"On the dashed line, the intervals hold as often as they should. {TIMES_SEEN}"
         )
-    }
-    shared = {
-        "The shared curve": (
-            "What the prior predicts for a task with no rows, whose other inputs are typical.",
-            lambda: plots.curve(prior, data, level=result.level, target=target),
-        )
-    }
-    panels = partial(plots.fan if in_time else partial(plots.band, level=result.level), given=given)
-    drawings = {
-        "Error as rows arrive": (
-            f"{'Higher accuracy' if 'accuracy' in result else 'Lower error'} and lower log-loss "
-            "are better. Bars are one standard error over tasks.",
-            lambda: plots.error(result),
-        ),
-        **(forecasts if result.horizons is not None else {}),
-        "Calibration": (
-            f"After {count(verdict.shots, 'row')}. On the dashed line a method is as sure as it "
-            "should be; under it, too sure.",
-            lambda: plots.calibration(result, shots=verdict.shots),
-        ),
-        **(shared if in_time or (curved and curved.curves) else {}),
-        "Some held-out tasks": (
-            "The prior was fitted without these tasks, and saw only their filled points.",
-            lambda: panels(posterior, later, target=target),
-        ),
-        "The prior and those tasks": (
-            "Grey is what was learned from the other tasks. Each line is one task after its rows.",
-            lambda: plots.prior(posterior, level=result.level),
-        ),
-    }
-    sections = []
-    for title, (caption, draw) in drawings.items():
-        try:
-            picture = _image(draw(), title)
-        except (DataError, ModelError) as error:
-            picture, caption = "", f"There is no picture for this model: {error}"
-        sections.append(f"<h2>{title}</h2><p>{escape(caption)}</p>{picture}")
-    return sections
+        yield "Error and coverage by horizon", caption, partial(plots.horizon, result)
+    caption = (
+        f"After {count(shots, 'row')}. On the dashed line a method is as sure as it should be; "
+        "under it, too sure."
+    )
+    yield "Calibration", caption, partial(plots.calibration, result, shots=shots)
+    if prior.time is not None or (terms and terms.curves):
+        caption = "What the prior predicts for a task with no rows, whose other inputs are typical."
+        curve = partial(plots.curve, prior, problem.data, level=level, target=target)
+        yield "The shared curve", caption, curve
+    caption = "The prior was fitted without these tasks, and saw only their filled points."
+    draw = partial(plots.band, level=level) if prior.time is None else partial(plots.fan)
+    yield "Some held-out tasks", caption, lambda: draw(posterior, later, given=given, target=target)
+    caption = "Grey is what was learned from the other tasks. Each line is one task after its rows."
+    yield "The prior and those tasks", caption, partial(plots.prior, posterior, level=level)
 
 
-def _image(drawing: Figure, description: str) -> str:
+def _section(title: str, caption: str, draw: Callable[[], Figure]) -> str:
+    try:
+        figure = draw()
+    except (DataError, ModelError) as error:
+        return f"<h2>{title}</h2><p>There is no picture for this model: {escape(str(error))}</p>"
     # The browser sets the text, since it has fonts for more scripts than Matplotlib does.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "metabayes"}):
-        drawing.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
-    encoded = base64.b64encode(image.getvalue()).decode()
-    return f'<img alt="{description}" src="data:image/svg+xml;base64,{encoded}">'
+        figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
+    source = f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
+    return f'<h2>{title}</h2><p>{escape(caption)}</p><img alt="{title}" src="{source}">'
 
 
 def _table(frame: pd.DataFrame) -> str:

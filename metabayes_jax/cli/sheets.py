@@ -15,7 +15,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import openpyxl
@@ -28,6 +28,7 @@ from openpyxl.cell import Cell
 from ..errors import DataError, count, listing, suggestion
 from .options import Dialect
 
+Name = TypeVar("Name", bound=Hashable)
 NO_NUMBER = ("", "NA", "N/A", "#N/A", "NaN", "NULL", "None", "<NA>", "NaT", "-", "?", ".")
 SPREADSHEET_DIGITS = 15
 _SEPARATORS = (",", ";", "\t", "|")
@@ -65,15 +66,8 @@ class Wanted(NamedTuple):
     """Column names. A file may lack the `optional` ones; the `numeric` ones may hold numbers."""
 
     names: Sequence[Hashable]
-    optional: Collection[Hashable] = ()
-    numeric: Collection[Hashable] = ()
-
-
-class Sheet(NamedTuple):
-    """The wanted columns under the names asked for, as text unless they have types."""
-
-    cells: pd.DataFrame
-    separator: str | None = None
+    optional: Collection[Hashable]
+    numeric: Collection[Hashable]
 
 
 class _Header(NamedTuple):
@@ -90,22 +84,29 @@ def canonical(name: object) -> str:
     return re.sub(r"[\s\ufeff\u200b]", "", unicodedata.normalize("NFKC", str(name))).casefold()
 
 
-def read_sheet(path: Path, wanted: Wanted, dialect: Dialect) -> Sheet:
-    suffix = path.suffix.lower()
+def spelled_as(name: str, known: Collection[Name]) -> Name | str:
+    """`name`, unless it is not `known` and one that is differs from it only in case and spaces."""
+    loose = {canonical(other): other for other in known}
+    return name if name in known else loose.get(canonical(name), name)
+
+
+def read_sheet(path: Path, wanted: Wanted, dialect: Dialect) -> tuple[pd.DataFrame, str | None]:
+    """The wanted columns, as text unless they have types; and a text file's separator."""
+    suffix, separator = path.suffix.lower(), None
     if suffix in _OTHER_FORMATS:
         raise DataError(f"A {suffix} file is not read as a table. Use CSV, TSV, Parquet or xlsx.")
     if suffix in (".parquet", ".pq"):
-        sheet = _parquet(path, wanted)
+        cells = _parquet(path, wanted)
     elif suffix in (".xlsx", ".xlsm"):
-        sheet = _workbook(path, wanted, dialect)
+        cells = _workbook(path, wanted, dialect)
     else:
-        sheet = _delimited(path, wanted, dialect)
-    if not len(sheet.cells):
+        cells, separator = _delimited(path, wanted, dialect)
+    if not len(cells):
         raise DataError("There are no rows under the header.")
-    return sheet
+    return cells, separator
 
 
-def _parquet(path: Path, wanted: Wanted) -> Sheet:
+def _parquet(path: Path, wanted: Wanted) -> pd.DataFrame:
     """Only the wanted columns are decoded, so the others may be of any type."""
     source = pa.BufferReader(path.read_bytes())
     try:
@@ -125,7 +126,7 @@ def _parquet(path: Path, wanted: Wanted) -> Sheet:
     except (pa.ArrowException, OSError) as error:
         raise DataError(f"This is not a Parquet file that can be read: {error}") from None
     frame = pd.DataFrame(columns, pd.RangeIndex(file.metadata.num_rows))
-    return Sheet(frame.set_axis(frame.index + 1))
+    return frame.set_axis(frame.index + 1)
 
 
 def _single_values(name: Hashable, values: pa.ChunkedArray) -> pd.Series:
@@ -142,7 +143,7 @@ def _single_values(name: Hashable, values: pa.ChunkedArray) -> pd.Series:
     return column
 
 
-def _workbook(path: Path, wanted: Wanted, dialect: Dialect) -> Sheet:
+def _workbook(path: Path, wanted: Wanted, dialect: Dialect) -> pd.DataFrame:
     source = io.BytesIO(path.read_bytes())
     try:
         with (
@@ -163,7 +164,7 @@ def _workbook(path: Path, wanted: Wanted, dialect: Dialect) -> Sheet:
     # Formulas that were filled down past the data do not make rows of it.
     for position in set(frame) - set(positions.values()):
         frame[position] = frame[position].mask([isinstance(c, Failed) for c in frame[position]])
-    return Sheet(_select(frame.set_axis(frame.index + 1).iloc[header.row + 1 :], positions))
+    return _select(frame.set_axis(frame.index + 1).iloc[header.row + 1 :], positions)
 
 
 def _sheet(book: openpyxl.Workbook, wanted: Wanted, dialect: Dialect) -> tuple[str, _Header]:
@@ -202,7 +203,7 @@ def _value(cell: Cell) -> object:
     return None if cell.value in (None, "#N/A") else Failed(cell.value)
 
 
-def _delimited(path: Path, wanted: Wanted, dialect: Dialect) -> Sheet:
+def _delimited(path: Path, wanted: Wanted, dialect: Dialect) -> tuple[pd.DataFrame, str]:
     try:
         text = path.read_text(dialect.encoding).removeprefix("\ufeff")
     except LookupError:
@@ -253,7 +254,7 @@ def _delimited(path: Path, wanted: Wanted, dialect: Dialect) -> Sheet:
     for position in columns[len(header.names) :]:
         if (extra := ~_blank(frame[position])).any():
             raise _too_long(extra.idxmax(), sep)
-    return Sheet(_select(frame, positions), sep)
+    return _select(frame, positions), sep
 
 
 def _head(lines: list[str], sep: str) -> dict[int, list[str]]:

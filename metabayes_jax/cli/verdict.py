@@ -75,14 +75,13 @@ def judge(result: Evaluation) -> Verdict:
         intervals, trust_headline, trust = _intervals(ours, scores, result.level, critical)
         if result.horizons is not None:
             trust += _by_horizon(result)
-        trust += _at_other_shots(
-            result[result["method"] == ours.name], shots, result.level, critical
-        )
+        trust += _at_other_shots(result, shots, critical)
     return Verdict(shots, helps, intervals, headline, gain, trust_headline, trust)
 
 
-def _at_other_shots(ours: pd.DataFrame, shots: int, level: float, critical: float) -> str:
+def _at_other_shots(result: Evaluation, shots: int, critical: float) -> str:
     """A sentence on the worst of them, if intervals are clearly too narrow there."""
+    ours, level = result[result["method"] == result["method"].iloc[0]], result.level
     short = level - ours["coverage"] > np.maximum(critical * ours["coverage_se"], _TOLERANCE)
     if (failing := ours[short & (ours["shots"] != shots)]).empty:
         return ""
@@ -111,13 +110,11 @@ def _gain(rows: pd.DataFrame, shots: int, critical: float) -> tuple[str, str, st
             f"the typical error (RMSE) is {rounded(ours['rmse'], 3)}, which is {size} "
             f"{'less' if change < 0 else 'more'} than the {rounded(best['rmse'], 3)}"
         )
-    other = f" than its best alternative, {_ALTERNATIVES[closest.name]}" * (
-        closest.name != best.name
-    )
+    other = f" than its best alternative, {_ALTERNATIVES[closest.name]}"
     text = (
         f"After {count(shots, 'row')} of a new task, {measure} of the best alternative, "
         f"{_ALTERNATIVES[best.name]}. Log-loss, which also judges the uncertainty, is "
-        f"{_margin(closest)}{other}."
+        f"{_margin(closest)}{other if closest.name != best.name else ''}."
     )
     if closest.name == MIXED:
         text += (
@@ -179,10 +176,9 @@ def _by_horizon(result: Evaluation) -> str:
     ours = found[found["method"] == found["method"].iloc[0]]
     # Few tasks reach the furthest horizons.
     ours = ours[2 * ours["tasks"] >= ours["tasks"].max()]
-    ends = (
-        f"{r.coverage:.0%} at {count(r.horizon, 'step')}" for r in ours.iloc[[0, -1]].itertuples()
-    )
-    return f" After {count(shots, 'row')}, they held {' and '.join(dict.fromkeys(ends))} ahead."
+    ends = ours.iloc[[0, -1]].itertuples()
+    held = dict.fromkeys(f"{end.coverage:.0%} at {count(end.horizon, 'step')}" for end in ends)
+    return f" After {count(shots, 'row')}, they held {' and '.join(held)} ahead."
 
 
 def _probabilities(ours: pd.Series, critical: float) -> tuple[str, str, str]:
@@ -194,10 +190,8 @@ def _probabilities(ours: pd.Series, critical: float) -> tuple[str, str, str]:
     if error <= _TOLERANCE:
         return "hold", "The probabilities hold.", text
     # Chance alone leaves about this gap, with five or so bins in use.
-    if (
-        error > _TOLERANCE + np.sqrt(1 / ours["rows"])
-        and error > critical * ours["calibration_error_se"]
-    ):
+    chance = np.sqrt(1 / ours["rows"])
+    if error > _TOLERANCE + chance and error > critical * ours["calibration_error_se"]:
         return "off", "The probabilities are off.", text
     return "unclear", "The probabilities may hold, but there are too few rows to be sure.", text
 
@@ -214,19 +208,13 @@ def score_table(result: Evaluation) -> pd.DataFrame:
     else:
         shown |= {name.upper(): rows[name].map(rounded) for name in ("rmse", "crps")}
     shown["log-loss"] = rows["log_loss"].map("{:.3f}".format)
-    shown["difference"] = [
-        ""
-        if row.method == rows["method"].iloc[0]
-        else f"{row.log_loss_diff:+.3f} \u00b1 {row.log_loss_diff_se:.3f}"
-        for row in rows.itertuples()
-    ]
+    gaps = [f"{r.log_loss_diff:+.3f} \u00b1 {r.log_loss_diff_se:.3f}" for r in rows.itertuples()]
+    shown["difference"] = np.where(rows["method"] == rows["method"].iloc[0], "", gaps)
     if classes:
         shown["calibration error"] = rows["calibration_error"].map("{:.3f}".format)
     else:
-        shown |= {
-            "coverage": rows["coverage"].map("{:.1%}".format),
-            "width": rows["width"].map(rounded),
-        }
+        shown["coverage"] = rows["coverage"].map("{:.1%}".format)
+        shown["width"] = rows["width"].map(rounded)
     return pd.DataFrame(shown)
 
 

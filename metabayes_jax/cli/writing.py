@@ -99,9 +99,8 @@ def _parquet(frame: pd.DataFrame) -> bytes:
 
 def _workbook(frame: pd.DataFrame) -> bytes:
     book = openpyxl.Workbook()
-    sheet = book.create_sheet("results")
-    book.remove(book.worksheets[0])
-    sheet.freeze_panes = "A2"
+    sheet = book.active
+    sheet.title, sheet.freeze_panes = "results", "A2"
     for column, (name, values) in enumerate(frame.items(), 1):
         _fill(sheet.cell(1, column), name, name)
         sheet.cell(1, column).font = Font(bold=True)

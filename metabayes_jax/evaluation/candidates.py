@@ -1,10 +1,8 @@
 """The methods under comparison, and the standard ones that apply to any model."""
 
-import operator
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
@@ -38,6 +36,7 @@ LAST_VALUE, DRIFT = NAIVE = ("last value", "drift")
 
 Entry: TypeAlias = Method | str | None
 Methods: TypeAlias = Mapping[Hashable, Entry | tuple[ModelLike, Entry]] | Sequence[str]
+_Form: TypeAlias = tuple[ModelLike, Roles]
 Result = TypeVar("Result")
 
 
@@ -46,6 +45,7 @@ class Candidate(NamedTuple):
 
     model: ModelLike
     method: Entry
+    required: Required
 
 
 def standard(model: ModelLike, roles: Roles, split: str | None, required: Required) -> list[str]:
@@ -79,7 +79,7 @@ def candidates(
                 f"methods[{label!r}] must be a method such as mb.Laplace(), None, or a "
                 f"(model, method) pair, not {entry!r}."
             )
-        found[label] = Candidate(own, None if method == OURS else method)
+        found[label] = Candidate(own, None if method == OURS else method, required(own))
     if next(iter(found.values())).method in NAIVE:
         raise ModelError(
             "The first of methods is what the others are compared with: not a naive one."
@@ -87,68 +87,56 @@ def candidates(
     return found
 
 
+@dataclass
 class Fitter:
     """Fits candidates to one fold's training data, doing the work that they share only once.
 
-    Args:
+    Attributes:
         table: Any rows with the data's columns, from which to trace a sampler's model.
         options: Passed to `fit`.
     """
 
-    def __init__(
-        self,
-        data: Data | TaskSampler,
-        table: Table,
-        steps: int | None,
-        roles: Roles,
-        **options: Any,
-    ) -> None:
-        self.data, self.table, self.steps, self.roles = data, table, steps, roles
-        self.options = options
-        self._done: dict[tuple[int, bool], tuple[Prior, float]] = {}
+    data: Data | TaskSampler
+    table: Table
+    steps: int | None
+    roles: Roles
+    options: dict[str, Any]
+    _done: dict[tuple[int, bool], tuple[Prior, float]] = field(default_factory=dict)
 
     def __call__(self, model: ModelLike, method: Entry) -> tuple[Prior, float]:
         """The prior, and the seconds that it would take to fit by itself."""
         if not isinstance(method, str):
-            return self._fit(model, self.roles, method, self.steps, check=True)
+            return self._fit((model, self.roles), method, self.steps, check=True)
         if method == WRITTEN:
-            return self._fit(model, self.roles, None, 0)
+            return self._fit((model, self.roles), None, 0)
+        plain = as_model(model).classical(self.roles, mixed=False)
         if method == MIXED:
-            forms = (as_model(model).classical(self.roles, mixed=mixed) for mixed in (False, True))
-            return self._mixed(model, operator.ne(*forms))
-        classical = as_model(model).classical(self.roles, mixed=False)
+            return self._mixed(model, as_model(model).classical(self.roles, mixed=True) != plain)
         if method == POOLING:
-            return self._fit(*classical, Pooled(), self.steps)
+            return self._fit(plain, Pooled(), self.steps)
         # No pooling: a task's latents owe nothing to other tasks, but shared params are learned.
         mixed, seconds = self._mixed(model, False)
         learned = learned_of(mixed)
         same = mixed.method if learned.program.traits.generalised_linear else None
-        written = learned_of(self._fit(*classical, same, 0)[0])
+        written = learned_of(self._fit(plain, same, 0)[0])
         pieces = learned.program.params.split(learned.params)
         leaves = jax.tree.leaves([pieces[name] for name in written.program.params])
-        state = written.state._replace(
-            params=np.concatenate([learned.params[:0], *map(np.ravel, leaves)])
-        )
-        return Prior(replace(written, state=state)), seconds
+        params = np.concatenate([learned.params[:0], *map(np.ravel, leaves)])
+        return Prior(replace(written, state=written.state._replace(params=params))), seconds
 
     def _mixed(self, model: ModelLike, whole: bool) -> tuple[Prior, float]:
         """`whole` keeps the attributes and groups."""
         if (key := (id(model), whole)) not in self._done:
-            classical = partial(as_model(model).classical, self.roles)
-            method = self._plug_in(*classical(mixed=whole))
-            self._done[key] = self._fit(*classical(mixed=whole), method, self.steps)
+            form = as_model(model).classical(self.roles, mixed=whole)
+            self._done[key] = self._fit(form, self._plug_in(*form), self.steps)
         return self._done[key]
 
     def _fit(
-        self,
-        model: ModelLike,
-        roles: Roles,
-        method: Method | None,
-        steps: int | None,
-        check: bool = False,
+        self, form: _Form, method: Method | None, steps: int | None, check: bool = False
     ) -> tuple[Prior, float]:
-        options: Any = self.options | roles._asdict()
-        options |= {"check": check, "columns": self._columns(model)}
+        model, roles = form
+        options = self.options | roles._asdict()
+        options.update(check=check, columns=self._columns(model))
         return timed(lambda: fit(model, self.data, method=method, steps=steps, **options))
 
     def _columns(self, model: ModelLike) -> Mapping[str, object] | None:
@@ -163,9 +151,8 @@ class Fitter:
             schema = as_model(model).bind_roles(table, self._columns(model), roles)
             program = replace(schema, keeps_nested=True).program()
             linear = not isinstance(linear_structure(program), str)
-        return (Grid if program.latents.discrete else Conjugate if linear else Laplace)(
-            calibrate=False
-        )
+        method = Grid if program.latents.discrete else Conjugate if linear else Laplace
+        return method(calibrate=False)
 
 
 def timed(work: Callable[[], Result]) -> tuple[Result, float]:

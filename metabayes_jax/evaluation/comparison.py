@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -27,13 +27,11 @@ from ..model.protocol import ModelLike, Required
 from ..model.terms import Roles
 from ..runtime.progress import progress_bar
 from . import splits
-from .candidates import DRIFT, NAIVE, Candidate, Fitter, Methods, candidates
-from .naive import History, Naive
+from .candidates import Fitter, Methods, candidates
 from .scores import Scored, Scorer
 from .summary import Evaluation, by_horizon, by_method
 
-_SHOTS = (1, 3, 5)
-_Fold = tuple[np.ndarray | None, np.ndarray]  # the training rows, or None for all; the held-out
+DEFAULT_SHOTS = (1, 3, 5)
 
 
 def evaluate(
@@ -47,7 +45,7 @@ def evaluate(
     fixed: Sequence[str] = (),
     columns: Mapping[str, Task] | None = None,
     test: Data | None = None,
-    shots: int | Iterable[int] = _SHOTS,
+    shots: int | Iterable[int] = DEFAULT_SHOTS,
     methods: Methods | None = None,
     split: str | None = None,
     folds: int = 5,
@@ -94,7 +92,7 @@ def evaluate(
         >>> result.query("method == 'MetaBayes'")["shots"].tolist()
         [1, 3]
     """
-    by_default, shots, task = shots is _SHOTS, _checked_shots(shots), task_columns(task)
+    by_default, shots, task = shots is DEFAULT_SHOTS, _checked_shots(shots), task_columns(task)
     roles = Roles.of(time, attributes, task, shared, fixed)
     split = splits.default_split(time) if split is None else split
     require_choice("split", split, ("random", "first"))
@@ -113,48 +111,37 @@ def evaluate(
         return known[id(model)]
 
     compared = candidates(model, methods, roles, split, required)
-    models = list({id(c.model): c.model for c in compared.values()}.values())
-    rows, feeding = splits.usable_rows(table, [*map(required, models)])
+    rows, feeding = splits.usable_rows(table, list(known.values()))
     shots = _within(shots, np.bincount(table.owner[rows])) if by_default else shots
     random = np.random.default_rng(seed)
     times = None if time is None else splits.Times.of(table, time, rows)
     order, owner = splits.ordering(table, times, split, random)
-    if test is None:
-        fold = splits.assign_folds(owner[rows], folds, random)
-        parts = [(rows[fold != k], rows[fold == k]) for k in range(fold.max() + 1)]
-    else:
-        parts = [(None, rows)]
+    fold = splits.assign_folds(owner[rows], folds, random) if test is None else np.zeros_like(rows)
 
-    def training(kept: np.ndarray | None) -> Data | TaskSampler:
-        return (
-            data
-            if kept is None
-            else splits.subset(table, splits.with_same_tasks(table, kept, feeding))
-        )
+    def training(k: int) -> Data | TaskSampler:
+        if test is not None:
+            return data
+        return splits.subset(table, splits.with_same_tasks(table, rows[fold != k], feeding))
 
-    notes: dict[Hashable, str] = {}
-    with _noting(notes, None):
-        parts, unseen = _known_categories(parts, models, training, table, task)
-    if unseen:
-        lost = len(rows) - sum(len(held) for _, held in parts)
-        warn(
-            f"Left out {count(lost, 'held-out row')} whose category in {listing(unseen)} is in "
-            "no training task. Merge rare categories to have them scored."
-        )
-    cuts = [(kept, splits.split_rows(held, table.owner, order, shots)) for kept, held in parts]
+    parts = [rows[fold == k] for k in range(fold.max() + 1)]
+    if not callable(data):
+        views = (Table.of(training(k), task) for k in range(len(parts)))
+        parts = _with_seen_categories(parts, views, table, [c.model for c in compared.values()])
+    cuts = [splits.split_rows(held, table.owner, order, shots) for held in parts]
     held_out = len(np.unique(table.owner[rows]))
-    _check_sizes([cut for _, cut in cuts], table, shots, held_out)
+    _check_sizes(cuts, shots, held_out)
 
     scorer = Scorer(table, times if split == "first" else None, shots, queries, level, target, seed)
     results: dict[Hashable, list[Scored]] = {label: [] for label in compared}
     options = {"task": task, "columns": columns, "seed": seed, "progress": False, "joint": False}
-    fitters = (Fitter(training(kept), table, steps, roles, **options) for kept, _ in cuts)
-    work = ((f, cut, label) for f, (_, cut) in zip(fitters, cuts) for label in list(results))
+    notes: dict[Hashable, str] = {}
+    fitters = (Fitter(training(k), table, steps, roles, options) for k in range(len(cuts)))
+    work = ((fitter, cut, label) for fitter, cut in zip(fitters, cuts) for label in list(results))
     with progress_bar("Evaluating", len(cuts) * len(compared), progress in (None, True)) as bar:
         for fitter, cut, label in work:
             try:
                 with _noting(notes, label):
-                    results[label] += _scored(scorer, fitter, compared[label], cut, required)
+                    results[label] += scorer(fitter, compared[label], cut)
             except (DataError, ModelError) as error:
                 if label == next(iter(compared)) or not isinstance(compared[label].method, str):
                     raise
@@ -162,21 +149,6 @@ def evaluate(
                 warn(f"The baseline {label!r} is left out, since it failed: {error}")
             bar.update()
     return _collect(results, held_out, list(notes.values()), level)
-
-
-def _scored(
-    scorer: Scorer,
-    fitter: Fitter,
-    candidate: Candidate,
-    cut: splits.Split,
-    required: Callable[[ModelLike], Required],
-) -> list[Scored]:
-    if candidate.method not in NAIVE:
-        return scorer(*fitter(*candidate), cut)
-    (target,), *_, support = required(candidate.model)
-    history = History.of(Table.of(fitter.data, fitter.options["task"]), target, fitter.roles.time)
-    naive = Naive(candidate.method == DRIFT, support == "count", history)
-    return scorer.naive(naive, scorer.table.numbers(target).astype(float), cut)
 
 
 def _checked_shots(shots: int | Iterable[int]) -> list[int]:
@@ -194,40 +166,34 @@ def _within(shots: list[int], sizes: np.ndarray) -> list[int]:
     return sorted({min(n, most) for n in shots})
 
 
-def _known_categories(
-    parts: list[_Fold],
-    models: list[ModelLike],
-    training: Callable[[np.ndarray | None], Data | TaskSampler],
-    table: Table,
-    task: Task | None,
-) -> tuple[list[_Fold], list[Hashable]]:
-    """The folds without held-out rows that no prior could read, and the columns at fault."""
-    known = []
-    columns: dict[Hashable, None] = {}
-    for kept, held in parts:
-        if not callable(data := training(kept)):
-            views = Table.of(data, task), Table.of(splits.subset(table, held), task)
-            keep = np.ones(len(held), bool)
-            for model in models:
-                for name, unseen in splits.unseen_categories(model, *views).items():
-                    keep &= ~unseen
-                    columns |= {name: None} if unseen.any() else {}
-            held = held[keep]
-        known.append((kept, held))
-    return known, list(columns)
+def _with_seen_categories(
+    parts: list[np.ndarray], training: Iterable[Table], table: Table, models: list[ModelLike]
+) -> list[np.ndarray]:
+    """Each fold's held-out rows, without those that its priors could not read."""
+    with warnings.catch_warnings(action="ignore", category=MetaBayesWarning):
+        unseen = [
+            splits.unseen_categories(models, view, table).loc[held]
+            for held, view in zip(parts, training)
+        ]
+    if lost := sum(found.any(axis=1).sum() for found in unseen):
+        names = dict.fromkeys(name for found in unseen for name in found if found[name].any())
+        warn(
+            f"Left out {count(lost, 'held-out row')} whose category in {listing(names)} is in "
+            "no training task. Merge rare categories to have them scored."
+        )
+    return [held[~found.any(axis=1)] for held, found in zip(parts, unseen)]
 
 
-def _check_sizes(cuts: list[splits.Split], table: Table, shots: list[int], held_out: int) -> None:
-    scored = {n: sum(len(np.unique(table.owner[cut.query(n, 1)])) for cut in cuts) for n in shots}
+def _check_sizes(cuts: list[splits.Split], shots: list[int], held_out: int) -> None:
+    scored = {n: sum(len(np.unique(cut.owner[cut.query(n, 1)])) for cut in cuts) for n in shots}
     if not scored[shots[-1]]:
         largest = max(int(cut.rank.max(initial=-1)) for cut in cuts) + 1
         raise DataError(
             f"No task has a row left to score after {count(shots[-1], 'shot')}: the largest has "
             f"{count(largest, 'usable row')}. Ask for fewer shots, at most {max(largest - 1, 0)}."
         )
-    if short := [
-        f"{held_out - k:,} at {count(n, 'shot')}" for n, k in scored.items() if k < held_out
-    ]:
+    short = [f"{held_out - k:,} at {count(n, 'shot')}" for n, k in scored.items() if k < held_out]
+    if short:
         warn(
             f"Of {count(held_out, 'task')}, some have no row left to score and are skipped: "
             f"{', '.join(short)}."
@@ -243,7 +209,7 @@ def _noting(notes: dict[Hashable, str], label: Hashable) -> Iterator[None]:
     for item in caught:
         if item.category is not MetaBayesWarning:
             warnings.warn_explicit(item.message, item.category, item.filename, item.lineno)
-        elif label is not None:
+        else:
             kind = tuple(re.findall(r"[a-z]{6,}", re.sub(r"'.*?'", "", str(item.message)))[:2])
             notes.setdefault((label, kind), f"{label}: {item.message}")
 

@@ -5,7 +5,6 @@ the same forecasts of the training tasks.
 """
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -66,8 +65,7 @@ class Forecast(NamedTuple):
         return np.rint(values).clip(0) if self.whole else values
 
 
-@dataclass(frozen=True)
-class Naive:
+class Naive(NamedTuple):
     drift: bool
     whole: bool
     training: History
@@ -104,9 +102,7 @@ class Naive:
     ) -> tuple[np.ndarray, np.ndarray]:
         """The point forecasts, and the logarithms that their errors' scale depends on."""
         y, time = history.y, history.times.values
-        first, last = (
-            history.split.ranked(rank, history.times.owner, rows) for rank in (0, shots - 1)
-        )
+        first, last = history.split.ranked(0, rows), history.split.ranked(shots - 1, rows)
         lead, span = time[rows] - time[last], time[last] - time[first]
         slope = self.drift * (y[last] - y[first]) / np.where(span > 0, span, np.inf)
         known = self.training.split.rows

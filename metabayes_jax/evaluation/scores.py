@@ -12,10 +12,11 @@ from ..api.prior import Prior, independent_draws, learned_of
 from ..data.table import Table
 from ..data.tasks import CENSORED, WEIGHTS
 from ..model.reading import read_target
-from .candidates import timed
+from .candidates import DRIFT, NAIVE, Candidate, Fitter, timed
 from .naive import History, Naive
 from .splits import Split, Times, subset, with_targets_of
 
+_INTERVAL = ("mean", "lower", "upper")
 _DRAWN_ROWS = 2**13  # rows whose draws are held at once
 
 
@@ -40,24 +41,28 @@ class Scorer:
     target: str | None
     seed: int
 
-    def __call__(self, prior: Prior, fit_seconds: float, split: Split) -> list[Scored]:
-        return [self._score(prior, fit_seconds, split, shots) for shots in self._usable(split)]
-
-    def naive(self, naive: Naive, y: np.ndarray, split: Split) -> list[Scored]:
+    def __call__(self, fitter: Fitter, candidate: Candidate, split: Split) -> list[Scored]:
+        usable = [shots for shots in self.shots if np.any(split.max_shots >= shots)]
+        if candidate.method not in NAIVE:
+            prior, seconds = fitter(candidate.model, candidate.method)
+            return [self._score(prior, seconds, split, shots) for shots in usable]
         assert self.times is not None
-        history, scored = History(y, self.times, split), []
-        for shots in filter(None, self._usable(split)):
-            rows = split.query(shots, self.queries)
-            forecast, seconds = timed(partial(naive.forecast, history, shots, rows))
-            predicted, random = forecast.frame(y[rows], self.level), self._random(rows)
-            found = self._described(split, shots, rows) | {"log_loss": -predicted["log_prob"]}
-            found |= interval_scores(predicted, y[rows])
-            found |= _by_draws(partial(forecast.sample, random), y[rows], random)
-            scored.append(Scored(shots, pd.DataFrame(found), 0.0, seconds))
-        return scored
+        (target,), *_, support = candidate.required
+        table = Table.of(fitter.data, fitter.options["task"])
+        training = History.of(table, target, fitter.roles.time)
+        naive = Naive(candidate.method == DRIFT, support == "count", training)
+        history = History(self.table.numbers(target).astype(float), self.times, split)
+        return [self._score_naive(naive, history, shots) for shots in usable if shots]
 
-    def _usable(self, split: Split) -> list[int]:
-        return [shots for shots in self.shots if np.any(split.max_shots >= shots)]
+    def _score_naive(self, naive: Naive, history: History, shots: int) -> Scored:
+        rows = history.split.query(shots, self.queries)
+        y, random = history.y[rows], self._random(rows)
+        forecast, seconds = timed(lambda: naive.forecast(history, shots, rows))
+        predicted = forecast.frame(y, self.level)
+        found = self._described(history.split, shots, rows) | {"log_loss": -predicted["log_prob"]}
+        found |= interval_scores(predicted, y)
+        found |= _by_draws(partial(forecast.sample, random), y, random)
+        return Scored(shots, pd.DataFrame(found), 0.0, seconds)
 
     def _described(self, split: Split, shots: int, rows: np.ndarray) -> dict[str, np.ndarray]:
         table, times = self.table, self.times
@@ -71,8 +76,9 @@ class Scorer:
     def _score(self, prior: Prior, fit_seconds: float, split: Split, shots: int) -> Scored:
         table, rows, learned = self.table, split.query(shots, self.queries), learned_of(prior)
         query, support = subset(table, rows), subset(table, split.support(shots))
-        if series := learned.program.series:
-            targets = [name for k in learned.program.targets for name in learned.schema.sources[k]]
+        schema, program = learned.schema, learned.program
+        if series := program.series:
+            targets = [name for k in program.targets for name in schema.sources[k]]
             support = with_targets_of(table, split.support(shots), rows, targets)
         fitted, adapting = timed(lambda: prior.adapt(support) if shots or series else prior)
         predicted, predicting = timed(
@@ -86,13 +92,11 @@ class Scorer:
             found |= class_scores(predicted.filter(regex="^p_").to_numpy(float), log_prob)
         else:
             view = Table.of(query, prior.task)
-            parts = [
-                read_target(learned.schema, view, name) for name in learned.schema.sources[argument]
-            ]
+            parts = [read_target(schema, view, name) for name in schema.sources[argument]]
             observed = np.stack(parts, axis=-1).astype(float)
             found |= interval_scores(predicted, observed)
-            random, censored = self._random(rows), learned.schema.sources.get(CENSORED)
-            side = learned.schema.read(view, censored[0]) if censored else np.zeros(len(rows))
+            random, censored = self._random(rows), schema.sources.get(CENSORED)
+            side = schema.read(view, censored[0]) if censored else np.zeros(len(rows))
 
             def draw(block: slice) -> np.ndarray:
                 asked = subset(table, rows[block])
@@ -105,12 +109,9 @@ class Scorer:
                 inside = np.abs(2 * found["quantile"] - 1) <= self.level
                 found["squared_error"] = errors**2
                 found["covered"] = np.where(side == 0, found["covered"], inside)
-            if (
-                "Bernoulli" in learned.program.analysis.families[argument].__name__
-                and "mean" in found
-            ):
+            if "Bernoulli" in program.analysis.families[argument].__name__ and "mean" in found:
                 found |= class_scores(np.stack([1 - found["mean"], found["mean"]], 1), log_prob)
-        if weighted := learned.schema.sources.get(WEIGHTS):
+        if weighted := schema.sources.get(WEIGHTS):
             found["weight"] = table.numbers(weighted[0])[rows]
         return Scored(shots, pd.DataFrame(found), fit_seconds, fit_seconds + adapting + predicting)
 
@@ -133,7 +134,8 @@ def _by_draws(
 def interval_scores(predicted: pd.DataFrame, observed: np.ndarray) -> dict[str, np.ndarray]:
     """Scores of the mean and the interval. A vector target's components are averaged."""
     observed = observed.reshape(len(observed), -1)
-    mean, lower, upper = (_components(predicted, name) for name in ("mean", "lower", "upper"))
+    stems = predicted.columns.astype(str).str.split("[").str[0]
+    mean, lower, upper = (predicted.loc[:, stems == k].to_numpy(float) for k in _INTERVAL)
     shown = {"observed": observed, "mean": mean, "lower": lower, "upper": upper}
     with np.errstate(over="ignore"):
         squared = np.square(observed - mean).mean(axis=1)
@@ -142,11 +144,6 @@ def interval_scores(predicted: pd.DataFrame, observed: np.ndarray) -> dict[str, 
         "covered": ((lower <= observed) & (observed <= upper)).mean(axis=1),
         "width": (upper - lower).mean(axis=1),
     }
-
-
-def _components(predicted: pd.DataFrame, name: str) -> np.ndarray:
-    names = [c for c in predicted if str(c).partition("[")[0] == name]
-    return predicted[names].to_numpy(float)
 
 
 def draw_scores(

@@ -19,11 +19,13 @@ class Split(NamedTuple):
     """Held-out rows, by their position in the table.
 
     Attributes:
+        owner: The task of every row in the table.
         rank: A row's place in its task's order; the first `shots` of them adapt.
         max_shots: The most shots that the row's task has rows for, or -1. Later rows are scored.
     """
 
     rows: np.ndarray
+    owner: np.ndarray
     rank: np.ndarray
     max_shots: np.ndarray
 
@@ -35,17 +37,16 @@ class Split(NamedTuple):
         place = self.rank - self.max_shots
         return self.rows[(self.max_shots >= shots) & (place >= 0) & (place < (most or np.inf))]
 
-    def ranked(self, rank: int, owner: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    def ranked(self, rank: int, rows: np.ndarray) -> np.ndarray:
         """For each of `rows`, the row that has this rank in its task."""
-        by_task, chosen = np.zeros(owner.max() + 1, int), self.rows[self.rank == rank]
-        by_task[owner[chosen]] = chosen
-        return by_task[owner[rows]]
+        by_task, chosen = np.zeros(self.owner.max() + 1, int), self.rows[self.rank == rank]
+        by_task[self.owner[chosen]] = chosen
+        return by_task[self.owner[rows]]
 
 
 class Times(NamedTuple):
-    """Each row's task, its time as a number or in days, and that time's dense rank in the task."""
+    """Each row's time as a number or in days, and that time's dense rank in its task."""
 
-    owner: np.ndarray
     values: np.ndarray
     steps: np.ndarray
 
@@ -55,11 +56,11 @@ class Times(NamedTuple):
         require_times(table, name)
         values, steps = learn_encoding(table, name, False).read(table), np.zeros(len(table), int)
         steps[rows] = pd.Series(values[rows]).groupby(table.owner[rows]).rank(method="dense")
-        return cls(table.owner, values.astype(float), steps)
+        return cls(values.astype(float), steps)
 
     def horizon(self, split: Split, shots: int, rows: np.ndarray) -> np.ndarray:
         """How many of its task's times each row lies past the last row given."""
-        last = self.steps[split.ranked(shots - 1, self.owner, rows)] if shots else 0
+        last = self.steps[split.ranked(shots - 1, rows)] if shots else 0
         return self.steps[rows] - last
 
 
@@ -85,13 +86,9 @@ def split_rows(
     rows: np.ndarray, owner: np.ndarray, order: np.ndarray, shots: Sequence[int]
 ) -> Split:
     """Rank `rows` within their tasks by `order`. `shots` is ascending."""
-    owner = owner[rows]
-    sizes = np.bincount(owner)
-    rank = np.empty(len(rows), int)
-    starts = np.repeat(np.cumsum(sizes) - sizes, sizes)
-    rank[np.lexsort((order[rows], owner))] = np.arange(len(rows)) - starts
-    max_shots = np.array([-1, *shots])[np.searchsorted(shots, sizes)]
-    return Split(rows, rank, max_shots[owner])
+    rank = pd.Series(order[rows]).groupby(owner[rows]).rank(method="first").to_numpy(int) - 1
+    max_shots = np.array([-1, *shots])[np.searchsorted(shots, np.bincount(owner[rows]))]
+    return Split(rows, owner, rank, max_shots[owner[rows]])
 
 
 def assign_folds(owner: np.ndarray, folds: int, random: np.random.Generator) -> np.ndarray:
@@ -168,11 +165,8 @@ def _complete_rows(table: Table, names: Iterable[Hashable]) -> np.ndarray:
     return np.flatnonzero(~missing)
 
 
-def unseen_categories(
-    model: ModelLike, training: Table, held_out: Table
-) -> dict[Hashable, np.ndarray]:
-    """For each category column, the held-out rows whose level no training row has."""
-    return {
-        name: ~held_out.column(name).isin(training.column(name).unique()).to_numpy()
-        for name in as_model(model).category_columns(training)
-    }
+def unseen_categories(models: Iterable[ModelLike], training: Table, table: Table) -> pd.DataFrame:
+    """For each category column, whether a row of `table` has a level that no training row has."""
+    names = dict.fromkeys(k for model in models for k in as_model(model).category_columns(training))
+    seen = {k: table.column(k).isin(training.column(k).unique()).to_numpy() for k in names}
+    return ~pd.DataFrame(seen, range(len(table)), dtype=bool)

@@ -87,6 +87,13 @@ def test_short_tasks_of_two_columns_get_a_report(command, tmp_path):
     assert "48 rows, 12 tasks" in page and "no picture" not in page
 
 
+def test_the_target_may_be_an_argument_whose_column_has_another_name(command, tmp_path):
+    (tmp_path / "own.py").write_text(LEVEL)
+    TABLE.rename(columns={"y": "sales"}).to_csv("t.csv", index=False)
+    options = ["--model", "own.py:level", "--column", "y=sales", "--shots", "4"]
+    assert "at most 3" in command("evaluate", "t.csv", *BOTH, *options, status=1).err
+
+
 @pytest.mark.slow
 def test_a_fixed_latent_keeps_its_written_prior(command, tmp_path):
     (tmp_path / "own.py").write_text(LEVEL)

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from metabayes_jax import DataError, MetaBayesWarning
 from metabayes_jax.cli.options import Dialect
 from metabayes_jax.cli.reading import ColumnType, read_table
+from metabayes_jax.cli.sheets import spelled_as
 
 ROLES = {
     "shop": ColumnType("task"),
@@ -192,6 +193,10 @@ def test_ids_that_look_alike_are_warned_of(read):
         assert column(read, ["Oslo", "Oslo "], "task") == ["Oslo", "Oslo"]
     with pytest.warns(MetaBayesWarning, match="row 5, 'Total'"):
         assert read(CLEAN + "Total,,,1262.25\n").to_dict("list") == EXPECTED
+
+
+def test_an_option_names_the_column_that_is_spelled_exactly_as_it_is():
+    assert [spelled_as(name, ["x", "X", "Day"]) for name in ("x", "X", "d ay")] == ["x", "X", "Day"]
 
 
 def test_labels_are_matched_to_a_priors_levels(read):
