@@ -14,7 +14,7 @@ import metabayes_jax as mb
 import models
 from metabayes_jax.data.tasks import Rows
 from metabayes_jax.fitting.bfgs import BFGS
-from metabayes_jax.fitting.pooling import fit_pooled, written_mode
+from metabayes_jax.fitting.pooling import fit_pooled, joint_levels, written_mode
 from metabayes_jax.model.program import Program
 
 
@@ -48,6 +48,22 @@ def test_the_pooled_fit_is_the_generalised_linear_model(fit):
         z, phi, *_ = fit(program, rows, np.zeros(1), np.zeros(1))
     glm = sm.GLM(rows.columns["y"], sm.add_constant(x), sm.families.Poisson()).fit()
     np.testing.assert_allclose(np.append(z, phi), glm.params, atol=1e-3)
+
+
+def test_joint_levels_lists_each_value_of_the_discrete_latents_once():
+    def levels(switches):
+        def model(y=None):
+            kind = numpyro.sample("kind", dist.Categorical(jnp.ones(3) / 3))
+            on = numpyro.sample("on", dist.Bernoulli(0.5).expand([switches]).to_event(1))
+            numpyro.sample("y", dist.Normal(kind + on.sum()), obs=y)
+
+        return joint_levels(Program(model, {"y": ()}))
+
+    found = levels(2)
+    expected = [[kind, a, b] for kind in range(3) for a in range(2) for b in range(2)]
+    assert np.column_stack([found["kind"], found["on"]]).tolist() == expected
+    with pytest.raises(mb.ModelError, match="more than 4,096 joint values"):
+        levels(11)
 
 
 OPTAX = {
