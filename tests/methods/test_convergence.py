@@ -67,3 +67,10 @@ def test_narrow_modes_far_apart_do_not_hide_a_coarse_grid():
     prior = mb.fit(square, task, method=mb.Grid({"b": np.linspace(-4, 4, 41)}), steps=0)
     with pytest.warns(mb.MetaBayesWarning, match="too coarse"):
         assert not prior.adapt(task).diagnostics()["converged"].any()
+
+
+def test_guides_of_tasks_with_no_noise_say_that_it_collapsed():
+    tasks = mb.Tasks.from_arrays(y=np.arange(8.0)[:, None].repeat(4, axis=1))
+    method = mb.Variational(calibrate=False, inner_steps=20)
+    with pytest.raises(mb.DataError, match="noise collapsed"):
+        mb.fit(mb.Regression("y", noise="shared"), tasks, method=method)

@@ -262,7 +262,9 @@ def _sums(prior: Gaussians, found: Expectations, tasks: Ragged) -> _Sums:
     else:
         second = gaps[..., None] * gaps[..., None, :] + root @ root.mT
         relative = np.linalg.solve(root, prior.root)
-        ratio = np.einsum("tc,tcia,tcij,tcja", r, relative, found.in_latents[1], relative)
+        # At an optimum this is about 1 at most. A failed guide's estimate may be of any size.
+        curvature = found.in_latents[1].clip(-10, 10)
+        ratio = np.einsum("tc,tcia,tcij,tcja", r, relative, curvature, relative)
     moments = (np.einsum("tc,tc...->c...", r, x) for x in (np.ones_like(r), gaps, second))
     in_params = jax.tree.map(lambda x: np.tensordot(r, x, 2), (found.gradient, found.curvature))
     rows, failures = tasks.counts[: len(elbo)].sum(), (r * found.failed).sum()
