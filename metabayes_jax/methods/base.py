@@ -40,6 +40,8 @@ class Streaming(NamedTuple, Generic[Earlier]):
 
 
 class Conditioner(Protocol[Earlier_contra]):
+    """Predicts from a task's rows, where no belief of a fixed size can summarise them."""
+
     def __call__(
         self,
         state: State,

@@ -5,15 +5,14 @@ from functools import lru_cache
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax import Array
 
 from ..data.tasks import Rows
+from ..distributions import CLASSES
 from .program import Program, placeholder
 from .sites import Columns, Values
 
 FEATURES = "features"  # the name of a model's deterministic site
-_CATEGORICAL = (dist.discrete.CategoricalProbs, dist.discrete.CategoricalLogits)
 _CONCENTRATION, _LOG_RATE = 0.01, 10.0  # its initial value, and its log's relative learning rate
 
 
@@ -25,7 +24,7 @@ def class_counts(program: Program) -> dict[str, int]:
     def look() -> None:
         fns = program.distributions(placeholder(program), program.model.example())
         for target, fn in fns.items():
-            if isinstance(fn, _CATEGORICAL) and not program.model.arguments[target].shape:
+            if isinstance(fn, CLASSES) and not program.model.arguments[target].shape:
                 found[target] = fn.probs.shape[-1]
 
     jax.eval_shape(look)

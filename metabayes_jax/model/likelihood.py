@@ -49,7 +49,10 @@ def task_statistics(
 
 
 def likelihood_table(program: Program, points: Values, phi: AnyArray, rows: Rows) -> Array:
-    """The (task, point) log-likelihoods of (task, row) arrays."""
+    """Return each task's log-likelihood at each point, as a (task, point) array.
+
+    `points` are values of the latents, led by point, and `rows` are led by (task, row).
+    """
     shared = program.params.constrain(phi)
 
     def of_task(rows: Rows) -> Array:

@@ -55,6 +55,14 @@ def run(
 
     `advance` must depend on its arguments alone, so that a resumed fit repeats an unbroken one.
     After each call, all processes take the first one's result.
+
+    Returns:
+        The last `carry`, the `objective` at each step, and whether it `converged`. Its `info()`
+        gives the last two as `Method.fit` should.
+
+    Raises:
+        DataError: The checkpoint cannot be used.
+        ModelError: The objective is not finite.
     """
     traces, converged = [np.zeros(0)], False
     if control.checkpoint is not None and _can_resume(control.checkpoint):

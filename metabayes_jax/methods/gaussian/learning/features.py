@@ -25,6 +25,7 @@ from ....fitting.gaussians import Gaussians
 from ....fitting.mixed.hyperprior import Parameterisation
 from ....fitting.training import Training
 from ....kernels.axes import AnyArray, concatenate, namespace
+from ....kernels.normal_points import normal_nodes
 from ....model.likelihood import standardised_design
 from ....model.program import Program
 from ....model.structure import Linear
@@ -167,10 +168,10 @@ def _loss(
     log_weights = jax.nn.log_softmax(weights["logits"])[:, None]
     log_noise = jnp.zeros_like(log_weights)
     if linear.noise is not None:
-        nodes, mass = np.polynomial.hermite_e.hermegauss(_NOISE_NODES)
+        nodes, mass = normal_nodes(_NOISE_NODES)
         centre, spread = _noise(weights, base)
         log_noise = jnp.asarray(centre[:, None] + spread[:, None] * nodes)
-        log_weights += np.log(mass / mass.sum())
+        log_weights += np.log(mass)
 
     rows = concatenate(*episode)
 
