@@ -97,3 +97,35 @@ def test_a_slope_under_a_likelihood_with_a_kink_has_the_error_of_a_median_regres
         assert slope["sd"] == pytest.approx((x**2).sum() ** -0.5, rel=0.3)
     assert found[0]["mean"] == pytest.approx(found[1]["mean"], abs=0.01)
     assert found[0]["sd"] == pytest.approx(found[1]["sd"], rel=0.1)
+
+
+def assert_is_the_pooled_line(prior, x, y):
+    """All tasks have the same rows, so their mean line is that of least squares."""
+    slope, level = np.polyfit(x.ravel(), y.ravel(), 1)
+    (found,) = prior.summary().query("site == 'level'").itertuples()
+    assert prior.params["slope"] == pytest.approx(slope, abs=0.02)
+    assert found.mean == pytest.approx(level, abs=0.3)
+    assert found.mean_lower < level < found.mean_upper
+
+
+@pytest.mark.parametrize("origin", [pytest.param(0, marks=slow), 20])
+@pytest.mark.parametrize("calibrate", [True, pytest.param(False, marks=slow)])
+def test_a_slope_far_from_its_start_is_found_on_given_axes(origin, calibrate):
+    x, levels = np.tile(np.linspace(1, 5, 8) + origin, (40, 1)), np.linspace(-2, 2, 40)[:, None]
+    y = np.random.default_rng(0).normal(levels + 1.5 * x, 0.3)
+    method = mb.Grid({"level": np.linspace(-5, 5, 101)}, calibrate=calibrate)
+    assert_is_the_pooled_line(mb.fit(trend, mb.Tasks.from_arrays(x=x, y=y), method=method), x, y)
+
+
+@slow
+def test_em_restores_the_points_that_the_first_params_ruled_out():
+    def root(x, y=None):
+        onset = numpyro.sample("onset", dist.Normal(0.0, 2.0))
+        numpyro.sample("y", dist.Normal(numpyro.param("b", 1.0) * (x - onset) ** 0.5, 0.3), obs=y)
+
+    since, onsets = np.linspace(1, 5, 8), np.linspace(-2, 2, 10)[:, None]
+    y = np.random.default_rng(0).normal(1.5 * since**0.5, 0.3, (10, 8))
+    tasks = mb.Tasks.from_arrays(x=onsets + since, y=y)
+    em, newton = (mb.fit(root, tasks, method=mb.Grid(rule=rule)) for rule in ("em", "exact"))
+    assert em.summary()["mean"][0] == pytest.approx(newton.summary()["mean"][0], abs=0.2)
+    assert np.diff(em.info["objective"]).min() > -1e-9

@@ -14,7 +14,7 @@ from ...runtime.devices import total
 from ...runtime.loop import Run
 from ..base import Info
 from .calibration import grid_tail, limited_tail, smooth_weights, variance_components
-from .params import step_params
+from .params import best_params, step_params
 from .placement import Placement, place, points_per_axis
 from .points import NO_AXES, GridLayout, GridPoints
 from .posterior import COARSE_SD, EDGE_MASS
@@ -46,7 +46,7 @@ def fit_grid(
     info = Run(None, np.zeros(0), True).info()
     if learns:
         table = LikelihoodTable(program, training.tasks, grid, phi, param_prior)
-        prior, info = _learn(rule, table, prior, at, training)
+        prior, info = _learn(layout, rule, table, prior, at, training)
     if not prior.tail_weight:  # it still serves to detect conflict
         prior = prior._replace(log_tail=grid_tail(grid, np.exp(prior.log_weights)))
     return prior, info | {"rule": rule.name, "points": len(edge)}
@@ -63,11 +63,18 @@ def _param_prior(program: Program, training: Training, *, weak: bool) -> ParamPr
 
 
 def _learn(
-    rule: Rule, table: LikelihoodTable, prior: GridPrior, at: Placement | None, training: Training
+    layout: GridLayout,
+    rule: Rule,
+    table: LikelihoodTable,
+    prior: GridPrior,
+    at: Placement | None,
+    training: Training,
 ) -> tuple[GridPrior, Info]:
     """`prior` with learned weights and params; if calibrated, with a tail and a posterior too."""
     _require_possible(table)
     start, diffuse = _start(table.grid, at, rule.calibrate)
+    if table.phi.size and layout.spaced:  # given axes cannot follow the params' steps
+        table = best_params(table, diffuse)
     maximises, unsaved = rule.name in MAXIMISING, replace(training, checkpoint=None)
     if maximises:
         result, table = maximise_weights(rule, table, start, training)

@@ -75,6 +75,34 @@ def step_params(
     return table, evidence
 
 
+def best_params(table: LikelihoodTable, log_prior: np.ndarray) -> LikelihoodTable:
+    """The table at the params of greatest evidence under these weights.
+
+    Each trial makes a whole table. So unlike `step_params` it can follow a ridge far, as when a
+    shared slope trades off against the intercepts.
+    """
+    frozen, n = np.zeros((table.grid.z.shape[1],) * 2), len(table.phi)
+
+    def derivatives(at: LikelihoodTable) -> tuple[np.ndarray, np.ndarray]:
+        measure = _total_gain(at, posterior_points(at, log_prior), frozen, expected=False)
+        _, gradient, information = measure(np.append(at.phi, np.zeros(len(frozen))))
+        return gradient[:n], information[(slice(n),) * information.ndim]
+
+    def loss(step: np.ndarray) -> tuple[float, np.ndarray]:
+        at = table.at(table.phi + _times(unit, step))
+        log_density, prior_gradient = table.param_prior(at.phi)
+        value, gradient = at.total_evidence(log_prior) + log_density, derivatives(at)[0]
+        if not np.isfinite(value + gradient.sum()):
+            return worse, np.zeros(n)
+        return -value, -_times(unit.T, gradient + prior_gradient)
+
+    unit = _step_unit(derivatives(table)[1])
+    # The line search can back away from a finite value only.
+    worse = 1e3 + 2 * abs(table.total_evidence(log_prior))
+    found = minimize(loss, np.zeros(n), options={"maxiter": 100, "ftol": 1e-9})
+    return table.at(table.phi + _times(unit, found.x))
+
+
 def expanded_step(
     table: LikelihoodTable, proposal: LikelihoodTable, log_prior: np.ndarray, root: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, float]:

@@ -16,7 +16,7 @@ from ...model.written import written_gaussian
 from ...runtime.devices import total
 from ...runtime.loop import Advance, run
 from .calibration import rank_deficiency_variance
-from .params import expanded_step
+from .params import best_params, expanded_step
 from .points import MAX_ENTRIES, GridLayout, GridPoints, PlacedAxes
 from .table import LikelihoodTable, ParamPrior
 
@@ -125,6 +125,10 @@ class _PlacementSearch:
         at = self.iterate(at, fit_params=False)
         if not self.learns:
             return at
+        if at.phi.size and self.layout.spaced:  # given axes cannot follow the params' steps
+            at = at._replace(log_listed=np.zeros_like(at.log_listed))
+            found = self.posteriors(at, temper=False)
+            at = at._replace(phi=best_params(found.tables[0], found.log_prior).phi)
         if at.phi.size:
             at = self.iterate(at, fit_params=True)
         for _ in range(_RESTARTS):

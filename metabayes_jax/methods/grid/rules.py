@@ -79,15 +79,30 @@ def maximise_weights(
         nonlocal table
         table = table.at(carry.params)  # they differ when a fit is resumed
         carry, trace, converged = block(carry, table, counts, left, least)
-        if fit_params:
-            table, evidence = step_params(table, carry.log_weights, trace[-1], max(least, 1e-6))
-            if not np.array_equal(table.phi, carry.params):
-                return Advance(carry._replace(params=table.phi), np.append(trace[:-1], evidence))
-        return Advance(carry, trace, converged)
+        if not fit_params:
+            return Advance(carry, trace, converged)
+        table, evidence = step_params(table, carry.log_weights, trace[-1], max(least, 1e-6))
+        if np.array_equal(table.phi, carry.params):
+            return Advance(carry, trace, converged)
+        if not exact:
+            mixed = _with_start(carry.log_weights, log_start, evidence - trace[-1], table.n_tasks)
+            carry, evidence = carry._replace(log_weights=mixed), table.total_evidence(mixed)
+        return Advance(carry._replace(params=table.phi), np.append(trace[:-1], evidence))
 
     start = Carry(log_start, table.phi, np.append(np.zeros(len(log_start)), 1.0) if exact else None)
     result = run(advance, start, steps, training)
     return result, table.at(result.carry.params)
+
+
+def _with_start(log_weights: np.ndarray, log_start: np.ndarray, gain: float, n: int) -> np.ndarray:
+    """Mixed with as much of the start as can cost `n` tasks half of the params' `gain`.
+
+    EM only multiplies weights, so it would never restore a point that the old params ruled out.
+    """
+    cost = max(gain, 0.0) / (2 * n)
+    with np.errstate(divide="ignore"):
+        mixed = np.logaddexp(log_weights - cost, log_start + np.log(-np.expm1(-cost)))
+    return mixed.astype(log_weights.dtype)
 
 
 def _em_block(

@@ -18,7 +18,7 @@ from scipy.special import log_softmax
 from ...data.chunks import Chunk, chunks, preload
 from ...data.tasks import Rows
 from ...fitting.matrices import definite_inverse, floored_inverse, upper_root
-from ...fitting.mixed.empirical_bayes import STEPS, find_optimum
+from ...fitting.mixed.empirical_bayes import find_optimum
 from ...fitting.mixed.factors import FEW_PARAMS
 from ...fitting.mixed.hyperprior import Parameterisation, Scaling, param_scales
 from ...fitting.mixed.marginal import MarginalLikelihood, TaskEvidence
@@ -111,11 +111,18 @@ def parameter_posterior(
     evidence = _ReweightedEvidence(program if phi.size else None)
     parts = preload(map(prepared, chunks(table.tasks, 4 * chosen.shape[1])))
     likelihood = kind(evidence, parts, scaling, Parameterisation(size, 1, True), True)
-    optimum = find_optimum(likelihood, replace(training, steps=STEPS, checkpoint=None))
+    optimum = find_optimum(likelihood, replace(training, steps=None, checkpoint=None))
     few = _DRAWS[len(weights) > _LARGE_GRID]
     found = sample_posterior(program, likelihood, optimum.theta, few, training.confounding)
     shape = _shape(table, weights, means, log_prior, len(found.sample.params))
-    return GridPosterior(found.sample, found.params, z_slopes, shape)
+    param_draws = None if found.params is None else _matched(found.params, found.sample.params)
+    return GridPosterior(found.sample, param_draws, z_slopes, shape)
+
+
+def _matched(few: np.ndarray, many: AnyArray) -> np.ndarray:
+    """With each column's mean and SD in `many`, which so few draws could miss by a tenth."""
+    ratio = many.std(axis=0) / np.maximum(few.std(axis=0), np.finfo(few.dtype).tiny)
+    return np.asarray(many.mean(axis=0) + (few - few.mean(axis=0)) * ratio)
 
 
 def _param_coordinates(
