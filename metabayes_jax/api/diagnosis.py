@@ -53,7 +53,8 @@ def adapt_and_warn(learned: Learned, tasks: Ragged, *, conflicts: bool = True) -
     warn_of_gaps(learned.program, tasks)
     adapted = learned.adapt(tasks)
     if adapted.flags and not conflicts:
-        adapted.flags.pop("conflict", None)
+        flags = {name: raised for name, raised in adapted.flags.items() if name != "conflict"}
+        adapted = adapted._replace(flags=flags)
     report_flags(adapted, tasks.ids)
     return adapted
 

@@ -23,7 +23,7 @@ from ..model import classes
 from ..model.program import Program
 from ..model.sites import Values
 from .encoders import Code, Encoder, EncoderState, Layers, block, emit, perceptron, shortened
-from .points import Point, normal_like, to_values
+from .points import POINT_NOTE, Point, normal_like, to_values
 
 _FLOOR = 1e-4  # of an SD
 # Before softplus. An SD that starts small is slow to grow, but large ones make a network diverge.
@@ -65,7 +65,7 @@ class VERSA(Encoder):
         if _classes(program):
             require_variant("VERSA by class", program)
         state, info = super().fit(program, training)
-        return state, info | {"notes": []}
+        return state, info | {"notes": [note for note in info["notes"] if note != POINT_NOTE]}
 
     def atoms(self, program: Program, state: EncoderState, belief: Code, key: Array) -> Atoms:
         draws = self.predictor(program, state, belief).draw_alone(key, self.test_draws)

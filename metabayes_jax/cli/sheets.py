@@ -85,7 +85,7 @@ def canonical(name: object) -> str:
 
 
 def spelled_as(name: str, known: Collection[Name]) -> Name | str:
-    """`name`, unless it is not `known` and one that is differs from it only in case and spaces."""
+    """The known name that equals `name`, or else differs only in case and spaces; or `name`."""
     loose = {canonical(other): other for other in known}
     return name if name in known else loose.get(canonical(name), name)
 

@@ -7,7 +7,7 @@ from numpyro.distributions import constraints
 from . import continuous, counts
 from .operations import is_builtin
 
-# Subclasses that add no attributes, so an instance can change its class.
+# Each replaces its first base. It adds no attributes, so an instance can change its class.
 _OURS = (
     *(counts.Poisson, counts.NegativeBinomial, counts.BinomialProbs, counts.BinomialLogits),
     *(counts.BetaBinomial, counts.BetaNegativeBinomial),

@@ -111,7 +111,9 @@ def evaluate(
         return known[id(model)]
 
     compared = candidates(model, methods, roles, split, required)
-    rows, feeding = splits.usable_rows(table, list(known.values()))
+    rows, feeding = splits.usable_rows(
+        table, [candidate.required for candidate in compared.values()]
+    )
     shots = _within(shots, np.bincount(table.owner[rows])) if by_default else shots
     random = np.random.default_rng(seed)
     times = None if time is None else splits.Times.of(table, time, rows)
@@ -126,7 +128,9 @@ def evaluate(
     parts = [rows[fold == k] for k in range(fold.max() + 1)]
     if not callable(data):
         views = (Table.of(training(k), task) for k in range(len(parts)))
-        parts = _with_seen_categories(parts, views, table, [c.model for c in compared.values()])
+        held_views = (Table.of(splits.subset(table, held), task) for held in parts)
+        models = [candidate.model for candidate in compared.values()]
+        parts = _with_seen_categories(parts, zip(views, held_views), models)
     cuts = [splits.split_rows(held, table.owner, order, shots) for held in parts]
     held_out = len(np.unique(table.owner[rows]))
     _check_sizes(cuts, shots, held_out)
@@ -167,14 +171,14 @@ def _within(shots: list[int], sizes: np.ndarray) -> list[int]:
 
 
 def _with_seen_categories(
-    parts: list[np.ndarray], training: Iterable[Table], table: Table, models: list[ModelLike]
+    parts: list[np.ndarray], tables: Iterable[tuple[Table, Table]], models: list[ModelLike]
 ) -> list[np.ndarray]:
-    """Each fold's held-out rows, without those that its priors could not read."""
+    """Each fold's held-out rows, without those that its priors could not read.
+
+    `tables` are each fold's training rows and its held-out rows.
+    """
     with warnings.catch_warnings(action="ignore", category=MetaBayesWarning):
-        unseen = [
-            splits.unseen_categories(models, view, table).loc[held]
-            for held, view in zip(parts, training)
-        ]
+        unseen = [splits.unseen_categories(models, *pair) for pair in tables]
     if lost := sum(found.any(axis=1).sum() for found in unseen):
         names = dict.fromkeys(name for found in unseen for name in found if found[name].any())
         warn(

@@ -126,7 +126,8 @@ def fit_pooled(
     contrasts = link_contrasts(program, link_rows or rows, *split(best))
     if contrasts is not None:
         best = maximise(best.position, contrasts=contrasts[: len(centre), : len(centre)] @ basis)
-    return PooledFit._make([*split(best), contrasts])
+    z, phi = split(best)
+    return PooledFit(z, phi, contrasts)
 
 
 @np.errstate(all="ignore")

@@ -81,7 +81,8 @@ def _normal_intervals(
     """
     known, mean = pd.Series(errors, frame.index, float).to_numpy(), frame[["mean"]].to_numpy()
     balanced = frame["sd"] * np.sqrt((1 + _error_variance(learned)) / learned.info["tasks"])
-    error = np.where(np.isnan(known), balanced * bool(learned.info.get("steps", 1)), known)
+    is_written = learned.info.get("steps") == 0  # and so has no error
+    error = np.where(np.isnan(known), 0.0 if is_written else balanced, known)
     reach, (low, high) = np.outer(error, ndtri(tails)), _bounds(learned, frame)
     with np.errstate(all="ignore"):
         share = (mean - low) / (high - low)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
@@ -93,7 +94,8 @@ def _usable(
 
 def unravel(fit: Fit, rows: Rows, flat: Array) -> object:
     """A vector as the method's own statistics. Those of `rows` give only their shapes."""
-    _, unflatten = ravel_pytree(_streaming(fit).statistics(fit.state, rows, None))
+    like = _streaming(fit).statistics(fit.state, rows, None)
+    _, unflatten = ravel_pytree(jax.tree.map(partial(jnp.asarray, dtype=float), like))
     return unflatten(flat.astype(float))
 
 

@@ -86,8 +86,9 @@ class Conjugate(GaussianMethod):
             require_variant(_EPISODES, program, needs)
             from .learning.features import estimate_features  # Optax is slow to import
 
-            options = self.shots, self.tasks_per_step, self.optimizer
-            estimate = estimate_features(program, linear, training, layout, *options)
+            estimate = estimate_features(
+                program, linear, training, layout, self.shots, self.tasks_per_step, self.optimizer
+            )
         else:
             estimate = estimate_linear(program, linear, training, layout)
         draws = 64 if len(linear.coefficients(program.size)) <= 16 else 8

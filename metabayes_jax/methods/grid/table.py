@@ -67,6 +67,7 @@ class LikelihoodTable:
 
     @cached_property
     def n_tasks(self) -> int:
+        """In all processes, each of which must ask for it."""
         return span(len(self.tasks))[1]
 
     @cached_property
