@@ -110,7 +110,7 @@ def _prepared(terms: Terms, tasks: Ragged) -> tuple[Ragged, TaskMeans | None, li
     """The tasks in order, without wild rows and with their means; and any notes."""
     tasks, wild = _sorted(tasks), None
     if terms.curves and terms.noise and not terms.known_noise:
-        tasks, wild = without_wild_rows(tasks, logged=terms.transform is not None)
+        tasks, wild = without_wild_rows(tasks, terms.noise, logged=terms.transform is not None)
     if means := TaskMeans.of(terms, tasks) if terms.means else None:
         tasks = replace(tasks, rows=means.in_training(tasks))
     return tasks, means, [wild] if wild else []

@@ -9,12 +9,13 @@ from ...data.tasks import Ragged
 from ...errors import count, listing, warn
 from ...runtime.devices import gather, total
 
-_WILD = 4.0  # times a large change between rows, which is about 9 SDs of normal noise
+# Times a large change between rows: about 9 SDs, or 150 scales at three degrees of freedom.
+_WILD = {"normal": 4.0, "student_t": 40.0}
 _GAP = 2.0  # times the distance of the furthest row that is not wild
 _FEWEST, _SHARE = 2, 0.005  # of the rows; any more are the tail of the distribution
 
 
-def without_wild_rows(tasks: Ragged, *, logged: bool) -> tuple[Ragged, str | None]:
+def without_wild_rows(tasks: Ragged, noise: str, *, logged: bool) -> tuple[Ragged, str | None]:
     """The tasks with each wild target replaced by the median of its neighbours; and a note of it.
 
     Rows are in time order, or else in that of their targets. If the target may be `logged`, a wild
@@ -34,7 +35,7 @@ def without_wild_rows(tasks: Ragged, *, logged: bool) -> tuple[Ragged, str | Non
     distance = np.min(distances, axis=0)
     most = max(_FEWEST, int(_SHARE * total(np.array(len(y)))))
     furthest = gather(np.sort(np.pad(distance, (0, most + 1)))[-most - 1 :])
-    wild = distance > max(_WILD, _GAP * np.sort(furthest, axis=None)[-most - 1])
+    wild = distance > max(_WILD[noise], _GAP * np.sort(furthest, axis=None)[-most - 1])
     wild &= ~_explained(wild, tasks.rows.columns)
     if not (n := int(total(wild.sum()))):
         return tasks, None

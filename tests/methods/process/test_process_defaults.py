@@ -68,12 +68,24 @@ def ragged(y, timed=True):
 @pytest.mark.parametrize(("place", "times"), [(0, 10), (4, 10), (9, 100), (9, 0.1)])
 def test_a_slipped_decimal_point_is_found_and_nothing_else(sleep, place, times):
     y = sleep["Reaction"].to_numpy().reshape(18, 10).copy()
-    assert without_wild_rows(ragged(y), logged=True)[1] is None
+    assert without_wild_rows(ragged(y), "normal", logged=True)[1] is None
     true, y[8, place] = y[8, place], y[8, place] * times
     with pytest.warns(mb.MetaBayesWarning, match=r"1 row is far .*task 8"):
-        found = without_wild_rows(ragged(y), logged=True)[0].rows.columns["y"].reshape(y.shape)
+        found = (
+            without_wild_rows(ragged(y), "normal", logged=True)[0]
+            .rows.columns["y"]
+            .reshape(y.shape)
+        )
     assert np.argwhere(found != y).tolist() == [[8, place]]
     assert found[8, place] == pytest.approx(true, rel=0.25)
+
+
+def test_student_t_errors_are_not_wild_but_a_code_for_missing_is():
+    for y in np.random.default_rng(0).standard_t(3, (20, 128, 16)):
+        assert without_wild_rows(ragged(y), "student_t", logged=False)[1] is None
+    y[3, 4] = 999
+    with pytest.warns(mb.MetaBayesWarning, match="1 row is far"):
+        without_wild_rows(ragged(y), "student_t", logged=False)
 
 
 @pytest.mark.parametrize("timed", [True, False])
@@ -81,7 +93,10 @@ def test_a_long_tail_and_regular_peaks_are_not_wild(timed):
     random = np.random.default_rng(0)
     peaks = random.normal(100, 1, (30, 24)) * (1 + 4 * (np.arange(24) % 12 == 11))
     for y in (random.lognormal(0, 2, (30, 24)), peaks, 50 + random.standard_t(4, (30, 24))):
-        assert without_wild_rows(ragged(y if timed else np.sort(y), timed), logged=True)[1] is None
+        assert (
+            without_wild_rows(ragged(y if timed else np.sort(y), timed), "normal", logged=True)[1]
+            is None
+        )
 
 
 @SLOW
@@ -243,6 +258,6 @@ def test_a_rare_category_with_a_large_effect_is_not_taken_for_wild_rows():
         rows = Rows(columns | {"shared": 1.0 * shared[:, None]}, {"y": np.ones(192, bool)})
         with warnings.catch_warnings(action="ignore"):
             found, _ = without_wild_rows(
-                Ragged(rows, np.full(24, 8), pd.RangeIndex(24)), logged=False
+                Ragged(rows, np.full(24, 8), pd.RangeIndex(24)), "normal", logged=False
             )
         assert (found.rows.columns["y"].max() > 170) == kept
