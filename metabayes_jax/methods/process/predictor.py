@@ -126,10 +126,7 @@ class MarginalPredictor(_RowPredictor):
     def predictive(self, columns: Columns, target: str, key: Array) -> tuple[Array, Stack]:
         log_weights, draw, (mean, variance, noise) = self._nodes()
         if self._has_link:
-            # The draws of the hyperparameters are merged into the one normal with their moments.
-            centre = (weights := jnp.exp(log_weights)) @ mean
-            sd = jnp.sqrt(weights @ (variance + (mean - centre) ** 2))
-            predictor = centre + sd * _LINK_NODES.copy()[:, None]
+            predictor = mean + jnp.sqrt(variance) * _LINK_NODES.copy()[:, None]
             return jax.nn.log_softmax(-(_LINK_NODES**2) / 2), self._linked(columns, predictor)
         if terms_of(self.program).noise == "student_t":
             half = self.params["df"] / 2
@@ -156,11 +153,18 @@ class MarginalPredictor(_RowPredictor):
         return self._has_link and sample_size < _FEW_NODES
 
     def _nodes(self) -> tuple[Array, Array, Marginals]:
-        """The log-weight of each node, its draw of the hyperparameters, and its `Marginals`."""
+        """The log-weight of each node, its draw of the hyperparameters, and its `Marginals`.
+
+        Under a link each node costs a quadrature, so they become one normal with their moments.
+        """
         _, log_weights, marginals = self.belief
         n, draws = log_weights.shape[1], len(self.state.weights.mean)
-        found = Marginals(*(x.reshape(len(x), -1).T for x in marginals))
-        return log_weights[0], jnp.arange(n) // (n // draws), found
+        mean, variance, noise = (x.reshape(len(x), -1).T for x in marginals)
+        if not self._has_link:
+            return log_weights[0], jnp.arange(n) // (n // draws), Marginals(mean, variance, noise)
+        centre = (weights := jnp.exp(log_weights[:1])) @ mean
+        merged = Marginals(centre, weights @ (variance + (mean - centre) ** 2), weights @ noise)
+        return jnp.zeros(1), jnp.zeros(1, int), merged
 
 
 class JointPredictor(_RowPredictor):
