@@ -1,5 +1,6 @@
 """Under `Grid` and `Variational`, what is unknown of the params reaches intervals and draws."""
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -129,3 +130,62 @@ def test_em_restores_the_points_that_the_first_params_ruled_out():
     em, newton = (mb.fit(root, tasks, method=mb.Grid(rule=rule)) for rule in ("em", "exact"))
     assert em.summary()["mean"][0] == pytest.approx(newton.summary()["mean"][0], abs=0.2)
     assert np.diff(em.info["objective"]).min() > -1e-9
+
+
+def additive(arm, y=None):
+    noisy = numpyro.sample("noisy", dist.Bernoulli(0.5))
+    mean = numpyro.sample("level", dist.Normal(0.0, 5.0)) + numpyro.param("arm", 0.0) * arm
+    numpyro.sample("y", dist.Normal(mean, jnp.where(noisy, 0.15, 0.1)), obs=y)
+
+
+def multiplicative(arm, y=None):
+    ratio = numpyro.param("arm", 1.0, constraint=dist.constraints.positive)
+    size = numpyro.sample("size", dist.LogNormal(0.0, 5.0)) * ratio**arm
+    numpyro.sample("y", dist.Normal(jnp.log(size), 0.1), obs=y)
+
+
+@pytest.mark.parametrize(
+    ("model", "link", "noise"),
+    [
+        (additive, np.asarray, 0.1),
+        pytest.param(multiplicative, np.log, 0.1, marks=slow),
+        pytest.param(
+            mb.Regression("y", shared="arm", noise="shared"), np.asarray, 0.04, marks=slow
+        ),
+        pytest.param(mb.Regression("y", shared="arm"), np.asarray, 0.1, marks=slow),
+    ],
+    ids=["discrete latent", "positive param", "shared noise", "noise by task"],
+)
+def test_a_grid_gives_a_difference_between_tasks_its_two_sample_interval(model, link, noise):
+    random, arm = np.random.default_rng(0), np.arange(30) % 2
+    y = random.normal(random.normal(3 * arm, 1.0)[:, None], noise, (30, 6))
+    tasks = mb.Tasks.from_arrays(arm=np.tile(arm[:, None], 6) * 1.0, y=y)
+    prior = mb.fit(model, tasks, method=mb.Grid())
+    exact = stats.ttest_ind(y[1::2].mean(axis=1), y[::2].mean(axis=1)).confidence_interval(0.9)
+    ends = prior.summary().set_index("site").loc["arm", ["lower", "upper"]].to_numpy(float)
+    np.testing.assert_allclose(link(ends), exact, atol=0.1)
+    assert link(prior.params["arm"]) == pytest.approx(np.mean(exact), abs=0.15)
+    means = prior.predict(pd.DataFrame({"arm": [0.0, 1.0]}), level=None)["mean"]
+    np.testing.assert_allclose(means, [y[::2].mean(), y[1::2].mean()], atol=0.15)
+
+
+@slow
+def test_a_grid_keeps_the_degrees_of_freedom_finite_where_errors_have_light_tails():
+    random = np.random.default_rng(0)
+    tasks = mb.Tasks.from_arrays(y=random.normal(size=(5, 1)) + random.uniform(-1, 1, (5, 8)))
+    model, row = mb.Regression("y", family="student_t", noise="shared"), pd.DataFrame({"y": [0.0]})
+    grid, laplace = (mb.fit(model, tasks, method=m) for m in (mb.Grid(), mb.Laplace()))
+    assert 5 < grid.params["df"] < 200
+    ends = (prior.predict(row)[["lower", "upper"]] for prior in (grid, laplace))
+    np.testing.assert_allclose(*ends, atol=0.5)
+
+
+@slow
+def test_a_slope_between_tasks_is_found_on_given_axes():
+    random = np.random.default_rng(0)
+    age = np.tile(random.uniform(20, 80, (30, 1)), 6)
+    y = random.normal(random.normal(size=(30, 1)) + 0.1 * age, 0.3)
+    method = mb.Grid({"level": np.linspace(-8, 8, 201)})
+    prior = mb.fit(trend, mb.Tasks.from_arrays(x=age, y=y), method=method)
+    exact = stats.linregress(age[:, 0], y.mean(axis=1))
+    assert prior.params["slope"] == pytest.approx(exact.slope, abs=exact.stderr / 2)

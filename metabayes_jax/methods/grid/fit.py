@@ -6,6 +6,7 @@ import numpy as np
 from scipy.special import log_softmax
 
 from ...errors import DataError, count, listing, warn
+from ...fitting.mixed.hyperprior import PARAM_SCALE
 from ...fitting.separation import link_contrasts
 from ...fitting.training import Training
 from ...model.program import Program
@@ -53,13 +54,15 @@ def fit_grid(
 
 
 def _param_prior(program: Program, training: Training, *, weak: bool) -> ParamPrior:
-    """Flat, unless a `weak` one is wanted and a discrete target needs it."""
-    phi = training.params
+    """Flat, unless a `weak` one is wanted. That keeps finite the effects on a discrete target, and
+    params on a log or logit scale, such as the degrees of freedom of errors that look normal.
+    """
+    phi, inverse_scales = training.params, weak * program.params.constrained / PARAM_SCALE
     if weak and phi.size and program.analysis.discrete:
         z = written_gaussian(program, phi).mean
         if (link := link_contrasts(program, training.tasks.rows, z, phi)) is not None:
-            return ParamPrior(phi, link[program.size :, program.size :])
-    return ParamPrior(phi, np.zeros((0, len(phi))))
+            return ParamPrior(phi, link[program.size :, program.size :], inverse_scales)
+    return ParamPrior(phi, np.zeros((0, len(phi))), inverse_scales)
 
 
 def _learn(

@@ -36,15 +36,20 @@ class PosteriorMoments(NamedTuple):
 
 
 class ParamPrior(NamedTuple):
-    """A log-F prior on `contrasts @ (phi - centre)`. With no contrasts it is flat."""
+    """Log-F priors on `contrasts @ (phi - centre)`, and on `inverse_scales * (phi - centre)`."""
 
     centre: np.ndarray
     contrasts: np.ndarray
+    inverse_scales: np.ndarray
 
     def __call__(self, phi: np.ndarray) -> tuple[float, np.ndarray]:
         """The log-density and its gradient."""
         shift = phi - self.centre
-        return log_f(self.contrasts @ shift), log_f_gradient(self.contrasts, shift)
+        each = self.inverse_scales * shift
+        gradient = (
+            log_f_gradient(self.contrasts, shift) - np.tanh(each / 2) * self.inverse_scales / 2
+        )
+        return log_f(self.contrasts @ shift) + log_f(each), gradient
 
 
 class LikelihoodTable:

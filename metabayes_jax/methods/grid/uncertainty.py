@@ -31,7 +31,7 @@ from ...model.series import map_points
 from ...model.sites import Values
 from ...model.structure import roughness
 from ...runtime.devices import epsilon, total
-from .params import PosteriorPoints, information, posterior_points
+from .params import PosteriorPoints, information, mean_responses, posterior_points
 from .points import PlacedAxes, log_likelihood_at
 from .prior import GridPosterior, Shape
 from .table import LikelihoodTable
@@ -50,6 +50,8 @@ class _Drawn(NamedTuple):
         gaps: Their coordinates, less the mean of their group.
         log_weights: Over the density that they were drawn under; and the likelihood, if it moves.
         z_slopes: The points move with the params, as an intercept does with a slope.
+        responses: How each task's coordinates move besides, as for a feature that differs by task.
+        root: Turns the placed coordinates into `z`.
     """
 
     points: tuple[Values, AnyArray, Rows] | None
@@ -57,6 +59,8 @@ class _Drawn(NamedTuple):
     gaps: AnyArray
     log_weights: AnyArray
     z_slopes: AnyArray
+    responses: AnyArray
+    root: AnyArray
     cell_variance: AnyArray
 
 
@@ -84,16 +88,18 @@ def parameter_posterior(
         log_weights = np.log(shares) - log_density[chosen]
     if phi.size:
         log_weights -= draws.log_likelihoods(table)
+    responses = _responses(table, draws, axes, z_slopes, between + cell)
 
     def prepared(part: Chunk) -> Chunk:
         at = part.places
         points = (*take((grid.listed, grid.z), chosen[at]), part.rows) if phi.size else None
-        slopes, variance = np.tile(z_slopes, (len(at), 1, 1)), np.tile(np.diag(cell), (len(at), 1))
-        rows = part.rows.weights.sum(axis=1)
-        return Chunk(at, _Drawn(points, rows, gaps[chosen[at]], log_weights[at], slopes, variance))
+        slopes, root = (np.tile(matrix, (len(at), 1, 1)) for matrix in (z_slopes, axes.root))
+        rows, variance = part.rows.weights.sum(axis=1), np.tile(np.diag(cell), (len(at), 1))
+        drawn = points, rows, gaps[chosen[at]], log_weights[at]
+        return Chunk(at, _Drawn(*drawn, slopes, responses[at], root, variance))
 
     unit = upper_root(within * training.task_size)
-    centre, contrasts = table.param_prior
+    centre, contrasts, _ = table.param_prior
     scaling = Scaling(
         origin=np.zeros(size),
         unit=unit,
@@ -145,6 +151,21 @@ def _param_coordinates(
     return slopes @ axes.root.T, unit
 
 
+def _responses(
+    table: LikelihoodTable,
+    draws: PosteriorPoints,
+    axes: PlacedAxes,
+    z_slopes: np.ndarray,
+    covariance: np.ndarray,
+) -> np.ndarray:
+    """How each task's posterior mean moves with `phi`, while all points move by `z_slopes`."""
+    n, d = z_slopes.shape
+    if not z_slopes.size:
+        return np.zeros((len(table.tasks), n, d))
+    found = mean_responses(table, draws, axes.root, np.linalg.inv(covariance)[-d:, -d:])
+    return found[:, :n] + np.linalg.solve(axes.root, z_slopes.T).T @ found[:, n:]
+
+
 def _shape(
     table: LikelihoodTable, weights: np.ndarray, means: np.ndarray, log_prior: np.ndarray, n: int
 ) -> Shape:
@@ -183,15 +204,17 @@ class _ReweightedEvidence:
     ) -> TaskEvidence:
         # A prior much narrower than a cell would miss every point.
         factor = jnp.linalg.cholesky(root @ root.T + jnp.diag(chunk.cell_variance[0]))
-        white = (chunk.gaps - mean) @ jnp.linalg.inv(factor).T
+        own = (phi - scaling.params) @ chunk.responses
+        moved = chunk.gaps + jnp.pad(own, [(0, 0), (len(mean) - own.shape[1], 0)])[:, None]
+        white = (moved - mean) @ jnp.linalg.inv(factor).T
         terms = chunk.log_weights - (white**2).sum(axis=2) / 2 - jnp.log(jnp.diag(factor)).sum()
         if (program := self.program) is not None and chunk.points is not None:
-            shift = (phi - scaling.params) @ chunk.z_slopes[0]
+            shifts = (phi - scaling.params) @ chunk.z_slopes[0] + own @ chunk.root[0].T
 
-            def of_task(listed: Values, z: AnyArray, rows: Rows) -> Array:
+            def of_task(listed: Values, z: AnyArray, rows: Rows, shift: Array) -> Array:
                 at = partial(log_likelihood_at, program, phi=phi, rows=rows)
                 return map_points(program, rows, at, listed, z + shift)
 
-            terms += jax.vmap(of_task)(*chunk.points)
+            terms += jax.vmap(of_task)(*chunk.points, shifts)
         evidence = jax.nn.logsumexp(impossible_if_undefined(terms), axis=1)
         return TaskEvidence(evidence, jnp.ones_like(evidence), jnp.asarray(chunk.n_rows))
