@@ -38,7 +38,9 @@ class StudentT(dist.StudentT):
         A fixed, unrolled depth makes it many times faster than `betainc`, within 1e-8 of it, and
         differentiable in `df`.
         """
-        df, t = self.df, (value - self.loc) / self.scale
+        t = (value - self.loc) / self.scale
+        # Beyond this, the fraction's rounding error is larger than its dependence on `df`.
+        df = jnp.minimum(self.df, jnp.finfo(jnp.result_type(t)).eps ** -0.5)
         central = t**2 * (df + 2) < 8 * df
         a, b = jnp.where(central, 0.5, df / 2), jnp.where(central, df / 2, 0.5)
         x = jnp.where(central, t**2, df) / (df + t**2)

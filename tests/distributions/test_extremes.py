@@ -96,6 +96,13 @@ def test_a_density_holds_on_the_way_to_its_limit(name):
     np.testing.assert_allclose(slopes[3:], 0, atol=1e-6)
 
 
+def test_a_student_t_cdf_holds_on_the_way_to_the_normal():
+    df, t = np.array([3, 1e6, 1e9, 1e17, 1e110])[:, None], np.array([-6, -3, 0.5, 4])
+    with jax.enable_x64(True):
+        found = jax.jit(lambda df: corrected(dist.StudentT(df)).cdf(t))(df)
+    np.testing.assert_allclose(found, stats.t.cdf(t, df), rtol=1e-5)
+
+
 @pytest.mark.slow
 def test_counts_of_a_billion_from_fit_to_prediction():
     """The rows' own noise is then nothing, so a new task's count follows the log-normal prior."""

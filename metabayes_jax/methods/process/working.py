@@ -1,23 +1,22 @@
 """Likelihoods that are not Gaussian, by a Gaussian variational approximation.
 
 Its fixed point is that of iteratively reweighted least squares, with each row's score and
-information averaged over the posterior (Khan and Lin, 2017). Student-t noise is a scale mixture.
+information averaged over the posterior (Khan and Lin, 2017). Student-t noise has its own file.
 """
 
 from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.stats import norm
 
 from ...data.tasks import Rows
-from ...distributions import corrected
 from ...kernels.axes import AnyArray
 from ...kernels.normal_points import normal_nodes
 from ...model.program import Program, placeholder, terms_of
 from ...model.sites import Values
+from . import student_t
 from .linear_model import TaskPrior
 from .observations import Working
 from .posterior import TaskPosterior, posterior
@@ -93,8 +92,8 @@ def update(
     damping: Array | float = _DAMPING,
 ) -> Working:
     if old.response is None:
-        df = program.params.constrain(phi)["df"]
-        return Working(jnp.where(rows.real, (df + 1) / (df + _squared_residuals(found)), 1.0))
+        new = student_t.matched_weights(program.params.constrain(phi)["df"], old.weight, found)
+        return Working(jnp.where(rows.real, old.weight * (new / old.weight) ** damping, 1.0))
     points, weights = _quadrature(found)
     derivatives = jax.vmap(partial(_derivatives, program, phi, rows))(points)
     score, information = (weights @ part for part in derivatives)
@@ -106,23 +105,17 @@ def update(
 def correction(
     program: Program, phi: AnyArray, rows: Rows, working: Working, found: TaskPosterior
 ) -> Array:
-    """What turns the evidence of the working rows into a lower bound on that of the real ones."""
-    sd = 1 / jnp.sqrt(working.weight)
+    """What turns the evidence of the working rows into that of the real ones.
+
+    Under a link the result is a lower bound.
+    """
     if working.response is None:
-        residuals = jnp.sqrt(_squared_residuals(found))
-        real = corrected(dist.StudentT(program.params.constrain(phi)["df"])).log_prob(residuals)
-        terms = real - norm.logpdf(residuals, 0, sd)
+        terms = student_t.log_ratios(program.params.constrain(phi)["df"], working.weight, found)
     else:
         points, weights = _quadrature(found)
         real = jax.vmap(partial(_log_likelihood, program, phi, rows))(points)
-        terms = weights @ (real - norm.logpdf(points, working.response, sd))
+        terms = weights @ (real - norm.logpdf(points, working.response, working.weight**-0.5))
     return jnp.where(rows.real, rows.weights * terms, 0.0).sum()
-
-
-def _squared_residuals(found: TaskPosterior) -> Array:
-    mean, variance, noise = found.marginals()
-    squares = ((found.observed.response[:, None] - mean) ** 2 + variance) / noise
-    return squares @ found.coefficients.weights
 
 
 def _quadrature(found: TaskPosterior) -> tuple[Array, Array]:
