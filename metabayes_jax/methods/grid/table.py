@@ -46,9 +46,8 @@ class ParamPrior(NamedTuple):
         """The log-density and its gradient."""
         shift = phi - self.centre
         each = self.inverse_scales * shift
-        gradient = (
-            log_f_gradient(self.contrasts, shift) - np.tanh(each / 2) * self.inverse_scales / 2
-        )
+        gradient = log_f_gradient(self.contrasts, shift)
+        gradient -= np.tanh(each / 2) * self.inverse_scales / 2
         return log_f(self.contrasts @ shift) + log_f(each), gradient
 
 

@@ -112,7 +112,7 @@ class VariationalEM:
         evidence = SampledEvidence.of(program, _POINTS)
         parts = preload(training.with_attributes(chunks(training.tasks, 4 * evidence.points)))
         of_rows = kind(evidence, parts, scaling, layout, True)
-        if self.calibrate or training.attributes:
+        if self.calibrate or training.attributes or layout.kept_means:
             estimate = self._with_likelihood(estimate, of_rows)
         few = program.params.size <= FEW_PARAMS
         return with_all_modes(program, training, of_rows, estimate) if few else estimate
