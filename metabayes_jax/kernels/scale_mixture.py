@@ -1,7 +1,7 @@
 """A linear model whose residual scale `s` is log-normal, integrated by adaptive quadrature.
 
-Whitened rows are `y = c log(s) + Z v + s e`, with `e` standard normal and `v` normal of SD
-`width * s^power`. In the eigenvectors of `Z'Z`, each node costs one pass over the eigenvalues.
+Whitened rows are `y = C g(s) + b u + Z v + s e`, with `b` and `e` standard normal and `v` normal of
+SD `s^power`. In the eigenvectors of `Z'Z`, each node costs one pass over the eigenvalues.
 """
 
 from typing import NamedTuple
@@ -26,12 +26,34 @@ def covers_posterior(log_terms: Float[Array, "*task node"]) -> Array:
 
 
 class Shift(NamedTuple):
-    """`c'y` and `c'c`; and `Z'y` and `Z'c` along each eigenvector."""
+    """`C'y` and `C'C`; and `Z'y` and `Z'C` along each eigenvector."""
 
-    product: Array
-    squares: Array
+    product: Float[Array, " shift"]
+    squares: Float[Array, "shift shift"]
     response: Float[Array, " rank"]
-    along: Float[Array, " rank"]
+    along: Float[Array, "shift rank"]
+
+
+class Level(NamedTuple):
+    """The column `u`, whose coefficient does not grow with the scale.
+
+    Attributes:
+        products, projected: `u'` and `Z'` times the columns `[u, C, errors, y]`.
+        change: The part of `Z'Z` off the diagonal, which is zero but may have a derivative.
+    """
+
+    products: Float[Array, " column"]
+    projected: Float[Array, "rank column"]
+    change: Float[Array, "rank rank"] | None = None
+
+    def unexplained(self, shrinkage: Array, shifts: Array) -> tuple[Array, Array]:
+        """With `Z v` integrated out, `u'u` and `u'[errors, y - C g(s)]`."""
+        solved = shrinkage * self.projected[:, 0]
+        if self.change is not None:
+            solved -= shrinkage * (solved @ self.change)
+        left = self.products - solved @ self.projected
+        own, shifted, others = jnp.split(left, [1, 1 + shifts.shape[-1]], axis=-1)
+        return jnp.abs(own[..., 0]), others.at[..., -1].add(-(shifted * shifts).sum(axis=-1))
 
 
 class Spectrum(NamedTuple):
@@ -42,18 +64,20 @@ class Spectrum(NamedTuple):
     eigenvalues: Float[Array, " rank"]
     projections: Float[Array, " rank"]
     shift: Shift | None = None
+    level: Level | None = None
 
-    def at(self, log_scale: Array) -> tuple[Array, Array]:
-        """The squares and projections of `y - c log(s)`."""
+    def at(self, shifts: Array) -> tuple[Array, Array]:
+        """The squares and projections of `y - C g(s)`."""
         if (shift := self.shift) is None:
             return self.squares, self.projections
-        moved = log_scale[..., None] * shift.along
-        squares = self.squares + log_scale * (log_scale * shift.squares - 2 * shift.product)
+        moved = (shifts[..., None] * shift.along).sum(axis=-2)
+        products = (shifts[..., None] * shift.squares).sum(axis=-2) - 2 * shift.product
+        squares = self.squares + (shifts * products).sum(axis=-1)
         return squares, self.projections + moved * (moved - 2 * shift.response)
 
 
 class ScalePrior(NamedTuple):
-    """`sd` is that of `log s`. None stands for `s = 1`."""
+    """`sd` is that of `log s`. None stands for `s = 1`. `width` multiplies the SDs of `b` and `v`."""
 
     sd: Array | None
     power: Array | float = 0.0
@@ -62,17 +86,31 @@ class ScalePrior(NamedTuple):
     def coefficient_variance(self, log_scale: Array) -> Array:
         return self.width**2 * jnp.exp(2 * self.power * log_scale)
 
+    def shifts(self, log_scale: Array, n: int) -> Float[Array, "*node shift"]:
+        """The first `n` entries of `g(s)`: `log s`, and `s^power - 1`."""
+        return jnp.stack([log_scale, jnp.expm1(self.power * log_scale)][:n], axis=-1)
+
     def shrinkage(self, log_scale: Array, eigenvalues: Array) -> Array:
-        """The eigenvalues of the posterior covariance of `v`, over `s^2`."""
+        """The eigenvalues of the posterior covariance of `v` given `b`, over `s^2`."""
         ratio = (self.coefficient_variance(log_scale) * jnp.exp(-2 * log_scale))[..., None]
         return ratio / (1 + ratio * eigenvalues)
 
+    def level_shrinkage(self, log_scale: Array, squares: Array) -> Array:
+        """The posterior variance of `b` over `s^2`, given the unexplained `u'u`."""
+        return 1 / (jnp.exp(2 * log_scale) / self.width**2 + squares)
+
     def log_likelihood(self, log_scale: Array, task: Spectrum) -> Array:
         ratio = (self.coefficient_variance(log_scale) * jnp.exp(-2 * log_scale))[..., None]
-        squares, projections = task.at(log_scale)
-        explained = (self.shrinkage(log_scale, task.eigenvalues) * projections).sum(axis=-1)
-        misfit = jnp.exp(-2 * log_scale) * jnp.abs(squares - explained)
+        shifts = self.shifts(log_scale, len(task.shift.product) if task.shift else 1)
+        squares, projections = task.at(shifts)
+        shrinkage = self.shrinkage(log_scale, task.eigenvalues)
+        explained = (shrinkage * projections).sum(axis=-1)
         determinant = jnp.log1p(ratio * task.eigenvalues).sum(axis=-1)
+        if task.level is not None:
+            own, others = task.level.unexplained(shrinkage, shifts)
+            explained += self.level_shrinkage(log_scale, own) * (others**2).sum(axis=-1)
+            determinant += jnp.log1p(self.width**2 * jnp.exp(-2 * log_scale) * own)
+        misfit = jnp.exp(-2 * log_scale) * jnp.abs(squares - explained)
         return -(task.rows * (2 * log_scale + np.log(2 * np.pi)) + determinant + misfit) / 2
 
     def quadrature(self, task: Spectrum) -> tuple[Float[Array, " node"], Float[Array, " node"]]:

@@ -21,6 +21,8 @@ from ..methods.gaussian.prior import GaussianPrior, WrittenPrior
 from ..methods.grid.points import PlacedAxes
 from ..methods.grid.prior import GridPosterior, GridPrior, Shape
 from ..methods.process.components.base import Component
+from ..methods.process.components.basis import Basis
+from ..methods.process.components.modes import Kinds
 from ..methods.process.levels import Levels
 from ..methods.process.prior import ProcessPrior, SharedWeights, Uncertainty
 from ..methods.process.task_means import TaskMeans
@@ -35,7 +37,7 @@ _RECORDS: dict[str, type] = {
         *(GridPosterior, Shape),
         *(Effects, PosteriorSample, Initialisation, EncoderState, Encoding, Interaction),
         *(Drift, Overdispersion),
-        *(ProcessPrior, SharedWeights, Levels, BoxCox, TaskMeans, Uncertainty),
+        *(ProcessPrior, SharedWeights, Levels, BoxCox, TaskMeans, Uncertainty, Basis, Kinds),
     )
 }
 # Values that are kept as text, and how each is read back. Subclasses come first.
@@ -84,7 +86,7 @@ def pack(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     if type(value) in _RECORDS.values():
         return {"record": [type(value).__name__, pack(value._asdict(), arrays)]}
     if isinstance(value, Component):
-        return {"component": [value.kind, pack(vars(value), arrays)]}
+        return {"component": [value.saved_name, pack(vars(value), arrays)]}
     if isinstance(value, list | tuple):
         items = [pack(item, arrays) for item in value]
         return items if isinstance(value, list) else {"tuple": items}
@@ -111,7 +113,7 @@ def unpack(value: object, arrays: dict[str, np.ndarray], outdated: Collection[st
     return (readers[tag] if tag in readers else _TEXTS[tag][1])(unpack(content, arrays, outdated))
 
 
-def _component(kind: str, fields: dict[str, np.ndarray]) -> Component:
-    if kind not in Component.kinds:
-        raise ModelError(f"The file was fitted with the component {kind}. Import it first.")
-    return Component.kinds[kind](**fields)
+def _component(name: str, fields: dict[str, np.ndarray]) -> Component:
+    if name not in Component.subclasses:
+        raise ModelError(f"The file was fitted with the component {name}. Import it first.")
+    return Component.subclasses[name](**fields)

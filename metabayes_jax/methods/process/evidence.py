@@ -21,7 +21,7 @@ from jaxtyping import Float
 from ...data.tasks import Rows
 from ...kernels import kalman
 from ...kernels.axes import AnyArray
-from ...kernels.scale_mixture import Shift, Spectrum
+from ...kernels.scale_mixture import Level, Shift, Spectrum
 from ...runtime.compilation import jit
 from .components import Rounding
 from .levels import Levels, level_sums
@@ -45,7 +45,8 @@ class Whitened(NamedTuple):
         own: `Z`, or a matrix with the same `Z Z'`.
         shared: `X` beside the response.
         errors: The rounding error, after probes of the uncertainty in the sparse labels' levels.
-        shift: `Z a`, if the coefficients are correlated with the scale.
+        shift: `Z A`, if the coefficients are correlated with the scale.
+        level: `Z l`, if there are modes.
         scatter: The squares of the rounding errors between copies of a row.
         constant: The evidence's other terms.
     """
@@ -53,27 +54,33 @@ class Whitened(NamedTuple):
     own: Float[Array, "row coefficient"]
     shared: Float[Array, "row weight"]
     errors: Float[Array, "row probe"]
-    shift: Float[Array, " row"] | None
+    shift: Float[Array, "row shift"] | None
+    level: Float[Array, " row"] | None
     scatter: Array
     constant: Array
 
-    def rotated(self, process: Process, scales: Scales) -> tuple[Array, Array, Array]:
-        """`Z` in its eigenvectors; and at each node the precision, and its shrinkage along each.
+    def rotated(self, process: Process, scales: Scales) -> tuple[Array, Array, Array, Array]:
+        """`Z` in its eigenvectors; and at each node the precision, its shrinkage along each, and a
+        vector `t` for the level.
 
-        `inv(V)` is the sum over nodes of `precision I - Z diag(shrinkage) Z'`.
+        `inv(V)` is the sum over nodes of `precision I - Z diag(shrinkage) Z' - t t'`.
         """
         eigenvalues, axes = jnp.linalg.eigh(self.own.T @ self.own)
-        nodes = jnp.asarray(scales.nodes)
+        nodes, own, prior = jnp.asarray(scales.nodes), self.own @ axes, process.scale_prior
         precision = jnp.exp(-2 * nodes) * scales.weights
-        shrinkage = process.scale_prior.shrinkage(nodes, jnp.abs(eigenvalues))
-        return self.own @ axes, precision, precision[:, None] * shrinkage
+        shrinkage, of_level = prior.shrinkage(nodes, jnp.abs(eigenvalues)), own[:, :0].T
+        if self.level is not None:
+            left = self.level - (shrinkage * (self.level @ own)) @ own.T
+            factor = precision * prior.level_shrinkage(nodes, jnp.abs(left @ self.level))
+            of_level = jnp.sqrt(factor)[:, None] * left
+        return own, precision, precision[:, None] * shrinkage, of_level
 
 
 def whitened(
     process: Process, levels: Levels, problem: Problem, rows: Rows, working: Working | None
 ) -> Whitened:
     x, observed = process.inputs(rows.columns), observe(process, rows, working, 0.0)
-    response, probes = observed.response, jnp.zeros((len(rows.real), 0))
+    response, probes = observed.response - process.offset(x), jnp.zeros((len(rows.real), 0))
     if process.terms.sparse:
         response -= level_sums(x, levels.mean[:, None])[:, 0]
         probes = level_sums(x, levels.sd[:, None] * problem.probes)
@@ -83,14 +90,16 @@ def whitened(
     stacked = jnp.column_stack([own, shared, response, probes, error])
     white, log_determinant, _ = kalman.whiten(model, rows.real, stacked)
     own, shared, errors = jnp.split(white, np.cumsum([own.shape[1], shared.shape[1] + 1]), axis=1)
-    loadings = process.scale_loadings
-    shift = None if loadings is None else own[:, : len(loadings)] @ loadings
+    shift, level = (
+        None if loadings is None else own[:, : loadings.shape[-1]] @ loadings.T
+        for loadings in (process.scale_loadings, process.level_loadings)
+    )
     if len(own) < own.shape[1]:  # only `Z Z'` matters, and a square root of it is smaller
         gram = own @ own.T
         jitter = 100 * jnp.finfo(gram.dtype).eps * jnp.diag(jnp.diag(gram) + 1)
         own = jnp.linalg.cholesky(gram + jitter)
     scatter, constant = (scatter / observed.variance).sum(), observed.log_jacobian - log_determinant
-    return Whitened(own, shared, errors, shift, scatter, constant)
+    return Whitened(own, shared, errors, shift, level, scatter, constant)
 
 
 @jit()
@@ -102,12 +111,13 @@ def normal_equations(
 
     def one(rows: Rows, working: Working | None, scales: Scales) -> tuple[Array, Array, Array]:
         found = whitened(process, levels, problem, rows, working)
-        shared, (own, precision, shrinkage) = found.shared, found.rotated(process, scales)
-        along, shifted = own.T @ shared, jnp.zeros(shared.shape[1])
+        shared, (own, precision, shrinkage, of_level) = found.shared, found.rotated(process, scales)
+        along, levelled, shifted = own.T @ shared, of_level @ shared, jnp.zeros(shared.shape[1])
         if found.shift is not None:
-            shifted = (scales.nodes @ precision) * (found.shift @ shared)
-            shifted -= ((scales.nodes @ shrinkage) * (found.shift @ own)) @ along
-        explained = jnp.sqrt(shrinkage.sum(axis=0))[:, None] * along
+            moved = process.scale_prior.shifts(jnp.asarray(scales.nodes), found.shift.shape[1]) @ found.shift.T
+            shifted = precision @ moved @ shared - (shrinkage * (moved @ own)).sum(axis=0) @ along
+            shifted -= (of_level * moved[: len(of_level)]).sum(axis=1) @ levelled
+        explained = jnp.vstack([jnp.sqrt(shrinkage.sum(axis=0))[:, None] * along, levelled])
         return jnp.sqrt(precision.sum()) * shared, explained, shifted
 
     *parts, shifted = jax.vmap(one)(rows, working, scales)
@@ -156,26 +166,31 @@ def task_terms(
         process: Process, levels: Levels, rows: Rows, working: Working | None
     ) -> tuple[Array, Scales]:
         found = whitened(process, levels, problem, rows, working)
-        own, shared, errors, shift, scatter, constant = found
+        own, shared, errors, shift, level, scatter, constant = found
         residuals, gram = jnp.hstack([errors, shared @ moments]), own.T @ own
         # Eigenvectors have no derivative where eigenvalues tie. So they are held fixed, and the
         # change in the matrix, which is zero in value, enters to first order.
         eigenvalues, axes = jnp.linalg.eigh(stop_gradient(gram))
         change = axes.T @ (gram - stop_gradient(gram)) @ axes
+        off_diagonal = change * (1 - jnp.eye(len(change)))
         projected = axes.T @ (own.T @ residuals)
         cross, eigenvalues = projected @ projected.T, jnp.abs(eigenvalues) + jnp.diag(change)
         squares = (residuals**2).sum() + scatter
         task = Spectrum(rows.weights.sum() * 1.0, squares, eigenvalues, jnp.diag(cross))
         if shift is not None:
-            along, response = axes.T @ (own.T @ shift), projected[:, -1]
-            moved = Shift(shift @ residuals[:, -1], shift @ shift, response, along)
+            along, response = shift.T @ own @ axes, projected[:, -1]
+            moved = Shift(residuals[:, -1] @ shift, shift.T @ shift, response, along)
             task = task._replace(shift=moved)
+        if level is not None:
+            columns = jnp.column_stack([level, shift])
+            along_columns = jnp.hstack([axes.T @ (own.T @ columns), projected])
+            products = jnp.append(level @ columns, level @ residuals)
+            task = task._replace(level=Level(products, along_columns, off_diagonal))
         nodes, log_terms = process.scale_prior.quadrature(task)
         shrinkage = process.scale_prior.shrinkage(nodes, eigenvalues) * jnp.exp(-nodes)[:, None]
-        off_diagonal = change * (1 - jnp.eye(len(change)))
         log_terms -= ((shrinkage @ (cross * off_diagonal)) * shrinkage).sum(axis=1) / 2
         if shift is not None:
-            shifted = nodes[:, None] * along
+            shifted = process.scale_prior.shifts(nodes, len(along)) @ along
             both = ((shrinkage * shifted) @ off_diagonal) * shrinkage * (shifted - 2 * response)
             log_terms -= both.sum(axis=1) / 2
         value = jnp.where(rows.real.any(), logsumexp(log_terms) + constant, 0.0)

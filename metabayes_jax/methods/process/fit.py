@@ -23,11 +23,12 @@ from ..base import Info
 from .ceiling import training_ceiling
 from .components import Noise
 from .components.base import Component, Components
+from .differences.rounds import learn_modes
 from .hyperprior import Hyperprior
 from .inputs import Columns, Inputs, TrainingSet
 from .joint_errors import with_joint_errors
-from .objective import Objective
-from .optimiser import maximise, unbounded
+from .maximum import find_maximum, sample_of
+from .optimiser import unbounded
 from .outliers import without_wild_rows
 from .prior import ProcessPrior
 from .problem import Problem
@@ -36,11 +37,7 @@ from .task_means import TaskMeans
 from .uncertainty import draws, uncertainty
 
 MAX_FEATURES, MAX_WEIGHTS = 64, 1024
-_STEPS = 400
-_SAMPLE_ROWS, _TASK_ROWS, _RUN = 8192, 512, 64  # a longer task gives runs of consecutive rows
-_SAMPLE_PADDING = 2 * _SAMPLE_ROWS
 _DRAWN_TASKS, _DRAWN_ROWS, _DRAWN_SIZE = 64, 2048, 64
-_SWEEPS = 12
 _PROJECTED = 4096  # rows
 _OVERDISPERSED = 0.2  # the SD of a row's own effect, above which it is noted
 _UNBOUNDED = (
@@ -55,42 +52,39 @@ _OVERDISPERSION = (
 
 
 def fit_process(
-    program: Program, training: Training, kinds: Sequence[type[Component]], calibrate: bool
+    program: Program,
+    training: Training,
+    classes: Sequence[type[Component]],
+    calibrate: bool,
+    kinds: int | None,
 ) -> tuple[ProcessPrior, Info]:
-    """With each of the `kinds` of component that applies to the model."""
+    """With each of the `classes` of component that applies to the model."""
     _require_size(terms := terms_of(program))
     tasks, means, notes = _prepared(terms, training.tasks)
     data = TrainingSet(terms, tasks, calibrate)
-    centre = agreed(tuple(part for kind in kinds if (part := kind.start(data))))
+    centre = agreed(tuple(part for cls in classes if (part := cls.start(data))))
     centre = jax.tree.map(partial(np.asarray, dtype=float), centre)
+    maximum = find_maximum(program, training, tasks, Hyperprior(centre), data.penalised)
+    learned = learn_modes(program, training, data, maximum, kinds) if terms.curves else None
+    maximum = learned.maximum if learned else maximum
 
-    sample = _sample(tasks) if data.penalised else tasks
-    problem = Problem.of(terms, data.penalised, Hyperprior(centre), sample)
-    objective = Objective.of(program, problem, sample, training.params, _SAMPLE_PADDING)
-    theta = np.zeros(len(problem.hyperprior.scales) + 2 * len(problem.level_rows))
-    result = maximise(objective, theta, training.steps or _STEPS, training.params, training)
-    theta, objective.phi = result.carry
-    if terms.noise != "normal":
-        objective.refresh(theta, _SWEEPS)
-    at_limit, n = unbounded(objective, theta), training.n_tasks
-    small = n <= _DRAWN_TASKS and objective.rows <= _DRAWN_ROWS and len(theta) <= _DRAWN_SIZE
-    spread, drawn_from = agreed(uncertainty(objective, theta, calibrated=calibrate, thorough=small))
-    if objective.rows < span(int(tasks.sizes.sum()))[1]:
-        objective, theta, result = _on_all_rows(objective, result, tasks, training)
-
+    (sampled, mode), (objective, theta), result, _ = maximum
+    info = result.info() | {"log_evidence": maximum.log_evidence}
+    weights, mean_root = jax.device_get((objective.weights, objective.mean_root))
+    at_limit, n = unbounded(sampled, mode), training.n_tasks
+    small = n <= _DRAWN_TASKS and sampled.rows <= _DRAWN_ROWS and len(mode) <= _DRAWN_SIZE
+    spread, drawn_from = agreed(uncertainty(sampled, mode, calibrated=calibrate, thorough=small))
     if at_limit:
-        result = result._replace(converged=False)
+        info["converged"] = False
         notes.append(_UNBOUNDED.format(listing(at_limit)))
         warn(notes[-1])
     elif not result.converged and training.steps is None:
         warn(UNCONVERGED)
-    info = result.info() | {"log_evidence": objective(theta)[0] - objective.penalty}
     components, levels = objective.unpack(theta)
     noise = find(components, Noise)
     if terms.noise is None and noise and np.exp(noise.log_sd) > _OVERDISPERSED:
         notes.append(_OVERDISPERSION.format(np.exp(noise.log_sd)))
 
-    weights, mean_root = jax.device_get((objective.weights, objective.mean_root))
     if any(not terms.labels[i].period for i in terms.sparse):
         weights, mean_root, levels = with_joint_errors(objective, theta, tasks)
     if calibrate and small:
@@ -102,7 +96,9 @@ def fit_process(
     if data.penalised:
         prior = prior._replace(ceiling=training_ceiling(terms, tasks, prior.logarithm))
     if terms.curves:
-        prior = prior._replace(projection=_projection(terms, prior, sample))
+        prior = prior._replace(projection=_projection(terms, prior, sample_of(tasks)))
+    if learned:
+        prior = learned.completed(prior)
     return prior, info | {"notes": notes}
 
 
@@ -114,23 +110,6 @@ def _prepared(terms: Terms, tasks: Ragged) -> tuple[Ragged, TaskMeans | None, li
     if means := TaskMeans.of(terms, tasks) if terms.means else None:
         tasks = replace(tasks, rows=means.in_training(tasks))
     return tasks, means, [wild] if wild else []
-
-
-def _on_all_rows(
-    sampled: Objective, result: Run, tasks: Ragged, training: Training
-) -> tuple[Objective, np.ndarray, Run]:
-    """The objective of all tasks, and its `theta`, at the hyperparameters that a sample gave."""
-    terms, hyperprior, theta = sampled.problem.terms, sampled.problem.hyperprior, result.carry[0]
-    problem = Problem.of(terms, sampled.problem.penalised, hyperprior, tasks)
-    objective = Objective.of(sampled.program, problem, tasks, sampled.phi, GENEROUS_PADDING)
-    if terms.sparse:  # a sample says too little of each level
-        steps, held = training.steps or _STEPS, len(hyperprior.scales)
-        again = maximise(objective, theta, steps, training.params, Control(), held)
-        theta = again.carry[0]
-        result = result._replace(converged=result.converged and again.converged)
-    if terms.noise != "normal":
-        objective.refresh(theta, _SWEEPS)
-    return objective, theta, result
 
 
 def _projection(terms: Terms, prior: ProcessPrior, tasks: Ragged) -> np.ndarray:
@@ -178,15 +157,3 @@ def _sorted(tasks: Ragged) -> Ragged:
     tasks = replace(tasks, rows=tasks.rows.at(order))
     means = np.add.reduceat(tasks.rows.columns["y"], tasks.starts) / tasks.sizes
     return tasks.take(np.lexsort((tasks.sizes, means.round(9))))
-
-
-def _sample(tasks: Ragged) -> Ragged:
-    """A systematic sample that is enough for the hyperparameters."""
-    most = _SAMPLE_ROWS * tasks.sizes.sum() / span(int(tasks.sizes.sum()))[1]
-    if tasks.sizes.sum() <= most:
-        return tasks
-    sizes = np.minimum(tasks.sizes, max(_TASK_ROWS, int(most / len(tasks)) // _RUN * _RUN))
-    n = int(np.clip(len(tasks) * most / sizes.sum(), 1, len(tasks)))
-    chosen = ((np.arange(n) + 0.5) * len(tasks) / n).astype(int)
-    tasks, sizes = tasks.take(chosen), sizes[chosen]
-    return tasks.thinned(sizes, _RUN if "time" in tasks.rows.columns else 1)

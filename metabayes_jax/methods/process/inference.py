@@ -17,9 +17,9 @@ from ...model.program import Program, terms_of
 from ..results import Adapted
 from . import working
 from .ceiling import excess, row_ceilings
-from .components import Scale
+from .components import Modes, Scale
 from .linear_model import SufficientStatistics, TaskPrior, sufficient_statistics
-from .observations import in_time_order
+from .observations import Working, in_time_order
 from .posterior import TaskPosterior, linear_coefficients, posterior
 from .predictor import RowDraws, RowMarginals
 from .prior import ProcessPrior
@@ -33,7 +33,7 @@ class EarlierRows(NamedTuple):
     """All that a task's earlier rows need to leave behind.
 
     Attributes:
-        by_draw: Led by the draws of the hyperparameters.
+        by_draw: Led by the draws of the hyperparameters, each once for each kind of task.
         sums: For `TaskMeans`.
         excess: Of the task's greatest target over the prior's ceiling.
     """
@@ -46,12 +46,10 @@ class EarlierRows(NamedTuple):
 def summarise(
     program: Program, prior: ProcessPrior, rows: Rows, earlier: EarlierRows | None
 ) -> EarlierRows:
-    def one(draw: tuple) -> SufficientStatistics:
-        components, weights, before = draw
-        task = TaskPrior(Process(terms_of(program), components), weights, prior.levels)
-        return sufficient_statistics(task, rows, before)
+    def one(task: TaskPrior, _: Array, kind: Array, before: SufficientStatistics | None) -> SufficientStatistics:
+        return sufficient_statistics(task, _of_kind(rows, kind), before)
 
-    by_draw = jax.lax.map(one, (prior.components, prior.weights, earlier and earlier.by_draw))
+    by_draw = _map_draws(program, prior, earlier, one)
     sums = prior.means and prior.means.sums(rows, earlier and earlier.sums)
     return EarlierRows(by_draw, sums, excess(prior, rows, earlier and earlier.excess))
 
@@ -62,7 +60,7 @@ def infer(
     rows = _prepared(prior, rows, earlier)[0]
 
     def one(
-        task: TaskPrior, draw: Array, found: TaskPosterior
+        task: TaskPrior, draw: Array, rows: Rows, found: TaskPosterior
     ) -> tuple[ProcessBelief, Array, Array]:
         process, v = task.process, found.coefficients
         gaussians = linear_coefficients(task, take(prior.projection, draw), rows.columns, found)
@@ -72,12 +70,15 @@ def infer(
         return ProcessBelief(gaussians, log_noise), v.p_value, jnp.asarray(placed)
 
     by_draw, settled = _each_draw(program, prior, rows, earlier, one)
-    (gaussians, log_noise), p_values, placed = by_draw
+    belief, p_values, placed = by_draw
+    gaussians, log_noise = _kinds_as_nodes(prior, belief)
     log_terms = gaussians.log_weights - np.log(len(log_noise))
     log_weights = log_terms - (log_evidence := logsumexp(log_terms))
     belief = ProcessBelief(gaussians._replace(log_weights=log_weights), log_noise)
-    flags = {"impossible": ~jnp.isfinite(log_evidence), "conflict": in_conflict(p_values.mean())}
-    flags["unconverged"] = ~(settled & (jnp.exp(log_weights).sum(axis=1) @ placed > 0.5))
+    p_value = p_values.reshape(-1, prior.kinds).mean(axis=0).max()
+    flags = {"impossible": ~jnp.isfinite(log_evidence), "conflict": in_conflict(p_value)}
+    shares = jnp.exp(log_weights).reshape(len(placed), -1).sum(axis=1)
+    flags["unconverged"] = ~(settled & (shares @ placed > 0.5))
     return Adapted(belief, log_evidence, flags)
 
 
@@ -96,7 +97,7 @@ def condition(
     terms = terms_of(program)
     linked = terms.noise is None
 
-    def one(task: TaskPrior, _: Array, found: TaskPosterior) -> tuple[Array, Array, tuple]:
+    def one(task: TaskPrior, _: Array, rows: Rows, found: TaskPosterior) -> tuple[Array, Array, tuple]:
         scale, v = task.process.find(Scale), found.coefficients
         widening: Array | float = 1.0
         if calibrate and terms.time and scale:
@@ -113,9 +114,12 @@ def condition(
         log_weights = jnp.tile(jax.nn.log_softmax(log_terms.ravel()), (len(back), 1))
         by_row = jax.tree.map(lambda x: x.swapaxes(0, 1)[back], found)
         return RowMarginals(ceiling, log_weights, by_row)
-    gumbel = jax.random.gumbel(jax.random.fold_in(common, 1), (n, len(log_terms)))
-    draw = jnp.argmax(logsumexp(log_terms, 1) + gumbel, axis=1)
-    predictor, noise = (x[draw, :, jnp.arange(n)].T[back] for x in found)
+    # All tasks have one draw of the hyperparameters, as far as they can, and each has its own kind.
+    by_kind = logsumexp(log_terms, 1).reshape(-1, prior.kinds)
+    gumbel = jax.random.gumbel(jax.random.fold_in(common, 1), (n, len(by_kind)))
+    draw = jnp.argmax(logsumexp(by_kind, 1) + gumbel, axis=1)
+    kind = jax.random.categorical(jax.random.fold_in(key, 4), by_kind[draw])
+    predictor, noise = (x[draw * prior.kinds + kind, :, jnp.arange(n)].T[back] for x in found)
     errors = jax.random.normal(jax.random.fold_in(key, 3), noise.shape) if linked else None
     if terms.noise == "student_t":
         half = program.params.constrain(prior.params)["df"] / 2
@@ -134,24 +138,53 @@ def _each_draw(
     prior: ProcessPrior,
     rows: Rows,
     earlier: EarlierRows | None,
-    fn: Callable[[TaskPrior, Array, TaskPosterior], Tree],
+    fn: Callable[[TaskPrior, Array, Rows, TaskPosterior], Tree],
 ) -> tuple[Tree, Array]:
-    """`fn(prior, draw, posterior)` under each draw of the hyperparameters; and whether the
-    working rows converged. One set of those, at the draws' mean, serves for all.
+    """`fn(prior, draw, rows, posterior)` under each draw of the hyperparameters and each kind; and
+    whether the working rows converged. Those of a kind, at the draws' mean, serve for all draws.
     """
     draws = prior.components, prior.weights
     components, weights = jax.tree.map(lambda x: x.mean(axis=0), draws)
     central = TaskPrior(Process(terms_of(program), components), weights, prior.levels)
-    rest, settled = working.converge(program, central, prior.params, rows, prior.tail)
 
-    def one(draw: tuple) -> Tree:
-        components, weights, before, position = draw
-        task = TaskPrior(Process(terms_of(program), components), weights, prior.levels)
-        found = posterior(task, rows, rest, prior.tail, before)
+    def converge(kind: Array) -> tuple[Working | None, Array]:
+        return working.converge(program, central, prior.params, _of_kind(rows, kind), prior.tail)
+
+    by_kind, settled = jax.lax.map(converge, jnp.arange(prior.kinds))
+
+    def one(task: TaskPrior, draw: Array, kind: Array, before: SufficientStatistics | None) -> Tree:
+        own, rest = _of_kind(rows, kind), take(by_kind, kind)
+        found = posterior(task, own, rest, prior.tail, before)
         if rest is not None:
-            correction = working.correction(program, prior.params, rows, rest, found)
-            found = found.with_log_factor(correction)
-        return fn(task, position, found)
+            found = found.with_log_factor(working.correction(program, prior.params, own, rest, found))
+        if modes := task.process.find(Modes):
+            found = found.with_log_factor(modes.log_weights(task.process.inputs(own.columns))[kind])
+        return fn(task, draw, own, found)
 
-    positions = jnp.arange(len(prior.weights.mean))
-    return jax.lax.map(one, (*draws, earlier and earlier.by_draw, positions)), settled
+    return _map_draws(program, prior, earlier, one), settled.all()
+
+
+def _map_draws(
+    program: Program,
+    prior: ProcessPrior,
+    earlier: EarlierRows | None,
+    fn: Callable[[TaskPrior, Array, Array, SufficientStatistics | None], Tree],
+) -> Tree:
+    """`fn(prior, draw, kind, statistics)` for each draw and then each kind, along one axis."""
+    draws = jax.tree.map(jnp.asarray, (prior.components, prior.weights))
+
+    def one(item: tuple[Array, SufficientStatistics | None]) -> Tree:
+        draw, kind = jnp.divmod(item[0], prior.kinds)
+        components, weights = take(draws, draw)
+        return fn(TaskPrior(Process(terms_of(program), components), weights, prior.levels), draw, kind, item[1])
+
+    return jax.lax.map(one, (jnp.arange(len(prior.weights.mean) * prior.kinds), earlier and earlier.by_draw))
+
+
+def _of_kind(rows: Rows, kind: Array) -> Rows:
+    return rows._replace(columns=rows.columns | {"kind": jnp.full(len(rows.real), kind)})
+
+
+def _kinds_as_nodes(prior: ProcessPrior, tree: Tree) -> Tree:
+    """From arrays led by `_map_draws` and node, to arrays led by draw and node."""
+    return jax.tree.map(lambda x: x.reshape(len(prior.weights.mean), -1, *x.shape[2:]), tree)

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from ...data.tasks import Ragged
 from ...kernels.axes import AnyArray
@@ -26,6 +26,7 @@ class Inputs(NamedTuple):
     Attributes:
         intercept: A column of ones.
         time: Zeros if the model has no time.
+        fold, kind: The task's, for `Modes`. They are zero unless the columns give them.
         labels: The code of each of `Terms.labels`.
         phases: The angle of each season.
         attribute_variance: Of an indicator among the `attributes`, at an unseen level.
@@ -35,6 +36,8 @@ class Inputs(NamedTuple):
     terms: Terms
     intercept: Float[Array, " row"]
     time: Float[Array, " row"]
+    fold: Int[Array, " row"]
+    kind: Int[Array, " row"]
     features: Float[Array, "row feature"]
     shared: Float[Array, "row shared"]
     attributes: Float[Array, "row attribute"]
@@ -48,8 +51,9 @@ class Inputs(NamedTuple):
     def of(cls, terms: Terms, columns: Columns) -> Self:
         ones = jnp.ones_like(columns["y"])
         absent = np.zeros((len(ones), 0))
-        matrices = (jnp.asarray(columns.get(name, absent)) for name in cls._fields[3:])
-        return cls(terms, ones, jnp.asarray(columns.get("time", 0 * ones)), *matrices)
+        matrices = (jnp.asarray(columns.get(name, absent)) for name in cls._fields[5:])
+        codes = (jnp.asarray(columns.get(name, 0 * ones), int) for name in ("fold", "kind"))
+        return cls(terms, ones, jnp.asarray(columns.get("time", 0 * ones)), *codes, *matrices)
 
     @property
     def no_columns(self) -> Float[Array, "row 0"]:

@@ -91,7 +91,7 @@ def linear_model(
         of_groups.append(recurring)
     observed = observe(process, rows, working, sum(variances.values(), left_out))
     moderated = x.linear[:, : terms.moderated]
-    offset = shared @ weights.mean + (effects.mean * moderated).sum(axis=1)
+    offset = shared @ weights.mean + process.offset(x) + (effects.mean * moderated).sum(axis=1)
     parts = [process.own_design(x), beyond, jnp.hstack(of_groups), x.linear]
     parts += [jnp.sqrt(effects.nested) * moderated, shared @ weights.root]
     part = np.repeat(np.arange(len(parts)), [design.shape[1] for design in parts])

@@ -9,7 +9,7 @@ from jax import Array
 
 from ...data.chunks import GENEROUS_PADDING
 from ...data.tasks import Rows
-from ...errors import ModelError
+from ...errors import ModelError, require_count
 from ...fitting.training import Training
 from ...kernels.axes import merge_axes
 from ...model.program import Program, terms_of
@@ -48,6 +48,7 @@ class GaussianProcess(Method):
         calibrate: Whether to allow for uncertainty in the prior, for unusual tasks, and for a
             task's scale to change after its last row. For a `Regression`, False is plain maximum
             likelihood.
+        components: The number of kinds of task, for `Curves`. By default the data choose it.
         extra_components: Subclasses of `extend.Component`, to fit beside the library's own.
 
     Raises:
@@ -60,16 +61,19 @@ class GaussianProcess(Method):
     """
 
     calibrate: bool = True
+    components: int | None = None
     extra_components: Sequence[type[Component]] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        kinds = self.extra_components
-        if not isinstance(kinds, list | tuple) or not all(map(_is_component, kinds)):
+        if self.components is not None:
+            require_count("components", self.components)
+        classes = self.extra_components
+        if not isinstance(classes, list | tuple) or not all(map(_is_component, classes)):
             raise ModelError(
-                f"extra_components must be a list of subclasses of extend.Component, not {kinds!r}."
+                f"extra_components must be a list of subclasses of extend.Component, not {classes!r}."
             )
-        object.__setattr__(self, "extra_components", tuple(kinds))
+        object.__setattr__(self, "extra_components", tuple(classes))
 
     @property
     def abilities(self) -> Abilities:
@@ -78,8 +82,8 @@ class GaussianProcess(Method):
     def fit(self, program: Program, training: Training) -> tuple[ProcessPrior, Info]:
         if training.steps == 0:
             raise ModelError("This model has no written prior to keep, so steps must be positive.")
-        kinds = (*COMPONENTS, *self.extra_components)
-        prior, info = fit_process(program, training, kinds, self.calibrate)
+        classes = (*COMPONENTS, *self.extra_components)
+        prior, info = fit_process(program, training, classes, self.calibrate, self.components)
         point = jax.device_get(sites.point_params(program, prior))
         notes = _summary_notes(terms_of(program)) + info["notes"]
         return prior._replace(params=point), info | {"notes": notes}
@@ -125,5 +129,5 @@ def _summary_notes(terms: Terms) -> list[str]:
     return [note for note in applies if applies[note]]
 
 
-def _is_component(kind: object) -> bool:
-    return isinstance(kind, type) and issubclass(kind, Component)
+def _is_component(cls: object) -> bool:
+    return isinstance(cls, type) and issubclass(cls, Component)

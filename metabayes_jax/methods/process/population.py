@@ -16,8 +16,9 @@ from ...runtime.compilation import jit
 from ..population import Draws, Moments, Population, Sampler
 from ..results import Atoms
 from . import sites
-from .components import Coefficients, Noise
+from .components import Coefficients, Modes, Noise
 from .components.base import Component, Components
+from .components.modes import MODES
 from .inputs import Columns
 from .levels import level_effects
 from .prior import ProcessPrior
@@ -39,7 +40,7 @@ class ProcessPopulation(Population):
         shared = slice(1 + terms_of(self.program).features, None)
         mean, root = map(np.array, prior.reported_weights)
         mean[:, shared], root[:, shared] = mean[:, shared].mean(axis=0), 0.0
-        return prior._replace(weights=prior.weights._replace(mean=mean, root=root), projection=None)
+        return prior._replace(weights=prior.weights._replace(mean=mean, root=root), projection=None, marginal=None)
 
     def draws(self) -> Atoms:
         """Typical tasks, under each of many quasi-random draws of the prior's own parameters."""
@@ -111,13 +112,18 @@ def _typical_tasks(
 ) -> Values:
     terms = terms_of(program)
     process, own = Process(terms, components), 1 + terms.features
-    tasks = _balanced(max(_TASKS[process.box_cox is not None], 4 * (own + 1)), own + 1)
-    scale, loadings = process.scale_prior, process.scale_loadings
+    offset, design, root = _own_coefficients(process)
+    scale, level = process.scale_prior, process.level_loadings
+    size = own + 1 + (level is not None)
+    tasks = _balanced(max(_TASKS[process.box_cox is not None], 4 * size), size)
     log_scale = tasks[:, 1] * (0.0 if scale.sd is None else scale.sd)
-    white = jnp.exp(scale.power * log_scale)[:, None] * np.delete(tasks, 1, axis=1)
-    if loadings is not None:
-        white = white.at[:, : len(loadings)].add(jnp.outer(log_scale, loadings))
-    departures = white @ process.get(Coefficients).root.T
+    white = jnp.exp(scale.power * log_scale)[:, None] * np.delete(tasks[:, : own + 1], 1, axis=1)
+    departures = offset + white @ root.T
+    if (loadings := process.scale_loadings) is not None:
+        moved = design[:, : loadings.shape[1]] @ loadings.T
+        departures += scale.shifts(log_scale, len(loadings)) @ moved.T
+    if level is not None:
+        departures += jnp.outer(tasks[:, -1], design @ level)
     departures = jnp.pad(departures, [(0, 0), (0, terms.shared)])
     coefficients = weights[: departures.shape[1]] + departures
     of_task = partial(sites.of_task, program, prior, components)
@@ -125,6 +131,17 @@ def _typical_tasks(
     shared = sites.of_prior(program, prior, components, phi)
     shared |= sites.of_weights(program, prior, weights)
     return values | jax.tree.map(lambda x: jnp.broadcast_to(x, (len(tasks), *x.shape)), shared)
+
+
+def _own_coefficients(process: Process) -> tuple[Array | float, Array, Array]:
+    """What a task's intercept and slopes gain from the modes' mean, and from each of its own
+    coefficients; and the root of their covariance, over all kinds of task together.
+    """
+    root = process.get(Coefficients).root
+    if (modes := process.find(Modes)) is None:
+        return 0.0, root, root
+    design = jnp.hstack([root, modes.lines @ modes.own_functions(modes.functions[0], jnp.eye(MODES))])
+    return modes.lines @ modes.mean, design, jnp.linalg.qr(design.T, "r").T
 
 
 def _balanced(least: int, size: int) -> np.ndarray:

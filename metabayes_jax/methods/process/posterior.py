@@ -13,7 +13,7 @@ from ...fitting.gaussians import Gaussians
 from ...kernels import kalman
 from ...kernels.axes import AnyArray, choose, normals
 from ...kernels.scale_mixture import NODES
-from .components import Coefficients, Scale
+from .components import Coefficients, Modes, Scale
 from .inputs import Columns, Inputs
 from .levels import level_effects
 from .linear_model import (
@@ -94,7 +94,8 @@ class TaskPosterior(NamedTuple):
         remaining = jnp.maximum(1 - shrinkage * (v.axes**2).sum(axis=0), 0.0)
         along = v.mean[node] - sd * shrinkage / (1 + jnp.sqrt(remaining)) * projected[:, rows:]
         prior = self.offset[:, None] + self.design @ v.axes @ along.T + (sd * projected[:, :rows]).T
-        prior += jnp.outer(self.design @ v.loadings, v.log_scale[node])
+        prior += (self.design @ v.shift.T)[:, node]
+        prior += (self.design @ v.level.T)[:, node] * normals(jax.random.fold_in(key, 4), (n,))
         scale, standard = jnp.exp(v.log_scale[node]), normals(keys[3], (rows, n))
         prior += scale * kalman.simulate(self.errors, keys[2], n)
         gaps = response[:, None] - prior - scale * jnp.sqrt(white / weights)[:, None] * standard
@@ -159,8 +160,11 @@ def linear_coefficients(
     first = spread * process.get(Coefficients).own_design(x)
     of_attributes = known * jnp.sqrt(effects.nested) * moderated
     last = jnp.hstack([v.width * x.linear, of_attributes, linear @ weights.root])
-    between = jnp.zeros((len(first), len(v.axes) - first.shape[1] - last.shape[1]))
     offset = linear @ weights.mean + (effects.mean * moderated).sum(axis=1)
+    if modes := process.find(Modes):
+        first = jnp.hstack([first, spread * modes.linearised().own_design(x)])
+        offset += modes.linearised().offset(x)
+    between = jnp.zeros((len(first), len(v.axes) - first.shape[1] - last.shape[1]))
     return v.linear(offset, jnp.hstack([first, between, last]))
 
 

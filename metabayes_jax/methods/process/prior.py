@@ -7,7 +7,7 @@ from jaxtyping import Float
 
 from ...distributions.box_cox import BoxCox
 from ...kernels.axes import AnyArray, namespace, take
-from .components import LogTransform
+from .components import LogTransform, Modes
 from .components.base import Components
 from .levels import Levels
 from .process import find
@@ -58,6 +58,8 @@ class ProcessPrior(NamedTuple):
         ceiling: Under a logarithm, the linear predictor above which forecasts rise only linearly.
         projection: For `Curves`, what each weight adds to the best linear fit to the shared curve
             over the training rows. Older files report the linear weights alone.
+        marginal: For reports, the weights of the mean over all kinds of task. `weights` are given
+            the kind, and so leave out the error in the kinds' shares.
     """
 
     params: Float[AnyArray, " param"]
@@ -70,6 +72,13 @@ class ProcessPrior(NamedTuple):
     uncertainty: Uncertainty | None = None
     ceiling: AnyArray | None = None
     projection: Float[AnyArray, "draw weight weight"] | None = None
+    marginal: SharedWeights | None = None
+
+    @property
+    def kinds(self) -> int:
+        """How many kinds of task it has."""
+        modes = find(self.components, Modes)
+        return modes.kinds.logits.shape[-1] if modes else 1
 
     @property
     def logarithm(self) -> BoxCox | None:
@@ -82,6 +91,6 @@ class ProcessPrior(NamedTuple):
         """With the linear part of the shared curve counted among the linear terms."""
         if (projection := self.projection) is None:
             return self.weights
-        mean, root = self.weights
+        mean, root = self.marginal or self.weights
         moved = (projection @ mean[..., None])[..., 0]
         return SharedWeights(mean + moved, root + projection @ root)

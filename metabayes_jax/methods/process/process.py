@@ -2,10 +2,11 @@
 
 With `z` the transformed target or the linear predictor, and `s` the task's scale,
 
-    z = X beta + (sparse levels' effects) + Z (a log s + s^power v) + s (processes in time + noise)
+    z = X beta + offsets + sparse levels + Z (A g(s) + b l + s^power v) + s (processes + noise)
 
-`X` is the components' shared designs side by side, and `Z` their own designs; `v` is N(0, I).
-`a` correlates the intercept and first slope with the scale.
+`X` is the components' shared designs side by side, and `Z` their own designs; `b` and `v` are
+standard normal. `A g(s)` moves the intercept and first slope with `log s`. With modes it also moves
+the shape of the mean with `s^power`, and `b l` is a level that does not grow with the scale.
 """
 
 from dataclasses import replace
@@ -23,16 +24,17 @@ from ...kernels import kalman
 from ...kernels.axes import AnyArray
 from ...kernels.scale_mixture import ScalePrior
 from ...model.terms import Estimate, Terms
-from .components import Attributes, Drift, Groups, LogTransform, Noise, Scale, ScaleCoupling
+from .components import Attributes, Drift, Groups, LogTransform, Modes, Noise, Scale, ScaleCoupling
 from .components.base import Component, Components, Extrapolation
+from .components.modes import LEVEL, SCALED_MEAN
 from .inputs import Columns, Inputs
 
-Kind = TypeVar("Kind", bound=Component)
+Part = TypeVar("Part", bound=Component)
 _LEAST_NOISE = 1e-5
 
 
-def find(components: Components, kind: type[Kind]) -> Kind | None:
-    return next((part for part in components if isinstance(part, kind)), None)
+def find(components: Components, cls: type[Part]) -> Part | None:
+    return next((part for part in components if isinstance(part, cls)), None)
 
 
 class Process(NamedTuple):
@@ -41,13 +43,13 @@ class Process(NamedTuple):
     terms: Terms
     components: Components
 
-    def find(self, kind: type[Kind]) -> Kind | None:
-        return find(self.components, kind)
+    def find(self, cls: type[Part]) -> Part | None:
+        return find(self.components, cls)
 
-    def get(self, kind: type[Kind]) -> Kind:
+    def get(self, cls: type[Part]) -> Part:
         """A component that this model is known to have."""
-        found = self.find(kind)
-        assert found is not None, kind
+        found = self.find(cls)
+        assert found is not None, cls
         return found
 
     def inputs(self, columns: Columns) -> Inputs:
@@ -73,6 +75,9 @@ class Process(NamedTuple):
     def shared_design(self, x: Inputs) -> Float[Array, "row weight"]:
         """`X`."""
         return jnp.hstack([part.shared_design(x) for part in self.components])
+
+    def offset(self, x: Inputs) -> Float[Array, " row"] | float:
+        return sum(part.offset(x) for part in self.components)
 
     def extrapolation(self, x: Inputs) -> Extrapolation:
         designs, bases, variances = zip(*(part.extrapolation(x) for part in self.components))
@@ -108,10 +113,22 @@ class Process(NamedTuple):
         return ScalePrior(sd, jnp.asarray(coupling.power) if coupling else 0.0)
 
     @property
-    def scale_loadings(self) -> Float[Array, " coefficient"] | None:
-        """The first entries of `a`."""
-        coupling = self.find(ScaleCoupling)
-        return jnp.exp(-self.get(Scale).log_sd) * coupling.loadings if coupling else None
+    def scale_loadings(self) -> Float[Array, "shift coefficient"] | None:
+        """The first columns of `A`, which are those of the intercept, the slopes and the modes."""
+        if (coupling := self.find(ScaleCoupling)) is None:
+            return None
+        first = jnp.exp(-self.get(Scale).log_sd) * coupling.loadings
+        if self.find(Modes) is None:
+            return first[None]
+        first = jnp.pad(first, (0, 1 + self.terms.features - len(first)))
+        return jax.scipy.linalg.block_diag(first, SCALED_MEAN)
+
+    @property
+    def level_loadings(self) -> Float[np.ndarray, " coefficient"] | None:
+        """The first entries of `l`."""
+        if not (self.find(ScaleCoupling) and self.find(Modes)):
+            return None
+        return np.pad(LEVEL, (1 + self.terms.features, 0))
 
     def log_scale(self, x: Inputs) -> Float[Array, " row"]:
         """How far the attributes move the log of the task's scale."""

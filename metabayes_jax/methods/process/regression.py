@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float
 from ...fitting.conflict import in_conflict, p_value_of_furthest
 from ...fitting.gaussians import Gaussians
 from ...kernels.axes import AnyArray, merge_axes
-from ...kernels.scale_mixture import Shift, Spectrum
+from ...kernels.scale_mixture import Level, Shift, Spectrum
 from .process import Process
 
 _LEAST_EXPLAINED = 0.1
@@ -32,8 +32,8 @@ class CoefficientPosterior(NamedTuple):
         log_terms: Their sum is the evidence.
         axes: The eigenvectors of `Z'Z`, each times the root of its eigenvalue.
         prior_variance: Of each coefficient.
-        mean, shrinkage: `v` has the mean `axes @ mean + loadings * log_scale`, and the covariance
-            `prior_variance * (I - axes @ diag(shrinkage) @ axes.T)`.
+        mean, shrinkage, shift, level: `v` has the mean `axes @ mean + shift`, and the covariance
+            `prior_variance * (I - axes @ diag(shrinkage) @ axes.T) + outer(level, level)`.
         width: The SD of the further intercept and slopes.
         widened: Whether the prior was replaced by a wider one.
         p_value: Under the prior itself, the chance of coefficients or a scale as far out.
@@ -45,7 +45,8 @@ class CoefficientPosterior(NamedTuple):
     axes: Float[Array, "coefficient rank"]
     mean: Float[Array, "node rank"]
     shrinkage: Float[Array, "node rank"]
-    loadings: Float[Array, " coefficient"]
+    shift: Float[Array, "node coefficient"]
+    level: Float[Array, "node coefficient"]
     width: Array
     widened: Array
     p_value: Array
@@ -56,19 +57,22 @@ class CoefficientPosterior(NamedTuple):
 
     def means(self, design: Array) -> Float[Array, "row node"]:
         """Of `design @ v`."""
-        return design @ self.axes @ self.mean.T + jnp.outer(design @ self.loadings, self.log_scale)
+        return design @ self.axes @ self.mean.T + design @ self.shift.T
 
     def variances(self, design: Array) -> Float[Array, "row node"]:
         """Of `design @ v`."""
         left = (design**2).sum(axis=1, keepdims=True) - (design @ self.axes) ** 2 @ self.shrinkage.T
-        return self.prior_variance * jnp.maximum(left, 0.0)
+        return self.prior_variance * jnp.maximum(left, 0.0) + (design @ self.level.T) ** 2
 
     def linear(self, offset: Array, design: Array) -> Gaussians:
         """The posterior of `offset + design @ v`."""
         along, gram = design @ self.axes, design @ design.T
         covariance = gram - jnp.einsum("ir,nr,jr->nij", along, self.shrinkage, along)
-        jitter = 1e3 * jnp.finfo(gram.dtype).eps * jnp.diag(jnp.diag(gram) + 1e-12)
-        root = jnp.linalg.cholesky(covariance + jitter) * self.prior_variance[:, None, None] ** 0.5
+        level = self.level @ design.T / self.prior_variance[:, None] ** 0.5
+        covariance += level[:, None] * level[..., None]
+        jitter = 1e3 * jnp.finfo(gram.dtype).eps * (jnp.diag(gram) + level**2 + 1e-12)
+        root = jnp.linalg.cholesky(covariance + jax.vmap(jnp.diag)(jitter))
+        root *= self.prior_variance[:, None, None] ** 0.5
         return Gaussians(self.log_terms, offset + self.means(design).T, root)
 
 
@@ -115,28 +119,44 @@ def _solve(
     error, rotated = white[:, -2:].T @ left
     squares, projections = (white[:, -2:] ** 2).sum(), singular**2 * (error**2 + rotated**2)
     spectrum = Spectrum(n_rows, squares, singular**2, projections)
-    loadings, shifted = jnp.zeros(len(further)), jnp.zeros_like(singular)
-    if (first := process.scale_loadings) is not None:
-        loadings = loadings.at[: len(first)].set(~widened * first)
-        shifted = singular * (right @ loadings)
-        shift = Shift(shifted @ rotated, shifted @ shifted, singular * rotated, singular * shifted)
+    loadings = _padded(process.scale_loadings, len(further)) * ~widened
+    shifted = singular * (loadings @ right.T)
+    if process.scale_loadings is not None:
+        shift = Shift(shifted @ rotated, shifted @ shifted.T, singular * rotated, singular * shifted)
         spectrum = spectrum._replace(shift=shift)
+    (direction,) = _padded(process.level_loadings, len(further))
+    levelled = singular * (right @ direction)
+    if process.level_loadings is not None:
+        columns = jnp.column_stack([levelled, shifted.T, error, rotated])
+        spectrum = spectrum._replace(level=Level(levelled @ columns, singular[:, None] * columns))
     if prior.sd is not None:
         prior = prior._replace(sd=jnp.maximum(prior.sd, widened * _WIDE_SCALE_SD))
+    axes = right.T * singular
 
     def nodes(times: Array, share: Array) -> tuple[Array, ...]:
         one = prior._replace(width=times)
         log_scale, log_terms = one.quadrature(spectrum)
-        shrinkage = one.shrinkage(log_scale, spectrum.eigenvalues)
-        return log_terms + jnp.log(share), log_scale, one.coefficient_variance(log_scale), shrinkage
+        shrinkage, shifts = one.shrinkage(log_scale, singular**2), one.shifts(log_scale, len(shifted))
+        level, level_variance = jnp.zeros((2, len(log_scale), 1))
+        if spectrum.level is not None:
+            own, others = spectrum.level.unexplained(shrinkage, shifts)
+            factor = one.level_shrinkage(log_scale, own)[:, None]
+            level, level_variance = factor * others[:, -1:], factor * jnp.exp(2 * log_scale)[:, None]
+        mean = shrinkage * (rotated - shifts @ shifted - level * levelled)
+        along_level = jnp.sqrt(level_variance) * (direction - (shrinkage * levelled) @ axes.T)
+        by_node = mean, shrinkage, shifts @ loadings + level * direction, along_level, level[:, 0]
+        return log_terms + jnp.log(share), log_scale, one.coefficient_variance(log_scale), *by_node
 
-    log_terms, log_scale, variance, shrinkage = merge_axes(jax.vmap(nodes)(*mixture))
+    log_terms, log_scale, variance, *by_node, level = merge_axes(jax.vmap(nodes)(*mixture))
     if tail is not None:
         log_terms += widened * jnp.log(_WIDE_WEIGHT * tail)
-    mean = shrinkage * (rotated - log_scale[:, None] * shifted)
-    by_node = log_terms, log_scale, variance, right.T * singular, mean, shrinkage
-    found = CoefficientPosterior(*by_node, loadings, width, widened, jnp.ones(()))
-    return found._replace(p_value=_p_value(process, found))
+    found = CoefficientPosterior(log_terms, log_scale, variance, axes, *by_node, width, widened, jnp.ones(()))
+    return found._replace(p_value=jnp.minimum(_p_value(process, found), 2 * ndtr(-jnp.abs(found.weights @ level))))
+
+
+def _padded(loadings: AnyArray | None, size: int) -> Float[Array, "loading coefficient"]:
+    loadings = jnp.atleast_2d(0.0 if loadings is None else loadings)
+    return jnp.pad(loadings, [(0, 0), (0, size - loadings.shape[1])])
 
 
 _Search = tuple[Array, Array, CoefficientPosterior]  # the stage, whether to go on, and the best

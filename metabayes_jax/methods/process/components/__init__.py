@@ -5,12 +5,14 @@ from .base import Component
 from .coefficients import Coefficients
 from .curve import SharedCurve
 from .groups import Groups
+from .modes import Modes
 from .noise import Noise, Rounding, VaryingNoise
 from .scale import Scale, ScaleCoupling
 from .season import Season
 from .serial import Drift, SerialEnvelope, SmoothDrift
 from .surfaces import OwnSurface, SharedSurface
 from .transform import LogTransform, PowerTransform
+from .unseen import UnseenInputs
 
 # The order of the weights and of the summary's rows. The linear components come first.
 COMPONENTS: tuple[type[Component], ...] = (

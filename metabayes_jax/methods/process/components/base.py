@@ -15,6 +15,7 @@ from ....model.terms import Estimate, Terms
 from ..inputs import Inputs, TrainingSet
 
 Variation = Literal["within tasks", "between tasks"]
+BESIDE_MODES = -1.0  # on the log SD of a function that the modes' basis holds, as a starting point
 
 
 class Hyperparameter(NamedTuple):
@@ -70,19 +71,19 @@ class Component(ABC):
     Attributes:
         linear: Whether its shared weights are the coefficients of linear terms.
         curved: Whether the summary counts the linear part of its shared function among those.
-        kinds: Every subclass that has been defined, by `kind`. A saved file names them so.
+        subclasses: Every one that has been defined, by the name that a saved file gives it.
     """
 
     linear: ClassVar[bool] = False
     curved: ClassVar[bool] = False
-    kinds: ClassVar[dict[str, type["Component"]]] = {}
-    kind: ClassVar[str]
+    subclasses: ClassVar[dict[str, type["Component"]]] = {}
+    saved_name: ClassVar[str]
     __dataclass_fields__: ClassVar[dict[str, Field]]
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_dataclass(dataclass(frozen=True, eq=False)(cls))
-        cls.kind = f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
-        Component.kinds[cls.kind] = cls
+        cls.saved_name = f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
+        Component.subclasses[cls.saved_name] = cls
 
     @classmethod
     def hyperparameters(cls) -> dict[str, Hyperparameter]:
@@ -101,6 +102,10 @@ class Component(ABC):
     def precision(self, terms: Terms) -> Float[Array, "weight weight"]:
         """Of the normal prior on the weights of that basis."""
         return jnp.zeros((0, 0))
+
+    def offset(self, x: Inputs) -> Float[Array, " row"] | float:
+        """What it adds to the mean without any weight."""
+        return 0.0
 
     def extrapolation(self, x: Inputs) -> Extrapolation:
         """That function as predictions take it."""
@@ -127,6 +132,10 @@ class Component(ABC):
     def white_noise(self, x: Inputs) -> AnyArray | float:
         """The variance of an error that is independent from row to row."""
         return 0.0
+
+    def beside_modes(self, spacing: float) -> Self:
+        """About what is left of it once modes are learned, at times that are `spacing` apart."""
+        return self
 
     def summary(self, terms: Terms) -> dict[str, Estimate]:
         """The rows of a prior's summary that its hyperparameters give."""

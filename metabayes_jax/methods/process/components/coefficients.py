@@ -1,5 +1,6 @@
 """Each task's level and slopes, and the coefficients that all tasks share."""
 
+from dataclasses import replace
 from typing import Self
 
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jaxtyping import Float
 from ....kernels.axes import AnyArray
 from ....model.terms import Terms
 from ..inputs import Inputs, TrainingSet
-from .base import Component, hyperparameter, independent
+from .base import BESIDE_MODES, Component, hyperparameter, independent
 
 
 class Coefficients(Component):
@@ -45,3 +46,6 @@ class Coefficients(Component):
 
     def own_design(self, x: Inputs) -> Array:
         return x.linear @ self.root
+
+    def beside_modes(self, spacing: float) -> Self:
+        return replace(self, log_sd=self.log_sd + BESIDE_MODES)

@@ -13,7 +13,7 @@ from ....model.terms import DENSE_LEVELS, Terms
 from ....runtime.devices import gather
 from ..inputs import Inputs, TrainingSet
 from .base import Component, Extrapolation, hyperparameter
-from .bases import matern, matern_gram
+from .kernels import matern, matern_gram
 
 _KNOTS = 32
 _BEYOND = (0.02, 2.0, 6)  # further knots on each side, in widths of the times seen; and how many

@@ -12,9 +12,9 @@ from ....model.terms import Estimate, Terms
 from ....runtime.devices import mean_and_sd, total
 from ..inputs import Inputs, TrainingSet
 from .base import Component, hyperparameter
-from .bases import BUMPS, FURTHEST_INPUT, bumps
+from .kernels import BUMPS, FURTHEST_INPUT, bumps
 
-_ROUNDING, _LEAST_ROUNDING = 0.02, 1e-4  # of the change from row to row, and of the SD
+_ROUNDING, _LEAST_ROUNDING = (0.002, 0.02), 1e-4  # of the change from row to row, and of the SD
 
 
 class Noise(Component):
@@ -81,11 +81,15 @@ class Rounding(Component):
         if not (terms.noise and not terms.known_noise and (data.penalised or _has_copies(tasks))):
             return cls(np.array(0.0))
         y, time = tasks.rows.columns["y"], tasks.rows.columns.get("time", 0 * tasks.owner)
-        steps = np.abs(np.diff(y))
+        steps, within = np.abs(np.diff(y)), np.diff(tasks.owner) == 0
+        # Rows that repeat the one before are what would drive a variance to zero.
+        weights = 1.0 * tasks.rows.weights
+        repeats = np.sum(within & (steps == 0)) + np.maximum(weights - 1, 0).sum()
+        share = np.clip(np.divide(*total(np.array([repeats, weights.sum()], float))), *_ROUNDING)
         # The copies of a row count once, as a weighted row does.
-        steps = steps[(np.diff(tasks.owner) == 0) & ((steps > 0) | (np.diff(time) > 0))]
+        steps = steps[within & ((steps > 0) | (np.diff(time) > 0))]
         sd = mean_and_sd(y, tasks.rows.frequencies)[1]
-        return cls(np.array(max(_ROUNDING * mean_and_sd(steps)[0] / (sd or 1.0), _LEAST_ROUNDING)))
+        return cls(np.array(max(share * mean_and_sd(steps)[0] / (sd or 1.0), _LEAST_ROUNDING)))
 
     def errors(self, weights: AnyArray, earlier: Array | float = 0.0) -> tuple[Array, Array]:
         """Each row's mean error, and the sum of squares of its copies' errors about that.

@@ -12,7 +12,7 @@ from ....kernels.axes import AnyArray
 from ....model.terms import Estimate, Terms
 from ..inputs import Inputs, TrainingSet
 from .base import Component, hyperparameter
-from .bases import FURTHEST_INPUT
+from .kernels import FURTHEST_INPUT
 
 _REVERSION = 0.4  # the most by which a task's log scale loses correlation with its past
 

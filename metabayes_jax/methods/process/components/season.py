@@ -1,5 +1,6 @@
 """Seasons of a fixed period, as Fourier series."""
 
+from dataclasses import replace
 from typing import Self
 
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax import Array
 from ....kernels.axes import AnyArray
 from ....model.terms import Terms
 from ..inputs import Inputs, TrainingSet
-from .base import Component, hyperparameter, independent
+from .base import BESIDE_MODES, Component, hyperparameter, independent
 
 
 class Season(Component):
@@ -29,23 +30,31 @@ class Season(Component):
         return cls(-1.5 * ones, ones, -2.5 * ones, ones) if len(ones) else None
 
     def shared_design(self, x: Inputs) -> Array:
-        season, order = _harmonics(x.terms)
-        angles = x.phases[:, season] * order
-        return jnp.hstack([jnp.cos(angles), jnp.sin(angles)])
+        return harmonics(x)
 
     def precision(self, terms: Terms) -> Array:
-        return independent(_sds(terms, self.log_sd, self.decay))
+        return independent(harmonic_sds(terms, self.log_sd, self.decay))
 
     def own_design(self, x: Inputs) -> Array:
-        return self.shared_design(x) * _sds(x.terms, self.own_log_sd, self.own_decay)
+        return self.shared_design(x) * harmonic_sds(x.terms, self.own_log_sd, self.own_decay)
+
+    def beside_modes(self, spacing: float) -> Self:
+        return replace(self, own_log_sd=self.own_log_sd + BESIDE_MODES)
 
 
-def _harmonics(terms: Terms) -> tuple[np.ndarray, np.ndarray]:
-    """The season of each, and its order."""
+def harmonics(x: Inputs) -> Array:
+    """The cosines, and then the sines."""
+    season, order = _orders(x.terms)
+    angles = x.phases[:, season] * order
+    return jnp.hstack([jnp.cos(angles), jnp.sin(angles)])
+
+
+def _orders(terms: Terms) -> tuple[np.ndarray, np.ndarray]:
+    """The season of each harmonic, and its order."""
     season = np.repeat(np.arange(len(terms.harmonics)), terms.harmonics)
-    return season, np.concatenate([np.arange(1, n + 1) for n in terms.harmonics])
+    return season, np.array([k + 1 for n in terms.harmonics for k in range(n)])
 
 
-def _sds(terms: Terms, log_sd: AnyArray, decay: AnyArray) -> Array:
-    season, order = _harmonics(terms)
+def harmonic_sds(terms: Terms, log_sd: AnyArray, decay: AnyArray) -> Array:
+    season, order = _orders(terms)
     return jnp.tile(jnp.exp(log_sd[season] - decay[season] * np.log(order)), 2)

@@ -11,7 +11,7 @@ from ....kernels.kalman import Markov
 from ....model.terms import Estimate, Terms
 from ..inputs import Inputs, TrainingSet
 from .base import Component, hyperparameter
-from .bases import BUMPS, bumps
+from .kernels import BUMPS, bumps
 
 
 class Drift(Component):
@@ -30,6 +30,9 @@ class Drift(Component):
     def state_space(self, x: Inputs, gaps: Array) -> Markov:
         decay = jnp.exp(-gaps / jnp.exp(self.log_range))
         return Markov([[decay]], [jnp.exp(self.log_sd)])
+
+    def beside_modes(self, spacing: float) -> Self:
+        return type(self)(*_fine_part(self.log_sd, self.log_range, spacing, smoothness=0.5))
 
     def summary(self, terms: Terms) -> dict[str, Estimate]:
         return {
@@ -56,11 +59,22 @@ class SmoothDrift(Component):
         transition = [[decay * (1 + lag), decay * lag], [-decay * lag, decay * (1 - lag)]]
         return Markov(transition, [jnp.exp(self.log_sd), 0.0])
 
+    def beside_modes(self, spacing: float) -> Self:
+        return type(self)(*_fine_part(self.log_sd, self.log_range, spacing, smoothness=1.5))
+
     def summary(self, terms: Terms) -> dict[str, Estimate]:
         return {
             "smooth_sd": Estimate(jnp.exp(self.log_sd), "target"),
             "smooth_range": Estimate(jnp.exp(self.log_range), "time"),
         }
+
+
+def _fine_part(
+    log_sd: AnyArray, log_range: AnyArray, spacing: float, smoothness: float
+) -> tuple[Array, Array]:
+    """The Matern process with the same spectrum at high frequencies, and a range of one spacing."""
+    shortening = jnp.maximum(log_range - jnp.log(spacing), 0.0)
+    return log_sd - smoothness * shortening, log_range - shortening
 
 
 class SerialEnvelope(Component):

@@ -1,5 +1,6 @@
 """Nonlinear functions of the features, as Matern 3/2 processes on inducing points."""
 
+from dataclasses import replace
 from typing import Self
 
 import jax.numpy as jnp
@@ -10,10 +11,10 @@ from jaxtyping import Float
 from ....kernels.axes import AnyArray
 from ....model.terms import Terms
 from ..inputs import Inputs, TrainingSet
-from .base import Component, hyperparameter
-from .bases import matern, matern_gram
+from .base import BESIDE_MODES, Component, hyperparameter
+from .kernels import k_means, matern, matern_gram
 
-_OWN_POINTS, _LLOYD_STEPS = 12, 10
+_OWN_POINTS = 12
 
 
 class SharedSurface(Component):
@@ -30,7 +31,7 @@ class SharedSurface(Component):
         if not (terms.curves and terms.inputs > terms.time):
             return None
         log_range = np.full(terms.inputs, max(1.0, np.log(terms.inputs) / 2))
-        points = _k_means(data.covariates, 48 if terms.features + terms.shared > 3 else 32)
+        points = k_means(data.covariates, 48 if terms.features + terms.shared > 3 else 32)
         return cls(np.array(-2.0), log_range, points)
 
     def shared_design(self, x: Inputs) -> Array:
@@ -52,7 +53,7 @@ class OwnSurface(Component):
         terms = data.terms
         if not (terms.curves and terms.features > terms.time):
             return None
-        points = _k_means(data.covariates[:, int(terms.time) : terms.features], _OWN_POINTS)
+        points = k_means(data.covariates[:, int(terms.time) : terms.features], _OWN_POINTS)
         return cls(np.array(-2.0), np.full(points.shape[1], 0.7), points)
 
     def own_design(self, x: Inputs) -> Array:
@@ -60,15 +61,5 @@ class OwnSurface(Component):
         root = jnp.linalg.cholesky(matern_gram(self.points, self.log_range))
         return jnp.exp(self.log_sd) * cross @ jnp.linalg.inv(root).T
 
-
-def _k_means(points: np.ndarray, n: int) -> np.ndarray:
-    """The centres. They repeat if the points are few, so that their number is fixed."""
-    from scipy.cluster.vq import vq  # slow to import
-
-    points = np.unique(points, axis=0)
-    centres = points[np.resize(np.random.default_rng(0).permutation(len(points)), n)]
-    for _ in range(_LLOYD_STEPS):
-        members = vq(points, centres)[0] == np.arange(n)[:, None]
-        sizes = members.sum(axis=1, keepdims=True)
-        centres = np.where(sizes > 0, members @ points / np.maximum(sizes, 1), centres)
-    return centres
+    def beside_modes(self, spacing: float) -> Self:
+        return replace(self, log_sd=self.log_sd + BESIDE_MODES)

@@ -1,0 +1,1 @@
+"""Tables whose tasks differ in ways that can be learned."""

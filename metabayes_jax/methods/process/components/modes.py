@@ -1,0 +1,111 @@
+"""The learned covariance between tasks: its modes of variation, and the kinds of task."""
+
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from ....kernels.axes import AnyArray
+from ..inputs import Inputs, TrainingSet
+from .base import Component, hyperparameter
+from .basis import Basis
+from .kernels import FURTHEST_INPUT
+
+MODES = 16
+RANKS = (1, 4, MODES)  # at which a mode's SD has a factor of its own
+# The scaled mean and the level are small columns of the own design, with loadings that undo that.
+_SMALL = 0.01
+SCALED_MEAN, LEVEL = np.eye(MODES + 2)[MODES:] / _SMALL
+
+
+class Kinds(NamedTuple):
+    """A Gaussian mixture for a task's scores on the modes.
+
+    Attributes:
+        roots: Of each kind's covariance, with columns in order of the variance that they explain.
+        effects: Of each attribute on the mean of the scores.
+        logits: Of the kinds' weights: the intercept, and then each attribute's slope.
+    """
+
+    means: Float[AnyArray, "*fold kind mode"]
+    roots: Float[AnyArray, "*fold kind mode mode"]
+    effects: Float[AnyArray, "*fold attribute mode"]
+    logits: Float[AnyArray, "*fold 1+attribute kind"]
+
+    def padded(self, n: int) -> Self:
+        """With the last kind repeated until there are `n`, so that one compilation serves all."""
+        index = np.minimum(np.arange(n), self.logits.shape[-1] - 1)
+        means, roots = self.means[:, index], self.roots[:, index]
+        return self._replace(means=means, roots=roots, logits=self.logits[..., index])
+
+
+class Modes(Component):
+    """Each task's departure as a sum of learned functions, and the fine detail of the shared mean.
+
+    While the other hyperparameters are fitted, each task meets the modes of its `Inputs.fold`,
+    which were learned without it. A fitted prior has one fold, learned from all tasks.
+
+    Attributes:
+        log_factors: On the SDs of the modes at `RANKS`. Those between are interpolated.
+        mean: What the shared mean gains, in the basis.
+        scaled_mean: What it gains for each unit of `s^power` above 1, in the basis.
+        scaled_logit: Of half the factor on that. It was fitted to all tasks, so the factor has a bound.
+        log_level_sd: Of a level that does not grow with the task's scale.
+        functions: The modes, in the basis. Each has the size of one SD between tasks.
+        lines: The least-squares intercept and slopes of each function of the basis.
+    """
+
+    log_factors: AnyArray = hyperparameter("mode_sd", sd=0.4)
+    scaled_logit: AnyArray = hyperparameter("scaled_mean", sd=1.0)
+    log_level_sd: AnyArray = hyperparameter("level_sd", sd=1.0)
+    basis: Basis
+    mean: Float[AnyArray, " function"]
+    scaled_mean: Float[AnyArray, " function"]
+    functions: Float[AnyArray, "fold function mode"]
+    kinds: Kinds
+    lines: Float[AnyArray, "coefficient function"]
+
+    @classmethod
+    def start(cls, data: TrainingSet) -> None:
+        """The modes are learned from the residuals of the other components."""
+
+    def offset(self, x: Inputs) -> Array:
+        functions, kinds = self._of_fold(x)
+        scores = kinds.means[x.kind[0]] + attribute_values(x)[0] @ kinds.effects
+        return self.basis.design(x) @ (self.mean + functions @ scores)
+
+    def own_design(self, x: Inputs) -> Array:
+        functions, kinds = self._of_fold(x)
+        return self.basis.design(x) @ self.own_functions(functions, kinds.roots[x.kind[0]])
+
+    def own_functions(self, functions: AnyArray, root: AnyArray) -> Float[Array, "function coefficient"]:
+        """In the basis: the modes of a kind with this `root`, the scaled mean, and the level."""
+        scaled = 2 * jax.nn.sigmoid(self.scaled_logit) * self.scaled_mean
+        level = jnp.exp(self.log_level_sd) * (np.arange(len(scaled)) == 0)
+        return jnp.column_stack([functions @ (root * self.factors), _SMALL * scaled, _SMALL * level])
+
+    @property
+    def factors(self) -> Float[Array, " mode"]:
+        ranks = np.log(np.arange(1, MODES + 1))
+        return jnp.exp(jnp.interp(ranks, np.log(RANKS), self.log_factors))
+
+    def log_weights(self, x: Inputs) -> Float[Array, " kind"]:
+        """The chance of each kind before any row is seen."""
+        logits = self._of_fold(x)[1].logits
+        return jax.nn.log_softmax(logits[0] + attribute_values(x)[0] @ logits[1:])
+
+    def linearised(self) -> Self:
+        """With each function replaced by its least-squares line."""
+        lines = jnp.pad(self.lines, [(0, len(self.mean) - len(self.lines)), (0, 0)])
+        return replace(self, **{name: lines @ getattr(self, name) for name in ("mean", "scaled_mean", "functions")})
+
+    def _of_fold(self, x: Inputs) -> tuple[Array, Kinds]:
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[x.fold[0]], (self.functions, self.kinds))
+
+
+def attribute_values(x: Inputs) -> Float[Array, "row attribute"]:
+    return jnp.clip(x.attribute_design(centred=True), -FURTHEST_INPUT, FURTHEST_INPUT)

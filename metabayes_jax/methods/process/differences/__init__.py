@@ -1,0 +1,1 @@
+"""Learning how tasks differ: the covariance between them, and their kinds."""

@@ -1,0 +1,104 @@
+"""The hyperparameters of greatest evidence: found on a sample of tasks, and applied to all."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ...data.chunks import GENEROUS_PADDING
+from ...data.tasks import Ragged
+from ...fitting.training import Training
+from ...model.program import Program, terms_of
+from ...runtime.devices import span
+from ...runtime.loop import Control, Run
+from .components.base import Components
+from .hyperprior import Hyperprior
+from .objective import Objective
+from .optimiser import maximise
+from .problem import Problem
+
+_STEPS, SWEEPS = 400, 12
+_SAMPLE_ROWS, _TASK_ROWS, _RUN = 8192, 512, 64  # a longer task gives runs of consecutive rows
+_SAMPLE_PADDING = 2 * _SAMPLE_ROWS
+
+
+class Fitted(NamedTuple):
+    """An objective, with its tasks' posteriors at `theta`."""
+
+    objective: Objective
+    theta: np.ndarray
+
+
+class Maximum(NamedTuple):
+    """`sampled` and `whole` are one, unless the table is large.
+
+    Attributes:
+        value: Of the objective on all tasks.
+    """
+
+    sampled: Fitted
+    whole: Fitted
+    run: Run
+    value: float
+
+    @property
+    def components(self) -> Components:
+        return self.whole.objective.unpack(self.whole.theta)[0]
+
+    @property
+    def log_evidence(self) -> float:
+        return self.value - self.whole.objective.penalty
+
+
+def find_maximum(
+    program: Program,
+    training: Training,
+    tasks: Ragged,
+    hyperprior: Hyperprior,
+    penalised: bool,
+    start: tuple[Components, np.ndarray] | None = None,
+) -> Maximum:
+    """From the centre of the hyperprior, or else from the components and params of `start`."""
+    terms, sample = terms_of(program), sample_of(tasks) if penalised else tasks
+    components, phi = start or (hyperprior.centre, training.params)
+    problem = Problem.of(terms, penalised, hyperprior, sample)
+    objective = Objective.of(program, problem, sample, phi, _SAMPLE_PADDING)
+    theta = Hyperprior(components).origin - hyperprior.origin
+    theta = np.pad(theta, (0, 2 * len(problem.level_rows)))
+    control = Control(progress=training.progress) if start else training
+    run = maximise(objective, theta, training.steps or _STEPS, training.params, control)
+    theta, objective.phi = run.carry
+    if terms.noise != "normal":
+        objective.refresh(theta, SWEEPS)
+    whole = sampled = Fitted(objective, theta)
+    if objective.rows < span(int(tasks.sizes.sum()))[1]:
+        whole, converged = _on_all_rows(sampled, tasks, training)
+        run = run._replace(converged=run.converged and converged)
+    return Maximum(sampled, whole, run, whole.objective(whole.theta)[0])
+
+
+def _on_all_rows(sampled: Fitted, tasks: Ragged, training: Training) -> tuple[Fitted, bool]:
+    """At the hyperparameters that a sample gave; and whether the levels' fit converged."""
+    (before, theta), converged = sampled, True
+    terms, hyperprior = before.problem.terms, before.problem.hyperprior
+    problem = Problem.of(terms, before.problem.penalised, hyperprior, tasks)
+    objective = Objective.of(before.program, problem, tasks, before.phi, GENEROUS_PADDING)
+    if terms.sparse:  # a sample says too little of each level
+        steps, held = training.steps or _STEPS, len(hyperprior.scales)
+        again = maximise(objective, theta, steps, training.params, Control(), held)
+        theta, converged = again.carry[0], again.converged
+    if terms.noise != "normal":
+        objective.refresh(theta, SWEEPS)
+    return Fitted(objective, theta), converged
+
+
+def sample_of(tasks: Ragged) -> Ragged:
+    """A systematic sample that is enough for the hyperparameters."""
+    most = _SAMPLE_ROWS * tasks.sizes.sum() / span(int(tasks.sizes.sum()))[1]
+    if tasks.sizes.sum() <= most:
+        return tasks
+    sizes = np.minimum(tasks.sizes, max(_TASK_ROWS, int(most / len(tasks)) // _RUN * _RUN))
+    n = int(np.clip(len(tasks) * most / sizes.sum(), 1, len(tasks)))
+    chosen = ((np.arange(n) + 0.5) * len(tasks) / n).astype(int)
+    tasks, sizes = tasks.take(chosen), sizes[chosen]
+    return tasks.thinned(sizes, _RUN if "time" in tasks.rows.columns else 1)
