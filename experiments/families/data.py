@@ -85,7 +85,9 @@ def split_tasks(frame: pd.DataFrame, seed: int, most: int) -> tuple[pd.DataFrame
     return frame[frame["task"].isin(training)], frame[frame["task"].isin(test)]
 
 
-def protocols(test: pd.DataFrame, family: Family) -> Iterator[tuple[str, pd.DataFrame, pd.DataFrame]]:
+def protocols(
+    test: pd.DataFrame, family: Family
+) -> Iterator[tuple[str, pd.DataFrame, pd.DataFrame]]:
     """Each protocol's name, the rows given and the rows scored."""
     random, forecast = PROTOCOLS
     given = test.groupby("task").cumcount() < SHOTS

@@ -89,10 +89,10 @@ def search(family: Family, folder: Path, name: str, folds: int) -> pd.DataFrame:
     return pd.concat(found)
 
 
-def deepar(folder: Path, tasks: int | None) -> pd.Series:
+def deepar(folder: Path, tasks: int | None) -> Iterator[dict[str, Any]]:
     """For each task left out, the mean over trials of 1 less the regret over random search's."""
     frame = pd.read_csv(folder / "deepar.csv.gz").rename(columns={"metric_CRPS": "y"})
-    features, found = list(frame.filter(like="hp_")), {}
+    features = list(frame.filter(like="hp_"))
     for task in np.setdiff1d(frame["task"], [_ONLY_TRAINING])[:tasks]:
         lowest = curves(features, frame[frame["task"] != task], goal="min")
         test = frame[frame["task"] == task].assign(y=lambda rows: -rows["y"])
@@ -102,7 +102,4 @@ def deepar(folder: Path, tasks: int | None) -> pd.Series:
 
         regrets = pd.concat([*_regrets(choose, test, _DEEPAR_TRIALS)]).to_numpy()
         random = _random_regrets(test["y"].to_numpy(), _DEEPAR_TRIALS, replace=True)
-        found[task] = np.mean(1 - regrets / random)
-        import os
-        if os.environ.get("TRACE"): print(task, found[task], (regrets / random)[[0, 1, 2, 4, 9, 19, 39, 69, 99]].round(2), flush=True)
-    return pd.Series(found)
+        yield {"task": task, "improvement": np.mean(1 - regrets / random)}

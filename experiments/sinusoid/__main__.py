@@ -1,4 +1,4 @@
-"""Learned features against MAML and other meta-learners, on four sinusoid protocols.
+"""`Curves` and learned features against MAML and other meta-learners, on four sinusoid protocols.
 
 Each run is kept in the results folder and not repeated, so the study can be done in parts.
 The tables cover all the runs there.

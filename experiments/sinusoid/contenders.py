@@ -23,7 +23,7 @@ _ADAM = optax.adam(1e-3)
 _VARIANT_STEPS = 20_000
 
 
-def _layer(name: str, h: Array, width: int) -> Array:
+def layer(name: str, h: Array, width: int) -> Array:
     def uniform(key: Array) -> Array:
         bound = h.shape[1] ** -0.5
         return jax.random.uniform(key, (h.shape[1], width), minval=-bound, maxval=bound)
@@ -33,18 +33,18 @@ def _layer(name: str, h: Array, width: int) -> Array:
 
 
 def _hidden(x: Array) -> Array:
-    return jax.nn.relu(_layer("second", jax.nn.relu(_layer("first", x[:, None], 40)), 40))
+    return jax.nn.relu(layer("second", jax.nn.relu(layer("first", x[:, None], 40)), 40))
 
 
 def network(x: Array, y: Array | None = None) -> None:
     """The papers' 1-40-40-1 network. At this scale the log-likelihood is minus squared error."""
-    numpyro.sample("y", dist.Normal(_layer("head", _hidden(x), 1)[:, 0], 0.5**0.5), obs=y)
+    numpyro.sample("y", dist.Normal(layer("head", _hidden(x), 1)[:, 0], 0.5**0.5), obs=y)
 
 
 def noisy_network(x: Array, y: Array | None = None) -> None:
     """The same network with a learned noise scale, for methods that give their own intervals."""
     noise = numpyro.param("noise", 2.0, constraint=dist.constraints.positive)
-    numpyro.sample("y", dist.Normal(_layer("head", _hidden(x), 1)[:, 0], noise), obs=y)
+    numpyro.sample("y", dist.Normal(layer("head", _hidden(x), 1)[:, 0], noise), obs=y)
 
 
 def headless_network(x: Array, y: Array | None = None) -> None:
@@ -71,13 +71,26 @@ class Contender(NamedTuple):
         steps: Lengths of training, of which validation tasks choose one.
         test_steps: Likewise for the inner steps at test time, if there are any.
         point: Whether it has no uncertainty of its own. Its SD is then its validation error.
+        time: The column for `time=`. A model that has one learns from a fixed table.
     """
 
     model: Any
     method: Any
-    steps: tuple[int, ...]
+    steps: tuple[int | None, ...]
     test_steps: tuple[int | None, ...] = (None,)
     point: bool = False
+    time: str | None = None
+
+
+def _curves(protocol: Protocol) -> Contender:
+    """With the default settings."""
+    return Contender(mb.Curves("y"), None, (None,), time="x")
+
+
+def _longer(make: Callable[[Protocol], Contender], protocol: Protocol) -> Contender:
+    """With ten times the steps, to show what more training would bring."""
+    contender = make(protocol)
+    return contender._replace(steps=tuple(10 * steps for steps in contender.steps if steps))
 
 
 def _features(components: int, protocol: Protocol) -> Contender:
@@ -136,6 +149,7 @@ def _pooled(protocol: Protocol) -> Contender:
 
 
 CONTENDERS: dict[str, Callable[[Protocol], Contender]] = {
+    "Curves": _curves,
     "features": partial(_features, 1),
     "mixture": partial(_features, 4),
     "pooled": _pooled,
@@ -153,4 +167,6 @@ CONTENDERS: dict[str, Callable[[Protocol], Contender]] = {
     "VERSA": partial(_emitting, baselines.VERSA),
     "Recurrent": partial(_emitting, baselines.Recurrent),
     "Attentive": partial(_emitting, baselines.Attentive),
+    "long MAML": partial(_longer, partial(_published, baselines.MAML)),
+    "long Attentive": partial(_longer, partial(_emitting, baselines.Attentive)),
 }

@@ -12,7 +12,7 @@ from jax import Array
 import metabayes_jax as mb
 
 SHOTS, QUERIES = 5, 10  # in training
-_FIXED_ROWS = 30
+_FIXED_ROWS, _TABLE_TASKS = 30, 1000
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,14 @@ class Protocol:
         keys = jax.random.split(jax.random.key(seed), n)
         return jax.device_get(jax.jit(jax.vmap(partial(self.draw, rows=rows)))(keys))
 
+    def table(self, seed: int) -> mb.Tasks:
+        """The fixed tasks, or else a sample of tasks for a method that needs a table."""
+        shape = (self.tasks, _FIXED_ROWS) if self.tasks else (_TABLE_TASKS, SHOTS + QUERIES)
+        return mb.Tasks.from_arrays(**self.arrays(seed, *shape))
+
     def training(self, seed: int, rows: int) -> Any:
         """A sampler of that many rows, or the fixed tasks."""
-        if self.tasks is None:
-            return partial(self.draw, rows=rows)
-        return mb.Tasks.from_arrays(**self.arrays(seed, self.tasks, _FIXED_ROWS))
+        return self.table(seed) if self.tasks else partial(self.draw, rows=rows)
 
 
 PROTOCOLS = {

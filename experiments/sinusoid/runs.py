@@ -46,12 +46,12 @@ def run(job: Job) -> dict[str, Any]:
     with warnings.catch_warnings():
         # Divergence and conflict are part of the comparison, and show in the scores.
         warnings.simplefilter("ignore", mb.MetaBayesWarning)
-        data, fits = protocol.training(job.seed, rows), []
-        started = time.process_time()
+        data = protocol.table(job.seed) if contender.time else protocol.training(job.seed, rows)
+        fits, started = [], time.process_time()
         with nullcontext() if job.quick else _cold():
             for steps in lengths:
-                model, method = contender.model, contender.method
-                fits.append(mb.fit(model, data, method=method, steps=steps, seed=job.seed))
+                options = {"method": contender.method, "time": contender.time, "seed": job.seed}
+                fits.append(mb.fit(contender.model, data, steps=steps, **options))
         facts = {"seconds": time.process_time() - started, "megabytes": _peak_megabytes()}
         scores, prior = _scores(protocol, contender, fits, job)
         curves = figures.curves(protocol, prior) if job.seed == 0 and not job.steps else {}

@@ -27,6 +27,7 @@ from ..methods.results import Adapted, Belief
 from ..model.protocol import ModelLike
 from ..model.sites import Values
 from ..predictive import streaming, summaries
+from ..predictive.decisions import searched_draws
 from ..predictive.draws import draw_rows
 from ..predictive.functions import Functions, functions
 from ..predictive.learned import Learned
@@ -468,6 +469,12 @@ def _files() -> ModuleType:
 def learned_of(fitted: Prior | Posterior) -> Learned:
     """For the layers above this one."""
     return fitted._learned
+
+
+def noiseless_draws(prior: Prior, data: Data, target: Hashable) -> np.ndarray:
+    """`searched_draws` for the rows of `data`."""
+    with prior._learned.computing():
+        return searched_draws(prior._learned, prior._query(data), target, 0)
 
 
 def independent_draws(

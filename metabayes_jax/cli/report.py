@@ -146,6 +146,11 @@ def _pictures(
         caption = "What the prior predicts for a task with no rows, whose other inputs are typical."
         curve = partial(plots.curve, prior, problem.data, level=level, target=target)
         yield "The shared curve", caption, curve
+        caption = (
+            "The main ways in which a task departs from that curve, each with its share of the "
+            "variance between tasks."
+        )
+        yield "How tasks differ", caption, partial(plots.modes, prior, problem.data, target=target)
     caption = "The prior was fitted without these tasks, and saw only their filled points."
     draw = partial(plots.band, level=level) if prior.time is None else partial(plots.fan)
     yield "Some held-out tasks", caption, lambda: draw(posterior, later, given=given, target=target)

@@ -78,6 +78,10 @@ class BoxCoxNormal(dist.Distribution):
         return self._at_nodes() @ normal_nodes(_NODES)[1]
 
     @property
+    def median(self) -> Array:
+        return self.transformation.inverse(self.loc)
+
+    @property
     def variance(self) -> Array:
         return (self._at_nodes() - self.mean[..., None]) ** 2 @ normal_nodes(_NODES)[1]
 

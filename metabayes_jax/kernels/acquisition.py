@@ -101,8 +101,8 @@ def by_improvement(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The expected improvement on `incumbent` (Jones and others, 1998) and on earlier choices.
 
-    Where that is NaN, the highest mean among the candidates stands for it. `centres` are added to
-    the draws.
+    Where that is NaN, the first choice is the candidate with the highest mean, and that mean stands
+    for it. `centres` are added to the draws.
     """
     task, allowed, centres = np.arange(len(draws)), real.copy(), centres + np.zeros(real.shape)
     mean, (gain, nearest) = centres + draws.mean(axis=2, dtype=float), np.empty((2, *real.shape))
@@ -113,7 +113,9 @@ def by_improvement(
             excess = draws[:, part] + centres[:, part, None] - best[:, None]
             gain[:, part], nearest[:, part] = np.maximum(excess, 0).mean(axis=2), excess.max(axis=2)
         # Of those that no draw improves on, the one that comes nearest.
-        pick = np.where(allowed, np.where(gain > 0, gain, nearest), -np.inf).argmax(1)
+        merit = np.where(gain > 0, gain, nearest)
+        merit = merit if chosen else np.where(np.isnan(incumbent)[:, None], mean, merit)
+        pick = np.where(allowed, merit, -np.inf).argmax(1)
         chosen.append(pick)
         gains.append(np.where(allowed[task, pick], gain[task, pick], -np.inf))
         best = np.maximum(best, draws[task, pick] + centres[task, pick, None])

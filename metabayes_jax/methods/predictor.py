@@ -76,6 +76,10 @@ class Predictor:
         fns = self.distributions(self.draw(key, common, n), columns, target)
         return stack_moments(self.program, fns, columns[target].shape)
 
+    def for_search(self) -> "Predictor":
+        """The predictor whose expected values a search for the best row goes by."""
+        return self
+
     def distributions(self, points: Values, columns: Columns, target: str) -> Stack:
         """The target's distribution at each of `points`."""
         params = self.params

@@ -19,7 +19,7 @@ from ..runtime.compilation import jit
 from . import targets
 from .batches import common_key
 from .learned import Fit, Learned
-from .prediction import PredictOptions, expected_means, predict_rows, warn_if_certain
+from .prediction import PredictOptions, predict_rows, searched_means, warn_if_certain
 from .query import Query, query_rows
 from .tiles import Tile, Work, draw_batches, map_rows, naming_site
 
@@ -95,7 +95,9 @@ def suggest(
     usable, first, owner = _by_group(query.table.owner, complete)
     # Single precision halves the memory, and is enough for a row's deviations from its centre.
     deviations, log_noise = np.empty((len(usable), size), np.float32), np.zeros(len(usable))
-    for place, draws, noise in _draw_expected(learned, query, rows, usable, argument, size, seed):
+    for place, draws, noise in _draw_expected(
+        learned, query, rows, usable, argument, size, seed, searching=not learning
+    ):
         if not place.start:
             centres = np.median(draws[:, :_SPREAD_DRAWS], axis=1)
         draws -= centres[:, None]
@@ -128,6 +130,17 @@ def suggest(
     task, position, order, gain = map(np.concatenate, zip(*parts))
     by_task = np.lexsort((order, task))
     return position[by_task], {"order": order[by_task] + 1, "gain": gain[by_task]}
+
+
+def searched_draws(learned: Learned, query: Query, target: Hashable, seed: int) -> np.ndarray:
+    """Joint draws of what a search goes by, led by (row, draw), in the user's units."""
+    rows, complete = query_rows(learned, query, noise=False)
+    argument, chosen = learned.target_argument(target), np.flatnonzero(complete)
+    parts = _draw_expected(
+        learned, query, rows, chosen, argument, _FEWER_DRAWS, seed, searching=True
+    )
+    shift, scale = learned.schema.units[:2]
+    return np.hstack([draws for _, draws, _ in parts]) * scale + shift
 
 
 def _draw_count(query: Query, most: int) -> int:
@@ -177,13 +190,21 @@ def _incumbents(
     found, measured = np.full(len(tasks.which), np.nan), tasks.held(tasks.which, like)
     if len(owner := measured.owner):
         rows = learned.schema.units.per_exposure(measured.rows)
-        means = sign * expected_means(learned, tasks.at(owner), rows, argument, seed)
+        means = sign * searched_means(learned, tasks.at(owner), rows, argument, seed)
         np.fmax.at(found, owner, np.where(rows.real, means, np.nan))
     return found
 
 
 def _draw_expected(
-    learned: Learned, query: Query, rows: Rows, chosen: np.ndarray, argument: str, n: int, seed: int
+    learned: Learned,
+    query: Query,
+    rows: Rows,
+    chosen: np.ndarray,
+    argument: str,
+    n: int,
+    seed: int,
+    *,
+    searching: bool = False,
 ) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
     """Joint draws of the expected value at the `chosen` rows, in the model's units.
 
@@ -194,7 +215,7 @@ def _draw_expected(
         raise DataError("No row can be predicted: every row has a missing feature.")
     failures = np.zeros(len(chosen))
     for batch in draw_batches(learned, query, n, seed):
-        compiled = partial(_draw, learned.on_device, argument, batch.size, batch.seed)
+        compiled = partial(_draw, learned.on_device, argument, batch.size, searching, batch.seed)
         work = Work(argument, batch.seed, 2 * batch.size, batch.size)
         draws, noise = map_rows(compiled, learned, query, rows, work)
         if draws.ndim > 2:
@@ -212,10 +233,13 @@ def _draw_expected(
         warn(f"Some draws are undefined (NaN), most in {where}: the model fails at their latents.")
 
 
-@jit(1, 2)
-def _draw(fit: Fit, name: str, n: int, seed: int, tiles: Tile) -> tuple[Array, Array]:
+@jit(1, 2, 3)
+def _draw(
+    fit: Fit, name: str, n: int, searching: bool, seed: int, tiles: Tile
+) -> tuple[Array, Array]:
     def one(tile: Tile) -> tuple[Array, Array]:
         predictor = fit.predictor(tile.belief)
+        predictor = predictor.for_search() if searching else predictor
         keys = jax.random.fold_in(jax.random.key(seed), tile.task), common_key(seed)
         mean, variance = targets.joint_expected(predictor, tile.rows, name, *keys, n)
         # The geometric mean, which a prior's long tails do not dominate.

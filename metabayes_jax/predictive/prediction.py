@@ -70,6 +70,7 @@ class _Question(NamedTuple):
     observed: bool = False  # a new observation, and not an expected value or a deterministic site
     scored: bool = False  # with its log-density
     quick: bool = False  # with the quantiles of `reduction.py`
+    searching: bool = False  # by `Predictor.for_search`
 
 
 def predict(learned: Learned, query: Query, options: PredictOptions) -> dict[str, np.ndarray]:
@@ -143,8 +144,9 @@ def warn_if_certain(learned: Learned, sd: np.ndarray) -> None:
         )
 
 
-def expected_means(learned: Learned, query: Query, rows: Rows, name: str, seed: int) -> np.ndarray:
-    compiled = partial(_predict, learned.on_device, None, seed, _Question(name))
+def searched_means(learned: Learned, query: Query, rows: Rows, name: str, seed: int) -> np.ndarray:
+    """The posterior mean of what a search for the best row goes by."""
+    compiled = partial(_predict, learned.on_device, None, seed, _Question(name, searching=True))
     shift, scale = learned.schema.units[:2]
     return map_rows(compiled, learned, query, rows, Work(name, seed))["mean"] * scale + shift
 
@@ -214,10 +216,11 @@ def _only(rows: Rows, target: str) -> Rows:
 def _predict(
     fit: Fit, levels: Array | None, seed: int, question: _Question, tiles: Tile
 ) -> dict[str, Array]:
-    (name, observed, scored, quick), key = question, jax.random.key(seed)
+    (name, observed, scored, quick, searching), key = question, jax.random.key(seed)
 
     def one(tile: Tile) -> dict[str, Any]:
         predictor, above = fit.predictor(tile.belief), tile.extra
+        predictor = predictor.for_search() if searching else predictor
         answer = targets.predictive if observed else targets.expected
         log_weights, values = answer(predictor, tile.rows, name, key)
         if isinstance(values, jax.Array):

@@ -114,7 +114,10 @@ def normal_equations(
         shared, (own, precision, shrinkage, of_level) = found.shared, found.rotated(process, scales)
         along, levelled, shifted = own.T @ shared, of_level @ shared, jnp.zeros(shared.shape[1])
         if found.shift is not None:
-            moved = process.scale_prior.shifts(jnp.asarray(scales.nodes), found.shift.shape[1]) @ found.shift.T
+            moved = (
+                process.scale_prior.shifts(jnp.asarray(scales.nodes), found.shift.shape[1])
+                @ found.shift.T
+            )
             shifted = precision @ moved @ shared - (shrinkage * (moved @ own)).sum(axis=0) @ along
             shifted -= (of_level * moved[: len(of_level)]).sum(axis=1) @ levelled
         explained = jnp.vstack([jnp.sqrt(shrinkage.sum(axis=0))[:, None] * along, levelled])

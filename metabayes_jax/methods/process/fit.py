@@ -8,7 +8,6 @@ import jax
 import numpy as np
 from jax import Array
 
-from ...data.chunks import GENEROUS_PADDING
 from ...data.tasks import Ragged
 from ...errors import ModelError, listing, warn
 from ...fitting.mixed.empirical_bayes import UNCONVERGED
@@ -17,8 +16,7 @@ from ...kernels.axes import take
 from ...model.program import Program, terms_of
 from ...model.terms import Terms
 from ...runtime.compilation import jit
-from ...runtime.devices import agreed, span, total
-from ...runtime.loop import Control, Run
+from ...runtime.devices import agreed, total
 from ..base import Info
 from .ceiling import training_ceiling
 from .components import Noise
@@ -31,7 +29,6 @@ from .maximum import find_maximum, sample_of
 from .optimiser import unbounded
 from .outliers import without_wild_rows
 from .prior import ProcessPrior
-from .problem import Problem
 from .process import Process, find
 from .task_means import TaskMeans
 from .uncertainty import draws, uncertainty

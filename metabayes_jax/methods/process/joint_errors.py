@@ -105,7 +105,9 @@ def _product(
         found = whitened(process, unit, replace(problem, probes=x[n:]), rows, working)
         own, precision, shrinkage, of_level = stop_gradient(found).rotated(process, scales)
         columns = found.shared[:, :-1] @ x[:n] + found.errors[:, :-1]
-        explained = shrinkage.sum(axis=0) @ (own.T @ columns) ** 2 + ((of_level @ columns) ** 2).sum(axis=0)
+        explained = shrinkage.sum(axis=0) @ (own.T @ columns) ** 2 + (
+            (of_level @ columns) ** 2
+        ).sum(axis=0)
         return (precision.sum() * (columns**2).sum() - explained.sum()) / 2
 
     return jax.grad(lambda x: jax.vmap(partial(quadratic, x))(rows, working, scales).sum())(x)

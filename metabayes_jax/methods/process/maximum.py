@@ -1,6 +1,5 @@
 """The hyperparameters of greatest evidence: found on a sample of tasks, and applied to all."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np

@@ -82,6 +82,11 @@ class GaussianProcess(Method):
     def fit(self, program: Program, training: Training) -> tuple[ProcessPrior, Info]:
         if training.steps == 0:
             raise ModelError("This model has no written prior to keep, so steps must be positive.")
+        if (self.components or 1) > 1 and not terms_of(program).curves:
+            raise ModelError(
+                "Only Curves has kinds of task. Use it, or leave components= out. A Regression "
+                "without time, attributes or groups takes mb.Conjugate(components=...)."
+            )
         classes = (*COMPONENTS, *self.extra_components)
         prior, info = fit_process(program, training, classes, self.calibrate, self.components)
         point = jax.device_get(sites.point_params(program, prior))

@@ -12,6 +12,7 @@ from ...kernels.axes import AnyArray, merge_axes, take
 from ...kernels.normal_points import sobol_normal, whitened
 from ...model.program import Program, terms_of
 from ...model.sites import Values
+from ...model.terms import Estimate
 from ...runtime.compilation import jit
 from ..population import Draws, Moments, Population, Sampler
 from ..results import Atoms
@@ -22,7 +23,7 @@ from .components.modes import MODES
 from .inputs import Columns
 from .levels import level_effects
 from .prior import ProcessPrior
-from .process import Process
+from .process import Process, find
 from .sampler import sample_task
 
 _DRAWS = 1024
@@ -40,11 +41,13 @@ class ProcessPopulation(Population):
         shared = slice(1 + terms_of(self.program).features, None)
         mean, root = map(np.array, prior.reported_weights)
         mean[:, shared], root[:, shared] = mean[:, shared].mean(axis=0), 0.0
-        return prior._replace(weights=prior.weights._replace(mean=mean, root=root), projection=None, marginal=None)
+        return prior._replace(
+            weights=prior.weights._replace(mean=mean, root=root), projection=None, marginal=None
+        )
 
     def draws(self) -> Atoms:
         """Typical tasks, under each of many quasi-random draws of the prior's own parameters."""
-        program, prior = self.program, self.state
+        program, prior = self.program, jax.tree.map(jnp.asarray, self.state)
         (n, size), spread = prior.weights.mean.shape, prior.uncertainty
         width = size + (0 if spread is None else len(spread.root))
         balanced = prior.mean_root is not None and 4 * width <= _DRAWS  # for exact standard errors
@@ -54,13 +57,19 @@ class ProcessPopulation(Population):
         # With a triangular root, the leading weights get the most even coordinates.
         errors = standard[:, :size].reshape(n, -1, size) @ jnp.linalg.qr(roots.mT, "r")
         weights = merge_axes(mean[:, None] + errors)
-        if spread is None:
-            components = take(prior.components, np.arange(_DRAWS) * n // _DRAWS)
-            phi: AnyArray = jnp.tile(prior.params, (_DRAWS, 1))
-        else:
-            drawn = spread.at(standard[:, size:])
-            components, phi = jax.vmap(partial(sites.split_draw, prior))(drawn)
-        values = jax.vmap(partial(_typical_tasks, program, prior))(components, phi, weights)
+
+        def typical(draw: Array, weights: Array, standard: Array) -> Values:
+            if spread is None:
+                return _typical_tasks(
+                    program, prior, take(prior.components, draw), prior.params, weights
+                )
+            return _typical_tasks(
+                program, prior, *sites.split_draw(prior, spread.at(standard[None])[0]), weights
+            )
+
+        values = jax.vmap(typical)(np.arange(_DRAWS) * n // _DRAWS, weights, standard[:, size:])
+        if prior.kinds > 1:
+            values["kind"] = _kind_moments(prior, values["intercept"].shape[1])
         return Atoms(jnp.zeros(values["intercept"].shape), values)
 
     def draws_are(self) -> Draws:
@@ -133,6 +142,18 @@ def _typical_tasks(
     return values | jax.tree.map(lambda x: jnp.broadcast_to(x, (len(tasks), *x.shape)), shared)
 
 
+def _kind_moments(prior: ProcessPrior, n: int) -> Estimate:
+    """For each draw of the kinds' shares, `n` values with the mean and SD of their indicators."""
+    modes = find(prior.components, Modes)
+    assert modes is not None
+    kinds = take(modes.kinds, (0, 0))
+    errors = sobol_normal(_DRAWS, prior.kinds, _MARGIN) / jnp.sqrt(
+        kinds.tasks * jax.nn.softmax(kinds.logits[0])
+    )
+    shares = jax.nn.softmax(kinds.logits[0] + errors)[:, None]
+    return Estimate(shares + jnp.sqrt(shares * (1 - shares)) * (-1.0) ** np.arange(n)[:, None])
+
+
 def _own_coefficients(process: Process) -> tuple[Array | float, Array, Array]:
     """What a task's intercept and slopes gain from the modes' mean, and from each of its own
     coefficients; and the root of their covariance, over all kinds of task together.
@@ -140,8 +161,10 @@ def _own_coefficients(process: Process) -> tuple[Array | float, Array, Array]:
     root = process.get(Coefficients).root
     if (modes := process.find(Modes)) is None:
         return 0.0, root, root
-    design = jnp.hstack([root, modes.lines @ modes.own_functions(modes.functions[0], jnp.eye(MODES))])
-    return modes.lines @ modes.mean, design, jnp.linalg.qr(design.T, "r").T
+    design = jnp.hstack(
+        [root, modes.lines @ modes.own_functions(modes.functions[0], jnp.eye(MODES))]
+    )
+    return modes.lines @ modes.typical_mean, design, jnp.linalg.qr(design.T, "r").T
 
 
 def _balanced(least: int, size: int) -> np.ndarray:

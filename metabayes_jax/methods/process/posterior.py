@@ -122,8 +122,9 @@ def posterior(
     earlier: SufficientStatistics | None = None,
     *,
     mixed: bool = True,
+    may_widen: Array | bool = True,
 ) -> TaskPosterior:
-    """`rows` are in time order. `tail` and `mixed` are as for `regress`."""
+    """`rows` are in time order. `tail`, `mixed` and `may_widen` are as for `regress`."""
     model = linear_model(prior, rows, working, earlier)
     start, n_rows, constant = None, rows.weights.sum() * 1.0, model.observed.log_jacobian
     if earlier:
@@ -137,7 +138,7 @@ def posterior(
         n_rows, constant = n_rows + earlier.weight, constant + earlier.log_constant
     white, log_determinant, _ = model.whitened(rows.real, model.columns, start)
     white = jnp.vstack([root, white]) if start else white
-    coefficients = regress(prior.process, white, model.further, n_rows, tail, mixed)
+    coefficients = regress(prior.process, white, model.further, n_rows, tail, mixed, may_widen)
     units = jnp.where(model.further, coefficients.width, 1.0)
     if start:
         start = start._replace(mean=jnp.hstack([mean[:, :-2] * units, mean[:, -1:]]))
@@ -162,8 +163,8 @@ def linear_coefficients(
     last = jnp.hstack([v.width * x.linear, of_attributes, linear @ weights.root])
     offset = linear @ weights.mean + (effects.mean * moderated).sum(axis=1)
     if modes := process.find(Modes):
-        first = jnp.hstack([first, spread * modes.linearised().own_design(x)])
-        offset += modes.linearised().offset(x)
+        lines = modes.linearised()
+        first, offset = jnp.hstack([first, spread * lines.own_design(x)]), offset + lines.offset(x)
     between = jnp.zeros((len(first), len(v.axes) - first.shape[1] - last.shape[1]))
     return v.linear(offset, jnp.hstack([first, between, last]))
 

@@ -1,7 +1,8 @@
 """A task's predictions under the process, from what its rows say of each row that is asked for."""
 
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -69,21 +70,32 @@ class SitePredictor(Predictor):
         return sites.of_belief(self.program, self.state, self.belief, which, standard, keys[2])
 
 
+@dataclass(frozen=True, eq=False)
 class _RowPredictor(Predictor):
     """From the linear predictor at each row to the target's distribution."""
 
     state: ProcessPrior
     belief: RowMarginals | RowDraws
+    medians: bool = False  # in place of expected values
 
     @property
     def _has_link(self) -> bool:
         return terms_of(self.program).noise is None
+
+    def for_search(self) -> Self:
+        """Under a transform it goes by the median. The mean of skewed noise is set by its long
+        tail, which a search for the best row has no use for.
+        """
+        return self if self.state.logarithm is None else replace(self, medians=True)
 
     def _moments(
         self, columns: Columns, draw: Array, predictor: Array, noise: Array
     ) -> tuple[Array, Array]:
         """The target's mean and variance, given its linear predictor less the white noise."""
         moments = partial(stack_moments, self.program, shape=columns["y"].shape)
+        if self.medians:
+            fns = self._normal(columns, draw, predictor, noise)
+            return jax.vmap(lambda fn: fn.median)(fns), jnp.zeros_like(predictor)
         if not self._has_link:
             return moments(self._normal(columns, draw, predictor, noise))
 

@@ -93,14 +93,16 @@ def regress(
     n_rows: Array,
     tail: AnyArray | None,
     mixed: bool,
+    may_widen: Array | bool,
 ) -> CoefficientPosterior:
     """Of a `LinearModel`'s whitened columns. `tail` is the prior weight of much wider coefficients.
 
-    With a tail, a task in conflict gets a wider prior. If `mixed`, the tail is also a component.
+    With a tail, a task in conflict gets a wider prior if `may_widen`. If `mixed`, the tail is also
+    a component.
     """
     mixture = tail_mixture(process, tail if mixed else None)
     solve = partial(_solve, process, white, further, n_rows, mixture, tail)
-    return solve(jnp.zeros((), int)) if tail is None else _widened_in_conflict(solve)
+    return solve(jnp.zeros((), int)) if tail is None else _widened_in_conflict(solve, may_widen)
 
 
 def _solve(
@@ -122,7 +124,9 @@ def _solve(
     loadings = _padded(process.scale_loadings, len(further)) * ~widened
     shifted = singular * (loadings @ right.T)
     if process.scale_loadings is not None:
-        shift = Shift(shifted @ rotated, shifted @ shifted.T, singular * rotated, singular * shifted)
+        shift = Shift(
+            shifted @ rotated, shifted @ shifted.T, singular * rotated, singular * shifted
+        )
         spectrum = spectrum._replace(shift=shift)
     (direction,) = _padded(process.level_loadings, len(further))
     levelled = singular * (right @ direction)
@@ -136,12 +140,18 @@ def _solve(
     def nodes(times: Array, share: Array) -> tuple[Array, ...]:
         one = prior._replace(width=times)
         log_scale, log_terms = one.quadrature(spectrum)
-        shrinkage, shifts = one.shrinkage(log_scale, singular**2), one.shifts(log_scale, len(shifted))
+        shrinkage, shifts = (
+            one.shrinkage(log_scale, singular**2),
+            one.shifts(log_scale, len(shifted)),
+        )
         level, level_variance = jnp.zeros((2, len(log_scale), 1))
         if spectrum.level is not None:
             own, others = spectrum.level.unexplained(shrinkage, shifts)
             factor = one.level_shrinkage(log_scale, own)[:, None]
-            level, level_variance = factor * others[:, -1:], factor * jnp.exp(2 * log_scale)[:, None]
+            level, level_variance = (
+                factor * others[:, -1:],
+                factor * jnp.exp(2 * log_scale)[:, None],
+            )
         mean = shrinkage * (rotated - shifts @ shifted - level * levelled)
         along_level = jnp.sqrt(level_variance) * (direction - (shrinkage * levelled) @ axes.T)
         by_node = mean, shrinkage, shifts @ loadings + level * direction, along_level, level[:, 0]
@@ -150,8 +160,12 @@ def _solve(
     log_terms, log_scale, variance, *by_node, level = merge_axes(jax.vmap(nodes)(*mixture))
     if tail is not None:
         log_terms += widened * jnp.log(_WIDE_WEIGHT * tail)
-    found = CoefficientPosterior(log_terms, log_scale, variance, axes, *by_node, width, widened, jnp.ones(()))
-    return found._replace(p_value=jnp.minimum(_p_value(process, found), 2 * ndtr(-jnp.abs(found.weights @ level))))
+    found = CoefficientPosterior(
+        log_terms, log_scale, variance, axes, *by_node, width, widened, jnp.ones(())
+    )
+    return found._replace(
+        p_value=jnp.minimum(_p_value(process, found), 2 * ndtr(-jnp.abs(found.weights @ level)))
+    )
 
 
 def _padded(loadings: AnyArray | None, size: int) -> Float[Array, "loading coefficient"]:
@@ -162,7 +176,9 @@ def _padded(loadings: AnyArray | None, size: int) -> Float[Array, "loading coeff
 _Search = tuple[Array, Array, CoefficientPosterior]  # the stage, whether to go on, and the best
 
 
-def _widened_in_conflict(solve: Callable[[Array], CoefficientPosterior]) -> CoefficientPosterior:
+def _widened_in_conflict(
+    solve: Callable[[Array], CoefficientPosterior], may_widen: Array | bool
+) -> CoefficientPosterior:
     """The prior, unless the task conflicts with it; then the wider one of greatest evidence.
 
     The loop costs a single pass unless some task in the batch is in conflict.
@@ -175,7 +191,7 @@ def _widened_in_conflict(solve: Callable[[Array], CoefficientPosterior]) -> Coef
         better = (stage == 0) | (logsumexp(found.log_terms) > logsumexp(best.log_terms))
         # A width far short of the task's distance gains nothing, so the first few are all tried.
         more = in_conflict(found.p_value) & (better | (stage < 5)) & (stage + 1 < len(_WIDTHS))
-        return stage + 1, more, jax.tree.map(partial(jnp.where, better), found, best)
+        return stage + 1, more & may_widen, jax.tree.map(partial(jnp.where, better), found, best)
 
     stage = jnp.zeros((), int)
     nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(solve, stage))

@@ -69,6 +69,9 @@ def of_belief(
     of_tasks = take(prior.components, draw), gaussians.at(which, standard), log_noise[which]
     values = jax.vmap(partial(of_task, program, prior))(*of_tasks)
     values |= jax.vmap(partial(of_weights, program, prior))(weights)
+    if prior.kinds > 1:  # the mean of a kind's indicator is its chance
+        kind = which // (belief.log_noise.shape[1] // prior.kinds) % prior.kinds
+        values["kind"] = Estimate(jax.nn.one_hot(kind, prior.kinds))
     if prior.uncertainty is None or prior.mean_root is not None:
         return values
     drawn = prior.uncertainty.at(jax.random.normal(keys[1], (n, len(prior.uncertainty.root))))

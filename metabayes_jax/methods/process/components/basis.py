@@ -31,7 +31,9 @@ class Basis(NamedTuple):
     log_range: Float[AnyArray, " feature"]
 
     def design(self, x: Inputs) -> Float[Array, "row function"]:
-        return jnp.hstack([x.linear, harmonics(x), self.in_time(x.time), self.in_features(x.features)])
+        return jnp.hstack(
+            [x.linear, harmonics(x), self.in_time(x.time), self.in_features(x.features)]
+        )
 
     def in_time(self, time: AnyArray) -> Float[AnyArray, "row time"]:
         """The correlation with each of the `times`."""

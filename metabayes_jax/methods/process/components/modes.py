@@ -29,12 +29,18 @@ class Kinds(NamedTuple):
         roots: Of each kind's covariance, with columns in order of the variance that they explain.
         effects: Of each attribute on the mean of the scores.
         logits: Of the kinds' weights: the intercept, and then each attribute's slope.
+        tasks: How many they were learned from.
     """
 
     means: Float[AnyArray, "*fold kind mode"]
     roots: Float[AnyArray, "*fold kind mode mode"]
     effects: Float[AnyArray, "*fold attribute mode"]
     logits: Float[AnyArray, "*fold 1+attribute kind"]
+    tasks: Float[AnyArray, " *fold"]
+
+    def log_weights(self, attributes: Float[Array, " attribute"]) -> Float[Array, " kind"]:
+        """The chance of each kind before any row is seen."""
+        return jax.nn.log_softmax(self.logits[0] + attributes @ self.logits[1:])
 
     def padded(self, n: int) -> Self:
         """With the last kind repeated until there are `n`, so that one compilation serves all."""
@@ -52,7 +58,7 @@ class Modes(Component):
     Attributes:
         log_factors: On the SDs of the modes at `RANKS`. Those between are interpolated.
         mean: What the shared mean gains, in the basis.
-        scaled_mean: What it gains for each unit of `s^power` above 1, in the basis.
+        scaled_mean: What it gains for each unit of `s^power`, in the basis.
         scaled_logit: Of half the factor on that. It was fitted to all tasks, so the factor has a bound.
         log_level_sd: Of a level that does not grow with the task's scale.
         functions: The modes, in the basis. Each has the size of one SD between tasks.
@@ -76,32 +82,42 @@ class Modes(Component):
     def offset(self, x: Inputs) -> Array:
         functions, kinds = self._of_fold(x)
         scores = kinds.means[x.kind[0]] + attribute_values(x)[0] @ kinds.effects
-        return self.basis.design(x) @ (self.mean + functions @ scores)
+        return self.basis.design(x) @ (self.typical_mean + functions @ scores)
 
     def own_design(self, x: Inputs) -> Array:
         functions, kinds = self._of_fold(x)
         return self.basis.design(x) @ self.own_functions(functions, kinds.roots[x.kind[0]])
 
-    def own_functions(self, functions: AnyArray, root: AnyArray) -> Float[Array, "function coefficient"]:
+    def own_functions(
+        self, functions: AnyArray, root: AnyArray
+    ) -> Float[Array, "function coefficient"]:
         """In the basis: the modes of a kind with this `root`, the scaled mean, and the level."""
-        scaled = 2 * jax.nn.sigmoid(self.scaled_logit) * self.scaled_mean
-        level = jnp.exp(self.log_level_sd) * (np.arange(len(scaled)) == 0)
-        return jnp.column_stack([functions @ (root * self.factors), _SMALL * scaled, _SMALL * level])
+        level = jnp.exp(self.log_level_sd) * (np.arange(len(self.mean)) == 0)
+        return jnp.column_stack(
+            [functions @ (root * self.factors), _SMALL * self._scaled, _SMALL * level]
+        )
+
+    @property
+    def typical_mean(self) -> Float[Array, " function"]:
+        """What the shared mean gains for a task of scale 1."""
+        return self.mean + self._scaled
+
+    @property
+    def _scaled(self) -> Float[Array, " function"]:
+        return 2 * jax.nn.sigmoid(self.scaled_logit) * self.scaled_mean
 
     @property
     def factors(self) -> Float[Array, " mode"]:
         ranks = np.log(np.arange(1, MODES + 1))
         return jnp.exp(jnp.interp(ranks, np.log(RANKS), self.log_factors))
 
-    def log_weights(self, x: Inputs) -> Float[Array, " kind"]:
-        """The chance of each kind before any row is seen."""
-        logits = self._of_fold(x)[1].logits
-        return jax.nn.log_softmax(logits[0] + attribute_values(x)[0] @ logits[1:])
-
     def linearised(self) -> Self:
         """With each function replaced by its least-squares line."""
         lines = jnp.pad(self.lines, [(0, len(self.mean) - len(self.lines)), (0, 0)])
-        return replace(self, **{name: lines @ getattr(self, name) for name in ("mean", "scaled_mean", "functions")})
+        return replace(
+            self,
+            **{name: lines @ getattr(self, name) for name in ("mean", "scaled_mean", "functions")},
+        )
 
     def _of_fold(self, x: Inputs) -> tuple[Array, Kinds]:
         return jax.tree.map(lambda leaf: jnp.asarray(leaf)[x.fold[0]], (self.functions, self.kinds))

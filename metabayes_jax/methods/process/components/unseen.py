@@ -1,7 +1,6 @@
 """What the modes cannot know: how a task varies at inputs unlike those in training."""
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jaxtyping import Float
 

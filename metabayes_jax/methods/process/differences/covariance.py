@@ -61,7 +61,7 @@ class LinearPrior(NamedTuple):
 
     def excess(self, batch: Batch) -> Float[np.ndarray, " task"]:
         """The coefficient of `a`."""
-        return self.spread(batch) - np.exp(self.power * batch.expected_log_scale)
+        return 1 + self.spread(batch) - np.exp(self.power * batch.expected_log_scale)
 
     def level_column(self, batch: Batch) -> Float[np.ndarray, "task row 1"]:
         return np.exp(self.power * batch.expected_log_scale)[:, None, None] * batch.columns[..., :1]
@@ -72,8 +72,13 @@ class LinearPrior(NamedTuple):
 
     def whitening(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """For each task, the inverse of a Cholesky factor of `V`; and the log-determinant of `V`."""
-        design, width = self.spread(batch)[:, None, None] * batch.columns[..., :-1], batch.columns.shape[1]
-        across = (design.reshape(-1, design.shape[2]) @ self.covariance).reshape(design.shape) @ design.mT
+        design, width = (
+            self.spread(batch)[:, None, None] * batch.columns[..., :-1],
+            batch.columns.shape[1],
+        )
+        across = (design.reshape(-1, design.shape[2]) @ self.covariance).reshape(
+            design.shape
+        ) @ design.mT
         across += self.level * (level := self.level_column(batch)) * level.mT
         diagonal = self.noise + 1e-12 * np.trace(across, axis1=1, axis2=2)
         factor = np.linalg.cholesky(across + diagonal[:, None, None] * np.eye(width))
@@ -93,13 +98,19 @@ def _expectations(prior: LinearPrior, batch: Batch, held_out: bool) -> Expectati
     excess, level = prior.excess(batch), (inverse @ prior.level_column(batch))[..., 0]
 
     def gram(weights: np.ndarray) -> np.ndarray:
-        return (weights[:, None, None] * white).reshape(-1, white.shape[2]).T @ white.reshape(-1, white.shape[2])
+        return (weights[:, None, None] * white).reshape(-1, white.shape[2]).T @ white.reshape(
+            -1, white.shape[2]
+        )
 
     # The observed and the expected squares: of all residuals, and of the noise's part in them.
     squares = np.stack([(residuals**2).sum(axis=1), batch.rows])
-    of_noise = prior.noise * np.stack([((residuals[:, None] @ inverse) ** 2).sum(axis=(1, 2)), (inverse**2).sum(axis=(1, 2))])
+    of_noise = prior.noise * np.stack(
+        [((residuals[:, None] @ inverse) ** 2).sum(axis=(1, 2)), (inverse**2).sum(axis=(1, 2))]
+    )
     of_noise[1] += batch.rows - width
-    of_level = prior.level * np.stack([(level * residuals).sum(axis=1) ** 2, (level**2).sum(axis=1)])
+    of_level = prior.level * np.stack(
+        [(level * residuals).sum(axis=1) ** 2, (level**2).sum(axis=1)]
+    )
     observed, expected = squares - of_noise - of_level
     log_scale = batch.log_scale + batch.expected_log_scale
     return Expectations(
@@ -156,12 +167,25 @@ class Covariance:
     def start(cls, kernels: np.ndarray, level: float, power: float) -> Self:
         weights, size = np.ones(len(kernels)), kernels.shape[1]
         learned = np.zeros((FOLDS, size, size))
-        return cls(kernels, weights, np.full((2, len(kernels)), 0.01), np.zeros((2, size)), learned, 0.0, level, power, 1.0, np.array([-np.inf]))
+        return cls(
+            kernels,
+            weights,
+            np.full((2, len(kernels)), 0.01),
+            np.zeros((2, size)),
+            learned,
+            0.0,
+            level,
+            power,
+            1.0,
+            np.array([-np.inf]),
+        )
 
     @property
     def by_fold(self) -> list[LinearPrior]:
         covariances = self.share * self.second_moments + np.tensordot(self.weights, self.kernels, 1)
-        return [LinearPrior(self.mean, own, self.level, self.power, self.noise) for own in covariances]
+        return [
+            LinearPrior(self.mean, own, self.level, self.power, self.noise) for own in covariances
+        ]
 
     def scored(self, folds: list[list[Batch]]) -> tuple[Self, Self]:
         """With its `held_out`; and after a step on the weights, the noise and the mean.
@@ -172,21 +196,40 @@ class Covariance:
         found = [*map(e_step, self.by_fold, folds)]
         observed = np.stack([part.scores.T @ part.scores for part in found])
         expected, whole = np.stack([part.information for part in found]), joined(found)
-        of_kernels = _ratio(*(np.tensordot(self.kernels, x.sum(axis=0)) for x in (observed, expected)))
-        of_learned = _ratio(np.vdot(self.second_moments, observed), np.vdot(self.second_moments, expected))
+        of_kernels = _ratio(
+            *(np.tensordot(self.kernels, x.sum(axis=0)) for x in (observed, expected))
+        )
+        of_learned = _ratio(
+            np.vdot(self.second_moments, observed), np.vdot(self.second_moments, expected)
+        )
         mean, mean_weights, gain, penalty = self._shared_mean(whole)
         baseline = np.concatenate([batch.baseline for fold in folds for batch in fold])
         held_out = whole.log_density - baseline + (gain - penalty) / len(baseline)
-        scored = replace(self, mean=mean, mean_weights=mean_weights, held_out=held_out, penalty=penalty)
-        variances = {"weights": self.weights * of_kernels, "share": self.share * of_learned, "level": self.level * _ratio(*whole.level)}
+        scored = replace(
+            self, mean=mean, mean_weights=mean_weights, held_out=held_out, penalty=penalty
+        )
+        variances = {
+            "weights": self.weights * of_kernels,
+            "share": self.share * of_learned,
+            "level": self.level * _ratio(*whole.level),
+        }
         # A scale was fitted to its task's own rows, which a power above 1 would exploit.
-        power = np.clip(self.power + whole.power[0] / (whole.power[1] + 1), 0.0, max(self.power, 1.0))
-        return scored, replace(scored, **variances, power=power, noise=self.noise * _ratio(*whole.noise))
+        power = np.clip(
+            self.power + whole.power[0] / (whole.power[1] + 1), 0.0, max(self.power, 1.0)
+        )
+        return scored, replace(
+            scored, **variances, power=power, noise=self.noise * _ratio(*whole.noise)
+        )
 
     def em_step(self, folds: list[list[Batch]]) -> Self:
         """New second moments for each fold, from the tasks of the others."""
         others = [[batch for fold in folds if fold is not own for batch in fold] for own in folds]
-        second = np.stack([m_step(prior, e_step(prior, rest, False))[1] for prior, rest in zip(self.by_fold, others)])
+        second = np.stack(
+            [
+                m_step(prior, e_step(prior, rest, False))[1]
+                for prior, rest in zip(self.by_fold, others)
+            ]
+        )
         if not self.share:
             return replace(self, second_moments=second, share=0.5, weights=self.weights / 2)
         return replace(self, second_moments=second)
@@ -203,12 +246,24 @@ class Covariance:
             prior = block_diag(*np.tensordot(weights, self.kernels, 1))
             system = np.eye(2 * size) + precision @ prior
             solved = np.linalg.solve(system, np.column_stack([precision, linear]))
-            score, information = solved[:, -1].reshape(2, size), [solved[:size, :size], solved[size:, size:-1]]
-            observed = np.tensordot(score[:, None] * score[..., None], self.kernels, ([1, 2], [1, 2]))
-            weights = weights * _ratio(observed, np.tensordot(information, self.kernels, ([1, 2], [1, 2])))
+            score, information = (
+                solved[:, -1].reshape(2, size),
+                [solved[:size, :size], solved[size:, size:-1]],
+            )
+            observed = np.tensordot(
+                score[:, None] * score[..., None], self.kernels, ([1, 2], [1, 2])
+            )
+            weights = weights * _ratio(
+                observed, np.tensordot(information, self.kernels, ([1, 2], [1, 2]))
+            )
         mean = prior @ score.ravel()
         new, old = (x @ (linear - precision @ x / 2) for x in (mean, before))
-        return mean.reshape(2, size), weights, new - old, (mean @ score.ravel() + np.linalg.slogdet(system)[1]) / 2
+        return (
+            mean.reshape(2, size),
+            weights,
+            new - old,
+            (mean @ score.ravel() + np.linalg.slogdet(system)[1]) / 2,
+        )
 
 
 def _ratio(observed: np.ndarray, expected: np.ndarray) -> np.ndarray:
@@ -244,6 +299,13 @@ def _better(first: Covariance, second: Covariance) -> Covariance:
 
 def trace(tag, s):
     import os
+
     if os.environ.get("TRACE") == "2":
         share = s.share
-        print(tag, f"{s.held_out.sum():.1f} noise {s.noise:.3g} lev {s.level:.2g} pow {s.power:.2f} share {share:.3f}", " ".join(f"{w:.1g}" for w in s.weights), "| m", f"{s.mean_weights.sum(1)}")
+        print(
+            tag,
+            f"{s.held_out.sum():.1f} noise {s.noise:.3g} lev {s.level:.2g} pow {s.power:.2f} share {share:.3f}",
+            " ".join(f"{w:.1g}" for w in s.weights),
+            "| m",
+            f"{s.mean_weights.sum(1)}",
+        )

@@ -78,7 +78,9 @@ def _times(data: TrainingSet) -> tuple[np.ndarray, float]:
     size = _size(data, len(times), _MOST_TIMES)
     if len(times) > size:
         times = np.quantile(times, np.linspace(0, 1, size))
-    return np.pad(times, (0, size - len(times)), "edge"), np.ptp(times) / max(len(times) - 1, 1) or 1.0
+    return np.pad(times, (0, size - len(times)), "edge"), np.ptp(times) / max(
+        len(times) - 1, 1
+    ) or 1.0
 
 
 def _serial(process: Process, spacing: float) -> tuple[np.ndarray, np.ndarray]:
@@ -121,7 +123,10 @@ def _time_kernels(basis: Basis) -> list[np.ndarray]:
     if not len(times := basis.times):
         return []
     lags, variance = (times[:, None] - times) / (np.ptp(times) or 1.0), (basis.serial_sd**2).sum()
-    parts = [sd**2 * basis._replace(serial_sd=np.eye(2)[i]).in_time(times) for i, sd in enumerate(basis.serial_sd)]
+    parts = [
+        sd**2 * basis._replace(serial_sd=np.eye(2)[i]).in_time(times)
+        for i, sd in enumerate(basis.serial_sd)
+    ]
     return parts + [variance / 4 * np.exp(-((lags / r) ** 2) / 2) for r in _SMOOTH_RANGES]
 
 

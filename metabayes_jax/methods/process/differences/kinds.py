@@ -18,7 +18,7 @@ SIZES = (1, 2, 3, 4, 6, 8)
 LEAST_TASKS = 6  # for each kind
 _PRIOR_TASKS = 6.0  # the weight of the inverse-Wishart prior
 _MEAN_PRECISION, _EFFECT_PRECISION, _LOGIT_PRECISION = 0.25, 4.0, 0.25
-_STARTS, _START_STEPS, _MOST_STEPS = 4, 15, 40
+_STARTS, _START_STEPS, _MOST_STEPS, _LOGIT_STEPS = 4, 12, 40, 2
 _TOLERANCE, _LEAST_GAIN = 0.003, 0.05  # nats per task
 _SIGNIFICANT = 1.5  # standard errors
 
@@ -61,7 +61,11 @@ class Mixture(NamedTuple):
     @classmethod
     def standard(cls, tasks: Likelihood, kinds: int, lead: tuple[int, ...] = ()) -> Self:
         """Kinds that are all alike, with standard normal scores."""
-        lead, size, n = lead + tasks.linear.shape[:-2], tasks.linear.shape[-1], tasks.attributes.shape[-1]
+        lead, size, n = (
+            lead + tasks.linear.shape[:-2],
+            tasks.linear.shape[-1],
+            tasks.attributes.shape[-1],
+        )
         covariances = np.broadcast_to(np.eye(size), (*lead, kinds, size, size))
         effects, logits = np.zeros((*lead, n, size)), np.zeros((*lead, 1 + n, kinds))
         return cls(np.zeros((*lead, kinds, size)), covariances, effects, logits)
@@ -97,13 +101,18 @@ def e_step(mixture: Mixture, tasks: Likelihood) -> Posterior:
     centres, variance = mixture.centres(tasks), tasks.spread[..., None, :] ** 2
     precision, linear = tasks.precision[..., None, :, :, :], tasks.linear[..., None, :, :]
     prior = np.linalg.inv(mixture.covariances)[..., None, :, :] / variance[..., None, None]
-    covariance, log_determinant = _inverse(precision + prior)
+    covariance, log_determinant = (
+        np.linalg.inv(precision + prior),
+        np.linalg.slogdet(precision + prior)[1],
+    )
     log_determinant += np.linalg.slogdet(mixture.covariances)[1][..., None]
     log_determinant += centres.shape[-1] * np.log(variance)
     score = linear - np.einsum("...ij,...j->...i", precision, centres)
     step = np.einsum("...ij,...j->...i", covariance, score)
     fit = (centres * (linear + score) + score * step).sum(axis=-1)
-    return Posterior(mixture.log_weights(tasks) + (fit - log_determinant) / 2, centres + step, covariance)
+    return Posterior(
+        mixture.log_weights(tasks) + (fit - log_determinant) / 2, centres + step, covariance
+    )
 
 
 def m_step(mixture: Mixture, tasks: Likelihood, found: Posterior) -> Mixture:
@@ -119,7 +128,9 @@ def m_step(mixture: Mixture, tasks: Likelihood, found: Posterior) -> Mixture:
     return mixture._replace(covariances=covariances, logits=_logits(mixture.logits, tasks, shares))
 
 
-def _regressed(mixture: Mixture, tasks: Likelihood, weights: np.ndarray, scores: np.ndarray) -> Mixture:
+def _regressed(
+    mixture: Mixture, tasks: Likelihood, weights: np.ndarray, scores: np.ndarray
+) -> Mixture:
     """Generalised least squares of the scores on the kind and the attributes."""
     kinds, size = mixture.means.shape[-2:]
     n, precisions = kinds + tasks.attributes.shape[-1], np.linalg.inv(mixture.covariances)
@@ -127,7 +138,9 @@ def _regressed(mixture: Mixture, tasks: Likelihood, weights: np.ndarray, scores:
     placed = np.stack([np.eye(n)[:, [k, *range(kinds, n)]] for k in range(kinds)])
     weighted = (weights[..., None] * design).mT
     gram, moments = placed @ (weighted @ design) @ placed.mT, placed @ (weighted @ scores)
-    system = np.einsum("...kab,...kij->...aibj", gram, precisions, optimize=True).reshape(-1, n * size, n * size)
+    system = np.einsum("...kab,...kij->...aibj", gram, precisions, optimize=True).reshape(
+        -1, n * size, n * size
+    )
     system += np.diag(np.repeat(mixture._precisions, size))
     right = (moments @ precisions).sum(axis=-3)
     solved = np.linalg.solve(system, right.reshape(-1, n * size, 1)).reshape(right.shape)
@@ -140,19 +153,16 @@ def _logits(logits: np.ndarray, tasks: Likelihood, shares: np.ndarray) -> np.nda
     weighted = (tasks.weight[..., None] * design).mT
     inverse = np.linalg.inv(weighted @ design / 2 + _LOGIT_PRECISION * np.eye(design.shape[-1]))
     observed = design.mT @ shares.mT
-    for _ in range(4):
-        gradient = observed - weighted @ softmax(design @ logits, axis=-1) - _LOGIT_PRECISION * logits
+    for _ in range(_LOGIT_STEPS):
+        gradient = (
+            observed - weighted @ softmax(design @ logits, axis=-1) - _LOGIT_PRECISION * logits
+        )
         logits = logits + inverse @ gradient
     return logits
 
 
 def _with_intercept(attributes: np.ndarray) -> np.ndarray:
     return np.concatenate([np.ones((*attributes.shape[:-1], 1)), attributes], axis=-1)
-
-
-def _inverse(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """And the log-determinant."""
-    return np.linalg.inv(matrices), np.linalg.slogdet(matrices)[1]
 
 
 def objective(mixture: Mixture, tasks: Likelihood, found: Posterior) -> Float[np.ndarray, " *fold"]:
@@ -187,10 +197,16 @@ def _start(tasks: Likelihood, kinds: int) -> Mixture:
     by_mean = np.arange(_STARTS)[:, None, None, None] % 2 == 0
     log_joint = np.where(by_mean, products - lengths / 2, products**2 / (lengths + 1e-12) / 2)
     mixture = Mixture.standard(tasks, kinds, (_STARTS,))
-    flat, variance = found.covariance[:, 0].reshape(*scores.shape[:2], -1), tasks.spread[:, None] ** 2
+    flat, variance = (
+        found.covariance[:, 0].reshape(*scores.shape[:2], -1),
+        tasks.spread[:, None] ** 2,
+    )
     for _ in range(_START_STEPS):
         mixture = m_step(mixture, tasks, found._replace(log_joint=log_joint))
-        precisions, residuals = np.linalg.inv(mixture.covariances), found.mean - mixture.centres(tasks)
+        precisions, residuals = (
+            np.linalg.inv(mixture.covariances),
+            found.mean - mixture.centres(tasks),
+        )
         squares = ((residuals @ precisions) * residuals).sum(axis=-1)
         squares += precisions.reshape(*precisions.shape[:-2], -1) @ flat.mT
         log_determinant = np.linalg.slogdet(precisions)[1][..., None]
@@ -212,14 +228,25 @@ def learn_kinds(tasks: Likelihood, components: int | None) -> tuple[Mixture, np.
         mixture, found = fit_mixture(tasks, kinds)
         own = ((found.log_evidence - standard) * held_out).sum(axis=0)
         import os
-        if os.environ.get("TRACE"): print("kinds", kinds, f"{own.sum():.1f} +- {(own - gains).std() * n**0.5:.1f}")
+
+        if os.environ.get("TRACE"):
+            print("kinds", kinds, f"{own.sum():.1f} +- {(own - gains).std() * n**0.5:.1f}")
         if kinds == 1:
             best, gains = (mixture, own) if own.sum() > 0 else (best, gains)
         elif components or is_clear_gain(own - gains):
             best, gains, failures = mixture, own, 0
         elif (failures := failures + 1) == 2:
             break
-    return best, gains
+    return _by_size(best), gains
+
+
+def _by_size(mixture: Mixture) -> Mixture:
+    """With each fold's most likely kind first."""
+    order = np.argsort(-mixture.logits[:, 0], axis=1, kind="stable")
+    means, covariances = take(mixture[:2], (np.arange(len(order))[:, None], order))
+    return Mixture(
+        means, covariances, mixture.effects, np.take_along_axis(mixture.logits, order[:, None], 2)
+    )
 
 
 def is_clear_gain(gains: Float[np.ndarray, " task"]) -> bool:

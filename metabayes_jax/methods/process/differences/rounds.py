@@ -1,7 +1,6 @@
 """Modes and the stationary components are fitted in turn, and kept if held-out tasks gain."""
 
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -17,11 +16,9 @@ from ....runtime.compilation import jit
 from ....runtime.devices import agreed
 from ..components import Drift, Modes, OwnSurface, ScaleCoupling, SmoothDrift, UnseenInputs
 from ..components.base import Components
-from ..components.modes import Kinds
 from ..hyperprior import Hyperprior
 from ..inputs import Columns, Inputs, TrainingSet
-from ..maximum import SWEEPS, Maximum, find_maximum
-from ..objective import Objective
+from ..maximum import Maximum, find_maximum
 from ..prior import ProcessPrior, SharedWeights
 from ..process import Process, find
 from .kernels import Space
@@ -46,8 +43,15 @@ class LearnedModes(NamedTuple):
             lambda x: np.repeat(np.asarray(x, fitted.mean.dtype)[None], n, axis=0),
             (self.modes, self.unseen, self._marginal_weights()),
         )
-        modes = replace(modes, log_factors=fitted.log_factors, scaled_logit=fitted.scaled_logit, log_level_sd=fitted.log_level_sd)
-        return prior._replace(components=(*_with(prior.components, modes), unseen), marginal=marginal)
+        modes = replace(
+            modes,
+            log_factors=fitted.log_factors,
+            scaled_logit=fitted.scaled_logit,
+            log_level_sd=fitted.log_level_sd,
+        )
+        return prior._replace(
+            components=(*_with(prior.components, modes), unseen), marginal=marginal
+        )
 
     @property
     def terms(self) -> Terms:
@@ -63,7 +67,9 @@ class LearnedModes(NamedTuple):
         centre = objective.problem.hyperprior.centre
         modes = Process(self.terms, centre).get(Modes)
         zeros = jax.tree.map(np.zeros_like, modes.kinds)
-        pooled = replace(modes, kinds=zeros._replace(roots=zeros.roots + np.eye(zeros.roots.shape[-1])))
+        pooled = replace(
+            modes, kinds=zeros._replace(roots=zeros.roots + np.eye(zeros.roots.shape[-1]))
+        )
         problem = replace(objective.problem, hyperprior=Hyperprior(_with(centre, pooled)))
         (objective := replace(objective, problem=problem))(theta)
         return jax.device_get(objective.weights)
@@ -82,25 +88,60 @@ def learn_modes(
             )
         return None
     first = Process(data.terms, stationary.components)
-    learner, centre = Learner(data, Space.of(data, first), kinds), stationary.whole.objective.problem.hyperprior.centre
+    learner, centre = (
+        Learner(data, Space.of(data, first), kinds),
+        stationary.whole.objective.problem.hyperprior.centre,
+    )
     best, modes, found = stationary, None, None
-    import os, time
+    import os
+    import time
+
     for _ in range(_MOST_ROUNDS):
         t0 = time.process_time()
         found = learner.learn(*best.whole, found)
-        if os.environ.get("TRACE"): print(f"LEARNED {found.gains.sum():.1f} +- {found.gains.std() * len(found.gains)**0.5:.1f} K={found.modes.kinds.means.shape[1]} p={learner.space.kernels.shape[1]} t={time.process_time() - t0:.2f}")
-        if modes is None and not (forced or agreed(is_clear_gain(found.gains))):
+        if os.environ.get("TRACE"):
+            print(
+                f"LEARNED {found.gains.sum():.1f} +- {found.gains.std() * len(found.gains) ** 0.5:.1f} K={found.modes.kinds.means.shape[1]} p={learner.space.kernels.shape[1]} t={time.process_time() - t0:.2f}"
+            )
+        if modes is None and not (
+            found.modes.kinds.logits.shape[-1] > 1 or agreed(is_clear_gain(found.gains))
+        ):
             break
         t0 = time.process_time()
         tasks, log_weight = learner.assigned(found, *best.whole)
         folds = replace(found.modes, kinds=found.modes.kinds.padded(max(kinds or 1, SIZES[-1])))
-        start = tuple(part.beside_modes(learner.space.spacing) if modes is None else part for part in best.components)
-        start = tuple(replace(part, power=np.array(found.covariance.power)) if isinstance(part, ScaleCoupling) else part for part in start)
+        start = tuple(
+            part.beside_modes(learner.space.spacing) if modes is None else part
+            for part in best.components
+        )
+        start = tuple(
+            replace(part, power=np.array(found.covariance.power))
+            if isinstance(part, ScaleCoupling)
+            else part
+            for part in start
+        )
         begin = _with(jax.device_get(start), folds), best.whole.objective.phi
-        trial = find_maximum(program, training, tasks, Hyperprior(_with(centre, folds)), True, begin)
+        trial = find_maximum(
+            program, training, tasks, Hyperprior(_with(centre, folds)), True, begin
+        )
         trial = trial._replace(value=trial.value + log_weight - found.covariance.penalty)
         gain = trial.value - best.value
-        if os.environ.get("TRACE"): print(f"REFIT {gain:.1f} rows={trial.whole.objective.rows} steps={len(trial.run.objective)} t={time.process_time() - t0:.2f}", np.exp(find(trial.components, Modes).log_factors).round(2), "scaled", find(trial.components, Modes).scaled_logit.round(2), "lev", np.exp(find(trial.components, Modes).log_level_sd).round(3), "pow", getattr(find(trial.components, ScaleCoupling), "power", 0), {type(c).__name__[:6]: np.exp(c.log_sd).round(4).ravel()[:2].tolist() for c in trial.components if hasattr(c, "log_sd")})
+        if os.environ.get("TRACE"):
+            print(
+                f"REFIT {gain:.1f} rows={trial.whole.objective.rows} steps={len(trial.run.objective)} t={time.process_time() - t0:.2f}",
+                np.exp(find(trial.components, Modes).log_factors).round(2),
+                "scaled",
+                find(trial.components, Modes).scaled_logit.round(2),
+                "lev",
+                np.exp(find(trial.components, Modes).log_level_sd).round(3),
+                "pow",
+                getattr(find(trial.components, ScaleCoupling), "power", 0),
+                {
+                    type(c).__name__[:6]: np.exp(c.log_sd).round(4).ravel()[:2].tolist()
+                    for c in trial.components
+                    if hasattr(c, "log_sd")
+                },
+            )
         if gain > 0 or (forced and modes is None):
             best, modes = trial, found.modes
         if gain < _WORTH_A_ROUND * trial.whole.objective.rows:
@@ -108,7 +149,9 @@ def learn_modes(
     if modes is None:
         return None
     modes = replace(modes, functions=modes.functions[-1:], kinds=take(modes.kinds, slice(-1, None)))
-    return LearnedModes(best, modes, _unseen_inputs(learner, first, Process(data.terms, best.components)))
+    return LearnedModes(
+        best, modes, _unseen_inputs(learner, first, Process(data.terms, best.components))
+    )
 
 
 def _with(components: Components, modes: Modes) -> Components:
@@ -120,7 +163,9 @@ def _with(components: Components, modes: Modes) -> Components:
 def _unseen_inputs(learner: Learner, before: Process, after: Process) -> UnseenInputs:
     basis, lead = learner.space.basis, learner.data.span / 8
     sizes = len(basis.times), len(basis.points)
-    first, second = (np.pad(w, [(0, 0), (0, n - w.shape[1])]) for w, n in zip(learner.space.whiteners, sizes))
+    first, second = (
+        np.pad(w, [(0, 0), (0, n - w.shape[1])]) for w, n in zip(learner.space.whiteners, sizes)
+    )
     share, in_features = 0.0, 0.0
     if before.terms.time:
         share = max(1 - _forecast_variance(after, lead) / _forecast_variance(before, lead), 0.0)

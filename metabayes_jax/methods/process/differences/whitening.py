@@ -70,7 +70,9 @@ def batches(
     shared = objective.weights.mean, levels.mean
     compiled = partial(_whiten, objective.problem.terms, components, *shared, basis, spacing)
     rows = (part.rows for part in objective.parts)
-    for part, found in zip(objective.parts, in_parallel(compiled, rows, objective.working, objective.scales)):
+    for part, found in zip(
+        objective.parts, in_parallel(compiled, rows, objective.working, objective.scales)
+    ):
         kept = (part.places >= 0) & (folds[part.places] >= 0)
         columns, *others = (x[kept].astype(float) for x in found)
         columns = np.concatenate([columns[..., :-1] @ whitener, columns[..., -1:]], axis=2)
