@@ -77,7 +77,7 @@ class Spectrum(NamedTuple):
 
 
 class ScalePrior(NamedTuple):
-    """`sd` is that of `log s`. None stands for `s = 1`. `width` multiplies the SDs of `b` and `v`."""
+    """`sd` is that of `log s`, or None for `s = 1`. `width` multiplies the SDs of `b` and `v`."""
 
     sd: Array | None
     power: Array | float = 0.0

@@ -23,9 +23,9 @@ from .components import Noise
 from .components.base import Component, Components
 from .differences.rounds import learn_modes
 from .hyperprior import Hyperprior
-from .inputs import Columns, Inputs, TrainingSet
+from .inputs import SPACED_ROWS, Columns, Inputs, TrainingSet
 from .joint_errors import with_joint_errors
-from .maximum import find_maximum, sample_of
+from .maximum import Maximum, find_maximum
 from .optimiser import unbounded
 from .outliers import without_wild_rows
 from .prior import ProcessPrior
@@ -35,13 +35,17 @@ from .uncertainty import draws, uncertainty
 
 MAX_FEATURES, MAX_WEIGHTS = 64, 1024
 _DRAWN_TASKS, _DRAWN_ROWS, _DRAWN_SIZE = 64, 2048, 64
-_PROJECTED = 4096  # rows
 _OVERDISPERSED = 0.2  # the SD of a row's own effect, above which it is noted
 _UNBOUNDED = (
     "The fit of the prior failed: its likelihood is still rising at the limit of {}. Rows that the "
     "model can fit exactly cause that, as when the target is constant in a task, or rows are "
     "repeated or weighted. Check the rows, or keep calibrate=True."
 )
+_MODES = (
+    "The tasks differ along modes that were learned from them, which mb.plots.modes shows. The "
+    "drift and the noise are what those leave."
+)
+_KINDS = " The tasks are of {} kinds."
 _OVERDISPERSION = (
     "The counts vary more than their family allows. Intervals allow for that by an effect of each "
     "row, whose SD on the scale of the link is {:.2f}."
@@ -61,42 +65,54 @@ def fit_process(
     data = TrainingSet(terms, tasks, calibrate)
     centre = agreed(tuple(part for cls in classes if (part := cls.start(data))))
     centre = jax.tree.map(partial(np.asarray, dtype=float), centre)
-    maximum = find_maximum(program, training, tasks, Hyperprior(centre), data.penalised)
-    learned = learn_modes(program, training, data, maximum, kinds) if terms.curves else None
-    maximum = learned.maximum if learned else maximum
+    stationary = find_maximum(program, training, tasks, Hyperprior(centre), data.penalised)
+    learned = learn_modes(program, training, data, stationary, kinds) if terms.curves else None
+    maximum = learned.maximum if learned else stationary
+    info = maximum.run.info() | {"log_evidence": maximum.log_evidence}
+    prior = _at_maximum(data, maximum)
 
-    (sampled, mode), (objective, theta), result, _ = maximum
-    info = result.info() | {"log_evidence": maximum.log_evidence}
-    weights, mean_root = jax.device_get((objective.weights, objective.mean_root))
-    at_limit, n = unbounded(sampled, mode), training.n_tasks
-    small = n <= _DRAWN_TASKS and sampled.rows <= _DRAWN_ROWS and len(mode) <= _DRAWN_SIZE
-    spread, drawn_from = agreed(uncertainty(sampled, mode, calibrated=calibrate, thorough=small))
-    if at_limit:
+    (objective, theta), n = maximum.sampled, training.n_tasks
+    if at_limit := unbounded(objective, theta):
         info["converged"] = False
         notes.append(_UNBOUNDED.format(listing(at_limit)))
         warn(notes[-1])
-    elif not result.converged and training.steps is None:
+    elif not maximum.run.converged and training.steps is None:
         warn(UNCONVERGED)
-    components, levels = objective.unpack(theta)
-    noise = find(components, Noise)
+    noise = find(maximum.components, Noise)
     if terms.noise is None and noise and np.exp(noise.log_sd) > _OVERDISPERSED:
         notes.append(_OVERDISPERSION.format(np.exp(noise.log_sd)))
 
-    if any(not terms.labels[i].period for i in terms.sparse):
-        weights, mean_root, levels = with_joint_errors(objective, theta, tasks)
+    small = n <= _DRAWN_TASKS and objective.rows <= _DRAWN_ROWS and len(theta) <= _DRAWN_SIZE
+    spread, drawn_from = agreed(uncertainty(objective, theta, calibrated=calibrate, thorough=small))
     if calibrate and small:
         components, weights = draws(objective, theta, drawn_from)
-    else:
-        components, weights = take((components, weights), None)
+        prior = prior._replace(components=components, weights=weights)
     tail = np.array(min(0.01, 1 / (n + 1))) if calibrate else None
-    prior = ProcessPrior(objective.phi, components, weights, levels, tail, means, mean_root, spread)
+    prior = prior._replace(tail=tail, means=means, uncertainty=spread)
     if data.penalised:
         prior = prior._replace(ceiling=training_ceiling(terms, tasks, prior.logarithm))
     if terms.curves:
-        prior = prior._replace(projection=_projection(terms, prior, sample_of(tasks)))
+        prior = _with_projection(data, prior)
     if learned:
-        prior = learned.completed(prior)
+        before = _with_projection(data, _at_maximum(data, stationary)).projected_weights
+        before = take(before, np.zeros(len(prior.weights.mean), int))
+        prior = prior._replace(
+            components=learned.for_new_tasks(prior.components), stationary=before
+        )
+        notes.append(_MODES + _KINDS.format(prior.kinds) * (prior.kinds > 1))
     return prior, info | {"notes": notes}
+
+
+def _at_maximum(data: TrainingSet, maximum: Maximum) -> ProcessPrior:
+    """A prior whose one draw of the hyperparameters is their mode."""
+    objective, theta = maximum.whole
+    components, levels = objective.unpack(theta)
+    weights, mean_root = jax.device_get((objective.weights, objective.mean_root))
+    if any(not data.terms.labels[i].period for i in data.terms.sparse):
+        weights, mean_root, levels = with_joint_errors(objective, theta, data.tasks)
+    return ProcessPrior(
+        objective.phi, *take((components, weights), None), levels, mean_root=mean_root
+    )
 
 
 def _prepared(terms: Terms, tasks: Ragged) -> tuple[Ragged, TaskMeans | None, list[str]]:
@@ -109,21 +125,22 @@ def _prepared(terms: Terms, tasks: Ragged) -> tuple[Ragged, TaskMeans | None, li
     return tasks, means, [wild] if wild else []
 
 
-def _projection(terms: Terms, prior: ProcessPrior, tasks: Ragged) -> np.ndarray:
+def _with_projection(data: TrainingSet, prior: ProcessPrior) -> ProcessPrior:
     """Least squares of the shared curve and surface on the linear terms, under each draw.
 
     The weights of the two trade off freely, so those of the linear terms mean little by themselves.
     """
-    chosen = np.linspace(0, len(tasks.owner) - 1, _PROJECTED).round().astype(int)
-    gram = _gram(terms, prior.components, tasks.rows.at(chosen).columns)
-    gram = total(np.asarray(gram, float) * len(tasks.owner) / _PROJECTED)
+    terms = data.terms
+    gram = np.asarray(_gram(terms, prior.components, data.spaced_rows), float)
+    gram = total(gram * len(data.tasks.owner) / SPACED_ROWS)
     sizes = Process(terms, take(prior.components, 0)).sizes
     curved = np.repeat([part.curved for part in prior.components], sizes)
     k = terms.linear
     # A label's indicators add up to the intercept, which the penalty leaves their mean to.
     penalty = np.diag(np.arange(k) > 0) * 1e-3 * gram[0, 0, 0] ** 0.5
     found = curved * np.linalg.solve(gram[:, :k, :k] + penalty, gram[:, :k])
-    return np.pad(found, [(0, 0), (0, len(curved) - k), (0, 0)]).astype(prior.weights.mean.dtype)
+    found = np.pad(found, [(0, 0), (0, len(curved) - k), (0, 0)])
+    return prior._replace(projection=found.astype(prior.weights.mean.dtype))
 
 
 @jit(0)

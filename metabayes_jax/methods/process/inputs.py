@@ -17,7 +17,7 @@ from ...runtime.compilation import jit
 from ...runtime.devices import gather, total
 
 Columns = Mapping[str, AnyArray]
-_SAMPLED_ROWS = 2048
+_SAMPLED_ROWS, SPACED_ROWS = 2048, 4096
 
 
 class Inputs(NamedTuple):
@@ -115,6 +115,12 @@ class TrainingSet:
         chosen = order[np.searchsorted(weights.cumsum()[:-1], marks, "right")]
         found = np.asarray(_covariates(self.terms, self.tasks.rows.at(chosen).columns))
         return np.vstack(gather(found.astype(float).round(6)))
+
+    @cached_property
+    def spaced_rows(self) -> Columns:
+        """A fixed number of this process's rows, evenly spaced through its tasks."""
+        chosen = np.linspace(0, len(self.tasks.owner) - 1, SPACED_ROWS).round().astype(int)
+        return self.tasks.rows.at(chosen).columns
 
     @cached_property
     def _gap_and_span(self) -> tuple[float, float]:

@@ -58,7 +58,7 @@ def find_maximum(
     start: tuple[Components, np.ndarray] | None = None,
 ) -> Maximum:
     """From the centre of the hyperprior, or else from the components and params of `start`."""
-    terms, sample = terms_of(program), sample_of(tasks) if penalised else tasks
+    terms, sample = terms_of(program), _sample(tasks) if penalised else tasks
     components, phi = start or (hyperprior.centre, training.params)
     problem = Problem.of(terms, penalised, hyperprior, sample)
     objective = Objective.of(program, problem, sample, phi, _SAMPLE_PADDING)
@@ -91,7 +91,7 @@ def _on_all_rows(sampled: Fitted, tasks: Ragged, training: Training) -> tuple[Fi
     return Fitted(objective, theta), converged
 
 
-def sample_of(tasks: Ragged) -> Ragged:
+def _sample(tasks: Ragged) -> Ragged:
     """A systematic sample that is enough for the hyperparameters."""
     most = _SAMPLE_ROWS * tasks.sizes.sum() / span(int(tasks.sizes.sum()))[1]
     if tasks.sizes.sum() <= most:

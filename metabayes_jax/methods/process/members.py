@@ -82,8 +82,10 @@ def each_posterior(
             correction = working.correction(program, prior.params, own, rest, found)
             found = found.with_log_factor(correction)
         if modes := task.process.find(Modes):
-            attributes = described * attribute_values(task.process.inputs(own.columns))[0]
-            found = found.with_log_factor(take(modes.kinds, 0).log_weights(attributes)[kind])
+            attributes = attribute_values(task.process.inputs(own.columns))[0]
+            found = found.with_log_factor(
+                take(modes.kinds, 0).log_weights(attributes, described)[kind]
+            )
         return fn(task, draw, own, found), found.coefficients.p_value
 
     def attempt(may_widen: Array | bool) -> tuple[Tree, Array]:

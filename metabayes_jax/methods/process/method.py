@@ -71,7 +71,8 @@ class GaussianProcess(Method):
         classes = self.extra_components
         if not isinstance(classes, list | tuple) or not all(map(_is_component, classes)):
             raise ModelError(
-                f"extra_components must be a list of subclasses of extend.Component, not {classes!r}."
+                "extra_components must be a list of subclasses of extend.Component, not "
+                f"{classes!r}."
             )
         object.__setattr__(self, "extra_components", tuple(classes))
 

@@ -19,7 +19,6 @@ from ..results import Atoms
 from . import sites
 from .components import Coefficients, Modes, Noise
 from .components.base import Component, Components
-from .components.modes import MODES
 from .inputs import Columns
 from .levels import level_effects
 from .prior import ProcessPrior
@@ -39,11 +38,9 @@ class ProcessPopulation(Population):
         if (prior := self.state).mean_root is not None:
             return prior
         shared = slice(1 + terms_of(self.program).features, None)
-        mean, root = map(np.array, prior.reported_weights)
+        mean, root = map(np.array, prior.projected_weights)
         mean[:, shared], root[:, shared] = mean[:, shared].mean(axis=0), 0.0
-        return prior._replace(
-            weights=prior.weights._replace(mean=mean, root=root), projection=None, marginal=None
-        )
+        return prior._replace(weights=prior.weights._replace(mean=mean, root=root), projection=None)
 
     def draws(self) -> Atoms:
         """Typical tasks, under each of many quasi-random draws of the prior's own parameters."""
@@ -121,13 +118,13 @@ def _typical_tasks(
 ) -> Values:
     terms = terms_of(program)
     process, own = Process(terms, components), 1 + terms.features
-    offset, design, root = _own_coefficients(process)
+    design, root = _own_coefficients(process)
     scale, level = process.scale_prior, process.level_loadings
     size = own + 1 + (level is not None)
     tasks = _balanced(max(_TASKS[process.box_cox is not None], 4 * size), size)
     log_scale = tasks[:, 1] * (0.0 if scale.sd is None else scale.sd)
     white = jnp.exp(scale.power * log_scale)[:, None] * np.delete(tasks[:, : own + 1], 1, axis=1)
-    departures = offset + white @ root.T
+    departures = white @ root.T
     if (loadings := process.scale_loadings) is not None:
         moved = design[:, : loadings.shape[1]] @ loadings.T
         departures += scale.shifts(log_scale, len(loadings)) @ moved.T
@@ -146,25 +143,22 @@ def _kind_moments(prior: ProcessPrior, n: int) -> Estimate:
     """For each draw of the kinds' shares, `n` values with the mean and SD of their indicators."""
     modes = find(prior.components, Modes)
     assert modes is not None
-    kinds = take(modes.kinds, (0, 0))
-    errors = sobol_normal(_DRAWS, prior.kinds, _MARGIN) / jnp.sqrt(
-        kinds.tasks * jax.nn.softmax(kinds.logits[0])
-    )
-    shares = jax.nn.softmax(kinds.logits[0] + errors)[:, None]
+    counts = modes.kinds.counts[0, 0]
+    errors = sobol_normal(_DRAWS, prior.kinds, _MARGIN) / jnp.sqrt(counts)
+    shares = jax.nn.softmax(jnp.log(counts) + errors)[:, None]
     return Estimate(shares + jnp.sqrt(shares * (1 - shares)) * (-1.0) ** np.arange(n)[:, None])
 
 
-def _own_coefficients(process: Process) -> tuple[Array | float, Array, Array]:
-    """What a task's intercept and slopes gain from the modes' mean, and from each of its own
-    coefficients; and the root of their covariance, over all kinds of task together.
+def _own_coefficients(process: Process) -> tuple[Array, Array]:
+    """What a task's intercept and slopes gain from each of its own coefficients; and a root of
+    their covariance, over all kinds of task together.
     """
     root = process.get(Coefficients).root
     if (modes := process.find(Modes)) is None:
-        return 0.0, root, root
-    design = jnp.hstack(
-        [root, modes.lines @ modes.own_functions(modes.functions[0], jnp.eye(MODES))]
-    )
-    return modes.lines @ modes.typical_mean, design, jnp.linalg.qr(design.T, "r").T
+        return root, root
+    own = modes.own_functions(modes.functions[0], modes.kinds.roots[0, 0])
+    pooled = jnp.hstack([root, modes.lines @ modes.pooled_root()])
+    return jnp.hstack([root, modes.lines @ own]), jnp.linalg.qr(pooled.T, "r").T
 
 
 def _balanced(least: int, size: int) -> np.ndarray:

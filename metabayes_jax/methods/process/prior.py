@@ -58,8 +58,8 @@ class ProcessPrior(NamedTuple):
         ceiling: Under a logarithm, the linear predictor above which forecasts rise only linearly.
         projection: For `Curves`, what each weight adds to the best linear fit to the shared curve
             over the training rows. Older files report the linear weights alone.
-        marginal: For reports, the weights of the mean over all kinds of task. `weights` are given
-            the kind, and so leave out the error in the kinds' shares.
+        stationary: If there are modes, the `projected_weights` of the fit before them. The fit
+            with modes holds each task's kind fixed, so its weights are not effects over all tasks.
     """
 
     params: Float[AnyArray, " param"]
@@ -72,7 +72,7 @@ class ProcessPrior(NamedTuple):
     uncertainty: Uncertainty | None = None
     ceiling: AnyArray | None = None
     projection: Float[AnyArray, "draw weight weight"] | None = None
-    marginal: SharedWeights | None = None
+    stationary: SharedWeights | None = None
 
     @property
     def kinds(self) -> int:
@@ -87,10 +87,14 @@ class ProcessPrior(NamedTuple):
         return take(transform.logarithm, 0) if transform else None
 
     @property
-    def reported_weights(self) -> SharedWeights:
+    def projected_weights(self) -> SharedWeights:
         """With the linear part of the shared curve counted among the linear terms."""
         if (projection := self.projection) is None:
             return self.weights
-        mean, root = self.marginal or self.weights
+        mean, root = self.weights
         moved = (projection @ mean[..., None])[..., 0]
         return SharedWeights(mean + moved, root + projection @ root)
+
+    @property
+    def reported_weights(self) -> SharedWeights:
+        return self.stationary or self.projected_weights

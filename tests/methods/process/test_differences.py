@@ -1,4 +1,4 @@
-"""`Curves` learns how tasks differ: against dense algebra, and on tasks of known modes and kinds."""
+"""`Curves` learns how tasks differ: against dense algebra, and known modes and kinds."""
 
 from dataclasses import replace
 from unittest import mock
@@ -31,7 +31,9 @@ def simulate(tasks, seed=0, rows=14):
     t, size = np.sort(random.uniform(0, 10, (tasks, rows))), random.normal(size=(tasks, 1))
     second = random.random((tasks, 1)) < special.expit(2 * size - 1)
     means, modes = shapes(t)
-    curve = np.where(second, means[1], means[0]) + (random.normal(size=(2, tasks, 1)) * modes).sum(0)
+    curve = np.where(second, means[1], means[0]) + (random.normal(size=(2, tasks, 1)) * modes).sum(
+        0
+    )
     columns = {"task": np.arange(tasks)[:, None], "t": t, "size": size, "second": second}
     columns |= {"curve": curve, "y": random.normal(curve, NOISE)}
     return pd.DataFrame({k: np.broadcast_to(v, t.shape).ravel() for k, v in columns.items()})
@@ -49,7 +51,9 @@ def modes_of(prior):
 
 def chances(posterior):
     summary = posterior.summary()
-    return summary[summary["site"].str.startswith("kind[")].pivot(index="task", columns="site")["mean"]
+    return summary[summary["site"].str.startswith("kind[")].pivot(index="task", columns="site")[
+        "mean"
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +66,10 @@ def test_predictions_come_near_those_of_the_true_model(prior):
     found, exact = prior.adapt(given).predict(later)["log_prob"], []
     for task, rows in later.groupby("task"):
         own = given[given["task"] == task]
-        (means, modes), (new_means, new_modes) = shapes(own["t"].to_numpy()), shapes(rows["t"].to_numpy())
+        (means, modes), (new_means, new_modes) = (
+            shapes(own["t"].to_numpy()),
+            shapes(rows["t"].to_numpy()),
+        )
         covariance, gaps = modes.T @ modes + NOISE**2 * np.eye(5), own["y"].to_numpy() - means
         odds = np.array([0, 2 * own["size"].iloc[0] - 1])
         weights = special.log_softmax(odds + stats.multivariate_normal.logpdf(gaps, cov=covariance))
@@ -106,8 +113,15 @@ def test_the_posterior_equals_that_of_a_dense_mixture_of_gaussian_processes(prio
         process = Process(terms_of(learned.program), parts)
         x, noise = process.inputs(columns), np.asarray(process.white_noise(columns))
         shared, loading = process.shared_design(x), process.state_space(x, noise).loading
-        modes, scale, coupling = map(process.get, (components.Modes, components.Scale, components.ScaleCoupling))
-        arrays = modes.basis.design(x), process.get(components.Coefficients).own_design(x), shared, loading
+        modes, scale, coupling = map(
+            process.get, (components.Modes, components.Scale, components.ScaleCoupling)
+        )
+        arrays = (
+            modes.basis.design(x),
+            process.get(components.Coefficients).own_design(x),
+            shared,
+            loading,
+        )
         basis, lines, shared, loading = map(np.asarray, arrays)
     time, size = np.asarray(columns["time"]), float(columns["attributes"][0, 0])
     lag = np.abs(np.subtract.outer(time, time))
@@ -179,7 +193,11 @@ def test_beyond_the_training_times_it_is_as_unsure_as_a_stationary_process(prior
 def test_the_summary_describes_all_kinds_together(prior):
     summary, tasks = prior.summary().set_index("site"), simulate(4000, seed=3, rows=40)
     levels = tasks.groupby("task")["curve"].mean()
-    assert summary.loc["kind[1]", "mean_lower"] < special.expit(-1) < summary.loc["kind[1]", "mean_upper"]
+    assert (
+        summary.loc["kind[1]", "mean_lower"]
+        < special.expit(-1)
+        < summary.loc["kind[1]", "mean_upper"]
+    )
     assert summary.loc["noise", "mean"] == pytest.approx(NOISE, rel=0.15)
     # The level rises with the size, through the kind alone.
     effect = np.polyfit(tasks.groupby("task")["size"].first(), levels, 1)[0]
@@ -207,7 +225,9 @@ def test_tasks_from_a_stationary_process_keep_the_stationary_fit(curves):
 
 @pytest.mark.parametrize("kinds", [1, 3])
 def test_components_sets_the_number_of_kinds(kinds):
-    prior = mb.fit(mb.Curves("y"), simulate(150), **ROLES, method=mb.GaussianProcess(components=kinds))
+    prior = mb.fit(
+        mb.Curves("y"), simulate(150), **ROLES, method=mb.GaussianProcess(components=kinds)
+    )
     assert modes_of(prior) is not None
     assert learned_of(prior).state.kinds == kinds
 

@@ -5,16 +5,17 @@ from .base import Component
 from .coefficients import Coefficients
 from .curve import SharedCurve
 from .groups import Groups
-from .modes import Modes
+from .modes import Modes as Modes
 from .noise import Noise, Rounding, VaryingNoise
 from .scale import Scale, ScaleCoupling
 from .season import Season
 from .serial import Drift, SerialEnvelope, SmoothDrift
 from .surfaces import OwnSurface, SharedSurface
 from .transform import LogTransform, PowerTransform
-from .unseen import UnseenInputs
+from .unseen import UnseenInputs as UnseenInputs
 
 # The order of the weights and of the summary's rows. The linear components come first.
+# `Modes` and `UnseenInputs` are added once these have been fitted.
 COMPONENTS: tuple[type[Component], ...] = (
     Coefficients,
     Attributes,

@@ -1,9 +1,8 @@
-"""The functions from which a task's departure is built: lines, seasons and kernels at fixed points."""
+"""The functions of which modes are built: lines, seasons, and kernels at fixed points."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jaxtyping import Float
 
@@ -46,13 +45,3 @@ class Basis(NamedTuple):
     def in_features(self, features: AnyArray) -> Float[AnyArray, "row point"]:
         """The correlation with each of the `points`."""
         return matern(features, self.points, self.log_range)
-
-
-def whitener(correlation: Float[np.ndarray, "point point"]) -> Float[np.ndarray, "point function"]:
-    """From a kernel's columns to functions whose weights are standard normal under that kernel.
-
-    Points that repeat, or nearly so, add no function.
-    """
-    values, axes = np.linalg.eigh(correlation)
-    kept = values > 1e-7 * values.max(initial=0.0)
-    return axes[:, kept] / np.sqrt(values[kept])

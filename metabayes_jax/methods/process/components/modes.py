@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from ....kernels.axes import AnyArray
+from ....kernels.axes import AnyArray, take
 from ..inputs import Inputs, TrainingSet
 from .base import Component, hyperparameter
 from .basis import Basis
@@ -29,24 +29,25 @@ class Kinds(NamedTuple):
         roots: Of each kind's covariance, with columns in order of the variance that they explain.
         effects: Of each attribute on the mean of the scores.
         logits: Of the kinds' weights: the intercept, and then each attribute's slope.
-        tasks: How many they were learned from.
+        counts: How many of the training tasks are of each kind.
     """
 
     means: Float[AnyArray, "*fold kind mode"]
     roots: Float[AnyArray, "*fold kind mode mode"]
     effects: Float[AnyArray, "*fold attribute mode"]
     logits: Float[AnyArray, "*fold 1+attribute kind"]
-    tasks: Float[AnyArray, " *fold"]
+    counts: Float[AnyArray, "*fold kind"]
 
-    def log_weights(self, attributes: Float[Array, " attribute"]) -> Float[Array, " kind"]:
-        """The chance of each kind before any row is seen."""
-        return jax.nn.log_softmax(self.logits[0] + attributes @ self.logits[1:])
+    def log_weights(self, attributes: Array, known: Array | bool) -> Float[Array, " kind"]:
+        """The chance of each kind before any row is seen, if the attributes are `known` or not."""
+        logits = self.logits[0] + attributes @ self.logits[1:]
+        return jax.nn.log_softmax(jnp.where(known, logits, jnp.log(self.counts)))
 
     def padded(self, n: int) -> Self:
         """With the last kind repeated until there are `n`, so that one compilation serves all."""
         index = np.minimum(np.arange(n), self.logits.shape[-1] - 1)
-        means, roots = self.means[:, index], self.roots[:, index]
-        return self._replace(means=means, roots=roots, logits=self.logits[..., index])
+        means, roots, counts = take((self.means, self.roots, self.counts), np.s_[:, index])
+        return type(self)(means, roots, self.effects, self.logits[..., index], counts)
 
 
 class Modes(Component):
@@ -59,7 +60,7 @@ class Modes(Component):
         log_factors: On the SDs of the modes at `RANKS`. Those between are interpolated.
         mean: What the shared mean gains, in the basis.
         scaled_mean: What it gains for each unit of `s^power`, in the basis.
-        scaled_logit: Of half the factor on that. It was fitted to all tasks, so the factor has a bound.
+        scaled_logit: Of half the factor on that, which is bounded as no task is held out from it.
         log_level_sd: Of a level that does not grow with the task's scale.
         functions: The modes, in the basis. Each has the size of one SD between tasks.
         lines: The least-squares intercept and slopes of each function of the basis.
@@ -110,6 +111,14 @@ class Modes(Component):
     def factors(self) -> Float[Array, " mode"]:
         ranks = np.log(np.arange(1, MODES + 1))
         return jnp.exp(jnp.interp(ranks, np.log(RANKS), self.log_factors))
+
+    def pooled_root(self) -> Float[Array, "function column"]:
+        """In the basis, a root of the covariance of all kinds together."""
+        kinds = take(self.kinds, 0)
+        shares = kinds.counts / kinds.counts.sum()
+        apart = (kinds.means - shares @ kinds.means)[..., None]
+        roots = jnp.concatenate([kinds.roots * self.factors, apart], axis=2)
+        return self.functions[0] @ jnp.hstack(jnp.sqrt(shares)[:, None, None] * roots)
 
     def linearised(self) -> Self:
         """With each function replaced by its least-squares line."""

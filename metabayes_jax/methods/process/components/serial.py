@@ -28,6 +28,9 @@ class Drift(Component):
         return cls(log_sd, np.log(1.4 * (data.gap * data.span) ** 0.5))
 
     def state_space(self, x: Inputs, gaps: Array) -> Markov:
+        return self.over(gaps)
+
+    def over(self, gaps: Array | float) -> Markov:
         decay = jnp.exp(-gaps / jnp.exp(self.log_range))
         return Markov([[decay]], [jnp.exp(self.log_sd)])
 
@@ -54,6 +57,9 @@ class SmoothDrift(Component):
         return cls(np.array(-2.0), np.log(data.span / 2))
 
     def state_space(self, x: Inputs, gaps: Array) -> Markov:
+        return self.over(gaps)
+
+    def over(self, gaps: Array | float) -> Markov:
         lag = 3**0.5 * gaps / jnp.exp(self.log_range)
         decay = jnp.exp(-lag)
         transition = [[decay * (1 + lag), decay * lag], [-decay * lag, decay * (1 - lag)]]
@@ -67,6 +73,11 @@ class SmoothDrift(Component):
             "smooth_sd": Estimate(jnp.exp(self.log_sd), "target"),
             "smooth_range": Estimate(jnp.exp(self.log_range), "time"),
         }
+
+
+def unexplained_share(process: Drift | SmoothDrift, lead: Array | float) -> Array:
+    """Of the process's variance, given its state this long before."""
+    return jnp.maximum(1 - sum(map(jnp.square, process.over(lead).transition[0])), 0.0)
 
 
 def _fine_part(

@@ -9,7 +9,7 @@ from ....kernels.kalman import Markov
 from ..inputs import Inputs, TrainingSet
 from .base import Component, Extrapolation
 from .basis import Basis
-from .serial import Drift, SmoothDrift
+from .serial import Drift, SmoothDrift, unexplained_share
 
 _NEAREST, _APART = 1e-6, 1e4  # in ranges
 
@@ -23,9 +23,9 @@ class UnseenInputs(Component):
 
     Attributes:
         serial_share: Of the stationary processes' variance, which the modes took over.
-        whiteners, variances, in_training: For the kernel in time and then that in the features:
-            the `whitener`; the variance taken over; and the most share of it that the points leave
-            unexplained in a training row.
+        whiteners: The inverse roots of the kernel in time, and of that in the features.
+        variances: What the modes took over, of each kernel.
+        in_training: The greatest share of each that its points leave unexplained in a training row.
     """
 
     basis: Basis
@@ -72,7 +72,6 @@ class UnseenInputs(Component):
         ranges = jnp.maximum(jnp.abs(lead) / unit, _NEAREST)
         clock = ranges + jnp.log(-jnp.expm1(-2 * ranges)) / 2
         steps = jnp.where(lead[0] * lead[1] > 0, jnp.abs(clock[1] - clock[0]), _APART)
-        transition, loading = process.state_space(x, unit * steps)
-        kept = sum(a**2 for a in process.state_space(x, jnp.abs(lead[1])).transition[0])
-        sd = jnp.sqrt(self.serial_share * jnp.maximum(1 - kept, 0.0))
+        transition, loading = process.over(unit * steps)
+        sd = jnp.sqrt(self.serial_share * unexplained_share(process, jnp.abs(lead[1])))
         return Markov(transition, [sd * entry for entry in loading])

@@ -6,9 +6,9 @@ import numpy as np
 from jaxtyping import Float
 from scipy.linalg import block_diag
 
-from ....runtime.devices import gather, span
+from ....runtime.devices import agreed, gather, span
 from ..components import Coefficients, Drift, OwnSurface, Season, SharedSurface, SmoothDrift
-from ..components.basis import Basis, whitener
+from ..components.basis import Basis
 from ..components.kernels import k_means, matern
 from ..components.season import harmonic_sds
 from ..inputs import TrainingSet
@@ -39,8 +39,8 @@ class Space(NamedTuple):
     def of(cls, data: TrainingSet, process: Process) -> Self:
         """`process` is the stationary fit, whose components are on the host."""
         times, spacing = _times(data)
-        basis = Basis(times, *_serial(process, spacing), *_points(data, process))
-        whiteners = whitener(basis.in_time(times)), whitener(basis.in_features(basis.points))
+        basis = agreed(Basis(times, *_serial(process, spacing), *_points(data, process)))
+        whiteners = _whitener(basis.in_time(times)), _whitener(basis.in_features(basis.points))
         blocks = [
             _linear_kernels(process),
             _season_kernels(process),
@@ -133,7 +133,24 @@ def _time_kernels(basis: Basis) -> list[np.ndarray]:
 def _feature_kernels(basis: Basis, process: Process) -> list[np.ndarray]:
     if not len(points := basis.points):
         return []
-    variance = np.exp(2 * process.get(OwnSurface).log_sd) + np.exp(2 * process.typical_log_noise)
     ranges = [log_range - shorter for log_range in _log_ranges(process) for shorter in _SHORTER]
     same = (points[:, None] == points).all(axis=2)
-    return [variance / 10 * k for k in (*(matern(points, points, r) for r in ranges), same)]
+    return [
+        nonlinear_variance(process) / 10 * k
+        for k in (*(matern(points, points, r) for r in ranges), same)
+    ]
+
+
+def nonlinear_variance(process: Process) -> float:
+    """Of a task's own surface and its noise, in which the surface's finer detail counts."""
+    return np.exp(2 * process.get(OwnSurface).log_sd) + np.exp(2 * process.typical_log_noise)
+
+
+def _whitener(correlation: Float[np.ndarray, "point point"]) -> Float[np.ndarray, "point function"]:
+    """From a kernel's columns to functions whose weights are standard normal under that kernel.
+
+    Points that repeat, or nearly so, add no function.
+    """
+    values, axes = agreed(tuple(np.linalg.eigh(correlation)))
+    kept = values > 1e-7 * values.max(initial=0.0)
+    return axes[:, kept] / np.sqrt(values[kept])

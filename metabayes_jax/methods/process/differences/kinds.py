@@ -12,6 +12,7 @@ from jaxtyping import Float
 from scipy.special import log_softmax, logsumexp, softmax
 
 from ....kernels.axes import take
+from ....runtime.devices import agreed
 
 LEADING = 8  # modes in which kinds differ
 SIZES = (1, 2, 3, 4, 6, 8)
@@ -118,7 +119,7 @@ def e_step(mixture: Mixture, tasks: Likelihood) -> Posterior:
 def m_step(mixture: Mixture, tasks: Likelihood, found: Posterior) -> Mixture:
     """The means and effects, the covariances, and the logits, each given the others."""
     shares = softmax(found.log_joint, axis=-2) * tasks.weight[..., None, :]
-    weights, (kinds, size) = shares / tasks.spread[..., None, :] ** 2, mixture.means.shape[-2:]
+    weights, size = shares / tasks.spread[..., None, :] ** 2, mixture.means.shape[-1]
     mixture = _regressed(mixture, tasks, weights, found.mean)
     residuals = found.mean - mixture.centres(tasks)
     flat = found.covariance.reshape(*found.covariance.shape[:-2], size * size)
@@ -215,38 +216,30 @@ def _start(tasks: Likelihood, kinds: int) -> Mixture:
     return take(mixture, (best, np.arange(len(best))))
 
 
-def learn_kinds(tasks: Likelihood, components: int | None) -> tuple[Mixture, np.ndarray]:
-    """The mixture for each fold, and what it adds to the log-density of each task when held out.
+def learn_kinds(tasks: Likelihood, kinds: int | None) -> tuple[Mixture, Posterior, np.ndarray]:
+    """Each fold's mixture and posteriors, and what it adds to each held-out task's log-density.
 
-    Unless `components` gives their number, kinds are added while held-out tasks clearly gain.
+    Unless their number is given, kinds are added while held-out tasks clearly gain.
     """
     best, held_out = Mixture.standard(tasks, 1), 1 - tasks.weight
     standard, gains = e_step(best, tasks).log_evidence, np.zeros(n := held_out.shape[1])
-    sizes = [k for k in SIZES if k * LEAST_TASKS <= n] if components is None else [components]
     failures = 0
-    for kinds in sizes:
-        mixture, found = fit_mixture(tasks, kinds)
+    for size in [k for k in SIZES if k * LEAST_TASKS <= n] if kinds is None else [kinds]:
+        mixture, found = fit_mixture(tasks, size)
         own = ((found.log_evidence - standard) * held_out).sum(axis=0)
-        import os
-
-        if os.environ.get("TRACE"):
-            print("kinds", kinds, f"{own.sum():.1f} +- {(own - gains).std() * n**0.5:.1f}")
-        if kinds == 1:
-            best, gains = (mixture, own) if own.sum() > 0 else (best, gains)
-        elif components or is_clear_gain(own - gains):
-            best, gains, failures = mixture, own, 0
-        elif (failures := failures + 1) == 2:
+        better = own.sum() > 0 if size == 1 else kinds is not None or is_clear_gain(own - gains)
+        if agreed(better):
+            best, gains, failures = _largest_first(mixture, found), own, 0
+        elif (failures := failures + (size > 1)) == 2:
             break
-    return _by_size(best), gains
+    return best, e_step(best, tasks), gains
 
 
-def _by_size(mixture: Mixture) -> Mixture:
-    """With each fold's most likely kind first."""
-    order = np.argsort(-mixture.logits[:, 0], axis=1, kind="stable")
+def _largest_first(mixture: Mixture, found: Posterior) -> Mixture:
+    order = np.argsort(-softmax(found.log_joint, axis=1).sum(axis=2), axis=1, kind="stable")
     means, covariances = take(mixture[:2], (np.arange(len(order))[:, None], order))
-    return Mixture(
-        means, covariances, mixture.effects, np.take_along_axis(mixture.logits, order[:, None], 2)
-    )
+    logits = np.take_along_axis(mixture.logits, order[:, None], axis=2)
+    return Mixture(means, covariances, mixture.effects, logits)
 
 
 def is_clear_gain(gains: Float[np.ndarray, " task"]) -> bool:

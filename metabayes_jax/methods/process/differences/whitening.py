@@ -1,7 +1,8 @@
 """The residuals of a fitted process, as one small linear model for each task.
 
-Given a task's scale and working rows, it is `y = X (m + (s^power - 1) a + b l + s^power w) + e`, with `e` standard normal.
-`X` is a basis, `m` and `a` are shared, and `w` the task's departure.
+Given a task's scale `s` and its working rows, that is `y = X (m + s^power (a + w)) + b u + e`.
+`X` is a basis and `u` its first column. All tasks share `m` and `a`. `w` is the task's departure,
+`b` a level that does not grow with its scale, and `e` white noise.
 """
 
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
+from scipy.linalg import block_diag
 
 from ....data.tasks import Rows
 from ....kernels import kalman
@@ -28,9 +30,10 @@ from ..components.basis import Basis
 from ..components.modes import attribute_values
 from ..evidence import Scales
 from ..levels import level_sums
-from ..objective import Objective
+from ..maximum import Fitted
 from ..observations import Working, observe
 from ..process import Process
+from .kernels import Space
 
 _STEP = 4  # rows, by which batches differ in width
 
@@ -41,6 +44,7 @@ class Batch(NamedTuple):
     Attributes:
         columns: `X` beside `y`. A long task has their triangular factor in their place.
         rows: How many rows the task has.
+        log_scale, expected_log_scale: The task's own part, and that which its attributes give.
         baseline: The task's log-density under the fitted process, less the whitening's Jacobian.
         place: Among the tasks of this JAX process.
     """
@@ -54,35 +58,38 @@ class Batch(NamedTuple):
     place: Int[np.ndarray, " task"]
     fold: Int[np.ndarray, " task"]
 
+    @property
+    def design(self) -> Float[np.ndarray, "task row function"]:
+        return self.columns[..., :-1]
 
-def batches(
-    objective: Objective,
-    theta: np.ndarray,
-    basis: Basis,
-    whitener: np.ndarray,
-    spacing: float,
-    folds: np.ndarray,
-) -> Iterator[Batch]:
-    """One for each chunk, of its tasks whose fold is not negative."""
-    components, levels = objective.unpack(theta)
+
+def batches(fitted: Fitted, space: Space, folds: np.ndarray) -> Iterator[Batch]:
+    """One for each chunk, of those of its tasks whose fold is not negative."""
+    objective, whitener = fitted.objective, block_diag(space.whitener, 1.0)
+    components, levels = objective.unpack(fitted.theta)
     components = tuple(part for part in components if not isinstance(part, Modes))
     assert objective.weights is not None
-    shared = objective.weights.mean, levels.mean
-    compiled = partial(_whiten, objective.problem.terms, components, *shared, basis, spacing)
-    rows = (part.rows for part in objective.parts)
-    for part, found in zip(
-        objective.parts, in_parallel(compiled, rows, objective.working, objective.scales)
-    ):
-        kept = (part.places >= 0) & (folds[part.places] >= 0)
-        columns, *others = (x[kept].astype(float) for x in found)
-        columns = np.concatenate([columns[..., :-1] @ whitener, columns[..., -1:]], axis=2)
-        if columns.shape[1] > 2 * columns.shape[2]:
+    shared = components, objective.weights.mean, levels.mean, space.basis, space.spacing
+    compiled = partial(_whiten, objective.problem.terms, *shared)
+    rows = (_without_folds(part.rows) for part in objective.parts)
+    found = in_parallel(compiled, rows, objective.working, objective.scales)
+    for part, fields in zip(objective.parts, found):
+        places = part.places[kept := (part.places >= 0) & (folds[part.places] >= 0)]
+        columns, *others = (x[kept].astype(float) for x in fields)
+        if (columns := columns @ whitener).shape[1] > 2 * columns.shape[2]:
             columns = np.linalg.qr(columns, "r")
-        yield Batch(columns, *others, part.places[kept], folds[part.places[kept]])
+        yield Batch._make([columns, *others, places, folds[places]])
+
+
+def _without_folds(rows: Rows) -> Rows:
+    """So that all rounds share one compilation."""
+    return rows._replace(
+        columns={k: x for k, x in rows.columns.items() if k not in ("fold", "kind")}
+    )
 
 
 def regrouped(parts: list[Batch]) -> list[Batch]:
-    """The tasks of all JAX processes, in batches of one fold and one size."""
+    """The tasks of all JAX processes, in batches of one fold and about one size, by fold."""
     used = [part.columns.any(axis=2) for part in parts]
     rows = _of_all_processes(np.vstack([part.columns[mask] for part, mask in zip(parts, used)]))
     sizes = _of_all_processes(np.concatenate([mask.sum(axis=1) for mask in used]))
