@@ -36,7 +36,7 @@ bench: $(VENV)/.dev
 docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict
 
-# The tutorial's pictures, which are kept in docs/images/.
+# The manual's pictures, which are kept in docs/images/.
 pictures: $(VENV)/.studies
 	$(BIN)/python docs/pictures.py
 

@@ -46,6 +46,7 @@ nav:
   - tutorial.md
   - Guides:
       - curves.md
+      - differences.md
       - tables.md
       - decisions.md
       - evaluation.md
@@ -62,6 +63,7 @@ nav:
       - how-to/experiments.md
       - how-to/meta-analysis.md
       - how-to/next-measurement.md
+      - how-to/tuning.md
   - command-line.md
   - API reference:
       - api/index.md
@@ -82,6 +84,7 @@ nav:
   - Studies:
       - benchmarks.md
       - studies/arena.md
+      - studies/families.md
       - studies/tables.md
       - studies/calibration.md
       - studies/decisions.md

@@ -1,4 +1,4 @@
-"""Run the tutorial's code, and keep the pictures that it saves in docs/images/."""
+"""Run the code of the pages that show their own pictures, and keep those in docs/images/."""
 
 import re
 import shutil
@@ -8,9 +8,10 @@ from tempfile import TemporaryDirectory
 
 DOCS = Path(__file__).resolve().parent
 
-tutorial = (DOCS / "tutorial.md").read_text(encoding="utf-8")
-examples = re.findall(r"^```python\n(.*?)^```", tutorial, re.DOTALL | re.MULTILINE)
-with TemporaryDirectory() as folder, chdir(folder):
-    exec("\n".join(examples), {})
-    for picture in Path(folder).glob("*.png"):
-        shutil.copy(picture, DOCS / "images" / f"tutorial-{picture.name}")
+for page in ("tutorial", "differences"):
+    text = (DOCS / f"{page}.md").read_text(encoding="utf-8")
+    examples = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    with TemporaryDirectory() as folder, chdir(folder):
+        exec("\n".join(examples), {})
+        for picture in Path(folder).glob("*.png"):
+            shutil.copy(picture, DOCS / "images" / f"{page}-{picture.name}")

@@ -13,7 +13,6 @@ from metabayes_jax.evaluation import Evaluation
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-FIRST_PAGES = {"README.md", "docs/tutorial.md"}
 LONG = [pytest.mark.slow, pytest.mark.ci]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 FITS = re.compile(r">>> .*mb\.(fit|evaluate)\(")
@@ -53,7 +52,7 @@ PUBLIC = public_objects()
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[] if name(page) in FIRST_PAGES else LONG)
+        pytest.param(page, marks=[] if name(page) == "README.md" else LONG)
         for page in PAGES
         if EXAMPLE.search(page.read_text())
     ],

@@ -64,7 +64,7 @@ def _regrets(choose: Choose, test: pd.DataFrame, trials: int) -> Iterator[pd.Ser
         yield regret
 
 
-def _random_regrets(y: np.ndarray, trials: int, replace: bool) -> np.ndarray:
+def random_regrets(y: np.ndarray, trials: int, replace: bool) -> np.ndarray:
     """The expected regret of random search, after each trial."""
     n, draws = len(y), np.arange(1, trials + 1)[:, None]
     lowest = np.arange(n + 1)  # the chance that all draws are among so many of the worst rows
@@ -80,7 +80,7 @@ def search(family: Family, folder: Path, name: str, folds: int) -> pd.DataFrame:
         tested = frame["task"].isin(ids[fold::FOLDS])
         test = frame[tested]
         if name == "random search":
-            each = partial(_random_regrets, trials=TRIALS, replace=False)
+            each = partial(random_regrets, trials=TRIALS, replace=False)
             regrets = pd.DataFrame({k: each(x.to_numpy()) for k, x in test.groupby("task")["y"]}).T
         else:
             choose = CONTENDERS[name](list(family.features), frame[~tested])
@@ -101,5 +101,5 @@ def deepar(folder: Path, tasks: int | None) -> Iterator[dict[str, Any]]:
             return lowest(measured.assign(y=-measured["y"]), left)
 
         regrets = pd.concat([*_regrets(choose, test, _DEEPAR_TRIALS)]).to_numpy()
-        random = _random_regrets(test["y"].to_numpy(), _DEEPAR_TRIALS, replace=True)
+        random = random_regrets(test["y"].to_numpy(), _DEEPAR_TRIALS, replace=True)
         yield {"task": task, "improvement": np.mean(1 - regrets / random)}

@@ -61,7 +61,7 @@ TABLE = {
     "Conjugate": _row(f"{_MODELS} {_BAYESIAN} {_GAUSSIAN} SHARED DERIVATIVES", 256),
     "Laplace": _row(f"{_MODELS} {_BAYESIAN} {_GAUSSIAN} SHARED QUADRATURE DERIVATIVES", 128),
     "Variational": _row(f"{_MODELS} {_BAYESIAN} {_GAUSSIAN}"),
-    "GaussianProcess": _row(f"TERMS WEIGHTS {_BAYESIAN} RESIDUALS"),
+    "GaussianProcess": _row(f"TERMS WEIGHTS {_BAYESIAN} MIXTURE RESIDUALS"),
     "Prototypes": _row("PLAIN SHARED FIXED DERIVATIVES"),
     "MAML": _row(f"{_MODELS} SHARED FIXED DERIVATIVES"),
     "VERSA": _row("PLAIN WEIGHTS SHARED FIXED DERIVATIVES"),
@@ -70,7 +70,8 @@ TABLE = {
 VARIANTS = {
     "Grid on mini-batches": TABLE["Grid"].without(Ability.SERIES),
     "Conjugate on episodes": _row(f"PLAIN WEIGHTS {_BAYESIAN} MIXTURE DERIVATIVES RESIDUALS", 256),
-    "GaussianProcess on Curves": _row("TERMS WEIGHTS PRIOR EVIDENCE"),
+    "GaussianProcess on Curves": _row("TERMS WEIGHTS PRIOR MIXTURE EVIDENCE"),
+    "GaussianProcess on a Regression": TABLE["GaussianProcess"].without(Ability.MIXTURE),
     "GaussianProcess with nugget=False": TABLE["GaussianProcess"].without(Ability.NUMPYRO),
     "VERSA by class": TABLE["VERSA"].without(Ability.WEIGHTS),
 }
@@ -79,7 +80,10 @@ DEFAULT = _row(f"{_MODELS} DISCRETE SHARED FIXED DERIVATIVES")
 
 _ADVICE = {
     Ability.PLAIN: " Leave method= out, and one is chosen.",
-    Ability.TERMS: " Leave method= out, or use mb.GaussianProcess(), which takes calibrate= too.",
+    Ability.TERMS: (
+        " Leave method= out, or use mb.GaussianProcess(), which takes calibrate= "
+        "and components= too."
+    ),
     Ability.DISCRETE: " Or sum the latent out in the model.",
     Ability.WEIGHTS: " Or repeat the rows.",
     Ability.SHARED: " Or make the shared sites params.",

@@ -48,8 +48,6 @@ def suited(method: Method, program: Program) -> tuple[Method, list[str]]:
     if not (terms and isinstance(method, Conjugate | Laplace)):
         return method, []
     only = "no other method fits Curves, or a Regression with time, attributes or groups"
-    if method.components > 1:
-        raise refusal("GaussianProcess", Ability.MIXTURE, only)
     if isinstance(method, Laplace) and method.quadrature is not None:
         raise refusal("GaussianProcess", Ability.QUADRATURE, only)
     options = {k: getattr(method, k) for k in ("steps", "precision", "calibrate")}

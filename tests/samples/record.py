@@ -164,12 +164,14 @@ CURVES = {
     "features": mb.Curves("size", "x", shared="colour", transform=None),
 }
 CASES |= {f"curves_{name}": (model, None) for name, model in CURVES.items()}
+CASES["curves_kinds"] = (mb.Curves("y", "x"), mb.GaussianProcess(components=2))
 CASES["crossed"] = (mb.Regression("y", "x", groups="colour"), None)
 
 ROLES = {f"curves_{name}": {"time": "x"} for name in CURVES} | {
     "curves": {"time": "day", "attributes": "region"},
     "curves_seasons": {"time": "day"},
     "curves_features": {"attributes": "region"},
+    "curves_kinds": {"time": "day", "attributes": "region"},
     "crossed": {"attributes": "region"},
     "serial_counts": {"time": "x"},
 }

@@ -14,7 +14,7 @@ from ...fitting.training import Training
 from ...kernels.axes import merge_axes
 from ...model.program import Program, terms_of
 from ...model.terms import Terms
-from ..abilities import TABLE, Abilities
+from ..abilities import TABLE, Abilities, Ability, require_variant
 from ..base import Compilation, Conditioner, Info, Method, Streaming
 from ..population import Population
 from ..predictor import Predictor
@@ -84,10 +84,8 @@ class GaussianProcess(Method):
         if training.steps == 0:
             raise ModelError("This model has no written prior to keep, so steps must be positive.")
         if (self.components or 1) > 1 and not terms_of(program).curves:
-            raise ModelError(
-                "Only Curves has kinds of task. Use it, or leave components= out. A Regression "
-                "without time, attributes or groups takes mb.Conjugate(components=...)."
-            )
+            needs = {Ability.MIXTURE: "only Curves has kinds of task"}
+            require_variant("GaussianProcess on a Regression", program, needs)
         classes = (*COMPONENTS, *self.extra_components)
         prior, info = fit_process(program, training, classes, self.calibrate, self.components)
         point = jax.device_get(sites.point_params(program, prior))

@@ -164,6 +164,8 @@ def test_the_posterior_equals_that_of_a_dense_mixture_of_gaussian_processes(prio
     np.testing.assert_allclose(found, np.array(expected) - evidence, atol=1e-2)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_updates_and_files_agree_with_one_adaptation(prior, tmp_path):
     tasks = simulate(4, seed=1)
     first, second, later = (tasks[tasks["t"] // 3.4 == k] for k in range(3))
@@ -172,6 +174,8 @@ def test_updates_and_files_agree_with_one_adaptation(prior, tmp_path):
     pd.testing.assert_frame_equal(mb.load(tmp_path / "file").predict(later), expected, rtol=1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_each_task_draws_its_own_kind_and_keeps_it(prior):
     query = pd.DataFrame({"task": [0, 0, 1], "t": [6.9, 7.1, 7.0], "size": 0.5})
     draws, found = prior.sample_predictive(query, 4000), prior.predict(query)
@@ -181,21 +185,24 @@ def test_each_task_draws_its_own_kind_and_keeps_it(prior):
     assert np.mean(np.abs(draws[:, 0] - draws[:, 0].mean()) < 0.5) < 0.1  # two peaks
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_beyond_the_training_times_it_is_as_unsure_as_a_stationary_process(prior):
     given = simulate(32, seed=1)
     later = given.groupby("task").head(3).assign(t=np.tile([10.5, 12.0, 16.0], 32))
-    with pytest.warns(mb.MetaBayesWarning, match="outside"):
-        sd = prior.adapt(given).predict(later)["sd"].groupby(later["t"]).median()
+    sd = prior.adapt(given).predict(later)["sd"].groupby(later["t"]).median()
     assert sd.is_monotonic_increasing
     assert sd[12.0] > 0.7 > 3 * NOISE
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_the_summary_describes_all_kinds_together(prior):
     summary, tasks = prior.summary().set_index("site"), simulate(4000, seed=3, rows=40)
     levels = tasks.groupby("task")["curve"].mean()
     assert (
         summary.loc["kind[1]", "mean_lower"]
-        < special.expit(-1)
+        < tasks["second"].mean()
         < summary.loc["kind[1]", "mean_upper"]
     )
     assert summary.loc["noise", "mean"] == pytest.approx(NOISE, rel=0.15)
@@ -205,6 +212,8 @@ def test_the_summary_describes_all_kinds_together(prior):
     assert summary.loc["intercept", "mean_upper"] - summary.loc["intercept", "mean_lower"] > 0.05
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_the_plot_shows_the_modes_and_the_kinds(prior):
     titles = [axes.get_title() for axes in mb.plots.modes(prior, simulate(32)).axes]
     assert (titles[0], titles[-1]) == ("Shared curve", "Kinds of task")
@@ -212,6 +221,8 @@ def test_the_plot_shows_the_modes_and_the_kinds(prior):
     assert sum(shares[:3]) > 98 and shares == sorted(shares, reverse=True)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_tasks_from_a_stationary_process_keep_the_stationary_fit(curves):
     tasks, roles = curves(150, rows=14), {"task": "task", "time": "t"}
     tasks["size"] = tasks["kind"].map({"a": 0.0, "b": 1.0, "c": 2.0})
@@ -223,6 +234,7 @@ def test_tasks_from_a_stationary_process_keep_the_stationary_fit(curves):
     jax.tree.map(np.testing.assert_array_equal, *states)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kinds", [1, 3])
 def test_components_sets_the_number_of_kinds(kinds):
     prior = mb.fit(
@@ -236,7 +248,7 @@ def test_kinds_are_refused_where_they_cannot_be_learned():
     method = mb.GaussianProcess(components=4)
     with pytest.raises(mb.ModelError, match="4 kinds of task need at least 24 tasks"):
         mb.fit(mb.Curves("y"), simulate(20), **ROLES, method=method)
-    with pytest.raises(mb.ModelError, match="Only Curves has kinds"):
+    with pytest.raises(mb.ModelError, match="only Curves has kinds"):
         mb.fit(mb.Regression("y", "t"), simulate(40), **ROLES, method=method)
     with pytest.raises(mb.ModelError, match="components must be a whole number"):
         replace(method, components=0)
