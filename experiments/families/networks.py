@@ -63,15 +63,15 @@ def _trained(model: Any, method: Any, point: bool, family: Family, train: pd.Dat
         placed = found[["mean", "lower", "upper"]] * unit + centre
         return placed.assign(log_prob=found["log_prob"] - np.log(unit)).loc[query.index]
 
-    best, rows = (-np.inf, None), (validation[first], validation[~first])
+    rows, tried = (validation[first], validation[~first]), dict[Callable, float]()
     for steps in _STEPS:
         prior = mb.fit(model, tasks(train[~held_out]), method=method, steps=steps)
         errors = predict(prior, 1.0, *rows)["mean"] - rows[1]["y"]
         fitted = partial(predict, prior, np.sqrt(np.mean(errors**2)) / unit)
-        if (score := fitted(*rows)["log_prob"].mean()) < best[0]:
+        tried[fitted] = fitted(*rows)["log_prob"].mean()
+        if tried[fitted] < max(tried.values()):
             break
-        best = score, fitted
-    return best[1]
+    return max(tried, key=tried.__getitem__)
 
 
 def learned_features(family: Family, train: pd.DataFrame) -> Callable:
@@ -81,7 +81,7 @@ def learned_features(family: Family, train: pd.DataFrame) -> Callable:
     return lambda given, query: prior.adapt(given).predict(query)
 
 
-NETWORKS = {
+NETWORKS: dict[str, Callable] = {
     "learned features": learned_features,
     "MAML": partial(_trained, _network, mb.baselines.MAML(shots=SHOTS, queries=10), True),
     "Attentive": partial(

@@ -107,7 +107,7 @@ def by_improvement(
     task, allowed, centres = np.arange(len(draws)), real.copy(), centres + np.zeros(real.shape)
     mean, (gain, nearest) = centres + draws.mean(axis=2, dtype=float), np.empty((2, *real.shape))
     best = np.where(np.isnan(incumbent), np.where(real, mean, -np.inf).max(axis=1), incumbent)
-    best, chosen, gains = np.tile(best[:, None], draws.shape[2]), [], []
+    best, chosen, gains = np.tile(best[:, None], draws.shape[2]), list[np.ndarray](), []
     for _ in range(n):
         for part in _blocks(draws):
             excess = draws[:, part] + centres[:, part, None] - best[:, None]

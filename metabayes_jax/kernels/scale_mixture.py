@@ -99,6 +99,15 @@ class ScalePrior(NamedTuple):
         """The posterior variance of `b` over `s^2`, given the unexplained `u'u`."""
         return 1 / (jnp.exp(2 * log_scale) / self.width**2 + squares)
 
+    def level(self, log_scale: Array, task: Spectrum) -> tuple[Array, Array]:
+        """The posterior mean and SD of `b`. They are zero if there is no `u`."""
+        if task.level is None or task.shift is None:
+            return 0 * log_scale, 0 * log_scale
+        shifts = self.shifts(log_scale, len(task.shift.product))
+        own, others = task.level.unexplained(self.shrinkage(log_scale, task.eigenvalues), shifts)
+        shrinkage = self.level_shrinkage(log_scale, own)
+        return shrinkage * others[..., -1], jnp.sqrt(shrinkage) * jnp.exp(log_scale)
+
     def log_likelihood(self, log_scale: Array, task: Spectrum) -> Array:
         ratio = (self.coefficient_variance(log_scale) * jnp.exp(-2 * log_scale))[..., None]
         shifts = self.shifts(log_scale, len(task.shift.product) if task.shift else 1)

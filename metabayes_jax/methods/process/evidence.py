@@ -114,10 +114,8 @@ def normal_equations(
         shared, (own, precision, shrinkage, of_level) = found.shared, found.rotated(process, scales)
         along, levelled, shifted = own.T @ shared, of_level @ shared, jnp.zeros(shared.shape[1])
         if found.shift is not None:
-            moved = (
-                process.scale_prior.shifts(jnp.asarray(scales.nodes), found.shift.shape[1])
-                @ found.shift.T
-            )
+            shifts = process.scale_prior.shifts(jnp.asarray(scales.nodes), found.shift.shape[1])
+            moved = shifts @ found.shift.T
             shifted = precision @ moved @ shared - (shrinkage * (moved @ own)).sum(axis=0) @ along
             shifted -= (of_level * moved[: len(of_level)]).sum(axis=1) @ levelled
         explained = jnp.vstack([jnp.sqrt(shrinkage.sum(axis=0))[:, None] * along, levelled])
@@ -184,7 +182,7 @@ def task_terms(
             along, response = shift.T @ own @ axes, projected[:, -1]
             moved = Shift(residuals[:, -1] @ shift, shift.T @ shift, response, along)
             task = task._replace(shift=moved)
-        if level is not None:
+        if level is not None and shift is not None:
             columns = jnp.column_stack([level, shift])
             along_columns = jnp.hstack([axes.T @ (own.T @ columns), projected])
             products = jnp.append(level @ columns, level @ residuals)

@@ -55,14 +55,11 @@ class ProcessPopulation(Population):
         errors = standard[:, :size].reshape(n, -1, size) @ jnp.linalg.qr(roots.mT, "r")
         weights = merge_axes(mean[:, None] + errors)
 
-        def typical(draw: Array, weights: Array, standard: Array) -> Values:
-            if spread is None:
-                return _typical_tasks(
-                    program, prior, take(prior.components, draw), prior.params, weights
-                )
-            return _typical_tasks(
-                program, prior, *sites.split_draw(prior, spread.at(standard[None])[0]), weights
-            )
+        def typical(draw: AnyArray, weights: AnyArray, standard: AnyArray) -> Values:
+            components, phi = take(prior.components, draw), prior.params
+            if spread is not None:
+                components, phi = sites.split_draw(prior, spread.at(standard[None])[0])
+            return _typical_tasks(program, prior, components, phi, weights)
 
         values = jax.vmap(typical)(np.arange(_DRAWS) * n // _DRAWS, weights, standard[:, size:])
         if prior.kinds > 1:

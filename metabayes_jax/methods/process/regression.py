@@ -118,54 +118,39 @@ def _solve(
     width, widened, prior = jnp.asarray(_WIDTHS.copy())[stage], stage > 0, process.scale_prior
     design = white[:, :-2] * jnp.where(further, width, 1.0)
     left, singular, right = jnp.linalg.svd(design, full_matrices=False)
-    error, rotated = white[:, -2:].T @ left
+    (error, rotated), axes = white[:, -2:].T @ left, right.T * singular
     squares, projections = (white[:, -2:] ** 2).sum(), singular**2 * (error**2 + rotated**2)
     spectrum = Spectrum(n_rows, squares, singular**2, projections)
     loadings = _padded(process.scale_loadings, len(further)) * ~widened
-    shifted = singular * (loadings @ right.T)
-    if process.scale_loadings is not None:
-        shift = Shift(
-            shifted @ rotated, shifted @ shifted.T, singular * rotated, singular * shifted
-        )
-        spectrum = spectrum._replace(shift=shift)
     (direction,) = _padded(process.level_loadings, len(further))
-    levelled = singular * (right @ direction)
+    shifted, levelled = loadings @ axes, direction @ axes
+    if process.scale_loadings is not None:
+        products = shifted @ rotated, shifted @ shifted.T
+        spectrum = spectrum._replace(shift=Shift(*products, singular * rotated, singular * shifted))
     if process.level_loadings is not None:
         columns = jnp.column_stack([levelled, shifted.T, error, rotated])
         spectrum = spectrum._replace(level=Level(levelled @ columns, singular[:, None] * columns))
     if prior.sd is not None:
         prior = prior._replace(sd=jnp.maximum(prior.sd, widened * _WIDE_SCALE_SD))
-    axes = right.T * singular
 
     def nodes(times: Array, share: Array) -> tuple[Array, ...]:
         one = prior._replace(width=times)
         log_scale, log_terms = one.quadrature(spectrum)
-        shrinkage, shifts = (
-            one.shrinkage(log_scale, singular**2),
-            one.shifts(log_scale, len(shifted)),
-        )
-        level, level_variance = jnp.zeros((2, len(log_scale), 1))
-        if spectrum.level is not None:
-            own, others = spectrum.level.unexplained(shrinkage, shifts)
-            factor = one.level_shrinkage(log_scale, own)[:, None]
-            level, level_variance = (
-                factor * others[:, -1:],
-                factor * jnp.exp(2 * log_scale)[:, None],
-            )
-        mean = shrinkage * (rotated - shifts @ shifted - level * levelled)
-        along_level = jnp.sqrt(level_variance) * (direction - (shrinkage * levelled) @ axes.T)
-        by_node = mean, shrinkage, shifts @ loadings + level * direction, along_level, level[:, 0]
-        return log_terms + jnp.log(share), log_scale, one.coefficient_variance(log_scale), *by_node
+        shrinkage = one.shrinkage(log_scale, singular**2)
+        shifts, (b, sd) = one.shifts(log_scale, len(shifted)), one.level(log_scale, spectrum)
+        mean = shrinkage * (rotated - shifts @ shifted - b[:, None] * levelled)
+        shift = shifts @ loadings + b[:, None] * direction
+        level = sd[:, None] * (direction - (shrinkage * levelled) @ axes.T)
+        variance = one.coefficient_variance(log_scale)
+        return log_terms + jnp.log(share), log_scale, variance, mean, shrinkage, shift, level, b
 
-    log_terms, log_scale, variance, *by_node, level = merge_axes(jax.vmap(nodes)(*mixture))
+    log_terms, log_scale, variance, *by_node, b = merge_axes(jax.vmap(nodes)(*mixture))
     if tail is not None:
         log_terms += widened * jnp.log(_WIDE_WEIGHT * tail)
-    found = CoefficientPosterior(
-        log_terms, log_scale, variance, axes, *by_node, width, widened, jnp.ones(())
-    )
-    return found._replace(
-        p_value=jnp.minimum(_p_value(process, found), 2 * ndtr(-jnp.abs(found.weights @ level)))
-    )
+    fields = log_terms, log_scale, variance, axes, *by_node, width, widened, jnp.ones(())
+    found = CoefficientPosterior._make(fields)
+    of_level = 2 * ndtr(-jnp.abs(found.weights @ b))
+    return found._replace(p_value=jnp.minimum(_p_value(process, found), of_level))
 
 
 def _padded(loadings: AnyArray | None, size: int) -> Float[Array, "loading coefficient"]:

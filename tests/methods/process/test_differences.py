@@ -11,7 +11,7 @@ from scipy import special, stats
 
 import metabayes_jax as mb
 from metabayes_jax.api.prior import learned_of
-from metabayes_jax.methods.process import components
+from metabayes_jax.methods.process import components, fit
 from metabayes_jax.methods.process.process import Process, find
 from metabayes_jax.model.program import terms_of
 
@@ -57,8 +57,31 @@ def chances(posterior):
 
 
 @pytest.fixture(scope="module")
-def prior():
-    return mb.fit(mb.Curves("y"), simulate(150), **ROLES)
+def fitted():
+    """The prior, and the objective and its maximum with the modes of each fold."""
+    with mock.patch.object(fit, "uncertainty", wraps=fit.uncertainty) as spy:
+        return mb.fit(mb.Curves("y"), simulate(150), **ROLES), *spy.call_args.args
+
+
+@pytest.fixture(scope="module")
+def prior(fitted):
+    return fitted[0]
+
+
+def test_the_gradient_of_the_objective_is_that_of_its_value(fitted):
+    (_, objective, mode), random = fitted, np.random.default_rng(0)
+    theta = mode + random.normal(0, 0.2, len(mode))
+    names = [coordinate.name for coordinate in objective.problem.hyperprior.coordinates]
+    theta[names.index("level_sd")] = (
+        np.log(0.1) - objective.problem.hyperprior.origin[names.index("level_sd")]
+    )
+    for _ in range(8):  # until the tasks' scales have settled
+        gradient = objective(theta)[1]
+    steps = 1e-4 * np.eye(len(theta))
+    slopes = [
+        (replace(objective)(theta + x)[0] - replace(objective)(theta - x)[0]) / 2e-4 for x in steps
+    ]
+    np.testing.assert_allclose(gradient, slopes, rtol=0.01, atol=0.05)
 
 
 def test_predictions_come_near_those_of_the_true_model(prior):
@@ -205,6 +228,7 @@ def test_the_summary_describes_all_kinds_together(prior):
         < tasks["second"].mean()
         < summary.loc["kind[1]", "mean_upper"]
     )
+    assert summary.loc["intercept", "sd"] == pytest.approx(levels.std(), rel=0.3)
     assert summary.loc["noise", "mean"] == pytest.approx(NOISE, rel=0.15)
     # The level rises with the size, through the kind alone.
     effect = np.polyfit(tasks.groupby("task")["size"].first(), levels, 1)[0]
@@ -227,10 +251,10 @@ def test_tasks_from_a_stationary_process_keep_the_stationary_fit(curves):
     tasks, roles = curves(150, rows=14), {"task": "task", "time": "t"}
     tasks["size"] = tasks["kind"].map({"a": 0.0, "b": 1.0, "c": 2.0})
     found = mb.fit(mb.Curves("y"), tasks.eval("y = y - 22"), **roles, attributes=["size"])
-    with mock.patch("metabayes_jax.methods.process.fit.learn_modes", return_value=None):
+    with mock.patch.object(fit, "learn_modes", return_value=None):
         stationary = mb.fit(mb.Curves("y"), tasks.eval("y = y - 22"), **roles, attributes=["size"])
     assert modes_of(found) is None
-    states = (learned_of(fitted).state for fitted in (found, stationary))
+    states = (learned_of(own).state for own in (found, stationary))
     jax.tree.map(np.testing.assert_array_equal, *states)
 
 
@@ -268,7 +292,7 @@ def test_other_families_learn_modes_too(family):
 
     model, (given, later) = mb.Curves("y", family=family), split(table(100, 1), 10)
     prior = mb.fit(model, table(200, 0), **ROLES)
-    with mock.patch("metabayes_jax.methods.process.fit.learn_modes", return_value=None):
+    with mock.patch.object(fit, "learn_modes", return_value=None):
         stationary = mb.fit(model, table(200, 0), **ROLES)
     found, before = (x.adapt(given).predict(later)["log_prob"].mean() for x in (prior, stationary))
     assert found > before + 0.01

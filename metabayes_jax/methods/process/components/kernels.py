@@ -25,7 +25,7 @@ def matern(x: AnyArray, points: AnyArray, log_range: AnyArray) -> Float[AnyArray
 
 
 def matern_gram(points: AnyArray, log_range: AnyArray) -> Float[Array, "point point"]:
-    return matern(points, points, log_range) + _JITTER * jnp.eye(len(points))
+    return _JITTER * jnp.eye(len(points)) + matern(points, points, log_range)
 
 
 def bumps(features: AnyArray, weights: AnyArray) -> Float[Array, " row"]:

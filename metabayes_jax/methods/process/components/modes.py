@@ -94,14 +94,13 @@ class Modes(Component):
     ) -> Float[Array, "function coefficient"]:
         """In the basis: the modes of a kind with this `root`, the scaled mean, and the level."""
         level = jnp.exp(self.log_level_sd) * (np.arange(len(self.mean)) == 0)
-        return jnp.column_stack(
-            [functions @ (root * self.factors), _SMALL * self._scaled, _SMALL * level]
-        )
+        modes = functions @ (root * self.factors)
+        return jnp.column_stack([modes, _SMALL * self._scaled, _SMALL * level])
 
     @property
     def typical_mean(self) -> Float[Array, " function"]:
         """What the shared mean gains for a task of scale 1."""
-        return self.mean + self._scaled
+        return self._scaled + self.mean
 
     @property
     def _scaled(self) -> Float[Array, " function"]:
@@ -123,10 +122,8 @@ class Modes(Component):
     def linearised(self) -> Self:
         """With each function replaced by its least-squares line."""
         lines = jnp.pad(self.lines, [(0, len(self.mean) - len(self.lines)), (0, 0)])
-        return replace(
-            self,
-            **{name: lines @ getattr(self, name) for name in ("mean", "scaled_mean", "functions")},
-        )
+        names = "mean", "scaled_mean", "functions"
+        return replace(self, **{name: lines @ getattr(self, name) for name in names})
 
     def _of_fold(self, x: Inputs) -> tuple[Array, Kinds]:
         return jax.tree.map(lambda leaf: jnp.asarray(leaf)[x.fold[0]], (self.functions, self.kinds))

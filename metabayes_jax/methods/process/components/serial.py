@@ -82,7 +82,7 @@ def unexplained_share(process: Drift | SmoothDrift, lead: Array | float) -> Arra
 
 def _fine_part(
     log_sd: AnyArray, log_range: AnyArray, spacing: float, smoothness: float
-) -> tuple[Array, Array]:
+) -> tuple[AnyArray, AnyArray]:
     """The Matern process with the same spectrum at high frequencies, and a range of one spacing."""
     shortening = jnp.maximum(log_range - jnp.log(spacing), 0.0)
     return log_sd - smoothness * shortening, log_range - shortening

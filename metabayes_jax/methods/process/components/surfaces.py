@@ -35,7 +35,7 @@ class SharedSurface(Component):
         return cls(np.array(-2.0), log_range, points)
 
     def shared_design(self, x: Inputs) -> Array:
-        return matern(x.covariates, self.points, self.log_range)
+        return jnp.asarray(matern(x.covariates, self.points, self.log_range))
 
     def precision(self, terms: Terms) -> Array:
         return matern_gram(self.points, self.log_range) * jnp.exp(-2 * self.log_sd)

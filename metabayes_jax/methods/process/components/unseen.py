@@ -53,11 +53,9 @@ class UnseenInputs(Component):
     def state_space(self, x: Inputs, gaps: Array) -> Markov | None:
         if not x.terms.time:
             return None
-        log_sd = jnp.log(self.basis.serial_sd)
-        rough, smooth = (
-            self._from_zero(process(log_sd[i], jnp.log(self.basis.serial_range[i])), x, gaps)
-            for i, process in enumerate((Drift, SmoothDrift))
-        )
+        first, second = jnp.log(jnp.column_stack([self.basis.serial_sd, self.basis.serial_range]))
+        rough = self._from_zero(Drift(*first), x, gaps)
+        smooth = self._from_zero(SmoothDrift(*second), x, gaps)
         transition = [[*rough.transition[0], 0.0, 0.0], *([0.0, *row] for row in smooth.transition)]
         return Markov(transition, [*rough.loading, *smooth.loading])
 

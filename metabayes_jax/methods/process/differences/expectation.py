@@ -44,9 +44,8 @@ class LinearPrior(NamedTuple):
     def whitening(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """For each task, the inverse of a Cholesky factor of `V`; and its log-determinant."""
         design, level = self.spread(batch)[:, None, None] * batch.design, self.level_column(batch)
-        signal = (
-            np.tensordot(design, self.covariance, 1) @ design.mT + self.level * level * level.mT
-        )
+        signal = np.tensordot(design, self.covariance, 1) @ design.mT
+        signal += self.level * level * level.mT
         diagonal, width = self.noise + 1e-12 * np.linalg.trace(signal), design.shape[1]
         factor = np.linalg.cholesky(signal + diagonal[:, None, None] * np.eye(width))
         log_determinant = 2 * np.log(np.linalg.diagonal(factor)).sum(axis=1)
@@ -96,11 +95,8 @@ def _expectations(prior: LinearPrior, batch: Batch, for_mean: bool) -> Expectati
     inverse, log_determinant = prior.whitening(batch)
     white, level = inverse @ batch.design, (inverse @ prior.level_column(batch))[..., 0]
     residuals = (inverse @ prior.residuals(batch)[..., None])[..., 0]
-    scores, spread, scaling = (
-        (residuals[:, None] @ white)[:, 0],
-        prior.spread(batch),
-        prior.scaling(batch),
-    )
+    scores = (residuals[:, None] @ white)[:, 0]
+    spread, scaling = prior.spread(batch), prior.scaling(batch)
 
     def gram(weights: np.ndarray) -> np.ndarray:
         return np.tensordot(weights[:, None, None] * white, white, ([0, 1], [0, 1]))

@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.linalg import block_diag
 
+from ....kernels.axes import AnyArray
 from ....runtime.devices import agreed, gather, span
 from ..components import Coefficients, Drift, OwnSurface, Season, SharedSurface, SmoothDrift
 from ..components.basis import Basis
@@ -78,15 +79,14 @@ def _times(data: TrainingSet) -> tuple[np.ndarray, float]:
     size = _size(data, len(times), _MOST_TIMES)
     if len(times) > size:
         times = np.quantile(times, np.linspace(0, 1, size))
-    return np.pad(times, (0, size - len(times)), "edge"), np.ptp(times) / max(
-        len(times) - 1, 1
-    ) or 1.0
+    spacing = np.ptp(times) / max(len(times) - 1, 1) or 1.0
+    return np.pad(times, (0, size - len(times)), "edge"), spacing
 
 
 def _serial(process: Process, spacing: float) -> tuple[np.ndarray, np.ndarray]:
     """The SDs and ranges of the kernel in time. A shorter range could not join its points."""
     parts = process.find(Drift), process.find(SmoothDrift)
-    sds, ranges = np.exp([(p.log_sd, p.log_range) if p else (0.0, 0.0) for p in parts]).T
+    sds, ranges = np.exp(np.array([(p.log_sd, p.log_range) if p else (0, 0) for p in parts])).T
     sds[0] = max(sds[0], _LEAST_ROUGHNESS * sds[1])
     return sds, np.maximum(ranges, 2 * spacing)
 
@@ -135,18 +135,17 @@ def _feature_kernels(basis: Basis, process: Process) -> list[np.ndarray]:
         return []
     ranges = [log_range - shorter for log_range in _log_ranges(process) for shorter in _SHORTER]
     same = (points[:, None] == points).all(axis=2)
-    return [
-        nonlinear_variance(process) / 10 * k
-        for k in (*(matern(points, points, r) for r in ranges), same)
-    ]
+    kernels = np.array([*(matern(points, points, log_range) for log_range in ranges), same])
+    return [*nonlinear_variance(process) / 10 * kernels]
 
 
 def nonlinear_variance(process: Process) -> float:
     """Of a task's own surface and its noise, in which the surface's finer detail counts."""
-    return np.exp(2 * process.get(OwnSurface).log_sd) + np.exp(2 * process.typical_log_noise)
+    own, noise = process.get(OwnSurface).log_sd, process.typical_log_noise
+    return float(np.exp(2 * own) + np.exp(2 * noise))
 
 
-def _whitener(correlation: Float[np.ndarray, "point point"]) -> Float[np.ndarray, "point function"]:
+def _whitener(correlation: Float[AnyArray, "point point"]) -> Float[np.ndarray, "point function"]:
     """From a kernel's columns to functions whose weights are standard normal under that kernel.
 
     Points that repeat, or nearly so, add no function.

@@ -62,11 +62,8 @@ class Mixture(NamedTuple):
     @classmethod
     def standard(cls, tasks: Likelihood, kinds: int, lead: tuple[int, ...] = ()) -> Self:
         """Kinds that are all alike, with standard normal scores."""
-        lead, size, n = (
-            lead + tasks.linear.shape[:-2],
-            tasks.linear.shape[-1],
-            tasks.attributes.shape[-1],
-        )
+        lead, size = lead + tasks.linear.shape[:-2], tasks.linear.shape[-1]
+        n = tasks.attributes.shape[-1]
         covariances = np.broadcast_to(np.eye(size), (*lead, kinds, size, size))
         effects, logits = np.zeros((*lead, n, size)), np.zeros((*lead, 1 + n, kinds))
         return cls(np.zeros((*lead, kinds, size)), covariances, effects, logits)
@@ -102,10 +99,8 @@ def e_step(mixture: Mixture, tasks: Likelihood) -> Posterior:
     centres, variance = mixture.centres(tasks), tasks.spread[..., None, :] ** 2
     precision, linear = tasks.precision[..., None, :, :, :], tasks.linear[..., None, :, :]
     prior = np.linalg.inv(mixture.covariances)[..., None, :, :] / variance[..., None, None]
-    covariance, log_determinant = (
-        np.linalg.inv(precision + prior),
-        np.linalg.slogdet(precision + prior)[1],
-    )
+    covariance = np.linalg.inv(whole := precision + prior)
+    log_determinant = np.linalg.slogdet(whole)[1]
     log_determinant += np.linalg.slogdet(mixture.covariances)[1][..., None]
     log_determinant += centres.shape[-1] * np.log(variance)
     score = linear - np.einsum("...ij,...j->...i", precision, centres)
@@ -155,10 +150,8 @@ def _logits(logits: np.ndarray, tasks: Likelihood, shares: np.ndarray) -> np.nda
     inverse = np.linalg.inv(weighted @ design / 2 + _LOGIT_PRECISION * np.eye(design.shape[-1]))
     observed = design.mT @ shares.mT
     for _ in range(_LOGIT_STEPS):
-        gradient = (
-            observed - weighted @ softmax(design @ logits, axis=-1) - _LOGIT_PRECISION * logits
-        )
-        logits = logits + inverse @ gradient
+        gradient = observed - weighted @ softmax(design @ logits, axis=-1)
+        logits = logits + inverse @ (gradient - _LOGIT_PRECISION * logits)
     return logits
 
 
@@ -198,16 +191,12 @@ def _start(tasks: Likelihood, kinds: int) -> Mixture:
     by_mean = np.arange(_STARTS)[:, None, None, None] % 2 == 0
     log_joint = np.where(by_mean, products - lengths / 2, products**2 / (lengths + 1e-12) / 2)
     mixture = Mixture.standard(tasks, kinds, (_STARTS,))
-    flat, variance = (
-        found.covariance[:, 0].reshape(*scores.shape[:2], -1),
-        tasks.spread[:, None] ** 2,
-    )
+    flat = found.covariance[:, 0].reshape(*scores.shape[:2], -1)
+    variance = tasks.spread[:, None] ** 2
     for _ in range(_START_STEPS):
         mixture = m_step(mixture, tasks, found._replace(log_joint=log_joint))
-        precisions, residuals = (
-            np.linalg.inv(mixture.covariances),
-            found.mean - mixture.centres(tasks),
-        )
+        precisions = np.linalg.inv(mixture.covariances)
+        residuals = found.mean - mixture.centres(tasks)
         squares = ((residuals @ precisions) * residuals).sum(axis=-1)
         squares += precisions.reshape(*precisions.shape[:-2], -1) @ flat.mT
         log_determinant = np.linalg.slogdet(precisions)[1][..., None]

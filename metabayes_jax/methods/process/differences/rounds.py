@@ -87,6 +87,7 @@ def _refitted(
 
     Its value counts the uncertainty in the tasks' kinds and in the detail of the mean.
     """
+    fitted = before.components
 
     def started(part: Component) -> Component:
         if isinstance(part, ScaleCoupling):
@@ -95,11 +96,7 @@ def _refitted(
 
     tasks, log_weight = learner.assigned(found, before)
     kinds = found.modes.kinds.padded(max(learner.kinds or 1, SIZES[-1]))
-    modes, objective, fitted = (
-        replace(found.modes, kinds=kinds),
-        before.whole.objective,
-        before.components,
-    )
+    modes, objective = replace(found.modes, kinds=kinds), before.whole.objective
     hyperprior = Hyperprior(_with(objective.problem.hyperprior.centre, modes))
     start = _with(jax.device_get(tuple(map(started, fitted))), modes), objective.phi
     maximum = find_maximum(program, training, tasks, hyperprior, True, start)

@@ -70,9 +70,8 @@ class Scores(NamedTuple):
         explained = roots.mT * self.variances[:, None, None] @ roots
         roots = roots @ np.linalg.eigh(explained)[1][..., ::-1]
         padding = [(0, 0), (0, 0), (0, MODES - LEADING)]
-        means, effects = (
-            np.pad(x, padding) for x in (mixture.means, self.directions @ mixture.effects)
-        )
+        means = np.pad(mixture.means, padding)
+        effects = np.pad(self.directions @ mixture.effects, padding)
         logits = block_diag(1.0, self.directions) @ mixture.logits
         counts = (softmax(found.log_joint, axis=1) * tasks.weight[:, None]).sum(axis=2) + 0.5
         return Kinds(means, roots, effects, logits, counts)

@@ -130,7 +130,7 @@ def _whiten(
 
     def one(rows: Rows, working: Working | None, scales: Scales) -> tuple[Array, ...]:
         x, observed = process.inputs(rows.columns), observe(process, rows, working, 0.0)
-        log_scale, own = scales.nodes @ scales.weights, process.own_design(x)
+        log_scale, own = jnp.dot(*scales), process.own_design(x)
         residual = observed.response - process.shared_design(x) @ weights - process.offset(x)
         if terms.sparse:
             residual -= level_sums(x, levels[:, None])[:, 0]
@@ -149,7 +149,7 @@ def _whiten(
         baseline = process.scale_prior.log_likelihood(log_scale, spectrum) - log_determinant
         white, log_determinant = whiten(fine, basis.design(x))
         baseline += log_determinant + n * (log_scale + np.log(2 * np.pi) / 2)
-        scales = log_scale, process.log_scale(x)[0]
-        return white * jnp.exp(-log_scale), n, *scales, baseline, attribute_values(x)[0]
+        expected, attributes = process.log_scale(x)[0], attribute_values(x)[0]
+        return white * jnp.exp(-log_scale), n, log_scale, expected, baseline, attributes
 
     return jax.vmap(one)(rows, working, scales)
