@@ -69,19 +69,17 @@ def prior(fitted):
 
 
 def test_the_gradient_of_the_objective_is_that_of_its_value(fitted):
-    (_, objective, mode), random = fitted, np.random.default_rng(0)
-    theta = mode + random.normal(0, 0.2, len(mode))
-    names = [coordinate.name for coordinate in objective.problem.hyperprior.coordinates]
-    theta[names.index("level_sd")] = (
-        np.log(0.1) - objective.problem.hyperprior.origin[names.index("level_sd")]
-    )
-    for _ in range(8):  # until the tasks' scales have settled
-        gradient = objective(theta)[1]
-    steps = 1e-4 * np.eye(len(theta))
-    slopes = [
-        (replace(objective)(theta + x)[0] - replace(objective)(theta - x)[0]) / 2e-4 for x in steps
-    ]
-    np.testing.assert_allclose(gradient, slopes, rtol=0.01, atol=0.05)
+    prior, objective, mode = fitted
+    hyperprior = objective.problem.hyperprior
+    theta = mode + np.random.default_rng(0).normal(0, 0.2, len(mode))
+    level = [coordinate.name for coordinate in hyperprior.coordinates].index("level_sd")
+    theta[level] = np.log(0.1) - hyperprior.origin[level]
+    with learned_of(prior).computing():
+        for _ in range(8):  # until the tasks' scales have settled
+            gradient = objective(theta)[1]
+        steps = 1e-4 * np.eye(len(theta))
+        above, below = ([replace(objective)(theta + x)[0] for x in own] for own in (steps, -steps))
+    np.testing.assert_allclose(gradient, np.subtract(above, below) / 2e-4, rtol=0.01, atol=0.05)
 
 
 def test_predictions_come_near_those_of_the_true_model(prior):
