@@ -12,6 +12,7 @@ from ..kernels.axes import AnyArray
 
 DENSE_LEVELS, _DENSE_EFFECTS = 64, 256
 DEVIATION = "deviation from the line"  # in a NumPyro model, the site for all that rows add
+KIND = "kind of task"  # the site for its indicators, which no column is likely to be named
 Name = TypeVar("Name")
 
 

@@ -11,6 +11,7 @@ from ..api.prior import Prior, noiseless_draws
 from ..data.frames import as_pandas
 from ..data.table import Data
 from ..errors import ModelError
+from ..model.terms import KIND
 from .style import COLOURS, GREY, finish, layout, short, tidy_ticks
 from .variables import ID, Variables, draw_tasks, placed, typical_rows
 
@@ -87,7 +88,7 @@ def _kinds(prior: Prior, data: Data) -> pd.DataFrame | None:
     posterior = prior.adapt(data)
     summary = as_pandas(posterior.summary())
     assert isinstance(summary, pd.DataFrame)
-    chances = summary[summary["site"].str.fullmatch(r"kind\[\d+\]")]
+    chances = summary[summary["site"].str.startswith(f"{KIND}[")]
     if chances.empty:
         return None
     values = chances["mean"].to_numpy().reshape(len(posterior.tasks), -1)

@@ -7,6 +7,7 @@ from functools import partial
 import jax
 import numpy as np
 from jax import Array
+from scipy.linalg import block_diag
 
 from ...data.tasks import Ragged
 from ...errors import ModelError, listing, warn
@@ -19,7 +20,7 @@ from ...runtime.compilation import jit
 from ...runtime.devices import agreed, total
 from ..base import Info
 from .ceiling import training_ceiling
-from .components import Noise
+from .components import Modes, Noise
 from .components.base import Component, Components
 from .differences.rounds import learn_modes
 from .hyperprior import Hyperprior
@@ -28,7 +29,7 @@ from .joint_errors import with_joint_errors
 from .maximum import Maximum, find_maximum
 from .optimiser import unbounded
 from .outliers import without_wild_rows
-from .prior import ProcessPrior
+from .prior import ProcessPrior, SharedWeights
 from .process import Process, find
 from .task_means import TaskMeans
 from .uncertainty import draws, uncertainty
@@ -94,11 +95,9 @@ def fit_process(
     if terms.curves:
         prior = _with_projection(data, prior)
     if learned:
-        before = _with_projection(data, _at_maximum(data, stationary)).projected_weights
-        before = take(before, np.zeros(len(prior.weights.mean), int))
-        prior = prior._replace(
-            components=learned.for_new_tasks(prior.components), stationary=before
-        )
+        prior = prior._replace(components=learned.for_new_tasks(prior.components))
+        before = _with_projection(data, _at_maximum(data, stationary))
+        prior = prior._replace(over_tasks=_over_tasks(prior, before))
         notes.append(_MODES + _KINDS.format(prior.kinds) * (prior.kinds > 1))
     return prior, info | {"notes": notes}
 
@@ -113,6 +112,22 @@ def _at_maximum(data: TrainingSet, maximum: Maximum) -> ProcessPrior:
     return ProcessPrior(
         objective.phi, *take((components, weights), None), levels, mean_root=mean_root
     )
+
+
+def _over_tasks(prior: ProcessPrior, stationary: ProcessPrior) -> SharedWeights:
+    """`ProcessPrior.over_tasks`, from a prior with modes and the one before them."""
+    (mean, root), before = prior.projected_weights, take(stationary.projected_weights, 0)
+    added, error = _mean_lines(find(prior.components, Modes))
+    own = np.shape(added)[1]
+    first = np.linalg.qr(np.dstack([root[:, :own], error]).mT, "r").mT
+    others = np.linalg.qr(before.root[own:].T, "r").T
+    means = np.hstack([mean[:, :own] + added, np.tile(before.mean[own:], (len(mean), 1))])
+    return SharedWeights(means, np.stack([block_diag(block, others) for block in first]))
+
+
+@jit()
+def _mean_lines(draws: Modes | None) -> tuple[Array, Array]:
+    return jax.vmap(Modes.mean_line)(draws)
 
 
 def _prepared(terms: Terms, tasks: Ragged) -> tuple[Ragged, TaskMeans | None, list[str]]:

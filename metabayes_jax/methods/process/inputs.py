@@ -73,6 +73,15 @@ class Inputs(NamedTuple):
         found = self.labels[:, label, None] == np.arange(self.terms.labels[label].levels)
         return found.astype(self.intercept.dtype)
 
+    def attribute_uncertainty(self) -> Float[Array, "row attribute"]:
+        """The variance of each column of `attribute_design`: zero, but at an unseen level."""
+        missing = self.terms.attributes - self.attribute_variance.shape[1]
+        parts = [jnp.pad(self.attribute_variance, [(0, 0), (0, missing)])]
+        for indicators in map(self.indicators, self.terms.dense(attribute=True)):
+            unseen = 1 - indicators.sum(axis=1, keepdims=True)
+            parts.append(unseen * jnp.ones_like(indicators) / indicators.shape[1])
+        return jnp.hstack(parts)
+
     def attribute_design(self, centred: bool = False) -> Float[Array, "row attribute"]:
         """The numeric attributes, and an indicator for each level of the dense labels."""
         parts = [self.indicators(i) for i in self.terms.dense(attribute=True)]

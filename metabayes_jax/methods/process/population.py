@@ -12,7 +12,7 @@ from ...kernels.axes import AnyArray, merge_axes, take
 from ...kernels.normal_points import sobol_normal, whitened
 from ...model.program import Program, terms_of
 from ...model.sites import Values
-from ...model.terms import Estimate
+from ...model.terms import KIND, Estimate
 from ...runtime.compilation import jit
 from ..population import Draws, Moments, Population, Sampler
 from ..results import Atoms
@@ -63,7 +63,7 @@ class ProcessPopulation(Population):
 
         values = jax.vmap(typical)(np.arange(_DRAWS) * n // _DRAWS, weights, standard[:, size:])
         if prior.kinds > 1:
-            values["kind"] = _kind_moments(prior, values["intercept"].shape[1])
+            values[KIND] = _kind_moments(prior, values["intercept"].shape[1])
         return Atoms(jnp.zeros(values["intercept"].shape), values)
 
     def draws_are(self) -> Draws:

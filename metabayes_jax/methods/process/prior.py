@@ -58,8 +58,9 @@ class ProcessPrior(NamedTuple):
         ceiling: Under a logarithm, the linear predictor above which forecasts rise only linearly.
         projection: For `Curves`, what each weight adds to the best linear fit to the shared curve
             over the training rows. Older files report the linear weights alone.
-        stationary: If there are modes, the `projected_weights` of the fit before them. The fit
-            with modes holds each task's kind fixed, so its weights are not effects over all tasks.
+        over_tasks: With modes, the weights to report. `weights` hold each task's kind fixed, and so
+            are no effects over all tasks. These have the mean intercept and slopes with what the
+            modes add, and otherwise the `projected_weights` of the stationary fit.
     """
 
     params: Float[AnyArray, " param"]
@@ -72,7 +73,7 @@ class ProcessPrior(NamedTuple):
     uncertainty: Uncertainty | None = None
     ceiling: AnyArray | None = None
     projection: Float[AnyArray, "draw weight weight"] | None = None
-    stationary: SharedWeights | None = None
+    over_tasks: SharedWeights | None = None
 
     @property
     def kinds(self) -> int:
@@ -97,4 +98,4 @@ class ProcessPrior(NamedTuple):
 
     @property
     def reported_weights(self) -> SharedWeights:
-        return self.stationary or self.projected_weights
+        return self.over_tasks or self.projected_weights

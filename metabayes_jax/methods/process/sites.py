@@ -14,7 +14,7 @@ from ...fitting.gaussians import Gaussians
 from ...kernels.axes import AnyArray, merge_axes, take
 from ...model.program import Program, terms_of
 from ...model.sites import Values
-from ...model.terms import Estimate
+from ...model.terms import KIND, Estimate
 from ...runtime.compilation import jit
 from .components.base import Components
 from .hyperprior import vector_size, with_vector
@@ -71,7 +71,7 @@ def of_belief(
     values |= jax.vmap(partial(of_weights, program, prior))(weights)
     if prior.kinds > 1:  # the mean of a kind's indicator is its chance
         kind = which // (belief.log_noise.shape[1] // prior.kinds) % prior.kinds
-        values["kind"] = Estimate(jax.nn.one_hot(kind, prior.kinds))
+        values[KIND] = Estimate(jax.nn.one_hot(kind, prior.kinds))
     if prior.uncertainty is None or prior.mean_root is not None:
         return values
     drawn = prior.uncertainty.at(jax.random.normal(keys[1], (n, len(prior.uncertainty.root))))

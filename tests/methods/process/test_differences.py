@@ -1,5 +1,6 @@
 """`Curves` learns how tasks differ: against dense algebra, and known modes and kinds."""
 
+import warnings
 from dataclasses import replace
 from unittest import mock
 
@@ -51,9 +52,9 @@ def modes_of(prior):
 
 def chances(posterior):
     summary = posterior.summary()
-    return summary[summary["site"].str.startswith("kind[")].pivot(index="task", columns="site")[
-        "mean"
-    ]
+    return summary[summary["site"].str.startswith("kind of task[")].pivot(
+        index="task", columns="site"
+    )["mean"]
 
 
 @pytest.fixture(scope="module")
@@ -104,12 +105,12 @@ def test_predictions_come_near_those_of_the_true_model(prior):
 def test_the_kinds_and_their_weights_are_recovered(prior):
     tasks = simulate(64, seed=1)
     found, second = chances(prior.adapt(tasks)), tasks.groupby("task")["second"].first()
-    assert list(found) == ["kind[0]", "kind[1]"]
+    assert list(found) == ["kind of task[0]", "kind of task[1]"]
     np.testing.assert_allclose(found.sum(axis=1), 1, atol=1e-3)
-    assert ((found["kind[1]"] > 0.5) == second).mean() > 0.95
+    assert ((found["kind of task[1]"] > 0.5) == second).mean() > 0.95
     # A row far from the bump says nothing of the kind, so these chances come from the attribute.
     silent = pd.DataFrame({"task": [0, 1], "t": 1.0, "size": [-1.0, 1.5], "y": np.sin(1.0)})
-    found = chances(prior.adapt(silent))["kind[1]"]
+    found = chances(prior.adapt(silent))["kind of task[1]"]
     assert found.tolist() == pytest.approx(special.expit([-3, 2]), abs=0.15)
 
 
@@ -216,15 +217,26 @@ def test_beyond_the_training_times_it_is_as_unsure_as_a_stationary_process(prior
     assert sd[12.0] > 0.7 > 3 * NOISE
 
 
+def test_a_task_of_another_shape_gets_the_stationary_variation_back(prior):
+    given, later = split(simulate(64, seed=1, rows=14).eval("y = y - curve + 2 * cos(2 * t)"))
+    with pytest.warns(mb.MetaBayesWarning, match="conflict with the prior"):
+        posterior = prior.adapt(given)
+    later = later[later["task"].isin(posterior.conflicts)]
+    found = posterior.predict(later)
+    assert len(posterior.conflicts) > 32
+    assert later["y"].between(found["lower"], found["upper"]).mean() > 0.7
+    assert np.isfinite(found["log_prob"]).all()
+
+
 @pytest.mark.slow
 @pytest.mark.ci
 def test_the_summary_describes_all_kinds_together(prior):
     summary, tasks = prior.summary().set_index("site"), simulate(4000, seed=3, rows=40)
     levels = tasks.groupby("task")["curve"].mean()
     assert (
-        summary.loc["kind[1]", "mean_lower"]
+        summary.loc["kind of task[1]", "mean_lower"]
         < tasks["second"].mean()
-        < summary.loc["kind[1]", "mean_upper"]
+        < summary.loc["kind of task[1]", "mean_upper"]
     )
     assert summary.loc["intercept", "sd"] == pytest.approx(levels.std(), rel=0.3)
     assert summary.loc["noise", "mean"] == pytest.approx(NOISE, rel=0.15)
@@ -294,3 +306,28 @@ def test_other_families_learn_modes_too(family):
         stationary = mb.fit(model, table(200, 0), **ROLES)
     found, before = (x.adapt(given).predict(later)["log_prob"].mean() for x in (prior, stationary))
     assert found > before + 0.01
+
+
+@pytest.mark.slow
+def test_a_few_tasks_without_noise_give_their_modes():
+    """The stationary fit is then so smooth that its kernel alone would be singular."""
+    random = np.random.default_rng(0)
+    t, (a, b, c) = random.uniform(-5, 5, (60, 30)), random.uniform(0.8, 1.2, (3, 60, 1))
+    y = 2 * a * np.sin(b * t + 8 * c)
+    frame = pd.DataFrame({"task": np.arange(60).repeat(30), "t": t.ravel(), "y": y.ravel()})
+    prior = mb.fit(mb.Curves("y"), frame[:600], task="task", time="t")
+    given, later = split(frame[600:], 8)
+    with warnings.catch_warnings(action="ignore", category=mb.MetaBayesWarning):
+        assert ((prior.adapt(given).predict(later)["mean"] - later["y"]) ** 2).mean() < 0.02
+
+
+@pytest.mark.slow
+def test_a_feature_without_an_effect_gets_no_slope_from_the_modes():
+    """It is also named like the kinds of task, whose rows of the summary it must not meet."""
+    frame = simulate(80, rows=20).assign(kind=np.random.default_rng(1).normal(size=1600))
+    method = mb.GaussianProcess(components=2, precision="float32")
+    summary = mb.fit(mb.Curves("y", "kind"), frame, **ROLES, method=method).summary()
+    summary = summary.set_index("site")
+    assert summary.loc["kind", "sd"] < 0.03
+    own = summary[summary["scope"] == "task"]
+    assert own["mean"].between(own["mean_lower"], own["mean_upper"]).all()

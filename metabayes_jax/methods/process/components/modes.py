@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from ....kernels.axes import AnyArray, take
 from ..inputs import Inputs, TrainingSet
-from .base import Component, hyperparameter
+from .base import Component, Extrapolation, hyperparameter
 from .basis import Basis
 from .kernels import FURTHEST_INPUT
 
@@ -63,7 +63,7 @@ class Modes(Component):
         scaled_logit: Of half the factor on that, which is bounded as no task is held out from it.
         log_level_sd: Of a level that does not grow with the task's scale.
         functions: The modes, in the basis. Each has the size of one SD between tasks.
-        lines: The least-squares intercept and slopes of each function of the basis.
+        lines: The intercept and slopes of each function of the basis, over the training rows.
     """
 
     log_factors: AnyArray = hyperparameter("mode_sd", sd=0.4)
@@ -84,6 +84,12 @@ class Modes(Component):
         functions, kinds = self._of_fold(x)
         scores = kinds.means[x.kind[0]] + attribute_values(x)[0] @ kinds.effects
         return self.basis.design(x) @ (self.typical_mean + functions @ scores)
+
+    def extrapolation(self, x: Inputs) -> Extrapolation:
+        """An unseen level of an attribute moves the scores as one of the known levels would."""
+        functions, kinds = self._of_fold(x)
+        root = jnp.linalg.qr(jnp.sqrt(x.attribute_uncertainty()[0])[:, None] * kinds.effects, "r")
+        return Extrapolation(x.no_columns, self.basis.design(x) @ (functions @ root.T), 0.0)
 
     def own_design(self, x: Inputs) -> Array:
         functions, kinds = self._of_fold(x)
@@ -119,8 +125,15 @@ class Modes(Component):
         roots = jnp.concatenate([kinds.roots * self.factors, apart], axis=2)
         return self.functions[0] @ jnp.hstack(jnp.sqrt(shares)[:, None, None] * roots)
 
+    def mean_line(self) -> tuple[Array, Array]:
+        """What it adds to the tasks' mean intercept and slopes; and a root of that mean's error."""
+        kinds = take(self.kinds, 0)
+        scores = kinds.counts @ kinds.means / (tasks := kinds.counts.sum())
+        mean = self.typical_mean + self.functions[0] @ scores
+        return jnp.dot(self.lines, mean), self.lines @ self.pooled_root() / jnp.sqrt(tasks)
+
     def linearised(self) -> Self:
-        """With each function replaced by its least-squares line."""
+        """With each function replaced by its line."""
         lines = jnp.pad(self.lines, [(0, len(self.mean) - len(self.lines)), (0, 0)])
         names = "mean", "scaled_mean", "functions"
         return replace(self, **{name: lines @ getattr(self, name) for name in names})

@@ -9,7 +9,7 @@ from jax import Array
 from ....data.tasks import Ragged
 from ....kernels.axes import AnyArray
 from ....model.terms import Estimate, Terms
-from ....runtime.devices import mean_and_sd, total
+from ....runtime.devices import epsilon, mean_and_sd, total
 from ..inputs import Inputs, TrainingSet
 from .base import Component, hyperparameter
 from .kernels import BUMPS, FURTHEST_INPUT, bumps
@@ -86,6 +86,7 @@ class Rounding(Component):
         weights = 1.0 * tasks.rows.weights
         repeats = np.sum(within & (steps == 0)) + np.maximum(weights - 1, 0).sum()
         share = np.clip(np.divide(*total(np.array([repeats, weights.sum()], float))), *_ROUNDING)
+        share = max(share, epsilon() ** 0.25)  # single precision cannot follow less noise
         # The copies of a row count once, as a weighted row does.
         steps = steps[within & ((steps > 0) | (np.diff(time) > 0))]
         sd = mean_and_sd(y, tasks.rows.frequencies)[1]

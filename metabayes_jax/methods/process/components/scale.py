@@ -55,6 +55,8 @@ class Scale(Component):
         weights = jax.nn.softmax(log_weights, axis=1)
         mean = (weights * nodes).sum(axis=1, keepdims=True)
         variance = (weights * (nodes - mean) ** 2).sum(axis=1, keepdims=True)
+        # Nodes that missed the posterior put all their weight on one.
+        variance = jnp.maximum(variance, jnp.diff(nodes).min(axis=1, keepdims=True) ** 2 / 12)
         innovation = (1 - correlation**2) * jnp.exp(2 * self.log_sd)
         stretch = jnp.sqrt(correlation**2 + innovation / jnp.maximum(variance, 1e-12))
         return jnp.where(in_conflict, 1.0, correlation) * mean + stretch * (nodes - mean)

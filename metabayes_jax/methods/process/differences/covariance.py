@@ -42,17 +42,17 @@ class Covariance:
     mean_weights: Float[np.ndarray, "2 kernel"]
     held_out: Float[np.ndarray, " task"]
     level: float
+    power: float
     share: float = 0.0
     noise: float = 1.0
-    power: float = 0.0
     penalty: float = 0.0
 
     @classmethod
-    def start(cls, kernels: np.ndarray, level: float) -> Self:
+    def start(cls, kernels: np.ndarray, level: float, power: float) -> Self:
         n, size = kernels.shape[:2]
         mean, mean_weights = np.zeros((2, size)), np.full((2, n), _MEAN_WEIGHTS[0])
         moments = np.zeros((FOLDS, size, size))
-        return cls(kernels, np.ones(n), moments, mean, mean_weights, np.zeros(0), level)
+        return cls(kernels, np.ones(n), moments, mean, mean_weights, np.zeros(0), level, power)
 
     @property
     def by_fold(self) -> list[LinearPrior]:
@@ -117,13 +117,13 @@ class Covariance:
 
 
 def learn_covariance(batches: list[Batch], state: Covariance) -> Covariance:
-    """EM for as long as it predicts held-out tasks better. A new state fits its kernels first.
+    """The kernels' weights, and then EM for as long as it predicts held-out tasks better.
 
     Each batch is of one fold, and they are in the order of their folds.
     """
     tolerance = _TOLERANCE * sum(batch.rows.sum() for batch in batches)
     best, state = state.scored(batches)
-    for _ in range(0 if state.share else _KERNEL_STEPS):
+    for _ in range(_KERNEL_STEPS):
         scored, state = state.scored(batches)
         gain, best = _total(scored) - _total(best), max(best, scored, key=_total)
         if abs(gain) < tolerance:
@@ -145,4 +145,5 @@ def _total(state: Covariance) -> float:
 
 
 def _ratio(observed: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    return (observed / np.maximum(expected, 1e-300)).clip(1 / _MOST_CHANGE, _MOST_CHANGE)
+    least = np.maximum(np.abs(observed) / _MOST_CHANGE, np.finfo(float).tiny)
+    return np.maximum(observed / np.maximum(expected, least), 1 / _MOST_CHANGE)

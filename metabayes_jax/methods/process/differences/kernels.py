@@ -7,7 +7,7 @@ from jaxtyping import Float
 from scipy.linalg import block_diag
 
 from ....kernels.axes import AnyArray
-from ....runtime.devices import agreed, gather, span
+from ....runtime.devices import agreed, epsilon, gather, span
 from ..components import Coefficients, Drift, OwnSurface, Season, SharedSurface, SmoothDrift
 from ..components.basis import Basis
 from ..components.kernels import k_means, matern
@@ -17,7 +17,6 @@ from ..process import Process
 
 _SIZES = np.array([32, 64, 128, 192, 288, 384])  # few, so that new tables rarely compile anew
 _MOST_TIMES, _MOST_POINTS = 64, 192  # unless tasks share their inputs
-_LEAST_ROUGHNESS = 0.03  # the drift's SD over the smooth drift's, which keeps the kernel regular
 _SMOOTH_RANGES = 0.05 * 1.5 ** np.arange(6)  # of squared-exponential kernels, in spans of the times
 _SHORTER = np.log([1.0, 2.0, 4.0])
 
@@ -40,7 +39,7 @@ class Space(NamedTuple):
     def of(cls, data: TrainingSet, process: Process) -> Self:
         """`process` is the stationary fit, whose components are on the host."""
         times, spacing = _times(data)
-        basis = agreed(Basis(times, *_serial(process, spacing), *_points(data, process)))
+        basis = agreed(Basis(times, *_serial(process, times, spacing), *_points(data, process)))
         whiteners = _whitener(basis.in_time(times)), _whitener(basis.in_features(basis.points))
         blocks = [
             _linear_kernels(process),
@@ -83,11 +82,20 @@ def _times(data: TrainingSet) -> tuple[np.ndarray, float]:
     return np.pad(times, (0, size - len(times)), "edge"), spacing
 
 
-def _serial(process: Process, spacing: float) -> tuple[np.ndarray, np.ndarray]:
-    """The SDs and ranges of the kernel in time. A shorter range could not join its points."""
-    parts = process.find(Drift), process.find(SmoothDrift)
-    sds, ranges = np.exp(np.array([(p.log_sd, p.log_range) if p else (0, 0) for p in parts])).T
-    sds[0] = max(sds[0], _LEAST_ROUGHNESS * sds[1])
+def _serial(process: Process, times: np.ndarray, spacing: float) -> tuple[np.ndarray, np.ndarray]:
+    """The SDs and ranges of the kernel in time.
+
+    A range shorter than two spacings could not join its points, and one longer than the times
+    would make its matrix singular.
+    """
+    if not len(times):
+        return np.ones(2), np.ones(2)
+    width = max(np.ptp(times), spacing)
+    rough, smooth = (
+        process.get(Drift).beside_modes(width),
+        process.get(SmoothDrift).beside_modes(width),
+    )
+    sds, ranges = np.exp(np.array([(part.log_sd, part.log_range) for part in (rough, smooth)])).T
     return sds, np.maximum(ranges, 2 * spacing)
 
 
@@ -148,8 +156,8 @@ def nonlinear_variance(process: Process) -> float:
 def _whitener(correlation: Float[AnyArray, "point point"]) -> Float[np.ndarray, "point function"]:
     """From a kernel's columns to functions whose weights are standard normal under that kernel.
 
-    Points that repeat, or nearly so, add no function.
+    The largest come first. Points that repeat, or nearly so, add no function.
     """
     values, axes = agreed(tuple(np.linalg.eigh(correlation)))
-    kept = values > 1e-7 * values.max(initial=0.0)
-    return axes[:, kept] / np.sqrt(values[kept])
+    kept = values > max(1e-10, epsilon()) * values.max(initial=0.0)
+    return (axes[:, kept] / np.sqrt(values[kept]))[:, ::-1]

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
@@ -28,7 +30,8 @@ from .scores import Scores
 from .whitening import Batch, batches, regrouped
 
 _ROWS, _TASKS = 32_768, (64, 2048)  # a larger table is sampled: the rows, and the range of tasks
-_LEVEL_VARIANCE, _LEAST_VARIANCE = 0.3, 1e-12  # at the start, and at the end
+# The level starts small, since kinds cannot differ in what it takes from the modes.
+_LEVEL_VARIANCE, _LEAST_VARIANCE = 1e-3, 1e-12
 
 
 class Differences(NamedTuple):
@@ -45,6 +48,10 @@ class Differences(NamedTuple):
     scores: Scores
     mixture: Mixture
 
+    @property
+    def kinds(self) -> int:
+        return self.mixture.means.shape[1]
+
 
 @dataclass(frozen=True)
 class Learner:
@@ -54,21 +61,24 @@ class Learner:
     space: Space
     kinds: int | None
 
-    def learn(self, fitted: Maximum, before: Differences | None) -> Differences:
-        """From the residuals of `fitted`, whose own modes are ignored. EM goes on from `before`."""
+    def learn(self, fitted: Maximum, *, scaled: bool = True) -> Differences:
+        """From the residuals of `fitted`, whose own modes are ignored.
+
+        Unless `scaled`, a task's scale is taken to bear on its noise alone.
+        """
         terms, whitener = self.data.terms, self.space.whitener
         n = span(len(self.data.tasks))[1]
         sampled = self._ranks[0] < np.clip(n * _ROWS / fitted.whole.objective.rows, *_TASKS)
         parts = regrouped([*self._batches(fitted, np.where(sampled, self._folds, -1))])
         power = float(Process(terms, fitted.components).scale_prior.power)
-        start = Covariance.start(self.space.kernels, _LEVEL_VARIANCE * terms.scale_by_task)
-        start = replace(before.covariance if before else start, noise=1.0, power=power)
+        if not (scaled := scaled and terms.scale_by_task):
+            parts = [x._replace(log_scale=0 * x.rows, expected_log_scale=0 * x.rows) for x in parts]
+        start = Covariance.start(self.space.kernels, scaled * _LEVEL_VARIANCE, scaled * power)
         covariance = learn_covariance(parts, start)
-        scores = Scores.of(covariance, whitener.T @ self._gram @ whitener, parts)
+        scores = Scores.of(covariance, whitener.T @ self._averages[0] @ whitener, parts)
         tasks = scores.likelihoods(parts)
         mixture, posterior, gains = learn_kinds(tasks, self.kinds)
         mean, scaled_mean = covariance.mean @ whitener.T
-        own = 1 + terms.features
         modes = Modes(
             log_factors=np.zeros(len(RANKS)),
             scaled_logit=np.zeros(()),
@@ -78,7 +88,7 @@ class Learner:
             scaled_mean=scaled_mean,
             functions=whitener @ scores.modes,
             kinds=scores.kinds(mixture, tasks, posterior),
-            lines=np.linalg.lstsq(self._gram[:own, :own], self._gram[:own], rcond=1e-9)[0],
+            lines=self._averages[1],
         )
         return Differences(
             *agreed((modes, covariance.held_out + gains)), covariance, scores, mixture
@@ -88,7 +98,7 @@ class Learner:
         """The tasks with their folds, and with kinds drawn from their held-out posteriors; and the
         log of the importance weight of that draw.
         """
-        tasks, several = self.data.tasks, found.mixture.means.shape[1] > 1
+        tasks, several = self.data.tasks, found.kinds > 1
         uniform = (self._ranks[1] + 0.5) / span(len(tasks))[1]
         kinds, log_weight = np.zeros(len(tasks), int), np.zeros(())
         for part in self._batches(fitted, self._folds) if several else ():
@@ -116,18 +126,34 @@ class Learner:
         return self._ranks[0] % FOLDS
 
     @cached_property
-    def _gram(self) -> Float[np.ndarray, "column column"]:
-        """The mean products of the basis over the training rows."""
-        design = np.asarray(
-            _design(self.data.terms, self.space.basis, self.data.spaced_rows), float
-        )
-        rows = len(self.data.tasks.owner)
-        return total(design.T @ design * rows / len(design)) / span(rows)[1]
+    def _averages(self) -> tuple[np.ndarray, np.ndarray]:
+        """Over the training rows: the mean products of the basis, and its `Modes.lines`."""
+        found = _means(self.data.terms, self.space.basis, self.data.spaced_rows)
+        share = (rows := len(self.data.tasks.owner)) / span(rows)[1]
+        gram, products, squares = total(tuple(share * np.asarray(x, float) for x in found))
+        return gram, np.vstack([gram[0], products / np.maximum(squares, 1e-12)[:, None]])
 
     def _batches(self, fitted: Maximum, folds: np.ndarray) -> Iterator[Batch]:
         return batches(fitted.whole, self.space, folds)
 
 
 @jit(0)
-def _design(terms: Terms, basis: Basis, columns: Columns) -> Array:
-    return basis.design(Inputs.of(terms, columns))
+def _means(terms: Terms, basis: Basis, columns: Columns) -> tuple[Array, Array, Array]:
+    """The mean products of the basis; and the two means whose ratio is each feature's slope.
+
+    A slope compares each row with itself at another row's value of that feature. Least squares
+    would give a slope to a feature that has no effect, by its chance correlation with the others.
+    """
+    x = Inputs.of(terms, columns)
+    design, other = basis.design(x), np.random.default_rng(0).permutation(len(x.time))
+
+    def slope(chosen: Array) -> tuple[Array, Array]:
+        features = jnp.where(chosen, x.features[other], x.features)
+        moved = x._replace(features=features, time=features[:, 0] if terms.time else x.time)
+        change = (features - x.features).sum(axis=1)
+        return change @ (basis.design(moved) - design) / len(change), (change**2).mean()
+
+    products, squares = jnp.zeros((0, design.shape[1])), jnp.zeros(0)
+    if terms.features:
+        products, squares = jax.lax.map(slope, jnp.eye(terms.features, dtype=bool))
+    return design.T @ design / len(design), products, squares

@@ -23,7 +23,7 @@ from .learning import Differences, Learner
 
 _LEAST_TASKS, _MOST_ROUNDS = 8, 3
 _LEAST_GAIN = 8.0  # nats: a smaller one can come from the choices that the held-out tasks made
-_WORTH_A_ROUND = 0.4  # nats per row, gained by the round before
+_WORTH_A_ROUND, _WORTH_UNSCALED = 0.4, 0.1  # nats per row, gained by the round before
 
 
 class LearnedModes(NamedTuple):
@@ -60,21 +60,28 @@ def learn_modes(
         return None
     first = Process(data.terms, stationary.components)
     learner = Learner(data, Space.of(data, first), kinds)
-    found = learner.learn(stationary, None)
+    found = learner.learn(stationary)
     # Those gains hold each task's scale where the stationary fit put it, which tells against kinds.
     promising = found.gains.sum() > _LEAST_GAIN / 2 and is_clear_gain(found.gains)
-    if not (promising or found.mixture.means.shape[1] > 1):
+    if not (promising or found.kinds > 1):
         return None
     best = _refitted(program, training, learner, found, stationary)
     if (gain := best.value - stationary.value) < _LEAST_GAIN and not required:
         return None
-    for _ in range(_MOST_ROUNDS - 1):
-        if gain < _WORTH_A_ROUND * best.whole.objective.rows:
-            break
-        again = learner.learn(best, found)
+
+    def better(again: Differences) -> tuple[Maximum, Differences]:
         trial = _refitted(program, training, learner, again, best)
-        if (gain := trial.value - best.value) > 0:
-            best, found = trial, again
+        return (trial, again) if trial.value > best.value else (best, found)
+
+    rows = best.whole.objective.rows
+    if found.kinds > 1 and gain > _WORTH_UNSCALED * rows:
+        # The stationary fit may have taken kinds for differences in scale, which EM would keep.
+        best, found = better(learner.learn(best, scaled=False))
+    for _ in range(_MOST_ROUNDS - 1):
+        if gain < _WORTH_A_ROUND * rows:
+            break
+        before, (best, found) = best.value, better(learner.learn(best))
+        gain = best.value - before
     functions, of_all = take((found.modes.functions, found.modes.kinds), slice(-1, None))
     unseen = unseen_inputs(data, learner.space, first, Process(data.terms, best.components))
     return LearnedModes(best, replace(found.modes, functions=functions, kinds=of_all), unseen)
