@@ -21,6 +21,7 @@ PROTOCOL = {"fit", "infer", "atoms", "row_cost", "steps", "precision"}
 # Each of these compiles for several seconds, so they are among the long tests.
 LONG = {f"curves_{name}" for name in record.CURVES} | {"crossed", "serial_counts", "ratings"}
 LONG |= {"student_t", "bernoulli", "binomial", "negative_binomial", "censored_errors", "written"}
+LONG |= {"curves_kinds"}
 FILES = [
     pytest.param(
         folder / name, id=f"{folder.name}-{name}", marks=[pytest.mark.slow] * (name in LONG)

@@ -99,7 +99,7 @@ def typical_rows(variables: Variables, rows: pd.DataFrame) -> pd.DataFrame:
     for name in {*variables.varying, *schema.roles.attributes} - {x}:
         values = rows[name]
         if schema.variables[name].random:
-            query[name] = _UNSEEN
+            query[name] = values.max() + 1 if values.dtype.kind in "iuf" else _UNSEEN
         elif values.dtype.kind not in "iuf" or not _is_continuous(schema.variables[name], values):
             query[name] = values.mode().iloc[0]
         elif name in schema.roles.attributes:
