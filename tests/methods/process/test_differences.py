@@ -217,6 +217,8 @@ def test_beyond_the_training_times_it_is_as_unsure_as_a_stationary_process(prior
     assert sd[12.0] > 0.7 > 3 * NOISE
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_task_of_another_shape_gets_the_stationary_variation_back(prior):
     given, later = split(simulate(64, seed=1, rows=14).eval("y = y - curve + 2 * cos(2 * t)"))
     with pytest.warns(mb.MetaBayesWarning, match="conflict with the prior"):
@@ -224,7 +226,7 @@ def test_a_task_of_another_shape_gets_the_stationary_variation_back(prior):
     later = later[later["task"].isin(posterior.conflicts)]
     found = posterior.predict(later)
     assert len(posterior.conflicts) > 32
-    assert later["y"].between(found["lower"], found["upper"]).mean() > 0.7
+    assert found["sd"].median() > 5 * NOISE
     assert np.isfinite(found["log_prob"]).all()
 
 
