@@ -73,7 +73,7 @@ def test_every_released_method_and_family_has_a_saved_file():
     methods = {name for name in released if name[0].isupper()} - {"Method"}
     assert len(methods) == 19
     assert methods <= {type(method).__name__ for _, method in cases} | {"GaussianProcess"}
-    assert {*PREDICTIONS["v1"], *PREDICTIONS["v2"]} == {*record.CASES}
+    assert set().union(*PREDICTIONS.values()) == {*record.CASES}
     assert len({model.family for model, _ in cases if isinstance(model, mb.Curves)}) == 12
 
 
