@@ -13,7 +13,7 @@ from ...data.tasks import Ragged
 from ...errors import ModelError, listing, warn
 from ...fitting.mixed.empirical_bayes import UNCONVERGED
 from ...fitting.training import Training
-from ...kernels.axes import take
+from ...kernels.axes import AnyArray, take
 from ...model.program import Program, terms_of
 from ...model.terms import Terms
 from ...runtime.compilation import jit
@@ -97,7 +97,7 @@ def fit_process(
     if learned:
         prior = prior._replace(components=learned.for_new_tasks(prior.components))
         before = _with_projection(data, _at_maximum(data, stationary))
-        prior = prior._replace(over_tasks=_over_tasks(prior, before))
+        prior = prior._replace(over_tasks=_over_tasks(terms, prior, before))
         notes.append(_MODES + _KINDS.format(prior.kinds) * (prior.kinds > 1))
     return prior, info | {"notes": notes}
 
@@ -114,19 +114,23 @@ def _at_maximum(data: TrainingSet, maximum: Maximum) -> ProcessPrior:
     )
 
 
-def _over_tasks(prior: ProcessPrior, stationary: ProcessPrior) -> SharedWeights:
+def _over_tasks(terms: Terms, prior: ProcessPrior, stationary: ProcessPrior) -> SharedWeights:
     """`ProcessPrior.over_tasks`, from a prior with modes and the one before them."""
     (mean, root), before = prior.projected_weights, take(stationary.projected_weights, 0)
-    added, error = _mean_lines(find(prior.components, Modes))
-    own = np.shape(added)[1]
-    first = np.linalg.qr(np.dstack([root[:, :own], error]).mT, "r").mT
-    others = np.linalg.qr(before.root[own:].T, "r").T
+    added, error = _mean_lines(Process(terms, prior.components).get(Modes))
+    own = 1 + terms.features
+    first, others = _square(np.dstack([root[:, :own], error])), _square(before.root[own:])
     means = np.hstack([mean[:, :own] + added, np.tile(before.mean[own:], (len(mean), 1))])
     return SharedWeights(means, np.stack([block_diag(block, others) for block in first]))
 
 
+def _square(root: AnyArray) -> np.ndarray:
+    """A square root of the same covariance."""
+    return np.asarray(np.linalg.qr(root.mT, "r")).mT
+
+
 @jit()
-def _mean_lines(draws: Modes | None) -> tuple[Array, Array]:
+def _mean_lines(draws: Modes) -> tuple[Array, Array]:
     return jax.vmap(Modes.mean_line)(draws)
 
 
