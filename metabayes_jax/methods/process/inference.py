@@ -80,7 +80,7 @@ def infer(
     belief = ProcessBelief(gaussians._replace(log_weights=log_weights), log_noise)
     flags = {"impossible": ~jnp.isfinite(log_evidence), "conflict": conflict}
     shares = jnp.exp(log_weights).reshape(len(placed), -1).sum(axis=1)
-    flags["unconverged"] = ~(settled & (shares @ placed > 0.5))
+    flags["unconverged"] = ~(shares @ (settled & placed) > 0.5)
     return Adapted(belief, log_evidence, flags)
 
 

@@ -55,7 +55,7 @@ def each_posterior(
     described: Array | bool = True,
 ) -> tuple[Tree, Array, Array]:
     """`fn(prior, draw, rows, posterior)` for each member; whether the task conflicts with the
-    prior; and whether the working rows converged.
+    prior; and whether each member's working rows converged.
 
     A posterior's evidence includes the chance of its kind, which the attributes in `rows` move if
     the task is `described`. A kind's working rows, at the draws' mean, serve for all draws.
@@ -92,7 +92,8 @@ def each_posterior(
         results, p_values = each_prior(program, prior, earlier, partial(one, may_widen))
         return results, in_conflict(p_values.reshape(-1, prior.kinds).mean(axis=0).max())
 
-    return *(attempt(True) if prior.kinds == 1 else _again_in_conflict(attempt)), settled.all()
+    results, conflict = attempt(True) if prior.kinds == 1 else _again_in_conflict(attempt)
+    return results, conflict, jnp.tile(settled, len(prior.weights.mean))
 
 
 def _again_in_conflict(attempt: Callable[[Array], tuple[Tree, Array]]) -> tuple[Tree, Array]:
