@@ -66,7 +66,7 @@ def learn_modes(
     if not (promising or found.kinds > 1):
         return None
     best = _refitted(program, training, learner, found, stationary)
-    if (gain := best.value - stationary.value) < _LEAST_GAIN and not required:
+    if not ((gain := best.value - stationary.value) >= _LEAST_GAIN or required):
         return None
 
     def better(again: Differences) -> tuple[Maximum, Differences]:
