@@ -126,6 +126,13 @@ class TrainingSet:
         return np.vstack(gather(found.astype(float).round(6)))
 
     @cached_property
+    def times(self) -> Float[np.ndarray, " time"]:
+        """The distinct times among the `covariates`, with the first and the last of all rows."""
+        time = self.tasks.rows.columns["time"]
+        ends = gather(np.array([time.min(), time.max()]))
+        return np.unique(np.append(self.covariates[:, 0], ends.round(6)))
+
+    @cached_property
     def spaced_rows(self) -> Columns:
         """A fixed number of this process's rows, evenly spaced through its tasks."""
         chosen = np.linspace(0, len(self.tasks.owner) - 1, SPACED_ROWS).round().astype(int)

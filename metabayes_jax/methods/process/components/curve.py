@@ -10,7 +10,6 @@ from jaxtyping import Float
 
 from ....kernels.axes import AnyArray
 from ....model.terms import DENSE_LEVELS, Terms
-from ....runtime.devices import gather
 from ..inputs import Inputs, TrainingSet
 from .base import Component, Extrapolation, hyperparameter
 from .kernels import matern, matern_gram
@@ -32,9 +31,7 @@ class SharedCurve(Component):
     def start(cls, data: TrainingSet) -> Self | None:
         if not (data.terms.curves and data.terms.time):
             return None
-        time = data.tasks.rows.columns["time"]
-        ends = gather(np.array([time.min(), time.max()]))
-        knots = _knots(np.unique(np.append(data.covariates[:, 0], ends.round(6))))
+        knots = _knots(data.times)
         return cls(np.array(-1.5), np.array(0.3), np.array(-4.0), knots[:, None])
 
     def shared_design(self, x: Inputs) -> Array:

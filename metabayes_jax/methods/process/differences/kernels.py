@@ -7,7 +7,7 @@ from jaxtyping import Float
 from scipy.linalg import block_diag
 
 from ....kernels.axes import AnyArray
-from ....runtime.devices import agreed, epsilon, gather, span
+from ....runtime.devices import agreed, epsilon, span
 from ..components import Coefficients, Drift, OwnSurface, Season, SharedSurface, SmoothDrift
 from ..components.basis import Basis
 from ..components.kernels import k_means, matern
@@ -72,9 +72,7 @@ def _size(data: TrainingSet, distinct: int, most: int) -> int:
 def _times(data: TrainingSet) -> tuple[np.ndarray, float]:
     if not data.terms.time:
         return np.zeros(0), 1.0
-    time = data.tasks.rows.columns["time"]
-    ends = gather(np.array([time.min(), time.max()]))
-    times = np.unique(np.append(data.covariates[:, 0], ends.round(6)))
+    times = data.times
     size = _size(data, len(times), _MOST_TIMES)
     if len(times) > size:
         times = np.quantile(times, np.linspace(0, 1, size))
