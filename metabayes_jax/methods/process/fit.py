@@ -98,6 +98,10 @@ def fit_process(
         prior = prior._replace(components=learned.for_new_tasks(prior.components))
         before = _with_projection(data, _at_maximum(data, stationary))
         prior = prior._replace(over_tasks=_over_tasks(terms, prior, before))
+        if calibrate:
+            prior = prior._replace(
+                stationary=before._replace(components=learned.padded(before.components))
+            )
         notes.append(_MODES + _KINDS.format(prior.kinds) * (prior.kinds > 1))
     return prior, info | {"notes": notes}
 

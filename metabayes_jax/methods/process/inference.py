@@ -4,19 +4,18 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.scipy.special import logsumexp
 
 from ...data.tasks import Rows
-from ...kernels.axes import take
+from ...kernels.axes import choose_coupled, take
 from ...kernels.scale_mixture import covers_posterior
 from ...model.program import Program, terms_of
 from ..results import Adapted
 from .ceiling import excess, row_ceilings
 from .components import Scale
-from .linear_model import SufficientStatistics, TaskPrior, latest_time, sufficient_statistics
-from .members import each_posterior, each_prior, of_kind
+from .linear_model import SufficientStatistics, latest_time, sufficient_statistics
+from .members import Member, each_member, each_posterior
 from .observations import in_time_order
 from .posterior import TaskPosterior, linear_coefficients
 from .predictor import RowDraws, RowMarginals
@@ -30,12 +29,11 @@ class EarlierRows(NamedTuple):
     """All that a task's earlier rows need to leave behind.
 
     Attributes:
-        by_draw: Led by the draws of the hyperparameters, each once for each kind of task.
         sums: For `TaskMeans`.
         excess: Of the task's greatest target over the prior's ceiling.
     """
 
-    by_draw: SufficientStatistics
+    by_member: SufficientStatistics
     sums: Array | None
     excess: Array | None
 
@@ -43,14 +41,12 @@ class EarlierRows(NamedTuple):
 def summarise(
     program: Program, prior: ProcessPrior, rows: Rows, earlier: EarlierRows | None
 ) -> EarlierRows:
-    def one(
-        task: TaskPrior, _: Array, kind: Array, before: SufficientStatistics | None
-    ) -> SufficientStatistics:
-        return sufficient_statistics(task, of_kind(rows, kind), before)
+    def one(member: Member) -> SufficientStatistics:
+        return sufficient_statistics(member.prior, member.rows, member.earlier)
 
-    by_draw = each_prior(program, prior, earlier and earlier.by_draw, one)
+    by_member = each_member(program, prior, rows, earlier and earlier.by_member, one)
     sums = prior.means and prior.means.sums(rows, earlier and earlier.sums)
-    return EarlierRows(by_draw, sums, excess(prior, rows, earlier and earlier.excess))
+    return EarlierRows(by_member, sums, excess(prior, rows, earlier and earlier.excess))
 
 
 def infer(
@@ -58,28 +54,24 @@ def infer(
 ) -> Adapted:
     rows = _prepared(prior, rows, earlier)[0]
 
-    def one(
-        task: TaskPrior, draw: Array, rows: Rows, found: TaskPosterior
-    ) -> tuple[ProcessBelief, Array]:
-        process, v = task.process, found.coefficients
-        gaussians = linear_coefficients(task, take(prior.projection, draw), rows.columns, found)
+    def one(member: Member, found: TaskPosterior) -> tuple[ProcessBelief, Array]:
+        process, v = member.prior.process, found.coefficients
+        gaussians = linear_coefficients(member.prior, member.projection, member.rows.columns, found)
         attributes = described * process.log_scale(process.inputs(rows.columns))[0]
         log_noise = v.log_scale + attributes + process.typical_log_noise
         placed = covers_posterior(v.log_terms) if terms_of(program).scale_by_task else True
         return ProcessBelief(gaussians, log_noise), jnp.asarray(placed)
 
-    before = earlier and earlier.by_draw
+    before = earlier and earlier.by_member
     described = latest_time(rows, take(before, 0)) > -jnp.inf
     (belief, placed), conflict, settled = each_posterior(
         program, prior, rows, before, one, described
     )
-    draws = len(prior.weights.mean)  # the kinds join the nodes
-    gaussians, log_noise = jax.tree.map(lambda x: x.reshape(draws, -1, *x.shape[2:]), belief)
-    log_terms = gaussians.log_weights - np.log(len(log_noise))
+    log_terms = belief.coefficients.log_weights
     log_weights = log_terms - (log_evidence := logsumexp(log_terms))
-    belief = ProcessBelief(gaussians._replace(log_weights=log_weights), log_noise)
+    belief = belief._replace(coefficients=belief.coefficients._replace(log_weights=log_weights))
     flags = {"impossible": ~jnp.isfinite(log_evidence), "conflict": conflict}
-    shares = jnp.exp(log_weights).reshape(len(placed), -1).sum(axis=1)
+    shares = jnp.exp(log_weights).sum(axis=1)
     flags["unconverged"] = ~(shares @ (settled & placed) > 0.5)
     return Adapted(belief, log_evidence, flags)
 
@@ -99,10 +91,8 @@ def condition(
     terms = terms_of(program)
     linked = terms.noise is None
 
-    def one(
-        task: TaskPrior, _: Array, rows: Rows, found: TaskPosterior
-    ) -> tuple[Array, Array, tuple]:
-        scale, v = task.process.find(Scale), found.coefficients
+    def one(member: Member, found: TaskPosterior) -> tuple[Array, Array, tuple]:
+        scale, v = member.prior.process.find(Scale), found.coefficients
         widening: Array | float = 1.0
         if calibrate and terms.time and scale:
             widening = found.reversion(scale, rows.columns["time"])
@@ -112,7 +102,7 @@ def condition(
         return v.log_terms, least, by_row
 
     (log_terms, least, found), _, _ = each_posterior(
-        program, prior, rows, earlier and earlier.by_draw, one
+        program, prior, rows, earlier and earlier.by_member, one
     )
     least = jax.nn.softmax(logsumexp(log_terms, 1)) @ least[:, back]
     ceiling = row_ceilings(prior, excess(prior, rows, earlier and earlier.excess), least)
@@ -121,11 +111,12 @@ def condition(
         by_row = jax.tree.map(lambda x: x.swapaxes(0, 1)[back], found)
         return RowMarginals(ceiling, log_weights, by_row)
     # All tasks have one draw of the hyperparameters, as far as they can, and each has its own kind.
-    by_kind = logsumexp(log_terms, 1).reshape(-1, prior.kinds)
-    gumbel = jax.random.gumbel(jax.random.fold_in(common, 1), (n, len(by_kind)))
-    draw = jnp.argmax(logsumexp(by_kind, 1) + gumbel, axis=1)
-    kind = jax.random.categorical(jax.random.fold_in(key, 4), by_kind[draw])
-    predictor, noise = (x[draw * prior.kinds + kind, :, jnp.arange(n)].T[back] for x in found)
+    keys, draws = (jax.random.fold_in(key, 5), jax.random.fold_in(common, 1)), prior.members[0]
+    member = choose_coupled(
+        *keys, jax.nn.log_softmax(logsumexp(log_terms, 1)), draws, prior.draws, n
+    )
+    predictor, noise = (x[member, :, jnp.arange(n)].T[back] for x in found)
+    draw = jnp.asarray(draws)[member]
     errors = jax.random.normal(jax.random.fold_in(key, 3), noise.shape) if linked else None
     if terms.noise == "student_t":
         half = program.params.constrain(prior.params)["df"] / 2

@@ -16,7 +16,6 @@ from .levels import Levels, level_effects
 from .observations import Observed, Working, observe
 from .prior import SharedWeights
 from .process import Process
-from .regression import Further
 
 _RECURRING = 16  # the most levels of a group whose errors are common to a task's rows
 
@@ -51,8 +50,8 @@ class LinearModel(NamedTuple):
     """`columns` are the design, the rounding error, and the response less the offset.
 
     The coefficients `v` are the task's own, then those of `Process.extrapolation`, those of its
-    groups' levels, further functions and a line for a task in conflict, those of its attributes'
-    levels, and the shared weights in units of their uncertainty, which the task's rows update too.
+    groups' levels, a further line for a task in conflict, those of its attributes' levels, and the
+    shared weights in units of their uncertainty, which the task's rows update too.
 
     Attributes:
         common: Which coefficients are the same for all tasks.
@@ -63,7 +62,7 @@ class LinearModel(NamedTuple):
     offset: Float[Array, " row"]
     columns: Float[Array, "row column"]
     common: Bool[np.ndarray, " coefficient"]
-    further: Further
+    further: Bool[np.ndarray, " coefficient"]
     errors: kalman.StateSpace
     observed: Observed
     scatter: Array
@@ -92,16 +91,14 @@ def linear_model(
     observed = observe(process, rows, working, sum(variances.values(), left_out))
     moderated = x.linear[:, : terms.moderated]
     offset = shared @ weights.mean + process.offset(x) + (effects.mean * moderated).sum(axis=1)
-    parts = [process.own_design(x), beyond, jnp.hstack(of_groups)]
-    parts += [process.conflict_design(x), x.linear]
+    parts = [process.own_design(x), beyond, jnp.hstack(of_groups), x.linear]
     parts += [jnp.sqrt(effects.nested) * moderated, shared @ weights.root]
     part = np.repeat(np.arange(len(parts)), [design.shape[1] for design in parts])
-    further = Further(part == 3, part == 4)
     errors = process.state_space(x, observed.variance / observed.weights, since)
     rounding, scatter = process.get(Rounding).errors(rows.weights, count)
     stacked = jnp.column_stack([*parts, rounding, observed.response - offset])
     scatter = jnp.sqrt((scatter / observed.variance).sum())
-    return LinearModel(offset, stacked, np.isin(part, [1, 6]), further, errors, observed, scatter)
+    return LinearModel(offset, stacked, np.isin(part, [1, 5]), part == 3, errors, observed, scatter)
 
 
 def _recurring_levels(label: Label, i: int, rows: Rows, variance: Array) -> tuple[Array, Array]:

@@ -1,14 +1,17 @@
 """A fitted prior is a mixture, with a member for each draw of the hyperparameters and each kind.
 
+With modes, the last member is the stationary fit, for a task of a kind that training never showed.
 Results are led by one axis of members, on which the kinds of a draw follow one another.
 """
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Float
 
 from ...data.tasks import Rows
 from ...fitting.conflict import in_conflict
@@ -17,33 +20,52 @@ from ...model.program import Program, terms_of
 from . import working
 from .components import Modes
 from .components.modes import attribute_values
+from .inputs import Inputs
 from .linear_model import SufficientStatistics, TaskPrior
 from .observations import Working
 from .posterior import TaskPosterior, posterior
 from .prior import ProcessPrior
-from .process import Process
+from .process import Process, find
 
 
-def of_kind(rows: Rows, kind: Array) -> Rows:
-    return rows._replace(columns=rows.columns | {"kind": jnp.full(len(rows.real), kind)})
+class Member(NamedTuple):
+    """One member of the mixture, with a task's rows as they are under it.
+
+    Attributes:
+        kind: A new kind comes after the learned ones.
+        may_widen: Whether it gives way to a wider prior in a conflict. Most tasks conflict with
+            some kind, so the learned kinds do not.
+    """
+
+    prior: TaskPrior
+    projection: Array | None
+    kind: Array
+    may_widen: Array | bool
+    rows: Rows
+    earlier: SufficientStatistics | None
 
 
-def each_prior(
+def each_member(
     program: Program,
     prior: ProcessPrior,
+    rows: Rows,
     earlier: SufficientStatistics | None,
-    fn: Callable[[TaskPrior, Array, Array, SufficientStatistics | None], Tree],
+    fn: Callable[[Member], Tree],
 ) -> Tree:
-    """`fn(prior, draw, kind, statistics)` for each member."""
-    draws = jax.tree.map(jnp.asarray, (prior.components, prior.weights))
+    whole = prior.with_stationary
+    draws = jax.tree.map(jnp.asarray, (whole.components, whole.weights, whole.projection))
 
-    def one(member: tuple[Array, SufficientStatistics | None]) -> Tree:
-        draw, kind = jnp.divmod(member[0], prior.kinds)
-        components, weights = take(draws, draw)
-        task = TaskPrior(Process(terms_of(program), components), weights, prior.levels)
-        return fn(task, draw, kind, member[1])
+    def one(draw: Array, kind: Array, earlier: SufficientStatistics | None) -> Tree:
+        components, weights, projection = take(draws, draw)
+        is_new, levels = draw == prior.draws, prior.levels
+        if prior.stationary:
+            levels = jax.tree.map(partial(jnp.where, is_new), prior.stationary.levels, levels)
+        task = TaskPrior(Process(terms_of(program), components), weights, levels)
+        own = rows._replace(columns=rows.columns | {"kind": jnp.full(len(rows.real), kind)})
+        may_widen = prior.stationary is None or is_new
+        return fn(Member(task, projection, kind + is_new * prior.kinds, may_widen, own, earlier))
 
-    return jax.lax.map(one, (jnp.arange(len(prior.weights.mean) * prior.kinds), earlier))
+    return jax.lax.map(lambda each: one(*each), (*prior.members, earlier))
 
 
 def each_posterior(
@@ -51,60 +73,51 @@ def each_posterior(
     prior: ProcessPrior,
     rows: Rows,
     earlier: SufficientStatistics | None,
-    fn: Callable[[TaskPrior, Array, Rows, TaskPosterior], Tree],
+    fn: Callable[[Member, TaskPosterior], Tree],
     described: Array | bool = True,
 ) -> tuple[Tree, Array, Array]:
-    """`fn(prior, draw, rows, posterior)` for each member; whether the task conflicts with the
-    prior; and whether each member's working rows converged.
+    """`fn` of each member and its posterior; whether the task conflicts with the prior; and
+    whether each member's working rows converged.
 
-    A posterior's evidence includes the chance of its kind, which the attributes in `rows` move if
+    A posterior's evidence includes its member's weight, which the attributes in `rows` move if
     the task is `described`. A kind's working rows, at the draws' mean, serve for all draws.
     """
-    draws = prior.components, prior.weights
-    components, weights = jax.tree.map(lambda x: x.mean(axis=0), draws)
-    central = TaskPrior(Process(terms_of(program), components), weights, prior.levels)
 
-    def converge(kind: Array) -> tuple[Working | None, Array]:
-        return working.converge(program, central, prior.params, of_kind(rows, kind), prior.tail)
+    def converge(member: Member) -> tuple[Working | None, Array]:
+        arguments = member.prior, prior.params, member.rows, prior.tail, member.may_widen
+        return working.converge(program, *arguments)
 
-    by_kind, settled = jax.lax.map(converge, jnp.arange(prior.kinds))
+    by_kind = each_member(program, _at_mean_draw(prior), rows, None, converge)
+    log_weights = _log_weights(program, prior, rows, described)
 
-    def one(
-        may_widen: Array | bool,
-        task: TaskPrior,
-        draw: Array,
-        kind: Array,
-        before: SufficientStatistics | None,
-    ) -> tuple[Tree, Array]:
-        own, rest = of_kind(rows, kind), take(by_kind, kind)
+    def one(member: Member) -> tuple[Tree, Array, Array]:
+        task, _, kind, may_widen, own, before = member
+        rest, settled = take(by_kind, kind)
         found = posterior(task, own, rest, prior.tail, before, may_widen=may_widen)
-        if rest is not None:
-            correction = working.correction(program, prior.params, own, rest, found)
-            found = found.with_log_factor(correction)
-        if modes := task.process.find(Modes):
-            attributes = attribute_values(task.process.inputs(own.columns))[0]
-            found = found.with_log_factor(
-                take(modes.kinds, 0).log_weights(attributes, described)[kind]
-            )
-        return fn(task, draw, own, found), found.coefficients.p_value
+        correction = working.correction(program, prior.params, own, rest, found) if rest else 0.0
+        found = found.with_log_factor(log_weights[kind] + correction)
+        return fn(member, found), found.coefficients.p_value, settled
 
-    def attempt(may_widen: Array | bool) -> tuple[Tree, Array]:
-        results, p_values = each_prior(program, prior, earlier, partial(one, may_widen))
-        return results, in_conflict(p_values.reshape(-1, prior.kinds).mean(axis=0).max())
-
-    results, conflict = attempt(True) if prior.kinds == 1 else _again_in_conflict(attempt)
-    return results, conflict, jnp.tile(settled, len(prior.weights.mean))
+    results, p_values, settled = each_member(program, prior, rows, earlier, one)
+    of_kinds = p_values[: prior.draws * prior.kinds].reshape(prior.draws, -1).mean(axis=0)
+    return results, in_conflict(of_kinds.max()), settled
 
 
-def _again_in_conflict(attempt: Callable[[Array], tuple[Tree, Array]]) -> tuple[Tree, Array]:
-    """Most tasks conflict with some kind. The priors are widened only if one conflicts with all."""
+def _at_mean_draw(prior: ProcessPrior) -> ProcessPrior:
+    draws = prior.components, prior.weights, prior.projection
+    components, weights, projection = jax.tree.map(lambda x: x.mean(0, keepdims=True), draws)
+    return prior._replace(components=components, weights=weights, projection=projection)
 
-    def step(carry: tuple[Array, tuple[Tree, Array]]) -> tuple[Array, tuple[Tree, Array]]:
-        return carry[0] + 1, attempt(carry[0] > 0)
 
-    def unfinished(carry: tuple[Array, tuple[Tree, Array]]) -> Array:
-        done, (_, conflict) = carry
-        return (done == 0) | (done == 1) & conflict
-
-    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, jnp.array(False)))
-    return jax.lax.while_loop(unfinished, step, (jnp.zeros((), int), nothing))[1]
+def _log_weights(
+    program: Program, prior: ProcessPrior, rows: Rows, described: Array | bool
+) -> Float[Array, " kind"]:
+    """Of one member of each kind, before any row is seen."""
+    if (modes := find(prior.components, Modes)) is None:
+        return -jnp.log(jnp.full(1, prior.draws))
+    kinds, x = take(modes.kinds, (0, 0)), Inputs.of(terms_of(program), rows.columns)
+    learned = kinds.log_weights(attribute_values(x)[0], described) - jnp.log(prior.draws)
+    if prior.stationary is None:
+        return learned
+    new = 1 / (kinds.counts.sum() + 1)  # as in a Dirichlet process of concentration 1
+    return jnp.append(learned + jnp.log1p(-new), jnp.log(new))

@@ -139,7 +139,7 @@ def posterior(
     white, log_determinant, _ = model.whitened(rows.real, model.columns, start)
     white = jnp.vstack([root, white]) if start else white
     coefficients = regress(prior.process, white, model.further, n_rows, tail, mixed, may_widen)
-    units = model.further.units(coefficients.width, coefficients.widened)
+    units = jnp.where(model.further, coefficients.width, 1.0)
     if start:
         start = start._replace(mean=jnp.hstack([mean[:, :-2] * units, mean[:, -1:]]))
     by_row = model.offset, model.columns[:, :-2] * units, model.errors, model.observed, rows.real

@@ -34,10 +34,10 @@ _PRECISION_NODES = np.linspace(-9.0, 2.25, 16)  # the log of Student-t noise's p
 
 
 class RowMarginals(NamedTuple):
-    """Each row's linear predictor by itself, under each draw of the hyperparameters and node."""
+    """Each row's linear predictor by itself, under each member of the prior and each node."""
 
     ceiling: Float[Array, " row"] | None
-    log_weights: Float[Array, "row draw_and_node"]
+    log_weights: Float[Array, "row member_and_node"]
     marginals: Marginals
 
 
@@ -120,7 +120,7 @@ class _RowPredictor(Predictor):
     def _normal(self, columns: Columns, draw: Array, mean: Array, variance: Array) -> Stack:
         """Normal distributions for the transformed target."""
         sd, offset = jnp.sqrt(variance), columns.get("offset", 0.0)
-        if (transform := find(self.state.components, LogTransform)) is None:
+        if (transform := find(self.state.with_stationary.components, LogTransform)) is None:
             return jax.vmap(dist.Normal)(mean + offset, sd)
         _, centre, unit, _, _ = take(transform.logarithm, 0)
         box_cox, offset = take(transform.box_cox, draw), jnp.divide(offset, unit)
@@ -170,10 +170,11 @@ class MarginalPredictor(_RowPredictor):
         Under a link each node costs a quadrature, so they become one normal with their moments.
         """
         _, log_weights, marginals = self.belief
-        n, draws = log_weights.shape[1], len(self.state.weights.mean)
+        draws = self.state.members[0]
         mean, variance, noise = (x.reshape(len(x), -1).T for x in marginals)
         if not self._has_link:
-            return log_weights[0], jnp.arange(n) // (n // draws), Marginals(mean, variance, noise)
+            draw = jnp.repeat(draws, len(mean) // len(draws))
+            return log_weights[0], draw, Marginals(mean, variance, noise)
         centre = (weights := jnp.exp(log_weights[:1])) @ mean
         merged = Marginals(centre, weights @ (variance + (mean - centre) ** 2), weights @ noise)
         return jnp.zeros(1), jnp.zeros(1, int), merged

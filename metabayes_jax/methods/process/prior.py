@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from ...distributions.box_cox import BoxCox
-from ...kernels.axes import AnyArray, namespace, take
+from ...kernels.axes import AnyArray, concatenate, namespace, take
 from .components import LogTransform, Modes
 from .components.base import Components
 from .levels import Levels
@@ -61,6 +61,8 @@ class ProcessPrior(NamedTuple):
         over_tasks: With modes, the weights to report. `weights` hold each task's kind fixed, and so
             are no effects over all tasks. These have the mean intercept and slopes with what the
             modes add, and otherwise the `projected_weights` of the stationary fit.
+        stationary: With modes, the fit before them. It is the prior of a task of a new kind, for
+            which a calibrated prior allows.
     """
 
     params: Float[AnyArray, " param"]
@@ -74,12 +76,32 @@ class ProcessPrior(NamedTuple):
     ceiling: AnyArray | None = None
     projection: Float[AnyArray, "draw weight weight"] | None = None
     over_tasks: SharedWeights | None = None
+    stationary: "ProcessPrior | None" = None
+
+    @property
+    def draws(self) -> int:
+        return len(self.weights.mean)
 
     @property
     def kinds(self) -> int:
         """How many kinds of task it has."""
         modes = find(self.components, Modes)
         return modes.kinds.logits.shape[-1] if modes else 1
+
+    @property
+    def members(self) -> tuple[Int[np.ndarray, " member"], Int[np.ndarray, " member"]]:
+        """The draw and the kind of each member of the mixture, as in `with_stationary`."""
+        size = self.draws * self.kinds + (self.stationary is not None)
+        return np.divmod(np.arange(size), self.kinds)
+
+    @property
+    def with_stationary(self) -> "ProcessPrior":
+        """With any stationary fit as one more draw."""
+        if self.stationary is None:
+            return self
+        both = ((x.components, x.weights, x.projection) for x in (self, self.stationary))
+        components, weights, projection = concatenate(*both)
+        return self._replace(components=components, weights=weights, projection=projection)
 
     @property
     def logarithm(self) -> BoxCox | None:

@@ -140,9 +140,6 @@ class Process(NamedTuple):
         design = jnp.hstack([part.own_design(x) for part in self.components])
         return design * jnp.exp(self.scale_prior.power * self.log_scale(x))[:, None]
 
-    def conflict_design(self, x: Inputs) -> Float[Array, "row coefficient"]:
-        return jnp.hstack([part.conflict_design(x) for part in self.components])
-
     def white_noise(self, columns: Columns) -> Float[Array, " row"]:
         """Its variance, for a task of scale 1."""
         if self.terms.known_noise:

@@ -23,20 +23,6 @@ _TAIL_WIDTH = 5.0
 # slopes, in SDs of the target; and their weight, over that of the tail.
 _WIDTHS = np.array([0.0, 0.0, *8.0 ** np.arange(-1, 8)])
 _WIDE_WEIGHT, _WIDE_SCALE_SD = 0.1, 1.5
-# A p-value. Modes can win the evidence on the first rows of a task of another shape, and
-# miss the rest.
-_UNLIKE_THE_MODES = 1e-6
-
-
-class Further(NamedTuple):
-    """Which coefficients only a task in conflict has: of functions, and of a straight line."""
-
-    functions: Bool[np.ndarray, " coefficient"]
-    lines: Bool[np.ndarray, " coefficient"]
-
-    def units(self, width: Array, widened: Array) -> Float[Array, " coefficient"]:
-        """The factor on each coefficient."""
-        return jnp.where(self.lines, width, jnp.where(self.functions, widened, 1.0))
 
 
 class CoefficientPosterior(NamedTuple):
@@ -103,7 +89,7 @@ def tail_mixture(process: Process, tail: AnyArray | None) -> Float[Array, "2 com
 def regress(
     process: Process,
     white: Float[Array, "row column"],
-    further: Further,
+    further: Bool[np.ndarray, " coefficient"],
     n_rows: Array,
     tail: AnyArray | None,
     mixed: bool,
@@ -111,20 +97,18 @@ def regress(
 ) -> CoefficientPosterior:
     """Of a `LinearModel`'s whitened columns. `tail` is the prior weight of much wider coefficients.
 
-    With a tail, a task in conflict gets a wider prior if `may_widen`. If `mixed`, the tail is also
-    a component.
+    With a tail, a task in conflict gets a wider prior and the `further` coefficients, if
+    `may_widen`. If `mixed`, the tail is also a component.
     """
     mixture = tail_mixture(process, tail if mixed else None)
     solve = partial(_solve, process, white, further, n_rows, mixture, tail)
-    if tail is None:
-        return solve(jnp.zeros((), int))
-    return _widened_in_conflict(solve, may_widen, _UNLIKE_THE_MODES * bool(further.functions.any()))
+    return solve(jnp.zeros((), int)) if tail is None else _widened_in_conflict(solve, may_widen)
 
 
 def _solve(
     process: Process,
     white: Array,
-    further: Further,
+    further: np.ndarray,
     n_rows: Array,
     mixture: Float[Array, "2 component"],
     tail: AnyArray | None,
@@ -132,7 +116,7 @@ def _solve(
 ) -> CoefficientPosterior:
     """Under the prior at stage 0, and a wider one at each later stage."""
     width, widened, prior = jnp.asarray(_WIDTHS.copy())[stage], stage > 0, process.scale_prior
-    design = white[:, :-2] * further.units(width, widened)
+    design = white[:, :-2] * jnp.where(further, width, 1.0)
     left, singular, right = jnp.linalg.svd(design, full_matrices=False)
     (error, rotated), axes = white[:, -2:].T @ left, right.T * singular
     squares, projections = (white[:, -2:] ** 2).sum(), singular**2 * (error**2 + rotated**2)
@@ -148,8 +132,6 @@ def _solve(
         spectrum = spectrum._replace(level=Level(levelled @ columns, singular[:, None] * columns))
     if prior.sd is not None:
         prior = prior._replace(sd=jnp.maximum(prior.sd, widened * _WIDE_SCALE_SD))
-    if further.functions.any():  # as for a task in other units, all of it grows with its scale
-        prior = prior._replace(power=jnp.where(widened, 1.0, prior.power))
 
     def nodes(times: Array, share: Array) -> tuple[Array, ...]:
         one = prior._replace(width=times)
@@ -180,20 +162,18 @@ _Search = tuple[Array, Array, CoefficientPosterior]  # the stage, whether to go 
 
 
 def _widened_in_conflict(
-    solve: Callable[[Array], CoefficientPosterior], may_widen: Array | bool, abandoned: float
+    solve: Callable[[Array], CoefficientPosterior], may_widen: Array | bool
 ) -> CoefficientPosterior:
     """The prior, unless the task conflicts with it; then the wider one of greatest evidence.
 
-    Below the p-value `abandoned`, the prior itself does not compete. The loop costs a single pass
-    unless some task in the batch is in conflict.
+    The loop costs a single pass unless some task in the batch is in conflict.
     """
 
     def step(carry: _Search) -> _Search:
         stage, _, best = carry
         found = solve(stage)
         found = found._replace(p_value=jnp.where(stage == 0, found.p_value, best.p_value))
-        first = (stage == 0) | (stage == 1) & (found.p_value < abandoned)
-        better = first | (logsumexp(found.log_terms) > logsumexp(best.log_terms))
+        better = (stage == 0) | (logsumexp(found.log_terms) > logsumexp(best.log_terms))
         # A width far short of the task's distance gains nothing, so the first few are all tried.
         more = in_conflict(found.p_value) & (better | (stage < 5)) & (stage + 1 < len(_WIDTHS))
         return stage + 1, more & may_widen, jax.tree.map(partial(jnp.where, better), found, best)

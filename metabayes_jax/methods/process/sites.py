@@ -23,10 +23,10 @@ from .process import Process
 
 
 class ProcessBelief(NamedTuple):
-    """Led by (draw, node). Predictions also need the task's rows, and so do not use it."""
+    """Led by (member, node). Predictions also need the task's rows, and so do not use it."""
 
     coefficients: Gaussians  # the intercept and slopes, then those of the shared columns
-    log_noise: Float[Array, "draw node"]
+    log_noise: Float[Array, "member node"]
 
 
 def estimates(program: Program, prior: ProcessPrior) -> Values:
@@ -61,17 +61,18 @@ def of_belief(
     key: Array,
 ) -> Values:
     """At standard normal points of the Gaussians `which`, with draws of what all tasks share."""
-    (gaussians, log_noise), draw = merge_axes(belief), which // belief.log_noise.shape[1]
+    (gaussians, log_noise), member = merge_axes(belief), which // belief.log_noise.shape[1]
+    draw, kind = (jnp.asarray(x)[member] for x in prior.members)
     keys, n = jax.random.split(key), len(which)
     mean, root = prior.reported_weights
     noise = jax.random.normal(keys[0], (n, mean.shape[1]))
-    weights = (mean[:, None] + noise @ root.mT)[draw, jnp.arange(n)]
-    of_tasks = take(prior.components, draw), gaussians.at(which, standard), log_noise[which]
+    weights = (mean[:, None] + noise @ root.mT)[draw % prior.draws, jnp.arange(n)]
+    components = take(prior.with_stationary.components, draw)
+    of_tasks = components, gaussians.at(which, standard), log_noise[which]
     values = jax.vmap(partial(of_task, program, prior))(*of_tasks)
     values |= jax.vmap(partial(of_weights, program, prior))(weights)
     if prior.kinds > 1:  # the mean of a kind's indicator is its chance
-        kind = which // (belief.log_noise.shape[1] // prior.kinds) % prior.kinds
-        values[KIND] = Estimate(jax.nn.one_hot(kind, prior.kinds))
+        values[KIND] = Estimate(jax.nn.one_hot(kind, prior.kinds) * (draw < prior.draws)[:, None])
     if prior.uncertainty is None or prior.mean_root is not None:
         return values
     drawn = prior.uncertainty.at(jax.random.normal(keys[1], (n, len(prior.uncertainty.root))))

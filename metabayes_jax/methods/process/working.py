@@ -52,13 +52,18 @@ def start(program: Program, phi: AnyArray, rows: Rows) -> Working | None:
 
 
 def converge(
-    program: Program, prior: TaskPrior, phi: AnyArray, rows: Rows, tail: AnyArray | None
+    program: Program,
+    prior: TaskPrior,
+    phi: AnyArray,
+    rows: Rows,
+    tail: AnyArray | None,
+    may_widen: Array | bool = True,
 ) -> tuple[Working | None, Array]:
     """The working rows at their fixed point, and whether it was reached."""
 
     def sweep(carry: tuple[Array, Working, Array, Array]) -> tuple[Array, Working, Array, Array]:
         done, working, before, _ = carry
-        found = given_means(prior, rows, working, tail)
+        found = given_means(prior, rows, working, tail, may_widen)
         damping = jnp.where(done < _SWEEPS, _DAMPING, _LATE_DAMPING)
         (mean, variance, _), shares = found.marginals(), found.coefficients.weights
         mean, sd = mean @ shares, jnp.sqrt(variance @ shares)
@@ -76,11 +81,16 @@ def converge(
 
 
 def given_means(
-    prior: TaskPrior, rows: Rows, working: Working | None, tail: AnyArray | None = None
+    prior: TaskPrior,
+    rows: Rows,
+    working: Working | None,
+    tail: AnyArray | None = None,
+    may_widen: Array | bool = True,
 ) -> TaskPosterior:
     """The posterior with the shared weights at their mean, which is far cheaper."""
     weights = prior.weights._replace(root=prior.weights.root[:, :0])
-    return posterior(prior._replace(weights=weights), rows, working, tail, mixed=False)
+    prior = prior._replace(weights=weights)
+    return posterior(prior, rows, working, tail, mixed=False, may_widen=may_widen)
 
 
 def update(

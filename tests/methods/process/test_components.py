@@ -77,8 +77,11 @@ def test_a_file_opens_where_its_components_are_defined(fitted, tmp_path):
     prior, path = fitted[1], tmp_path / "prior"
     prior.save(path)
     assert mb.load(path, method=METHOD).params == prior.params
-    with mock.patch.dict(Component.kinds), pytest.raises(mb.ModelError, match="Import it first"):
-        del Component.kinds[Cycle.kind]
+    with (
+        mock.patch.dict(Component.subclasses),
+        pytest.raises(mb.ModelError, match="Import it first"),
+    ):
+        del Component.subclasses[Cycle.saved_name]
         mb.load(path, method=METHOD)
 
 

@@ -121,10 +121,6 @@ class Component(ABC):
         """The basis of a function of which each task has its own, with standard normal weights."""
         return x.no_columns
 
-    def conflict_design(self, x: Inputs) -> Float[Array, "row coefficient"]:
-        """An `own_design` that only a task in conflict with the prior gets."""
-        return x.no_columns
-
     def state_space(self, x: Inputs, gaps: Float[Array, " row"]) -> Markov | None:
         """A process in time of which each task has its own. `gaps` lead up to each row."""
         return None

@@ -20,6 +20,7 @@ RANKS = (1, 4, MODES)  # at which a mode's SD has a factor of its own
 # The scaled mean and the level are small columns of the own design, with loadings that undo that.
 _SMALL = 0.01
 SCALED_MEAN, LEVEL = np.eye(MODES + 2)[MODES:] / _SMALL
+_IN_BASIS = "mean", "scaled_mean", "functions"
 
 
 class Kinds(NamedTuple):
@@ -135,8 +136,11 @@ class Modes(Component):
     def linearised(self) -> Self:
         """With each function replaced by its line."""
         lines = jnp.pad(self.lines, [(0, len(self.mean) - len(self.lines)), (0, 0)])
-        names = "mean", "scaled_mean", "functions"
-        return replace(self, **{name: lines @ getattr(self, name) for name in names})
+        return replace(self, **{name: lines @ getattr(self, name) for name in _IN_BASIS})
+
+    def without_effect(self) -> Self:
+        zeros = {name: 0 * getattr(self, name) for name in _IN_BASIS}
+        return replace(self, log_level_sd=self.log_level_sd - np.inf, **zeros)
 
     def _of_fold(self, x: Inputs) -> tuple[Array, Kinds]:
         return jax.tree.map(lambda leaf: jnp.asarray(leaf)[x.fold[0]], (self.functions, self.kinds))

@@ -1,4 +1,7 @@
-"""What the modes cannot know: how a task varies at inputs, or in ways, unlike those in training."""
+"""What the modes cannot know: how a task varies at inputs unlike those in training."""
+
+from dataclasses import replace
+from typing import Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,7 +15,6 @@ from .basis import Basis
 from .serial import Drift, SmoothDrift, unexplained_share
 
 _NEAREST, _APART = 1e-6, 1e4  # in ranges
-_IN_CONFLICT = 24  # functions of each kernel
 
 
 class UnseenInputs(Component):
@@ -20,7 +22,7 @@ class UnseenInputs(Component):
 
     Before the first time and after the last, the stationary processes start again from zero.
     Elsewhere, the variance of the kernel given its points counts as white noise, as far as it
-    exceeds that of the training rows. A task in conflict with the prior gets it back everywhere.
+    exceeds that of the training rows.
 
     Attributes:
         serial_share: Of the stationary processes' variance, which the modes took over.
@@ -51,11 +53,8 @@ class UnseenInputs(Component):
         variance = jnp.maximum(self.unexplained(x) - self.in_training, 0.0) @ self.variances
         return Extrapolation(x.no_columns, x.no_columns, variance)
 
-    def conflict_design(self, x: Inputs) -> Array:
-        """The kernels' leading eigenfunctions."""
-        columns = self.basis.in_time(x.time), self.basis.in_features(x.features)
-        each = zip(columns, self.whiteners, jnp.sqrt(self.variances))
-        return jnp.hstack([sd * k @ whitener[:, :_IN_CONFLICT] for k, whitener, sd in each])
+    def without_effect(self) -> Self:
+        return replace(self, serial_share=0 * self.serial_share, variances=0 * self.variances)
 
     def state_space(self, x: Inputs, gaps: Array) -> Markov | None:
         if not x.terms.time:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ....errors import ModelError, count
 from ....fitting.training import Training
-from ....kernels.axes import take
+from ....kernels.axes import Tree, take
 from ....model.program import Program
 from ..components import Modes, ScaleCoupling, UnseenInputs
 from ..components.base import Component, Components
@@ -37,13 +37,21 @@ class LearnedModes(NamedTuple):
         """Draws of the components of `maximum`, with the modes of all tasks for the folds'."""
         drawn = find(draws, Modes)
         assert drawn is not None
-
-        def repeated(leaf: np.ndarray) -> np.ndarray:
-            return np.repeat(np.asarray(leaf, drawn.mean.dtype)[None], len(drawn.mean), axis=0)
-
-        modes, unseen = jax.tree.map(repeated, (self.modes, self.unseen))
+        modes, unseen = _like_draws((self.modes, self.unseen), draws)
         modes = replace(modes, **{name: getattr(drawn, name) for name in Modes.hyperparameters()})
         return *_with(draws, modes), unseen
+
+    def padded(self, draws: Components) -> Components:
+        """Draws of the stationary fit with the same components, so that one compilation serves."""
+        idle = self.modes.without_effect(), self.unseen.without_effect()
+        modes, unseen = _like_draws(idle, draws)
+        return *_with(draws, modes), unseen
+
+
+def _like_draws(tree: Tree, draws: Components) -> Tree:
+    """Repeated for each of the draws, in their precision."""
+    first = jax.tree.leaves(draws)[0]
+    return jax.tree.map(lambda x: np.asarray(x, first.dtype)[None].repeat(len(first), 0), tree)
 
 
 def learn_modes(
