@@ -64,10 +64,9 @@ def infer(
 
     before = earlier and earlier.by_member
     described = latest_time(rows, take(before, 0)) > -jnp.inf
-    (belief, placed), conflict, settled = each_posterior(
+    (belief, placed), (log_terms, conflict, settled) = each_posterior(
         program, prior, rows, before, one, described
     )
-    log_terms = belief.coefficients.log_weights
     log_weights = log_terms - (log_evidence := logsumexp(log_terms))
     belief = belief._replace(coefficients=belief.coefficients._replace(log_weights=log_weights))
     flags = {"impossible": ~jnp.isfinite(log_evidence), "conflict": conflict}
@@ -91,7 +90,7 @@ def condition(
     terms = terms_of(program)
     linked = terms.noise is None
 
-    def one(member: Member, found: TaskPosterior) -> tuple[Array, Array, tuple]:
+    def one(member: Member, found: TaskPosterior) -> tuple[Array, tuple]:
         scale, v = member.prior.process.find(Scale), found.coefficients
         widening: Array | float = 1.0
         if calibrate and terms.time and scale:
@@ -99,9 +98,9 @@ def condition(
         mean, variance, noise = marginals = found.marginals(widening)
         least = (mean - _SURE * jnp.sqrt(jnp.maximum(variance - linked * noise, 0.0))) @ v.weights
         by_row = marginals if n is None else found.sample(key, n, widening, common, linked)
-        return v.log_terms, least, by_row
+        return least, by_row
 
-    (log_terms, least, found), _, _ = each_posterior(
+    (least, found), (log_terms, _, _) = each_posterior(
         program, prior, rows, earlier and earlier.by_member, one
     )
     least = jax.nn.softmax(logsumexp(log_terms, 1)) @ least[:, back]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from ...data.tasks import Rows
 from ...fitting.conflict import in_conflict
@@ -45,6 +45,20 @@ class Member(NamedTuple):
     earlier: SufficientStatistics | None
 
 
+class Posteriors(NamedTuple):
+    """Of one task, under all members.
+
+    Attributes:
+        log_terms: Their sum is the evidence.
+        conflict: Whether the task conflicts with every learned kind, and so is of a new one.
+        settled: Whether the working rows converged.
+    """
+
+    log_terms: Float[Array, "member node"]
+    conflict: Bool[Array, ""]
+    settled: Bool[Array, " member"]
+
+
 def each_member(
     program: Program,
     prior: ProcessPrior,
@@ -75,12 +89,11 @@ def each_posterior(
     earlier: SufficientStatistics | None,
     fn: Callable[[Member, TaskPosterior], Tree],
     described: Array | bool = True,
-) -> tuple[Tree, Array, Array]:
-    """`fn` of each member and its posterior; whether the task conflicts with the prior; and
-    whether each member's working rows converged.
+) -> tuple[Tree, Posteriors]:
+    """`fn` of each member and its posterior.
 
-    A posterior's evidence includes its member's weight, which the attributes in `rows` move if
-    the task is `described`. A kind's working rows, at the draws' mean, serve for all draws.
+    The attributes in `rows` move the members' weights if the task is `described`. A kind's working
+    rows, at the draws' mean, serve for all draws.
     """
 
     def converge(member: Member) -> tuple[Working | None, Array]:
@@ -90,17 +103,20 @@ def each_posterior(
     by_kind = each_member(program, _at_mean_draw(prior), rows, None, converge)
     log_weights = _log_weights(program, prior, rows, described)
 
-    def one(member: Member) -> tuple[Tree, Array, Array]:
+    def one(member: Member) -> tuple[Tree, Array, Array, Array]:
         task, _, kind, may_widen, own, before = member
         rest, settled = take(by_kind, kind)
         found = posterior(task, own, rest, prior.tail, before, may_widen=may_widen)
         correction = working.correction(program, prior.params, own, rest, found) if rest else 0.0
-        found = found.with_log_factor(log_weights[kind] + correction)
-        return fn(member, found), found.coefficients.p_value, settled
+        log_terms = found.coefficients.log_terms + log_weights[kind] + correction
+        return fn(member, found), log_terms, found.coefficients.p_value, settled
 
-    results, p_values, settled = each_member(program, prior, rows, earlier, one)
-    of_kinds = p_values[: prior.draws * prior.kinds].reshape(prior.draws, -1).mean(axis=0)
-    return results, in_conflict(of_kinds.max()), settled
+    results, log_terms, p_values, settled = each_member(program, prior, rows, earlier, one)
+    learned = prior.members[0] < prior.draws
+    conflict = in_conflict(p_values[learned].reshape(prior.draws, -1).mean(axis=0).max())
+    if prior.stationary:  # modes can fit the first rows of another shape, and miss the rest
+        log_terms = jnp.where(conflict & learned[:, None], -jnp.inf, log_terms)
+    return results, Posteriors(log_terms, conflict, settled)
 
 
 def _at_mean_draw(prior: ProcessPrior) -> ProcessPrior:

@@ -55,11 +55,6 @@ class TaskPosterior(NamedTuple):
     start: kalman.Filtered | None
     latest: Array
 
-    def with_log_factor(self, log_factor: Array) -> "TaskPosterior":
-        """With its evidence multiplied by a constant."""
-        log_terms = self.coefficients.log_terms + log_factor
-        return self._replace(coefficients=self.coefficients._replace(log_terms=log_terms))
-
     def marginals(self, widening: Array | float = 1.0) -> Marginals:
         """`widening` multiplies the SDs at each row and node."""
         (response, _, nugget, noise, white, _), v = self.observed, self.coefficients
@@ -143,8 +138,9 @@ def posterior(
     if start:
         start = start._replace(mean=jnp.hstack([mean[:, :-2] * units, mean[:, -1:]]))
     by_row = model.offset, model.columns[:, :-2] * units, model.errors, model.observed, rows.real
-    found = TaskPosterior(coefficients, *by_row, model.common, start, latest_time(rows, earlier))
-    return found.with_log_factor(constant - log_determinant)
+    log_terms = coefficients.log_terms + constant - log_determinant
+    coefficients = coefficients._replace(log_terms=log_terms)
+    return TaskPosterior(coefficients, *by_row, model.common, start, latest_time(rows, earlier))
 
 
 def linear_coefficients(
