@@ -127,10 +127,7 @@ def curve(
         >>> mb.plots.curve(prior, history).savefig("curve.png")
     """
     variables = Variables.of(prior, x, target, data)
-    rows, x, schema = variables.frame(data), variables.x, variables.learned.schema
-    if x is None or not variables.is_ordered(rows[x]):
-        raise ModelError("curve needs a time or a feature that holds numbers or dates.")
-    rows = rows.dropna(subset=x).sort_values(x)
+    rows, x, schema = variables.along_x(data, "curve"), variables.x, variables.learned.schema
     figure, (axes,) = layout(1, (7.6, 4.4))
     if variables.y in rows and not variables.binary:
         draw_tasks(axes, variables, rows, GREY, "tasks")

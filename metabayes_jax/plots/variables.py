@@ -76,6 +76,13 @@ class Variables(NamedTuple):
     def observed(self, rows: pd.DataFrame) -> np.ndarray:
         return read_target(self.learned.schema, Table.of(rows, self.learned.task), self.y)
 
+    def along_x(self, data: Data, plot: str) -> pd.DataFrame:
+        """The rows that have an `x`, in its order."""
+        rows = self.frame(data)
+        if self.x is None or not self.is_ordered(rows[self.x]):
+            raise ModelError(f"{plot} needs a time or a feature that holds numbers or dates.")
+        return rows.dropna(subset=self.x).sort_values(self.x)
+
     def is_ordered(self, at: pd.Series) -> bool:
         numeric = at.dtype.kind in "iufMm" and at.nunique() > 1
         return numeric and self.x_variable.encoding.kind != "category"

@@ -11,6 +11,7 @@ from ..api.prior import Prior, noiseless_draws
 from ..data.frames import as_pandas
 from ..data.table import Data
 from ..errors import ModelError
+from ..methods.process.prior import ProcessPrior
 from ..model.terms import KIND
 from .style import COLOURS, GREY, finish, layout, short, tidy_ticks
 from .variables import ID, Variables, draw_tasks, placed, typical_rows
@@ -41,13 +42,12 @@ def modes(
         >>> mb.plots.modes(prior, history).savefig("modes.png")
     """
     variables = Variables.of(prior, x, target, data)
-    rows, x = variables.frame(data), variables.x
-    if x is None or not variables.is_ordered(rows[x]):
-        raise ModelError("modes needs a time or a feature that holds numbers or dates.")
-    rows = rows.dropna(subset=x).sort_values(x)
+    rows, x = variables.along_x(data, "modes"), variables.x
     query = typical_rows(variables, rows)
     mean, functions, shares = _principal_components(noiseless_draws(prior, query, target))
-    kinds = _kinds(prior, data) if variables.y in rows else None
+    state = variables.learned.state
+    several = isinstance(state, ProcessPrior) and state.kinds > 1
+    kinds = _kinds(prior, data) if several and variables.y in rows else None
     figure, panels = layout(1 + len(shares) + (kinds is not None), (3.5, 2.8), share_y=True)
     where = placed(query[x])
     if variables.y in rows and not variables.binary:
@@ -83,14 +83,12 @@ def _principal_components(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np
     return mean, (signs * sds[:n])[:, None] * axes[:n], shares[:n]
 
 
-def _kinds(prior: Prior, data: Data) -> pd.DataFrame | None:
-    """Each task's chance of each kind, if there are several."""
+def _kinds(prior: Prior, data: Data) -> pd.DataFrame:
+    """Each task's chance of each kind."""
     posterior = prior.adapt(data)
     summary = as_pandas(posterior.summary())
     assert isinstance(summary, pd.DataFrame)
     chances = summary[summary["site"].str.startswith(f"{KIND}[")]
-    if chances.empty:
-        return None
     values = chances["mean"].to_numpy().reshape(len(posterior.tasks), -1)
     return pd.DataFrame(values, posterior.tasks.to_flat_index())
 

@@ -74,12 +74,15 @@ class Inputs(NamedTuple):
         return found.astype(self.intercept.dtype)
 
     def attribute_uncertainty(self) -> Float[Array, "row attribute"]:
-        """The variance of each column of `attribute_design`: zero, but at an unseen level."""
+        """The variance of each column of `attribute_design`: zero, but at an unseen level.
+
+        That is a new draw from the levels' distribution, whose mean and variance are estimates.
+        """
         missing = self.terms.attributes - self.attribute_variance.shape[1]
         parts = [jnp.pad(self.attribute_variance, [(0, 0), (0, missing)])]
         for indicators in map(self.indicators, self.terms.dense(attribute=True)):
-            unseen = 1 - indicators.sum(axis=1, keepdims=True)
-            parts.append(unseen * jnp.ones_like(indicators) / indicators.shape[1])
+            unseen, levels = 1 - indicators.sum(axis=1, keepdims=True), indicators.shape[1]
+            parts.append(unseen * jnp.full(levels, (1 + 1 / levels) / max(levels - 1, 1)))
         return jnp.hstack(parts)
 
     def attribute_design(self, centred: bool = False) -> Float[Array, "row attribute"]:

@@ -16,7 +16,7 @@ from .objective import Objective
 from .optimiser import maximise
 from .problem import Problem
 
-_STEPS, SWEEPS = 400, 12
+_STEPS, _SWEEPS = 400, 12
 _SAMPLE_ROWS, _TASK_ROWS, _RUN = 8192, 512, 64  # a longer task gives runs of consecutive rows
 _SAMPLE_PADDING = 2 * _SAMPLE_ROWS
 
@@ -68,7 +68,7 @@ def find_maximum(
     run = maximise(objective, theta, training.steps or _STEPS, training.params, control)
     theta, objective.phi = run.carry
     if terms.noise != "normal":
-        objective.refresh(theta, SWEEPS)
+        objective.refresh(theta, _SWEEPS)
     whole = sampled = Fitted(objective, theta)
     if objective.rows < span(int(tasks.sizes.sum()))[1]:
         whole, converged = _on_all_rows(sampled, tasks, training)
@@ -87,7 +87,7 @@ def _on_all_rows(sampled: Fitted, tasks: Ragged, training: Training) -> tuple[Fi
         again = maximise(objective, theta, steps, training.params, Control(), held)
         theta, converged = again.carry[0], again.converged
     if terms.noise != "normal":
-        objective.refresh(theta, SWEEPS)
+        objective.refresh(theta, _SWEEPS)
     return Fitted(objective, theta), converged
 
 

@@ -132,7 +132,8 @@ def _log_weights(
     if (modes := find(prior.components, Modes)) is None:
         return -jnp.log(jnp.full(1, prior.draws))
     kinds, x = take(modes.kinds, (0, 0)), Inputs.of(terms_of(program), rows.columns)
-    learned = kinds.log_weights(attribute_values(x)[0], described) - jnp.log(prior.draws)
+    known = described & ~x.attribute_uncertainty()[0].any()
+    learned = kinds.log_weights(attribute_values(x)[0], known) - jnp.log(prior.draws)
     if prior.stationary is None:
         return learned
     new = 1 / (kinds.counts.sum() + 1)  # as in a Dirichlet process of concentration 1

@@ -9,7 +9,7 @@ from .modes import Modes as Modes
 from .noise import Noise, Rounding, VaryingNoise
 from .scale import Scale, ScaleCoupling
 from .season import Season
-from .serial import DampedOscillator, Drift, SerialEnvelope, SmoothDrift
+from .serial import Drift, SerialEnvelope, SmoothDrift
 from .surfaces import OwnSurface, SharedSurface
 from .transform import LogTransform, PowerTransform
 from .unseen import UnseenInputs as UnseenInputs
@@ -27,7 +27,6 @@ COMPONENTS: tuple[type[Component], ...] = (
     SharedCurve,
     Drift,
     SmoothDrift,
-    DampedOscillator,
     SerialEnvelope,
     Noise,
     VaryingNoise,

@@ -1,9 +1,7 @@
 """Each task's own deviations in time."""
 
-from dataclasses import replace
-from typing import Self, TypeVar
+from typing import Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -14,8 +12,6 @@ from ....model.terms import Estimate, Terms
 from ..inputs import Inputs, TrainingSet
 from .base import Component, hyperparameter
 from .kernels import BUMPS, bumps
-
-Serial = TypeVar("Serial", bound="Drift | SmoothDrift")
 
 
 class Drift(Component):
@@ -39,7 +35,7 @@ class Drift(Component):
         return Markov([[decay]], [jnp.exp(self.log_sd)])
 
     def beside_modes(self, spacing: float) -> Self:
-        return _fine_part(self, spacing, smoothness=0.5)
+        return type(self)(*_fine_part(self.log_sd, self.log_range, spacing, smoothness=0.5))
 
     def summary(self, terms: Terms) -> dict[str, Estimate]:
         return {
@@ -56,8 +52,9 @@ class SmoothDrift(Component):
 
     @classmethod
     def start(cls, data: TrainingSet) -> Self | None:
-        present = _has_smooth_drift(data) and not data.terms.curves
-        return cls(np.array(-2.0), np.log(data.span / 2)) if present else None
+        if not (data.terms.time and data.penalised) or data.terms.only_serial:
+            return None
+        return cls(np.array(-2.0), np.log(data.span / 2))
 
     def state_space(self, x: Inputs, gaps: Array) -> Markov:
         return self.over(gaps)
@@ -69,7 +66,7 @@ class SmoothDrift(Component):
         return Markov(transition, [jnp.exp(self.log_sd), 0.0])
 
     def beside_modes(self, spacing: float) -> Self:
-        return _fine_part(self, spacing, smoothness=1.5)
+        return type(self)(*_fine_part(self.log_sd, self.log_range, spacing, smoothness=1.5))
 
     def summary(self, terms: Terms) -> dict[str, Estimate]:
         return {
@@ -78,48 +75,17 @@ class SmoothDrift(Component):
         }
 
 
-class DampedOscillator(SmoothDrift):
-    """A smooth drift that may swing back past the mean. Critical damping gives the Matern process.
-
-    Attributes:
-        damping_logit: Of the damping ratio, which is 1 at critical damping.
-    """
-
-    damping_logit: AnyArray = hyperparameter("damping", sd=1.5)
-
-    @classmethod
-    def start(cls, data: TrainingSet) -> Self | None:
-        present = _has_smooth_drift(data) and data.terms.curves
-        return cls(np.array(-2.0), np.log(data.span / 2), np.array(2.0)) if present else None
-
-    def over(self, gaps: Array | float) -> Markov:
-        lag = 3**0.5 * gaps / jnp.exp(self.log_range)
-        damping = jax.nn.sigmoid(self.damping_logit)
-        frequency = jnp.sqrt(jax.nn.sigmoid(-self.damping_logit) * (1 + damping))
-        decay = jnp.exp(-damping * lag)
-        cos, sin = decay * jnp.cos(frequency * lag), decay * jnp.sin(frequency * lag) / frequency
-        transition = [[cos + damping * sin, sin], [-sin, cos - damping * sin]]
-        return Markov(transition, [jnp.exp(self.log_sd), 0.0])
-
-    def summary(self, terms: Terms) -> dict[str, Estimate]:
-        damping = Estimate(jax.nn.sigmoid(self.damping_logit))
-        return super().summary(terms) | {"smooth_damping": damping}
-
-
-def _has_smooth_drift(data: TrainingSet) -> bool:
-    return data.terms.time and data.penalised and not data.terms.only_serial
-
-
 def unexplained_share(process: Drift | SmoothDrift, lead: Array | float) -> Array:
     """Of the process's variance, given its state this long before."""
     return jnp.maximum(1 - sum(map(jnp.square, process.over(lead).transition[0])), 0.0)
 
 
-def _fine_part(process: Serial, spacing: float, smoothness: float) -> Serial:
-    """The process with the same spectrum at high frequencies, and a range of one spacing."""
-    shortening = jnp.maximum(process.log_range - jnp.log(spacing), 0.0)
-    log_sd, log_range = process.log_sd - smoothness * shortening, process.log_range - shortening
-    return replace(process, log_sd=log_sd, log_range=log_range)
+def _fine_part(
+    log_sd: AnyArray, log_range: AnyArray, spacing: float, smoothness: float
+) -> tuple[AnyArray, AnyArray]:
+    """The Matern process with the same spectrum at high frequencies, and a range of one spacing."""
+    shortening = jnp.maximum(log_range - jnp.log(spacing), 0.0)
+    return log_sd - smoothness * shortening, log_range - shortening
 
 
 class SerialEnvelope(Component):
