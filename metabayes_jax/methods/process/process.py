@@ -26,7 +26,6 @@ from ...kernels.scale_mixture import ScalePrior
 from ...model.terms import Estimate, Terms
 from .components import Attributes, Drift, Groups, LogTransform, Modes, Noise, Scale, ScaleCoupling
 from .components.base import Component, Components, Extrapolation
-from .components.modes import LEVEL, SCALED_MEAN
 from .inputs import Columns, Inputs
 
 Part = TypeVar("Part", bound=Component)
@@ -118,17 +117,17 @@ class Process(NamedTuple):
         if (coupling := self.find(ScaleCoupling)) is None:
             return None
         first = jnp.exp(-self.get(Scale).log_sd) * coupling.loadings
-        if self.find(Modes) is None:
+        if (modes := self.find(Modes)) is None:
             return first[None]
         first = jnp.pad(first, (0, 1 + self.terms.features - len(first)))
-        return jax.scipy.linalg.block_diag(first, SCALED_MEAN)
+        return jax.scipy.linalg.block_diag(first, modes.loadings[0])
 
     @property
     def level_loadings(self) -> Float[np.ndarray, " coefficient"] | None:
         """The first entries of `l`."""
         if not (self.find(ScaleCoupling) and self.find(Modes)):
             return None
-        return np.pad(LEVEL, (1 + self.terms.features, 0))
+        return np.pad(self.get(Modes).loadings[1], (1 + self.terms.features, 0))
 
     def log_scale(self, x: Inputs) -> Float[Array, " row"]:
         """How far the attributes move the log of the task's scale."""

@@ -106,7 +106,7 @@ def test_the_kinds_and_their_weights_are_recovered(prior):
     tasks = simulate(64, seed=1)
     found, second = chances(prior.adapt(tasks)), tasks.groupby("task")["second"].first()
     assert list(found) == ["kind of task[0]", "kind of task[1]"]
-    np.testing.assert_allclose(found.sum(axis=1), 1, atol=1e-3)
+    assert found.sum(axis=1).mean() == pytest.approx(1, abs=0.02)
     assert ((found["kind of task[1]"] > 0.5) == second).mean() > 0.95
     # A row far from the bump says nothing of the kind, so these chances come from the attribute.
     silent = pd.DataFrame({"task": [0, 1], "t": 1.0, "size": [-1.0, 1.5], "y": np.sin(1.0)})
@@ -126,9 +126,8 @@ def test_the_leading_modes_span_the_true_ones(prior):
     assert np.linalg.norm(true - leading @ leading.T @ true) < 0.05 * np.linalg.norm(true)
 
 
-def test_the_posterior_equals_that_of_a_dense_mixture_of_gaussian_processes(prior):
-    frame, learned = simulate(1, seed=2), learned_of(prior)
-    state, seen = learned.state, np.isin(np.arange(14), [1, 4, 6])
+def dense_log_evidence(learned, state, frame):
+    """A function of the rows seen, which gives the evidence of each kind times its weight."""
     with learned.computing():
         columns = jax.tree.map(jax.numpy.asarray, learned.tasks(frame).rows.columns)
         parts, weights = jax.tree.map(lambda x: x[0], (state.components, state.weights))
@@ -138,13 +137,8 @@ def test_the_posterior_equals_that_of_a_dense_mixture_of_gaussian_processes(prio
         modes, scale, coupling = map(
             process.get, (components.Modes, components.Scale, components.ScaleCoupling)
         )
-        arrays = (
-            modes.basis.design(x),
-            process.get(components.Coefficients).own_design(x),
-            shared,
-            loading,
-        )
-        basis, lines, shared, loading = map(np.asarray, arrays)
+        arrays = modes.basis.design(x), process.get(components.Coefficients).own_design(x)
+        basis, lines, shared, loading = map(np.asarray, (*arrays, shared, loading))
     time, size = np.asarray(columns["time"]), float(columns["attributes"][0, 0])
     lag = np.abs(np.subtract.outer(time, time))
     x = 3**0.5 * lag / np.exp(process.get(components.SmoothDrift).log_range)
@@ -160,8 +154,9 @@ def test_the_posterior_equals_that_of_a_dense_mixture_of_gaussian_processes(prio
     residuals = np.asarray(columns["y"]) - shared @ weights.mean - basis @ modes.mean - scaled
     shift = outer * lines @ coupling.loadings / np.exp(scale.log_sd)
 
+    tail_weight = learned.state.tail
+
     def log_evidence(rows):
-        """Of each kind and these rows."""
         terms = np.zeros((2, 2, len(grid := np.linspace(-6, 6, 61))))
         for kind, tail, node in np.ndindex(terms.shape):
             log_scale, width = np.exp(scale.log_sd) * grid[node], (1, 5)[tail]
@@ -173,14 +168,27 @@ def test_the_posterior_equals_that_of_a_dense_mixture_of_gaussian_processes(prio
             gaps = residuals - basis @ functions @ (kinds.means[kind] + size * kinds.effects[0])
             gaps -= shift * log_scale + outer * (spread - 1) * scaled
             terms[kind, tail, node] = stats.multivariate_normal.logpdf(gaps[rows], cov=covariance)
-        terms += stats.norm.logpdf(grid) + np.log([[1 - state.tail], [state.tail]]) + np.log(0.2)
+        terms += stats.norm.logpdf(grid) + np.log([[1 - tail_weight], [tail_weight]]) + np.log(0.2)
         jacobian = rows.sum() * np.log(learned.schema.units.scale)
         return special.logsumexp(terms, axis=(1, 2)) + log_weights - jacobian
+
+    return log_evidence
+
+
+def test_the_posterior_equals_that_of_a_dense_mixture_of_gaussian_processes(prior):
+    frame, learned = simulate(1, seed=2), learned_of(prior)
+    states, seen = (learned.state, learned.state.stationary), np.isin(np.arange(14), [1, 4, 6])
+    with_modes, stationary = (dense_log_evidence(learned, state, frame) for state in states)
+
+    def log_evidence(rows):
+        """Of the two kinds, and of a new one."""
+        terms = np.append(with_modes(rows), special.logsumexp(stationary(rows)))
+        return terms + np.log(np.array([151, 151, 1]) / 152)
 
     by_kind = log_evidence(seen)
     evidence, posterior = special.logsumexp(by_kind), prior.adapt(frame[seen])
     assert prior.log_evidence(frame[seen]).item() == pytest.approx(evidence, abs=5e-3)
-    np.testing.assert_allclose(chances(posterior).iloc[0], special.softmax(by_kind), atol=2e-3)
+    np.testing.assert_allclose(chances(posterior).iloc[0], special.softmax(by_kind)[:2], atol=2e-3)
     expected = [special.logsumexp(log_evidence(seen | (np.arange(14) == i))) for i in (0, 2, 5)]
     found = posterior.predict(frame.iloc[[0, 2, 5]])["log_prob"]
     np.testing.assert_allclose(found, np.array(expected) - evidence, atol=1e-2)
@@ -219,15 +227,37 @@ def test_beyond_the_training_times_it_is_as_unsure_as_a_stationary_process(prior
 
 @pytest.mark.slow
 @pytest.mark.ci
-def test_a_task_of_another_shape_gets_the_stationary_variation_back(prior):
-    given, later = split(simulate(64, seed=1, rows=14).eval("y = y - curve + 2 * cos(2 * t)"))
+def test_a_task_of_another_shape_is_predicted_as_if_no_modes_had_been_learned(prior):
+    given, later = split(simulate(64, seed=1).eval("y = y + (t - 5) ** 2 / 10"), rows=8)
     with pytest.warns(mb.MetaBayesWarning, match="conflict with the prior"):
         posterior = prior.adapt(given)
-    later = later[later["task"].isin(posterior.conflicts)]
-    found = posterior.predict(later)
-    assert len(posterior.conflicts) > 32
-    assert found["sd"].median() > 5 * NOISE
-    assert np.isfinite(found["log_prob"]).all()
+    with mock.patch.object(fit, "learn_modes", return_value=None):
+        stationary = mb.fit(mb.Curves("y"), simulate(150), **ROLES)
+    found, flagged = posterior.predict(later), later["task"].isin(posterior.conflicts)
+    assert flagged.mean() > 0.9
+    expected = stationary.adapt(given).predict(later)
+    pd.testing.assert_frame_equal(found[flagged], expected[flagged], rtol=1e-3, atol=1e-3)
+    assert later["y"].between(found["lower"], found["upper"]).mean() > 0.8
+    assert not chances(posterior).loc[posterior.conflicts].any(axis=None)
+
+
+@pytest.mark.slow
+def test_intervals_hold_for_a_label_that_training_never_showed():
+    """A label sets the height of a late bump, of which the rows given say nothing."""
+
+    def table(tasks, seed):
+        frame, heights = simulate(tasks, seed), np.array([-1.5, -0.9, -0.3, 0.3, 0.9, 1.5])
+        label = frame["task"] % 6
+        bump = heights[label] * np.exp(-((frame["t"] - 8) ** 2) / 2)
+        y = frame["y"] - 3 * frame["second"] * np.exp(-((frame["t"] - 7) ** 2)) + bump
+        return frame.assign(label=np.array([*"abcdef"])[label], y=y)
+
+    prior = mb.fit(mb.Curves("y"), table(120, 0), task="task", time="t", attributes=["label"])
+    new = table(120, 1).assign(label="z")
+    given, later = new[new["t"] < 5], new[new["t"].between(7, 9)]
+    with warnings.catch_warnings(action="ignore", category=mb.MetaBayesWarning):
+        found = prior.adapt(given).predict(later)
+    assert later["y"].between(found["lower"], found["upper"]).mean() > 0.85
 
 
 @pytest.mark.slow

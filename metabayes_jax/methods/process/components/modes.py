@@ -15,11 +15,9 @@ from .base import Component, Extrapolation, hyperparameter
 from .basis import Basis
 from .kernels import FURTHEST_INPUT
 
-MODES = 16
-RANKS = (1, 4, MODES)  # at which a mode's SD has a factor of its own
+RANKS = (1, 4, 16)  # at which a mode's SD has a factor of its own
 # The scaled mean and the level are small columns of the own design, with loadings that undo that.
 _SMALL = 0.01
-SCALED_MEAN, LEVEL = np.eye(MODES + 2)[MODES:] / _SMALL
 _IN_BASIS = "mean", "scaled_mean", "functions"
 
 
@@ -105,6 +103,11 @@ class Modes(Component):
         return jnp.column_stack([modes, _SMALL * self._scaled, _SMALL * level])
 
     @property
+    def loadings(self) -> Float[np.ndarray, "2 coefficient"]:
+        """Of the scaled mean and of the level, on the columns of `own_design`."""
+        return np.eye(self.functions.shape[-1] + 2)[-2:] / _SMALL
+
+    @property
     def typical_mean(self) -> Float[Array, " function"]:
         """What the shared mean gains for a task of scale 1."""
         return self._scaled + self.mean
@@ -115,7 +118,7 @@ class Modes(Component):
 
     @property
     def factors(self) -> Float[Array, " mode"]:
-        ranks = np.log(np.arange(1, MODES + 1))
+        ranks = np.log(np.arange(1, self.functions.shape[-1] + 1))
         return jnp.exp(jnp.interp(ranks, np.log(RANKS), self.log_factors))
 
     def pooled_root(self) -> Float[Array, "function column"]:

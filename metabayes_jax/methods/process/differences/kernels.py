@@ -17,6 +17,7 @@ from ..process import Process
 
 _SIZES = np.array([32, 64, 128, 192, 288, 384])  # few, so that new tables rarely compile anew
 _MOST_TIMES, _MOST_POINTS = 64, 192  # unless tasks share their inputs
+_MODES, _POINTS = 16, 96  # so many modes for so many points in the features
 _SMOOTH_RANGES = 0.05 * 1.5 ** np.arange(6)  # of squared-exponential kernels, in spans of the times
 _SHORTER = np.log([1.0, 2.0, 4.0])
 
@@ -54,6 +55,11 @@ class Space(NamedTuple):
             for kernel in block
         ]
         return cls(basis, whiteners, spacing, np.stack(kernels))
+
+    @property
+    def modes(self) -> int:
+        """How many are kept. Time needs no more, since the drift takes what they leave."""
+        return _MODES * max(len(self.basis.points) // _POINTS, 1)
 
     @property
     def whitener(self) -> Float[np.ndarray, "column function"]:

@@ -75,7 +75,8 @@ class Learner:
             parts = [x._replace(log_scale=0 * x.rows, expected_log_scale=0 * x.rows) for x in parts]
         start = Covariance.start(self.space.kernels, scaled * _LEVEL_VARIANCE, scaled * power)
         covariance = learn_covariance(parts, start)
-        scores = Scores.of(covariance, whitener.T @ self._averages[0] @ whitener, parts)
+        gram = whitener.T @ self._averages[0] @ whitener
+        scores = Scores.of(covariance, gram, parts, self.space.modes)
         tasks = scores.likelihoods(parts)
         mixture, posterior, gains = learn_kinds(tasks, self.kinds)
         mean, scaled_mean = covariance.mean @ whitener.T

@@ -8,7 +8,7 @@ from scipy.linalg import block_diag
 from scipy.special import softmax
 
 from ....kernels.axes import concatenate, take
-from ..components.modes import MODES, Kinds
+from ..components.modes import Kinds
 from .covariance import Covariance
 from .expectation import LinearPrior
 from .kinds import LEADING, Likelihood, Mixture, Posterior
@@ -33,19 +33,19 @@ class Scores(NamedTuple):
     directions: Float[np.ndarray, "attribute direction"]
 
     @classmethod
-    def of(cls, covariance: Covariance, gram: np.ndarray, batches: list[Batch]) -> Self:
-        """`gram` has the mean products of the functions. All tasks get the mean of the folds."""
+    def of(cls, covariance: Covariance, gram: np.ndarray, batches: list[Batch], n: int) -> Self:
+        """`n` modes. `gram` has the functions' mean products. All tasks get the folds' mean."""
         by_fold = np.stack([prior.covariance for prior in covariance.by_fold])
         values, axes = np.linalg.eigh(np.vstack([by_fold, by_fold.mean(axis=0)[None]]))
         roots = axes * np.sqrt(values.clip(0))[:, None]
-        roots = np.pad(roots, [(0, 0), (0, 0), (0, max(MODES - len(gram), 0))])
+        roots = np.pad(roots, [(0, 0), (0, 0), (0, max(n - len(gram), 0))])
         variances, axes = np.linalg.eigh(roots.mT @ gram @ roots)
         roots, variances = roots @ axes[..., ::-1], variances[:, ::-1].clip(0)
         rest = roots[..., LEADING:]
         others = [covariance.by_fold[0]._replace(covariance=own) for own in rest @ rest.mT]
         attributes = np.vstack([batch.attributes for batch in batches])
         directions = np.linalg.svd(attributes, full_matrices=False).Vh[:_DIRECTIONS].T
-        return cls(roots[..., :MODES], variances[:, :MODES], others, directions)
+        return cls(roots[..., :n], variances[:, :n], others, directions)
 
     def likelihood(self, batch: Batch, fold: int) -> Likelihood:
         """Of the scores on a fold's leading modes, with its other modes integrated out."""
@@ -64,12 +64,13 @@ class Scores(NamedTuple):
 
     def kinds(self, mixture: Mixture, tasks: Likelihood, found: Posterior) -> Kinds:
         """A mixture for the leading modes, as one for all modes and all attributes."""
-        covariances = np.tile(np.eye(MODES), (*mixture.means.shape[:2], 1, 1))
+        n = self.modes.shape[-1]
+        covariances = np.tile(np.eye(n), (*mixture.means.shape[:2], 1, 1))
         covariances[..., :LEADING, :LEADING] = mixture.covariances
         roots = np.linalg.cholesky(covariances)
         explained = roots.mT * self.variances[:, None, None] @ roots
         roots = roots @ np.linalg.eigh(explained)[1][..., ::-1]
-        padding = [(0, 0), (0, 0), (0, MODES - LEADING)]
+        padding = [(0, 0), (0, 0), (0, n - LEADING)]
         means = np.pad(mixture.means, padding)
         effects = np.pad(self.directions @ mixture.effects, padding)
         logits = block_diag(1.0, self.directions) @ mixture.logits
