@@ -41,7 +41,8 @@ class Panel(Design):
         transform: `auto` only if every training target was positive.
         harmonics: How many of each season's the times can resolve.
         periods: The times, if tasks share them and they are too many for the shared curve to have
-            a knot at each. They are then the levels of one more group.
+            a knot at each. They are then the levels of one more group. The last is repeated as
+            padding.
         contrasts: The attributes that have two values. A label among them is one indicator.
         level_slopes: Whether an attribute with many levels moves the slopes. Not in older files.
     """
@@ -318,7 +319,10 @@ def _periods(time: Encoding, table: Table) -> list[float]:
     """Without an effect of each, the seasons and the curve would be bent to fit common shocks."""
     times = np.unique(np.concatenate(gather_plain(np.unique(time.read(table)).tolist())))
     most = min(total(np.array(len(table))) / _SHARING, MAX_LABEL_LEVELS)
-    return times.astype(float).tolist() if DENSE_LEVELS < len(times) <= most else []
+    if not DENSE_LEVELS < len(times) <= most:
+        return []
+    size = 2 ** (len(times) - 1).bit_length()  # so that another table rarely compiles anew
+    return np.pad(times.astype(float), (0, size - len(times)), "edge").tolist()
 
 
 def _harmonics(time: Encoding, table: Table, period: float) -> int:

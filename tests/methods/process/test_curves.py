@@ -11,10 +11,13 @@ from scipy import signal, special, stats
 
 import metabayes_jax as mb
 from metabayes_jax.api.prior import learned_of
+from metabayes_jax.data.table import Table
 from metabayes_jax.methods.process import components
 from metabayes_jax.methods.process.objective import Objective
 from metabayes_jax.methods.process.process import Process
 from metabayes_jax.model.program import terms_of
+from metabayes_jax.model.terms import Roles
+from metabayes_jax.tabular.panel import Panel
 
 ROLES = {"task": "task", "time": "t", "attributes": ["kind"]}
 SHOWN = ["mean", "median", "sd", "lower", "upper"]
@@ -225,6 +228,15 @@ def test_forecasts_past_all_training_times_allow_for_shared_shocks(n):
         assert np.sqrt(np.mean((found["mean"] - later["y"]) ** 2)) < 2.2
         covered.append(later["y"].between(found["lower"], found["upper"]).mean())
     assert np.mean(covered) > 0.8
+
+
+def test_tables_with_different_numbers_of_shared_times_are_one_program():
+    def terms(n):
+        task, t = np.divmod(np.arange(4 * n), n)
+        table = Table.of(pd.DataFrame({"task": task, "t": t, "y": np.sin(t + task)}), "task")
+        return Panel.with_roles(mb.Curves("y"), table, Roles("t")).terms
+
+    assert terms(70) == terms(120) != terms(60)
 
 
 @pytest.mark.slow
