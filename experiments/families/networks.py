@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -14,24 +13,17 @@ from scipy.stats import norm
 
 import metabayes_jax as mb
 
-from ..sinusoid.contenders import layer
+from ..sinusoid.contenders import hidden, network
 from .data import SHOTS, Family
 
 _STEPS = (250, 1000, 4000, 16_000, 64_000)
 _VALIDATION_FOLDS, _WIDTH = 5, 40
 
 
-def _hidden(x: Array) -> Array:
-    return jax.nn.relu(layer("second", jax.nn.relu(layer("first", x, _WIDTH)), _WIDTH))
-
-
-def _network(x: Array, y: Array | None = None) -> None:
-    numpyro.sample("y", dist.Normal(layer("head", _hidden(x), 1)[:, 0], 0.5**0.5), obs=y)
-
-
 def _headless_network(x: Array, y: Array | None = None) -> None:
+    """With a prior on the noise that suits a standardised target."""
     weights = numpyro.sample("weights", dist.Normal(0.0, 1.0).expand([_WIDTH]))
-    mean = _hidden(x) @ weights + numpyro.sample("bias", dist.Normal(0.0, 1.0))
+    mean = hidden(x) @ weights + numpyro.sample("bias", dist.Normal(0.0, 1.0))
     numpyro.sample("y", dist.Normal(mean, numpyro.sample("noise", dist.LogNormal(-1.0))), obs=y)
 
 
@@ -83,7 +75,7 @@ def learned_features(family: Family, train: pd.DataFrame) -> Callable:
 
 NETWORKS: dict[str, Callable] = {
     "learned features": learned_features,
-    "MAML": partial(_trained, _network, mb.baselines.MAML(shots=SHOTS, queries=10), True),
+    "MAML": partial(_trained, network, mb.baselines.MAML(shots=SHOTS, queries=10), True),
     "Attentive": partial(
         _trained, _headless_network, mb.baselines.Attentive(shots=SHOTS, queries=10), False
     ),

@@ -23,7 +23,7 @@ _ADAM = optax.adam(1e-3)
 _VARIANT_STEPS = 20_000
 
 
-def layer(name: str, h: Array, width: int) -> Array:
+def _layer(name: str, h: Array, width: int) -> Array:
     def uniform(key: Array) -> Array:
         bound = h.shape[1] ** -0.5
         return jax.random.uniform(key, (h.shape[1], width), minval=-bound, maxval=bound)
@@ -32,25 +32,28 @@ def layer(name: str, h: Array, width: int) -> Array:
     return h @ weights + numpyro.param(f"{name}_bias", np.zeros(width))
 
 
-def _hidden(x: Array) -> Array:
-    return jax.nn.relu(layer("second", jax.nn.relu(layer("first", x[:, None], 40)), 40))
+def hidden(x: Array) -> Array:
+    """The last of two layers of 40 units, for one input or several."""
+    return jax.nn.relu(
+        _layer("second", jax.nn.relu(_layer("first", x.reshape(len(x), -1), 40)), 40)
+    )
 
 
 def network(x: Array, y: Array | None = None) -> None:
     """The papers' 1-40-40-1 network. At this scale the log-likelihood is minus squared error."""
-    numpyro.sample("y", dist.Normal(layer("head", _hidden(x), 1)[:, 0], 0.5**0.5), obs=y)
+    numpyro.sample("y", dist.Normal(_layer("head", hidden(x), 1)[:, 0], 0.5**0.5), obs=y)
 
 
 def noisy_network(x: Array, y: Array | None = None) -> None:
     """The same network with a learned noise scale, for methods that give their own intervals."""
     noise = numpyro.param("noise", 2.0, constraint=dist.constraints.positive)
-    numpyro.sample("y", dist.Normal(layer("head", _hidden(x), 1)[:, 0], noise), obs=y)
+    numpyro.sample("y", dist.Normal(_layer("head", hidden(x), 1)[:, 0], noise), obs=y)
 
 
 def headless_network(x: Array, y: Array | None = None) -> None:
     """The same network with its head and noise as latents, for methods that emit them."""
     weights = numpyro.sample("weights", dist.Normal(0.0, 1.0).expand([40]))
-    mean = _hidden(x) @ weights + numpyro.sample("bias", dist.Normal(0.0, 1.0))
+    mean = hidden(x) @ weights + numpyro.sample("bias", dist.Normal(0.0, 1.0))
     numpyro.sample("y", dist.Normal(mean, numpyro.sample("noise", dist.LogNormal(0.7))), obs=y)
 
 
@@ -137,9 +140,9 @@ def _stochastic(kind: Any, steps: int, protocol: Protocol, **options: Any) -> Co
     )
 
 
-def _emitting(kind: Any, protocol: Protocol) -> Contender:
+def _emitting(kind: Any, protocol: Protocol, **options: Any) -> Contender:
     """These barely learn from 4 tasks a step, so they keep their own 25, as learned features do."""
-    method = kind(shots=SHOTS, queries=QUERIES)
+    method = kind(shots=SHOTS, queries=QUERIES, **options)
     return Contender(headless_network, method, _lengths(protocol, 10_000))
 
 
@@ -168,5 +171,6 @@ CONTENDERS: dict[str, Callable[[Protocol], Contender]] = {
     "Recurrent": partial(_emitting, baselines.Recurrent),
     "Attentive": partial(_emitting, baselines.Attentive),
     "long MAML": partial(_longer, partial(_published, baselines.MAML)),
-    "long Attentive": partial(_longer, partial(_emitting, baselines.Attentive)),
+    # At the default rate, so many steps on exact data diverge.
+    "long Attentive": partial(_longer, partial(_emitting, baselines.Attentive, learning_rate=1e-3)),
 }
