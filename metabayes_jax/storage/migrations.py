@@ -53,7 +53,7 @@ def _components(values: dict[str, np.ndarray], basis: Contents, n_labels: int) -
         components.Rounding: {"size": fixed["rounding"]},
         components.Scale: {"span": fixed["span"]},
         components.LogTransform: {"logarithm": fixed["box_cox"]},
-        components.PowerTransform: {"logarithm": fixed["box_cox"]},
+        components.PowerTransform: {"logarithm": fixed["box_cox"], "most_stretch": np.full(n, 4.0)},
     }
     absent = {
         components.Attributes: not (n_labels or values["effect_sd"].size),

@@ -14,7 +14,7 @@ from ..inputs import TrainingSet
 from .base import Component, hyperparameter
 
 HEADROOM = 1.5  # times the greatest target seen, beyond which an inverse transform is linear
-_MOST_STRETCH = 4.0
+_MOST_STRETCH = 2.0
 
 
 class LogTransform(Component):
@@ -36,23 +36,25 @@ class PowerTransform(LogTransform):
 
     Attributes:
         linear_from: The logit of where it turns linear, between the centre and the upper limit.
+        most_stretch: It also turns linear where its slope has fallen by this factor.
     """
 
     power: AnyArray = hyperparameter("power", sd=0.6)
     linear_from: AnyArray = hyperparameter("linear_from", sd=1.5)
+    most_stretch: AnyArray
 
     @classmethod
     def start(cls, data: TrainingSet) -> Self | None:
         if data.terms.transform != "auto":
             return None
-        return cls(_logarithm(data, 0.25, HEADROOM), np.array(0.6), np.array(0.5))
+        return cls(_logarithm(data, 0.25, HEADROOM), *map(np.array, (0.6, 0.5, _MOST_STRETCH)))
 
     @property
     def box_cox(self) -> BoxCox:
         _, centre, unit, least, most = self.logarithm
         high = centre * (most / centre) ** jax.nn.sigmoid(self.linear_from)
         # A power above 1 stretches the lower tail without limit, which would ruin the mean.
-        low = centre * _MOST_STRETCH ** (-1 / jnp.maximum(self.power - 1, 0.05))
+        low = centre * self.most_stretch ** (-1 / jnp.maximum(self.power - 1, 0.05))
         return BoxCox(self.power, centre, unit, jnp.maximum(least, low), high)
 
     def summary(self, terms: Terms) -> dict[str, Estimate]:
