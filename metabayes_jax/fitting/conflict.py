@@ -12,6 +12,11 @@ def in_conflict(p_value: Array) -> Array:
     return p_value < _LEVEL
 
 
+def log_discount(p_value: Array) -> Array:
+    """On the weight of a prior with which a task conflicts: its p-value over the test's level."""
+    return jnp.log(jnp.minimum(p_value / _LEVEL, 1.0))
+
+
 def p_value_of_distance(squared: Array, size: int) -> Array:
     """Of a squared Mahalanobis distance, by Wilson and Hilferty's approximation to chi-squared."""
     return ndtr((1 - 2 / (9 * size) - jnp.cbrt(squared / size)) / np.sqrt(2 / (9 * size)))

@@ -14,7 +14,7 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from ...data.tasks import Rows
-from ...fitting.conflict import in_conflict
+from ...fitting.conflict import in_conflict, log_discount
 from ...kernels.axes import Tree, take
 from ...model.program import Program, terms_of
 from . import working
@@ -50,7 +50,7 @@ class Posteriors(NamedTuple):
 
     Attributes:
         log_terms: Their sum is the evidence.
-        conflict: Whether the task conflicts with every learned kind, and so is of a new one.
+        conflict: Whether the task conflicts with every learned kind.
         settled: Whether the working rows converged.
     """
 
@@ -113,10 +113,10 @@ def each_posterior(
 
     results, log_terms, p_values, settled = each_member(program, prior, rows, earlier, one)
     learned = prior.members[0] < prior.draws
-    conflict = in_conflict(p_values[learned].reshape(prior.draws, -1).mean(axis=0).max())
+    p_value = p_values[learned].reshape(prior.draws, -1).mean(axis=0).max()
     if prior.stationary:  # modes can fit the first rows of another shape, and miss the rest
-        log_terms = jnp.where(conflict & learned[:, None], -jnp.inf, log_terms)
-    return results, Posteriors(log_terms, conflict, settled)
+        log_terms += jnp.where(learned[:, None], log_discount(p_value), 0.0)
+    return results, Posteriors(log_terms, in_conflict(p_value), settled)
 
 
 def _at_mean_draw(prior: ProcessPrior) -> ProcessPrior:

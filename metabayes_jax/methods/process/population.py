@@ -34,13 +34,16 @@ class ProcessPopulation(Population):
     state: ProcessPrior
 
     def between_tasks(self) -> ProcessPrior:
-        """With every weight at its estimate, but for the tasks' mean intercept and slopes."""
+        """With every weight at its estimate, but for the tasks' mean intercept and slopes; and
+        with the learned kinds alone.
+        """
         if (prior := self.state).mean_root is not None:
             return prior
         shared = slice(1 + terms_of(self.program).features, None)
         mean, root = map(np.array, prior.projected_weights)
         mean[:, shared], root[:, shared] = mean[:, shared].mean(axis=0), 0.0
-        return prior._replace(weights=prior.weights._replace(mean=mean, root=root), projection=None)
+        weights = prior.weights._replace(mean=mean, root=root)
+        return prior._replace(weights=weights, projection=None, stationary=None)
 
     def draws(self) -> Atoms:
         """Typical tasks, under each of many quasi-random draws of the prior's own parameters."""

@@ -233,12 +233,12 @@ def test_a_task_of_another_shape_is_predicted_as_if_no_modes_had_been_learned(pr
         posterior = prior.adapt(given)
     with mock.patch.object(fit, "learn_modes", return_value=None):
         stationary = mb.fit(mb.Curves("y"), simulate(150), **ROLES)
-    found, flagged = posterior.predict(later), later["task"].isin(posterior.conflicts)
-    assert flagged.mean() > 0.9
-    expected = stationary.adapt(given).predict(later)
-    pd.testing.assert_frame_equal(found[flagged], expected[flagged], rtol=1e-3, atol=1e-3)
+    found, expected = posterior.predict(later), stationary.adapt(given).predict(later)
+    assert len(posterior.conflicts) > 56
+    new = later["task"].map(chances(posterior).sum(axis=1) < 1e-3)
+    assert new.mean() > 0.8
+    pd.testing.assert_frame_equal(found[new], expected[new], rtol=0.01, atol=0.01)
     assert later["y"].between(found["lower"], found["upper"]).mean() > 0.8
-    assert not chances(posterior).loc[posterior.conflicts].any(axis=None)
 
 
 @pytest.mark.slow
