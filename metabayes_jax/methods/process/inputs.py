@@ -73,6 +73,13 @@ class Inputs(NamedTuple):
         found = self.labels[:, label, None] == np.arange(self.terms.labels[label].levels)
         return found.astype(self.intercept.dtype)
 
+    def without_attributes(self, condition: Array) -> Self:
+        """If `condition`, with the numeric attributes at their means and the labels unseen."""
+        is_attribute = np.array([label.attribute for label in self.terms.labels], bool)
+        unseen = np.array([label.levels for label in self.terms.labels])
+        labels = jnp.where(condition & is_attribute, unseen, self.labels)
+        return self._replace(labels=labels, attributes=~condition * self.attributes)
+
     def attribute_uncertainty(self) -> Float[Array, "row attribute"]:
         """The variance of each column of `attribute_design`: zero, but at an unseen level.
 

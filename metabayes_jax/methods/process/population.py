@@ -1,5 +1,6 @@
 """A fitted Gaussian process as a population of tasks, for its summary and its checks."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -49,7 +50,7 @@ class ProcessPopulation(Population):
         """Typical tasks, under each of many quasi-random draws of the prior's own parameters."""
         program, prior = self.program, jax.tree.map(jnp.asarray, self.state)
         (n, size), spread = prior.weights.mean.shape, prior.uncertainty
-        width = size + (0 if spread is None else len(spread.root))
+        width = size + (0 if spread is None else len(spread.root)) + (prior.kinds > 1)
         balanced = prior.mean_root is not None and 4 * width <= _DRAWS  # for exact standard errors
         standard = _balanced(_DRAWS, width) if balanced else sobol_normal(_DRAWS, width, _MARGIN)
         mean, roots = prior.reported_weights
@@ -61,7 +62,11 @@ class ProcessPopulation(Population):
         def typical(draw: AnyArray, weights: AnyArray, standard: AnyArray) -> Values:
             components, phi = take(prior.components, draw), prior.params
             if spread is not None:
-                components, phi = sites.split_draw(prior, spread.at(standard[None])[0])
+                components, phi = sites.split_draw(
+                    prior, spread.at(standard[None, : len(spread.root)])[0]
+                )
+            if prior.kinds > 1:
+                components = tuple(_with_kinds_apart(part, standard[-1]) for part in components)
             return _typical_tasks(program, prior, components, phi, weights)
 
         values = jax.vmap(typical)(np.arange(_DRAWS) * n // _DRAWS, weights, standard[:, size:])
@@ -137,6 +142,14 @@ def _typical_tasks(
     shared = sites.of_prior(program, prior, components, phi)
     shared |= sites.of_weights(program, prior, weights)
     return values | jax.tree.map(lambda x: jnp.broadcast_to(x, (len(tasks), *x.shape)), shared)
+
+
+def _with_kinds_apart(part: Component, standard: AnyArray) -> Component:
+    """No hyperparameter sets the spread between kinds, so it gets the error of a sample's SD."""
+    if not isinstance(part, Modes):
+        return part
+    factor = jnp.exp(standard / jnp.sqrt(2 * part.kinds.counts.sum()))
+    return replace(part, kinds=part.kinds._replace(means=factor * part.kinds.means))
 
 
 def _kind_moments(prior: ProcessPrior, n: int) -> Estimate:

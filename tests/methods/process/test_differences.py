@@ -242,6 +242,25 @@ def test_a_task_of_another_shape_is_predicted_as_if_no_modes_had_been_learned(pr
 
 
 @pytest.mark.slow
+def test_a_label_that_sets_the_chance_of_a_kind_does_not_hide_the_kinds():
+    """The stationary fit gives each label its own mean, which lies between those of the kinds."""
+    random, t = np.random.default_rng(0), np.linspace(0, 1, 16)
+    label = np.arange(60)[:, None] % 4
+    second = random.random((60, 1)) < np.array([0.1, 0.3, 0.7, 0.9])[label]
+    y = np.exp(-(((t - np.where(second, 0.75, 0.25)) / 0.13) ** 2)) + random.normal(0, 0.3, (60, 1))
+    columns = {"task": np.arange(60)[:, None], "t": t, "label": np.array([*"abcd"])[label]}
+    columns["y"] = random.normal(y, NOISE)
+    frame = pd.DataFrame({k: np.broadcast_to(v, y.shape).ravel() for k, v in columns.items()})
+    prior = mb.fit(mb.Curves("y"), frame, task="task", time="t", attributes=["label"])
+    found = chances(prior.adapt(frame))
+    assert len(found.columns) == 2
+    assert abs(np.corrcoef(found.iloc[:, 0], second[:, 0])[0, 1]) > 0.99
+    # The slopes differ between the kinds alone, and a sample of tasks leaves their SD unsure.
+    slope = prior.summary().set_index("site").loc["t"]
+    assert slope["sd_upper"] > 1.2 * slope["sd_lower"]
+
+
+@pytest.mark.slow
 def test_intervals_hold_for_a_label_that_training_never_showed():
     """A label sets the height of a late bump, of which the rows given say nothing."""
 
@@ -260,8 +279,6 @@ def test_intervals_hold_for_a_label_that_training_never_showed():
     assert later["y"].between(found["lower"], found["upper"]).mean() > 0.85
 
 
-@pytest.mark.slow
-@pytest.mark.ci
 def test_the_summary_describes_all_kinds_together(prior):
     summary, tasks = prior.summary().set_index("site"), simulate(4000, seed=3, rows=40)
     levels = tasks.groupby("task")["curve"].mean()

@@ -1,6 +1,5 @@
 """From the residuals of a fitted process to modes and kinds: for each fold, and for all tasks."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -27,7 +26,7 @@ from .covariance import FOLDS, Covariance, learn_covariance
 from .kernels import Space
 from .kinds import Mixture, e_step, learn_kinds
 from .scores import Scores
-from .whitening import Batch, batches, regrouped
+from .whitening import batches, regrouped
 
 _ROWS, _TASKS = 32_768, (64, 2048)  # a larger table is sampled: the rows, and the range of tasks
 # The level starts small, since kinds cannot differ in what it takes from the modes.
@@ -40,6 +39,7 @@ class Differences(NamedTuple):
     Attributes:
         modes: With each fold's functions and kinds, and then those of all tasks.
         gains: Each sampled task's held-out log-density, over that of the process before.
+        pooled: As for `Learner.learn`.
     """
 
     modes: Modes
@@ -47,6 +47,7 @@ class Differences(NamedTuple):
     covariance: Covariance
     scores: Scores
     mixture: Mixture
+    pooled: bool
 
     @property
     def kinds(self) -> int:
@@ -61,17 +62,20 @@ class Learner:
     space: Space
     kinds: int | None
 
-    def learn(self, fitted: Maximum, *, scaled: bool = True) -> Differences:
+    def learn(self, fitted: Maximum, *, pooled: bool = False) -> Differences:
         """From the residuals of `fitted`, whose own modes are ignored.
 
-        Unless `scaled`, a task's scale is taken to bear on its noise alone.
+        If `pooled`, the attributes bear on the scores and the kinds alone, and a task's scale on
+        its noise alone.
         """
         terms, whitener = self.data.terms, self.space.whitener
         n = span(len(self.data.tasks))[1]
         sampled = self._ranks[0] < np.clip(n * _ROWS / fitted.whole.objective.rows, *_TASKS)
-        parts = regrouped([*self._batches(fitted, np.where(sampled, self._folds, -1))])
+        parts = regrouped(
+            [*batches(fitted.whole, self.space, np.where(sampled, self._folds, -1), pooled)]
+        )
         power = float(Process(terms, fitted.components).scale_prior.power)
-        if not (scaled := scaled and terms.scale_by_task):
+        if not (scaled := not pooled and terms.scale_by_task):
             parts = [x._replace(log_scale=0 * x.rows, expected_log_scale=0 * x.rows) for x in parts]
         start = Covariance.start(self.space.kernels, scaled * _LEVEL_VARIANCE, scaled * power)
         covariance = learn_covariance(parts, start)
@@ -92,7 +96,7 @@ class Learner:
             lines=self._averages[1],
         )
         return Differences(
-            *agreed((modes, covariance.held_out + gains)), covariance, scores, mixture
+            *agreed((modes, covariance.held_out + gains)), covariance, scores, mixture, pooled
         )
 
     def assigned(self, found: Differences, fitted: Maximum) -> tuple[Ragged, float]:
@@ -102,7 +106,7 @@ class Learner:
         tasks, several = self.data.tasks, found.kinds > 1
         uniform = (self._ranks[1] + 0.5) / span(len(tasks))[1]
         kinds, log_weight = np.zeros(len(tasks), int), np.zeros(())
-        for part in self._batches(fitted, self._folds) if several else ():
+        for part in batches(fitted.whole, self.space, self._folds, found.pooled) if several else ():
             for fold in np.unique(part.fold):
                 batch, mixture = take(part, part.fold == fold), take(found.mixture, fold)
                 likelihood = found.scores.likelihood(batch, fold)
@@ -133,9 +137,6 @@ class Learner:
         share = (rows := len(self.data.tasks.owner)) / span(rows)[1]
         gram, products, squares = total(tuple(share * np.asarray(x, float) for x in found))
         return gram, np.vstack([gram[0], products / np.maximum(squares, 1e-12)[:, None]])
-
-    def _batches(self, fitted: Maximum, folds: np.ndarray) -> Iterator[Batch]:
-        return batches(fitted.whole, self.space, folds)
 
 
 @jit(0)

@@ -23,7 +23,7 @@ from .learning import Differences, Learner
 
 _LEAST_TASKS, _MOST_ROUNDS = 8, 3
 _LEAST_GAIN = 8.0  # nats: a smaller one can come from the choices that the held-out tasks made
-_WORTH_A_ROUND, _WORTH_UNSCALED = 0.4, 0.1  # nats per row, gained by the round before
+_WORTH_A_ROUND, _WORTH_POOLING = 0.4, 0.1  # nats per row, gained by the round before
 
 
 class LearnedModes(NamedTuple):
@@ -82,9 +82,10 @@ def learn_modes(
         return (trial, again) if trial.value > best.value else (best, found)
 
     rows = best.whole.objective.rows
-    if found.kinds > 1 and gain > _WORTH_UNSCALED * rows:
-        # The stationary fit may have taken kinds for differences in scale, which EM would keep.
-        best, found = better(learner.learn(best, scaled=False))
+    if (found.kinds > 1 or data.terms.attribute_terms) and gain > _WORTH_POOLING * rows:
+        # The stationary fit may have taken kinds for differences in scale or for effects of the
+        # attributes, which EM would keep.
+        best, found = better(learner.learn(best, pooled=True))
     for _ in range(_MOST_ROUNDS - 1):
         if gain < _WORTH_A_ROUND * rows:
             break

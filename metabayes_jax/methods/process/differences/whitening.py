@@ -63,14 +63,17 @@ class Batch(NamedTuple):
         return self.columns[..., :-1]
 
 
-def batches(fitted: Fitted, space: Space, folds: np.ndarray) -> Iterator[Batch]:
-    """One for each chunk, of those of its tasks whose fold is not negative."""
+def batches(fitted: Fitted, space: Space, folds: np.ndarray, pooled: bool) -> Iterator[Batch]:
+    """One for each chunk, of those of its tasks whose fold is not negative.
+
+    If `pooled`, the residuals are from one shared mean for all values of the attributes.
+    """
     objective, whitener = fitted.objective, block_diag(space.whitener, 1.0)
     components, levels = objective.unpack(fitted.theta)
     components = tuple(part for part in components if not isinstance(part, Modes))
     assert objective.weights is not None
     shared = components, objective.weights.mean, levels.mean, space.basis, space.spacing
-    compiled = partial(_whiten, objective.problem.terms, *shared)
+    compiled = partial(_whiten, objective.problem.terms, *shared, np.array(pooled))
     rows = (_without_folds(part.rows) for part in objective.parts)
     found = in_parallel(compiled, rows, objective.working, objective.scales)
     for part, fields in zip(objective.parts, found):
@@ -120,6 +123,7 @@ def _whiten(
     levels: AnyArray,
     basis: Basis,
     spacing: float,
+    pooled: Array,
     rows: Rows,
     working: Working | None,
     scales: Scales,
@@ -131,7 +135,8 @@ def _whiten(
     def one(rows: Rows, working: Working | None, scales: Scales) -> tuple[Array, ...]:
         x, observed = process.inputs(rows.columns), observe(process, rows, working, 0.0)
         log_scale, own = jnp.dot(*scales), process.own_design(x)
-        residual = observed.response - process.shared_design(x) @ weights - process.offset(x)
+        mean = process.shared_design(x.without_attributes(pooled)) @ weights
+        residual = observed.response - mean - process.offset(x)
         if terms.sparse:
             residual -= level_sums(x, levels[:, None])[:, 0]
         if (loadings := process.scale_loadings) is not None:
