@@ -229,11 +229,11 @@ def test_beyond_the_training_times_it_is_as_unsure_as_a_stationary_process(prior
 @pytest.mark.ci
 def test_a_task_of_another_shape_is_predicted_as_if_no_modes_had_been_learned(prior):
     given, later = split(simulate(64, seed=1).eval("y = y + (t - 5) ** 2 / 10"), rows=8)
-    with pytest.warns(mb.MetaBayesWarning, match="conflict with the prior"):
-        posterior = prior.adapt(given)
     with mock.patch.object(fit, "learn_modes", return_value=None):
         stationary = mb.fit(mb.Curves("y"), simulate(150), **ROLES)
-    found, expected = posterior.predict(later), stationary.adapt(given).predict(later)
+    with pytest.warns(mb.MetaBayesWarning, match="conflict with the prior"):
+        posterior, expected = prior.adapt(given), stationary.adapt(given).predict(later)
+    found = posterior.predict(later)
     assert len(posterior.conflicts) > 56
     new = later["task"].map(chances(posterior).sum(axis=1) < 1e-3)
     assert new.mean() > 0.8
