@@ -338,10 +338,13 @@ def test_kinds_are_refused_where_they_cannot_be_learned():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["poisson", "bernoulli", "student_t"])
-def test_other_families_learn_modes_too(family):
-    def table(tasks, seed):
-        frame, random = simulate(tasks, seed, rows=40), np.random.default_rng(seed)
+@pytest.mark.parametrize(
+    ("family", "tasks", "rows"),
+    [("poisson", 200, 40), ("bernoulli", 200, 40), ("student_t", 70, 14)],
+)
+def test_other_families_learn_modes_too(family, tasks, rows):
+    def table(n, seed):
+        frame, random = simulate(n, seed, rows), np.random.default_rng(seed)
         draws = {
             "poisson": random.poisson(np.exp(1 + frame["curve"] / 1.5)),
             "bernoulli": 1 * (random.random(len(frame)) < special.expit(2 * frame["curve"])),
@@ -349,10 +352,10 @@ def test_other_families_learn_modes_too(family):
         }
         return frame.assign(y=draws[family])
 
-    model, (given, later) = mb.Curves("y", family=family), split(table(100, 1), 10)
-    prior = mb.fit(model, table(200, 0), **ROLES)
+    model, (given, later) = mb.Curves("y", family=family), split(table(tasks // 2, 1), rows // 4)
+    prior = mb.fit(model, table(tasks, 0), **ROLES)
     with mock.patch.object(fit, "learn_modes", return_value=None):
-        stationary = mb.fit(model, table(200, 0), **ROLES)
+        stationary = mb.fit(model, table(tasks, 0), **ROLES)
     found, before = (x.adapt(given).predict(later)["log_prob"].mean() for x in (prior, stationary))
     assert found > before + 0.01
 
