@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
-from ..data.frames import like
-from ..data.table import Data, Task
+from ..data.frames import backend_of, like, to_backend
+from ..data.table import Data, Task, task_columns
 from ..errors import require_count, require_level
-from ..predictive import decisions, draws, prediction
+from ..predictive import decisions, draws, prediction, totals
 from ..predictive.learned import Learned
 from ..predictive.prediction import PredictOptions
 from ..predictive.query import Query
@@ -29,7 +30,8 @@ class Answers(ABC):
     _learned: Learned
 
     @abstractmethod
-    def _query(self, data: Data) -> Query: ...
+    def _query(self, data: Data, of_tasks: bool = True) -> Query:
+        """Unless the answer is to be `of_tasks`, the rows need name none."""
 
     def predict(
         self,
@@ -81,7 +83,7 @@ class Answers(ABC):
     def sample_predictive(
         self, data: Data, n: int, seed: int = 0, *, target: Hashable = None
     ) -> np.ndarray:
-        """Return an array with the axes (draw, row) first. Draws are joint within a task.
+        """Return an array with the axes (draw, row) first. Draws are joint over all rows.
 
         Raises:
             DataError: A column is missing, or holds values that the model cannot use.
@@ -94,6 +96,51 @@ class Answers(ABC):
         require_count("n", n)
         with self._learned.computing():
             return draws.sample_predictive(self._learned, self._query(data), n, target, seed)
+
+    def total(
+        self,
+        data: Data,
+        *,
+        by: Task | None = None,
+        weights: Hashable | ArrayLike = None,
+        noise: bool = True,
+        population: bool = False,
+        level: float | None = 0.9,
+        quantiles: Sequence[float] = (),
+        above: float | None = None,
+        target: Hashable = None,
+        seed: int = 0,
+    ) -> Any:
+        """Predict the sum of the rows of `data`, allowing for all that they have in common.
+
+        Args:
+            by: A column, or a list of them. There is one sum for each of its values.
+            weights: A column, or a number for each row. Weights of 1 and -1 give a contrast.
+            population: Whether to sum each row's expected value averaged over all tasks. That
+                gives marginal means and average treatment effects, which have no noise.
+            noise, level, quantiles, above, target, seed: As for `predict`.
+
+        Returns:
+            A frame with `by` in order, the number of `rows` summed, and the columns of `predict`.
+
+        Raises:
+            DataError: A column is missing, or holds values that the model cannot use.
+            ModelError: An option is invalid, or the model cannot answer it.
+
+        Examples:
+            >>> posterior.total(later, by="Subject").columns.tolist()
+            ['Subject', 'rows', 'mean', 'median', 'sd', 'lower', 'upper']
+        """
+        learned, options = (
+            self._learned,
+            PredictOptions(level, quantiles, above, noise, target, seed),
+        )
+        with learned.computing():
+            query = self._query(data, of_tasks=not population)
+            group, keys = _sorted_groups(learned, query, task_columns(by))
+            found = totals.total(learned, query, group, weights, population, options)
+        keys = keys.rename(columns=lambda name: f"by_{name}" if name in found else name)
+        return to_backend(keys.assign(**found), backend_of(data))
 
     def compare(
         self,
@@ -171,6 +218,19 @@ class Answers(ABC):
         return like(source.iloc[rows].assign(**found), candidates, source, rows)
 
 
+def _sorted_groups(
+    learned: Learned, query: Query, by: Task | None
+) -> tuple[np.ndarray, pd.DataFrame]:
+    """Each row's group, and the groups' values of `by`."""
+    if by is None:
+        return np.zeros(len(query.table), int), pd.DataFrame(index=[0])
+    decisions.row_groups(learned, table := query.table, by)  # which refuses a missing value
+    names, tasks = by if isinstance(by, list) else [by], _by_row(learned, query, {})
+    columns = {k: (tasks[k] if k in tasks else table.values(k)).array for k in names}
+    groups = pd.DataFrame(columns).groupby(names, observed=True)
+    return groups.ngroup().to_numpy(), groups.size().index.to_frame(index=False)
+
+
 def _by_row(
     learned: Learned, query: Query, columns: Mapping[Any, np.ndarray | list[object]]
 ) -> pd.DataFrame:
@@ -185,6 +245,13 @@ def _by_row(
     else:
         named = learned.labelled(table.ids)[table.owner].to_frame()
     return pd.DataFrame({**_task_columns(named, columns), **columns}, index=table.index, copy=False)
+
+
+def with_results(rows: pd.DataFrame, found: pd.DataFrame, first: str = "n_rows") -> pd.DataFrame:
+    """The query's columns, then the results."""
+    found = found.loc[:, first:]
+    rows = rows.rename(columns=lambda name: f"{name}_input" if name in found else name)
+    return pd.concat([rows, found], axis=1)
 
 
 def led_by_task(frame: pd.DataFrame, columns: _Named) -> pd.DataFrame:

@@ -17,6 +17,7 @@ from jax.typing import ArrayLike
 
 from ..data.frames import as_pandas, backend_of
 from ..data.screening import Ranges, screen_columns
+from ..data.steps import Steps
 from ..data.table import DEFAULT_TASK, Data, Table, Task, task_columns
 from ..data.tasks import Ragged, Rows, Tasks
 from ..errors import DataError, ModelError, require_count, warn
@@ -124,12 +125,14 @@ def fit(
                 found, findings = checked(found, training)
                 problems += findings
             info = diagnose(_in_units(found, tasks))
+            time_steps = None if time is None else Steps.of(table, time)
             reference = reference_values(found.program, found.params)
             if training.checkpoint is not None:
                 gather(0)  # no process may still be reading it
                 training.checkpoint.unlink(missing_ok=True)
     info |= {"notes": [*plan.notes, *info["notes"], *problems], "seconds": perf_counter() - started}
-    return Prior(replace(found, info=info, task=task, ranges=ranges, reference=reference), backend)
+    found = replace(found, info=info, task=task, ranges=ranges, reference=reference)
+    return Prior(replace(found, steps=time_steps), backend)
 
 
 def _checked_steps(method: Method | None, steps: int | None, sampled: bool) -> int | None:

@@ -17,6 +17,7 @@ from ..data.dtypes import positions
 from ..data.frames import as_pandas, backend_of, to_backend
 from ..data.labels import type_mismatch
 from ..data.screening import warn_of_repeated_rows
+from ..data.steps import Step
 from ..data.table import Data, Table, Task
 from ..data.tasks import Ragged, Rows
 from ..errors import ModelError, count, listing, require_finite, require_level, warn
@@ -35,9 +36,10 @@ from ..predictive.population import prior_summary
 from ..predictive.prediction import warn_if_certain
 from ..predictive.query import Query
 from ..predictive.streaming import Cache
-from .answers import Answers, led_by_task
+from .answers import Answers, led_by_task, with_results
 from .diagnosis import adapt_and_warn, report_flags, task_diagnostics
 from .exports import as_arviz, as_html, reading
+from .future import future_rows, last_rows
 
 if TYPE_CHECKING:
     from narwhals import Implementation
@@ -110,11 +112,12 @@ class Prior(Answers):
             Posterior(Conjugate, 1 task, 3 rows)
         """
         with self._learned.computing():
-            tasks = self._learned.tasks(data)
+            tasks = self._learned.tasks(table := Table.of(data, self.task))
             adapted = adapt_and_warn(self._learned, tasks)
-        return Posterior(self, tasks, *_beliefs(adapted, len(tasks)), backend_of(data))
+        last = last_rows(self._learned, table, None)
+        return Posterior(self, tasks, *_beliefs(adapted, len(tasks)), last, backend_of(data))
 
-    def _query(self, data: Data) -> Query:
+    def _query(self, data: Data, of_tasks: bool = True) -> Query:
         learned, data = self._learned, as_pandas(data)
         columns = {*data, *data.index.names} if isinstance(data, pd.DataFrame) else set()
         table = Table.of(data, learned.task if columns >= {*learned.task_names} else None)
@@ -283,6 +286,7 @@ class Posterior(Answers):
     _tasks: Ragged
     _beliefs: Belief
     _conflict: np.ndarray
+    _last: pd.DataFrame | None  # see `last_rows`
     _backend: Implementation | None = None  # the kind of frame that it was adapted on
     _cache: Cache = field(default_factory=dict)
 
@@ -314,7 +318,7 @@ class Posterior(Answers):
         """
         learned, known = self._learned, len(self._tasks)
         with learned.computing():
-            added = learned.tasks(data, self._tasks)
+            added = learned.tasks(table := Table.of(data, learned.task), self._tasks)
             held, new = (part.observed() for part in (self._tasks, added))
             warn_of_repeated_rows(held, new, not learned.program.analysis.discrete)
             if hint := type_mismatch(self._tasks.ids, added.ids):
@@ -331,7 +335,36 @@ class Posterior(Answers):
         source = np.arange(len(tasks))
         source[touched] = known + np.arange(len(touched))
         merged = take(concatenate((self._beliefs, self._conflict), fresh), source)
-        return Posterior(self.prior, tasks, *merged, backend_of(data), cache)
+        last = None if self._last is None else last_rows(learned, table, self._last)
+        return Posterior(self.prior, tasks, *merged, last, backend_of(data), cache)
+
+    def forecast(
+        self, horizon: int, *, future: Data | None = None, step: Step | None = None, **options: Any
+    ) -> Any:
+        """Predict the next `horizon` steps after each task's last row.
+
+        Args:
+            future: A frame of any features at those times. It needs the task's columns only if
+                they differ by task.
+            step: By default that of the training times, on the calendar for dates. Give a number,
+                or for dates a `Timedelta` or a name from `"hour"` to `"year"`.
+            options: Those of `predict`.
+
+        Returns:
+            A frame with the task, attribute and time columns, those of `future`, and all that
+                `predict` gives.
+
+        Raises:
+            DataError: A feature is missing, the step is not known, or the horizon is too long.
+            ModelError: The prior has no time, or an option is invalid.
+
+        Examples:
+            >>> curves = mb.fit(mb.Curves("Reaction"), history, task="Subject", time="Days")
+            >>> curves.adapt(first).forecast(2)["Days"].tolist()
+            [3, 4]
+        """
+        rows = future_rows(self._learned, self._last, horizon, future, step)
+        return to_backend(with_results(rows, self.predict(rows, **options)), self._backend)
 
     def summary(self, *, level: float = 0.9, above: float | None = None) -> Any:
         """Return a frame with a row for each task and latent, and a `conflict` flag.
@@ -413,10 +446,14 @@ class Posterior(Answers):
         """
         tasks, rows = self._tasks, self._tasks.rows
         saved = {"rows": (rows.columns, rows.seen), "sizes": tasks.sizes, "ids": tasks.ids}
-        _files().write(path, self._learned, saved | {"attributes": tasks.attributes})
+        _files().write(
+            path, self._learned, saved | {"attributes": tasks.attributes, "last": self._last}
+        )
 
-    def _query(self, data: Data) -> Query:
+    def _query(self, data: Data, of_tasks: bool = True) -> Query:
         learned = self._learned
+        if not of_tasks:
+            return self.prior._query(data)
         table = Table.of(data, learned.task)
         new = table.ids[positions(self._tasks.ids, table.ids) < 0]
         if unseen := [*new, *[None] * bool(table.owner.min() < 0)]:
@@ -457,7 +494,8 @@ def load(
     tasks = Ragged(Rows(*saved["rows"]), saved["sizes"], saved["ids"], saved.get("attributes"))
     tasks = tasks.as_series(learned.program.series)
     with learned.computing():
-        return Posterior(Prior(learned), tasks, *_beliefs(learned.adapt(tasks), len(tasks)))
+        beliefs = _beliefs(learned.adapt(tasks), len(tasks))
+    return Posterior(Prior(learned), tasks, *beliefs, saved.get("last"))
 
 
 def _files() -> ModuleType:

@@ -48,6 +48,21 @@ def demo(
 
 @app.command(cls=o.Command)
 @o.grouped
+def forecast(
+    table: o.TableFile,
+    request: o.Request,
+    ahead: o.Ahead,
+    dialect: o.Dialect,
+    as_json: o.Json = False,
+) -> None:
+    """Forecast every task of a table, with intervals. Prints CSV unless --out is given."""
+    from . import forecasting
+
+    forecasting.forecast(table, request, ahead, dialect, as_json)
+
+
+@app.command(cls=o.Command)
+@o.grouped
 def fit(
     table: o.TableFile,
     request: o.Request,

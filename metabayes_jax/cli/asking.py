@@ -1,7 +1,6 @@
 """The commands that ask a saved prior about some rows: `predict`, `compare` and `suggest`."""
 
 import re
-import sys
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,8 +10,9 @@ import pandas as pd
 
 import metabayes_jax as mb
 
+from ..api.answers import with_results
 from ..api.prior import Posterior, Prior, learned_of
-from ..errors import DataError, ModelError, count, require_level, warn
+from ..errors import DataError, ModelError, require_level, warn
 from ..model.reading import query_defaults
 from . import messages, writing
 from .models import column_types, load_model, locating_errors, model_file
@@ -70,13 +70,6 @@ def suggest(inputs: Inputs, n: int, goal: str) -> None:
         found = fitted.suggest(query, n=n, goal=goal, target=question.target, seed=question.seed)
     added = query.columns.difference(rows.columns)
     _write(question, found.drop(columns=added), {"goal": goal}, "suggestions")
-
-
-def with_results(rows: pd.DataFrame, found: pd.DataFrame, first: str = "n_rows") -> pd.DataFrame:
-    """The query's columns, then the results."""
-    found = found.loc[:, first:]
-    rows = rows.rename(columns=lambda name: f"{name}_input" if name in found else name)
-    return pd.concat([rows, found], axis=1)
 
 
 def adapted(fitted: Fitted, known: pd.DataFrame) -> Posterior:
@@ -172,10 +165,6 @@ def _same_tasks(
 def _write(
     question: Question, result: pd.DataFrame, facts: Mapping[str, object], name: str
 ) -> None:
-    if question.out is not None:
-        writing.write_table(result, question.out)
-        messages.say(f"Wrote {count(len(result), 'row')} to {question.out}.")
-    if question.as_json:
-        writing.print_json({**facts, name: result})
-    elif question.out is None:
-        sys.stdout.write(writing.as_csv(result))
+    writing.write_result(
+        result, question.out, {**facts, name: result} if question.as_json else None
+    )

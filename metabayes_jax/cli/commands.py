@@ -1,8 +1,7 @@
 """What the commands do. Results go to standard output, and progress to standard error."""
 
+import textwrap
 from pathlib import Path
-
-import pandas as pd
 
 import metabayes_jax as mb
 
@@ -11,7 +10,7 @@ from ..api.prior import learned_of
 from ..errors import ModelError, count
 from ..evaluation.comparison import DEFAULT_SHOTS
 from . import asking, messages, writing
-from .models import Problem, column_types, locating_errors, model_file, predictors, read_problem
+from .models import announced_problem, column_types, locating_errors, model_file, predictors
 from .options import Dialect, Request, Scoring, counts
 from .reading import read_table
 from .verdict import horizon_text, judge, score_table
@@ -20,7 +19,7 @@ from .verdict import horizon_text, judge, score_table
 def fit(table: Path, request: Request, dialect: Dialect, out: Path, as_json: bool) -> None:
     writing.check_outputs([out], [table, model_file(request.model)])
     with locating_errors(request.model):
-        problem = _read_problem(table, request, dialect)
+        problem = announced_problem(table, request, dialect)
         prior = problem.fit(problem.data)
         prior.save(out)
         messages.say(f"Wrote {out}.")
@@ -53,17 +52,18 @@ def evaluate(
     writing.check_outputs([report, out], [table, scoring.test, model_file(request.model)])
     writing.check_table_path(out)
     with locating_errors(request.model):
-        problem = _read_problem(table, request, dialect)
+        problem = announced_problem(table, request, dialect)
         test = None if scoring.test is None else read_table(scoring.test, problem.types, dialect)
         problem = problem._replace(test=test, split=scoring.split or problem.split)
-        result = problem.evaluate(
-            folds=scoring.folds, queries=scoring.queries, level=scoring.level, shots=shots
-        )
+        given = {
+            k: getattr(scoring, k) for k in ("folds", "queries", "horizon", "origins", "split")
+        }
+        result = problem.evaluate(level=scoring.level, shots=shots, **given)
         verdict = judge(result)
         if report is not None:
             from .report import examples, write_report
 
-            shown = examples(problem, verdict.shots)
+            shown = examples(problem, result, verdict.shots)
             write_report(report, table.name, problem, result, shown, problem.fit(problem.data))
             messages.say(f"Wrote {report}.")
     if out is not None:
@@ -72,24 +72,18 @@ def evaluate(
     ahead = {} if result.horizons is None else {"horizons": result.horizons}
     if as_json:
         found = {"verdict": verdict._asdict(), "scores": result, "notes": result.notes}
+        found["held_out"] = result.held_out
         writing.print_json(found | ahead)
     else:
         by_horizon = [horizon_text(result)] if ahead else []
-        print(verdict, writing.as_text(score_table(result)), *by_horizon, *result.notes, sep="\n\n")
-
-
-def _read_problem(table: Path, request: Request, dialect: Dialect) -> Problem:
-    problem = read_problem(table, request, dialect)
-    data, kinds = problem.data, []
-    for name in list(data)[len(problem.task_names) :]:
-        if isinstance(data[name].dtype, pd.CategoricalDtype):
-            n = data[name].nunique()
-            kinds.append(f" {name!r} is read as {n:,} categor{'y' if n == 1 else 'ies'}.")
-        elif data[name].dtype.kind == "M":
-            first, last = data[name].min(), data[name].max()
-            kinds.append(f" {name!r} is read as dates, {first:%d %b %Y} to {last:%d %b %Y}.")
-    messages.say(f"Read {' of '.join(problem.size)} from {table}.{''.join(kinds)}")
-    return problem
+        print(
+            verdict,
+            textwrap.fill(result.held_out, 100),
+            writing.as_text(score_table(result)),
+            *by_horizon,
+            *result.notes,
+            sep="\n\n",
+        )
 
 
 def _describe(

@@ -13,6 +13,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..data.calendar import parse_periods, zone_with_offsets
 from ..errors import DataError, warn
 from .sheets import CellError
 
@@ -64,17 +65,25 @@ _CLOCKS = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%H")
 _ADVICE = "Write it like 2024-01-31. If the values are labels, list the column in --categorical."
 
 
-def look_like_dates(cells: pd.Series) -> bool:
+def look_like_dates(cells: pd.Series, is_time: bool = False) -> bool:
+    """A period such as 2024Q1 is a label, unless its column `is_time`."""
     sample = cells.iloc[:1000]
+    if is_time and parse_periods(sample) is not None:
+        return True
     if sample.str.isdigit().all():
         return len(cells) > 0 and bool(cells.str.fullmatch(_COMPACT).all())
     return bool(_groups(_tidy(sample), f"{_ENGLISH}|{_FOREIGN}")["date"].notna().mean() > 0.5)
 
 
-def parse_dates(cells: pd.Series, order: str | None) -> pd.Series:
-    """Dates in UTC if the cells have zones, else with no zone. `order` is dmy, mdy or ymd."""
+def parse_dates(cells: pd.Series, order: str | None, local: bool = False) -> pd.Series:
+    """With no zone unless the cells have one. They are then in UTC, or if `local` on their own clock.
+
+    `order` is dmy, mdy or ymd.
+    """
     if cells.empty:
         return pd.Series(dtype="M8[us]")
+    if (starts := parse_periods(cells)) is not None:
+        return starts.astype("M8[us]")
     parts = _groups(_tidy(cells), _ENGLISH)
     _require(cells, parts["date"].notna(), f"is not one. {_ADVICE}")
     written = parts["month"] + parts["date"]
@@ -91,7 +100,8 @@ def parse_dates(cells: pd.Series, order: str | None) -> pd.Series:
     other = f"{cells[zoned.idxmax()]!r} in row {zoned.idxmax()}"
     advice = "Give a zone in every row, or in none."
     _require(cells, zoned, f"has no time zone, while {other} has one. {advice}")
-    return (dates - offsets.astype("m8[us]")).dt.tz_localize("UTC")
+    instants = (dates - (offsets := offsets.astype("m8[us]"))).dt.tz_localize("UTC")
+    return instants.dt.tz_convert(zone_with_offsets(instants, offsets)) if local else instants
 
 
 def _require(cells: pd.Series, valid: pd.Series, problem: str) -> None:

@@ -8,9 +8,9 @@ from pathlib import Path
 import pandas as pd
 
 from .. import plots
+from ..api.answers import with_results
 from ..runtime.files import write_atomically
 from . import messages, writing
-from .asking import with_results
 from .models import read_problem
 from .options import Dialect, Request
 from .report import Examples, write_report

@@ -11,15 +11,19 @@ from ..api.prior import Prior, learned_of
 from ..data.encoding import Encoding
 from ..errors import count, listing
 from ..evaluation import Evaluation
+from ..evaluation.summary import at_shots
 from ..tabular.design import linear_terms
 from .writing import rounded
 
 _MOST_EFFECTS = 6
 
 
-def typical_error(result: Evaluation, shots: int, task: str, target: Hashable) -> str:
-    ours = result[result["shots"] == shots].iloc[0]
-    given = f"From {count(shots, 'row')} of a new {task}"
+def typical_error(result: Evaluation, shots: int | None, task: str, target: Hashable) -> str:
+    ours = at_shots(result, shots).iloc[0]
+    if shots is None:
+        given = f"Up to {count(result.scores['horizon'].max(), 'step')} ahead"
+    else:
+        given = f"From {count(shots, 'row')} of a {task}"
     if "accuracy" in result:
         return f"{given}, {target} is predicted correctly {ours['accuracy']:.0%} of the time."
     return (

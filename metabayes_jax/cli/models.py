@@ -4,7 +4,7 @@ import inspect
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,10 +13,10 @@ import pandas as pd
 
 import metabayes_jax as mb
 
+from ..data.seasons import AUTO
 from ..data.table import Table, task_columns
 from ..errors import DataError, ModelError, count, listing, require_choice, suggestion
 from ..evaluation import Evaluation, splits
-from ..evaluation.candidates import OURS, Entry, standard
 from ..model.function import as_model
 from ..model.protocol import ModelLike, Required
 from ..model.reading import query_defaults
@@ -24,7 +24,8 @@ from ..model.terms import Roles
 from ..predictive.learned import Learned
 from ..tabular.families import FAMILIES
 from ..tabular.observation import SIDES
-from .options import METHODS, Dialect, Request, names, numbers, pairs
+from . import messages
+from .options import METHODS, Dialect, Request, names, pairs
 from .reading import ColumnType, read_table
 from .sheets import canonical, spelled_as
 
@@ -70,25 +71,41 @@ class Problem(NamedTuple):
         return mb.fit(self.model, data, method=self.method, **self.options)
 
     def evaluate(self, **settings: Any) -> Evaluation:
-        methods: dict[Hashable, Entry] | None = None
-        if self.method is not None:
-            applying = standard(self.model, self.roles, self.split, self.required())
-            methods = {name: self.method if name == OURS else name for name in applying}
-        settings |= {"test": self.test, "target": self.target, "split": self.split}
-        return mb.evaluate(self.model, self.data, methods=methods, **self.options, **settings)
+        settings |= {"test": self.test, "target": self.target, "methods": self.method}
+        return mb.evaluate(self.model, self.data, **self.options, **settings)
 
 
-def read_problem(table: Path, request: Request, dialect: Dialect) -> Problem:
+def announced_problem(
+    table: Path, request: Request, dialect: Dialect, labels: Sequence[str] = ()
+) -> Problem:
+    """`read_problem`, with a message that says what was read."""
+    problem = read_problem(table, request, dialect, labels)
+    data, kinds = problem.data, []
+    for name in list(data)[len(problem.task_names) :]:
+        if isinstance(data[name].dtype, pd.CategoricalDtype):
+            n = data[name].nunique()
+            kinds.append(f" {name!r} is read as {n:,} categor{'y' if n == 1 else 'ies'}.")
+        elif data[name].dtype.kind == "M":
+            first, last = data[name].min(), data[name].max()
+            kinds.append(f" {name!r} is read as dates, {first:%d %b %Y} to {last:%d %b %Y}.")
+    messages.say(f"Read {' of '.join(problem.size)} from {table}.{''.join(kinds)}")
+    return problem
+
+
+def read_problem(
+    table: Path, request: Request, dialect: Dialect, labels: Sequence[str] = ()
+) -> Problem:
+    """With the columns `labels` too, though the model may not use them."""
     try:
-        return _read(table, request._replace(task=names(request.task)), dialect)
+        return _read(table, request._replace(task=names(request.task)), dialect, labels)
     except DataError:
         if any("," in name for name in request.task):  # which may be part of one column's name
             with suppress(DataError):
-                return _read(table, request, dialect)
+                return _read(table, request, dialect, labels)
         raise
 
 
-def _read(table: Path, request: Request, dialect: Dialect) -> Problem:
+def _read(table: Path, request: Request, dialect: Dialect, labels: Sequence[str]) -> Problem:
     require_choice("--method", request.method.lower(), METHODS)
     model, types, optional, columns = (_own if request.model else _built_in)(request)
     if not (task := [*{canonical(name): name for name in request.task}.values()]):
@@ -101,6 +118,8 @@ def _read(table: Path, request: Request, dialect: Dialect) -> Problem:
             raise ModelError(f"{name!r} tells the tasks apart, so the model cannot also use it.")
     task = [spelled_as(name, types) for name in task]  # as a function's arguments are
     used = {name: found for name, found in types.items() if name not in task}
+    taken = {*map(canonical, (*task, *used))}
+    used |= {name: ColumnType("category") for name in labels if canonical(name) not in taken}
     data = read_table(table, dict.fromkeys(task, ColumnType("task")) | used, dialect, optional)
     if request.levels:
         data[request.target] = _ordered(table, data[request.target], names(request.levels))
@@ -182,7 +201,7 @@ def _built_in(request: Request) -> tuple[ModelLike, dict[str, ColumnType], list[
     if request.curves:
         transform = (request.transform or "auto").lower()
         require_choice("--transform", transform, _TRANSFORMS)
-        options["season"] = numbers("--season", request.season, "7,365.25")
+        options["season"] = [*map(_season, names(request.season or [AUTO]))]
         model = mb.Curves(request.target, features, transform=_TRANSFORMS[transform], **options)
     else:
         model = mb.Regression(request.target, features, noise=request.noise or "task", **options)
@@ -200,6 +219,13 @@ def _built_in(request: Request) -> tuple[ModelLike, dict[str, ColumnType], list[
     types |= dict.fromkeys(filter(None, numeric.values()), ColumnType("number"))
     types |= {request.censored: ColumnType("category", list(SIDES))} if request.censored else {}
     return model, types | dict.fromkeys(time, ColumnType("time")), optional, None
+
+
+def _season(text: str) -> float | str | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None if text.lower() == "none" else text
 
 
 def _respelled(term: str, known: list[str]) -> str:

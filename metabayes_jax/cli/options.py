@@ -84,7 +84,7 @@ class Request(NamedTuple):
     groups: Annotated[Texts, option("A,B", "Columns of labels that are crossed with tasks.")] = None
     curves: Annotated[bool, typer.Option("--curves", help="Learn curves, and not lines.")] = False
     season: Annotated[
-        Texts, option("7,365.25", "Periods for --curves, in time's units; days for dates.")
+        Texts, option("S", "For --curves: day, week, month, year, a period such as 12, or none.")
     ] = None
     transform: Annotated[Text, option("T", "For --curves: auto (default), log or none.")] = None
     categorical: Annotated[Texts, option("A,B", "Columns whose numbers are labels.")] = None
@@ -133,9 +133,28 @@ class Scoring(NamedTuple):
     folds: Annotated[int, option("N", "Folds of cross-validation over tasks.", min=2)] = 5
     queries: Annotated[int | None, option("N", "The most rows scored in a task.", min=1)] = None
     test: Annotated[File, option("TABLE", "Score these tasks instead of folds.")] = None
+    horizon: Annotated[int | None, option("N", "Backtest forecasts of so many steps.", min=1)] = (
+        None
+    )
+    origins: Annotated[int, option("N", "How many such forecasts, end to end.", min=1)] = 1
     level: Level = 0.9
     report: Annotated[File, option("FILE.html", "Write a page with plots.")] = None
     out: Annotated[File, option("FILE", "Write the table of scores.")] = None
+
+
+class Ahead(NamedTuple):
+    """What `forecast` takes beside a `Request`."""
+
+    horizon: Annotated[int, option("N", "How many steps to forecast.", min=1)]
+    total_by: Annotated[Texts, option("A,B", "Give the total for each value of these columns.")] = (
+        None
+    )
+    future: Annotated[File, option("TABLE", "The features at the times to forecast.")] = None
+    step: Annotated[Text, option("S", "For irregular times: a number, or hour to year.")] = None
+    level: Level = 0.9
+    quantiles: Annotated[Texts, option("0.1,0.99", "Further quantiles to add.")] = None
+    report: Annotated[File, option("FILE.html", "Write a page with plots and a backtest.")] = None
+    out: Annotated[File, option("FILE", "A csv, tsv, xlsx, parquet or json file.")] = None
 
 
 class Command(TyperCommand):
@@ -152,7 +171,7 @@ class Command(TyperCommand):
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command an option for each field of the records among its arguments."""
     own = inspect.signature(command).parameters
-    kinds = (Request, Question, Scoring, Dialect)
+    kinds = (Request, Question, Scoring, Ahead, Dialect)
     groups = {k: p.annotation for k, p in own.items() if p.annotation in kinds}
     fields = {name: inspect.signature(kind).parameters for name, kind in groups.items()}
 

@@ -101,7 +101,7 @@ def _typed(
         if kind in ("task", "category"):
             columns[name] = _labels(name, _checked(name, column), types[name])
         elif isinstance(column.dtype, pd.DatetimeTZDtype):
-            columns[name] = column.dt.tz_convert("UTC")
+            columns[name] = column if kind == "time" else column.dt.tz_convert("UTC")
         elif pd.api.types.infer_dtype(column) == "timedelta":
             columns[name] = pd.to_timedelta(column)
         elif column.dtype.kind in "Mm" or (column.dtype.kind == "b" and kind != "date"):
@@ -115,8 +115,11 @@ def _typed(
             tidy = numerals.tidy(text)
             valid = numerals.readings(tidy)
             number = valid.any(axis=1)
-            if kind == "date" or (kind in _UNDECIDED and dates.look_like_dates(text)):
-                columns[name] = distinct.expand(dates.parse_dates(text, dialect.date_order))
+            if kind == "date" or (
+                kind in _UNDECIDED and dates.look_like_dates(text, kind == "time")
+            ):
+                found = dates.parse_dates(text, dialect.date_order, local=kind == "time")
+                columns[name] = distinct.expand(found)
             elif number.all():
                 numeric[name] = (distinct, tidy, valid)
             elif text.str.lower().isin(["true", "false"]).all():

@@ -3,7 +3,7 @@
 import base64
 import io
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from html import escape
 from importlib.resources import files
@@ -22,12 +22,13 @@ from .. import plots
 from ..api.exports import reading
 from ..api.prior import learned_of
 from ..data.table import Table
-from ..errors import DataError, ModelError, count
+from ..errors import DataError, ModelError
 from ..evaluation import Evaluation, splits
+from ..evaluation.summary import most_shots
 from ..runtime.files import write_atomically
 from . import findings, messages
 from .models import Problem, column_types, predictors
-from .verdict import TIMES_SEEN, judge, score_table
+from .verdict import TIMES_SEEN, judge, score_table, setting
 from .writing import rounded
 
 _EXAMPLES = 6
@@ -41,20 +42,39 @@ _METHODS = {
     "certain.",
     "last value": "The task's last value, with the spread that this has on the other tasks.",
     "drift": "The line through the task's first and last values, with its spread found likewise.",
+    "seasonal naive": "The task's value one season before, or else its last, with such a spread.",
 }
+_BY_SHOTS = "Shots are the rows that a task was adapted on."
+_IN_BACKTEST = (
+    "MASE is the median's absolute error, over that of seasonal naive in the task's past. WQL is "
+    "the quantile loss of the deciles, over the size of the targets."
+)
 _TONES = {"yes": "good", "hold": "good", "no": "bad", "narrow": "bad", "off": "bad"}
 
 
 class Examples(NamedTuple):
-    """A few tasks that the posterior's prior was not fitted to."""
+    """A few tasks, and rows of theirs that the posterior and its prior never saw."""
 
     posterior: mb.Posterior
     given: pd.DataFrame
     later: pd.DataFrame
 
 
-def examples(problem: Problem, shots: int) -> Examples:
-    """Hold out a few tasks at random, as the evaluation did, and adapt to them."""
+def examples(problem: Problem, result: Evaluation, shots: int | None) -> Examples:
+    """As the evaluation held them out."""
+    return _after_origin(problem, result) if shots is None else _held_out_tasks(problem, shots)
+
+
+def _after_origin(problem: Problem, result: Evaluation) -> Examples:
+    scores, data = result.scores, problem.data
+    origin = scores["origin"].max()
+    given = data[data[problem.options["time"]] <= origin]
+    later = data.loc[scores["row"][scores["origin"] == origin].unique()]
+    with warnings.catch_warnings(action="ignore", category=mb.MetaBayesWarning):
+        return Examples(problem.fit(given).adapt(given), given, later)
+
+
+def _held_out_tasks(problem: Problem, shots: int) -> Examples:
     task, test, shots = problem.options["task"], problem.test, max(shots, 1)
     random = np.random.default_rng(problem.options["seed"])
     pool = problem.data if test is None else test
@@ -87,15 +107,17 @@ def write_report(
     shown: Examples,
     prior: mb.Prior,
     credit: str = "",
+    forecasts: Mapping[str, pd.DataFrame] | None = None,
 ) -> None:
+    """With `forecasts`, the page leads with those tables, and `shown` are the future's rows."""
     task, verdict = " and ".join(problem.task_names), judge(result)
     _, targets = column_types(learned := learned_of(prior))
     target = problem.target or targets[0]
-    scheme = "The test table's tasks were" if problem.test is not None else "Each task was"
-    which = "its first rows" if problem.split == "first" else "a few of its rows, at random"
     notes = [*messages.warned, *result.notes]
     with warnings.catch_warnings(action="ignore"):
-        pictures = [_section(*found) for found in _pictures(problem, result, verdict.shots, shown)]
+        drawn = _pictures(problem, result, verdict.shots, shown, with_tasks=not forecasts)
+        pictures = [_section(*found) for found in drawn]
+        future = _forecast(problem, shown, forecasts, result.level) if forecasts else ""
     text = {
         "title": f"Predicting {target}{predictors(learned)}, by {task}",
         "source": f"{source}: {', '.join(problem.size)}",
@@ -103,13 +125,15 @@ def write_report(
         "reading": reading(result.level),
         "helps": _TONES.get(verdict.helps, "open"),
         "holds": _TONES.get(verdict.intervals, "open"),
-        "protocol": f"{scheme} held out from fitting, then seen through {which} and scored on "
-        "the others. All methods were scored on the same rows, and all tasks count equally.",
+        "protocol": f"{result.held_out} All methods were scored on the same rows, and all tasks "
+        "count equally.",
+        "columns": _BY_SHOTS if "shots" in result else _IN_BACKTEST,
         "footer": f"{credit} Made by metabayes {mb.__version__}, seed {problem.options['seed']}.",
     } | {name: getattr(verdict, name) for name in ("headline", "gain", "trust_headline", "trust")}
     methods = (f"<dt>{name}</dt><dd>{_METHODS[name]}</dd>" for name in result["method"].unique())
     markup = {
         "effects": _list(findings.effects(prior, result.level)),
+        "forecast": future,
         "pictures": "\n".join(pictures),
         "scores": _table(score_table(result)),
         "methods": "\n".join(methods),
@@ -122,25 +146,36 @@ def write_report(
     write_atomically(path, page.encode())
 
 
+def _forecast(
+    problem: Problem, shown: Examples, tables: Mapping[str, pd.DataFrame], level: float
+) -> str:
+    posterior, given, later = shown
+    caption = "The first tasks, with the rows that they were fitted on and adapted to."
+    draw = partial(plots.fan, posterior, later, given=given, target=problem.target)
+    parts = [_section("The forecast", caption, draw)]
+    for name, table in reversed(tables.items()):
+        title = f"{'Totals' if name == 'totals' else 'Each task'}, with {100 * level:g}% intervals"
+        parts.append(f'<h2>{title}</h2><div class="scroll long">{_table(table)}</div>')
+    return "\n".join([*parts, "<h2>How far to trust it</h2>"])
+
+
 def _pictures(
-    problem: Problem, result: Evaluation, shots: int, shown: Examples
+    problem: Problem, result: Evaluation, shots: int | None, shown: Examples, with_tasks: bool
 ) -> Iterator[tuple[str, str, Callable[[], Figure]]]:
     """The title and caption of each picture, and what draws it."""
     (posterior, given, later), prior = shown, shown.posterior.prior
     level, target, terms = result.level, problem.target, learned_of(prior).program.traits.terms
     better = "Higher accuracy" if "accuracy" in result else "Lower error"
     caption = f"{better} and lower log-loss are better. Bars are one standard error over tasks."
-    yield "Error as rows arrive", caption, partial(plots.error, result)
+    if shots is not None:
+        yield "Error as rows arrive", caption, partial(plots.error, result)
     if result.horizons is not None:
         caption = (
-            f"After {count(result['shots'].max(), 'row')}. A step is one of the task's own times. "
-            f"On the dashed line, the intervals hold as often as they should. {TIMES_SEEN}"
+            f"{setting(most_shots(result))}. A step is one of the task's own times. On the dashed "
+            f"line, the intervals hold as often as they should. {TIMES_SEEN * (shots is not None)}"
         )
         yield "Error and coverage by horizon", caption, partial(plots.horizon, result)
-    caption = (
-        f"After {count(shots, 'row')}. On the dashed line a method is as sure as it should be; "
-        "under it, too sure."
-    )
+    caption = f"{setting(shots)}. On the dashed line a method is as sure as it should be; under it, too sure."
     yield "Calibration", caption, partial(plots.calibration, result, shots=shots)
     if prior.time is not None or (terms and terms.curves):
         caption = "What the prior predicts for a task with no rows, whose other inputs are typical."
@@ -151,9 +186,23 @@ def _pictures(
             "variance between tasks."
         )
         yield "How tasks differ", caption, partial(plots.modes, prior, problem.data, target=target)
-    caption = "The prior was fitted without these tasks, and saw only their filled points."
+    if not with_tasks:
+        return
+    if shots is None:
+        caption = "Forecasts from the last origin. The fit saw only the filled points."
+        yield (
+            "Some tasks",
+            caption,
+            partial(plots.fan, posterior, later, given=given, target=target),
+        )
+        return
+    caption = "These tasks were adapted on their filled points alone."
     draw = partial(plots.band, level=level) if prior.time is None else partial(plots.fan)
-    yield "Some held-out tasks", caption, lambda: draw(posterior, later, given=given, target=target)
+    yield (
+        "Some tasks that were scored",
+        caption,
+        lambda: draw(posterior, later, given=given, target=target),
+    )
     caption = "Grey is what was learned from the other tasks. Each line is one task after its rows."
     yield "The prior and those tasks", caption, partial(plots.prior, posterior, level=level)
 

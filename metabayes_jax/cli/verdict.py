@@ -9,8 +9,9 @@ from scipy.special import stdtrit
 
 from ..errors import count
 from ..evaluation import Evaluation
-from ..evaluation.candidates import DRIFT, LAST_VALUE, MIXED, NO_POOLING, POOLING, WRITTEN
-from ..evaluation.summary import pooled_horizons
+from ..evaluation.candidates import MIXED, NO_POOLING, POOLING, WRITTEN
+from ..evaluation.naive import DRIFT, LAST_VALUE, SEASONAL
+from ..evaluation.summary import at_shots, most_shots, pooled_horizons
 from .writing import as_text, rounded
 
 # Whether learning across tasks helps is judged against methods that learn no prior.
@@ -20,13 +21,14 @@ _WITHOUT_LEARNING = {
     WRITTEN: "the written prior",
     LAST_VALUE: "each task's last value",
     DRIFT: "each task's drift",
+    SEASONAL: "each task's value a season before (seasonal naive)",
 }
 _ALTERNATIVES = _WITHOUT_LEARNING | {MIXED: "a classical mixed model"}
 TIMES_SEEN = (
     "Where training tasks have rows at the times forecast, the prior has learned from them. To "
-    "score times that no task has reached, give only the earlier rows as the table, and all "
-    "of them as --test."
+    "score times that no task has reached, give --horizon."
 )
+_ERRORS = {"rmse": "typical error (RMSE)", "mase": "mean absolute scaled error (MASE)"}
 _SLIGHT = 0.01  # nats per row: a difference that nobody would notice
 _TOLERANCE = 0.03  # of coverage, or of a probability
 _HEADLINES = {
@@ -45,7 +47,7 @@ _MIXED_HEADLINES = {
 class Verdict(NamedTuple):
     """`helps` is yes, no or unclear; `intervals` is hold, narrow, wide, off or unclear."""
 
-    shots: int
+    shots: int | None
     helps: str
     intervals: str
     headline: str
@@ -60,9 +62,9 @@ class Verdict(NamedTuple):
 
 def judge(result: Evaluation) -> Verdict:
     """The verdict on the first method, at the middle number of shots."""
-    numbers = result["shots"].unique()
-    shots = int(numbers[len(numbers) // 2])
-    rows = result[result["shots"] == shots].set_index("method")
+    numbers = result["shots"].unique().tolist() if "shots" in result else [None]
+    shots = numbers[len(numbers) // 2]
+    rows = at_shots(result, shots).set_index("method")
     ours = rows.iloc[0]
     # Two-sided 95% limits, in standard errors.
     critical = float(stdtrit(max(ours["tasks"] - 1, 1), 0.975))
@@ -70,13 +72,18 @@ def judge(result: Evaluation) -> Verdict:
     if "accuracy" in rows:
         intervals, trust_headline, trust = _probabilities(ours, critical)
     else:
-        scores = result.scores
-        scores = scores[(scores["method"] == ours.name) & (scores["shots"] == shots)]
+        scores = at_shots(result.scores, shots)
+        scores = scores[scores["method"] == ours.name]
         intervals, trust_headline, trust = _intervals(ours, scores, result.level, critical)
         if result.horizons is not None:
             trust += _by_horizon(result)
-        trust += _at_other_shots(result, shots, critical)
+        trust += "" if shots is None else _at_other_shots(result, shots, critical)
     return Verdict(shots, helps, intervals, headline, gain, trust_headline, trust)
+
+
+def setting(shots: int | None) -> str:
+    """What a task was given, as the start of a sentence."""
+    return "In the backtest" if shots is None else f"After {count(shots, 'row')}"
 
 
 def _at_other_shots(result: Evaluation, shots: int, critical: float) -> str:
@@ -89,7 +96,7 @@ def _at_other_shots(result: Evaluation, shots: int, critical: float) -> str:
     return f" After {count(int(worst['shots']), 'row')} they held only {worst['coverage']:.1%}."
 
 
-def _gain(rows: pd.DataFrame, shots: int, critical: float) -> tuple[str, str, str]:
+def _gain(rows: pd.DataFrame, shots: int | None, critical: float) -> tuple[str, str, str]:
     ours, others = rows.iloc[0], rows.iloc[1:]
     others = others[others.index.isin(_ALTERNATIVES)]
     losses = others["log_loss"][np.isfinite(others["log_loss"])]
@@ -103,16 +110,17 @@ def _gain(rows: pd.DataFrame, shots: int, critical: float) -> tuple[str, str, st
         best = others.sort_values("accuracy", ascending=False).iloc[0]
         measure = f"accuracy is {ours['accuracy']:.1%}, against the {best['accuracy']:.1%}"
     else:
-        best = others.sort_values("rmse").iloc[0]
-        change = ours["rmse"] / best["rmse"] - 1
+        name = "mase" if np.isfinite(ours.get("mase", np.nan)) else "rmse"
+        best = others.sort_values(name).iloc[0]
+        change = ours[name] / best[name] - 1
         size = f"{abs(change):.{1 if abs(change) < 0.01 else 0}%}"
         measure = (
-            f"the typical error (RMSE) is {rounded(ours['rmse'], 3)}, which is {size} "
-            f"{'less' if change < 0 else 'more'} than the {rounded(best['rmse'], 3)}"
+            f"the {_ERRORS[name]} is {rounded(ours[name], 3)}, which is {size} "
+            f"{'less' if change < 0 else 'more'} than the {rounded(best[name], 3)}"
         )
     other = f" than its best alternative, {_ALTERNATIVES[closest.name]}"
     text = (
-        f"After {count(shots, 'row')} of a new task, {measure} of the best alternative, "
+        f"{setting(shots)}{' of a task' * (shots is not None)}, {measure} of the best alternative, "
         f"{_ALTERNATIVES[best.name]}. Log-loss, which also judges the uncertainty, is "
         f"{_margin(closest)}{other if closest.name != best.name else ''}."
     )
@@ -172,13 +180,13 @@ def _intervals(
 
 
 def _by_horizon(result: Evaluation) -> str:
-    found = pooled_horizons(result, shots := result["shots"].max())
+    found = pooled_horizons(result, shots := most_shots(result))
     ours = found[found["method"] == found["method"].iloc[0]]
     # Few tasks reach the furthest horizons.
     ours = ours[2 * ours["tasks"] >= ours["tasks"].max()]
     ends = ours.iloc[[0, -1]].itertuples()
     held = dict.fromkeys(f"{end.coverage:.0%} at {count(end.horizon, 'step')}" for end in ends)
-    return f" After {count(shots, 'row')}, they held {' and '.join(held)} ahead."
+    return f" {setting(shots)}, they held {' and '.join(held)} ahead."
 
 
 def _probabilities(ours: pd.Series, critical: float) -> tuple[str, str, str]:
@@ -198,15 +206,18 @@ def _probabilities(ours: pd.Series, critical: float) -> tuple[str, str, str]:
 
 def score_table(result: Evaluation) -> pd.DataFrame:
     """The main scores as text, grouped by shots."""
-    rows = result.sort_values("shots", kind="stable")
-    shown = {"shots": rows["shots"], "method": rows["method"], "tasks": rows["tasks"]}
+    rows = result.sort_values("shots", kind="stable") if "shots" in result else result
+    shown = {name: rows[name] for name in ("shots", "method", "tasks") if name in rows}
     if rows["skipped"].any():
         shown["skipped"] = rows["skipped"]
     classes = "accuracy" in rows
     if classes:
         shown["accuracy"] = rows["accuracy"].map("{:.1%}".format)
     else:
-        shown |= {name.upper(): rows[name].map(rounded) for name in ("rmse", "crps")}
+        shown |= {
+            name.upper(): rows[name].map(rounded)
+            for name in rows.filter(["mase", "wql", "rmse", "crps"])
+        }
     shown["log-loss"] = rows["log_loss"].map("{:.3f}".format)
     gaps = [f"{r.log_loss_diff:+.3f} \u00b1 {r.log_loss_diff_se:.3f}" for r in rows.itertuples()]
     shown["difference"] = np.where(rows["method"] == rows["method"].iloc[0], "", gaps)
@@ -223,5 +234,6 @@ def horizon_text(result: Evaluation) -> str:
     found = pooled_horizons(result, None).rename(columns={"horizon": "steps ahead"})
     coverage = found.pivot(index=["steps ahead", "tasks"], columns="method", values="coverage")
     table = coverage.map("{:.0%}".format).set_axis(list(coverage), axis=1).reset_index()
-    title = f"Coverage by horizon, after {count(result['shots'].max(), 'row')}:"
-    return "\n\n".join([title, as_text(table), textwrap.fill(TIMES_SEEN, 100)])
+    title = f"Coverage by horizon, {setting(shots := most_shots(result)).lower()}:"
+    advice = [] if shots is None else [textwrap.fill(TIMES_SEEN, 100)]
+    return "\n\n".join([title, as_text(table), *advice])

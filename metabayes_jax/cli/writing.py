@@ -19,7 +19,7 @@ import pyarrow as pa
 from openpyxl.cell import Cell
 from openpyxl.styles import Font
 
-from ..errors import DataError
+from ..errors import DataError, count
 from ..runtime.files import write_atomically
 from . import messages
 from .sheets import SPREADSHEET_DIGITS
@@ -172,3 +172,16 @@ def rounded(value: float, digits: int = 4) -> str:
     if not 1e-4 <= abs(value) < 1e12:
         return f"{value:.{digits - 1}g}"
     return f"{value:,.{max(digits - 1 - math.floor(math.log10(abs(value))), 0)}f}"
+
+
+def write_result(
+    table: pd.DataFrame, out: Path | None, as_json: Mapping[str, object] | None
+) -> None:
+    """To the file if there is one, and else as CSV; or print `as_json` in place of that CSV."""
+    if out is not None:
+        write_table(table, out)
+        messages.say(f"Wrote {count(len(table), 'row')} to {out}.")
+    if as_json is not None:
+        print_json(as_json)
+    elif out is None:
+        sys.stdout.write(as_csv(table))

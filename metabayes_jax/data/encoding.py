@@ -12,6 +12,16 @@ from pandas.api.types import infer_dtype
 from ..errors import DataError, count, listing, suggestion, warn
 from ..kernels.axes import AnyArray, namespace
 from ..runtime.devices import gather_plain, mean_and_sd, total
+from .calendar import (
+    MONTH_DAYS,
+    as_timestamps,
+    in_utc,
+    month_numbers,
+    months_in_period,
+    on_clock,
+    parse_periods,
+    zone_of,
+)
 from .labels import require_exact, type_mismatch, warn_of_mixed_types
 from .table import Table
 
@@ -27,6 +37,9 @@ class Encoding(NamedTuple):
     A category has an indicator, with a centre, for each level after the first. Dates count
     days from `origin`, the first date in training. With a `floor`, it is the logarithm that is
     standardised; below the floor, that goes on as a straight line.
+
+    Dates with a `zone` count on its clock. If they stand for periods of so many `months`, each
+    counts from the start of its period, in months of equal length.
     """
 
     name: Hashable
@@ -36,6 +49,8 @@ class Encoding(NamedTuple):
     levels: list[Label] | None = None
     origin: str | None = None
     floor: float | None = None
+    zone: str | None = None
+    months: int = 0
 
     @property
     def terms(self) -> list[str]:
@@ -88,7 +103,15 @@ class Encoding(NamedTuple):
                 "Convert it with pandas.to_datetime or to_timedelta."
             )
         if self.kind == "date":
-            values = _in_utc(values) - pd.Timestamp(self.origin)
+            values, origin = (
+                on_clock(values, self.zone),
+                pd.Timestamp(self.origin).tz_localize(None),
+            )
+            if self.months:
+                periods = month_numbers(values) // self.months
+                first = month_numbers(pd.Series([origin])) // self.months
+                return (periods - first) * self.months * MONTH_DAYS
+            values = values - origin
         return (pd.to_timedelta(values) / pd.Timedelta(days=1)).to_numpy(float, na_value=np.nan)
 
     def _codes(self, table: Table) -> np.ndarray:
@@ -122,6 +145,18 @@ class Encoding(NamedTuple):
         if self.levels is None:
             return [(values - self.centres[0]) / self.scale]
         return [(values == code) - centre for code, centre in enumerate(self.centres, 1)]
+
+    def on_calendar(self, table: Table) -> "Encoding":
+        """Of a time: on the local clock, and by the month if its dates stand for months."""
+        if self.kind != "date":
+            return self
+        values = table.column(self.name)
+        clock = on_clock(values, zone := gather_plain(zone_of(values))[0])
+        months = int(np.min(gather_plain(months_in_period(values, clock, table.owner))))
+        origin = min(gather_plain(in_utc(clock).min().isoformat()), key=pd.Timestamp)
+        found = self._replace(origin=origin, zone=zone, months=months)
+        centre, scale = mean_and_sd(found.read(table), table.weights)
+        return found._replace(centres=[centre], scale=scale or self.scale)
 
     def unskewed(self, table: Table) -> "Encoding":
         """On the log scale, if its numbers are positive and that takes away a strong skew."""
@@ -165,15 +200,6 @@ def kind_of(values: pd.Series) -> str:
     return "category" if inferred in ("string", "boolean", "categorical", "mixed") else "number"
 
 
-def as_timestamps(values: pd.Series) -> pd.Series:
-    """A period stands for its start."""
-    return values.dt.to_timestamp() if isinstance(values.dtype, pd.PeriodDtype) else values
-
-
-def _in_utc(values: pd.Series) -> pd.Series:
-    return pd.to_datetime(as_timestamps(values), utc=True)
-
-
 def has_time_zone(table: Table, name: Hashable) -> bool | None:
     """Whether a column's dates have a time zone; None if it has no dates."""
     values = table.column(name).dropna()
@@ -188,7 +214,10 @@ def has_time_zone(table: Table, name: Hashable) -> bool | None:
 
 
 def require_times(table: Table, name: Hashable) -> None:
-    """Every row needs one, as its place among the others is unknown without it."""
+    """Every row needs one, as its place among the others is unknown without it.
+
+    Text such as 2024Q1 is read as dates from here on.
+    """
     values = table.column(name)
     if values.ndim > 1:
         raise DataError(f"The time {name!r} must be one number or date in each row.")
@@ -197,7 +226,9 @@ def require_times(table: Table, name: Hashable) -> None:
             f"The time {name!r} is missing in {table.where(np.argmax(missing))}. Fill it in, or "
             f"drop the {count(missing.sum(), 'row')} like it."
         )
-    if kind_of(values) == "category":
+    if kind_of(values) == "category" and (starts := parse_periods(values)) is not None:
+        table.read_as(name, starts)
+    elif kind_of(values) == "category":
         numeric = pd.to_numeric(values.astype(str), errors="coerce")
         dates = pd.to_datetime(values.astype(str), errors="coerce", format="mixed", utc=True)
         row = np.argmin((numeric.notna() | dates.notna()).to_numpy())
@@ -253,7 +284,7 @@ def learn_encoding(
         return encoding._replace(centres=(counts[1:] / counts.sum()).tolist())
     origin = None
     if kind == "date":
-        first = _in_utc(values).min().isoformat()
+        first = in_utc(values).min().isoformat()
         origin = min(gather_plain(first), key=pd.Timestamp)
     encoding = Encoding(name, kind, [], origin=origin)
     centre, scale = mean_and_sd(encoding.read(table), table.weights)

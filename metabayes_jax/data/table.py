@@ -75,9 +75,7 @@ class Table:
             owner = np.full(len(self), -1)
             owner[named], ids = pd.MultiIndex(levels, codes)[named].factorize()
             return owner, ids.to_flat_index()
-        indexed = task not in self and task in self.index.names
-        labels = pd.Series(self.index.get_level_values(task)) if indexed else self.raw(task)
-        labels = without_arrow(labels) if labels.ndim == 1 else labels
+        labels = self.values(task)
         try:
             owner, ids = pd.factorize(labels)
         except TypeError as error:
@@ -87,6 +85,12 @@ class Table:
         require_exact(task, ids)
         warn_of_mixed_types(task, ids)
         return owner, ids
+
+    def values(self, name: Hashable) -> Any:
+        """Of a column of labels, or of a level of the index."""
+        indexed = name not in self and name in self.index.names
+        labels = pd.Series(self.index.get_level_values(name)) if indexed else self.raw(name)
+        return without_arrow(labels) if labels.ndim == 1 else labels
 
     def is_id(self, name: Hashable) -> bool:
         """Whether a column holds whole numbers that help to name tasks, and so are only labels."""
@@ -111,6 +115,10 @@ class Table:
             values = self.raw(name)
             self._columns[name] = normalised(values) if values.ndim == 1 else values
         return self._columns[name]
+
+    def read_as(self, name: Hashable, values: pd.Series) -> None:
+        """Make `column` give these values."""
+        self._columns[name] = values
 
     def raw(self, name: Hashable) -> Any:
         """As `column`, in the user's own dtype."""

@@ -232,6 +232,9 @@ class Ragged:
         rows = self.rows.at(np.repeat(shift, sizes) + np.arange(sizes.sum()))
         return Ragged(rows, sizes, self.ids[index], take(self.attributes, index), self.series)
 
+    def with_columns(self, columns: Mapping[str, np.ndarray]) -> Ragged:
+        return replace(self, rows=self.rows._replace(columns={**self.rows.columns, **columns}))
+
     def thinned(self, sizes: np.ndarray, run: int) -> Ragged:
         """`sizes` of each task's rows, in evenly spaced runs of consecutive ones."""
         owner = np.repeat(np.arange(len(self)), sizes)

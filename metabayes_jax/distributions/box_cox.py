@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
-from jax.scipy.special import ndtr
+from jax.scipy.special import log_ndtr, ndtr
 from numpyro.distributions import constraints
 
 from ..kernels.axes import AnyArray
@@ -90,3 +90,60 @@ class BoxCoxNormal(dist.Distribution):
             return self.transformation.inverse(self.loc + self.scale * node)
 
         return jax.vmap(at, out_axes=-1)(jnp.asarray(normal_nodes(_NODES)[0]))
+
+
+class Rectified(dist.Distribution):
+    """The greater of zero and a `BoxCoxNormal`, whose transformation is linear below zero.
+
+    Attributes:
+        resolution: The mass at zero counts as a density over this width, so that every log-density
+            has one unit. If it is zero, nothing is rectified.
+    """
+
+    pytree_data_fields = ("base", "resolution")
+    support = constraints.real
+
+    def __init__(self, base: BoxCoxNormal, resolution: Array) -> None:
+        self.base, self.resolution = base, resolution
+        super().__init__(base.batch_shape, validate_args=False)
+
+    def rectify(self, value: Array) -> Array:
+        return jnp.where(self.resolution > 0, jnp.maximum(value, 0.0), value)
+
+    def log_prob(self, value: AnyArray, intermediates: object = None) -> Array:
+        """A negative value keeps its density, lest one that training never showed be impossible."""
+        zero = (value == 0) & (self.resolution > 0)
+        of_zero = log_ndtr(self._zero[0]) - jnp.log(jnp.where(zero, self.resolution, 1.0))
+        return jnp.where(zero, of_zero, self.base.log_prob(value))
+
+    def cdf(self, value: AnyArray) -> Array:
+        return jnp.where((value < 0) & (self.resolution > 0), 0.0, self.base.cdf(value))
+
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
+        return self.rectify(self.base.sample(key, sample_shape))
+
+    @property
+    def mean(self) -> Array:
+        return self.rectify(self.base.mean + self._negative_moments[0])
+
+    @property
+    def median(self) -> Array:
+        return self.rectify(self.base.median)
+
+    @property
+    def variance(self) -> Array:
+        first, second = self._negative_moments
+        return jnp.maximum(self.base.variance - second - first * (2 * self.base.mean + first), 0.0)
+
+    @property
+    def _zero(self) -> tuple[Array, Array]:
+        """Its standard score, and the SD in the units of the values below it."""
+        z, log_slope = self.base.transformation(jnp.zeros_like(self.base.loc))
+        return (z - self.base.loc) / self.base.scale, self.base.scale * jnp.exp(-log_slope)
+
+    @property
+    def _negative_moments(self) -> tuple[Array, Array]:
+        """The first two, of what rectifying adds to a value."""
+        u, sd = self._zero
+        mass, density, sd = ndtr(u), jax.scipy.stats.norm.pdf(u), sd * (self.resolution > 0)
+        return sd * (u * mass + density), sd**2 * ((u**2 + 1) * mass + u * density)

@@ -3,13 +3,14 @@
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import jax
 import numpy as np
 
 from ..api.fitting import TaskSampler, fit
 from ..api.prior import Prior, learned_of
+from ..data.seasons import AUTO, Period
 from ..data.table import Data, Table
 from ..errors import ModelError, require_choice
 from ..methods.base import Method
@@ -23,6 +24,8 @@ from ..model.protocol import ModelLike, Required
 from ..model.structure import linear_structure
 from ..model.terms import Roles
 from ..runtime.devices import precision
+from ..tabular.curves import Curves
+from .naive import NAIVE, SEASONAL
 
 OURS, NO_POOLING, POOLING, WRITTEN, MIXED = STANDARD = (
     "MetaBayes",
@@ -31,11 +34,10 @@ OURS, NO_POOLING, POOLING, WRITTEN, MIXED = STANDARD = (
     "written prior",
     "mixed model",
 )
-LAST_VALUE, DRIFT = NAIVE = ("last value", "drift")
 
 
 Entry: TypeAlias = Method | str | None
-Methods: TypeAlias = Mapping[Hashable, Entry | tuple[ModelLike, Entry]] | Sequence[str]
+Methods: TypeAlias = Mapping[Hashable, Entry | tuple[ModelLike, Entry]] | Sequence[str] | Method
 _Form: TypeAlias = tuple[ModelLike, Roles]
 Result = TypeVar("Result")
 
@@ -48,12 +50,19 @@ class Candidate(NamedTuple):
     required: Required
 
 
-def standard(model: ModelLike, roles: Roles, split: str | None, required: Required) -> list[str]:
+def seasons_of(model: ModelLike) -> Sequence[Period]:
+    """Those that seasonal naive chooses from."""
+    return cast(Sequence[Period], model.season) if isinstance(model, Curves) else [AUTO]
+
+
+def standard(
+    model: ModelLike, roles: Roles, split: str | None, required: Required, seasonal: bool = True
+) -> list[str]:
     """The names of the standard methods that apply."""
     model = as_model(model)
     forecasts = roles.time is not None and split != "random" and required.support is not None
     names = [name for name in STANDARD if name != WRITTEN or not model.has_terms(roles)]
-    return [*names, *NAIVE * forecasts]
+    return [*names, *(name for name in NAIVE * forecasts if seasonal or name != SEASONAL)]
 
 
 def candidates(
@@ -62,9 +71,13 @@ def candidates(
     roles: Roles,
     split: str,
     required: Callable[[ModelLike], Required],
+    seasonal: bool,
 ) -> dict[Hashable, Candidate]:
     if methods is None:
-        methods = standard(model, roles, split, required(model))
+        methods = standard(model, roles, split, required(model), seasonal)
+    elif isinstance(methods, Method):  # in place of the automatic choice
+        names = standard(model, roles, split, required(model), seasonal)
+        methods = {name: methods if name == OURS else name for name in names}
     if isinstance(methods, Sequence) and all(isinstance(name, str) for name in methods):
         methods = {name: name for name in ([methods] if isinstance(methods, str) else methods)}
     if not isinstance(methods, Mapping) or not methods:

@@ -1,4 +1,4 @@
-"""`evaluate`: fit each method without some tasks, and score it on them."""
+"""`evaluate`: fit each method without some tasks or their last rows, and score it on those."""
 
 import re
 import warnings
@@ -15,7 +15,6 @@ from ..errors import (
     DataError,
     MetaBayesWarning,
     ModelError,
-    count,
     listing,
     require_choice,
     require_count,
@@ -27,7 +26,9 @@ from ..model.protocol import ModelLike, Required
 from ..model.terms import Roles
 from ..runtime.progress import progress_bar
 from . import splits
-from .candidates import Fitter, Methods, candidates
+from .candidates import Fitter, Methods, candidates, seasons_of
+from .naive import naive_season
+from .rounds import HeldOut, Shots
 from .scores import Scored, Scorer
 from .summary import Evaluation, by_horizon, by_method
 
@@ -50,16 +51,21 @@ def evaluate(
     split: str | None = None,
     folds: int = 5,
     queries: int | None = None,
+    horizon: int | None = None,
+    origins: int = 1,
     level: float = 0.9,
     target: str | None = None,
     steps: int | None = None,
     seed: int = 0,
     progress: bool | None = None,
 ) -> Evaluation:
-    """Compare methods on tasks that they were not fitted to.
+    """Compare methods on tasks that they were not fitted to, or on times that they never saw.
 
     Each held-out task adapts on its first few rows and is scored on the rest. All methods and
     numbers of shots are scored on the same rows, and every task counts equally.
+
+    With `horizon` it is a backtest. No task is held out, but each fit sees no row of any task after
+    its origin, and the next `horizon` steps are scored, by MASE and weighted quantile loss too.
 
     Args:
         model, data, task, time, attributes, shared, fixed, columns, steps: As for `fit`.
@@ -68,12 +74,15 @@ def evaluate(
             lowered where the tasks are too short for it.
         methods: Maps a label to a method or a (model, method) pair. A method may be None, or
             a standard one by name: `MetaBayes`, `no pooling`, `complete pooling`,
-            `written prior`, `mixed model`, and for forecasts `last value` and `drift`. The default
-            is those that apply; a list picks from them.
+            `written prior`, `mixed model`, and for forecasts `last value`, `drift` and
+            `seasonal naive`. The default is those that apply, and a list picks from them. A
+            single method takes the place of `MetaBayes` among them.
         split: Whether a task adapts on `random` rows or on its `first` ones. With `time`, those
             are the first in time, and are the default.
         folds: The number of folds in cross-validation.
         queries: The most rows scored in one task.
+        horizon: How many steps each forecast of a backtest reaches ahead.
+        origins: How many forecasts it makes of each task, end to end, up to the table's last time.
         level: The probability that the intervals should hold.
         target: Which observed site to score, if the model has several.
         progress: False keeps it from showing how far it has come.
@@ -94,6 +103,13 @@ def evaluate(
     """
     by_default, shots, task = shots is DEFAULT_SHOTS, _checked_shots(shots), task_columns(task)
     roles = Roles.of(time, attributes, task, shared, fixed)
+    by_shots = {
+        "test": test,
+        "split": split,
+        "queries": queries,
+        "shots": None if by_default else shots,
+    }
+    _check_backtest(horizon, origins, time, data, [k for k, x in by_shots.items() if x is not None])
     split = splits.default_split(time) if split is None else split
     require_choice("split", split, ("random", "first"))
     require_count("folds", folds, 2)
@@ -110,49 +126,62 @@ def evaluate(
             known[id(model)] = as_model(model).required_columns(table, columns, roles, target)
         return known[id(model)]
 
-    compared = candidates(model, methods, roles, split, required)
-    rows, feeding = splits.usable_rows(
-        table, [candidate.required for candidate in compared.values()]
+    seasons, everything = seasons_of(model), np.arange(len(table))
+    seasonal = time is not None and bool(
+        horizon or naive_season(seasons, table, splits.Times.of(table, time, everything))
     )
-    shots = _within(shots, np.bincount(table.owner[rows])) if by_default else shots
-    random = np.random.default_rng(seed)
+    compared = candidates(model, methods, roles, split, required, seasonal)
+    rows, feeding = splits.usable_rows(table, [each.required for each in compared.values()])
     times = None if time is None else splits.Times.of(table, time, rows)
-    order, owner = splits.ordering(table, times, split, random)
-    fold = splits.assign_folds(owner[rows], folds, random) if test is None else np.zeros_like(rows)
-
-    def training(k: int) -> Data | TaskSampler:
-        if test is not None:
-            return data
-        return splits.subset(table, splits.with_same_tasks(table, rows[fold != k], feeding))
-
-    parts = [rows[fold == k] for k in range(fold.max() + 1)]
-    if not callable(data):
-        views = (Table.of(training(k), task) for k in range(len(parts)))
-        held_views = (Table.of(splits.subset(table, held), task) for held in parts)
-        models = [candidate.model for candidate in compared.values()]
-        parts = _with_seen_categories(parts, zip(views, held_views), models)
-    cuts = [splits.split_rows(held, table.owner, order, shots) for held in parts]
+    held = HeldOut(table, task, rows, feeding, times, [each.model for each in compared.values()])
     held_out = len(np.unique(table.owner[rows]))
-    _check_sizes(cuts, shots, held_out)
+    if horizon is not None:
+        rounds, text = held.at_origins(horizon, origins)
+    else:
+        shots = _within(shots, np.bincount(table.owner[rows])) if by_default else shots
+        training = None if test is None else data
+        rounds, text = held.by_task(training, Shots(shots, queries, split, folds, seed))
 
-    scorer = Scorer(table, times if split == "first" else None, shots, queries, level, target, seed)
+    scorer = Scorer(table, times if split == "first" else None, seasons, level, target, seed)
     results: dict[Hashable, list[Scored]] = {label: [] for label in compared}
     options = {"task": task, "columns": columns, "seed": seed, "progress": False, "joint": False}
     notes: dict[Hashable, str] = {}
-    fitters = (Fitter(training(k), table, steps, roles, options) for k in range(len(cuts)))
-    work = ((fitter, cut, label) for fitter, cut in zip(fitters, cuts) for label in list(results))
-    with progress_bar("Evaluating", len(cuts) * len(compared), progress in (None, True)) as bar:
-        for fitter, cut, label in work:
+    fitters = (Fitter(each.training(), table, steps, roles, options) for each in rounds)
+    work = (
+        (fitter, x.cuts, label) for fitter, x in zip(fitters, rounds) for label in list(results)
+    )
+    with progress_bar("Evaluating", len(rounds) * len(compared), progress in (None, True)) as bar:
+        for fitter, cuts, label in work:
             try:
                 with _noting(notes, label):
-                    results[label] += scorer(fitter, compared[label], cut)
+                    results[label] += scorer(fitter, compared[label], cuts)
             except (DataError, ModelError) as error:
                 if label == next(iter(compared)) or not isinstance(compared[label].method, str):
                     raise
                 del results[label]
                 warn(f"The baseline {label!r} is left out, since it failed: {error}")
             bar.update()
-    return _collect(results, held_out, list(notes.values()), level)
+    result = _collect(results, held_out)
+    result.notes, result.level, result.held_out = list(notes.values()), level, text
+    return result
+
+
+def _check_backtest(
+    horizon: int | None, origins: int, time: Hashable | None, data: object, others: list[str]
+) -> None:
+    """`others` are the options that were given, of those that are for held-out tasks."""
+    require_count("origins", origins)
+    if horizon is None:
+        if origins > 1:
+            raise ModelError("origins are those of a backtest, so give horizon too.")
+        return
+    require_count("horizon", horizon)
+    if time is None or callable(data):
+        raise ModelError("A backtest needs a table with times. Name their column with time=.")
+    if others:
+        raise ModelError(
+            f"A backtest holds out times and not tasks, so it takes no {listing(others)}."
+        )
 
 
 def _checked_shots(shots: int | Iterable[int]) -> list[int]:
@@ -170,40 +199,6 @@ def _within(shots: list[int], sizes: np.ndarray) -> list[int]:
     return sorted({min(n, most) for n in shots})
 
 
-def _with_seen_categories(
-    parts: list[np.ndarray], tables: Iterable[tuple[Table, Table]], models: list[ModelLike]
-) -> list[np.ndarray]:
-    """Each fold's held-out rows, without those that its priors could not read.
-
-    `tables` are each fold's training rows and its held-out rows.
-    """
-    with warnings.catch_warnings(action="ignore", category=MetaBayesWarning):
-        unseen = [splits.unseen_categories(models, *pair) for pair in tables]
-    if lost := sum(found.any(axis=1).sum() for found in unseen):
-        names = dict.fromkeys(name for found in unseen for name in found if found[name].any())
-        warn(
-            f"Left out {count(lost, 'held-out row')} whose category in {listing(names)} is in "
-            "no training task. Merge rare categories to have them scored."
-        )
-    return [held[~found.any(axis=1)] for held, found in zip(parts, unseen)]
-
-
-def _check_sizes(cuts: list[splits.Split], shots: list[int], held_out: int) -> None:
-    scored = {n: sum(len(np.unique(cut.owner[cut.query(n, 1)])) for cut in cuts) for n in shots}
-    if not scored[shots[-1]]:
-        largest = max(int(cut.rank.max(initial=-1)) for cut in cuts) + 1
-        raise DataError(
-            f"No task has a row left to score after {count(shots[-1], 'shot')}: the largest has "
-            f"{count(largest, 'usable row')}. Ask for fewer shots, at most {max(largest - 1, 0)}."
-        )
-    short = [f"{held_out - k:,} at {count(n, 'shot')}" for n, k in scored.items() if k < held_out]
-    if short:
-        warn(
-            f"Of {count(held_out, 'task')}, some have no row left to score and are skipped: "
-            f"{', '.join(short)}."
-        )
-
-
 @contextmanager
 def _noting(notes: dict[Hashable, str], label: Hashable) -> Iterator[None]:
     """Keep the first warning of each kind from each method, since folds and shots repeat them."""
@@ -218,22 +213,22 @@ def _noting(notes: dict[Hashable, str], label: Hashable) -> Iterator[None]:
             notes.setdefault((label, kind), f"{label}: {item.message}")
 
 
-def _collect(
-    results: dict[Hashable, list[Scored]], held_out: int, notes: list[str], level: float
-) -> Evaluation:
+def _collect(results: dict[Hashable, list[Scored]], held_out: int) -> Evaluation:
     frames, seconds = [], defaultdict[Hashable, np.ndarray](lambda: np.zeros(2))
     labels = pd.CategoricalDtype(pd.Index(list(results), tupleize_cols=False))
     for code, (label, parts) in enumerate(results.items()):
         for part in parts:
-            part.scores.insert(0, "shots", part.shots)
+            if part.shots is not None:
+                part.scores.insert(0, "shots", part.shots)
             codes = np.full(len(part.scores), code)
             part.scores.insert(0, "method", pd.Categorical.from_codes(codes, dtype=labels))
             frames.append(part.scores)
             seconds[label, part.shots] += np.array([part.fit_seconds, part.seconds])
     by_row = pd.concat(frames, ignore_index=True)
     result = Evaluation(by_method(by_row, held_out))
-    result[["fit_seconds", "seconds"]] = [seconds[key] for key in zip(result.method, result.shots)]
-    result.scores, result.notes, result.level = by_row, notes, level
+    keys = zip(result["method"], result.get("shots", [None] * len(result)))
+    result[["fit_seconds", "seconds"]] = [seconds[key] for key in keys]
+    result.scores = by_row
     result.horizons = by_horizon(by_row) if "horizon" in by_row else None
     if failed := dict.fromkeys(result.method[~np.isfinite(result.log_loss)]):
         warn(f"The log-loss of {listing(failed)} is not finite on some rows; see the scores.")

@@ -1,29 +1,31 @@
 """Adapting to held-out tasks, and scoring the prediction of each row."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from ..api.prior import Prior, independent_draws, learned_of
+from ..data.seasons import Period
 from ..data.table import Table
 from ..data.tasks import CENSORED, WEIGHTS
 from ..model.reading import read_target
-from .candidates import DRIFT, NAIVE, Candidate, Fitter, timed
-from .naive import History, Naive
-from .splits import Split, Times, subset, with_targets_of
+from .candidates import Candidate, Fitter, timed
+from .naive import NAIVE, History, Naive, naive_season
+from .splits import Cut, Times, subset, with_targets_of
 
 _INTERVAL = ("mean", "lower", "upper")
+_DECILES = tuple(k / 10 for k in range(1, 10))
 _DRAWN_ROWS = 2**13  # rows whose draws are held at once
 
 
 class Scored(NamedTuple):
-    """One method on one fold at one number of shots. `seconds` leaves out the scoring."""
+    """One method on one fold at one number of shots, or at one origin. `seconds` leaves out the scoring."""
 
-    shots: int
+    shots: int | None
     scores: pd.DataFrame
     fit_seconds: float
     seconds: float
@@ -31,70 +33,94 @@ class Scored(NamedTuple):
 
 @dataclass(frozen=True)
 class Scorer:
-    """The held-out table, and `evaluate`'s options. `times` is None unless rows are forecast."""
+    """The held-out table, and `evaluate`'s options. `times` is None unless rows are forecast.
+
+    Attributes:
+        seasons: Those of the first model, for seasonal naive and for the scale of the MASE.
+    """
 
     table: Table
     times: Times | None
-    shots: list[int]
-    queries: int | None
+    seasons: Sequence[Period]
     level: float
     target: str | None
     seed: int
 
-    def __call__(self, fitter: Fitter, candidate: Candidate, split: Split) -> list[Scored]:
-        usable = [shots for shots in self.shots if np.any(split.max_shots >= shots)]
-        if candidate.method not in NAIVE:
+    def __call__(self, fitter: Fitter, candidate: Candidate, cuts: list[Cut]) -> list[Scored]:
+        """The `cuts` are those that one fit serves."""
+        naive = candidate.method in NAIVE
+        if naive or (cuts[0].shots is None and candidate.required.support):
+            assert self.times is not None
+            (target,), table = (
+                candidate.required.targets,
+                Table.of(fitter.data, fitter.options["task"]),
+            )
+            training = History.of(table, target, fitter.roles.time)
+            season = naive_season(self.seasons, table, training.times)
+            history = History(
+                self.table.numbers(target).astype(float), self.table.owner, self.times
+            )
+        if naive:
+            method = Naive(
+                str(candidate.method), candidate.required.support == "count", training, season
+            )
+            found = [self._score_naive(method, history, cut) for cut in cuts if len(cut.given)]
+        else:
             prior, seconds = fitter(candidate.model, candidate.method)
-            return [self._score(prior, seconds, split, shots) for shots in usable]
-        assert self.times is not None
-        (target,), *_, support = candidate.required
-        table = Table.of(fitter.data, fitter.options["task"])
-        training = History.of(table, target, fitter.roles.time)
-        naive = Naive(candidate.method == DRIFT, support == "count", training)
-        history = History(self.table.numbers(target).astype(float), self.times, split)
-        return [self._score_naive(naive, history, shots) for shots in usable if shots]
+            found = [self._score(prior, seconds, cut) for cut in cuts]
+        for cut, (_, scores, *_) in zip(cuts, found):
+            if "absolute_error" in scores and candidate.required.support:
+                scale = history.seasonal_errors(cut.given, season)[self.table.owner[cut.asked]]
+                scores["scaled_error"] = scores["absolute_error"] / scale
+        return found
 
-    def _score_naive(self, naive: Naive, history: History, shots: int) -> Scored:
-        rows = history.split.query(shots, self.queries)
-        y, random = history.y[rows], self._random(rows)
-        forecast, seconds = timed(lambda: naive.forecast(history, shots, rows))
-        predicted = forecast.frame(y, self.level)
-        found = self._described(history.split, shots, rows) | {"log_loss": -predicted["log_prob"]}
-        found |= interval_scores(predicted, y)
+    def _score_naive(self, naive: Naive, history: History, cut: Cut) -> Scored:
+        y, random = history.y[cut.asked], self._random(cut.asked)
+        forecast, seconds = timed(lambda: naive.forecast(history, cut))
+        predicted = forecast.frame(y, self.level, _quantiles(cut))
+        found = self._described(cut) | {"log_loss": -predicted["log_prob"]}
+        found |= interval_scores(predicted, y) | quantile_scores(predicted, y)
         found |= _by_draws(partial(forecast.sample, random), y, random)
-        return Scored(shots, pd.DataFrame(found), 0.0, seconds)
+        return Scored(cut.shots, pd.DataFrame(found), 0.0, seconds)
 
-    def _described(self, split: Split, shots: int, rows: np.ndarray) -> dict[str, np.ndarray]:
-        table, times = self.table, self.times
+    def _described(self, cut: Cut) -> dict[str, np.ndarray]:
+        table, rows = self.table, cut.asked
         found = {"task": table.ids[table.owner[rows]], "row": table.index[rows].to_flat_index()}
-        return found if times is None else found | {"horizon": times.horizon(split, shots, rows)}
+        if cut.shots is None and (times := self.times):
+            last = cut.given[[times.values[cut.given].argmax()]]
+            found["origin"] = table.column(times.encoding.name).array[last.repeat(len(rows))]
+        return found if cut.horizon is None else found | {"horizon": cut.horizon}
 
     def _random(self, rows: np.ndarray) -> np.random.Generator:
         """The same noise for every method keeps it out of their differences."""
         return np.random.default_rng((self.seed, rows[0]))
 
-    def _score(self, prior: Prior, fit_seconds: float, split: Split, shots: int) -> Scored:
-        table, rows, learned = self.table, split.query(shots, self.queries), learned_of(prior)
-        query, support = subset(table, rows), subset(table, split.support(shots))
+    def _score(self, prior: Prior, fit_seconds: float, cut: Cut) -> Scored:
+        table, rows, learned = self.table, cut.asked, learned_of(prior)
+        given = cut.given[np.isin(table.owner[cut.given], table.owner[rows])]
+        query, support = subset(table, rows), subset(table, given)
         schema, program = learned.schema, learned.program
         if series := program.series:
             targets = [name for k in program.targets for name in schema.sources[k]]
-            support = with_targets_of(table, split.support(shots), rows, targets)
-        fitted, adapting = timed(lambda: prior.adapt(support) if shots or series else prior)
-        predicted, predicting = timed(
-            partial(fitted.predict, query, level=self.level, target=self.target, seed=self.seed)
-        )
+            support = with_targets_of(table, given, rows, targets)
+        fitted, adapting = timed(lambda: prior.adapt(support) if len(given) or series else prior)
+        argument, numeric = learned.target_argument(self.target), schema.units.classes is None
+        options: dict[str, Any] = {"level": self.level, "target": self.target, "seed": self.seed}
+        if numeric and "Categorical" not in program.analysis.families[argument].__name__:
+            options["quantiles"] = _quantiles(cut)
+        predicted, predicting = timed(partial(fitted.predict, query, **options))
         predicted = predicted.loc[:, "n_rows":]
         log_prob = predicted["log_prob"].to_numpy(float)
-        found = self._described(split, shots, rows) | {"log_loss": -log_prob}
-        argument = learned.target_argument(self.target)
+        found = self._described(cut) | {"log_loss": -log_prob}
         if not predicted.columns.str.startswith("mean").any():
             found |= class_scores(predicted.filter(regex="^p_").to_numpy(float), log_prob)
         else:
             view = Table.of(query, prior.task)
             parts = [read_target(schema, view, name) for name in schema.sources[argument]]
             observed = np.stack(parts, axis=-1).astype(float)
-            found |= interval_scores(predicted, observed)
+            found |= interval_scores(predicted, observed) | quantile_scores(
+                predicted, observed[:, 0]
+            )
             random, censored = self._random(rows), schema.sources.get(CENSORED)
             side = schema.read(view, censored[0]) if censored else np.zeros(len(rows))
 
@@ -113,7 +139,23 @@ class Scorer:
                 found |= class_scores(np.stack([1 - found["mean"], found["mean"]], 1), log_prob)
         if weighted := schema.sources.get(WEIGHTS):
             found["weight"] = table.numbers(weighted[0])[rows]
-        return Scored(shots, pd.DataFrame(found), fit_seconds, fit_seconds + adapting + predicting)
+        return Scored(
+            cut.shots, pd.DataFrame(found), fit_seconds, fit_seconds + adapting + predicting
+        )
+
+
+def _quantiles(cut: Cut) -> Sequence[float]:
+    """Those that are scored, which is only in a backtest."""
+    return _DECILES if cut.shots is None else ()
+
+
+def quantile_scores(predicted: pd.DataFrame, observed: np.ndarray) -> dict[str, np.ndarray]:
+    """The median's error, and twice the mean pinball loss of the deciles, if those were predicted."""
+    if (names := [f"q{q}" for q in _DECILES])[0] not in predicted:
+        return {}
+    excess, levels = observed[:, None] - predicted[names].to_numpy(float), np.array(_DECILES)
+    loss = 2 * np.maximum(levels * excess, (levels - 1) * excess).mean(axis=1)
+    return {"absolute_error": np.abs(excess[:, len(levels) // 2]), "quantile_loss": loss}
 
 
 def _as_censored(values: np.ndarray, limits: np.ndarray, side: np.ndarray) -> np.ndarray:

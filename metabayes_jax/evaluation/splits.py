@@ -7,12 +7,33 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..data.encoding import learn_encoding, require_times
+from ..data.encoding import Encoding, learn_encoding, require_times
+from ..data.seasons import median_gap
 from ..data.table import Data, Table, by_row
 from ..data.tasks import Tasks
 from ..errors import DataError, count, listing, warn
+from ..kernels.axes import take
 from ..model.function import as_model
 from ..model.protocol import ModelLike, Required
+from ..runtime.devices import jointly
+
+
+class Cut(NamedTuple):
+    """The rows that some tasks are adapted on, and those that they are scored on.
+
+    Attributes:
+        shots: How many each is given. None in a backtest, where it has all up to the origin.
+        horizon: How many steps ahead each row asked is, if it is a forecast.
+    """
+
+    given: np.ndarray
+    asked: np.ndarray
+    shots: int | None
+    horizon: np.ndarray | None
+
+    def only(self, kept: np.ndarray) -> "Cut":
+        """With those of the rows asked."""
+        return self._replace(asked=self.asked[kept], horizon=take(self.horizon, kept))
 
 
 class Split(NamedTuple):
@@ -37,6 +58,10 @@ class Split(NamedTuple):
         place = self.rank - self.max_shots
         return self.rows[(self.max_shots >= shots) & (place >= 0) & (place < (most or np.inf))]
 
+    def cut(self, shots: int, most: int | None, times: "Times | None") -> Cut:
+        rows = self.query(shots, most)
+        return Cut(self.support(shots), rows, shots, times and times.horizon(self, shots, rows))
+
     def ranked(self, rank: int, rows: np.ndarray) -> np.ndarray:
         """For each of `rows`, the row that has this rank in its task."""
         by_task, chosen = np.zeros(self.owner.max() + 1, int), self.rows[self.rank == rank]
@@ -45,18 +70,27 @@ class Split(NamedTuple):
 
 
 class Times(NamedTuple):
-    """Each row's time as a number or in days, and that time's dense rank in its task."""
+    """Each row's time as a number or in days, and that time's dense rank in its task.
+
+    Attributes:
+        gap: The median, between the times of a task.
+    """
 
     values: np.ndarray
     steps: np.ndarray
+    gap: float
+    encoding: Encoding
 
     @classmethod
     def of(cls, table: Table, name: Hashable, rows: np.ndarray) -> "Times":
         """Only `rows` are ranked."""
         require_times(table, name)
-        values, steps = learn_encoding(table, name, False).read(table), np.zeros(len(table), int)
+        with jointly(False):
+            encoding = learn_encoding(table, name, False).on_calendar(table)
+            gap = median_gap(values := encoding.read(table).astype(float), table.owner)
+        steps = np.zeros(len(table), int)
         steps[rows] = pd.Series(values[rows]).groupby(table.owner[rows]).rank(method="dense")
-        return cls(values.astype(float), steps)
+        return cls(values, steps, gap, encoding)
 
     def horizon(self, split: Split, shots: int, rows: np.ndarray) -> np.ndarray:
         """How many of its task's times each row lies past the last row given."""

@@ -11,18 +11,18 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from ..errors import DataError, require_choice
+from ..errors import DataError, ModelError, require_choice
 
 _MEANS = ("log_loss", "crps", "coverage", "width", "accuracy")
 _MEASURES = {"covered": "coverage", "correct": "accuracy"}  # what the mean of such scores is called
-_PAIRED = ("rmse", "log_loss", "crps", "accuracy")
+_PAIRED = ("rmse", "log_loss", "crps", "accuracy", "mase", "wql")
 _BINS, _HORIZONS = 10, 12
 
 
 class Evaluation(pd.DataFrame):
     """The result of `evaluate`: a data frame with a row for each method and number of shots.
 
-    Frames derived from it are plain ones, without these attributes.
+    That of a backtest has no `shots`, and its `scores` have an `origin`. Frames derived from it are plain ones, without these attributes.
 
     Attributes:
         scores: A row for each method, number of shots and scored row.
@@ -30,6 +30,7 @@ class Evaluation(pd.DataFrame):
             how many of a task's times a row lies past the last one given. Otherwise None.
         notes: What the methods warned of while fitting and adapting.
         level: The probability that the intervals were meant to hold.
+        held_out: In words, what the fits did not see.
 
     Examples:
         >>> result = mb.evaluate(model, sleep, task="Subject", shots=(1, 3), folds=3)
@@ -37,11 +38,21 @@ class Evaluation(pd.DataFrame):
         (0.9, 18)
     """
 
-    _metadata: ClassVar[list[str]] = ["scores", "horizons", "notes", "level"]
+    _metadata: ClassVar[list[str]] = ["scores", "horizons", "notes", "level", "held_out"]
     scores: pd.DataFrame
     horizons: pd.DataFrame | None = None
     notes: list[str]
     level: float
+    held_out: str
+
+
+def method_and_shots(scores: pd.DataFrame) -> list[str]:
+    """The columns that tell an evaluation's rows apart."""
+    return ["method", "shots"] if "shots" in scores else ["method"]
+
+
+def most_shots(scores: pd.DataFrame) -> int | None:
+    return int(scores["shots"].max()) if "shots" in scores else None
 
 
 def by_method(scores: pd.DataFrame, held_out: int) -> pd.DataFrame:
@@ -49,15 +60,15 @@ def by_method(scores: pd.DataFrame, held_out: int) -> pd.DataFrame:
     records = []
     first: dict[tuple[Hashable, str], np.ndarray] = {}
     scores = scores.rename(columns=_MEASURES)
-    for (method, shots), part in scores.groupby(["method", "shots"], observed=True):
+    for key, part in scores.groupby(keys := method_and_shots(scores), observed=True):
         owner, ids = pd.factorize(part["task"])
-        record = {"method": method, "shots": shots, "tasks": len(ids)}
+        record = dict(zip(keys, key)) | {"tasks": len(ids)}
         record |= {"skipped": held_out - len(ids), "rows": len(part)}
-        with np.errstate(invalid="ignore", over="ignore"):
+        with np.errstate(all="ignore"):
             for name, terms in _terms(part, owner):
                 record[name], record[f"{name}_se"] = _mean_and_error(terms)
                 if name in _PAIRED:
-                    difference = terms - first.setdefault((shots, name), terms)
+                    difference = terms - first.setdefault((key[1:], name), terms)
                     record[f"{name}_diff"], record[f"{name}_diff_se"] = _mean_and_error(difference)
         records.append(record)
     return pd.DataFrame(records)
@@ -65,7 +76,8 @@ def by_method(scores: pd.DataFrame, held_out: int) -> pd.DataFrame:
 
 def by_horizon(scores: pd.DataFrame) -> pd.DataFrame:
     """Every task counts equally at each horizon."""
-    keys, within = ["method", "shots", "horizon"], ["method", "shots", "horizon", "task"]
+    keys = [*method_and_shots(scores), "horizon"]
+    within = [*keys, "task"]
     terms = scores.rename(columns=_MEASURES).filter(["squared_error", *_MEANS])
     if "weight" in scores:
         typical = scores.groupby(within, observed=True, sort=False)["weight"].transform("mean")
@@ -85,7 +97,12 @@ def _strict_means(frame: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
     return groups.mean().where(groups.count().eq(groups.size(), axis=0))
 
 
-def at_shots(scores: pd.DataFrame, shots: int) -> pd.DataFrame:
+def at_shots(scores: pd.DataFrame, shots: int | None) -> pd.DataFrame:
+    """All rows, if `shots` is None."""
+    if shots is None:
+        return scores
+    if "shots" not in scores:
+        raise ModelError("A backtest has no shots to choose from.")
     require_choice("shots", shots, scores["shots"].unique().tolist())
     return scores[scores["shots"] == shots]
 
@@ -95,7 +112,7 @@ def pooled_horizons(evaluation: pd.DataFrame, shots: int | None) -> pd.DataFrame
     scores: pd.DataFrame = getattr(evaluation, "scores", ())
     if "horizon" not in scores:
         raise DataError("Horizons need the result of evaluate as it came, with time= given.")
-    scores = at_shots(scores, scores["shots"].max() if shots is None else shots)
+    scores = at_shots(scores, most_shots(scores) if shots is None else shots)
     if len(ends := np.unique(scores["horizon"])) > _HORIZONS:
         shares = np.linspace(0, 1, _HORIZONS)
         ends = np.unique(np.quantile(scores["horizon"], shares, method="lower"))
@@ -114,6 +131,16 @@ def _terms(scores: pd.DataFrame, owner: np.ndarray) -> Iterator[tuple[str, np.nd
         squared = by_task(scores["squared_error"])
         rmse = np.sqrt(squared.mean())
         yield "rmse", (rmse + squared / rmse) / 2 if 0 < rmse < np.inf else np.sqrt(squared)
+    if "scaled_error" in scores:
+        # A task whose past never changed has no scale, under any method.
+        scaled = scores["scaled_error"].notna() | scores["absolute_error"].isna()
+        shares = by_task(scaled)
+        sums = by_task(scores["scaled_error"].where(scaled, 0.0))
+        yield "mase", sums[shares > 0] / shares[shares > 0] if shares.any() else np.full(1, np.nan)
+        loss, size = (
+            sizes * by_task(x) for x in (scores["quantile_loss"], scores["observed"].abs())
+        )
+        yield "wql", (wql := loss.sum() / size.sum()) + (loss - wql * size) / size.mean()
     for name in scores.filter(_MEANS):
         yield name, by_task(scores[name])
     if "confidence" in scores:

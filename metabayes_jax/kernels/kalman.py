@@ -3,7 +3,8 @@
 Each function takes one series in time order, and treats many columns as observations at once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import jax
@@ -15,6 +16,27 @@ from jaxtyping import Bool, Float
 from .axes import normals, product
 
 _Pair = tuple[Array, Array]
+_NEGLIGIBLE = 1e-3  # of the SD of the noise
+
+
+class Transition(NamedTuple):
+    """A matrix with two blocks: a dense one, and then a diagonal one that may be far larger."""
+
+    dense: Float[Array, "*row coupled coupled"]
+    diagonal: Float[Array, "*row independent"]
+
+    @property
+    def transposed(self) -> "Transition":
+        return Transition(self.dense.mT, self.diagonal)
+
+    def __matmul__(self, other: Float[Array, "state column"]) -> Float[Array, "state column"]:
+        if not len(self.diagonal):
+            return product(self.dense, other)
+        coupled, independent = jnp.split(other, [len(self.dense)])
+        return jnp.vstack([product(self.dense, coupled), self.diagonal[:, None] * independent])
+
+    def congruence(self, symmetric: Float[Array, "state state"]) -> Float[Array, "state state"]:
+        return self @ (self @ symmetric).T
 
 
 class StateSpace(NamedTuple):
@@ -23,7 +45,7 @@ class StateSpace(NamedTuple):
     `transition` leads into each row from the one before. The state may have no dimensions.
     """
 
-    transition: Float[Array, "row state state"]
+    transition: Transition
     loading: Float[Array, "row state"]
     noise: Float[Array, " row"]  # a variance
 
@@ -49,19 +71,43 @@ class Markov(NamedTuple):
     loading: Sequence[ArrayLike]
 
 
+class Autoregressions(NamedTuple):
+    """A `Markov` process whose transitions are diagonal. Its cost grows more slowly with its size."""
+
+    correlation: Float[Array, "row state"]
+    loading: Float[Array, "row state"]
+
+
+class Intervention(NamedTuple):
+    """The score and information of an effect that starts at each row, for each column."""
+
+    score: Float[Array, "*kind row column"]
+    information: Float[Array, "*kind row"]
+
+
 def state_space(
-    processes: Sequence[Markov], scale: Float[Array, " row"], noise: Float[Array, " row"]
+    processes: Sequence[Markov | Autoregressions],
+    scale: Float[Array, " row"],
+    noise: Float[Array, " row"],
 ) -> StateSpace:
     """The sum of independent processes, times `scale`, plus white noise."""
-    zeros = jnp.zeros_like(scale)
-    loading = [scale * entry for process in processes for entry in process.loading]
+    zeros, coupled = jnp.zeros_like(scale), [x for x in processes if isinstance(x, Markov)]
     entries: list[list[Array]] = []
-    for block, _ in processes:
-        left, right = len(entries), len(loading) - len(entries) - len(block)
+    n, size = len(scale), sum(len(process.loading) for process in coupled)
+    for block, _ in coupled:
+        left, right = len(entries), size - len(entries) - len(block)
         entries += [[zeros] * left + [zeros + x for x in row] + [zeros] * right for row in block]
-    n, size = len(scale), len(loading)
-    transition = jnp.array(entries, scale.dtype).reshape(size, size, n).transpose(2, 0, 1)
-    return StateSpace(transition, jnp.array(loading, scale.dtype).reshape(size, n).T, noise)
+    dense = jnp.array(entries, scale.dtype).reshape(size, size, n).transpose(2, 0, 1)
+    loading = jnp.array([zeros + x for process in coupled for x in process.loading], scale.dtype)
+    model = StateSpace(Transition(dense, jnp.zeros((n, 0))), loading.reshape(size, n).T, noise)
+    model = reduce(_with, (x for x in processes if isinstance(x, Autoregressions)), model)
+    return model._replace(loading=scale[:, None] * model.loading)
+
+
+def _with(model: StateSpace, added: Autoregressions) -> StateSpace:
+    (dense, diagonal), loading, noise = model
+    transition = Transition(dense, jnp.hstack([diagonal, added.correlation]))
+    return StateSpace(transition, jnp.hstack([loading, added.loading]), noise)
 
 
 def whiten(
@@ -84,59 +130,113 @@ def smooth(
     columns: Float[Array, "row column"],
     start: Filtered | None = None,
 ) -> tuple[Float[Array, "row column"], Float[Array, " row"]]:
-    """At every row, the columns less the process's posterior mean; and its posterior variance.
+    """At every row, the columns less the process's posterior mean; and its posterior variance."""
+    if not model.loading.shape[1]:
+        return columns, jnp.zeros_like(model.noise)
+
+    def smoothed(row: _Row, _: _Pair, here: _Pair) -> _Pair:
+        (score, information), cross = here, row.cross[:, None]
+        variance = (row.cross * row.loading).sum() - (cross * information * row.cross).sum()
+        return row.innovation - (cross * score).sum(axis=0), jnp.maximum(variance, 0.0)
+
+    return _backwards(model, seen, columns, start, smoothed)
+
+
+def interventions(
+    model: StateSpace, seen: Bool[Array, " row"], columns: Float[Array, "row column"]
+) -> Intervention:
+    """For an effect on one row alone, and for one on that row and all later ones.
+
+    This is the method of de Jong and Penzer (1998). The lasting effect is a shock to one more
+    state, which is constant and too small to matter.
+    """
+    ones, small = jnp.ones_like(model.noise)[:, None], _NEGLIGIBLE * jnp.sqrt(model.noise.min())
+
+    def both(row: _Row, later: _Pair, here: _Pair) -> _Pair:
+        gain = row.precision * row.cross[:, None]
+        score = row.precision * row.innovation - (gain * later[0]).sum(axis=0)
+        information = row.precision + (gain * later[1] * gain.T).sum()
+        lasting = here[0][-1] / small, here[1][-1, -1] / small**2
+        return jnp.stack([score, lasting[0]]), jnp.stack([information, lasting[1]])
+
+    model = _with(model, Autoregressions(ones, small * ones))
+    return Intervention(*(x.swapaxes(0, 1) for x in _backwards(model, seen, columns, None, both)))
+
+
+class _Row(NamedTuple):
+    """What the filter found at a row. `cross` is the innovation's covariance with the state."""
+
+    loading: Array
+    cross: Array
+    precision: Array
+    innovation: Array
+
+
+def _backwards(
+    model: StateSpace,
+    seen: Array,
+    columns: Array,
+    start: Filtered | None,
+    fn: Callable[[_Row, _Pair, _Pair], _Pair],
+) -> _Pair:
+    """`fn` of each row, and of the score and information of its state: from the later rows, and
+    from those and itself.
 
     This is the backward recursion of Durbin and Koopman (2012, 4.4), which inverts no matrix.
     """
     innovations, variance, cross, _ = _filter(model, seen, columns, start)
-    if not (size := model.loading.shape[1]):
-        return columns, jnp.zeros_like(variance)
 
-    def step(carry: _Pair, row: tuple[Array, ...]) -> tuple[_Pair, _Pair]:
-        (score, information), (transition, h, cross, precision, innovation) = carry, row
-        kept = jnp.eye(size) - precision * h[:, None] * cross
-        score = precision * h[:, None] * innovation + product(kept, score)
-        information = precision * h[:, None] * h + _congruence(kept, information)
-        residual = innovation - (cross[:, None] * score).sum(axis=0)
-        spread = (cross * h).sum() - (cross[:, None] * information * cross).sum()
-        earlier = product(transition.T, score), _congruence(transition.T, information)
-        return earlier, (residual, jnp.maximum(spread, 0.0))
+    def step(later: _Pair, each: tuple[Transition, _Row]) -> tuple[_Pair, _Pair]:
+        (score, information), (back, row) = later, each
+        h, gain = row.loading[:, None], row.precision * row.cross
 
+        def kept(matrix: Array) -> Array:
+            return matrix - h * (gain[:, None] * matrix).sum(axis=0)
+
+        score = row.precision * h * row.innovation + kept(score)
+        information = row.precision * h * h.T + kept(kept(information).T)
+        return (back @ score, back.congruence(information)), fn(row, later, (score, information))
+
+    size, rows = cross.shape[1], _Row(model.loading, cross, seen / variance, innovations)
     last = jnp.zeros((size, columns.shape[1])), jnp.zeros((size, size))
-    rows = (model.transition, model.loading, cross, seen / variance, innovations)
-    return jax.lax.scan(step, last, rows, reverse=True)[1]
+    return jax.lax.scan(step, last, (model.transition.transposed, rows), reverse=True)[1]
 
 
 def simulate(model: StateSpace, key: Array, n: int) -> Float[Array, "row draw"]:
     """Draws of the process, without the noise."""
-    transition, (rows, size) = model.transition.at[0].set(0.0), model.loading.shape
+    (rows, size), (dense, diagonal) = model.loading.shape, _from_nothing(model)
     if not size:
         return jnp.zeros((rows, n))
     # Not a Cholesky factor, as the disturbance is zero between rows at one time.
-    variances, axes = jnp.linalg.eigh(jnp.eye(size) - transition @ transition.mT)
-    roots = axes * jnp.sqrt(jnp.maximum(variances, 0.0))[:, None]
+    variances, axes = jnp.linalg.eigh(jnp.eye(dense.shape[1]) - dense @ dense.mT)
+    roots = axes * jnp.sqrt(jnp.maximum(variances, 0.0))[:, None], jnp.sqrt(1 - diagonal**2)
 
-    def step(state: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
+    def step(state: Array, row: tuple[Transition, Transition, Array, Array]) -> _Pair:
         transition, root, h, key = row
-        state = product(transition, state) + product(root, normals(key, (size, n)))
+        state = transition @ state + root @ normals(key, (size, n))
         return state, (h[:, None] * state).sum(axis=0)
 
-    steps = (transition, roots, model.loading, jax.random.split(key, rows))
+    steps = _from_nothing(model), Transition(*roots), model.loading, jax.random.split(key, rows)
     return jax.lax.scan(step, jnp.zeros((size, n)), steps)[1]
 
 
 def colour(model: StateSpace, standard: Float[Array, "row state"]) -> Float[Array, " row"]:
     """A draw of the process from standard normal steps. Unlike `simulate`, it has derivatives."""
-    transition, identity = model.transition.at[0].set(0.0), jnp.eye(standard.shape[1])
-    jitter = 100 * jnp.finfo(transition.dtype).eps
-    roots = jnp.linalg.cholesky((1 + jitter) * identity - transition @ transition.mT)
+    dense, diagonal = transition = _from_nothing(model)
+    one = 1 + 100 * jnp.finfo(dense.dtype).eps
+    roots = jnp.linalg.cholesky(one * jnp.eye(dense.shape[1]) - dense @ dense.mT)
 
-    def step(state: Array, row: _Pair) -> _Pair:
-        state = product(row[0], state) + row[1]
-        return state, state
+    def step(state: Array, row: tuple[Transition, Transition, Array]) -> _Pair:
+        state = row[0] @ state + row[1] @ row[2]
+        return state, state[:, 0]
 
-    steps = transition, (roots * standard[:, None]).sum(axis=2)
-    return (model.loading * jax.lax.scan(step, 0 * standard[0], steps)[1]).sum(axis=1)
+    steps = transition, Transition(roots, jnp.sqrt(one - diagonal**2)), standard[..., None]
+    return (model.loading * jax.lax.scan(step, 0 * standard[0, :, None], steps)[1]).sum(axis=1)
+
+
+def _from_nothing(model: StateSpace) -> Transition:
+    """The transitions, with none into the first row."""
+    return jax.tree.map(lambda x: x.at[0].set(0.0), model.transition)
 
 
 def _filter(
@@ -148,26 +248,22 @@ def _filter(
     if not size:
         return columns, model.noise, model.loading, start
 
-    def spread(explained: Array, row: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+    def spread(explained: Array, row: tuple) -> tuple[Array, tuple[Array, Array]]:
         transition, h, noise, seen = row
-        explained = _congruence(transition, explained)
+        explained = transition.congruence(explained)
         cross = h - (explained * h).sum(axis=1)
         variance = jnp.maximum((cross * h).sum(), 0.0) + noise
         return explained + seen / variance * cross[:, None] * cross, (variance, cross)
 
-    def innovate(mean: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
+    def innovate(mean: Array, row: tuple) -> tuple[Array, Array]:
         transition, h, gain, observed = row
-        mean = product(transition, mean)
+        mean = transition @ mean
         innovation = observed - (h[:, None] * mean).sum(axis=0)
         return mean + gain[:, None] * innovation, innovation
 
-    rows: tuple[Array, ...] = (*model, seen)
+    rows: tuple = (*model, seen)
     explained, by_row = jax.lax.scan(spread, start.explained, rows)
     variance, cross = by_row
     rows = (model.transition, model.loading, cross * (seen / variance)[:, None], columns)
     mean, innovations = jax.lax.scan(innovate, start.mean, rows)
     return innovations, variance, cross, Filtered(explained, mean)
-
-
-def _congruence(small: Array, symmetric: Array) -> Array:
-    return product(small, product(small, symmetric).T)

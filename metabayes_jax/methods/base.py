@@ -126,7 +126,7 @@ class Method(ABC):
         """Costlier forms of `infer`. Each in turn is run on the tasks that raised its flag."""
         return {}
 
-    def streaming(self, program: Program) -> Streaming | None:
+    def streaming(self, program: Program, state: State) -> Streaming | None:
         """How to update a task without its earlier rows, if the method can."""
         return None
 

@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..distributions import corrected, expectation
 from ..fitting.gaussians import Effects
 from ..kernels.axes import AnyArray
 from ..model.program import Program
 from ..model.sites import Values
-from .results import Atoms, State
+from .results import Atoms, State, shared_params
 
 # It takes a task's columns if the model has `Terms`, and otherwise nothing.
 Sampler = Callable[..., Array | Values]
@@ -63,6 +66,21 @@ class Population:
     def draws_are(self) -> Draws:
         """What those `draws` stand for, and so how the summary reads them."""
         return Draws.POSTERIOR
+
+    def expected(
+        self, columns: Mapping[str, AnyArray], target: str, attributes: Array | None
+    ) -> Array | None:
+        """One row's expected value, averaged over tasks, under each of those `draws`."""
+        if (atoms := self.draws()) is None:
+            return None
+        program = self.program
+        params = program.params.constrain(shared_params(self.state))
+
+        def mean(values: Values) -> Array:
+            fn = corrected(program.distributions(params | values, dict(columns))[target])
+            return expectation(fn, (1,), program.traits.scores)[0][0]
+
+        return (jnp.exp(atoms.log_weights) * jax.vmap(jax.vmap(mean))(atoms.values)).sum(axis=1)
 
     def normal_sites(self) -> set[str]:
         """The sites whose mean has a normal sampling distribution, and so Wald's interval."""

@@ -59,8 +59,13 @@ class Predictor:
         atoms = self.atoms(key)
         return atoms.log_weights, self.distributions(atoms.values, columns, target)
 
-    def joint_predictive(self, columns: Columns, target: str, key: Array, n: int) -> Stack:
-        """`n` draws from that mixture. With the same key, other rows get the same draws."""
+    def joint_predictive(
+        self, columns: Columns, target: str, key: Array, common: Array, n: int
+    ) -> Stack:
+        """`n` draws from that mixture. With the same key, other rows get the same draws.
+
+        `common` is as for `draw`, for a method that can keep to it.
+        """
         log_weights, fns = self.predictive(columns, target, key)
         return take(fns, choose(jax.random.fold_in(key, 1), log_weights, n))
 

@@ -102,6 +102,7 @@ class Terms(NamedTuple):
             shrunk, since the difference between two arms is what a study is for.
         log_link: Whether the target's mean is the exponential of the linear predictor.
         fixed_dispersion: Whether the family's mean sets its variance.
+        zeros: Whether the transformed target has zeros in training.
     """
 
     curves: bool
@@ -119,6 +120,17 @@ class Terms(NamedTuple):
     contrasts: tuple[int, ...] = ()
     log_link: bool = False
     fixed_dispersion: bool = False
+    zeros: bool = False
+
+    @property
+    def censored_zeros(self) -> bool:
+        """Whether a zero stands for any value up to zero, as in the Tobit model."""
+        return self.zeros and self.noise == "normal"
+
+    @property
+    def gaussian(self) -> bool:
+        """Whether every row's likelihood is normal in its linear predictor."""
+        return self.noise == "normal" and not self.zeros
 
     @property
     def only_serial(self) -> bool:
@@ -143,7 +155,7 @@ class Terms(NamedTuple):
     def is_dense(self, label: Label) -> bool:
         """Whether its effects have a full posterior covariance, or are too many for that."""
         effects = label.levels * (self.moderated if label.attribute else 1)
-        return label.levels <= DENSE_LEVELS and effects <= _DENSE_EFFECTS
+        return label.levels <= DENSE_LEVELS and effects <= _DENSE_EFFECTS and not label.period
 
     def dense(self, *, attribute: bool) -> list[int]:
         """Positions in `labels`."""

@@ -32,12 +32,15 @@ def error(evaluation: pd.DataFrame, *, measures: str | Sequence[str] | None = No
         measures: Its columns to show; by default RMSE, or else accuracy, and log-loss.
 
     Raises:
+        DataError: `evaluation` is that of a backtest.
         ModelError: A measure is not among the columns.
 
     Examples:
         >>> result = mb.evaluate(model, sleep, task="Subject", shots=(1, 3), folds=3)
         >>> mb.plots.error(result, measures="crps").savefig("error.png")
     """
+    if "shots" not in evaluation:
+        raise DataError("A backtest has no shots to draw its errors against. Use plots.horizon.")
     if measures is None:
         measures = ["accuracy" if "accuracy" in evaluation else "rmse", "log_loss"]
     measures = [measures] if isinstance(measures, str) else measures
@@ -82,7 +85,7 @@ def calibration(evaluation: pd.DataFrame, *, shots: int | None = None) -> Figure
         raise DataError("calibration needs the result of evaluate as it came, or its scores.")
     figure, (axes,) = layout(1, (5.2, 4.6))
     axes.plot([0, 1], [0, 1], color=GREY, linestyle="--", linewidth=1)
-    for part, style in _methods(scores if shots is None else at_shots(scores, shots)):
+    for part, style in _methods(at_shots(scores, shots)):
         owner = pd.factorize(part["task"])[0]
         weights = 1 / np.bincount(owner)[owner]
         if "confidence" in part:

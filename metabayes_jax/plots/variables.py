@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from ..api.prior import Prior, learned_of
-from ..data.encoding import as_timestamps
+from ..data.calendar import as_timestamps
 from ..data.table import Data, Table
 from ..errors import DataError, ModelError
 from ..model.reading import query_defaults, read_target
@@ -123,6 +123,8 @@ def evenly_spaced(variables: Variables, at: pd.Series) -> pd.Series:
     if many_times or not variables.is_continuous(at):
         values = at.drop_duplicates().sort_values()
         return values.iloc[:: len(values) // _MOST_TIMES + 1].reset_index(drop=True)
+    if months := variables.x_variable.encoding.months:  # all dates in a period have one prediction
+        return pd.Series(pd.date_range(at.min(), at.max(), freq=pd.DateOffset(months=months)))
     spaced: Any = {"M": pd.date_range, "m": pd.timedelta_range}.get(at.dtype.kind, np.linspace)
     return pd.Series(spaced(at.min(), at.max(), _CURVE_POINTS))
 

@@ -37,15 +37,15 @@ def compare(
     """The columns of `compare`. A row that cannot be predicted is NaN, and takes no part."""
     require_choice("best", best, _SIGNS)
     # Each of a conditioner's draws reads the given rows.
-    n = _draw_count(query, _FEWER_DRAWS if learned.conditioner else _DRAWS)
-    group, argument = _groups(learned, query.table, by), learned.target_argument(options.target)
+    n = draw_count(query, _FEWER_DRAWS if learned.conditioner else _DRAWS)
+    group, argument = row_groups(learned, query.table, by), learned.target_argument(options.target)
     rows, complete = query_rows(learned, query, noise=False)
     order, starts, owner = _by_group(group, complete)
     if len(order) > 1 and len(starts) == len(order):
         warn(f"Each value of {by!r} has one row, so no row is compared with another.")
     _warn_of_unequal_trials(learned, rows, order, owner)
     wins, losses = np.zeros((2, len(order)))
-    for _, draws, _ in _draw_expected(learned, query, rows, order, argument, n, options.seed):
+    for _, draws, _ in draw_expected(learned, query, rows, order, argument, n, options.seed):
         won, lost = _contest(draws, _SIGNS[best], starts, owner)
         wins, losses = wins + won, losses + lost
     found = predict_rows(learned, query, rows, complete, options)
@@ -86,7 +86,7 @@ def suggest(
     require_count("n", n)
     if n > MAX_SUGGESTED:
         raise ModelError(f"n is {n:,}; the limit is {MAX_SUGGESTED}. Measure some, then ask again.")
-    size, sign = _draw_count(query, _FEWER_DRAWS), _SIGNS.get(goal, 1.0)
+    size, sign = draw_count(query, _FEWER_DRAWS), _SIGNS.get(goal, 1.0)
     argument, learning = learned.target_argument(target), goal == "learn"
     if learning and argument not in learned.program.targets:
         raise ModelError(f"{target!r} is deterministic, so it cannot be measured to learn from.")
@@ -95,7 +95,7 @@ def suggest(
     usable, first, owner = _by_group(query.table.owner, complete)
     # Single precision halves the memory, and is enough for a row's deviations from its centre.
     deviations, log_noise = np.empty((len(usable), size), np.float32), np.zeros(len(usable))
-    for place, draws, noise in _draw_expected(
+    for place, draws, noise in draw_expected(
         learned, query, rows, usable, argument, size, seed, searching=not learning
     ):
         if not place.start:
@@ -136,14 +136,14 @@ def searched_draws(learned: Learned, query: Query, target: Hashable, seed: int) 
     """Joint draws of what a search goes by, led by (row, draw), in the user's units."""
     rows, complete = query_rows(learned, query, noise=False)
     argument, chosen = learned.target_argument(target), np.flatnonzero(complete)
-    parts = _draw_expected(
+    parts = draw_expected(
         learned, query, rows, chosen, argument, _FEWER_DRAWS, seed, searching=True
     )
     shift, scale = learned.schema.units[:2]
     return np.hstack([draws for _, draws, _ in parts]) * scale + shift
 
 
-def _draw_count(query: Query, most: int) -> int:
+def draw_count(query: Query, most: int) -> int:
     if (rows := len(query.table)) > MAX_ROWS:
         raise DataError(f"That is {rows:,} rows; the limit is {MAX_ROWS:,}. Take them in parts.")
     while most > _FEWEST_DRAWS and most * rows > _NUMBERS:
@@ -158,15 +158,15 @@ def _by_group(group: np.ndarray, complete: np.ndarray) -> tuple[np.ndarray, np.n
     return order, starts, owner
 
 
-def _groups(learned: Learned, table: Table, by: Task | None) -> np.ndarray:
+def row_groups(learned: Learned, table: Table, by: Task | None) -> np.ndarray:
     if (by := task_columns(by)) is None:
         return np.zeros(len(table), int)
     # `Tasks` know their tasks without a column for them.
     by_task = table.grouped and (by if isinstance(by, list) else [by]) == learned.task_names
     if (group := table.owner if by_task else table.groups(by)[0]).min() < 0:
         raise DataError(
-            f"{by!r} is missing in {table.where(np.argmin(group))}, so the row has none to be "
-            f"compared with. Fill it in, or drop the {count((group < 0).sum(), 'row')} like it."
+            f"{by!r} is missing in {table.where(np.argmin(group))}, so the row is in no "
+            f"group. Fill it in, or drop the {count((group < 0).sum(), 'row')} like it."
         )
     return group
 
@@ -195,7 +195,7 @@ def _incumbents(
     return found
 
 
-def _draw_expected(
+def draw_expected(
     learned: Learned,
     query: Query,
     rows: Rows,

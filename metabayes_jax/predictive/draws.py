@@ -11,13 +11,14 @@ import numpyro.distributions as dist
 from jax import Array
 
 from ..data.table import by_row
+from ..data.tasks import Rows
 from ..distributions import draw, each
 from ..errors import count, warn
 from ..kernels.axes import take
 from ..model.reading import query_defaults, read_rows
 from ..runtime.compilation import jit
 from . import targets
-from .batches import collect, require_drawable
+from .batches import collect, common_key, require_drawable
 from .learned import Fit, Learned
 from .query import Query, query_rows
 from .tiles import Tile, Work, draw_batches, map_rows, naming_site
@@ -32,26 +33,33 @@ def sample_predictive(
     require_drawable(n * len(query.table))
     argument = learned.target_argument(target)
     rows, complete = query_rows(learned, query)
-    undefined = np.zeros(len(complete), bool)
 
     def parts() -> Iterator[tuple[slice, np.ndarray]]:
-        for batch in draw_batches(learned, query, n, seed):
-            compiled = partial(_sample, learned.on_device, argument, batch.size, batch.seed)
-            work = Work(argument, batch.seed, batch.size, batch.size)
-            found = map_rows(compiled, learned, query, rows, work)
-            found = learned.schema.units.decode(found[:, : batch.used])
+        for place, found in joint_draws(learned, query, rows, complete, argument, n, seed):
             require_drawable(n * found[:, 0].size)
-            undefined[complete & by_row(np.isnan(found))] = True
             found = found if complete.all() else np.where(complete, found.T, np.nan).T
-            yield batch.place, np.moveaxis(found, 1, 0)
+            yield place, np.moveaxis(found, 1, 0)
 
-    draws = collect(parts(), n)
+    return collect(parts(), n)
+
+
+def joint_draws(
+    learned: Learned, query: Query, rows: Rows, complete: np.ndarray, target: str, n: int, seed: int
+) -> Iterator[tuple[slice, np.ndarray]]:
+    """Each batch's place among the `n`, and its draws, led by (row, draw), in the user's units."""
+    undefined = np.zeros(len(complete), bool)
+    for batch in draw_batches(learned, query, n, seed):
+        compiled = partial(_sample, learned.on_device, target, batch.size, batch.seed)
+        work = Work(target, batch.seed, batch.size, batch.size)
+        found = map_rows(compiled, learned, query, rows, work)
+        found = learned.schema.units.decode(found[:, : batch.used])
+        undefined |= complete & by_row(np.isnan(found))
+        yield batch.place, found
     if undefined.any():
         warn(
             f"Some draws are undefined (NaN) for {count(undefined.sum(), 'row')}, first "
             f"{query.table.where(np.argmax(undefined))}: the model fails at their latents."
         )
-    return draws
 
 
 def draw_rows(
@@ -96,12 +104,12 @@ def _sample(fit: Fit, target: str, n: int, seed: int, tiles: Tile) -> Array:
     by_task, by_tile = jax.random.split(jax.random.key(seed))
 
     def one(tile: Tile) -> Array:
-        key = jax.random.fold_in(by_task, tile.task)
-        fns = targets.joint_predictive(fit.predictor(tile.belief), tile.rows, target, key, n)
+        keys = jax.random.fold_in(by_task, tile.task), common_key(seed)
+        fns = targets.joint_predictive(fit.predictor(tile.belief), tile.rows, target, *keys, n)
         if isinstance(fns, jax.Array):
             return jnp.moveaxis(fns, 0, 1)
-        keys = jax.random.split(jax.random.fold_in(by_tile, tile.position), n)
-        return each(partial(draw, shape=tile.rows.columns[target].shape), fns, keys, out_axes=1)
+        own = jax.random.split(jax.random.fold_in(by_tile, tile.position), n)
+        return each(partial(draw, shape=tile.rows.columns[target].shape), fns, own, out_axes=1)
 
     with naming_site(fit.program, target):
         return jax.vmap(one)(tiles)

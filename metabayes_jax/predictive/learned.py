@@ -14,11 +14,12 @@ from jax import Array
 
 from ..data.chunks import Chunk, blocks, chunk_length, chunks, map_tasks
 from ..data.screening import Ranges
-from ..data.table import DEFAULT_TASK, Table, Task
+from ..data.steps import Steps
+from ..data.table import DEFAULT_TASK, Data, Table, Task
 from ..data.tasks import Ragged, Rows
 from ..errors import ModelError, listing, require_choice, warn
 from ..kernels.axes import take
-from ..methods.base import Compilation, Conditioner, Info, Method
+from ..methods.base import Compilation, Conditioner, Info, Method, Streaming
 from ..methods.population import Population
 from ..methods.predictor import Predictor
 from ..methods.results import Adapted, Belief, State, shared_params
@@ -57,6 +58,10 @@ class Fit:
         return self.method.conditioner(self.program)
 
     @property
+    def streaming(self) -> Streaming | None:
+        return self.method.streaming(self.program, self.state)
+
+    @property
     def population(self) -> Population:
         return self.method.population(self.program, self.state)
 
@@ -77,6 +82,7 @@ class Learned(Fit):
     task: Task | None = None
     ranges: Ranges = field(default_factory=dict)
     reference: np.ndarray | None = None  # see `reference_values`
+    steps: Steps | None = None  # of the training times, if they are regular
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -144,8 +150,9 @@ class Learned(Fit):
         with effort(small=True):
             return jax.device_get(_estimates(self.on_device))
 
-    def tasks(self, data: object, held: Ragged | None = None) -> Ragged:
-        tasks = read_tasks(replace(self.schema, held=held), self.program, Table.of(data, self.task))
+    def tasks(self, data: Data | Table, held: Ragged | None = None) -> Ragged:
+        table = data if isinstance(data, Table) else Table.of(data, self.task)
+        tasks = read_tasks(replace(self.schema, held=held), self.program, table)
         if self.program.analysis.may_couple:  # in a way that the training rows did not show
             require_row_rules(self.program, tasks, self.params)
         return tasks
@@ -172,7 +179,7 @@ class Learned(Fit):
     @cached_property
     def statistics_size(self) -> int:
         """How many numbers a task's sufficient statistics are; 0 if the method has none."""
-        if (streaming := self.method.streaming(self.program)) is None:
+        if (streaming := self.streaming) is None:
             return 0
         shapes = jax.eval_shape(streaming.statistics, self.state, self._unseen_rows(1), None)
         return sum(leaf.size for leaf in jax.tree.leaves(shapes))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from ..distributions import (
     log_density,
     moments,
 )
+from ..distributions.box_cox import Rectified
 from ..kernels.axes import choose, take
 from ..methods.predictor import Stack
 from .search import invert
@@ -88,6 +89,9 @@ class Mixture(NamedTuple):
     def quantiles(self, levels: Array, mean: Array, sd: Array, key: Array) -> Array:
         """The least values at which the CDF reaches `levels`, which lead the result."""
         one, by_level = first(self.components), levels.reshape(-1, *[1] * len(self.shape))
+        if isinstance(one, Rectified):  # a search would close in on its mass at zero slowly
+            unrectified = self._replace(components=cast(Rectified, self.components).base)
+            return one.rectify(unrectified.quantiles(levels, mean, sd, key))
         discrete, invertible = one.support.is_discrete, cdf(one, mean) is not None
         if one.support is constraints.boolean:
             return (1 - mean < by_level - 64 * jnp.finfo(mean.dtype).eps) + 0 * mean

@@ -46,7 +46,7 @@ def update(
     """
     long = tasks.sizes[touched] > _BLOCK
     quicker = long.any() or len(touched) <= _FEW_TASKS
-    if not (quicker and learned.method.streaming(learned.program)):
+    if not (quicker and learned.streaming):
         return None
     design = learned.design(take(tasks.attributes, touched))
     if (size := learned.statistics_size) * len(touched) > _MOST_CACHED:
@@ -131,9 +131,8 @@ def _replaced(tasks: Ragged, chosen: np.ndarray, others: Ragged) -> Ragged:
 
 
 def _streaming(fit: Fit) -> Streaming:
-    streaming = fit.method.streaming(fit.program)
-    assert streaming is not None
-    return streaming
+    assert fit.streaming is not None
+    return fit.streaming
 
 
 @jit()

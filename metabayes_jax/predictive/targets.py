@@ -49,12 +49,12 @@ def predictive(predictor: Predictor, rows: Rows, target: str, key: Array) -> tup
 
 
 def joint_predictive(
-    predictor: Predictor, rows: Rows, name: str, key: Array, n: int
+    predictor: Predictor, rows: Rows, name: str, key: Array, common: Array, n: int
 ) -> Stack | Array:
     """`Predictor.joint_predictive`; or an array of draws, where rows are not drawn one by one."""
     if _is_by_row(predictor.program, name):
-        return predictor.joint_predictive(rows.columns, name, key, n)
-    return _paths(predictor, predictor.draw_alone(key, n), rows, name, key, n)
+        return predictor.joint_predictive(rows.columns, name, key, common, n)
+    return _paths(predictor, predictor.draw(key, common, n), rows, name, key, n)
 
 
 def expected(

@@ -53,6 +53,7 @@ def write(path: str | os.PathLike[str], learned: Learned, posterior: Record | No
         "info": learned.info,
         "ranges": learned.ranges,
         "reference": learned.reference,
+        "steps": learned.steps,
         "posterior": posterior,
     }
     try:
@@ -92,7 +93,7 @@ def read(
     if list(saved) != list(found):
         raise ModelError(f"{path} belongs to another model, with sites in the order {list(saved)}.")
     kept = {name: contents[name] for name in ("state", "info", "task", "ranges", "reference")}
-    learned = Learned(method, program, schema=schema, **kept)
+    learned = Learned(method, program, schema=schema, steps=contents.get("steps"), **kept)
     if (reference := learned.reference) is not None:
         with precision(method.precision):
             now = reference_values(program, learned.params)

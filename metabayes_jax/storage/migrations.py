@@ -35,7 +35,8 @@ def from_version_2(old: Contents) -> Contents:
     labels = [e for e in schema["attributes"] if e.levels is not None]
     n_labels = sum(e.name not in schema.get("contrasts", ()) for e in labels)
     parts = _components(state.pop("hyperparameters"), state.pop("basis"), n_labels)
-    return old | {"state": ProcessPrior(components=parts, **state)}
+    schema = schema | {"seasons": old["model"]["options"].get("season", ())}
+    return old | {"schema": schema, "state": ProcessPrior(components=parts, **state)}
 
 
 def _components(values: dict[str, np.ndarray], basis: Contents, n_labels: int) -> Components:
@@ -53,7 +54,11 @@ def _components(values: dict[str, np.ndarray], basis: Contents, n_labels: int) -
         components.Rounding: {"size": fixed["rounding"]},
         components.Scale: {"span": fixed["span"]},
         components.LogTransform: {"logarithm": fixed["box_cox"]},
-        components.PowerTransform: {"logarithm": fixed["box_cox"], "most_stretch": np.full(n, 4.0)},
+        components.PowerTransform: {
+            "logarithm": fixed["box_cox"],
+            "most_stretch": np.full(n, 4.0),
+            "resolution": np.zeros(n),
+        },
     }
     absent = {
         components.Attributes: not (n_labels or values["effect_sd"].size),

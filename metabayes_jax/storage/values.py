@@ -12,8 +12,10 @@ import pandas as pd
 
 from ..baselines.encoders import EncoderState
 from ..baselines.maml import Initialisation
-from ..data.encoding import Encoding
+from ..data.calendar import in_utc, zone_of
+from ..data.encoding import Encoding, kind_of
 from ..data.interactions import Interaction
+from ..data.steps import Steps
 from ..distributions.box_cox import BoxCox
 from ..errors import ModelError
 from ..fitting.gaussians import Effects, Gaussians, PosteriorSample
@@ -35,7 +37,7 @@ _RECORDS: dict[str, type] = {
     for kind in (
         *(Gaussians, GaussianPrior, WrittenPrior, GridPrior, PlacedAxes, PrototypePrior),
         *(GridPosterior, Shape),
-        *(Effects, PosteriorSample, Initialisation, EncoderState, Encoding, Interaction),
+        *(Effects, PosteriorSample, Initialisation, EncoderState, Encoding, Interaction, Steps),
         *(Drift, Overdispersion),
         *(ProcessPrior, SharedWeights, Levels, BoxCox, TaskMeans, Uncertainty, Basis, Kinds),
     )
@@ -64,6 +66,8 @@ def is_savable(value: object) -> bool:
 
 def pack(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     """Arrays move to `arrays`, and leave their names there."""
+    if isinstance(value, pd.DataFrame):
+        return {"frame": pack([(k, *_column(x)) for k, x in value.items()], arrays)}
     if isinstance(value, pd.Index):
         plain = isinstance(value.dtype, np.dtype) and value.dtype.kind in "biuf"
         return {"index": pack(value.to_numpy() if plain else value.tolist(), arrays)}
@@ -103,6 +107,7 @@ def unpack(value: object, arrays: dict[str, np.ndarray], outdated: Collection[st
     readers: dict[str, Callable[..., object]] = {
         "array": arrays.__getitem__,
         "index": lambda labels: pd.Index(labels, tupleize_cols=False),
+        "frame": lambda columns: pd.DataFrame({k: _series(*rest) for k, *rest in columns}),
         "period": lambda pair: pd.Period(*pair),
         "bytes": bytes.fromhex,
         "record": lambda pair: pair[1] if pair[0] in outdated else _RECORDS[pair[0]](**pair[1]),
@@ -111,6 +116,17 @@ def unpack(value: object, arrays: dict[str, np.ndarray], outdated: Collection[st
         "tuple": tuple,
     }
     return (readers[tag] if tag in readers else _TEXTS[tag][1])(unpack(content, arrays, outdated))
+
+
+def _column(values: pd.Series) -> tuple[list[object], str | None]:
+    """Its values, and any time zone, which the text of a date would lose."""
+    zone = zone_of(values) if kind_of(values) == "date" else None
+    values = in_utc(values) if zone else values
+    return values.astype(object).where(values.notna(), None).tolist(), zone
+
+
+def _series(values: list[object], zone: str | None) -> pd.Series:
+    return in_utc(pd.Series(values)).dt.tz_convert(zone) if zone else pd.Series(values)
 
 
 def _component(name: str, fields: dict[str, np.ndarray]) -> Component:

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import datetime
 from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
-from typing import ClassVar, cast
+from typing import ClassVar
 
-import numpy as np
-import pandas as pd
-
-from ..errors import ModelError, require_choice, require_positive
+from ..data.seasons import Period, checked_seasons
+from ..errors import ModelError, require_choice
 from ..model.protocol import Model
 from ..model.terms import Roles
 from .families import FAMILIES
 from .model import TableModel
 from .regression import Regression
-
-Period = float | datetime.timedelta | np.timedelta64
 
 
 @dataclass(frozen=True)
@@ -32,8 +27,10 @@ class Curves(TableModel):
         shared: Columns whose effects may be nonlinear, and are the same for all tasks.
         categorical: Those features, shared columns and attributes whose numbers are only labels.
         groups: Columns of labels crossed with tasks. Each level has one shrunk effect.
-        season: A period, or several, in the units of time. For dates, days or a `Timedelta`.
-        transform: `"auto"` learns a Box-Cox power if the target is positive; `"log"`; or None.
+        season: A period in the units of time, or several. Dates also take `"day"`, `"week"`,
+            `"month"`, `"year"` or a `Timedelta`. `"auto"` gives dates those of the four that they
+            span and can resolve. None is no season.
+        transform: `"auto"` learns a Box-Cox power if the target is never negative; `"log"`; or None.
         family, trials, offset, se, weights, censored, reference: As for `Regression`.
 
     Raises:
@@ -45,7 +42,7 @@ class Curves(TableModel):
     """
 
     _: KW_ONLY
-    season: Period | Sequence[Period] | None = None
+    season: Period | Sequence[Period] | None = "auto"
     transform: str | None = "auto"
     curves: ClassVar[bool] = True
     noise: ClassVar[str] = "task"
@@ -64,11 +61,7 @@ class Curves(TableModel):
                 "transform='log' takes no se= or censored=. For a censored target use "
                 "family='lognormal'; give standard errors for a target that is already logged."
             )
-        given = self.season if pd.api.types.is_list_like(self.season) else [self.season]
-        periods = [_days(period) for period in cast(Sequence[Period], given) if period is not None]
-        for period in periods:
-            require_positive("Each season", period)
-        object.__setattr__(self, "season", tuple(dict.fromkeys(map(float, periods))))
+        object.__setattr__(self, "season", checked_seasons(self.season))
 
     def with_time(self, time: Hashable | None) -> Curves:
         if time is None:
@@ -80,9 +73,3 @@ class Curves(TableModel):
         listed = self.with_time(roles.time)
         line = Regression(**{f.name: getattr(listed, f.name) for f in fields(TableModel)})
         return line.classical(roles, mixed=mixed)
-
-
-def _days(period: Period) -> float:
-    if isinstance(period, datetime.timedelta | np.timedelta64):
-        return pd.Timedelta(period) / pd.Timedelta(days=1)
-    return period

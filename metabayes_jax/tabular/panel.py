@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,21 +12,22 @@ import pandas as pd
 
 from ..data.attributes import read_attribute, with_unseen_level
 from ..data.encoding import Encoding, has_time_zone, learn_encoding, learn_time, require_times
+from ..data.seasons import AUTO, Season, phases, resolved_seasons
 from ..data.table import Table
 from ..data.tasks import Rows
-from ..errors import DataError, ModelError
+from ..errors import ModelError
 from ..kernels.axes import namespace
 from ..model.program import Program
 from ..model.protocol import Raw, saved_fields
 from ..model.sites import Values
 from ..model.terms import DENSE_LEVELS, DEVIATION, Estimate, Label, Roles, Terms
 from ..model.variables import Variable
-from ..runtime.devices import gather, gather_plain, mean_and_sd, total
+from ..runtime.devices import gather_plain, mean_and_sd, total
 from .design import Design, term_names
 from .families import FAMILIES
 
 MAX_LABEL_LEVELS = 100_000
-_HARMONICS, _SHARING = 10, 3
+_SHARING = 3
 _SPARSE_EFFECTS = 2 * MAX_LABEL_LEVELS  # above this, an attribute moves the intercept only
 _UNSEEN_CODES = 2**23  # float32 holds every code exactly
 _LEAST_VARIATION = 1e-3  # of the target's mean; over a narrower range every power is linear
@@ -38,11 +39,11 @@ class Panel(Design):
     """A `Curves` or `Regression` bound to its training table and roles.
 
     Attributes:
-        transform: `auto` only if every training target was positive.
-        harmonics: How many of each season's the times can resolve.
-        periods: The times, if tasks share them and they are too many for the shared curve to have
-            a knot at each. They are then the levels of one more group. The last is repeated as
-            padding.
+        transform: `auto` only if no training target was negative. `zeros` says if any was zero.
+        harmonics: How many of each of the `seasons`' the times can resolve.
+        periods: The times, if tasks share them, and either they are too many for the shared curve
+            to have a knot at each or there is a season. They are then the levels of one more
+            group. The last is repeated as padding.
         contrasts: The attributes that have two values. A label among them is one indicator.
         level_slopes: Whether an attribute with many levels moves the slopes. Not in older files.
     """
@@ -55,17 +56,22 @@ class Panel(Design):
     periods: list[float]
     contrasts: Sequence[Hashable] = ()
     level_slopes: bool = False
+    zeros: bool = False
+    seasons: Sequence[Season] = ()
 
     @classmethod
     def with_roles(cls, model: Any, table: Table, roles: Roles) -> Panel:
-        time, harmonics, periods = None, [], []
+        time, seasons, periods = None, dict[Season, int](), []
         if roles.time is not None:
             time = learn_time(table, roles.time)
-            harmonics = [_harmonics(time, table, period) for period in model.season]
-            periods = _periods(time, table) if model.curves else []
-        elif model.season:
+            time = time.on_calendar(table) if model.curves else time
+            seasons = resolved_seasons(model.season, time, table)
+            periods = _periods(time, table, bool(seasons)) if model.curves else []
+        elif {*model.season} - {AUTO}:
             raise ModelError("season= is a period in time, so name the column of times with time=.")
         design = Design.learn(model.with_time(roles.time), table)
+        if time and model.curves:
+            design = replace(design, features=[time, *design.features[1:]])
         attributes = [_attribute(model, table, name) for name in roles.attributes]
         contrasts = [e.name for e in attributes if _has_two_values(e, table)]
         groups = [learn_encoding(table, name, True, MAX_LABEL_LEVELS) for name in model.groups]
@@ -86,7 +92,11 @@ class Panel(Design):
             fields["target"] = design.target._replace(centres=[0.0], scale=scale)
         fields |= {"time": time, "attributes": attributes, "groups": groups}
         fields |= {"contrasts": contrasts, "level_slopes": True}
-        return cls(model, **fields, transform=transform, harmonics=harmonics, periods=periods)
+        fields["zeros"] = transform == "auto" and bool(
+            total(np.sum(table.numbers(model.target) == 0))
+        )
+        fields |= {"seasons": [*seasons], "harmonics": [*seasons.values()]}
+        return cls(model, **fields, transform=transform, periods=periods)
 
     @property
     def roles(self) -> Roles:
@@ -131,6 +141,7 @@ class Panel(Design):
             contrasts=tuple(i for i, e in enumerate(self._numbers) if e.name in self.contrasts),
             log_link=self.family.link == "log",
             fixed_dispersion=fixed_dispersion,
+            zeros=self.zeros,
         )
 
     @property
@@ -192,8 +203,7 @@ class Panel(Design):
         if self.time:
             time = raw[self.time.name].astype(float)
             (encoded["time"],) = self.time.standardise(time)
-            elapsed = time - self.time.centres[0]
-            parts["phases"] = [2 * np.pi * (elapsed / period % 1) for period in self.model.season]
+            parts["phases"] = [phases(season, self.time, time) for season in self.seasons]
             if n := len(self.periods):
                 periods = xp.asarray(self.periods)
                 place = xp.searchsorted(periods, time).clip(max=n - 1)
@@ -291,8 +301,10 @@ def _transform(model: Any, table: Table) -> str | None:
     if {model.offset, model.se, model.censored} != {None}:
         return None
     y = table.numbers(model.target)
-    mean, sd = mean_and_sd(y)
-    return None if total(np.sum(y <= 0)) or sd <= _LEAST_VARIATION * mean else "auto"
+    if total(np.sum(y < 0)) or not total(np.sum(y > 0)):
+        return None
+    mean, sd = mean_and_sd(np.where(y > 0, y, np.nan))
+    return "auto" if sd > _LEAST_VARIATION * mean else None
 
 
 def _attribute(model: Any, table: Table, name: Hashable) -> Encoding:
@@ -315,24 +327,12 @@ def _told_apart(table: Table, encoding: Encoding, codes: np.ndarray) -> np.ndarr
     return codes
 
 
-def _periods(time: Encoding, table: Table) -> list[float]:
+def _periods(time: Encoding, table: Table, seasonal: bool) -> list[float]:
     """Without an effect of each, the seasons and the curve would be bent to fit common shocks."""
     times = np.unique(np.concatenate(gather_plain(np.unique(time.read(table)).tolist())))
     most = min(total(np.array(len(table))) / _SHARING, MAX_LABEL_LEVELS)
-    if not DENSE_LEVELS < len(times) <= most:
+    if len(times) > most or not (seasonal or len(times) > DENSE_LEVELS):
         return []
-    size = 2 ** (len(times) - 1).bit_length()  # so that another table rarely compiles anew
+    # Padded, so that another table rarely compiles anew.
+    size = max(2 ** (len(times) - 1).bit_length(), DENSE_LEVELS)
     return np.pad(times.astype(float), (0, size - len(times)), "edge").tolist()
-
-
-def _harmonics(time: Encoding, table: Table, period: float) -> int:
-    """Up to the Nyquist frequency of the times."""
-    gaps = np.diff(np.unique(time.read(table)))
-    gap = gather(np.array(np.median(gaps) if len(gaps) else np.inf)).min()
-    if period < 1.95 * gap:
-        unit = "" if time.kind == "number" else " days"
-        raise DataError(
-            f"season={period:g}{unit} is too short for column {time.name!r}, whose times are "
-            f"{gap:g}{unit} apart. Give it in the units of time: 365.25 for a year of dates."
-        )
-    return min(int(period / gap / 2 + 0.05), _HARMONICS)

@@ -110,7 +110,7 @@ class Conjugate(GaussianMethod):
     ) -> Predictor:
         return _ExactPredictor(self, program, state, belief)
 
-    def streaming(self, program: Program) -> Streaming | None:
+    def streaming(self, program: Program, state: GaussianPrior) -> Streaming | None:
         if program.series or type(self).infer is not Conjugate.infer:
             return None
         return Streaming(partial(exact.statistics, program), partial(exact.posterior, program))
@@ -131,9 +131,6 @@ class _ExactPredictor(GaussianPredictor):
 
     def predictive(self, columns: Columns, target: str, key: Array) -> tuple[Array, Stack]:
         return merge_axes(exact.predictive(self.program, self.state, self.belief, columns, target))
-
-    def joint_predictive(self, columns: Columns, target: str, key: Array, n: int) -> Stack:
-        return self.distributions(self.draw_alone(key, n), columns, target)
 
     def expected(self, columns: Columns, target: str, key: Array) -> tuple[Array, Stack]:
         given = self.program, self.state, self.belief, columns, target

@@ -1,7 +1,7 @@
 """What the methods with a Gaussian or mixture prior share."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -93,6 +93,13 @@ class GaussianPopulation(Population):
 
         phis = jnp.tile(prior.params, (len(body.mean), 1)) if phis is None else phis
         return jax.vmap(of_draw)(body, phis)
+
+    def expected(
+        self, columns: Mapping[str, AnyArray], target: str, attributes: Array | None
+    ) -> Array | None:
+        """Only the draws of the prior's body have effects of attributes."""
+        prior = self.state if attributes is None else self.given(attributes)._replace(sample=None)
+        return Population.expected(replace(self, state=prior), columns, target, None)
 
     def draws_are(self) -> Draws:
         has_errors = self.state.sample is None and self.state.mean_root is not None

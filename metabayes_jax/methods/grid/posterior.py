@@ -16,7 +16,7 @@ from ...kernels import grid_posterior
 from ...kernels.axes import choose_coupled
 from ...model.likelihood import likelihood_table
 from ...model.sites import Values
-from ..predictor import Predictor
+from ..predictor import Columns, Predictor, Stack
 from ..results import Adapted, Atoms
 from .points import GridLayout
 from .prior import GridPrior
@@ -74,6 +74,11 @@ class GridPredictor(Predictor):
     state: GridPrior
     belief: GridBelief
     layout: GridLayout
+
+    def joint_predictive(
+        self, columns: Columns, target: str, key: Array, common: Array, n: int
+    ) -> Stack:
+        return self.distributions(self.draw(key, common, n), columns, target)
 
     def draw(self, key: Array, common: Array, n: int) -> Values:
         """Tasks with one `common` key agree on the params, as far as their own rows allow."""

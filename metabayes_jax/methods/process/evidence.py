@@ -43,11 +43,12 @@ class Whitened(NamedTuple):
 
     Attributes:
         own: `Z`, or a matrix with the same `Z Z'`.
-        shared: `X` beside the response.
+        shared: `X` beside the response, or combinations of those.
         errors: The rounding error, after probes of the uncertainty in the sparse labels' levels.
         shift: `Z A`, if the coefficients are correlated with the scale.
         level: `Z l`, if there are modes.
         scatter: The squares of the rounding errors between copies of a row.
+        rows: As for `Observed`.
         constant: The evidence's other terms.
     """
 
@@ -57,6 +58,7 @@ class Whitened(NamedTuple):
     shift: Float[Array, "row shift"] | None
     level: Float[Array, " row"] | None
     scatter: Array
+    rows: Array
     constant: Array
 
     def rotated(self, process: Process, scales: Scales) -> tuple[Array, Array, Array, Array]:
@@ -77,19 +79,26 @@ class Whitened(NamedTuple):
 
 
 def whitened(
-    process: Process, levels: Levels, problem: Problem, rows: Rows, working: Working | None
+    process: Process,
+    levels: Levels,
+    problem: Problem,
+    rows: Rows,
+    working: Working | None,
+    combinations: Float[Array, "weight+1 combination"] | None = None,
 ) -> Whitened:
+    process = process.of_kind(process.inputs(rows.columns).kind[0])
     x, observed = process.inputs(rows.columns), observe(process, rows, working, 0.0)
     response, probes = observed.response - process.offset(x), jnp.zeros((len(rows.real), 0))
     if process.terms.sparse:
         response -= level_sums(x, levels.mean[:, None])[:, 0]
         probes = level_sums(x, levels.sd[:, None] * problem.probes)
-    own, shared = process.own_design(x), process.shared_design(x)
+    own, shared = process.own_design(x), jnp.column_stack([process.shared_design(x), response])
+    shared = shared if combinations is None else shared @ combinations
     model = process.state_space(x, observed.variance / observed.weights)
     error, scatter = process.get(Rounding).errors(rows.weights)
-    stacked = jnp.column_stack([own, shared, response, probes, error])
+    stacked = jnp.column_stack([own, shared, probes, error])
     white, log_determinant, _ = kalman.whiten(model, rows.real, stacked)
-    own, shared, errors = jnp.split(white, np.cumsum([own.shape[1], shared.shape[1] + 1]), axis=1)
+    own, shared, errors = jnp.split(white, np.cumsum([own.shape[1], shared.shape[1]]), axis=1)
     shift, level = (
         None if loadings is None else own[:, : loadings.shape[-1]] @ loadings.T
         for loadings in (process.scale_loadings, process.level_loadings)
@@ -99,7 +108,7 @@ def whitened(
         jitter = 100 * jnp.finfo(gram.dtype).eps * jnp.diag(jnp.diag(gram) + 1)
         own = jnp.linalg.cholesky(gram + jitter)
     scatter, constant = (scatter / observed.variance).sum(), observed.log_jacobian - log_determinant
-    return Whitened(own, shared, errors, shift, level, scatter, constant)
+    return Whitened(own, shared, errors, shift, level, scatter, observed.rows, constant)
 
 
 @jit()
@@ -159,47 +168,56 @@ def task_terms(
     problem: Problem, theta: Array, weights: SharedWeights, rows: Rows, working: Working | None
 ) -> tuple[Array, Scales]:
     """A chunk's terms of the bound, followed by their gradient; and its tasks' scales."""
-    # The expected square of `y - X beta` is the squared norm of `[X y] @ moments`.
-    moments = jax.scipy.linalg.block_diag(weights.root, jnp.ones((1, 1)))
-    moments = moments.at[:-1, -1].set(-weights.mean)
-
-    def one(
-        process: Process, levels: Levels, rows: Rows, working: Working | None
-    ) -> tuple[Array, Scales]:
-        found = whitened(process, levels, problem, rows, working)
-        own, shared, errors, shift, level, scatter, constant = found
-        residuals, gram = jnp.hstack([errors, shared @ moments]), own.T @ own
-        # Eigenvectors have no derivative where eigenvalues tie. So they are held fixed, and the
-        # change in the matrix, which is zero in value, enters to first order.
-        eigenvalues, axes = jnp.linalg.eigh(stop_gradient(gram))
-        change = axes.T @ (gram - stop_gradient(gram)) @ axes
-        off_diagonal = change * (1 - jnp.eye(len(change)))
-        projected = axes.T @ (own.T @ residuals)
-        cross, eigenvalues = projected @ projected.T, jnp.abs(eigenvalues) + jnp.diag(change)
-        squares = (residuals**2).sum() + scatter
-        task = Spectrum(rows.weights.sum() * 1.0, squares, eigenvalues, jnp.diag(cross))
-        if shift is not None:
-            along, response = shift.T @ own @ axes, projected[:, -1]
-            moved = Shift(residuals[:, -1] @ shift, shift.T @ shift, response, along)
-            task = task._replace(shift=moved)
-        if level is not None and shift is not None:
-            columns = jnp.column_stack([level, shift])
-            along_columns = jnp.hstack([axes.T @ (own.T @ columns), projected])
-            products = jnp.append(level @ columns, level @ residuals)
-            task = task._replace(level=Level(products, along_columns, off_diagonal))
-        nodes, log_terms = process.scale_prior.quadrature(task)
-        shrinkage = process.scale_prior.shrinkage(nodes, eigenvalues) * jnp.exp(-nodes)[:, None]
-        log_terms -= ((shrinkage @ (cross * off_diagonal)) * shrinkage).sum(axis=1) / 2
-        if shift is not None:
-            shifted = process.scale_prior.shifts(nodes, len(along)) @ along
-            both = ((shrinkage * shifted) @ off_diagonal) * shrinkage * (shifted - 2 * response)
-            log_terms -= both.sum(axis=1) / 2
-        value = jnp.where(rows.real.any(), logsumexp(log_terms) + constant, 0.0)
-        return value, Scales(nodes, jax.nn.softmax(log_terms))
 
     def summed(theta: Array) -> tuple[Array, Scales]:
-        values, scales = jax.vmap(partial(one, *problem.unpack(theta)[:2]))(rows, working)
+        process, levels, _ = problem.unpack(theta)
+        one = partial(task_evidence, process, levels, problem, weights)
+        values, scales = jax.vmap(one)(rows, working)
         return values.sum(), scales
 
     (value, scales), gradient = jax.value_and_grad(summed, has_aux=True)(theta)
     return jnp.append(value, gradient), scales
+
+
+def task_evidence(
+    process: Process,
+    levels: Levels,
+    problem: Problem,
+    weights: SharedWeights,
+    rows: Rows,
+    working: Working | None,
+) -> tuple[Array, Scales]:
+    """One task's term of the bound, and its scale."""
+    # The expected square of `y - X beta` is the squared norm of `[X y] @ moments`.
+    moments = jax.scipy.linalg.block_diag(weights.root, jnp.ones((1, 1)))
+    moments = moments.at[:-1, -1].set(-weights.mean)
+    found = whitened(process, levels, problem, rows, working, moments)
+    own, shared, errors, shift, level, scatter, n, constant = found
+    residuals, gram = jnp.hstack([errors, shared]), own.T @ own
+    # Eigenvectors have no derivative where eigenvalues tie. So they are held fixed, and the
+    # change in the matrix, which is zero in value, enters to first order.
+    eigenvalues, axes = jnp.linalg.eigh(stop_gradient(gram))
+    change = axes.T @ (gram - stop_gradient(gram)) @ axes
+    off_diagonal = change * (1 - jnp.eye(len(change)))
+    projected = axes.T @ (own.T @ residuals)
+    cross, eigenvalues = projected @ projected.T, jnp.abs(eigenvalues) + jnp.diag(change)
+    squares = (residuals**2).sum() + scatter
+    task = Spectrum(n, squares, eigenvalues, jnp.diag(cross))
+    if shift is not None:
+        along, response = shift.T @ own @ axes, projected[:, -1]
+        moved = Shift(residuals[:, -1] @ shift, shift.T @ shift, response, along)
+        task = task._replace(shift=moved)
+    if level is not None and shift is not None:
+        columns = jnp.column_stack([level, shift])
+        along_columns = jnp.hstack([axes.T @ (own.T @ columns), projected])
+        products = jnp.append(level @ columns, level @ residuals)
+        task = task._replace(level=Level(products, along_columns, off_diagonal))
+    nodes, log_terms = process.scale_prior.quadrature(task)
+    shrinkage = process.scale_prior.shrinkage(nodes, eigenvalues) * jnp.exp(-nodes)[:, None]
+    log_terms -= ((shrinkage @ (cross * off_diagonal)) * shrinkage).sum(axis=1) / 2
+    if shift is not None:
+        shifted = process.scale_prior.shifts(nodes, len(along)) @ along
+        both = ((shrinkage * shifted) @ off_diagonal) * shrinkage * (shifted - 2 * response)
+        log_terms -= both.sum(axis=1) / 2
+    value = jnp.where(rows.real.any(), logsumexp(log_terms) + constant, 0.0)
+    return value, Scales(nodes, jax.nn.softmax(log_terms))

@@ -19,10 +19,11 @@ from ...model.terms import Terms
 from ...runtime.compilation import jit
 from ...runtime.devices import agreed, total
 from ..base import Info
-from .ceiling import training_ceiling
+from .bounds import training_ceiling
 from .components import Modes, Noise
 from .components.base import Component, Components
 from .differences.rounds import learn_modes
+from .differences.series import learn_series
 from .hyperprior import Hyperprior
 from .inputs import SPACED_ROWS, Columns, Inputs, TrainingSet
 from .joint_errors import with_joint_errors
@@ -67,8 +68,17 @@ def fit_process(
     centre = agreed(tuple(part for cls in classes if (part := cls.start(data))))
     centre = jax.tree.map(partial(np.asarray, dtype=float), centre)
     stationary = find_maximum(program, training, tasks, Hyperprior(centre), data.penalised)
-    learned = learn_modes(program, training, data, stationary, kinds) if terms.curves else None
+    series = learned = None
+    if terms.curves and terms.time and (kinds or 1) == 1:
+        series = learn_series(program, data, stationary, several_kinds=kinds is None)
+    if terms.curves:
+        learned = learn_modes(
+            program, training, data, stationary, kinds, series.gain if series else 0
+        )
+    series = None if learned else series
     maximum = learned.maximum if learned else stationary
+    if series:
+        maximum = series.refitted(training, data, stationary)
     info = maximum.run.info() | {"log_evidence": maximum.log_evidence}
     prior = _at_maximum(data, maximum)
 
@@ -85,7 +95,7 @@ def fit_process(
 
     small = n <= _DRAWN_TASKS and objective.rows <= _DRAWN_ROWS and len(theta) <= _DRAWN_SIZE
     spread, drawn_from = agreed(uncertainty(objective, theta, calibrated=calibrate, thorough=small))
-    if calibrate and small:
+    if calibrate and small and not (series and series.kinds > 1):
         components, weights = draws(objective, theta, drawn_from)
         prior = prior._replace(components=components, weights=weights)
     tail = np.array(min(0.01, 1 / (n + 1))) if calibrate else None
@@ -103,6 +113,12 @@ def fit_process(
                 stationary=before._replace(components=learned.padded(before.components))
             )
         notes.append(_MODES + _KINDS.format(prior.kinds) * (prior.kinds > 1))
+    if series:
+        prior = prior._replace(components=series.for_new_tasks(prior.components))
+        if calibrate and series.kinds > 1:
+            before = _with_projection(data, _at_maximum(data, stationary))
+            padded = series.padded(before.components, prior.components)
+            prior = prior._replace(stationary=before._replace(components=padded))
     return prior, info | {"notes": notes}
 
 

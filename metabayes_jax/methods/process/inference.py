@@ -12,8 +12,9 @@ from ...kernels.axes import choose_coupled, take
 from ...kernels.scale_mixture import covers_posterior
 from ...model.program import Program, terms_of
 from ..results import Adapted
-from .ceiling import excess, row_ceilings
-from .components import Scale
+from . import shocks
+from .bounds import Bounds, Extremes
+from .components import Scale, Shocks
 from .linear_model import SufficientStatistics, latest_time, sufficient_statistics
 from .members import Member, each_member, each_posterior
 from .observations import in_time_order
@@ -30,12 +31,11 @@ class EarlierRows(NamedTuple):
 
     Attributes:
         sums: For `TaskMeans`.
-        excess: Of the task's greatest target over the prior's ceiling.
     """
 
     by_member: SufficientStatistics
     sums: Array | None
-    excess: Array | None
+    extremes: Extremes
 
 
 def summarise(
@@ -46,7 +46,7 @@ def summarise(
 
     by_member = each_member(program, prior, rows, earlier and earlier.by_member, one)
     sums = prior.means and prior.means.sums(rows, earlier and earlier.sums)
-    return EarlierRows(by_member, sums, excess(prior, rows, earlier and earlier.excess))
+    return EarlierRows(by_member, sums, Extremes.of(prior, rows, earlier and earlier.extremes))
 
 
 def infer(
@@ -90,37 +90,43 @@ def condition(
     terms = terms_of(program)
     linked = terms.noise is None
 
-    def one(member: Member, found: TaskPosterior) -> tuple[Array, tuple]:
-        scale, v = member.prior.process.find(Scale), found.coefficients
+    def one(member: Member, found: TaskPosterior) -> tuple[Array, tuple, Array]:
+        process, v = member.prior.process, found.coefficients
         widening: Array | float = 1.0
-        if calibrate and terms.time and scale:
+        if calibrate and terms.time and (scale := process.find(Scale)):
             widening = found.reversion(scale, rows.columns["time"])
         mean, variance, noise = marginals = found.marginals(widening)
         least = (mean - _SURE * jnp.sqrt(jnp.maximum(variance - linked * noise, 0.0))) @ v.weights
-        by_row = marginals if n is None else found.sample(key, n, widening, common, linked)
-        return least, by_row
+        log_shares = jax.nn.log_softmax(v.log_terms)
+        if n is not None:
+            draws = found.sample(key, n, widening, common, linked)
+            if process.find(Shocks):
+                draws = shocks.in_draws(process, rows, found, draws, jax.random.fold_in(key, 6))
+            return least, draws, log_shares
+        if process.find(Shocks):
+            marginals, log_shares = shocks.in_marginals(process, rows, found, marginals)
+        return least, marginals, log_shares
 
-    (least, found), (log_terms, _, _) = each_posterior(
+    (least, found, log_shares), (log_terms, _, _) = each_posterior(
         program, prior, rows, earlier and earlier.by_member, one
     )
-    least = jax.nn.softmax(logsumexp(log_terms, 1)) @ least[:, back]
-    ceiling = row_ceilings(prior, excess(prior, rows, earlier and earlier.excess), least)
+    of_members = jax.nn.log_softmax(logsumexp(log_terms, 1))
+    extremes = Extremes.of(prior, rows, earlier and earlier.extremes)
+    bounds = Bounds.of(prior, extremes, jnp.exp(of_members) @ least[:, back])
     if n is None:
-        log_weights = jnp.tile(jax.nn.log_softmax(log_terms.ravel()), (len(back), 1))
+        log_weights = jnp.tile((of_members[:, None] + log_shares).ravel(), (len(back), 1))
         by_row = jax.tree.map(lambda x: x.swapaxes(0, 1)[back], found)
-        return RowMarginals(ceiling, log_weights, by_row)
+        return RowMarginals(bounds, log_weights, by_row)
     # All tasks have one draw of the hyperparameters, as far as they can, and each has its own kind.
     keys, draws = (jax.random.fold_in(key, 5), jax.random.fold_in(common, 1)), prior.members[0]
-    member = choose_coupled(
-        *keys, jax.nn.log_softmax(logsumexp(log_terms, 1)), draws, prior.draws, n
-    )
+    member = choose_coupled(*keys, of_members, draws, prior.draws, n)
     predictor, noise = (x[member, :, jnp.arange(n)].T[back] for x in found)
     draw = jnp.asarray(draws)[member]
     errors = jax.random.normal(jax.random.fold_in(key, 3), noise.shape) if linked else None
     if terms.noise == "student_t":
         half = program.params.constrain(prior.params)["df"] / 2
         noise *= half / jax.random.gamma(jax.random.fold_in(key, 2), half, noise.shape)
-    return RowDraws(ceiling, jnp.tile(draw, (len(back), 1)), predictor, noise, errors)
+    return RowDraws(bounds, jnp.tile(draw, (len(back), 1)), predictor, noise, errors)
 
 
 def _prepared(prior: ProcessPrior, rows: Rows, earlier: EarlierRows | None) -> tuple[Rows, Array]:

@@ -26,11 +26,12 @@ class Inputs(NamedTuple):
     Attributes:
         intercept: A column of ones.
         time: Zeros if the model has no time.
-        fold, kind: The task's, for `Modes`. They are zero unless the columns give them.
+        fold, kind: The task's. They are zero unless the columns give them.
         labels: The code of each of `Terms.labels`.
         phases: The angle of each season.
         attribute_variance: Of an indicator among the `attributes`, at an unseen level.
         means, means_variance: The task's means of its features, from `TaskMeans`.
+        shocks: For `Shocks`: the variance of the row's own, and of the level shifts up to it.
     """
 
     terms: Terms
@@ -46,6 +47,7 @@ class Inputs(NamedTuple):
     attribute_variance: Float[Array, "row attribute"]
     means: Float[Array, "row mean"]
     means_variance: Float[Array, "row mean"]
+    shocks: Float[Array, "row 2"]
 
     @classmethod
     def of(cls, terms: Terms, columns: Columns) -> Self:

@@ -57,6 +57,7 @@ class LinearModel(NamedTuple):
         common: Which coefficients are the same for all tasks.
         further: Which are those for a task in conflict.
         scatter: The root of the whitened squares of rounding errors between copies of a row.
+        common_noise: The part of the nugget that all tasks have in common at one time.
     """
 
     offset: Float[Array, " row"]
@@ -66,6 +67,7 @@ class LinearModel(NamedTuple):
     errors: kalman.StateSpace
     observed: Observed
     scatter: Array
+    common_noise: Float[Array, " row"]
 
     def whitened(
         self, seen: Array, columns: Array, start: kalman.Filtered | None
@@ -83,12 +85,13 @@ def linear_model(
     terms, x = process.terms, process.inputs(rows.columns)
     since, count = (earlier.time, earlier.weight) if earlier else (None, 0.0)
     effects = level_effects(process, weights.mean, levels, x)
-    shared, beyond, left_out = process.extrapolation(x)
+    shared, beyond, left_out, shock = process.extrapolation(x)
     of_groups, variances = [x.no_columns], dict(effects.crossed)
     for i in terms.groups:
         recurring, variances[i] = _recurring_levels(terms.labels[i], i, rows, variances[i])
         of_groups.append(recurring)
-    observed = observe(process, rows, working, sum(variances.values(), left_out))
+    shock += sum(variances.pop(i) for i, label in enumerate(terms.labels) if label.period)
+    observed = observe(process, rows, working, sum(variances.values(), left_out + shock))
     moderated = x.linear[:, : terms.moderated]
     offset = shared @ weights.mean + process.offset(x) + (effects.mean * moderated).sum(axis=1)
     parts = [process.own_design(x), beyond, jnp.hstack(of_groups), x.linear]
@@ -98,7 +101,8 @@ def linear_model(
     rounding, scatter = process.get(Rounding).errors(rows.weights, count)
     stacked = jnp.column_stack([*parts, rounding, observed.response - offset])
     scatter = jnp.sqrt((scatter / observed.variance).sum())
-    return LinearModel(offset, stacked, np.isin(part, [1, 5]), part == 3, errors, observed, scatter)
+    common, further = np.isin(part, [1, 5]), part == 3
+    return LinearModel(offset, stacked, common, further, errors, observed, scatter, shock)
 
 
 def _recurring_levels(label: Label, i: int, rows: Rows, variance: Array) -> tuple[Array, Array]:

@@ -17,7 +17,7 @@ from .optimiser import maximise
 from .problem import Problem
 
 _STEPS, _SWEEPS = 400, 12
-_SAMPLE_ROWS, _TASK_ROWS, _RUN = 8192, 512, 64  # a longer task gives runs of consecutive rows
+_SAMPLE_ROWS, _TASK_ROWS, RUN = 8192, 512, 64  # a longer task gives runs of consecutive rows
 _SAMPLE_PADDING = 2 * _SAMPLE_ROWS
 
 
@@ -26,6 +26,11 @@ class Fitted(NamedTuple):
 
     objective: Objective
     theta: np.ndarray
+
+    @property
+    def levels(self) -> np.ndarray:
+        """The part of `theta` that is not hyperparameters."""
+        return self.theta[len(self.objective.problem.hyperprior.scales) :]
 
 
 class Maximum(NamedTuple):
@@ -55,23 +60,30 @@ def find_maximum(
     tasks: Ragged,
     hyperprior: Hyperprior,
     penalised: bool,
-    start: tuple[Components, np.ndarray] | None = None,
+    start: tuple[Components, Maximum] | None = None,
 ) -> Maximum:
-    """From the centre of the hyperprior, or else from the components and params of `start`."""
-    terms, sample = terms_of(program), _sample(tasks) if penalised else tasks
-    components, phi = start or (hyperprior.centre, training.params)
-    problem = Problem.of(terms, penalised, hyperprior, sample)
-    objective = Objective.of(program, problem, sample, phi, _SAMPLE_PADDING)
-    theta = Hyperprior(components).origin - hyperprior.origin
-    theta = np.pad(theta, (0, 2 * len(problem.level_rows)))
+    """From the centre of the hyperprior; or from some components, and all else of an earlier fit."""
+    terms = terms_of(program)
+    some = sample(tasks, _SAMPLE_ROWS, _TASK_ROWS) if penalised else tasks
+    problem, size = Problem.of(terms, penalised, hyperprior, some), len(hyperprior.scales)
+    theta, phi = np.zeros(size + 2 * len(problem.level_rows)), training.params
+    if start:
+        components, before = start
+        theta[:size], phi = (
+            Hyperprior(components).origin - hyperprior.origin,
+            before.whole.objective.phi,
+        )
+        theta[size:] = before.sampled.levels
+    objective = Objective.of(program, problem, some, phi, _SAMPLE_PADDING)
     control = Control(progress=training.progress) if start else training
     run = maximise(objective, theta, training.steps or _STEPS, training.params, control)
     theta, objective.phi = run.carry
-    if terms.noise != "normal":
+    if not terms.gaussian:
         objective.refresh(theta, _SWEEPS)
     whole = sampled = Fitted(objective, theta)
     if objective.rows < span(int(tasks.sizes.sum()))[1]:
-        whole, converged = _on_all_rows(sampled, tasks, training)
+        theta = np.append(theta[:size], (start[1].whole if start else sampled).levels)
+        whole, converged = _on_all_rows(Fitted(objective, theta), tasks, training)
         run = run._replace(converged=run.converged and converged)
     return Maximum(sampled, whole, run, whole.objective(whole.theta)[0])
 
@@ -86,18 +98,18 @@ def _on_all_rows(sampled: Fitted, tasks: Ragged, training: Training) -> tuple[Fi
         steps, held = training.steps or _STEPS, len(hyperprior.scales)
         again = maximise(objective, theta, steps, training.params, Control(), held)
         theta, converged = again.carry[0], again.converged
-    if terms.noise != "normal":
+    if not terms.gaussian:
         objective.refresh(theta, _SWEEPS)
     return Fitted(objective, theta), converged
 
 
-def _sample(tasks: Ragged) -> Ragged:
-    """A systematic sample that is enough for the hyperparameters."""
-    most = _SAMPLE_ROWS * tasks.sizes.sum() / span(int(tasks.sizes.sum()))[1]
+def sample(tasks: Ragged, rows: int, task_rows: int) -> Ragged:
+    """A systematic sample of about so many `rows`. A task may be thinned to `task_rows`."""
+    most = rows * tasks.sizes.sum() / span(int(tasks.sizes.sum()))[1]
     if tasks.sizes.sum() <= most:
         return tasks
-    sizes = np.minimum(tasks.sizes, max(_TASK_ROWS, int(most / len(tasks)) // _RUN * _RUN))
+    sizes = np.minimum(tasks.sizes, max(task_rows, int(most / len(tasks)) // RUN * RUN))
     n = int(np.clip(len(tasks) * most / sizes.sum(), 1, len(tasks)))
     chosen = ((np.arange(n) + 0.5) * len(tasks) / n).astype(int)
     tasks, sizes = tasks.take(chosen), sizes[chosen]
-    return tasks.thinned(sizes, _RUN if "time" in tasks.rows.columns else 1)
+    return tasks.thinned(sizes, RUN if "time" in tasks.rows.columns else 1)

@@ -1,6 +1,6 @@
 """A fitted prior is a mixture, with a member for each draw of the hyperparameters and each kind.
 
-With modes, the last member is the stationary fit, for a task of a kind that training never showed.
+With modes or kinds, the last member is the stationary fit, for a task of a kind that training never showed.
 Results are led by one axis of members, on which the kinds of a draw follow one another.
 """
 
@@ -22,7 +22,6 @@ from .components import Modes
 from .components.modes import attribute_values
 from .inputs import Inputs
 from .linear_model import SufficientStatistics, TaskPrior
-from .observations import Working
 from .posterior import TaskPosterior, posterior
 from .prior import ProcessPrior
 from .process import Process, find
@@ -74,7 +73,7 @@ def each_member(
         is_new, levels = draw == prior.draws, prior.levels
         if prior.stationary:
             levels = jax.tree.map(partial(jnp.where, is_new), prior.stationary.levels, levels)
-        task = TaskPrior(Process(terms_of(program), components), weights, levels)
+        task = TaskPrior(Process(terms_of(program), components).of_kind(kind), weights, levels)
         own = rows._replace(columns=rows.columns | {"kind": jnp.full(len(rows.real), kind)})
         may_widen = prior.stationary is None or is_new
         return fn(Member(task, projection, kind + is_new * prior.kinds, may_widen, own, earlier))
@@ -96,18 +95,20 @@ def each_posterior(
     rows, at the draws' mean, serve for all draws.
     """
 
-    def converge(member: Member) -> tuple[Working | None, Array]:
+    def converge(member: Member) -> working.Converged:
         arguments = member.prior, prior.params, member.rows, prior.tail, member.may_widen
         return working.converge(program, *arguments)
 
     by_kind = each_member(program, _at_mean_draw(prior), rows, None, converge)
-    log_weights = _log_weights(program, prior, rows, described)
+    log_weights = prior_log_weights(program, prior, rows, described)
 
     def one(member: Member) -> tuple[Tree, Array, Array, Array]:
         task, _, kind, may_widen, own, before = member
-        rest, settled = take(by_kind, kind)
+        rest, shocks, settled = take(by_kind, kind)
+        own, correction = (shocks.added_to(own), shocks.log_prior) if shocks else (own, 0.0)
         found = posterior(task, own, rest, prior.tail, before, may_widen=may_widen)
-        correction = working.correction(program, prior.params, own, rest, found) if rest else 0.0
+        if rest:
+            correction += working.correction(program, task.process, prior.params, own, rest, found)
         log_terms = found.coefficients.log_terms + log_weights[kind] + correction
         return fn(member, found), log_terms, found.coefficients.p_value, settled
 
@@ -125,16 +126,19 @@ def _at_mean_draw(prior: ProcessPrior) -> ProcessPrior:
     return prior._replace(components=components, weights=weights, projection=projection)
 
 
-def _log_weights(
+def prior_log_weights(
     program: Program, prior: ProcessPrior, rows: Rows, described: Array | bool
 ) -> Float[Array, " kind"]:
     """Of one member of each kind, before any row is seen."""
-    if (modes := find(prior.components, Modes)) is None:
+    if (counts := prior.counts) is None:
         return -jnp.log(jnp.full(1, prior.draws))
-    kinds, x = take(modes.kinds, (0, 0)), Inputs.of(terms_of(program), rows.columns)
-    known = described & ~x.attribute_uncertainty()[0].any()
-    learned = kinds.log_weights(attribute_values(x)[0], known) - jnp.log(prior.draws)
+    learned = jnp.log(counts / counts.sum())
+    if modes := find(prior.components, Modes):
+        x = Inputs.of(terms_of(program), rows.columns)
+        known = described & ~x.attribute_uncertainty()[0].any()
+        learned = take(modes.kinds, (0, 0)).log_weights(attribute_values(x)[0], known)
+    learned -= jnp.log(prior.draws)
     if prior.stationary is None:
         return learned
-    new = 1 / (kinds.counts.sum() + 1)  # as in a Dirichlet process of concentration 1
+    new = 1 / (counts.sum() + 1)  # as in a Dirichlet process of concentration 1
     return jnp.append(learned + jnp.log1p(-new), jnp.log(new))

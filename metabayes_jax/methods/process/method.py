@@ -20,13 +20,14 @@ from ..population import Population
 from ..predictor import Predictor
 from ..results import Adapted, Atoms
 from . import inference, sites
-from .components import COMPONENTS
+from .components import COMPONENTS, Shocks
 from .components.base import Component
 from .fit import fit_process
 from .objective import ROW_COST
 from .population import ProcessPopulation
 from .predictor import POINTS, PREDICTORS, RowDraws, RowMarginals
 from .prior import ProcessPrior
+from .process import find
 from .sites import ProcessBelief
 
 _LINEAR_PART = (
@@ -95,10 +96,11 @@ class GaussianProcess(Method):
     def infer(self, program: Program, state: ProcessPrior, rows: Rows, key: Array) -> Adapted:
         return inference.infer(program, state, rows, None)
 
-    def streaming(self, program: Program) -> Streaming | None:
+    def streaming(self, program: Program, state: ProcessPrior) -> Streaming | None:
         # The levels of a group that a task has, and so its coefficients, change with its rows.
+        # So does the judgement of which earlier rows had shocks.
         terms, own_infer = terms_of(program), type(self).infer is not GaussianProcess.infer
-        if terms.noise != "normal" or terms.groups or own_infer:
+        if not terms.gaussian or terms.groups or find(state.components, Shocks) or own_infer:
             return None
         functions = partial(inference.summarise, program), partial(inference.infer, program)
         return Streaming(*functions, time="time" if terms.time else None)
@@ -124,7 +126,7 @@ class GaussianProcess(Method):
         return ROW_COST
 
     def compilation(self, program: Program) -> Compilation:
-        return Compilation(terms_of(program).noise == "normal", GENEROUS_PADDING)
+        return Compilation(terms_of(program).gaussian, GENEROUS_PADDING)
 
 
 def _summary_notes(terms: Terms) -> list[str]:

@@ -55,7 +55,7 @@ class Objective:
         n = NODES if problem.terms.scale_by_task else 1
         shapes = [(len(part.places), n) for part in parts]
         scales = [Scales(np.zeros(shape), np.full(shape, 1 / n)) for shape in shapes]
-        gaussian = problem.terms.noise == "normal"
+        gaussian = problem.terms.gaussian
         starts = [None if gaussian else _start(program, phi, part.rows) for part in parts]
         rows = span(int(tasks.sizes.sum()))[1]
         return cls(program, problem, parts, phi, rows, scales, starts)
@@ -158,7 +158,7 @@ def _refresh(
         if old is None:
             return scales, None, (jnp.zeros(()), jnp.zeros(()), jnp.zeros(()))
         new = working.update(program, phi, rows, old, found)
-        bound = partial(working.correction, program, rows=rows, working=new, found=found)
+        bound = partial(working.correction, program, process, rows=rows, working=new, found=found)
         return scales, new, (*jax.value_and_grad(bound)(phi), jax.hessian(bound)(phi))
 
     scales, new, sums = jax.vmap(one)(rows, old)

@@ -14,12 +14,16 @@ class Working(NamedTuple):
     """The Gaussian rows that stand in for a likelihood which is not Gaussian.
 
     Attributes:
-        weight: Multiplies the precision of Student-t noise. Under a link it is the precision.
-        response: Under a link, the working response of iteratively reweighted least squares.
+        weight: Multiplies the precision of Student-t noise. Under a link, and for a censored
+            zero, it is the precision.
+        response: Under a link, the working response of iteratively reweighted least squares. For a
+            censored zero, how far its working response lies above zero on the model's scale.
+        count: How many rows a censored zero counts as, in the evidence for the task's scale.
     """
 
     weight: Float[Array, " row"]
     response: Float[Array, " row"] | None = None
+    count: Float[Array, " row"] | None = None
 
 
 class Observed(NamedTuple):
@@ -31,6 +35,7 @@ class Observed(NamedTuple):
         noise: That of the observation about the linear predictor, before any `Working` weight.
             Under a link it is the overdispersion, and part of the nugget.
         variance: All that is white noise in one row. The filter takes it over the row's weight.
+        rows: How many there are, in the evidence for the task's scale.
     """
 
     response: Array
@@ -39,13 +44,14 @@ class Observed(NamedTuple):
     noise: Array
     variance: Array
     weights: Array
+    rows: Array
 
 
 def observe(
     process: Process, rows: Rows, working: Working | None, nugget: Array | float
 ) -> Observed:
     white, seen = process.white_noise(rows.columns), rows.real
-    nugget = jnp.asarray(nugget)
+    nugget, counts = jnp.asarray(nugget), rows.weights * 1.0
     if process.terms.noise is None:
         assert working is not None and working.response is not None
         response, nugget = jnp.where(seen, working.response, 0.0), nugget + white
@@ -53,12 +59,24 @@ def observe(
     else:
         transformed = process.transformed(rows.columns)
         response, log_jacobian = (jnp.where(seen, x, 0.0) for x in transformed)
-        variance = nugget + (white if working is None else white / working.weight)
-    if rows.frequencies is None:
-        return Observed(response, log_jacobian.sum(), nugget, white, variance, jnp.ones(()))
-    weights = jnp.where(seen, rows.frequencies, 1.0)
-    constant = weights * log_jacobian - ((weights - 1) * jnp.log(variance) + jnp.log(weights)) / 2
-    return Observed(response, constant.sum(), nugget, white, variance, weights)
+        variance = nugget + white
+    if working and process.terms.censored_zeros:
+        zero = is_zero(rows)
+        response += jnp.where(zero, working.response, 0.0)
+        variance += jnp.where(zero, 1 / working.weight, 0.0)
+        log_jacobian, counts = ~zero * log_jacobian, jnp.where(zero, working.count, 1.0) * counts
+    elif working and process.terms.noise:
+        variance = nugget + white / working.weight
+    weights = jnp.ones(())
+    if rows.frequencies is not None:
+        weights = jnp.where(seen, rows.frequencies, 1.0)
+        log_jacobian *= weights
+        log_jacobian -= ((weights - 1) * jnp.log(variance) + jnp.log(weights)) / 2
+    return Observed(response, log_jacobian.sum(), nugget, white, variance, weights, counts.sum())
+
+
+def is_zero(rows: Rows) -> Array:
+    return rows.real & (rows.columns["y"] == 0)
 
 
 def in_time_order(rows: Rows) -> tuple[Rows, Array]:

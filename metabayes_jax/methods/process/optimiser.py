@@ -34,7 +34,7 @@ def maximise(
     rows = total(np.sum(weights, dtype=float))
     unit[: len(scales)] = (scales**-2 + rows / 200) ** -0.5
     limit = np.where(np.arange(len(theta)) < len(scales), FURTHEST / unit, 1e3)[held:]
-    gaussian = problem.terms.noise == "normal"
+    gaussian = problem.terms.gaussian
     least_gain = max(0.01, _GAIN * rows * len(scales)) if problem.penalised else 1e-8
     tolerance = max(least_gain, 10 * epsilon() * objective.rows, 1e-4 * len(problem.level_rows))
 

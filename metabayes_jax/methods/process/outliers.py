@@ -1,7 +1,5 @@
 """A Hampel filter for the rare row that would by itself set a transform, or the noise of a fit."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 
@@ -28,9 +26,10 @@ def without_wild_rows(tasks: Ragged, noise: str, *, logged: bool) -> tuple[Ragge
     window = starts[:, None] + (middle[:, None] + np.arange(-1, 2)).clip(0, sizes[:, None] - 1)
     typical = np.where(sizes > 2, np.median(y[window], axis=1), y)
     before = np.where(place > 0, np.roll(y, 1), np.nan) if timed else typical
+    least = gather(np.array(y.min(where=y > 0, initial=np.inf))).min()
     distances = [
         np.abs(f(y) - f(typical)) / _large_change(np.abs(f(y) - f(before)), tasks.owner)
-        for f in (np.positive, np.log)[: 1 + logged]
+        for f in (np.positive, lambda x: np.log(np.maximum(x, least)))[: 1 + logged]
     ]
     distance = np.min(distances, axis=0)
     most = max(_FEWEST, int(_SHARE * total(np.array(len(y)))))
@@ -46,8 +45,7 @@ def without_wild_rows(tasks: Ragged, noise: str, *, logged: bool) -> tuple[Ragge
         "the neighbours' median in its place. Check for a slip in typing."
     )
     warn(note)
-    columns = tasks.rows.columns | {"y": np.where(wild, typical, y)}
-    return replace(tasks, rows=tasks.rows._replace(columns=columns)), note
+    return tasks.with_columns({"y": np.where(wild, typical, y)}), note
 
 
 def _explained(wild: np.ndarray, columns: dict[str, np.ndarray]) -> np.ndarray:

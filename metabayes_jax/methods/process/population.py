@@ -22,8 +22,9 @@ from .components import Coefficients, Modes, Noise
 from .components.base import Component, Components
 from .inputs import Columns
 from .levels import level_effects
+from .marginal_means import marginal_means
 from .prior import ProcessPrior
-from .process import Process, find
+from .process import Process
 from .sampler import sample_task
 
 _DRAWS = 1024
@@ -73,6 +74,9 @@ class ProcessPopulation(Population):
         if prior.kinds > 1:
             values[KIND] = _kind_moments(prior, values["intercept"].shape[1])
         return Atoms(jnp.zeros(values["intercept"].shape), values)
+
+    def expected(self, columns: Columns, target: str, attributes: Array | None) -> Array:
+        return marginal_means(self.program, jax.tree.map(jnp.asarray, self.state), columns)
 
     def draws_are(self) -> Draws:
         return Draws.POSTERIOR if self.state.mean_root is None else Draws.SAMPLING
@@ -154,9 +158,8 @@ def _with_kinds_apart(part: Component, standard: AnyArray) -> Component:
 
 def _kind_moments(prior: ProcessPrior, n: int) -> Estimate:
     """For each draw of the kinds' shares, `n` values with the mean and SD of their indicators."""
-    modes = find(prior.components, Modes)
-    assert modes is not None
-    counts = modes.kinds.counts[0, 0]
+    counts = prior.counts
+    assert counts is not None
     errors = sobol_normal(_DRAWS, prior.kinds, _MARGIN) / jnp.sqrt(counts)
     shares = jax.nn.softmax(jnp.log(counts) + errors)[:, None]
     return Estimate(shares + jnp.sqrt(shares * (1 - shares)) * (-1.0) ** np.arange(n)[:, None])

@@ -43,6 +43,7 @@ class TaskPosterior(NamedTuple):
         common: Which coefficients are the same for all tasks.
         start: The filter's state before the rows, for the columns of `marginals`.
         latest: The time of the last row seen, which is minus infinity if there is none.
+        common_noise: As for `LinearModel`.
     """
 
     coefficients: CoefficientPosterior
@@ -54,10 +55,12 @@ class TaskPosterior(NamedTuple):
     common: Bool[np.ndarray, " coefficient"]
     start: kalman.Filtered | None
     latest: Array
+    time: Float[Array, " row"]
+    common_noise: Float[Array, " row"]
 
     def marginals(self, widening: Array | float = 1.0) -> Marginals:
         """`widening` multiplies the SDs at each row and node."""
-        (response, _, nugget, noise, white, _), v = self.observed, self.coefficients
+        (response, _, nugget, noise, white, *_), v = self.observed, self.coefficients
         columns = jnp.column_stack([self.design, response - self.offset])
         residuals, spread = kalman.smooth(self.errors, self.seen, columns, self.start)
         design, scale = residuals[:, :-1], jnp.exp(2 * v.log_scale)
@@ -73,11 +76,11 @@ class TaskPosterior(NamedTuple):
     ) -> tuple[Float[Array, "row draw"], Array]:
         """Joint draws of the linear predictor, by Matheron's rule; and the noise's variance.
 
-        `shared` is a key that all tasks have, for the coefficients that are common to them. If
+        `shared` is a key that all tasks have, for what is common to them. If
         `linked`, the overdispersion is left to the noise.
         """
         assert self.start is None
-        (response, _, nugget, noise, white, weights), v = self.observed, self.coefficients
+        (response, _, nugget, noise, white, weights, _), v = self.observed, self.coefficients
         keys, rows = jax.random.split(key, 4), len(response)
         node = choose(keys[0], jax.nn.log_softmax(v.log_terms), n)
         # The coefficients are many, so their normals are projected before anything else is done.
@@ -96,7 +99,9 @@ class TaskPosterior(NamedTuple):
         gaps = response[:, None] - prior - scale * jnp.sqrt(white / weights)[:, None] * standard
         latent = prior + gaps - kalman.smooth(self.errors, self.seen, gaps)[0]
         # Only unseen rows are asked about, and their normals have had no other use.
-        latent += jnp.sqrt(jnp.maximum(nugget - linked * noise, 0.0))[:, None] * standard
+        own_noise = jnp.maximum(nugget - linked * noise - self.common_noise, 0.0)
+        latent += jnp.sqrt(own_noise)[:, None] * standard
+        latent += jnp.sqrt(self.common_noise)[:, None] * _normals_by_time(shared, self.time, n)
         mean = self.marginals().mean
         mean, factor = mean[:, node], jnp.broadcast_to(widening, mean.shape)[:, node]
         return mean + factor * (latent - mean), (factor * scale) ** 2 * noise[:, None]
@@ -107,6 +112,12 @@ class TaskPosterior(NamedTuple):
         nodes, log_weights = (x.reshape(-1, NODES) for x in (v.log_scale, v.log_terms))
         later = scale.reverted(nodes, log_weights, lead, v.widened)
         return jnp.exp(later - nodes).reshape(len(time), -1)
+
+
+def _normals_by_time(key: Array, time: Float[Array, " row"], n: int) -> Float[Array, "row draw"]:
+    """Rows at one time get the same draws, whichever task they are of."""
+    codes = jax.lax.bitcast_convert_type(time.astype(jnp.float32), jnp.uint32)
+    return jax.vmap(lambda code: normals(jax.random.fold_in(key, code), (n,)))(codes)
 
 
 def posterior(
@@ -121,7 +132,7 @@ def posterior(
 ) -> TaskPosterior:
     """`rows` are in time order. `tail`, `mixed` and `may_widen` are as for `regress`."""
     model = linear_model(prior, rows, working, earlier)
-    start, n_rows, constant = None, rows.weights.sum() * 1.0, model.observed.log_jacobian
+    start, n_rows, constant = None, model.observed.rows, model.observed.log_jacobian
     if earlier:
         # The task's means move each column by the same amount in every row.
         shift = jnp.zeros(())
@@ -140,7 +151,8 @@ def posterior(
     by_row = model.offset, model.columns[:, :-2] * units, model.errors, model.observed, rows.real
     log_terms = coefficients.log_terms + constant - log_determinant
     coefficients = coefficients._replace(log_terms=log_terms)
-    return TaskPosterior(coefficients, *by_row, model.common, start, latest_time(rows, earlier))
+    in_time = latest_time(rows, earlier), prior.process.inputs(rows.columns).time
+    return TaskPosterior(coefficients, *by_row, model.common, start, *in_time, model.common_noise)
 
 
 def linear_coefficients(
@@ -175,12 +187,11 @@ def unit_inputs(x: Inputs, known: Array) -> Inputs:
     x = Inputs(terms, *(jnp.repeat(column[:1], len(unit), axis=0) for column in x[1:]))
     is_group = np.array([not label.attribute for label in terms.labels], bool)
     unseen = np.array([label.levels for label in terms.labels])
-    return x._replace(
+    return x.without_attributes(~known)._replace(
         intercept=unit[:, 0],
         features=unit[:, 1:own],
         shared=unit[:, own:],
         labels=jnp.where(is_group | ~known, unseen, x.labels),
-        attributes=known * x.attributes,
         means=known * x.means,
     )
 

@@ -1,31 +1,27 @@
 """A task's predictions under the process, from what its rows say of each row that is asked for."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax import Array
 from jaxtyping import Float, Int
 
-from ...distributions import stack
-from ...distributions.box_cox import BoxCoxNormal
 from ...fitting.gaussians import Gaussians
-from ...kernels.axes import choose, merge_axes, take
-from ...kernels.normal_points import normal_nodes
-from ...model.likelihood import stack_moments
+from ...kernels.axes import choose, merge_axes
 from ...model.program import terms_of
 from ...model.sites import Values
 from ..predictor import Columns, Predictor, Stack
-from . import sites, working
-from .components import LogTransform, Noise
+from . import sites
+from .bounds import Bounds
+from .components import Noise
 from .posterior import Marginals
 from .prior import ProcessPrior
 from .process import find
 from .sites import ProcessBelief
+from .target import Target
 
 POINTS = 2048
 _LINK_NODES = np.linspace(-5.5, 5.5, 192)  # SDs of the linear predictor
@@ -36,7 +32,7 @@ _PRECISION_NODES = np.linspace(-9.0, 2.25, 16)  # the log of Student-t noise's p
 class RowMarginals(NamedTuple):
     """Each row's linear predictor by itself, under each member of the prior and each node."""
 
-    ceiling: Float[Array, " row"] | None
+    bounds: Bounds
     log_weights: Float[Array, "row member_and_node"]
     marginals: Marginals
 
@@ -49,7 +45,7 @@ class RowDraws(NamedTuple):
         errors: Standard normal draws of that noise, where it comes before a link.
     """
 
-    ceiling: Float[Array, " row"] | None
+    bounds: Bounds
     draw: Int[Array, "row n"]
     predictor: Float[Array, "row n"]
     noise: Float[Array, "row n"]
@@ -88,46 +84,19 @@ class _RowPredictor(Predictor):
         """
         return self if self.state.logarithm is None else replace(self, medians=True)
 
+    @property
+    def _target(self) -> Target:
+        return Target(self.program, self.state, self.belief.bounds)
+
     def _moments(
         self, columns: Columns, draw: Array, predictor: Array, noise: Array
     ) -> tuple[Array, Array]:
         """The target's mean and variance, given its linear predictor less the white noise."""
-        moments = partial(stack_moments, self.program, shape=columns["y"].shape)
         if self.medians:
-            fns = self._normal(columns, draw, predictor, noise)
+            fns = self._target.normal(columns, draw, predictor, noise)
             return jax.vmap(lambda fn: fn.median)(fns), jnp.zeros_like(predictor)
-        if not self._has_link:
-            return moments(self._normal(columns, draw, predictor, noise))
-
-        def at(node: Array) -> tuple[Array, Array]:
-            return moments(self._linked(columns, predictor + node * jnp.sqrt(noise)))
-
-        nodes, weights = normal_nodes(_NOISE_NODES if find(self.state.components, Noise) else 1)
-        means, variances = jax.vmap(at)(jnp.asarray(nodes))
-        mean = jnp.tensordot(weights, means, 1)
-        return mean, jnp.tensordot(weights, variances + (means - mean) ** 2, 1)
-
-    def _linked(self, columns: Columns, at: Array) -> Stack:
-        if (ceiling := self.belief.ceiling) is not None:
-            at = jnp.minimum(at, ceiling) + jnp.log1p(jnp.maximum(at - ceiling, 0.0))
-
-        def distribution(predictor: Array) -> dist.Distribution:
-            values = working.at_predictor(self.program, self.state.params, predictor)
-            return self.program.distributions(values, columns)["y"]
-
-        return stack(distribution, at, self.program.analysis.families["y"])
-
-    def _normal(self, columns: Columns, draw: Array, mean: Array, variance: Array) -> Stack:
-        """Normal distributions for the transformed target."""
-        sd, offset = jnp.sqrt(variance), columns.get("offset", 0.0)
-        if (transform := find(self.state.with_stationary.components, LogTransform)) is None:
-            return jax.vmap(dist.Normal)(mean + offset, sd)
-        _, centre, unit, _, _ = take(transform.logarithm, 0)
-        box_cox, offset = take(transform.box_cox, draw), jnp.divide(offset, unit)
-        if (ceiling := self.belief.ceiling) is not None:
-            high = centre * jnp.exp(unit * (ceiling + offset))
-            box_cox = box_cox._replace(high=jnp.minimum(box_cox.high[:, None], high))
-        return jax.vmap(BoxCoxNormal)(mean + offset, sd, box_cox)
+        nodes = _NOISE_NODES if find(self.state.components, Noise) else 1
+        return self._target.moments(columns, draw, predictor, noise, nodes)
 
 
 class MarginalPredictor(_RowPredictor):
@@ -139,7 +108,9 @@ class MarginalPredictor(_RowPredictor):
         log_weights, draw, (mean, variance, noise) = self._nodes()
         if self._has_link:
             predictor = mean + jnp.sqrt(variance) * _LINK_NODES.copy()[:, None]
-            return jax.nn.log_softmax(-(_LINK_NODES**2) / 2), self._linked(columns, predictor)
+            return jax.nn.log_softmax(-(_LINK_NODES**2) / 2), self._target.linked(
+                columns, predictor
+            )
         if terms_of(self.program).noise == "student_t":
             half = self.params["df"] / 2
             # The nodes close up as the degrees of freedom grow.
@@ -148,14 +119,14 @@ class MarginalPredictor(_RowPredictor):
             log_weights = (log_weights[:, None] + mixing).ravel()
             noise = merge_axes(noise[:, None] * jnp.exp(-nodes)[:, None])
             mean, variance, draw = (x.repeat(len(nodes), axis=0) for x in (mean, variance, draw))
-        return log_weights, self._normal(columns, draw, mean, variance + noise)
+        return log_weights, self._target.normal(columns, draw, mean, variance + noise)
 
     def expected(self, columns: Columns, target: str, key: Array) -> tuple[Array, Stack | Array]:
         log_weights, draw, (mean, variance, noise) = self._nodes()
         if self._has_link:
             variance = jnp.maximum(variance - noise, 0.0)
         elif self.state.logarithm is None:
-            return log_weights, self._normal(columns, draw, mean, variance + 1e-24)
+            return log_weights, self._target.normal(columns, draw, mean, variance + 1e-24)
         ones = jnp.ones((len(mean), 1))
         which, standard, log_weights = Gaussians(log_weights, 0 * ones, ones).points(POINTS)
         predictor = mean[which] + jnp.sqrt(variance[which]) * standard
@@ -185,11 +156,13 @@ class JointPredictor(_RowPredictor):
 
     belief: RowDraws
 
-    def joint_predictive(self, columns: Columns, target: str, key: Array, n: int) -> Stack:
+    def joint_predictive(
+        self, columns: Columns, target: str, key: Array, common: Array, n: int
+    ) -> Stack:
         _, draw, predictor, noise, errors = self.belief
         if errors is not None:
-            return self._linked(columns, (predictor + jnp.sqrt(noise) * errors).T)
-        return self._normal(columns, draw[0], predictor.T, noise.T)
+            return self._target.linked(columns, (predictor + jnp.sqrt(noise) * errors).T)
+        return self._target.normal(columns, draw[0], predictor.T, noise.T)
 
     def joint_expected(
         self, columns: Columns, target: str, key: Array, common: Array, n: int

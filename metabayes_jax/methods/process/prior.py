@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 
 from ...distributions.box_cox import BoxCox
 from ...kernels.axes import AnyArray, concatenate, namespace, take
-from .components import LogTransform, Modes
+from .components import LogTransform, Modes, VarianceKinds
 from .components.base import Components
 from .levels import Levels
 from .process import find
@@ -61,8 +61,8 @@ class ProcessPrior(NamedTuple):
         over_tasks: With modes, the weights to report. `weights` hold each task's kind fixed, and so
             are no effects over all tasks. These have the mean intercept and slopes with what the
             modes add, and otherwise the `projected_weights` of the stationary fit.
-        stationary: With modes, the fit before them. It is the prior of a task of a new kind, for
-            which a calibrated prior allows.
+        stationary: With modes or kinds, the fit before them. It is the prior of a task of a new
+            kind, for which a calibrated prior allows.
     """
 
     params: Float[AnyArray, " param"]
@@ -83,10 +83,17 @@ class ProcessPrior(NamedTuple):
         return len(self.weights.mean)
 
     @property
+    def counts(self) -> Float[AnyArray, " kind"] | None:
+        """How many training tasks are of each kind. None if tasks differ in neither way."""
+        if modes := find(self.components, Modes):
+            return modes.kinds.counts[0, 0]
+        kinds = find(self.components, VarianceKinds)
+        return kinds.counts[0] if kinds else None
+
+    @property
     def kinds(self) -> int:
         """How many kinds of task it has."""
-        modes = find(self.components, Modes)
-        return modes.kinds.logits.shape[-1] if modes else 1
+        return 1 if self.counts is None else len(self.counts)
 
     @property
     def members(self) -> tuple[Int[np.ndarray, " member"], Int[np.ndarray, " member"]]:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.scipy.special import logsumexp
 from jaxtyping import Bool, Float
 
 from ...data.tasks import Ragged
@@ -19,6 +20,9 @@ from .levels import Levels, effect_of_levels, level_positions, level_sds
 from .process import Process
 
 _PROBES = 8
+# The effect of a time has a scale mixture of normals as its prior, so that a rare, large shock to
+# all tasks is not taken for part of a season. These are the multiples of its SD, and their weights.
+_SHOCK_WIDTHS = np.array([[1.0, 4.0, 16.0, 64.0], [0.98, 0.014, 0.004, 0.002]])
 
 
 @jax.tree_util.register_dataclass
@@ -59,8 +63,11 @@ class Problem:
         prior = level_sds(process)
         unit = jax.lax.rsqrt(1 + prior**2 * self.level_rows / _row_variance(process))
         mean, sd = unit * mean, unit * jnp.exp(log_sd / 2**0.5)
-        divergence = ((mean**2 + sd**2 - 1) / 2 - jnp.log(sd)).sum()
-        return process, Levels(prior * mean, prior * sd), divergence
+        squares, is_period = mean**2 + sd**2, _is_period(self.terms)
+        widths, weights = _SHOCK_WIDTHS.copy()
+        of_periods = logsumexp(np.log(weights / widths) - squares[:, None] / widths**2 / 2, axis=1)
+        divergence = -jnp.where(is_period, of_periods, -squares / 2) - 0.5 - jnp.log(sd)
+        return process, Levels(prior * mean, prior * sd), divergence.sum()
 
     def log_hyperprior(self, theta: Array) -> Array:
         own = theta[: len(theta) - 2 * len(self.level_rows)]
@@ -71,6 +78,11 @@ class Problem:
         terms = self.terms
         fixed = 1 + terms.features + terms.shared + terms.attributes * terms.moderated
         return self.penalised | (np.arange(size) >= fixed)
+
+
+def _is_period(terms: Terms) -> Bool[np.ndarray, " level"]:
+    found = np.array([terms.labels[i].period for i, _ in terms.sparse_effects])
+    return found[effect_of_levels(terms)]
 
 
 def _row_variance(process: Process) -> Float[Array, " level"]:

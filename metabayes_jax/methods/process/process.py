@@ -24,8 +24,20 @@ from ...kernels import kalman
 from ...kernels.axes import AnyArray
 from ...kernels.scale_mixture import ScalePrior
 from ...model.terms import Estimate, Terms
-from .components import Attributes, Drift, Groups, LogTransform, Modes, Noise, Scale, ScaleCoupling
+from .components import (
+    Attributes,
+    Drift,
+    Groups,
+    LogTransform,
+    Modes,
+    Noise,
+    Scale,
+    ScaleCoupling,
+    SmoothDrift,
+    VarianceKinds,
+)
 from .components.base import Component, Components, Extrapolation
+from .components.serial import unexplained_share
 from .inputs import Columns, Inputs
 
 Part = TypeVar("Part", bound=Component)
@@ -54,6 +66,11 @@ class Process(NamedTuple):
     def inputs(self, columns: Columns) -> Inputs:
         return Inputs.of(self.terms, columns)
 
+    def of_kind(self, kind: AnyArray) -> "Process":
+        """With the SDs of that kind of task, if kinds differ in them."""
+        kinds = self.find(VarianceKinds)
+        return self._replace(components=kinds.applied(self.components, kind)) if kinds else self
+
     # The target.
 
     @property
@@ -79,8 +96,9 @@ class Process(NamedTuple):
         return sum(part.offset(x) for part in self.components)
 
     def extrapolation(self, x: Inputs) -> Extrapolation:
-        designs, bases, variances = zip(*(part.extrapolation(x) for part in self.components))
-        return Extrapolation(jnp.hstack(designs), jnp.hstack(bases), sum(variances, 0 * x.time))
+        designs, bases, *each = zip(*(part.extrapolation(x) for part in self.components))
+        variances = (sum(parts, 0 * x.time) for parts in each)
+        return Extrapolation(jnp.hstack(designs), jnp.hstack(bases), *variances)
 
     def precision(self) -> Float[Array, "weight weight"]:
         """Of the prior on `beta`."""
@@ -152,6 +170,11 @@ class Process(NamedTuple):
         """Without white noise, the noise is the drift."""
         noise, drift = self.find(Noise), self.find(Drift)
         return noise.mean_log_sd if noise else drift.log_sd if drift else jnp.zeros(())
+
+    def forecast_variance(self, lead: AnyArray | float) -> Array:
+        """Of the drift and the smooth drift, this far ahead of a known state."""
+        parts = self.get(Drift), self.get(SmoothDrift)
+        return sum(jnp.exp(2 * part.log_sd) * unexplained_share(part, lead) for part in parts)
 
     def state_space(self, x: Inputs, noise: Array, since: Array | None = None) -> kalman.StateSpace:
         """The processes in time, plus `noise`. `since` is the time of a state to start from."""

@@ -30,7 +30,7 @@ def sample_task(program: Program, prior: ProcessPrior, columns: Columns) -> Valu
     components, mean, root = _hyperparameters(prior)
     process = Process(terms := terms_of(program), components)
     x, n = process.inputs(columns), len(columns["y"])
-    own, (shared, beyond, left_out) = process.own_design(x), process.extrapolation(x)
+    own, (shared, beyond, *left_out) = process.own_design(x), process.extrapolation(x)
 
     sizes = [own.shape[1], terms.moderated, len(mean), beyond.shape[1], len(terms.groups) * n]
     parts = jnp.split(_coefficients(process, prior, sum(sizes)), np.cumsum(sizes[:-1]))
@@ -52,7 +52,7 @@ def sample_task(program: Program, prior: ProcessPrior, columns: Columns) -> Valu
         path = kalman.colour(errors, _standard("drift", *errors.loading.shape))
         predictor = predictor.at[order].add(jnp.exp(log_scale) * path)
     if terms.noise is None:
-        white = left_out + process.white_noise(columns)
+        white = sum(left_out) + process.white_noise(columns)
         predictor += jnp.sqrt(white + _TINY) * _standard("rows", n)
 
     unit = unit_inputs(x, known=jnp.array(True))

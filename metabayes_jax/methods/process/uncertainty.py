@@ -104,7 +104,7 @@ def _curvature(
             else:
                 rows[at, :size], known[at, :size] = change / move[at], 1
     free = np.arange(len(rows)) < size
-    if objective.problem.terms.noise != "normal" and len(phi):
+    if not objective.problem.terms.gaussian and len(phi):
         free[size:] = np.diag(replace(objective).refresh(theta, 1)[1]) != 0
     for i in np.flatnonzero(free[size:]):
         move = _PARAM_STEP * (np.arange(len(phi)) == i)

@@ -1,10 +1,12 @@
 """Likelihoods that are not Gaussian, by a Gaussian variational approximation.
 
 Its fixed point is that of iteratively reweighted least squares, with each row's score and
-information averaged over the posterior (Khan and Lin, 2017). Student-t noise has its own file.
+information averaged over the posterior (Khan and Lin, 2017). Student-t noise and censored zeros
+have files of their own.
 """
 
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,15 +18,20 @@ from ...kernels.axes import AnyArray
 from ...kernels.normal_points import normal_nodes
 from ...model.program import Program, placeholder, terms_of
 from ...model.sites import Values
-from . import student_t
+from . import student_t, zeros
+from .components import Shocks
 from .linear_model import TaskPrior
 from .observations import Working
 from .posterior import TaskPosterior, posterior
+from .process import Process
+from .shocks import FoundShocks
 
 _NODES = 12
 _SWEEPS, _MOST_SWEEPS = 24, 200
 _DAMPING, _LATE_DAMPING = 0.6, 0.3  # rows that have not settled by `_SWEEPS` may be oscillating
 _TOLERANCE = 0.01  # posterior SDs, for an undamped sweep's change in a row's linear predictor
+_ZEROS_TOLERANCE = 0.1  # expectation propagation converges quickly, so little is left after that
+_SEARCHES = 4
 _START_SD, _START_STEPS = 2.0, 24
 _LEAST_INFORMATION = 1e-6
 
@@ -39,8 +46,10 @@ def at_predictor(program: Program, phi: AnyArray, predictor: Array) -> Values:
 def start(program: Program, phi: AnyArray, rows: Rows) -> Working | None:
     """Under a link, at each row's own mode given a wide prior."""
     ones = jnp.ones_like(rows.columns["y"])
-    if (noise := terms_of(program).noise) is not None:
-        return None if noise == "normal" else Working(ones)
+    if (terms := terms_of(program)).censored_zeros:
+        return zeros.start(ones)
+    if terms.noise is not None:
+        return None if terms.gaussian else Working(ones)
 
     def newton(_: int, carry: tuple[Array, Working]) -> tuple[Array, Working]:
         at = carry[0]
@@ -51,33 +60,60 @@ def start(program: Program, phi: AnyArray, rows: Rows) -> Working | None:
     return jax.lax.fori_loop(0, _START_STEPS, newton, (0 * ones, Working(ones, ones)))[1]
 
 
+class Converged(NamedTuple):
+    """A task's working rows and shocks, if its model has them; and whether they settled."""
+
+    working: Working | None
+    shocks: FoundShocks | None
+    settled: Array
+
+
+class _Sweep(NamedTuple):
+    """`searches` counts those for shocks that found any. `before` is the linear predictor."""
+
+    state: Converged
+    sweeps: Array
+    searches: Array
+    before: Array
+
+
 def converge(
     program: Program,
     prior: TaskPrior,
     phi: AnyArray,
     rows: Rows,
     tail: AnyArray | None,
-    may_widen: Array | bool = True,
-) -> tuple[Working | None, Array]:
-    """The working rows at their fixed point, and whether it was reached."""
+    may_widen: Array | bool,
+) -> Converged:
+    """Each time that the working rows settle, shocks are searched for, until none is found."""
+    fewest = 0 if (terms := terms_of(program)).noise == "normal" else _SWEEPS
 
-    def sweep(carry: tuple[Array, Working, Array, Array]) -> tuple[Array, Working, Array, Array]:
-        done, working, before, _ = carry
-        found = given_means(prior, rows, working, tail, may_widen)
-        damping = jnp.where(done < _SWEEPS, _DAMPING, _LATE_DAMPING)
-        (mean, variance, _), shares = found.marginals(), found.coefficients.weights
-        mean, sd = mean @ shares, jnp.sqrt(variance @ shares)
-        settled = (jnp.abs(mean - before) <= _TOLERANCE * damping * sd) | ~rows.real
-        return done + 1, update(program, phi, rows, working, found, damping), mean, settled.all()
+    def sweep(carry: _Sweep) -> _Sweep:
+        (working, shocks, _), sweeps, searches, before = carry
+        own, settled = shocks.added_to(rows) if shocks else rows, jnp.array(True)
+        found = given_means(prior, own, working, tail, may_widen)
+        if working:
+            damping = jnp.where(sweeps < _SWEEPS, _DAMPING, _LATE_DAMPING)
+            (mean, variance, _), shares = found.marginals(), found.coefficients.weights
+            mean, sd = mean @ shares, jnp.sqrt(variance @ shares)
+            tolerance = _ZEROS_TOLERANCE if terms.censored_zeros else _TOLERANCE
+            settled = ((jnp.abs(mean - before) <= tolerance * damping * sd) | ~rows.real).all()
+            working, before = update(program, phi, own, working, found, damping), mean
+        if shocks:
+            shocks, more = shocks.extended(
+                prior.process, own, found, settled & (searches < _SEARCHES)
+            )
+            settled, searches = settled & ~more, searches + more
+        return _Sweep(Converged(working, shocks, settled), sweeps + 1, searches, before)
 
-    def unfinished(carry: tuple[Array, Working, Array, Array]) -> Array:
-        return (carry[0] < _SWEEPS) | (~carry[3] & (carry[0] < _MOST_SWEEPS))
+    def unfinished(carry: _Sweep) -> Array:
+        return (carry.sweeps < fewest) | (~carry.state.settled & (carry.sweeps < _MOST_SWEEPS))
 
-    if (working := start(program, phi, rows)) is None:
-        return None, jnp.array(True)
-    first = jnp.zeros((), int), working, jnp.zeros_like(working.weight), jnp.array(False)
-    _, working, _, settled = jax.lax.while_loop(unfinished, sweep, first)
-    return working, settled
+    none = FoundShocks.none(prior.process, rows) if prior.process.find(Shocks) else None
+    if (working := start(program, phi, rows)) is None and none is None:
+        return Converged(None, None, jnp.array(True))
+    first, zero = Converged(working, none, jnp.array(False)), jnp.zeros((), int)
+    return jax.lax.while_loop(unfinished, sweep, _Sweep(first, zero, zero, 0.0 * rows.real)).state
 
 
 def given_means(
@@ -101,6 +137,8 @@ def update(
     found: TaskPosterior,
     damping: Array | float = _DAMPING,
 ) -> Working:
+    if terms_of(program).censored_zeros:
+        return zeros.update(rows, old, found, damping)
     if old.response is None:
         new = student_t.matched_weights(program.params.constrain(phi)["df"], old.weight, found)
         return Working(jnp.where(rows.real, old.weight * (new / old.weight) ** damping, 1.0))
@@ -113,12 +151,19 @@ def update(
 
 
 def correction(
-    program: Program, phi: AnyArray, rows: Rows, working: Working, found: TaskPosterior
+    program: Program,
+    process: Process,
+    phi: AnyArray,
+    rows: Rows,
+    working: Working,
+    found: TaskPosterior,
 ) -> Array:
     """What turns the evidence of the working rows into that of the real ones.
 
     Under a link the result is a lower bound.
     """
+    if process.terms.censored_zeros:
+        return zeros.correction(process, rows, working, found)
     if working.response is None:
         terms = student_t.log_ratios(program.params.constrain(phi)["df"], working.weight, found)
     else:

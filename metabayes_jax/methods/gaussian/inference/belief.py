@@ -15,7 +15,7 @@ from ....fitting.gaussians import Gaussians
 from ....kernels.axes import AnyArray, choose_coupled
 from ....model.program import Program
 from ....model.sites import Values
-from ...predictor import Predictor
+from ...predictor import Columns, Predictor, Stack
 from ...results import Atoms
 from ..prior import GaussianPrior, join
 from .param_draws import drawn_params
@@ -113,6 +113,11 @@ class GaussianPredictor(Predictor):
             shifts, phis = drawn_params(prior, prior.sample, self._gaussians(), gaussian, shared)
             draws = jax.vmap(program.values)(z + shifts, phis)
         return or_written(program, prior, self.belief, Atoms.equal(draws, n), key).values
+
+    def joint_predictive(
+        self, columns: Columns, target: str, key: Array, common: Array, n: int
+    ) -> Stack:
+        return self.distributions(self.draw(key, common, n), columns, target)
 
     def poorly_sampled(self, sample_size: Array) -> Array | bool:
         # Random draws of a written prior are noisier than quasi-random ones.

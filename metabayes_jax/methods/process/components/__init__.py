@@ -8,14 +8,16 @@ from .groups import Groups
 from .modes import Modes as Modes
 from .noise import Noise, Rounding, VaryingNoise
 from .scale import Scale, ScaleCoupling
-from .season import Season
+from .season import Season, SeasonDrift
 from .serial import Drift, SerialEnvelope, SmoothDrift
+from .shocks import Shocks as Shocks
 from .surfaces import OwnSurface, SharedSurface
-from .transform import LogTransform, PowerTransform
+from .transform import LogTransform, PowerTransform, PowerTransformWithZeros
 from .unseen import UnseenInputs as UnseenInputs
+from .variances import VarianceKinds as VarianceKinds
 
 # The order of the weights and of the summary's rows. The linear components come first.
-# `Modes` and `UnseenInputs` are added once these have been fitted.
+# `Modes`, `UnseenInputs`, `VarianceKinds` and `Shocks` are added once these have been fitted.
 COMPONENTS: tuple[type[Component], ...] = (
     Coefficients,
     Attributes,
@@ -27,6 +29,7 @@ COMPONENTS: tuple[type[Component], ...] = (
     SharedCurve,
     Drift,
     SmoothDrift,
+    SeasonDrift,
     SerialEnvelope,
     Noise,
     VaryingNoise,
@@ -35,4 +38,5 @@ COMPONENTS: tuple[type[Component], ...] = (
     ScaleCoupling,
     LogTransform,
     PowerTransform,
+    PowerTransformWithZeros,
 )

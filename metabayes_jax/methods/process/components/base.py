@@ -1,7 +1,7 @@
 """What every component of a Gaussian process has, and how it declares its hyperparameters."""
 
 from abc import ABC, abstractmethod
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Self, dataclass_transform
 
 import jax
@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Float
 
 from ....kernels.axes import AnyArray
-from ....kernels.kalman import Markov
+from ....kernels.kalman import Autoregressions, Markov
 from ....model.terms import Estimate, Terms
 from ..inputs import Inputs, TrainingSet
 
@@ -53,11 +53,13 @@ class Extrapolation(NamedTuple):
         design: `Component.shared_design`, continued there.
         basis: For what the weights leave unknown, with standard normal weights of its own.
         variance: What that basis leaves out, which counts as white noise.
+        common_variance: That of more white noise, which is the same for all tasks at one time.
     """
 
     design: Float[Array, "row weight"]
     basis: Float[Array, "row point"]
-    variance: Float[Array, " row"] | float
+    variance: Float[Array, " row"] | float = 0.0
+    common_variance: Float[Array, " row"] | float = 0.0
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(hyperparameter,))
@@ -71,11 +73,13 @@ class Component(ABC):
     Attributes:
         linear: Whether its shared weights are the coefficients of linear terms.
         curved: Whether the summary counts the linear part of its shared function among those.
+        by_kind: The field with the log of an SD that may differ between kinds of task, if any.
         subclasses: Every one that has been defined, by the name that a saved file gives it.
     """
 
     linear: ClassVar[bool] = False
     curved: ClassVar[bool] = False
+    by_kind: ClassVar[str | None] = None
     subclasses: ClassVar[dict[str, type["Component"]]] = {}
     saved_name: ClassVar[str]
     __dataclass_fields__: ClassVar[dict[str, Field]]
@@ -109,7 +113,7 @@ class Component(ABC):
 
     def extrapolation(self, x: Inputs) -> Extrapolation:
         """That function as predictions take it."""
-        return Extrapolation(self.shared_design(x), x.no_columns, 0.0)
+        return Extrapolation(self.shared_design(x), x.no_columns)
 
     def coefficient_variance(
         self, x: Inputs, weights: AnyArray
@@ -121,7 +125,7 @@ class Component(ABC):
         """The basis of a function of which each task has its own, with standard normal weights."""
         return x.no_columns
 
-    def state_space(self, x: Inputs, gaps: Float[Array, " row"]) -> Markov | None:
+    def state_space(self, x: Inputs, gaps: Float[Array, " row"]) -> Markov | Autoregressions | None:
         """A process in time of which each task has its own. `gaps` lead up to each row."""
         return None
 
@@ -132,6 +136,11 @@ class Component(ABC):
     def white_noise(self, x: Inputs) -> AnyArray | float:
         """The variance of an error that is independent from row to row."""
         return 0.0
+
+    def scaled(self, log_factor: AnyArray) -> Self:
+        """With the SD that `by_kind` names multiplied by a factor."""
+        assert self.by_kind is not None
+        return replace(self, **{self.by_kind: getattr(self, self.by_kind) + log_factor})
 
     def beside_modes(self, spacing: float) -> Self:
         """About what is left of it once modes are learned, at times that are `spacing` apart."""

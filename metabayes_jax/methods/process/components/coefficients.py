@@ -23,7 +23,7 @@ class Coefficients(Component):
 
     log_sd: AnyArray = hyperparameter("coefficient_sd", sd=1.5, log_sd_of="between tasks")
     correlation: AnyArray = hyperparameter("correlation", sd=0.7)
-    linear = True
+    linear, by_kind = True, "log_sd"
 
     @classmethod
     def start(cls, data: TrainingSet) -> Self:
@@ -46,6 +46,10 @@ class Coefficients(Component):
 
     def own_design(self, x: Inputs) -> Array:
         return x.linear @ self.root
+
+    def scaled(self, log_factor: AnyArray) -> Self:
+        """Kinds differ in how much they trend. The other coefficients are the same for all."""
+        return super().scaled(log_factor * (np.arange(len(self.log_sd)) == 1))
 
     def beside_modes(self, spacing: float) -> Self:
         return replace(self, log_sd=self.log_sd + BESIDE_MODES)

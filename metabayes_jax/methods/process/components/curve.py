@@ -54,7 +54,7 @@ class SharedCurve(Component):
         left = jnp.maximum(variance - (white**2).sum(axis=0), 0.0) + jnp.exp(2 * self.log_shock_sd)
         beyond = (time < first - 1e-5) | (time > last + 1e-5)
         design = jnp.where(beyond, regression, self.shared_design(x))
-        return Extrapolation(design, beyond * white[n:].T, beyond[:, 0] * left)
+        return Extrapolation(design, beyond * white[n:].T, common_variance=beyond[:, 0] * left)
 
     def _root(self, points: AnyArray) -> Array:
         """Of the covariance at points that begin with the knots."""

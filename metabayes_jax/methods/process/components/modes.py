@@ -88,7 +88,7 @@ class Modes(Component):
         """An unseen level of an attribute moves the scores as one of the known levels would."""
         functions, kinds = self._of_fold(x)
         root = jnp.linalg.qr(jnp.sqrt(x.attribute_uncertainty()[0])[:, None] * kinds.effects, "r")
-        return Extrapolation(x.no_columns, self.basis.design(x) @ (functions @ root.T), 0.0)
+        return Extrapolation(x.no_columns, self.basis.design(x) @ (functions @ root.T))
 
     def own_design(self, x: Inputs) -> Array:
         functions, kinds = self._of_fold(x)

@@ -21,6 +21,7 @@ class Noise(Component):
     """White noise of one SD. Under a link it is in the linear predictor, as overdispersion."""
 
     log_sd: AnyArray = hyperparameter("noise", sd=1.5, log_sd_of="within tasks")
+    by_kind = "log_sd"
 
     @classmethod
     def start(cls, data: TrainingSet) -> Self | None:

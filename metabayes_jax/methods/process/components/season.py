@@ -8,9 +8,12 @@ import numpy as np
 from jax import Array
 
 from ....kernels.axes import AnyArray
+from ....kernels.kalman import Autoregressions
 from ....model.terms import Terms
 from ..inputs import Inputs, TrainingSet
 from .base import BESIDE_MODES, Component, hyperparameter, independent
+
+_DRIFTING = 6  # harmonics of a season, which are all that a year of months has
 
 
 class Season(Component):
@@ -23,6 +26,7 @@ class Season(Component):
     decay: AnyArray = hyperparameter("season_decay", sd=0.7)
     own_log_sd: AnyArray = hyperparameter("own_season_sd", sd=1.5)
     own_decay: AnyArray = hyperparameter("own_season_decay", sd=0.7)
+    by_kind = "own_log_sd"
 
     @classmethod
     def start(cls, data: TrainingSet) -> Self | None:
@@ -40,6 +44,27 @@ class Season(Component):
 
     def beside_modes(self, spacing: float) -> Self:
         return replace(self, own_log_sd=self.own_log_sd + BESIDE_MODES)
+
+
+class SeasonDrift(Component):
+    """Each task's season changes slowly: its leading harmonics have Ornstein-Uhlenbeck weights."""
+
+    log_sd: AnyArray = hyperparameter("season_drift_sd", sd=1.5)
+    decay: AnyArray = hyperparameter("season_drift_decay", sd=0.7)
+    log_range: AnyArray = hyperparameter("season_drift_range", sd=1.0)
+    by_kind = "log_sd"
+
+    @classmethod
+    def start(cls, data: TrainingSet) -> Self | None:
+        ones = np.ones(len(data.terms.harmonics))
+        return cls(-3.5 * ones, ones, np.log(data.span) * ones) if len(ones) else None
+
+    def state_space(self, x: Inputs, gaps: Array) -> Autoregressions:
+        season, order = (np.tile(each, 2) for each in _orders(x.terms))
+        leading = np.flatnonzero(order <= _DRIFTING)
+        loading = harmonics(x) * harmonic_sds(x.terms, self.log_sd, self.decay)
+        correlation = jnp.exp(-gaps[:, None] / jnp.exp(self.log_range))
+        return Autoregressions(correlation[:, season[leading]], loading[:, leading])
 
 
 def harmonics(x: Inputs) -> Array:

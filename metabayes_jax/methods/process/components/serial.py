@@ -19,6 +19,7 @@ class Drift(Component):
 
     log_sd: AnyArray = hyperparameter("drift_sd", sd=1.5, log_sd_of="within tasks")
     log_range: AnyArray = hyperparameter("drift_range", sd=1.5)
+    by_kind = "log_sd"
 
     @classmethod
     def start(cls, data: TrainingSet) -> Self | None:
@@ -49,6 +50,7 @@ class SmoothDrift(Component):
 
     log_sd: AnyArray = hyperparameter("smooth_sd", sd=1.5, log_sd_of="within tasks")
     log_range: AnyArray = hyperparameter("smooth_range", sd=1.2)
+    by_kind = "log_sd"
 
     @classmethod
     def start(cls, data: TrainingSet) -> Self | None:

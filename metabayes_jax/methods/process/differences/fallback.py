@@ -8,8 +8,7 @@ from jax import Array
 from ....model.terms import Terms
 from ....runtime.compilation import jit
 from ....runtime.devices import gather
-from ..components import Drift, OwnSurface, SmoothDrift, UnseenInputs
-from ..components.serial import unexplained_share
+from ..components import OwnSurface, UnseenInputs
 from ..inputs import Columns, Inputs, TrainingSet
 from ..process import Process
 from .kernels import Space, nonlinear_variance
@@ -21,7 +20,9 @@ def unseen_inputs(data: TrainingSet, space: Space, before: Process, after: Proce
     """`before` is the stationary fit, and `after` the one with modes."""
     share, in_features = 0.0, 0.0
     if data.terms.time:
-        old, new = (_forecast_variance(process, _LEAD * data.span) for process in (before, after))
+        old, new = (
+            float(process.forecast_variance(_LEAD * data.span)) for process in (before, after)
+        )
         share = max(1 - new / old, 0.0)
     if before.find(OwnSurface):
         in_features = max(nonlinear_variance(before) - nonlinear_variance(after), 0.0)
@@ -31,12 +32,6 @@ def unseen_inputs(data: TrainingSet, space: Space, before: Process, after: Proce
     unseen = UnseenInputs(space.basis, np.array(share), (first, second), variances, np.zeros(2))
     unexplained = np.asarray(_unexplained(data.terms, unseen, data.spaced_rows))
     return replace(unseen, in_training=gather(unexplained.max(axis=0)).max(axis=0))
-
-
-def _forecast_variance(process: Process, lead: float) -> float:
-    """Of the processes in time, this far ahead of a known state."""
-    parts = process.get(Drift), process.get(SmoothDrift)
-    return float(sum(np.exp(2 * part.log_sd) * unexplained_share(part, lead) for part in parts))
 
 
 @jit(0)

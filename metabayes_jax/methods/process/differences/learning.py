@@ -1,6 +1,6 @@
 """From the residuals of a fitted process to modes and kinds: for each fold, and for all tasks."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -116,8 +116,7 @@ class Learner:
                 log_weight += ratios[drawn, np.arange(len(drawn))].sum()
                 kinds[batch.place] = drawn
         columns = {"fold": self._folds[tasks.owner], "kind": kinds[tasks.owner]}
-        rows = tasks.rows._replace(columns=tasks.rows.columns | columns)
-        return replace(tasks, rows=rows), float(total(log_weight))
+        return tasks.with_columns(columns), float(total(log_weight))
 
     @cached_property
     def _ranks(self) -> Int[np.ndarray, "2 task"]:

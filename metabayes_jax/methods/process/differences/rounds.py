@@ -24,6 +24,7 @@ from .learning import Differences, Learner
 _LEAST_TASKS, _MOST_ROUNDS = 8, 3
 _LEAST_GAIN = 8.0  # nats: a smaller one can come from the choices that the held-out tasks made
 _WORTH_A_ROUND, _WORTH_POOLING = 0.4, 0.1  # nats per row, gained by the round before
+_MOST_MULTIPLE = 2.0  # of the first estimate of the gain, which fitting again may reach
 
 
 class LearnedModes(NamedTuple):
@@ -55,9 +56,17 @@ def _like_draws(tree: Tree, draws: Components) -> Tree:
 
 
 def learn_modes(
-    program: Program, training: Training, data: TrainingSet, stationary: Maximum, kinds: int | None
+    program: Program,
+    training: Training,
+    data: TrainingSet,
+    stationary: Maximum,
+    kinds: int | None,
+    to_beat: float,
 ) -> LearnedModes | None:
-    """None if they predict held-out tasks no better, unless several `kinds` are asked for."""
+    """None if they predict held-out tasks no better, unless several `kinds` are asked for.
+
+    `to_beat` is what another model gains on the stationary one, in nats per row.
+    """
     required = kinds is not None and kinds > 1
     if training.n_tasks < (least := max(_LEAST_TASKS, LEAST_TASKS * (kinds or 1))):
         if required:
@@ -71,7 +80,14 @@ def learn_modes(
     found = learner.learn(stationary)
     # Those gains hold each task's scale where the stationary fit put it, which tells against kinds.
     promising = found.gains.sum() > _LEAST_GAIN / 2 and is_clear_gain(found.gains)
-    if not (promising or found.kinds > 1):
+    by_row = found.gains.mean() / training.task_size
+    import os
+
+    if os.environ.get("V"):
+        print("modes", by_row, found.kinds, "to beat", to_beat, flush=True)
+    if not (promising or found.kinds > 1) or (
+        to_beat > _MOST_MULTIPLE * max(by_row, 0) and not required
+    ):
         return None
     best = _refitted(program, training, learner, found, stationary)
     if not ((gain := best.value - stationary.value) >= _LEAST_GAIN or required):
@@ -91,6 +107,10 @@ def learn_modes(
             break
         before, (best, found) = best.value, better(learner.learn(best))
         gain = best.value - before
+    if os.environ.get("V"):
+        print("modes final", (best.value - stationary.value) / rows, flush=True)
+    if best.value - stationary.value < to_beat * rows and not required:
+        return None
     functions, of_all = take((found.modes.functions, found.modes.kinds), slice(-1, None))
     unseen = unseen_inputs(data, learner.space, first, Process(data.terms, best.components))
     return LearnedModes(best, replace(found.modes, functions=functions, kinds=of_all), unseen)
@@ -114,7 +134,7 @@ def _refitted(
     kinds = found.modes.kinds.padded(max(learner.kinds or 1, SIZES[-1]))
     modes, objective = replace(found.modes, kinds=kinds), before.whole.objective
     hyperprior = Hyperprior(_with(objective.problem.hyperprior.centre, modes))
-    start = _with(jax.device_get(tuple(map(started, fitted))), modes), objective.phi
+    start = _with(jax.device_get(tuple(map(started, fitted))), modes), before
     maximum = find_maximum(program, training, tasks, hyperprior, True, start)
     return maximum._replace(value=maximum.value + log_weight - found.covariance.penalty)
 

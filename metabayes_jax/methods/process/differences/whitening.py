@@ -146,7 +146,7 @@ def _whiten(
             errors = process.state_space(x, observed.variance / observed.weights)
             return kalman.whiten(errors, rows.real, jnp.column_stack([design, residual]))[:2]
 
-        n = rows.weights.sum() * 1.0
+        n = observed.rows
         white, log_determinant = whiten(process, own)
         gram = white.T @ white
         eigenvalues, axes = jnp.linalg.eigh(gram[:-1, :-1])

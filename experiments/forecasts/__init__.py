@@ -1,0 +1,1 @@
+"""Forecasts of twelve public sets of series."""
