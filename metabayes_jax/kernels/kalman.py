@@ -72,7 +72,7 @@ class Markov(NamedTuple):
 
 
 class Autoregressions(NamedTuple):
-    """A `Markov` process whose transitions are diagonal. Its cost grows more slowly with its size."""
+    """A `Markov` process whose transitions are diagonal, which makes a large one cheaper."""
 
     correlation: Float[Array, "row state"]
     loading: Float[Array, "row state"]
@@ -261,6 +261,8 @@ def _filter(
         innovation = observed - (h[:, None] * mean).sum(axis=0)
         return mean + gain[:, None] * innovation, innovation
 
+    # For a gradient, doing a step again is several times quicker than storing its parts.
+    spread, innovate = (jax.checkpoint(step, prevent_cse=False) for step in (spread, innovate))
     rows: tuple = (*model, seen)
     explained, by_row = jax.lax.scan(spread, start.explained, rows)
     variance, cross = by_row

@@ -8,7 +8,7 @@ from .groups import Groups
 from .modes import Modes as Modes
 from .noise import Noise, Rounding, VaryingNoise
 from .scale import Scale, ScaleCoupling
-from .season import Season, SeasonDrift
+from .season import DriftingSeason, Season
 from .serial import Drift, SerialEnvelope, SmoothDrift
 from .shocks import Shocks as Shocks
 from .surfaces import OwnSurface, SharedSurface
@@ -26,10 +26,10 @@ COMPONENTS: tuple[type[Component], ...] = (
     SharedSurface,
     OwnSurface,
     Season,
+    DriftingSeason,
     SharedCurve,
     Drift,
     SmoothDrift,
-    SeasonDrift,
     SerialEnvelope,
     Noise,
     VaryingNoise,

@@ -14,6 +14,7 @@ from ..inputs import Inputs, TrainingSet
 from .base import BESIDE_MODES, Component, hyperparameter, independent
 
 _DRIFTING = 6  # harmonics of a season, which are all that a year of months has
+_RANGE = 8.0  # times the span of a task, at the centre of the hyperprior
 
 
 class Season(Component):
@@ -30,8 +31,8 @@ class Season(Component):
 
     @classmethod
     def start(cls, data: TrainingSet) -> Self | None:
-        ones = np.ones(len(data.terms.harmonics))
-        return cls(-1.5 * ones, ones, -2.5 * ones, ones) if len(ones) else None
+        """Only older files have a season that cannot drift."""
+        return None
 
     def shared_design(self, x: Inputs) -> Array:
         return harmonics(x)
@@ -46,25 +47,29 @@ class Season(Component):
         return replace(self, own_log_sd=self.own_log_sd + BESIDE_MODES)
 
 
-class SeasonDrift(Component):
-    """Each task's season changes slowly: its leading harmonics have Ornstein-Uhlenbeck weights."""
+class DriftingSeason(Season):
+    """The weights of a task's leading harmonics are Ornstein-Uhlenbeck processes."""
 
-    log_sd: AnyArray = hyperparameter("season_drift_sd", sd=1.5)
-    decay: AnyArray = hyperparameter("season_drift_decay", sd=0.7)
-    log_range: AnyArray = hyperparameter("season_drift_range", sd=1.0)
-    by_kind = "log_sd"
+    log_range: AnyArray = hyperparameter("season_range", sd=2.0)
 
     @classmethod
     def start(cls, data: TrainingSet) -> Self | None:
         ones = np.ones(len(data.terms.harmonics))
-        return cls(-3.5 * ones, ones, np.log(data.span) * ones) if len(ones) else None
+        log_range = np.log(_RANGE * data.span) * ones
+        return cls(-1.5 * ones, ones, -2.5 * ones, ones, log_range) if len(ones) else None
+
+    def own_design(self, x: Inputs) -> Array:
+        return super().own_design(x)[:, ~_drifts(x.terms)]
 
     def state_space(self, x: Inputs, gaps: Array) -> Autoregressions:
-        season, order = (np.tile(each, 2) for each in _orders(x.terms))
-        leading = np.flatnonzero(order <= _DRIFTING)
-        loading = harmonics(x) * harmonic_sds(x.terms, self.log_sd, self.decay)
+        drifts, season = _drifts(x.terms), np.tile(_orders(x.terms)[0], 2)
         correlation = jnp.exp(-gaps[:, None] / jnp.exp(self.log_range))
-        return Autoregressions(correlation[:, season[leading]], loading[:, leading])
+        return Autoregressions(correlation[:, season[drifts]], super().own_design(x)[:, drifts])
+
+
+def _drifts(terms: Terms) -> np.ndarray:
+    """For each column of `harmonics`."""
+    return np.tile(_orders(terms)[1], 2) <= _DRIFTING
 
 
 def harmonics(x: Inputs) -> Array:

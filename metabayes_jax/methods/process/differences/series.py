@@ -30,7 +30,7 @@ from ..objective import ROW_COST
 from .variances import MOST_KINDS, Fixed, Mixture, evidences, improved, pruned
 
 _FEWEST_ROWS = (10, 256)  # in a task on average, and in all
-_SAMPLE_ROWS, _TASK_ROWS = 24_576, 128
+_SAMPLE_ROWS, _TASK_ROWS = 16_384, 128
 _LEAST_GAIN = 8.0  # nats
 # The rates and sizes of shocks before any is seen, and how many shocks that guess is worth.
 _RATES, _SIZE, _WORTH = np.array([0.004, 0.002]), 5.0, 1.0

@@ -28,7 +28,7 @@ from ..process import Process
 
 MOST_KINDS = 8
 _FIRST_SD, _FACTOR_SD = 0.7, 1.5  # of the log factors: at the start, and under their prior
-_STEPS, _GAIN = 30, 1e-4  # of L-BFGS; and nats per row, below which a step is not worth taking
+_STEPS, _GAIN = 30, 3e-4  # of L-BFGS; and nats per row, below which a step is not worth taking
 _PARAMETER_COST, _ROW_COST = 2.0, 1e-3  # the nats that a kind must gain, for each of those
 _EM_STEPS = 50
 
