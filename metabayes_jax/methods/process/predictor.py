@@ -16,7 +16,7 @@ from ...model.sites import Values
 from ..predictor import Columns, Predictor, Stack
 from . import sites
 from .bounds import Bounds
-from .components import Noise
+from .components import Noise, Shocks
 from .posterior import Marginals
 from .prior import ProcessPrior
 from .process import find
@@ -107,10 +107,9 @@ class MarginalPredictor(_RowPredictor):
     def predictive(self, columns: Columns, target: str, key: Array) -> tuple[Array, Stack]:
         log_weights, draw, (mean, variance, noise) = self._nodes()
         if self._has_link:
-            predictor = mean + jnp.sqrt(variance) * _LINK_NODES.copy()[:, None]
-            return jax.nn.log_softmax(-(_LINK_NODES**2) / 2), self._target.linked(
-                columns, predictor
-            )
+            predictor = mean[:, None] + jnp.sqrt(variance[:, None]) * _LINK_NODES.copy()[:, None]
+            log_weights = log_weights[:, None] + jax.nn.log_softmax(-(_LINK_NODES**2) / 2)
+            return log_weights.ravel(), self._target.linked(columns, merge_axes(predictor))
         if terms_of(self.program).noise == "student_t":
             half = self.params["df"] / 2
             # The nodes close up as the degrees of freedom grow.
@@ -139,6 +138,7 @@ class MarginalPredictor(_RowPredictor):
         """The log-weight of each node, its draw of the hyperparameters, and its `Marginals`.
 
         Under a link each node costs a quadrature, so they become one normal with their moments.
+        Rare shocks stay apart, or they would widen every interval.
         """
         _, log_weights, marginals = self.belief
         draws = self.state.members[0]
@@ -146,9 +146,15 @@ class MarginalPredictor(_RowPredictor):
         if not self._has_link:
             draw = jnp.repeat(draws, len(mean) // len(draws))
             return log_weights[0], draw, Marginals(mean, variance, noise)
-        centre = (weights := jnp.exp(log_weights[:1])) @ mean
-        merged = Marginals(centre, weights @ (variance + (mean - centre) ** 2), weights @ noise)
-        return jnp.zeros(1), jnp.zeros(1, int), merged
+        groups = np.ones((1, len(mean)), bool)
+        if find(self.state.components, Shocks):  # the last node of each member is for a shock
+            shocked = np.arange(1, len(mean) + 1) % (len(mean) // len(draws)) == 0
+            groups = np.stack([~shocked, shocked])
+        log_weights = jnp.where(groups, log_weights[0], -jnp.inf)
+        centre = (weights := jax.nn.softmax(log_weights)) @ mean
+        between = (weights[..., None] * (mean - centre[:, None]) ** 2).sum(axis=1)
+        merged = Marginals(centre, weights @ variance + between, weights @ noise)
+        return jax.nn.logsumexp(log_weights, 1), jnp.zeros(len(groups), int), merged
 
 
 class JointPredictor(_RowPredictor):

@@ -63,7 +63,10 @@ class FoundShocks(NamedTuple):
         ratios = 1 + variances * information
         log_factors = np.log(chances) + (score**2 * variances / ratios - jnp.log(ratios)) / 2
         log_odds = jnp.log(shocks.rates / (1 - shocks.rates.sum()))[:, None]
-        either = logsumexp(posterior_odds := log_odds + logsumexp(log_factors, axis=0), axis=0)
+        # A shift at the first row would only be another level.
+        possible = jnp.stack([rows.real, jnp.cumsum(rows.real) > 1])
+        posterior_odds = jnp.where(possible, log_odds + logsumexp(log_factors, axis=0), -1e3)
+        either = logsumexp(posterior_odds, axis=0)
         either = jnp.where(wanted & rows.real & ~self.shares.any(axis=0), either, 0.0)
         nearby = jax.lax.reduce_window(either, 0.0, jax.lax.max, (2 * _NEARBY + 1,), (1,), "SAME")
         shares = ((either > 0) & (either == nearby)) * jax.nn.softmax(posterior_odds, axis=0)

@@ -31,7 +31,7 @@ _SWEEPS, _MOST_SWEEPS = 24, 200
 _DAMPING, _LATE_DAMPING = 0.6, 0.3  # rows that have not settled by `_SWEEPS` may be oscillating
 _TOLERANCE = 0.01  # posterior SDs, for an undamped sweep's change in a row's linear predictor
 _ZEROS_TOLERANCE = 0.1  # expectation propagation converges quickly, so little is left after that
-_SEARCHES = 4
+_SEARCHES, _PATIENCE = 4, 12  # for shocks; and the most sweeps that one waits for
 _START_SD, _START_STEPS = 2.0, 24
 _LEAST_INFORMATION = 1e-6
 
@@ -100,9 +100,8 @@ def converge(
             settled = ((jnp.abs(mean - before) <= tolerance * damping * sd) | ~rows.real).all()
             working, before = update(program, phi, own, working, found, damping), mean
         if shocks:
-            shocks, more = shocks.extended(
-                prior.process, own, found, settled & (searches < _SEARCHES)
-            )
+            due = (settled | (sweeps % _PATIENCE == _PATIENCE - 1)) & (searches < _SEARCHES)
+            shocks, more = shocks.extended(prior.process, own, found, due)
             settled, searches = settled & ~more, searches + more
         return _Sweep(Converged(working, shocks, settled), sweeps + 1, searches, before)
 

@@ -43,6 +43,10 @@ class Season(Component):
     def own_design(self, x: Inputs) -> Array:
         return self.shared_design(x) * harmonic_sds(x.terms, self.own_log_sd, self.own_decay)
 
+    def of_any_shape(self) -> Self:
+        """With a wide prior on every harmonic of the shared shape."""
+        return replace(self, log_sd=0 * self.log_sd - 0.5, decay=0 * self.decay)
+
     def beside_modes(self, spacing: float) -> Self:
         return replace(self, own_log_sd=self.own_log_sd + BESIDE_MODES)
 
