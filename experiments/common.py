@@ -1,7 +1,10 @@
 """What the studies share: their arguments, and how they print and keep a table."""
 
 import argparse
+import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -20,3 +23,13 @@ def publish(table: pd.DataFrame, title: str, path: Path, digits: int = 3) -> Non
     table.to_csv(path)
     text = table.to_string(float_format=lambda value: f"{value:.{digits}f}", na_rep="")
     print(f"\n{title}\n\n{text}", flush=True)
+
+
+def kept(folder: Path, name: str, compute: Callable[[], Any]) -> pd.DataFrame:
+    """A result is kept in the results folder, and not computed again."""
+    if not (path := folder / "runs" / f"{name}.csv").exists():
+        started = time.process_time()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        pd.DataFrame(compute()).to_csv(path, index=False)
+        print(f"{name}: {time.process_time() - started:.0f} CPU s", flush=True)
+    return pd.read_csv(path)

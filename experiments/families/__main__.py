@@ -2,18 +2,16 @@
 
 import argparse
 import itertools
-import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 import metabayes_jax as mb
 
-from ..common import parser, publish
+from ..common import kept, parser, publish
 from . import few_shot, magma, search
 from .data import FAMILIES, MOST_TRAINING, PROTOCOLS, TUNING
 from .networks import NETWORKS
@@ -35,23 +33,13 @@ def main(argv: Sequence[str] | None = None) -> None:
                 _PARTS[part](given)
 
 
-def _kept(given: argparse.Namespace, name: str, compute: Callable[[], Any]) -> pd.DataFrame:
-    """A result is kept in the results folder, and not computed again."""
-    if not (path := given.out / "runs" / f"{name}.csv").exists():
-        started = time.process_time()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        pd.DataFrame(compute()).to_csv(path, index=False)
-        print(f"{name}: {time.process_time() - started:.0f} CPU s", flush=True)
-    return pd.read_csv(path)
-
-
 def _scores(given: argparse.Namespace, names: Iterable[str], tasks: int) -> pd.DataFrame:
     families = [family for family in FAMILIES if given.data or not family.in_folder]
     found = []
     for name, family in itertools.product(names, families[-1:] if given.quick else families):
         splits = 1 if given.quick or name in NETWORKS else _SPLITS
         compute = partial(few_shot.scores, family, given.data, name, splits, tasks)
-        scores = _kept(given, f"{name}-{family.name}-{tasks}", compute)
+        scores = kept(given.out, f"{name}-{family.name}-{tasks}", compute)
         found.append(scores.assign(contender=name, family=family.name))
     return pd.concat(found)
 
@@ -73,7 +61,7 @@ def _search(given: argparse.Namespace) -> None:
     found, folds = {}, 1 if given.quick else search.FOLDS
     for family, name in itertools.product(TUNING, ["random search", *search.CONTENDERS]):
         compute = partial(search.search, family, given.data, name, folds)
-        regrets = _kept(given, f"search-{name}-{family.name}", compute)
+        regrets = kept(given.out, f"search-{name}-{family.name}", compute)
         by_task, means = regrets.mean(axis=1), regrets.mean()
         found[family.name, name] = by_task.mean(), by_task.sem(), means.iloc[0], means.iloc[-1]
     table = pd.DataFrame(found, ["mean over trials", "standard error", "first", "last"]).T
@@ -81,7 +69,9 @@ def _search(given: argparse.Namespace) -> None:
 
 
 def _deepar(given: argparse.Namespace) -> None:
-    found = _kept(given, "deepar", partial(search.deepar, given.data, 1 if given.quick else None))
+    found = kept(
+        given.out, "deepar", partial(search.deepar, given.data, 1 if given.quick else None)
+    )
     table = found.set_index("task")
     table.loc["mean"] = table.mean()
     publish(table, "DeepAR: improvement on random search", given.out / "deepar.csv")
@@ -89,7 +79,9 @@ def _deepar(given: argparse.Namespace) -> None:
 
 def _magma(given: argparse.Namespace) -> None:
     replicates = 1 if given.quick else magma.REPLICATES
-    groups = _kept(given, "magma", partial(magma.scores, given.data, replicates)).groupby("times")
+    groups = kept(given.out, "magma", partial(magma.scores, given.data, replicates)).groupby(
+        "times"
+    )
     table = groups.mean().assign(**{"standard error": groups["MSE"].sem()})
     publish(table, "MAGMA's simulations, with 95% intervals", given.out / "magma.csv")
 

@@ -7,6 +7,14 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+SETS = [
+    *(
+        f"{name}_{step}"
+        for name in ("m1", "m3", "tourism")
+        for step in ("yearly", "quarterly", "monthly")
+    ),
+    *("hospital", "car_parts", "cif_2016"),
+]
 QUANTILES = np.arange(1, 10) / 10
 NEW_ROWS = (3, 6, 12)
 _NEW_SHARE = 0.2

@@ -131,10 +131,8 @@ class Answers(ABC):
             >>> posterior.total(later, by="Subject").columns.tolist()
             ['Subject', 'rows', 'mean', 'median', 'sd', 'lower', 'upper']
         """
-        learned, options = (
-            self._learned,
-            PredictOptions(level, quantiles, above, noise, target, seed),
-        )
+        learned = self._learned
+        options = PredictOptions(level, quantiles, above, noise, target, seed)
         with learned.computing():
             query = self._query(data, of_tasks=not population)
             group, keys = _sorted_groups(learned, query, task_columns(by))

@@ -121,13 +121,12 @@ def _with_features(learned: Learned, rows: pd.DataFrame, future: object) -> pd.D
             f"add {listing(learned.task_names)}."
         )
     matched = left.merge(right, "left", [*left])["row"].fillna(-1).to_numpy(int)
-    rows = pd.concat(
-        [rows, future[others].reset_index(drop=True).reindex(matched).set_axis(rows.index)], axis=1
-    )
+    added = future[others].reset_index(drop=True).reindex(matched)
+    rows = pd.concat([rows, added.set_axis(rows.index)], axis=1)
     if (missing := rows[needed].isna()).any(axis=None):
-        name, row = missing.any().idxmax(), rows.loc[missing.any(axis=1).idxmax()]
+        row = rows.loc[missing[name := missing.any().idxmax()].idxmax()]
         raise DataError(
-            f"future has no {name!r} for {count(missing.any(axis=1).sum(), 'row')} of the forecast, "
+            f"future has no {name!r} for {count(missing[name].sum(), 'row')} of the forecast, "
             f"first at {row[time]} in task {', '.join(str(row[k]) for k in learned.task_names)}."
         )
     return rows

@@ -76,9 +76,9 @@ def look_like_dates(cells: pd.Series, is_time: bool = False) -> bool:
 
 
 def parse_dates(cells: pd.Series, order: str | None, local: bool = False) -> pd.Series:
-    """With no zone unless the cells have one. They are then in UTC, or if `local` on their own clock.
+    """With no zone unless the cells have one.
 
-    `order` is dmy, mdy or ymd.
+    They are then in UTC, or if `local` on their own clock. `order` is dmy, mdy or ymd.
     """
     if cells.empty:
         return pd.Series(dtype="M8[us]")

@@ -1,6 +1,7 @@
 """The command `forecast`, which goes from one table to its future."""
 
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -21,28 +22,24 @@ def forecast(table: Path, request: Request, ahead: Ahead, dialect: Dialect, as_j
     if request.time is None:
         raise ModelError("Name the column of times with --time.")
     require_level(ahead.level)
-    options = {
-        "level": ahead.level,
-        "quantiles": numbers("--quantiles", ahead.quantiles, "0.1,0.99"),
-    }
-    writing.check_outputs(
-        [ahead.out, ahead.report], [table, ahead.future, model_file(request.model)]
-    )
+    quantiles = numbers("--quantiles", ahead.quantiles, "0.1,0.99")
+    inputs = [table, ahead.future, model_file(request.model)]
+    writing.check_outputs([ahead.out, ahead.report], inputs)
     writing.check_table_path(ahead.out)
     with locating_errors(request.model):
         request = request._replace(curves=request.model is None)
         problem = announced_problem(table, request, dialect, labels=names(ahead.total_by))
         problem, future = _past_and_future(problem, ahead.future, dialect)
+        options: dict[str, Any] = {"level": ahead.level, "quantiles": quantiles}
         options |= {"target": problem.target, "seed": request.seed}
         posterior = problem.fit(problem.data).adapt(problem.data)
         rows = posterior.forecast(ahead.horizon, future=future, step=_step(ahead.step), **options)
         _note_early_ends(problem, rows)
         found = {"forecast": rows}
         if by := [spelled_as(name, problem.types) for name in names(ahead.total_by)]:
-            found["totals"] = posterior.total(_with_labels(problem, rows, by), by=by, **options)
-        writing.write_result(
-            [*found.values()][-1], ahead.out, {"level": ahead.level} | found if as_json else None
-        )
+            found["totals"] = posterior.total(_with_labels(problem, rows, by), by=[*by], **options)
+        everything = {"level": ahead.level} | found if as_json else None
+        writing.write_result(found.get("totals", rows), ahead.out, everything)
         if ahead.report is not None:
             _report(ahead, table.name, problem, posterior, found)
 
@@ -81,12 +78,8 @@ def _note_early_ends(problem: Problem, rows: pd.DataFrame) -> None:
 def _with_labels(problem: Problem, rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
     """With each column of `by` that the forecast lacks, as it is in the task's last row."""
     task, lacking = problem.task_names, [name for name in by if name not in rows]
-    last = (
-        problem.data.sort_values(problem.options["time"])
-        .groupby(task, observed=True)[lacking]
-        .last()
-    )
-    return rows.join(last, on=task)
+    in_order = problem.data.sort_values(problem.options["time"])
+    return rows.join(in_order.groupby(task, observed=True)[lacking].last(), on=task)
 
 
 def _report(

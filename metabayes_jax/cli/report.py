@@ -153,7 +153,7 @@ def _forecast(
     caption = "The first tasks, with the rows that they were fitted on and adapted to."
     draw = partial(plots.fan, posterior, later, given=given, target=problem.target)
     parts = [_section("The forecast", caption, draw)]
-    for name, table in reversed(tables.items()):
+    for name, table in [*tables.items()][::-1]:
         title = f"{'Totals' if name == 'totals' else 'Each task'}, with {100 * level:g}% intervals"
         parts.append(f'<h2>{title}</h2><div class="scroll long">{_table(table)}</div>')
     return "\n".join([*parts, "<h2>How far to trust it</h2>"])
@@ -175,7 +175,10 @@ def _pictures(
             f"line, the intervals hold as often as they should. {TIMES_SEEN * (shots is not None)}"
         )
         yield "Error and coverage by horizon", caption, partial(plots.horizon, result)
-    caption = f"{setting(shots)}. On the dashed line a method is as sure as it should be; under it, too sure."
+    caption = (
+        f"{setting(shots)}. On the dashed line a method is as sure as it should be; under it, too "
+        "sure."
+    )
     yield "Calibration", caption, partial(plots.calibration, result, shots=shots)
     if prior.time is not None or (terms and terms.curves):
         caption = "What the prior predicts for a task with no rows, whose other inputs are typical."
@@ -190,11 +193,8 @@ def _pictures(
         return
     if shots is None:
         caption = "Forecasts from the last origin. The fit saw only the filled points."
-        yield (
-            "Some tasks",
-            caption,
-            partial(plots.fan, posterior, later, given=given, target=target),
-        )
+        draw = partial(plots.fan, posterior, later, given=given, target=target)
+        yield "Some tasks", caption, draw
         return
     caption = "These tasks were adapted on their filled points alone."
     draw = partial(plots.band, level=level) if prior.time is None else partial(plots.fan)

@@ -110,7 +110,6 @@ def _first_day(text: str) -> datetime.date | None:
             with suppress(ValueError):  # such as week 53 of a year that has 52
                 if "week" in parts:
                     return datetime.date.fromisocalendar(parts["year"], parts["week"], 1)
-                return datetime.date(
-                    parts["year"], parts.get("month") or 3 * parts["quarter"] - 2, 1
-                )
+                month = parts.get("month") or 3 * parts["quarter"] - 2
+                return datetime.date(parts["year"], month, 1)
     return None

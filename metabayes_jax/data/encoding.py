@@ -103,10 +103,8 @@ class Encoding(NamedTuple):
                 "Convert it with pandas.to_datetime or to_timedelta."
             )
         if self.kind == "date":
-            values, origin = (
-                on_clock(values, self.zone),
-                pd.Timestamp(self.origin).tz_localize(None),
-            )
+            values = on_clock(values, self.zone)
+            origin = pd.Timestamp(self.origin).tz_localize(None)
             if self.months:
                 periods = month_numbers(values) // self.months
                 first = month_numbers(pd.Series([origin])) // self.months

@@ -56,10 +56,8 @@ def resolved_seasons(given: Iterable[Period], time: Encoding, table: Table) -> d
         found[period if isinstance(period, str) else length(period)] = _harmonics(period, finest)
     if AUTO in given and time.kind == "date":
         # The rows of one task must resolve it, or every table of visits would have a weekly season.
-        gap, span = (
-            median_gap(values, table.owner),
-            np.ptp(gather(np.array([values.min(), values.max()]))),
-        )
+        gap = median_gap(values, table.owner)
+        span = np.ptp(gather(np.array([values.min(), values.max()])))
         for name, days in DAYS_IN.items():
             asked = any(np.isclose(length(season), days, rtol=0.01) for season in found)
             if _harmonics(name, gap) and span + gap >= _CYCLES * days and not asked:
@@ -101,13 +99,9 @@ def _require_usable(period: Period, time: Encoding, gap: float) -> None:
             f"season={period!r} needs dates, but column {name!r} holds numbers. Give the period as "
             "a number, such as 12 for months that are numbered."
         )
-    shown, unit = (
-        repr(period) if isinstance(period, str) else f"{length(period):g}",
-        " days" * dated,
-    )
-    counted = [
-        k for k in ("day", "week", "year") if np.isclose(length(period) * gap, DAYS_IN[k], 0.01)
-    ]
+    shown = repr(period) if isinstance(period, str) else f"{length(period):g}"
+    as_steps, unit = length(period) * gap, " days" * dated
+    counted = [k for k in ("day", "week", "year") if np.isclose(as_steps, DAYS_IN[k], 0.01)]
     is_named = np.isclose(length(period), [*DAYS_IN.values()], rtol=0.01).any()
     if dated and counted and isinstance(period, float) and not is_named:
         raise DataError(

@@ -43,7 +43,7 @@ class Steps(NamedTuple):
         """None if the times are irregular. With several JAX processes, the first one's."""
         require_times(table, name)
         found = gather_plain(_learned(table.column(name), table.owner))[0]
-        return found and cls(*found[:-1], tuple(found[-1]))
+        return found and cls(*found)._replace(open=tuple(found[-1]))
 
     @classmethod
     def given(cls, step: Step, times: pd.Series) -> "Steps":
@@ -104,11 +104,8 @@ class Steps(NamedTuple):
         month = (month_numbers(clock) + months - 1970 * 12).astype(np.int64).astype("M8[M]")
         first = pd.Series(month.astype(clock.dtype))
         day = clock.dt.day.mask(clock.dt.is_month_end & (clock.dt.day != self.day), 31)
-        return (
-            first
-            + (np.minimum(day, first.dt.days_in_month) - 1) * DAY
-            + (clock - clock.dt.normalize())
-        )
+        date = first + (np.minimum(day, first.dt.days_in_month) - 1) * DAY
+        return date + (clock - clock.dt.normalize())
 
 
 def _durations(seconds: np.ndarray) -> np.ndarray:

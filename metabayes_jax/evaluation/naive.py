@@ -73,10 +73,11 @@ class History(NamedTuple):
         return means.where(means > 0).reindex(range(self.owner.max() + 1)).to_numpy()
 
     def cut_like(self, cut: Cut) -> Cut:
-        """Of its own rows: with as many shots, or as long a horizon, if it has the rows for that."""
+        """Of its own rows, with as many shots or as long a horizon as those allow."""
         time, rows = self.times.values, self.rows
         split = split_rows(rows, self.owner, time, ())
         if cut.shots is None:
+            assert cut.horizon is not None
             sizes = np.bincount(self.owner[rows])[self.owner[rows]]
             shots = sizes - np.minimum(np.max(cut.horizon), sizes // 2)
         else:

@@ -50,9 +50,8 @@ class HeldOut(NamedTuple):
     def at_origins(self, horizon: int, origins: int) -> tuple[list[Round], str]:
         table, times = self.table, self.times
         assert times is not None
-        cuts = backtest.rolling_cuts(
-            table, time := times.encoding.name, times, self.rows, horizon, origins
-        )
+        time = times.encoding.name
+        cuts = backtest.rolling_cuts(table, time, times, self.rows, horizon, origins)
         seen = (backtest.until_origin(times, cut, self.feeding) for cut in cuts)
         training = [partial(splits.subset, table, rows) for rows in seen]
         readable = self._readable(training, [cut.asked for cut in cuts])
@@ -60,8 +59,9 @@ class HeldOut(NamedTuple):
         ends = [table.raw(time).iloc[cut.given[times.values[cut.given].argmax()]] for cut in cuts]
         where = listing([str(end).removesuffix(" 00:00:00") for end in ends]).replace("'", "")
         text = (
-            f"This is a backtest from {count(len(cuts), 'origin')} ({where}). Each fit saw no row of "
-            f"any task after its origin, and forecast the next {count(horizon, 'step')} of the same tasks."
+            f"This is a backtest from {count(len(cuts), 'origin')} ({where}). Each fit saw no "
+            f"row of any task after its origin, and forecast the next {count(horizon, 'step')} of "
+            "the same tasks."
         )
         return [Round(*each) for each in zip(training, ([cut] for cut in cuts))], text
 
@@ -75,9 +75,8 @@ class HeldOut(NamedTuple):
         def without(k: int) -> Data | TaskSampler:
             if data is not None:
                 return data
-            return splits.subset(
-                table, splits.with_same_tasks(table, rows[fold != k], self.feeding)
-            )
+            kept = splits.with_same_tasks(table, rows[fold != k], self.feeding)
+            return splits.subset(table, kept)
 
         training = [partial(without, k) for k in range(fold.max() + 1)]
         parts = [rows[fold == k] for k in range(len(training))]
@@ -90,16 +89,15 @@ class HeldOut(NamedTuple):
             [x.cut(n, queries, times) for n in shots if np.any(x.max_shots >= n)] for x in ranked
         )
         which = "its first rows" if split == "first" else "a few of its rows, at random"
-        text = f"{self._source(data)} Each was adapted on {which}, and scored on the others."
+        text = f"{self._which_tasks(data)} Each was adapted on {which}, and scored on the others."
         return [Round(*each) for each in zip(training, cuts) if each[1]], text
 
-    def _source(self, data: Data | TaskSampler | None) -> str:
+    def _which_tasks(self, data: Data | TaskSampler | None) -> str:
         if data is None:
             return "The tasks were held out from fitting, fold by fold."
         ids = self.table.ids
-        if callable(data) or not (
-            known := np.sum(positions(Table.of(data, self.task).ids, ids) >= 0)
-        ):
+        known = 0 if callable(data) else np.sum(positions(Table.of(data, self.task).ids, ids) >= 0)
+        if not known:
             return "The test table's tasks were held out from fitting."
         return (
             f"The test table's tasks are not all new: the training table also has rows under "

@@ -23,7 +23,7 @@ _DRAWN_ROWS = 2**13  # rows whose draws are held at once
 
 
 class Scored(NamedTuple):
-    """One method on one fold at one number of shots, or at one origin. `seconds` leaves out the scoring."""
+    """One method on one `Cut`. `seconds` leaves out the scoring."""
 
     shots: int | None
     scores: pd.DataFrame
@@ -51,19 +51,15 @@ class Scorer:
         naive = candidate.method in NAIVE
         if naive or (cuts[0].shots is None and candidate.required.support):
             assert self.times is not None
-            (target,), table = (
-                candidate.required.targets,
-                Table.of(fitter.data, fitter.options["task"]),
-            )
+            (target,) = candidate.required.targets
+            table = Table.of(fitter.data, fitter.options["task"])
             training = History.of(table, target, fitter.roles.time)
             season = naive_season(self.seasons, table, training.times)
-            history = History(
-                self.table.numbers(target).astype(float), self.table.owner, self.times
-            )
+            y = self.table.numbers(target).astype(float)
+            history = History(y, self.table.owner, self.times)
         if naive:
-            method = Naive(
-                str(candidate.method), candidate.required.support == "count", training, season
-            )
+            whole = candidate.required.support == "count"
+            method = Naive(str(candidate.method), whole, training, season)
             found = [self._score_naive(method, history, cut) for cut in cuts if len(cut.given)]
         else:
             prior, seconds = fitter(candidate.model, candidate.method)
@@ -118,9 +114,8 @@ class Scorer:
             view = Table.of(query, prior.task)
             parts = [read_target(schema, view, name) for name in schema.sources[argument]]
             observed = np.stack(parts, axis=-1).astype(float)
-            found |= interval_scores(predicted, observed) | quantile_scores(
-                predicted, observed[:, 0]
-            )
+            found |= interval_scores(predicted, observed)
+            found |= quantile_scores(predicted, observed[:, 0])
             random, censored = self._random(rows), schema.sources.get(CENSORED)
             side = schema.read(view, censored[0]) if censored else np.zeros(len(rows))
 
@@ -139,9 +134,8 @@ class Scorer:
                 found |= class_scores(np.stack([1 - found["mean"], found["mean"]], 1), log_prob)
         if weighted := schema.sources.get(WEIGHTS):
             found["weight"] = table.numbers(weighted[0])[rows]
-        return Scored(
-            cut.shots, pd.DataFrame(found), fit_seconds, fit_seconds + adapting + predicting
-        )
+        seconds = fit_seconds + adapting + predicting
+        return Scored(cut.shots, pd.DataFrame(found), fit_seconds, seconds)
 
 
 def _quantiles(cut: Cut) -> Sequence[float]:
@@ -150,7 +144,7 @@ def _quantiles(cut: Cut) -> Sequence[float]:
 
 
 def quantile_scores(predicted: pd.DataFrame, observed: np.ndarray) -> dict[str, np.ndarray]:
-    """The median's error, and twice the mean pinball loss of the deciles, if those were predicted."""
+    """If the deciles were predicted: the median's error, and twice their mean pinball loss."""
     if (names := [f"q{q}" for q in _DECILES])[0] not in predicted:
         return {}
     excess, levels = observed[:, None] - predicted[names].to_numpy(float), np.array(_DECILES)

@@ -22,7 +22,8 @@ _BINS, _HORIZONS = 10, 12
 class Evaluation(pd.DataFrame):
     """The result of `evaluate`: a data frame with a row for each method and number of shots.
 
-    That of a backtest has no `shots`, and its `scores` have an `origin`. Frames derived from it are plain ones, without these attributes.
+    That of a backtest has no `shots`, and its `scores` have an `origin`. Frames derived from it
+    are plain ones, without these attributes.
 
     Attributes:
         scores: A row for each method, number of shots and scored row.

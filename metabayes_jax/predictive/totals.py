@@ -37,7 +37,7 @@ def total(
     population: bool,
     options: PredictOptions,
 ) -> dict[str, np.ndarray]:
-    """The columns of `total`, in the user's units. A group with a row that has no prediction is NaN."""
+    """The columns of `total`, in the user's units. A row with no prediction makes its sum NaN."""
     levels, argument = options.levels, learned.target_argument(options.target)
     if options.above is not None:
         require_finite("above", options.above, "a number")
@@ -74,23 +74,21 @@ def _weights(table: Table, weights: Hashable | ArrayLike) -> np.ndarray:
         return np.ones(len(table))
     if isinstance(weights, Hashable) and not isinstance(weights, tuple):
         values = table.numbers(weights)
-    elif len(values := np.atleast_1d(np.asarray(weights))) != len(table):
-        raise DataError(
-            f"weights has {count(len(values), 'value')} for {count(len(table), 'row')}."
-        )
     else:
-        if (
-            isinstance(weights, pd.Series)
-            and weights.index.sort_values().equals(table.index.sort_values())
-            and table.index.is_unique
-        ):
-            values = weights.loc[table.index].to_numpy()
+        if isinstance(weights, pd.Series) and _same_labels(weights.index, table.index):
+            weights = weights.loc[table.index]
+        if (n := len(values := np.atleast_1d(np.asarray(weights)))) != len(table):
+            raise DataError(f"weights has {count(n, 'value')} for {count(len(table), 'row')}.")
         values = Table.of(pd.DataFrame({"weights": [*values]}), None).numbers("weights")
     if values.ndim > 1:
         raise DataError("weights must be one number for each row.")
     if (missing := np.isnan(values := values.astype(float))).any():
         raise DataError(f"The weight of {table.where(np.argmax(missing))} is missing. Give it 0.")
     return values
+
+
+def _same_labels(first: pd.Index, second: pd.Index) -> bool:
+    return first.is_unique and second.is_unique and first.symmetric_difference(second).empty
 
 
 def _joint(
@@ -102,14 +100,13 @@ def _joint(
     if options.noise:
         parts = joint_draws(learned, query, rows, complete, argument, n, options.seed)
         return (draws[complete].astype(float) for _, draws in parts)
-    expected = draw_expected(
-        learned, query, rows, np.flatnonzero(complete), argument, n, options.seed
-    )
+    asked = np.flatnonzero(complete)
+    expected = draw_expected(learned, query, rows, asked, argument, n, options.seed)
     return (draws.astype(float) * units.scale + units.shift for _, draws, _ in expected)
 
 
 def _population(learned: Learned, query: Query, rows: Rows, target: str) -> np.ndarray:
-    """Each row's expected value, averaged over tasks, under each draw of what is not known of them."""
+    """Draws of each row's expected value, averaged over tasks."""
     program, units = learned.program, learned.schema.units
     if program.series or target not in program.targets:
         raise ModelError(

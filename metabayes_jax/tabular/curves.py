@@ -30,7 +30,7 @@ class Curves(TableModel):
         season: A period in the units of time, or several. Dates also take `"day"`, `"week"`,
             `"month"`, `"year"` or a `Timedelta`. `"auto"` gives dates those of the four that they
             span and can resolve. None is no season.
-        transform: `"auto"` learns a Box-Cox power if the target is never negative; `"log"`; or None.
+        transform: `"auto"` learns a Box-Cox power if no target is negative; `"log"`; or None.
         family, trials, offset, se, weights, censored, reference: As for `Regression`.
 
     Raises:

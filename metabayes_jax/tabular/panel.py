@@ -92,9 +92,8 @@ class Panel(Design):
             fields["target"] = design.target._replace(centres=[0.0], scale=scale)
         fields |= {"time": time, "attributes": attributes, "groups": groups}
         fields |= {"contrasts": contrasts, "level_slopes": True}
-        fields["zeros"] = transform == "auto" and bool(
-            total(np.sum(table.numbers(model.target) == 0))
-        )
+        if transform == "auto":
+            fields["zeros"] = bool(total(np.sum(table.numbers(model.target) == 0)))
         fields |= {"seasons": [*seasons], "harmonics": [*seasons.values()]}
         return cls(model, **fields, transform=transform, periods=periods)
 

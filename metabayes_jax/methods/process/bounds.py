@@ -42,11 +42,12 @@ class Extremes(NamedTuple):
 
     @classmethod
     def of(cls, prior: ProcessPrior, rows: Rows, earlier: "Extremes | None") -> "Extremes":
-        above, y = 0.0, rows.columns["y"]
-        if prior.ceiling is not None:
-            above = _ceilings(rows.columns, prior.logarithm) - prior.ceiling
-        each = zip((above, -y), earlier or (0.0, 0.0))
-        return cls(*(jnp.maximum(jnp.where(rows.real, x, 0.0).max(), old) for x, old in each))
+        def greatest(values: AnyArray | float, before: Array | float) -> Array:
+            return jnp.maximum(jnp.where(rows.real, values, 0.0).max(), before)
+
+        ceiling, columns = prior.ceiling, rows.columns
+        above = 0.0 if ceiling is None else _ceilings(columns, prior.logarithm) - ceiling
+        return cls(*map(greatest, (above, -columns["y"]), earlier or cls(*jnp.zeros(2))))
 
 
 class Bounds(NamedTuple):

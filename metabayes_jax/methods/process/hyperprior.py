@@ -65,7 +65,7 @@ class Hyperprior(NamedTuple):
     def origin(self) -> np.ndarray:
         return np.concatenate([np.ravel(field.value) for field in _declared(self.centre)])
 
-    def at(self, theta: Array) -> Components:
+    def at(self, theta: AnyArray) -> Components:
         origin = jnp.concatenate([jnp.ravel(field.value) for field in _declared(self.centre)])
         return with_vector(self.centre, origin + theta)
 

@@ -90,7 +90,9 @@ def linear_model(
     for i in terms.groups:
         recurring, variances[i] = _recurring_levels(terms.labels[i], i, rows, variances[i])
         of_groups.append(recurring)
-    shock += sum(variances.pop(i) for i, label in enumerate(terms.labels) if label.period)
+    shock = jnp.asarray(shock) + sum(
+        variances.pop(i) for i, label in enumerate(terms.labels) if label.period
+    )
     observed = observe(process, rows, working, sum(variances.values(), left_out + shock))
     moderated = x.linear[:, : terms.moderated]
     offset = shared @ weights.mean + process.offset(x) + (effects.mean * moderated).sum(axis=1)

@@ -38,31 +38,18 @@ def marginal_means(
     def one(member: Member) -> tuple[Marginals, Array, tuple[Array, ...]]:
         process, own = member.prior.process, member.rows
         found = working.given_means(member.prior, own, working.start(program, prior.params, own))
-        x, v, (mean, variance, noise) = (
-            process.inputs(own.columns),
-            found.coefficients,
-            found.marginals(),
-        )
-        shared, beyond, *_ = process.extrapolation(x)
+        v, (mean, variance, noise) = found.coefficients, found.marginals()
+        shared, beyond, *_ = process.extrapolation(process.inputs(own.columns))
         variance = jnp.maximum(variance - v.prior_variance * (beyond**2).sum(), 0.0)
-        return (
-            Marginals(mean, variance, noise),
-            v.log_terms,
-            (shared[0], beyond[0], _levels(member)),
-        )
+        common = shared[0], beyond[0], _levels(member)
+        return Marginals(mean, variance, noise), v.log_terms, common
 
     marginals, log_terms, (shared, beyond, levels) = each_member(program, prior, rows, None, one)
-    log_weights = (
-        jax.nn.log_softmax(log_terms)
-        + prior_log_weights(program, prior, rows, True)[prior.members[1], None]
-    )
-    draw_of = np.arange(_DRAWS) % prior.draws
-    loadings = jnp.einsum(
-        "dw,dwr->dr",
-        shared[:: prior.kinds],
-        jnp.broadcast_to(roots, (prior.draws, *roots.shape[1:])),
-    )
-    loadings = jnp.hstack([loadings, beyond[:: prior.kinds]])
+    of_kinds = prior_log_weights(program, prior, rows, True)
+    log_weights = jax.nn.log_softmax(log_terms) + of_kinds[prior.members[1], None]
+    shared, beyond = shared[:: prior.kinds], beyond[:: prior.kinds]
+    draw_of = jnp.arange(_DRAWS) % prior.draws
+    loadings = jnp.hstack([(shared[:, None] @ roots)[:, 0], beyond])
     shifts = (loadings[draw_of] * _standard(loadings.shape[1])).sum(axis=1) + levels[0]
     bounds = Bounds.of(prior, Extremes.of(prior, rows, None), marginals.mean.min()[None])
     target = Target(program, prior, bounds)
@@ -71,9 +58,8 @@ def marginal_means(
         members = draw * prior.kinds + np.arange(prior.kinds)
         mean, variance, noise = (x[members].reshape(-1, 1) for x in marginals)
         variance += noise * (terms_of(program).noise is not None)  # a link's is part of it already
-        means = target.moments(
-            rows.columns, jnp.full(len(mean), draw), mean + shift, variance, _NODES
-        )[0]
+        draws = jnp.full(len(mean), draw)
+        means, _ = target.moments(rows.columns, draws, mean + shift, variance, _NODES)
         return jax.nn.softmax(log_weights[members].ravel()) @ means[:, 0]
 
     return jax.vmap(mean_at)(draw_of, shifts)

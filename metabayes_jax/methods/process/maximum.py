@@ -70,11 +70,8 @@ def find_maximum(
     theta, phi = np.zeros(size + 2 * len(problem.level_rows)), training.params
     if start:
         components, before = start
-        theta[:size], phi = (
-            Hyperprior(components).origin - hyperprior.origin,
-            before.whole.objective.phi,
-        )
-        theta[size:] = before.sampled.levels
+        theta[:size] = Hyperprior(components).origin - hyperprior.origin
+        theta[size:], phi = before.sampled.levels, before.whole.objective.phi
     objective = Objective.of(program, problem, some, phi, _SAMPLE_PADDING)
     control = Control(progress=training.progress) if start else training
     if not start and terms.harmonics and terms.sparse:

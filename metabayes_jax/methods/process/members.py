@@ -1,7 +1,7 @@
 """A fitted prior is a mixture, with a member for each draw of the hyperparameters and each kind.
 
-With modes or kinds, the last member is the stationary fit, for a task of a kind that training never showed.
-Results are led by one axis of members, on which the kinds of a draw follow one another.
+With modes or kinds, the last member is the stationary fit, for a task of a kind that training never
+showed. Results are led by one axis of members, on which the kinds of a draw follow one another.
 """
 
 from collections.abc import Callable

@@ -18,12 +18,12 @@ class Working(NamedTuple):
             zero, it is the precision.
         response: Under a link, the working response of iteratively reweighted least squares. For a
             censored zero, how far its working response lies above zero on the model's scale.
-        count: How many rows a censored zero counts as, in the evidence for the task's scale.
+        rows: How many rows a censored zero counts as, in the evidence for the task's scale.
     """
 
     weight: Float[Array, " row"]
     response: Float[Array, " row"] | None = None
-    count: Float[Array, " row"] | None = None
+    rows: Float[Array, " row"] | None = None
 
 
 class Observed(NamedTuple):
@@ -61,10 +61,11 @@ def observe(
         response, log_jacobian = (jnp.where(seen, x, 0.0) for x in transformed)
         variance = nugget + white
     if working and process.terms.censored_zeros:
+        assert working.response is not None and working.rows is not None
         zero = is_zero(rows)
         response += jnp.where(zero, working.response, 0.0)
         variance += jnp.where(zero, 1 / working.weight, 0.0)
-        log_jacobian, counts = ~zero * log_jacobian, jnp.where(zero, working.count, 1.0) * counts
+        log_jacobian, counts = ~zero * log_jacobian, jnp.where(zero, working.rows, 1.0) * counts
     elif working and process.terms.noise:
         variance = nugget + white / working.weight
     weights = jnp.ones(())

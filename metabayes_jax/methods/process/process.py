@@ -171,10 +171,11 @@ class Process(NamedTuple):
         noise, drift = self.find(Noise), self.find(Drift)
         return noise.mean_log_sd if noise else drift.log_sd if drift else jnp.zeros(())
 
-    def forecast_variance(self, lead: AnyArray | float) -> Array:
+    def forecast_variance(self, lead: Array | float) -> Array:
         """Of the drift and the smooth drift, this far ahead of a known state."""
         parts = self.get(Drift), self.get(SmoothDrift)
-        return sum(jnp.exp(2 * part.log_sd) * unexplained_share(part, lead) for part in parts)
+        rough, smooth = (jnp.exp(2 * x.log_sd) * unexplained_share(x, lead) for x in parts)
+        return rough + smooth
 
     def state_space(self, x: Inputs, noise: Array, since: Array | None = None) -> kalman.StateSpace:
         """The processes in time, plus `noise`. `since` is the time of a state to start from."""

@@ -43,10 +43,8 @@ class FoundShocks(NamedTuple):
 
     @classmethod
     def none(cls, process: Process, rows: Rows) -> Self:
-        zeros = jnp.zeros((2, len(rows.real)))
-        return cls(
-            zeros, zeros, zeros, rows.real.sum() * jnp.log1p(-process.get(Shocks).rates.sum())
-        )
+        zeros, rate = jnp.zeros((2, len(rows.real))), process.get(Shocks).rates.sum()
+        return cls(zeros, zeros, zeros, rows.real.sum() * jnp.log1p(-rate))
 
     def added_to(self, rows: Rows) -> Rows:
         column = jnp.column_stack([self.variances[0], jnp.cumsum(self.variances[1])])
@@ -76,7 +74,7 @@ class FoundShocks(NamedTuple):
         log_prior = (shares * (log_odds + of_widths) - xlogy(shares, shares)).sum()
         log_sizes = jnp.log(score**2 / information**2 / unit + 1.0) / 2
         added = shares, shares * variance / _attribute_variance(process, rows), shares * log_sizes
-        return self._make(map(jnp.add, self, (*added, log_prior))), shares.any()
+        return type(self)(*map(jnp.add, self, (*added, log_prior))), shares.any()
 
 
 def _scores(found: TaskPosterior) -> tuple[Float[Array, "2 row"], Float[Array, "2 row"]]:
@@ -102,7 +100,7 @@ def _unit(process: Process, rows: Rows, found: TaskPosterior) -> Array:
     if process.terms.noise is None:
         return jnp.full(len(rows.real), 0.25)
     plain = {name: column for name, column in rows.columns.items() if name != "shocks"}
-    serial = process.forecast_variance(process.get(Shocks).gap)
+    serial = process.forecast_variance(jnp.asarray(process.get(Shocks).gap))
     return process.white_noise(plain) + _attribute_variance(process, rows) * serial
 
 

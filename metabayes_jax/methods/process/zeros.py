@@ -36,6 +36,7 @@ def start(ones: Float[Array, " row"]) -> Working:
 
 
 def update(rows: Rows, old: Working, found: TaskPosterior, damping: Array | float) -> Working:
+    assert old.response is not None and old.rows is not None
     v, left_out = found.coefficients, _left_out(old, found)
     scale = jnp.exp(v.log_scale @ v.weights)
     mean, variance = left_out.mean @ v.weights, left_out.variance @ v.weights
@@ -51,23 +52,22 @@ def update(rows: Rows, old: Working, found: TaskPosterior, damping: Array | floa
 
     precision = damped(old.weight, weight)
     response = damped(old.weight * old.response, weight * response) / precision
-    return Working(precision, response, damped(old.count, count.clip(0, 2)))
+    return Working(precision, response, damped(old.rows, count.clip(0, 2)))
 
 
 def correction(process: Process, rows: Rows, working: Working, found: TaskPosterior) -> Array:
     """Of the evidence. The mass at zero counts as a density, as it does in `Rectified`."""
     (mean, variance), v = _left_out(working, found), found.coefficients
-    weight, response, count = (x[:, None] for x in working)
+    weight, response, count = (jnp.asarray(x)[:, None] for x in working)
     error = (response * jnp.exp(-v.log_scale) - mean) ** 2 / (variance + 1 / weight)
-    stand_in = -(error + jnp.log(variance + 1 / weight)) / 2 + count * (
-        norm.logpdf(0) - v.log_scale
-    )
+    stand_in = count * (norm.logpdf(0) - v.log_scale) - (error + jnp.log(variance + 1 / weight)) / 2
     real = log_ndtr(-mean / jnp.sqrt(variance)) - jnp.log(process.get(PowerTransform).resolution)
     ratios = logsumexp(jax.nn.log_softmax(v.log_terms) + real - stand_in, axis=1)
     return jnp.where(is_zero(rows), rows.weights * ratios, 0.0).sum()
 
 
 def _left_out(working: Working, found: TaskPosterior) -> _LeftOut:
+    assert working.response is not None
     (mean, variance, _), observed = found.marginals(), found.observed
     scale = jnp.exp(found.coefficients.log_scale)
     own = jnp.minimum(observed.weights, 1.0) / (observed.variance - observed.nugget)

@@ -47,9 +47,8 @@ class PowerTransform(LogTransform):
 
     @classmethod
     def start(cls, data: TrainingSet) -> Self | None:
-        return (
-            cls(*_start(data)) if data.terms.transform == "auto" and not data.terms.zeros else None
-        )
+        present = data.terms.transform == "auto" and not data.terms.zeros
+        return cls(*_start(data)) if present else None
 
     @property
     def box_cox(self) -> BoxCox:
@@ -74,7 +73,7 @@ class PowerTransformWithZeros(PowerTransform):
 
     @classmethod
     def start(cls, data: TrainingSet) -> Self | None:
-        return cls(*_start(data), np.array(0.0)) if data.terms.zeros else None  # type: ignore[call-arg]
+        return cls(*_start(data), np.array(0.0)) if data.terms.zeros else None
 
     @property
     def box_cox(self) -> BoxCox:

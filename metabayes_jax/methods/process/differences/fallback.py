@@ -20,9 +20,7 @@ def unseen_inputs(data: TrainingSet, space: Space, before: Process, after: Proce
     """`before` is the stationary fit, and `after` the one with modes."""
     share, in_features = 0.0, 0.0
     if data.terms.time:
-        old, new = (
-            float(process.forecast_variance(_LEAD * data.span)) for process in (before, after)
-        )
+        old, new = (float(x.forecast_variance(_LEAD * data.span)) for x in (before, after))
         share = max(1 - new / old, 0.0)
     if before.find(OwnSurface):
         in_features = max(nonlinear_variance(before) - nonlinear_variance(after), 0.0)

@@ -81,13 +81,8 @@ def learn_modes(
     # Those gains hold each task's scale where the stationary fit put it, which tells against kinds.
     promising = found.gains.sum() > _LEAST_GAIN / 2 and is_clear_gain(found.gains)
     by_row = found.gains.mean() / training.task_size
-    import os
-
-    if os.environ.get("V"):
-        print("modes", by_row, found.kinds, "to beat", to_beat, flush=True)
-    if not (promising or found.kinds > 1) or (
-        to_beat > _MOST_MULTIPLE * max(by_row, 0) and not required
-    ):
+    beaten = to_beat > _MOST_MULTIPLE * max(by_row, 0) and not required
+    if beaten or not (promising or found.kinds > 1):
         return None
     best = _refitted(program, training, learner, found, stationary)
     if not ((gain := best.value - stationary.value) >= _LEAST_GAIN or required):
@@ -107,8 +102,6 @@ def learn_modes(
             break
         before, (best, found) = best.value, better(learner.learn(best))
         gain = best.value - before
-    if os.environ.get("V"):
-        print("modes final", (best.value - stationary.value) / rows, flush=True)
     if best.value - stationary.value < to_beat * rows and not required:
         return None
     functions, of_all = take((found.modes.functions, found.modes.kinds), slice(-1, None))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from scipy.special import logsumexp, softmax
+from scipy.special import log_softmax, logsumexp, softmax
 
 from ....data.chunks import GENEROUS_PADDING, Chunk, chunks
 from ....data.tasks import Ragged, Rows
@@ -59,8 +59,8 @@ class Series(NamedTuple):
             tasks = _with_shocks(tasks, search.converged(mixture, tasks))
         centre = stationary.whole.objective.problem.hyperprior.centre
         counts = training.n_tasks * np.exp(mixture.logits)
-        added = [VarianceKinds(mixture.log_factors, counts)] * (self.kinds > 1)
-        added = [*added, *filter(None, [self.shocks])]  # type: ignore[list-item]
+        kinds = VarianceKinds(mixture.log_factors, counts) if self.kinds > 1 else None
+        added = [part for part in (kinds, self.shocks) if part]
         start = jax.device_get((*Hyperprior(centre).at(mixture.theta), *added))
         hyperprior = Hyperprior((*centre, *added))
         return find_maximum(search.program, training, tasks, hyperprior, True, (start, stationary))
@@ -73,6 +73,7 @@ class Series(NamedTuple):
     def padded(self, draws: Components, like: Components) -> Components:
         """The stationary fit with the same components, so that one compilation serves."""
         kinds, *shocks = take(like[len(draws) :], slice(1))
+        assert isinstance(kinds, VarianceKinds)
         return *draws, replace(kinds, log_factors=0 * kinds.log_factors), *shocks
 
 
@@ -90,28 +91,22 @@ def learn_series(
     one_kind = mixture._replace(log_factors=0 * mixture.log_factors)
 
     def evidence(mixture: Mixture, parts: list[Chunk]) -> float:
-        by_kind = evidences(search.fixed, mixture, parts, len(tasks))
-        return float(
-            total(logsumexp(by_kind + mixture.logits - logsumexp(mixture.logits), 1).sum())
-        )
+        joint = evidences(search.fixed, mixture, parts, len(tasks)) + log_softmax(mixture.logits)
+        return float(total(logsumexp(joint, axis=1).sum()))
 
     parts = search.converged(one_kind, tasks)
-    before, mixture = (
-        evidence(one_kind, _without_shocks(parts)),
-        mixture if several_kinds else one_kind,
-    )
+    before = evidence(one_kind, _without_shocks(parts))
+    mixture = mixture if several_kinds else one_kind
     if several_kinds:
         mixture = improved(search.fixed, mixture, _as_given(parts), rows)
         tasks = _with_kinds(tasks, search.drawn_kinds(mixture, parts, len(tasks)))
     search = search.given(parts, rows)
     parts = search.converged(mixture, tasks)
     log_prior = total(sum(x.rows[1].shocks.log_prior[x.places >= 0].sum() for x in parts))
-    given, shocks = _as_given(parts), search.given(parts, rows).shocks
-    if (
-        evidence(mixture, given) + log_prior - evidence(mixture, _without_shocks(parts))
-        < _LEAST_GAIN
-    ):
-        given, shocks, log_prior = _without_shocks(parts), None, 0.0
+    given, plain = _as_given(parts), _without_shocks(parts)
+    shocks: Shocks | None = search.given(parts, rows).shocks
+    if evidence(mixture, given) + log_prior - evidence(mixture, plain) < _LEAST_GAIN:
+        given, shocks, log_prior = plain, None, 0.0
     mixture = improved(search.fixed, mixture, given, rows) if several_kinds else mixture
     mixture, after = pruned(mixture, evidences(search.fixed, mixture, given, len(tasks)), rows)
     search = replace(search, shocks=shocks or replace(search.shocks, rates=0 * _RATES))

@@ -71,9 +71,8 @@ class Fixed(NamedTuple):
 def improved(fixed: Fixed, start: Mixture, parts: list[Chunk], rows: float) -> Mixture:
     """By L-BFGS. Each chunk has its rows beside their working rows."""
     scales, ends = fixed.problem.hyperprior.scales, np.cumsum([x.size for x in start[:2]])
-    prior_sds = np.concatenate(
-        [scales, np.full(ends[1] - ends[0], _FACTOR_SD), np.ones(MOST_KINDS)]
-    )
+    of_factors = np.full(start.log_factors.size, _FACTOR_SD)
+    prior_sds = np.concatenate([scales, of_factors, np.ones(MOST_KINDS)])
     shares = np.where(np.arange(len(prior_sds)) < ends[0], 1.0, 1 / MOST_KINDS)
     unit = (prior_sds**-2 + shares * rows / 200) ** -0.5
     unit[: ends[0]] *= fixed.free
@@ -121,9 +120,8 @@ def pruned(
             break
         logits, value = fewer
     order = np.argsort(-logits, kind="stable")
-    return Mixture(mixture.theta, mixture.log_factors[order], logits[order]), value - cost * (
-        len(kept) - 1
-    )
+    value -= cost * (len(kept) - 1)
+    return Mixture(mixture.theta, mixture.log_factors[order], logits[order]), value
 
 
 def _weights(by_kind: np.ndarray, logits: np.ndarray) -> tuple[np.ndarray, float]:
