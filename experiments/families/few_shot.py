@@ -25,8 +25,9 @@ def _curves(family: Family, train: pd.DataFrame) -> Predict:
 
 
 def _stationary(family: Family, train: pd.DataFrame) -> Predict:
-    """`Curves` with the step that learns the modes taken out."""
-    with mock.patch("metabayes_jax.methods.process.fit.learn_modes", return_value=None):
+    """`Curves` with the steps that learn how tasks differ taken out."""
+    steps = dict.fromkeys(("learn_modes", "learn_series"), mock.Mock(return_value=None))
+    with mock.patch.multiple("metabayes_jax.methods.process.fit", **steps):
         return _curves(family, train)
 
 

@@ -72,3 +72,25 @@ def test_the_evidence_of_a_task_integrates_its_scale(rows, size):
     grid = np.linspace(-4, 5, 901)
     ratio = integrate.trapezoid(np.exp([log_joint(at) - found for at in grid]), grid)
     assert ratio == pytest.approx(1, abs=2e-3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_interventions_have_the_score_and_information_of_generalised_least_squares(seed):
+    model, seen, columns, covariance = series(seed)
+    precision = np.linalg.inv((covariance + np.diag(model.noise))[seen][:, seen])
+    found = jax.jit(kalman.interventions)(model, seen, columns)
+    for effects, score, information in zip((np.eye(25), np.tri(25)), *found):
+        weighted = effects[seen].T @ precision
+        np.testing.assert_allclose(score, weighted @ columns[seen], atol=1e-4)
+        np.testing.assert_allclose(information, np.diag(weighted @ effects[seen]), atol=1e-4)
+
+
+def test_autoregressions_are_markov_processes_with_diagonal_transitions():
+    random, ones = np.random.default_rng(0), jnp.ones(9)
+    (correlation, loading), columns = random.uniform(0.2, 1, (2, 9, 2)), random.normal(size=(9, 3))
+    dense = [kalman.Markov([[a]], [b]) for a, b in zip(correlation.T, loading.T)]
+    first, second = (
+        jax.jit(kalman.smooth)(kalman.state_space(parts, ones, ones), ones > 0, columns)
+        for parts in (dense, [kalman.Autoregressions(correlation, loading)])
+    )
+    np.testing.assert_allclose(np.column_stack(first), np.column_stack(second), atol=1e-12)
