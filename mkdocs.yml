@@ -46,6 +46,7 @@ nav:
   - tutorial.md
   - Guides:
       - curves.md
+      - forecasts.md
       - differences.md
       - tables.md
       - decisions.md
@@ -60,6 +61,7 @@ nav:
       - pure-functions.md
       - scale.md
   - Worked examples:
+      - how-to/demand.md
       - how-to/experiments.md
       - how-to/meta-analysis.md
       - how-to/next-measurement.md
@@ -84,6 +86,7 @@ nav:
   - Studies:
       - benchmarks.md
       - studies/arena.md
+      - studies/forecasts.md
       - studies/families.md
       - studies/tables.md
       - studies/calibration.md

@@ -11,7 +11,8 @@ import pandas as pd
 import metabayes_jax as mb
 
 from ..api.answers import with_results
-from ..api.prior import Posterior, Prior, learned_of
+from ..api.posterior import Posterior
+from ..api.prior import Prior, learned_of
 from ..errors import DataError, ModelError, require_level, warn
 from ..model.reading import query_defaults
 from . import messages, writing

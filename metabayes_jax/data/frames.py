@@ -62,9 +62,24 @@ def backend_of(data: object) -> "Implementation | None":
     return None if (frame := _foreign(data)) is None else frame.implementation
 
 
-def to_backend(frame: pd.DataFrame, backend: "Implementation | None") -> Frame:
-    """The index is dropped, and NaN becomes null."""
-    return frame if backend is None else _converted(frame, backend).to_native()
+def date_columns(data: object) -> tuple[str, ...]:
+    """Those of a type that has no time of day, which pandas lacks."""
+    if (frame := _foreign(data)) is None:
+        return ()
+    import narwhals.stable.v2 as nw
+
+    return tuple(name for name, kind in frame.schema.items() if kind == nw.Date)
+
+
+def to_backend(
+    frame: pd.DataFrame, backend: "Implementation | None", dates: Iterable[str] = ()
+) -> Frame:
+    """The index is dropped, and NaN becomes null. The `dates` get that type if it loses nothing."""
+    if backend is None:
+        return frame
+    times = frame.filter(dates).select_dtypes("datetime")
+    days = {name: x.dt.date for name, x in times.items() if x.equals(x.dt.normalize())}
+    return _converted(frame.assign(**days), backend).to_native()
 
 
 def like(

@@ -25,7 +25,8 @@ def rolling_cuts(
     if (left := len(np.unique(step[step <= -horizon * origins]))) < _FEWEST_TIMES:
         raise DataError(
             f"A horizon of {horizon:,} from {count(origins, 'origin')} leaves "
-            f"{count(left, 'time')} to fit on, of the table's {len(np.unique(step)):,}. Ask for fewer."
+            f"{count(left, 'time')} to fit on, of the table's {len(np.unique(step)):,}. "
+            "Ask for fewer."
         )
     cuts, unseen = [], 0
     for origin in range(-horizon * origins, 0, horizon):

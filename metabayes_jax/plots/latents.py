@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..api.prior import Posterior
+from ..api.posterior import Posterior
 from ..data.frames import as_pandas
 from ..errors import ModelError, require_choice
 from .style import COLOURS, GREY, Ids, chosen, finish, layout, short

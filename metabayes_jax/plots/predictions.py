@@ -10,7 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
-from ..api.prior import Posterior, Prior
+from ..api.posterior import Posterior
+from ..api.prior import Prior
 from ..data.table import Data
 from ..errors import ModelError
 from .style import COLOURS, GREY, Ids, chosen, entry, finish, layout, short, tidy_ticks

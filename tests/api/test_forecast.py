@@ -75,7 +75,7 @@ def test_irregular_times_need_a_step(shops):
     roles = {"task": "shop", "time": "month", "attributes": ["size"]}
     posterior = mb.fit(model, past, method=method, check=False, **roles).adapt(past)
     future = past.groupby("shop").tail(1).assign(month=lambda x: x["month"] + pd.Timedelta("7D"))
-    with pytest.raises(mb.DataError, match="irregular in training.*Give step="):
+    with pytest.raises(mb.DataError, match=r"irregular in training.*Give step="):
         posterior.forecast(1, future=future)
     found = posterior.forecast(1, future=future.drop(columns="sales"), step="week")
     assert found["month"].tolist() == future["month"].tolist()

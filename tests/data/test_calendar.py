@@ -43,9 +43,7 @@ def table(times):
 
 def seasons(times, given="auto"):
     rows = table(times)
-    return resolved_seasons(
-        checked_seasons(given), learn_time(rows, "t").on_calendar(rows), rows
-    )
+    return resolved_seasons(checked_seasons(given), learn_time(rows, "t").on_calendar(rows), rows)
 
 
 @pytest.mark.parametrize("name", REGULAR)

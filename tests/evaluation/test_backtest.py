@@ -31,7 +31,9 @@ def test_seasonal_naive_and_the_measures_are_the_textbooks(result, rows):
     found = result.scores.query("method == 'seasonal naive'")
     for n in (10, 15):
         forecast = y[:, n - 4 + np.arange(5) % 4]
-        np.testing.assert_allclose(found["mean"][found["origin"] == QUARTERS[n - 1]], forecast.ravel())
+        np.testing.assert_allclose(
+            found["mean"][found["origin"] == QUARTERS[n - 1]], forecast.ravel()
+        )
         scale = np.abs(y[:, 4:n] - y[:, : n - 4]).mean(axis=1, keepdims=True)
         scaled.append(np.abs(y[:, n : n + 5] - forecast) / scale)
     assert result["mase"].iloc[1] == pytest.approx(np.mean(scaled))

@@ -34,8 +34,12 @@ def test_a_weighted_sum_has_the_normal_distribution_of_the_linear_model(prior, l
         sd = (summed @ covariance @ summed + noise * variance * weights @ weights) ** 0.5
         exact = stats.norm(summed @ mean, sd)
         expected = [exact.mean(), sd, *exact.interval(0.9)]
-        np.testing.assert_allclose(total[["mean", "sd", "lower", "upper"]], expected, atol=0.08 * sd)
-        assert (total["rows"], total["p_above"]) == pytest.approx((len(asked), exact.sf(1)), abs=0.02)
+        np.testing.assert_allclose(
+            total[["mean", "sd", "lower", "upper"]], expected, atol=0.08 * sd
+        )
+        assert (total["rows"], total["p_above"]) == pytest.approx(
+            (len(asked), exact.sf(1)), abs=0.02
+        )
 
 
 def test_a_row_with_no_prediction_leaves_its_total_empty(prior, lines):

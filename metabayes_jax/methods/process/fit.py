@@ -22,8 +22,8 @@ from ..base import Info
 from .bounds import training_ceiling
 from .components import Modes, Noise
 from .components.base import Component, Components
-from .differences.rounds import learn_modes
-from .differences.series import learn_series
+from .differences.rounds import LearnedModes, learn_modes
+from .differences.series import Series, learn_series
 from .hyperprior import Hyperprior
 from .inputs import SPACED_ROWS, Columns, Inputs, TrainingSet
 from .joint_errors import with_joint_errors
@@ -68,14 +68,7 @@ def fit_process(
     centre = agreed(tuple(part for cls in classes if (part := cls.start(data))))
     centre = jax.tree.map(partial(np.asarray, dtype=float), centre)
     stationary = find_maximum(program, training, tasks, Hyperprior(centre), data.penalised)
-    series = learned = None
-    if terms.curves and terms.time and (kinds or 1) == 1:
-        series = learn_series(program, data, stationary, several_kinds=kinds is None)
-    if terms.curves:
-        learned = learn_modes(
-            program, training, data, stationary, kinds, series.gain if series else 0
-        )
-    series = None if learned else series
+    series, learned = _differences(program, training, data, stationary, kinds)
     maximum = learned.maximum if learned else stationary
     if series:
         maximum = series.refitted(training, data, stationary)
@@ -105,21 +98,47 @@ def fit_process(
     if terms.curves:
         prior = _with_projection(data, prior)
     if learned:
-        prior = prior._replace(components=learned.for_new_tasks(prior.components))
-        before = _with_projection(data, _at_maximum(data, stationary))
-        prior = prior._replace(over_tasks=_over_tasks(terms, prior, before))
-        if calibrate:
-            prior = prior._replace(
-                stationary=before._replace(components=learned.padded(before.components))
-            )
+        prior = _with_modes(prior, learned, data, stationary)
         notes.append(_MODES + _KINDS.format(prior.kinds) * (prior.kinds > 1))
     if series:
-        prior = prior._replace(components=series.for_new_tasks(prior.components))
-        if calibrate and series.kinds > 1:
-            before = _with_projection(data, _at_maximum(data, stationary))
-            padded = series.padded(before.components, prior.components)
-            prior = prior._replace(stationary=before._replace(components=padded))
+        prior = _with_series(prior, series, data, stationary)
+        notes += series.notes
     return prior, info | {"notes": notes}
+
+
+def _differences(
+    program: Program, training: Training, data: TrainingSet, stationary: Maximum, kinds: int | None
+) -> tuple[Series | None, LearnedModes | None]:
+    """At most one of them: whichever gains more on the stationary fit."""
+    if not data.terms.curves:
+        return None, None
+    series = None
+    if data.terms.time and (kinds or 1) == 1:
+        series = learn_series(program, data, stationary, several_kinds=kinds is None)
+    modes = learn_modes(program, training, data, stationary, kinds, series.gain if series else 0)
+    return None if modes else series, modes
+
+
+def _with_modes(
+    prior: ProcessPrior, modes: LearnedModes, data: TrainingSet, stationary: Maximum
+) -> ProcessPrior:
+    prior = prior._replace(components=modes.for_new_tasks(prior.components))
+    before = _with_projection(data, _at_maximum(data, stationary))
+    prior = prior._replace(over_tasks=_over_tasks(data.terms, prior, before))
+    if not data.calibrate:
+        return prior
+    return prior._replace(stationary=before._replace(components=modes.padded(before.components)))
+
+
+def _with_series(
+    prior: ProcessPrior, series: Series, data: TrainingSet, stationary: Maximum
+) -> ProcessPrior:
+    prior = prior._replace(components=series.for_new_tasks(prior.components))
+    if not data.calibrate or series.kinds == 1:
+        return prior
+    before = _with_projection(data, _at_maximum(data, stationary))
+    padded = series.padded(before.components, prior.components)
+    return prior._replace(stationary=before._replace(components=padded))
 
 
 def _at_maximum(data: TrainingSet, maximum: Maximum) -> ProcessPrior:

@@ -90,7 +90,12 @@ def test_a_season_may_drift():
     random = np.random.default_rng(0)
     waves = random.normal(0, 0.6, (2, 16, 72)).cumsum(axis=2)
     angles = 2 * np.pi * np.arange(72) / 12
-    y = 100 + waves[0] * np.cos(angles) + waves[1] * np.sin(angles) + random.normal(0, 0.5, (16, 72))
+    y = (
+        100
+        + waves[0] * np.cos(angles)
+        + waves[1] * np.sin(angles)
+        + random.normal(0, 0.5, (16, 72))
+    )
     errors = by_task(fitted(y).forecast(12)["median"]) - y[:, 60:]
     known = 100 + waves[0, :, 59:60] * np.cos(angles) + waves[1, :, 59:60] * np.sin(angles)
     assert errors.std() < 1.4 * (known - y)[:, 60:].std()

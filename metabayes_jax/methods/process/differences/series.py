@@ -34,6 +34,10 @@ _SAMPLE_ROWS, _TASK_ROWS = 16_384, 128
 _LEAST_GAIN = 8.0  # nats
 # The rates and sizes of shocks before any is seen, and how many shocks that guess is worth.
 _RATES, _SIZE, _WORTH = np.array([0.004, 0.002]), 5.0, 1.0
+_KINDS = (
+    "The tasks are of {} kinds, which differ in how much noise, drift, trend and season they have."
+)
+_SHOCKS = "About {:.2%} of the rows have a one-off shock, and {:.2%} start a level shift."
 
 
 class Series(NamedTuple):
@@ -47,6 +51,11 @@ class Series(NamedTuple):
     @property
     def kinds(self) -> int:
         return int(np.sum(self.mixture.logits > -np.inf))
+
+    @property
+    def notes(self) -> list[str]:
+        found = [_KINDS.format(self.kinds)] if self.kinds > 1 else []
+        return [*found, _SHOCKS.format(*self.shocks.rates)] if self.shocks else found
 
     def refitted(self, training: Training, data: TrainingSet, stationary: Maximum) -> Maximum:
         """All hyperparameters again, with each task's shocks and a kind from its posterior."""
