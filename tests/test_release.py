@@ -81,12 +81,14 @@ def test_every_released_method_and_family_has_a_saved_file():
 def test_released_calls_keep_their_meaning(version):
     """Arguments keep their names, places and defaults, and any new one is optional."""
     today = record.interface()
-    # The default of `split` is "random" without a time, as tests/evaluation checks.
-    for name, split, default in (
+    # The default of `split` is "random" without a time, as tests/evaluation checks. That of
+    # `season` is None unless the times are dates, and the changelog has its upgrade step.
+    for name, option, default in (
+        ("Curves", "season", "None"),
         ("evaluate", "split", "'random'"),
         ("metabayes evaluate", "--split", "random"),
     ):
-        today[name].append([split, "KEYWORD_ONLY", default])
+        today[name].append([option, "KEYWORD_ONLY", default])
     for name, released in INTERFACES[version].items():
         if name.startswith("Method.") and name.removeprefix("Method.") not in PROTOCOL:
             continue

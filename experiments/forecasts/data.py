@@ -61,7 +61,7 @@ def load(folder: Path, name: str, validation: bool = False) -> Case:
     rows = pd.read_csv(folder / f"{name}.csv.gz").dropna()
     rows = rows[rows.groupby("series")["test"].transform("any")]  # some car parts end early
     season, horizon = (
-        published(folder).set_index("dataset").loc[name, ["seasonality", "horizon"]].max()
+        published(folder).set_index("dataset").loc[[name], ["seasonality", "horizon"]].max()
     )
     hidden = rows.pop("test").astype(bool)
     if validation:

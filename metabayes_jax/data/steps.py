@@ -27,7 +27,7 @@ class Steps(NamedTuple):
 
     Attributes:
         unit: `number`, `months`, `seconds` or `local seconds`, which follow the clock.
-        day: The commonest day of the month in training.
+        day: The commonest day of the month in training, or 31 if all were the months' ends.
         cycle, open: If training had no row at some places in the week or the day, such as
             weekends: that cycle in steps, and the places that it had.
     """
@@ -122,7 +122,8 @@ def _learned(values: pd.Series, owner: np.ndarray) -> Steps | None:
     clock = on_clock(values, zone_of(values))
     if months_in_period(values, clock, owner):
         size = _regular(month_numbers(clock), owner)
-        return Steps(size, "months", int(clock.dt.day.mode().iloc[0])) if size else None
+        day = 31 if clock.dt.is_month_end.all() else int(clock.dt.day.mode().iloc[0])
+        return Steps(size, "months", day) if size else None
     local, absolute = (_regular(_seconds(x), owner) for x in (clock, on_clock(values, None)))
     # The hour that a change of the clock repeats or skips is a step like any other.
     if local and not (absolute and absolute % _SECONDS_IN["day"]):

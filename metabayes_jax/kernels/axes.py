@@ -57,9 +57,9 @@ def product(small: Array, other: Array) -> Array:
 
     On a batch of tiny matrices, elementwise operations are much faster than a matrix product.
     """
-    if len(other) > _TINY:
+    if not 0 < len(other) <= _TINY:
         return jnp.tensordot(small, other, 1)
-    columns = small.T.reshape(len(other), -1, *[1] * (other.ndim - 1))
+    columns = small.T.reshape(*small.T.shape, *[1] * (other.ndim - 1))
     return reduce(operator.add, (columns[j] * other[j] for j in range(len(other))))
 
 

@@ -245,7 +245,7 @@ FIT = ["fit", "history.csv", "--out", "new"]
         ([*FIT, *LINE, "--family", "poisson"], "in row 2 (task s0)"),
         ([*FIT, *LINE, "--season", "7"], "go with --curves"),
         ([*FIT, *LINE, "--curves", "--season", "7"], "name the column of times"),
-        ([*FIT, *LINE, "--curves", "--time", "week", "--season", "weekly"], "must be numbers"),
+        ([*FIT, *LINE, "--curves", "--time", "week", "--season", "weekly"], "Did you mean 'week'"),
         ([*FIT, *LINE, "--method", "grit"], "Did you mean 'grid'?"),
         ([*FIT, *LINE, "--shared", "Shop"], "cannot also use it"),
         ([*FIT, *LINE, "--encoding", "nope"], "not a known encoding"),
