@@ -63,7 +63,8 @@ class Series(NamedTuple):
         if self.kinds > 1:
             thinned = tasks.thinned(np.minimum(tasks.sizes, _TASK_ROWS), RUN)
             parts = search.converged(mixture._replace(log_factors=0 * mixture.log_factors), thinned)
-            tasks = _with_kinds(tasks, search.drawn_kinds(mixture, parts, len(tasks)))
+            given = _as_given(parts) if self.shocks else _without_shocks(parts)
+            tasks = _with_kinds(tasks, search.drawn_kinds(mixture, given, len(tasks)))
         if self.shocks:
             tasks = _with_shocks(tasks, search.converged(mixture, tasks))
         centre = stationary.whole.objective.problem.hyperprior.centre
@@ -108,7 +109,7 @@ def learn_series(
     mixture = mixture if several_kinds else one_kind
     if several_kinds:
         mixture = improved(search.fixed, mixture, _as_given(parts), rows)
-        tasks = _with_kinds(tasks, search.drawn_kinds(mixture, parts, len(tasks)))
+        tasks = _with_kinds(tasks, search.drawn_kinds(mixture, _as_given(parts), len(tasks)))
     search = search.given(parts, rows)
     parts = search.converged(mixture, tasks)
     log_prior = total(sum(x.rows[1].shocks.log_prior[x.places >= 0].sum() for x in parts))
@@ -118,7 +119,7 @@ def learn_series(
         given, shocks, log_prior = plain, None, 0.0
     mixture = improved(search.fixed, mixture, given, rows) if several_kinds else mixture
     mixture, after = pruned(mixture, evidences(search.fixed, mixture, given, len(tasks)), rows)
-    search = replace(search, shocks=shocks or replace(search.shocks, rates=0 * _RATES))
+    search = replace(search, shocks=shocks or search.shocks)
     found = Series(search, agreed(mixture), shocks, (after + log_prior - before) / rows)
     return found if (found.kinds > 1 or shocks) and found.gain * rows > _LEAST_GAIN else None
 
@@ -160,7 +161,7 @@ class _Search:
         return replace(self, shocks=replace(self.shocks, rates=rates, sizes=sizes))
 
     def drawn_kinds(self, mixture: Mixture, parts: list[Chunk], n: int) -> np.ndarray:
-        chances = softmax(evidences(self.fixed, mixture, _as_given(parts), n) + mixture.logits, 1)
+        chances = softmax(evidences(self.fixed, mixture, parts, n) + mixture.logits, axis=1)
         start, size = span(n)
         uniform = (np.random.default_rng(0).permutation(size)[start : start + n] + 0.5) / size
         return (chances.cumsum(axis=1)[:, : MOST_KINDS - 1] < uniform[:, None]).sum(axis=1)
