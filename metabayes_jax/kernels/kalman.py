@@ -70,6 +70,9 @@ class Markov(NamedTuple):
     transition: Sequence[Sequence[ArrayLike]]
     loading: Sequence[ArrayLike]
 
+    def scaled(self, factor: Array) -> "Markov":
+        return self._replace(loading=[factor * entry for entry in self.loading])
+
 
 class Autoregressions(NamedTuple):
     """A `Markov` process whose transitions are diagonal, which makes a large one cheaper."""

@@ -181,9 +181,13 @@ class Process(NamedTuple):
         """The processes in time, plus `noise`. `since` is the time of a state to start from."""
         before = x.time[:1] if since is None else jnp.minimum(since, x.time[:1])
         gaps = jnp.diff(x.time, prepend=before)
-        processes = [part.state_space(x, gaps) for part in self.components]
-        log_scale = sum((part.serial_log_scale(x) for part in self.components), self.log_scale(x))
-        return kalman.state_space([*filter(None, processes)], jnp.exp(log_scale), noise)
+        envelope = jnp.exp(sum(part.serial_log_scale(x) for part in self.components))
+        processes = [
+            found.scaled(envelope) if isinstance(found, kalman.Markov) else found
+            for part in self.components
+            if (found := part.state_space(x, gaps))
+        ]
+        return kalman.state_space(processes, jnp.exp(self.log_scale(x)), noise)
 
     # The rows of the summary.
 

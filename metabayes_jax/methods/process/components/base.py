@@ -130,7 +130,7 @@ class Component(ABC):
         return None
 
     def serial_log_scale(self, x: Inputs) -> Float[Array, " row"] | float:
-        """What it adds to the log of the SD of every such process."""
+        """What it adds to the log SD of each `Markov` process: not of a season or a level shift."""
         return 0.0
 
     def white_noise(self, x: Inputs) -> AnyArray | float:
