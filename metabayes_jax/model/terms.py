@@ -182,6 +182,11 @@ class Terms(NamedTuple):
         ]
 
     @property
+    def periods(self) -> int | None:
+        """The position in `labels` of the one whose levels are the times, if there is one."""
+        return next((i for i, label in enumerate(self.labels) if label.period), None)
+
+    @property
     def groups(self) -> list[int]:
         """The labels that are crossed with tasks, and whose levels may recur in one."""
         return [i for i, x in enumerate(self.labels) if not (x.attribute or x.period)]

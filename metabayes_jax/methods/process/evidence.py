@@ -20,9 +20,10 @@ from jaxtyping import Float
 
 from ...data.tasks import Rows
 from ...kernels import kalman
-from ...kernels.axes import AnyArray
+from ...kernels.axes import AnyArray, merge_axes
 from ...kernels.scale_mixture import Level, Shift, Spectrum
 from ...runtime.compilation import jit
+from . import periods
 from .components import Rounding
 from .levels import Levels, level_sums
 from .observations import Working, observe
@@ -114,8 +115,10 @@ def whitened(
 @jit()
 def normal_equations(
     problem: Problem, theta: Array, rows: Rows, working: Working | None, scales: Scales
-) -> Array:
-    """A chunk's `X' inv(V) [X y]`, averaged over its tasks' scales, with one more row."""
+) -> tuple[Array, Array | None]:
+    """A chunk's `X' inv(V) [X y]`, averaged over its tasks' scales, with one more row; and its part
+    of the Gram matrix of the times, if those have effects.
+    """
     process, levels, _ = problem.unpack(theta)
 
     def one(rows: Rows, working: Working | None, scales: Scales) -> tuple[Array, Array, Array]:
@@ -132,35 +135,63 @@ def normal_equations(
 
     *parts, shifted = jax.vmap(one)(rows, working, scales)
     whole, explained = (x.reshape(-1, x.shape[2]) for x in parts)
-    return (whole.T @ whole - explained.T @ explained).at[:, -1].add(-shifted.sum(axis=0))
+    gram = (whole.T @ whole - explained.T @ explained).at[:, -1].add(-shifted.sum(axis=0))
+    if process.terms.periods is None:
+        return gram, None
+    of_times = merge_axes(jax.vmap(partial(periods.design_of_times, problem, process))(rows))
+    return gram, of_times.T @ of_times
+
+
+class Solution(NamedTuple):
+    """The weights' posterior, as in `ProcessPrior` and `Levels`.
+
+    Attributes:
+        with_periods: The same, with a root for the errors of the weights and the times together.
+    """
+
+    weights: SharedWeights
+    with_periods: SharedWeights
+    mean_root: Array | None
+    regression: Array | None
 
 
 @jit()
-def solve(problem: Problem, theta: Array, gram: Array) -> tuple[SharedWeights, Array | None, Array]:
-    """The weights' posterior; its `mean_root`; and the bound's terms that belong to no task, with
-    a gradient.
+def solve(
+    problem: Problem, theta: Array, gram: Array, of_times: Array | None
+) -> tuple[Solution, Array]:
+    """With the hyperprior's log-density, the bound's terms that belong to no task, and their
+    gradient.
     """
     random = problem.random(len(gram) - 1)
     both, identity = random & random[:, None], jnp.eye(len(random))
 
-    def terms(theta: Array) -> tuple[Array, tuple[Array, SharedWeights, Array | None]]:
+    def cholesky(precision: Array) -> Array:
+        jitter = 100 * jnp.finfo(gram.dtype).eps * identity * (jnp.diag(precision) + 1)
+        return jnp.linalg.cholesky(stop_gradient(precision + jitter))
+
+    def terms(theta: Array) -> tuple[Array, tuple[Array, Solution]]:
         process, _, divergence = problem.unpack(theta)
-        prior = process.precision() * both
-        precision = gram[:-1, :-1] + stop_gradient(prior)
-        precision += 100 * jnp.finfo(gram.dtype).eps * identity * (jnp.diag(precision) + 1)
-        mean = cho_solve((whole := jnp.linalg.cholesky(precision), True), gram[:-1, -1])
-        mean_root = None if problem.penalised else solve_triangular(whole, identity, lower=True).T
-        factor = jnp.linalg.cholesky(jnp.where(both, precision, identity))
+        information, prior = gram[:-1, :-1], process.precision() * both
+        mean = cho_solve((cholesky(information + prior), True), gram[:-1, -1])
+        regression, kept, of_errors = None, identity, prior
+        if of_times is not None:
+            regression, added = periods.integrated_out(process, information, of_times)
+            kept, of_errors = identity - regression, prior + added
+        precision = kept.T @ information @ kept + of_errors
+        mean_root = None
+        if not problem.penalised:
+            mean_root = solve_triangular(cholesky(precision), identity, lower=True).T
+        factor = cholesky(jnp.where(both, precision, identity))
         root = solve_triangular(factor, identity * random, lower=True).T
         prior_factor = jnp.linalg.cholesky(jnp.where(both, prior, identity))
-        divergence += (mean @ prior @ mean + (root * (prior @ root)).sum() - random.sum()) / 2
+        divergence += (mean @ prior @ mean + (root * (of_errors @ root)).sum() - random.sum()) / 2
         divergence += jnp.log(jnp.diag(factor) / jnp.diag(prior_factor)).sum()
+        weights = SharedWeights(mean, root), SharedWeights(mean, kept @ root)
         penalty = problem.log_hyperprior(theta)
-        return penalty - divergence, (penalty, SharedWeights(mean, root), mean_root)
+        return penalty - divergence, (penalty, Solution(*weights, mean_root, regression))
 
-    (value, rest), gradient = jax.value_and_grad(terms, has_aux=True)(theta)
-    penalty, weights, mean_root = rest
-    return weights, mean_root, jnp.concatenate([jnp.stack([penalty, value]), gradient])
+    (value, (penalty, found)), gradient = jax.value_and_grad(terms, has_aux=True)(theta)
+    return found, jnp.concatenate([jnp.stack([penalty, value]), gradient])
 
 
 @jit()

@@ -145,9 +145,10 @@ def _at_maximum(data: TrainingSet, maximum: Maximum) -> ProcessPrior:
     """A prior whose one draw of the hyperparameters is their mode."""
     objective, theta = maximum.whole
     components, levels = objective.unpack(theta)
-    weights, mean_root = jax.device_get((objective.weights, objective.mean_root))
+    weights, _, mean_root, regression = jax.device_get(objective.solved)
     if any(not data.terms.labels[i].period for i in data.terms.sparse):
         weights, mean_root, levels = with_joint_errors(objective, theta, data.tasks)
+    levels = levels._replace(regression=regression)
     return ProcessPrior(
         objective.phi, *take((components, weights), None), levels, mean_root=mean_root
     )

@@ -35,7 +35,7 @@ def with_joint_errors(
     scaled so that their sum in a row has on average its true variance.
     """
     problem, levels = objective.problem, objective.unpack(theta)[1]
-    weights, mean_root = jax.device_get((objective.weights, objective.mean_root))
+    weights, _, mean_root, _ = jax.device_get(objective.solved)
     root = np.linalg.qr((weights.root if mean_root is None else mean_root).T.astype(float)).R.T
     n, k = len(root), min(problem.terms.linear, _LINEAR)
     of_weights, of_levels = jax.device_get(_prior_precisions(problem, theta))

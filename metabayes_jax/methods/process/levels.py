@@ -14,10 +14,23 @@ from .process import Process
 
 
 class Levels(NamedTuple):
-    """Independent Gaussian posteriors for the levels of `Terms.sparse_effects`, end to end."""
+    """Gaussian posteriors for the levels of `Terms.sparse_effects`, end to end. They are
+    independent given the shared weights.
+
+    Attributes:
+        regression: As `periods.integrated_out` gives it, if the times have effects.
+    """
 
     mean: Float[AnyArray, " level"]
     sd: Float[AnyArray, " level"]
+    regression: Float[AnyArray, "weight weight"] | None = None
+
+    def error_design(self, x: Inputs, shared: Array) -> Float[Array, "row weight"]:
+        """What an error in the shared weights adds to a row, with the effect of its time."""
+        if self.regression is None or (i := x.terms.periods) is None:
+            return shared
+        known = x.labels[:, i, None] < x.terms.labels[i].levels
+        return shared - known * (shared @ self.regression)
 
 
 class LevelEffects(NamedTuple):

@@ -97,7 +97,7 @@ def linear_model(
     moderated = x.linear[:, : terms.moderated]
     offset = shared @ weights.mean + process.offset(x) + (effects.mean * moderated).sum(axis=1)
     parts = [process.own_design(x), beyond, jnp.hstack(of_groups), x.linear]
-    parts += [jnp.sqrt(effects.nested) * moderated, shared @ weights.root]
+    parts += [jnp.sqrt(effects.nested) * moderated, levels.error_design(x, shared) @ weights.root]
     part = np.repeat(np.arange(len(parts)), [design.shape[1] for design in parts])
     errors = process.state_space(x, observed.variance / observed.weights, since)
     rounding, scatter = process.get(Rounding).errors(rows.weights, count)

@@ -39,9 +39,9 @@ def marginal_means(
         process, own = member.prior.process, member.rows
         found = working.given_means(member.prior, own, working.start(program, prior.params, own))
         v, (mean, variance, noise) = found.coefficients, found.marginals()
-        shared, beyond, *_ = process.extrapolation(process.inputs(own.columns))
+        shared, beyond, *_ = process.extrapolation(x := process.inputs(own.columns))
         variance = jnp.maximum(variance - v.prior_variance * (beyond**2).sum(), 0.0)
-        common = shared[0], beyond[0], _levels(member)
+        common = member.prior.levels.error_design(x, shared)[0], beyond[0], _levels(member)
         return Marginals(mean, variance, noise), v.log_terms, common
 
     marginals, log_terms, (shared, beyond, levels) = each_member(program, prior, rows, None, one)

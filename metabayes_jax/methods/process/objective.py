@@ -13,6 +13,7 @@ from ...data.chunks import Chunk, chunks, preload, sum_chunks
 from ...data.tasks import Ragged, Rows
 from ...fitting.matrices import definite_inverse
 from ...fitting.mixed.hyperprior import PARAM_SCALE
+from ...kernels.axes import Tree
 from ...kernels.scale_mixture import NODES
 from ...model.program import Program
 from ...runtime.compilation import jit
@@ -20,7 +21,7 @@ from ...runtime.devices import agreed, span, total
 from ...runtime.threads import in_parallel
 from . import working
 from .components.base import Components
-from .evidence import Scales, normal_equations, solve, task_terms
+from .evidence import Scales, Solution, normal_equations, solve, task_terms
 from .levels import Levels
 from .linear_model import TaskPrior
 from .observations import Working
@@ -42,8 +43,7 @@ class Objective:
     rows: int
     scales: list[Scales]
     working: list[Working | None]
-    weights: SharedWeights | None = None  # once it has been called
-    mean_root: Array | None = None
+    solution: Solution | None = None  # once it has been called
     penalty: float = 0.0
     correction: float = 0.0
 
@@ -65,7 +65,7 @@ class Objective:
         before = self.scales
         for _ in range(3):
             flat, old = self.solve(theta), self.scales
-            compiled = partial(task_terms, self.problem, theta, self.weights)
+            compiled = partial(task_terms, self.problem, theta, self.solved.with_periods)
             found = [*in_parallel(compiled, self._rows, self.working)]
             flat = flat + total(sum(np.asarray(terms, float) for terms, _ in found))
             if not np.isfinite(flat := agreed(flat)).all():
@@ -76,6 +76,11 @@ class Objective:
             if total(np.array(change @ change - 0.03**2 * len(change))) < 0:
                 break
         return flat[0] + self.correction, flat[1:]
+
+    @property
+    def solved(self) -> Solution:
+        assert self.solution is not None
+        return self.solution
 
     @property
     def _rows(self) -> list[Rows]:
@@ -89,15 +94,15 @@ class Objective:
     def unpack(self, theta: np.ndarray) -> tuple[Components, Levels]:
         return jax.device_get(_unpack(self.problem, theta))
 
-    def summed(self, fn: Callable[[Rows, Working | None, Scales], Array]) -> np.ndarray:
+    def summed(self, fn: Callable[[Rows, Working | None, Scales], Tree]) -> Tree:
         """Over the chunks of all processes."""
         each = zip(self.parts, self._rows, self.working, self.scales)
         return sum_chunks(lambda rest: fn(*rest), (Chunk(c.places, rest) for c, *rest in each))
 
     def solve(self, theta: np.ndarray) -> np.ndarray:
-        """Update `weights`, and return the terms that belong to no task."""
-        gram = self.summed(partial(normal_equations, self.problem, theta))
-        self.weights, self.mean_root, flat = solve(self.problem, theta, gram)
+        """Update `solution`, and return the terms that belong to no task."""
+        grams = self.summed(partial(normal_equations, self.problem, theta))
+        self.solution, flat = solve(self.problem, theta, *grams)
         self.penalty = float((flat := np.asarray(flat, float))[0])
         return flat[1:]
 
@@ -111,7 +116,7 @@ class Objective:
         for _ in range(sweeps):
             self.solve(theta)
             compiled = partial(_refresh, self.program, self.problem, theta, self.phi)
-            found = [*map(partial(compiled, self.weights), self._rows, self.working)]
+            found = [*map(partial(compiled, self.solved.weights), self._rows, self.working)]
             self.scales, self.working, sums = map(list, zip(*jax.device_get(found)))
             value, gradient, hessian = total(jax.tree.map(lambda *parts: sum(parts), *sums))
             self.correction = float(value)

@@ -37,7 +37,8 @@ def sample_task(program: Program, prior: ProcessPrior, columns: Columns) -> Valu
     of_task, of_attributes, of_weights, of_beyond, of_levels = parts
     weights, effects = mean + root @ of_weights, level_effects(process, mean, prior.levels, x)
     unknown = jnp.sqrt(effects.nested[0] + _TINY) * of_attributes
-    predictor = shared @ weights + beyond @ of_beyond + own @ of_task
+    predictor = shared @ mean + prior.levels.error_design(x, shared) @ root @ of_weights
+    predictor += beyond @ of_beyond + own @ of_task
     predictor += ((effects.mean + unknown) * x.linear[:, : terms.moderated]).sum(axis=1)
     for i, standard in zip(terms.groups, of_levels.reshape(-1, n)):
         level = jnp.unique(x.labels[:, i], return_inverse=True, size=n)[1]

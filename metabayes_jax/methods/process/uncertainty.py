@@ -80,7 +80,7 @@ def draws(
     for theta in agreed(spread.at(np.vstack([half, -half]))[:, : len(mode)] - origin):
         theta = theta if np.isfinite(objective(theta)[0]) else mode
         objective.solve(theta)
-        each.append((objective.unpack(theta)[0], objective.weights))
+        each.append((objective.unpack(theta)[0], objective.solved.weights))
     return jax.tree.map(lambda *leaves: np.stack(leaves), *jax.device_get(each))
 
 

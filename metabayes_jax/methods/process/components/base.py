@@ -73,12 +73,14 @@ class Component(ABC):
     Attributes:
         linear: Whether its shared weights are the coefficients of linear terms.
         curved: Whether the summary counts the linear part of its shared function among those.
+        of_time: Whether its shared function depends on the time alone.
         by_kind: The field with the log of an SD that may differ between kinds of task, if any.
         subclasses: Every one that has been defined, by the name that a saved file gives it.
     """
 
     linear: ClassVar[bool] = False
     curved: ClassVar[bool] = False
+    of_time: ClassVar[bool] = False
     by_kind: ClassVar[str | None] = None
     subclasses: ClassVar[dict[str, type["Component"]]] = {}
     saved_name: ClassVar[str]

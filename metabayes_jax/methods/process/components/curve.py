@@ -25,7 +25,7 @@ class SharedCurve(Component):
     log_range: AnyArray = hyperparameter("curve_range", sd=1.2)
     log_shock_sd: AnyArray = hyperparameter("shock_sd", sd=1.5)
     knots: Float[AnyArray, "knot 1"]
-    curved = True
+    curved = of_time = True
 
     @classmethod
     def start(cls, data: TrainingSet) -> Self | None:

@@ -27,7 +27,7 @@ class Season(Component):
     decay: AnyArray = hyperparameter("season_decay", sd=0.7)
     own_log_sd: AnyArray = hyperparameter("own_season_sd", sd=1.5)
     own_decay: AnyArray = hyperparameter("own_season_decay", sd=0.7)
-    by_kind = "own_log_sd"
+    of_time, by_kind = True, "own_log_sd"
 
     @classmethod
     def start(cls, data: TrainingSet) -> Self | None:

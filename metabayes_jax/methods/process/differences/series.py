@@ -140,7 +140,7 @@ class _Search:
         shocks = Shocks(_RATES, np.full(2, _SIZE), np.array(data.gap), np.array(data.span))
         hyperprior = Hyperprior((*problem.hyperprior.centre, shocks))
         problem = replace(problem, hyperprior=hyperprior, probes=problem.probes[:, :0])
-        weights = jax.device_get(objective.weights)
+        weights = jax.device_get(objective.solved.weights)
         fixed = Fixed(problem, weights._replace(root=weights.root[:, :0]), levels)
         return cls(program, objective.phi, fixed, shocks)
 

@@ -71,8 +71,7 @@ def batches(fitted: Fitted, space: Space, folds: np.ndarray, pooled: bool) -> It
     objective, whitener = fitted.objective, block_diag(space.whitener, 1.0)
     components, levels = objective.unpack(fitted.theta)
     components = tuple(part for part in components if not isinstance(part, Modes))
-    assert objective.weights is not None
-    shared = components, objective.weights.mean, levels.mean, space.basis, space.spacing
+    shared = components, objective.solved.weights.mean, levels.mean, space.basis, space.spacing
     compiled = partial(_whiten, objective.problem.terms, *shared, np.array(pooled))
     rows = (_without_folds(part.rows) for part in objective.parts)
     found = in_parallel(compiled, rows, objective.working, objective.scales)
