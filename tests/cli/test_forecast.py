@@ -41,7 +41,7 @@ def test_one_command_gives_a_forecast_its_totals_and_a_report(command):
 
     more = "--total-by", "region", "--report", "report.html", "--json"
     totals = json.loads(command(*arguments, *more).out)["totals"]
-    expected = found.groupby(found["shop"] % 2 == 0)["mean"].sum()
+    expected = found.groupby(found["shop"] % 2)["mean"].sum()
     np.testing.assert_allclose([row["mean"] for row in totals], expected, rtol=1e-4)
     page = Path("report.html").read_text()
     assert "backtest from 1 origin (2022-10-01)" in page and "seasonal naive" in page

@@ -38,6 +38,9 @@ from .uncertainty import draws, uncertainty
 MAX_FEATURES, MAX_WEIGHTS = 64, 1024
 _DRAWN_TASKS, _DRAWN_ROWS, _DRAWN_SIZE = 64, 2048, 64
 _OVERDISPERSED = 0.2  # the SD of a row's own effect, above which it is noted
+# Nats per row. Modes gain on held-out tasks from rows of other tasks at the same times, and a
+# forecast of the future has no such rows.
+_MODES_MARGIN = 0.1
 _UNBOUNDED = (
     "The fit of the prior failed: its likelihood is still rising at the limit of {}. Rows that the "
     "model can fit exactly cause that, as when the target is constant in a task, or rows are "
@@ -115,7 +118,8 @@ def _differences(
     series = None
     if data.terms.time and (kinds or 1) == 1:
         series = learn_series(program, data, stationary, several_kinds=kinds is None)
-    modes = learn_modes(program, training, data, stationary, kinds, series.gain if series else 0)
+    to_beat = series.gain + _MODES_MARGIN if series else 0.0
+    modes = learn_modes(program, training, data, stationary, kinds, to_beat)
     return None if modes else series, modes
 
 
