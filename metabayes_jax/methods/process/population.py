@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.scipy.special import ndtr
 
 from ...errors import ModelError
 from ...kernels.axes import AnyArray, merge_axes, take
@@ -18,7 +19,7 @@ from ...runtime.compilation import jit
 from ..population import Draws, Moments, Population, Sampler
 from ..results import Atoms
 from . import sites
-from .components import Coefficients, Modes, Noise
+from .components import Coefficients, Modes, Noise, VarianceKinds
 from .components.base import Component, Components
 from .inputs import Columns
 from .levels import level_effects
@@ -127,25 +128,34 @@ def _typical_tasks(
 ) -> Values:
     terms = terms_of(program)
     process, own = Process(terms, components), 1 + terms.features
-    design, root = _own_coefficients(process)
-    scale, level = process.scale_prior, process.level_loadings
-    size = own + 1 + (level is not None)
+    kinds = process.find(VarianceKinds)
+    size = own + 1 + (process.level_loadings is not None or kinds is not None)
     tasks = _balanced(max(_TASKS[process.box_cox is not None], 4 * size), size)
-    log_scale = tasks[:, 1] * (0.0 if scale.sd is None else scale.sd)
-    white = jnp.exp(scale.power * log_scale)[:, None] * np.delete(tasks[:, : own + 1], 1, axis=1)
-    departures = white @ root.T
-    if (loadings := process.scale_loadings) is not None:
-        moved = design[:, : loadings.shape[1]] @ loadings.T
-        departures += scale.shifts(log_scale, len(loadings)) @ moved.T
-    if level is not None:
-        departures += jnp.outer(tasks[:, -1], design @ level)
-    departures = jnp.pad(departures, [(0, 0), (0, terms.shared)])
-    coefficients = weights[: departures.shape[1]] + departures
-    of_task = partial(sites.of_task, program, prior, components)
-    values = jax.vmap(of_task)(coefficients, process.typical_log_noise + log_scale)
+
+    def one(standard: Array) -> Values:
+        of_kind = process.of_kind(kinds.at_quantile(ndtr(standard[-1]))) if kinds else process
+        departure, log_scale = _departure(of_kind, standard)
+        coefficients = weights[: own + terms.shared] + jnp.pad(departure, (0, terms.shared))
+        log_noise = of_kind.typical_log_noise + log_scale
+        return sites.of_task(program, prior, components, coefficients, log_noise)
+
+    values = jax.vmap(one)(jnp.asarray(tasks))
     shared = sites.of_prior(program, prior, components, phi)
     shared |= sites.of_weights(program, prior, weights)
     return values | jax.tree.map(lambda x: jnp.broadcast_to(x, (len(tasks), *x.shape)), shared)
+
+
+def _departure(process: Process, standard: Array) -> tuple[Array, Array]:
+    """Of a task's intercept and slopes from their means; and the log of its scale."""
+    (design, root), scale = _own_coefficients(process), process.scale_prior
+    log_scale = standard[1] * (0.0 if scale.sd is None else scale.sd)
+    found = jnp.exp(scale.power * log_scale) * root @ jnp.delete(standard[: len(root) + 1], 1)
+    if (loadings := process.scale_loadings) is not None:
+        shifts = scale.shifts(log_scale[None], len(loadings))[0]
+        found += design[:, : loadings.shape[1]] @ loadings.T @ shifts
+    if (level := process.level_loadings) is not None:
+        found += standard[-1] * design @ level
+    return found, log_scale
 
 
 def _with_kinds_apart(part: Component, standard: AnyArray) -> Component:

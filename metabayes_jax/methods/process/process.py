@@ -192,7 +192,9 @@ class Process(NamedTuple):
     # The rows of the summary.
 
     def summary(self) -> dict[str, Estimate]:
-        rows = [row for part in self.components for row in part.summary(self.terms).items()]
+        kinds = self.find(VarianceKinds)
+        parts = kinds.averaged(self.components) if kinds else self.components
+        rows = [row for part in parts for row in part.summary(self.terms).items()]
         return {name: replace(row, position=i) for i, (name, row) in enumerate(rows)}
 
     def effects(self, weights: AnyArray) -> dict[str, Estimate]:

@@ -111,3 +111,7 @@ def test_each_series_gets_the_forecast_that_suits_its_own_variances():
     ahead = prior.adapt(past).forecast(12)
     growth = by_task(ahead["sd"])[:, -1] / by_task(ahead["sd"])[:, 0]
     assert growth[:8].mean() > 2.2 and growth[8:].mean() < 1.3
+
+    # The summary is of both kinds together: one has a noise of 1, and the other has none.
+    noise = prior.summary().set_index("site").loc["noise"]
+    assert noise[["mean", "sd"]].tolist() == pytest.approx([0.6, 0.45], abs=0.2)
