@@ -193,8 +193,11 @@ def _pictures(
         return
     if shots is None:
         caption = "Forecasts from the last origin. The fit saw only the filled points."
-        draw = partial(plots.fan, posterior, later, given=given, target=target)
-        yield "Some tasks", caption, draw
+        yield (
+            "Some tasks",
+            caption,
+            partial(plots.fan, posterior, later, given=given, target=target),
+        )
         return
     caption = "These tasks were adapted on their filled points alone."
     draw = partial(plots.band, level=level) if prior.time is None else partial(plots.fan)

@@ -23,7 +23,9 @@ Matrix = Float[Array, "weight weight"]
 def design_of_times(problem: Problem, process: Process, rows: Rows) -> Float[Array, "row weight"]:
     """The Gram matrices of these add up over the tasks to `X' X`."""
     terms, x = process.terms, process.inputs(rows.columns)
-    at = level_positions(terms, x.labels)[:, terms.sparse_effects.index((terms.periods, 0))]
+    assert terms.periods is not None
+    effect = terms.sparse_effects.index((terms.periods, 0))
+    at = jnp.asarray(level_positions(terms, x.labels))[:, effect]
     share = rows.real / jnp.maximum(jnp.asarray(problem.level_rows)[at], 1)
     return process.shared_design(x) * _of_time(process) * jnp.sqrt(share)[:, None]
 
