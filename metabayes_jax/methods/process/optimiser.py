@@ -72,8 +72,8 @@ def maximise(
         options = {"maxiter": most, "maxcor": 40, "ftol": 0, "gtol": 1e-8 / size}
         x, bounds = (theta / unit)[held:], np.column_stack([-limit, limit])
         found = minimize(negative, x, bounds=bounds, callback=record, options=options)
-        # A line search that fails is no sign of a maximum, so the next call starts afresh.
-        converged = trace[-1] - trace[0] < 5 * max(tolerance, 1e-4) or (gaussian and stalled())
+        # Poor curvature pairs can stall L-BFGS far from a maximum, so a fresh start must stall too.
+        converged = trace[-1] - trace[0] < 5 * max(tolerance, 1e-4)
         carry = np.append(theta[:held], found.x * unit[held:]), objective.phi
         return Advance(carry, trace[1:] or trace, converged and (gaussian or done > 0))
 

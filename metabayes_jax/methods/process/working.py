@@ -29,7 +29,7 @@ from .shocks import FoundShocks
 _NODES = 12
 _SWEEPS, _MOST_SWEEPS = 24, 200
 _DAMPING, _LATE_DAMPING = 0.6, 0.3  # rows that have not settled by `_SWEEPS` may be oscillating
-_TOLERANCE = 0.01  # posterior SDs, for an undamped sweep's change in a row's linear predictor
+_TOLERANCE = 0.01  # posterior SDs, for an undamped sweep's change in a row's predictor and scale
 _ZEROS_TOLERANCE = 0.1  # expectation propagation converges quickly, so little is left after that
 _SEARCHES, _PATIENCE = 4, 12  # for shocks; and the most sweeps that one waits for
 _START_SD, _START_STEPS = 2.0, 24
@@ -69,12 +69,12 @@ class Converged(NamedTuple):
 
 
 class _Sweep(NamedTuple):
-    """`searches` counts those for shocks that found any. `before` is the linear predictor."""
+    """`searches` counts those that found shocks. `before` is the linear predictor and log scale."""
 
     state: Converged
     sweeps: Array
     searches: Array
-    before: Array
+    before: tuple[Array, Array]
 
 
 def converge(
@@ -97,8 +97,10 @@ def converge(
             (mean, variance, _), shares = found.marginals(), found.coefficients.weights
             mean, sd = mean @ shares, jnp.sqrt(variance @ shares)
             tolerance = _ZEROS_TOLERANCE if terms.censored_zeros else _TOLERANCE
-            settled = ((jnp.abs(mean - before) <= tolerance * damping * sd) | ~rows.real).all()
-            working, before = update(program, phi, own, working, found, damping), mean
+            log_scale = found.coefficients.log_scale @ shares
+            moved = jnp.abs(mean - before[0]) / sd + jnp.abs(log_scale - before[1])
+            settled = ((moved <= tolerance * damping) | ~rows.real).all()
+            working, before = update(program, phi, own, working, found, damping), (mean, log_scale)
         if shocks:
             due = (settled | (sweeps % _PATIENCE == _PATIENCE - 1)) & (searches < _SEARCHES)
             shocks, more = shocks.extended(prior.process, own, found, due)
@@ -112,7 +114,8 @@ def converge(
     if (working := start(program, phi, rows)) is None and none is None:
         return Converged(None, None, jnp.array(True))
     first, zero = Converged(working, none, jnp.array(False)), jnp.zeros((), int)
-    return jax.lax.while_loop(unfinished, sweep, _Sweep(first, zero, zero, 0.0 * rows.real)).state
+    before = 0.0 * rows.real, jnp.zeros(())
+    return jax.lax.while_loop(unfinished, sweep, _Sweep(first, zero, zero, before)).state
 
 
 def given_means(

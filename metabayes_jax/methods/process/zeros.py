@@ -32,7 +32,8 @@ class _LeftOut(NamedTuple):
 
 
 def start(ones: Float[Array, " row"]) -> Working:
-    return Working(ones, 0 * ones, ones)
+    """Zeros do not yet count for the scale, which a run of equal rows would shrink to nothing."""
+    return Working(ones, 0 * ones, 0 * ones)
 
 
 def update(rows: Rows, old: Working, found: TaskPosterior, damping: Array | float) -> Working:
