@@ -15,7 +15,7 @@ from ..model.reading import query_defaults
 from ..predictive.learned import Learned
 
 MAX_HORIZON, MAX_ROWS = 10_000, 20_000_000
-_SAME_TIME = 0.05  # of the least gap between the times that are forecast
+_SAME_TIME = 0.05  # of a step
 
 
 def last_rows(learned: Learned, table: Table, earlier: pd.DataFrame | None) -> pd.DataFrame | None:
@@ -75,7 +75,9 @@ def future_rows(
         )
     rows = last.loc[last.index.repeat(horizon)].reset_index(drop=True)
     rows[time] = steps.following(times, horizon)
-    return _with_features(learned, rows, None if future is None else as_pandas(future))
+    first, second = times[:1], steps._replace(cycle=1).following(times[:1], 1)
+    tolerance = _SAME_TIME * (_read(learned, second) - _read(learned, first)).item()
+    return _with_features(learned, rows, None if future is None else as_pandas(future), tolerance)
 
 
 def _require_size(horizon: int, tasks: int) -> None:
@@ -89,7 +91,9 @@ def _require_size(horizon: int, tasks: int) -> None:
         )
 
 
-def _with_features(learned: Learned, rows: pd.DataFrame, future: object) -> pd.DataFrame:
+def _with_features(
+    learned: Learned, rows: pd.DataFrame, future: object, tolerance: float
+) -> pd.DataFrame:
     """With the other columns of `future`, whose rows are for all tasks unless they name some."""
     schema, time = learned.schema, learned.schema.roles.time
     inputs = [k for a, ks in schema.sources.items() if a not in learned.program.targets for k in ks]
@@ -107,7 +111,7 @@ def _with_features(learned: Learned, rows: pd.DataFrame, future: object) -> pd.D
         return rows
     keys = [name for name in rows if name in future and name != time]
     others = [name for name in future if name not in rows]
-    asked, offered = _time_codes(learned, rows, future)
+    asked, offered = _time_codes(learned, rows, future, tolerance)
     left = rows[keys].astype(object).set_axis(range(len(keys)), axis=1).assign(time=asked)
     right = future[keys].astype(object).set_axis(range(len(keys)), axis=1).assign(time=offered)
     right = right.assign(row=np.arange(len(right)))[offered >= 0]
@@ -132,14 +136,19 @@ def _with_features(learned: Learned, rows: pd.DataFrame, future: object) -> pd.D
     return rows
 
 
-def _time_codes(learned: Learned, rows: pd.DataFrame, future: pd.DataFrame) -> list[np.ndarray]:
+def _time_codes(
+    learned: Learned, rows: pd.DataFrame, future: pd.DataFrame, tolerance: float
+) -> list[np.ndarray]:
     """Each row's place among the times that are forecast, or -1; for both frames."""
     time = learned.schema.roles.time
     if time not in future:
         raise DataError(f"future needs the column {time!r}, to say which time each row is for.")
-    values = [
-        learned.schema.read(Table.of(x[[time]], None), time).astype(float) for x in (rows, future)
-    ]
+    values = [_read(learned, x[time]) for x in (rows, future)]
     times = pd.Index(np.unique(values[0]))
-    tolerance = _SAME_TIME * np.diff(times).min() if len(times) > 1 else 1e-6 * abs(times[0])
     return [times.get_indexer(x, "nearest", tolerance=tolerance) for x in values]
+
+
+def _read(learned: Learned, times: pd.Series) -> np.ndarray:
+    """As numbers, on which the dates of one period are equal."""
+    name = learned.schema.roles.time
+    return learned.schema.read(Table.of(times.to_frame(name), None), name).astype(float)

@@ -71,7 +71,7 @@ def _note_early_ends(problem: Problem, rows: pd.DataFrame) -> None:
     if early := int((starts < starts.max()).sum()):
         messages.say(
             f"Each task is forecast from its own last row, which for {count(early, 'task')} comes "
-            "before the table's last."
+            "before the table's last. A total that is not by time then adds up different periods."
         )
 
 

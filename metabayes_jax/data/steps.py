@@ -78,6 +78,8 @@ class Steps(NamedTuple):
         if self.unit == "number":
             whole = clock.dtype.kind in "iu" and self.size % 1 == 0
             return clock + offsets.astype(np.int64) if whole else (clock + offsets).round(12)
+        if kind_of(last) == "date":
+            self._require_dates(clock, offsets.max())
         if self.unit == "months":
             found = self._months_later(clock, offsets)
         elif zone and self.unit == "seconds":
@@ -89,6 +91,15 @@ class Steps(NamedTuple):
             return found.astype(clock.dtype)
         summer = np.ones(len(found), bool)
         return found.dt.tz_localize(zone, ambiguous=summer, nonexistent="shift_forward")
+
+    def _require_dates(self, clock: pd.Series, furthest: float) -> None:
+        years = furthest / (12 if self.unit == "months" else 365.25 * _SECONDS_IN["day"])
+        limit = pd.Timestamp.max.year if clock.dt.unit == "ns" else datetime.MAXYEAR
+        if clock.max().year + years >= limit - 1:
+            raise DataError(
+                f"The forecast would reach the year {limit}, which is the limit of these dates. "
+                "Give a shorter horizon or step."
+            )
 
     def _counts(self, clock: pd.Series, horizon: int) -> np.ndarray:
         """How many steps ahead each of the next open places is."""

@@ -5,11 +5,15 @@ import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import TypeVar, cast
 
 import numpy as np
 import pandas as pd
 
 from ..api.fitting import TaskSampler
+from ..data.calendar import parse_periods
+from ..data.encoding import kind_of
+from ..data.frames import as_pandas
 from ..data.table import Data, Table, Task, task_columns
 from ..errors import (
     DataError,
@@ -33,6 +37,7 @@ from .scores import Scored, Scorer
 from .summary import Evaluation, by_horizon, by_method
 
 DEFAULT_SHOTS = (1, 3, 5)
+Given = TypeVar("Given")
 
 
 def evaluate(
@@ -119,6 +124,7 @@ def evaluate(
     require_level(level)
     if callable(data) and test is None:
         raise DataError("A sampler cannot be cross-validated. Give the held-out tasks as test.")
+    data, test = _with_dates(data, time), _with_dates(test, time)
     table, known = Table.of(data if test is None else test, task), dict[int, Required]()
 
     def required(model: ModelLike) -> Required:
@@ -164,6 +170,18 @@ def evaluate(
     result = _collect(results, held_out)
     result.notes, result.level, result.held_out = list(notes.values()), level, text
     return result
+
+
+def _with_dates(data: Given, time: Hashable | None) -> Given:
+    """Text such as 2024Q1 as dates, since the baselines take the time as a plain feature."""
+    if not isinstance(frame := as_pandas(data), pd.DataFrame) or time not in frame:
+        return data
+    values = Table.of(frame, None).column(time)
+    if kind_of(values) != "category" or (starts := parse_periods(values)) is None:
+        return data
+    frame = frame.copy(deep=False)
+    frame[time] = starts.array
+    return cast(Given, frame)
 
 
 def _check_backtest(

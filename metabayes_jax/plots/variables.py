@@ -130,7 +130,9 @@ def evenly_spaced(variables: Variables, at: pd.Series) -> pd.Series:
 
 
 def placed(values: pd.Series) -> pd.Series:
-    """Matplotlib has no axis for durations, so they are drawn as days."""
+    """Durations as days, for Matplotlib has no axis of them; and dates on their local clock."""
+    if isinstance(values.dtype, pd.DatetimeTZDtype):
+        return values.dt.tz_localize(None)
     return values / pd.Timedelta(days=1) if values.dtype.kind == "m" else values
 
 

@@ -47,6 +47,20 @@ def test_it_goes_on_from_the_last_row_after_an_update_or_a_save(posterior, shops
     assert found.tolist() == [MONTHS[10], *[MONTHS[9]] * 7]
 
 
+def test_a_series_that_ended_early_takes_the_features_of_its_own_times(prior, shops):
+    past = shops[0].iloc[[0, -1]].assign(month=pd.to_datetime(["2019-01-31", "2022-09-30"]))
+    months = pd.date_range("2019-01-31", "2022-12-31", freq="ME")
+    future, posterior = pd.DataFrame({"month": months, "price": range(48)}), prior.adapt(past)
+    assert posterior.forecast(1, future=future)["price"].tolist() == [1, 45]
+    with pytest.raises(mb.DataError, match="no 'price' for 1 row"):
+        posterior.forecast(1, future=future.drop(index=45).iloc[[1, 44]])
+
+
+def test_a_forecast_past_the_last_date_is_refused(posterior):
+    with pytest.raises(mb.DataError, match="would reach the year"):
+        posterior.forecast(10_000, step="year")
+
+
 def test_polars_gets_its_own_types_back(prior, shops):
     past, future = (pl.from_pandas(x).with_columns(pl.col("month").cast(pl.Date)) for x in shops)
     found = prior.adapt(past).forecast(3, future=future)

@@ -42,6 +42,12 @@ def test_seasonal_naive_and_the_measures_are_the_textbooks(result, rows):
     assert sorted(set(result.horizons["horizon"])) == [1, 2, 3, 4, 5]
 
 
+def test_quarters_may_be_text(result, rows):
+    typed = rows.assign(t=rows["t"].dt.to_period("Q").astype(str))
+    found = mb.evaluate(mb.Curves("y"), typed, horizon=5, origins=2, methods=CHEAP, **ROLES)
+    np.testing.assert_allclose(found["mase"], result["mase"])
+
+
 def test_it_says_what_was_held_out(result):
     assert "backtest from 2 origins (2017-04-01, 2018-07-01)" in result.held_out
 

@@ -76,6 +76,8 @@ def test_intermittent_demand_has_a_mass_at_zero():
     means = 10 * (levels * stats.norm.cdf(levels) + stats.norm.pdf(levels))
     assert ahead["mean"].mean() == pytest.approx(means.mean(), rel=0.1)
     assert ahead["lower"].min() == 0 and (by_task(ahead["median"])[0] == 0).all()
+    never = posterior.prior.adapt(frame(np.zeros((1, 60)))).forecast(1, above=0)
+    assert 0.002 < never["p_above"].item() < 0.05  # Laplace's rule of succession gives 0.014
 
 
 def test_a_total_allows_for_shocks_to_all_tasks():
