@@ -16,6 +16,7 @@ from .hyperprior import Hyperprior
 from .objective import Objective
 from .optimiser import maximise
 from .problem import Problem
+from .recentring import recentred
 
 _STEPS, _FIRST_STEPS, _SWEEPS = 400, 16, 12
 _SAMPLE_ROWS, _TASK_ROWS, RUN = 8192, 512, 64  # a longer task gives runs of consecutive rows
@@ -77,6 +78,8 @@ def find_maximum(
     if not start and terms.harmonics and terms.sparse:
         theta = _with_common_shocks(objective, training)
     run = maximise(objective, theta, training.steps or _STEPS, training.params, control)
+    if run.converged and (second := recentred(objective, run.carry[0])) is not None:
+        run = _better(objective, run, second, training)
     theta, objective.phi = run.carry
     if not terms.gaussian:
         objective.refresh(theta, _SWEEPS)
@@ -86,6 +89,17 @@ def find_maximum(
         whole, converged = _on_all_rows(Fitted(objective, theta), tasks, training)
         run = run._replace(converged=run.converged and converged)
     return Maximum(sampled, whole, run, whole.objective(whole.theta)[0])
+
+
+def _better(objective: Objective, first: Run, theta: np.ndarray, training: Training) -> Run:
+    """That run or one from `theta`. The objective is left with the scales of the one chosen."""
+    scales, working = objective.scales, objective.working
+    second = maximise(objective, theta, training.steps or _STEPS, training.params, Control())
+    if second.objective[-1] > first.objective[-1]:
+        return second._replace(objective=np.append(first.objective, second.objective))
+    objective.scales, objective.working = scales, working
+    objective(first.carry[0])
+    return first
 
 
 def _with_common_shocks(objective: Objective, training: Training) -> np.ndarray:
