@@ -229,7 +229,7 @@ def test_beyond_the_training_times_it_is_as_unsure_as_a_stationary_process(prior
 @pytest.mark.ci
 def test_a_task_of_another_shape_is_predicted_as_if_no_modes_had_been_learned(prior):
     given, later = split(simulate(64, seed=1).eval("y = y + (t - 5) ** 2 / 10"), rows=8)
-    with mock.patch.object(fit, "learn_modes", return_value=None):
+    with mock.patch.object(fit, "_differences", return_value=(None, None)):
         stationary = mb.fit(mb.Curves("y"), simulate(150), **ROLES)
     with pytest.warns(mb.MetaBayesWarning, match="conflict with the prior"):
         posterior, expected = prior.adapt(given), stationary.adapt(given).predict(later)
