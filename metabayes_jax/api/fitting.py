@@ -32,7 +32,7 @@ from ..model.rules import reference_values, require_row_rules, warn_of_gaps
 from ..model.terms import Roles
 from ..model.written import initial_params
 from ..predictive.learned import Learned
-from ..runtime.compilation import SMALL_ROWS, effort
+from ..runtime.compilation import SMALL_ROWS, effort, release_old_code
 from ..runtime.devices import gather, is_joint, jointly, precision, total
 from .diagnosis import diagnose
 from .planning import Plan, identified, make_plan
@@ -101,6 +101,7 @@ def fit(
     require_count("seed", seed, 0)
     if isinstance(data, pd.DataFrame) and task is None and DEFAULT_TASK not in data and steps != 0:
         raise DataError("Say which column tells the tasks apart, with task=.")
+    release_old_code()
     with precision("float64" if method is None else method.precision), jointly(joint):
         table = Table.of(data if sampler is None else _sample_tasks(sampler, seed), task)
         roles = Roles.of(time, attributes, task, shared, fixed)

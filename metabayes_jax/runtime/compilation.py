@@ -2,9 +2,10 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, partial, update_wrapper, wraps
+from pathlib import Path
 
 import jax
 from jax.extend.core import find_top_trace
@@ -14,6 +15,7 @@ Options = dict[str, str | int]
 SMALL_ROWS = 256  # on more, unoptimised code loses what its compilation saves
 SMALL_CALLS = 500  # and likewise in more calls
 LARGE_ROWS = 2**15  # from here, CDFs that are summed in a loop repay the slowest compilation
+_MOST_MAPPED = 0.75  # of the limit, which leaves room for the code of one more fit
 _SIZE: ContextVar[str] = ContextVar("size", default="medium")
 _TRACING = threading.RLock()  # all threads share NumPyro's stack of handlers
 
@@ -55,6 +57,14 @@ def effort(*, small: bool, large: bool = False) -> Iterator[None]:
         yield
     finally:
         _SIZE.reset(token)
+
+
+def release_old_code() -> None:
+    """Linux limits a process's memory mappings, and XLA aborts if compiled code needs more."""
+    with suppress(OSError):
+        limit = int(Path("/proc/sys/vm/max_map_count").read_text())
+        if Path("/proc/self/maps").read_bytes().count(b"\n") > _MOST_MAPPED * limit:
+            jax.clear_caches()
 
 
 class Jitted:
