@@ -174,7 +174,7 @@ def evaluate(
 
 def _with_dates(data: Given, time: Hashable | None) -> Given:
     """Text such as 2024Q1 as dates, since the baselines take the time as a plain feature."""
-    if not isinstance(frame := as_pandas(data), pd.DataFrame) or time not in frame:
+    if time is None or not isinstance(frame := as_pandas(data), pd.DataFrame) or time not in frame:
         return data
     values = Table.of(frame, None).column(time)
     if kind_of(values) != "category" or (starts := parse_periods(values)) is None:

@@ -50,10 +50,8 @@ def test_it_goes_on_from_the_last_row_after_an_update_or_a_save(posterior, shops
 def test_a_series_that_ended_early_takes_the_features_of_its_own_times(prior, shops):
     past = shops[0].iloc[[0, -1]].assign(month=pd.to_datetime(["2019-01-31", "2022-09-30"]))
     months = pd.date_range("2019-01-31", "2022-12-31", freq="ME")
-    future, posterior = (
-        pd.DataFrame({"month": months, "price": np.arange(48) / 64}),
-        prior.adapt(past),
-    )
+    future = pd.DataFrame({"month": months, "price": np.arange(48) / 64})
+    posterior = prior.adapt(past)
     assert posterior.forecast(1, future=future)["price"].tolist() == [1 / 64, 45 / 64]
     with pytest.raises(mb.DataError, match="no 'price' for 1 row"):
         posterior.forecast(1, future=future.drop(index=45).iloc[[1, 44]])

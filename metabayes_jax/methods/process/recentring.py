@@ -2,7 +2,7 @@
 
 A factor on every task's scale trades off with the SDs that the scale multiplies. Only the scales'
 prior tells the two apart, so L-BFGS can stall far along that direction. Moving the factor into the
-SDs is a step of parameter expansion (Liu, Rubin and Wu, 1998).
+SDs is a step of parameter expansion.
 """
 
 from dataclasses import replace
