@@ -10,15 +10,14 @@ from ...fitting.training import Training
 from ...model.program import Program, terms_of
 from ...runtime.devices import span
 from ...runtime.loop import Control, Run
-from .components import Season
 from .components.base import Components
 from .hyperprior import Hyperprior
 from .objective import Objective
 from .optimiser import maximise
 from .problem import Problem
-from .recentring import recentred
+from .starting_point import starting_point
 
-_STEPS, _FIRST_STEPS, _SWEEPS = 400, 16, 12
+_STEPS, _SWEEPS = 400, 12
 _SAMPLE_ROWS, _TASK_ROWS, RUN = 8192, 512, 64  # a longer task gives runs of consecutive rows
 _SAMPLE_PADDING = 2 * _SAMPLE_ROWS
 
@@ -64,22 +63,19 @@ def find_maximum(
     penalised: bool,
     start: tuple[Components, Maximum] | None = None,
 ) -> Maximum:
-    """From the hyperprior's centre; or from some components, and all else of an earlier fit."""
+    """From `starting_point`; or from some components, and all else of an earlier fit."""
     terms = terms_of(program)
     some = sample(tasks, _SAMPLE_ROWS, _TASK_ROWS) if penalised else tasks
     problem, size = Problem.of(terms, penalised, hyperprior, some), len(hyperprior.scales)
-    theta, phi = np.zeros(size + 2 * len(problem.level_rows)), training.params
+    phi = start[1].whole.objective.phi if start else training.params
+    objective = Objective.of(program, problem, some, phi, _SAMPLE_PADDING)
     if start:
         components, before = start
-        theta[:size] = Hyperprior(components).origin - hyperprior.origin
-        theta[size:], phi = before.sampled.levels, before.whole.objective.phi
-    objective = Objective.of(program, problem, some, phi, _SAMPLE_PADDING)
+        theta = np.append(Hyperprior(components).origin - hyperprior.origin, before.sampled.levels)
+    else:
+        theta = starting_point(objective, training)
     control = Control(progress=training.progress) if start else training
-    if not start and terms.harmonics and terms.sparse:
-        theta = _with_common_shocks(objective, training)
     run = maximise(objective, theta, training.steps or _STEPS, training.params, control)
-    if run.converged and (second := recentred(objective, run.carry[0])) is not None:
-        run = _better(objective, run, second, training)
     theta, objective.phi = run.carry
     if not terms.gaussian:
         objective.refresh(theta, _SWEEPS)
@@ -89,29 +85,6 @@ def find_maximum(
         whole, converged = _on_all_rows(Fitted(objective, theta), tasks, training)
         run = run._replace(converged=run.converged and converged)
     return Maximum(sampled, whole, run, whole.objective(whole.theta)[0])
-
-
-def _better(objective: Objective, first: Run, theta: np.ndarray, training: Training) -> Run:
-    """That run or one from `theta`. The objective is left with the scales of the one chosen."""
-    scales, working = objective.scales, objective.working
-    second = maximise(objective, theta, training.steps or _STEPS, training.params, Control())
-    if second.objective[-1] > first.objective[-1]:
-        return second._replace(objective=np.append(first.objective, second.objective))
-    objective.scales, objective.working = scales, working
-    objective(first.carry[0])
-    return first
-
-
-def _with_common_shocks(objective: Objective, training: Training) -> np.ndarray:
-    """A starting point with the levels fitted, under a smooth shared curve and any shape of season.
-
-    A shock to all tasks then goes to the effect of its time, unless it comes every season.
-    """
-    hyperprior = objective.problem.hyperprior
-    free = (x.of_any_shape() if isinstance(x, Season) else x for x in hyperprior.centre)
-    theta = Hyperprior(tuple(free)).origin - hyperprior.origin
-    theta, held = np.pad(theta, (0, 2 * len(objective.problem.level_rows))), len(theta)
-    return maximise(objective, theta, _FIRST_STEPS, training.params, Control(), held).carry[0]
 
 
 def _on_all_rows(sampled: Fitted, tasks: Ragged, training: Training) -> tuple[Fitted, bool]:
