@@ -80,8 +80,10 @@ def _new_series(given: argparse.Namespace) -> None:
 
 def _totals(given: argparse.Namespace) -> None:
     found = {
-        name: totals.coverage(kept(given.out, f"totals-{name}", compute))
-        for name, compute in totals.studies(given.data, given.quick).items()
+        (contender, name): totals.coverage(kept(given.out, f"totals-{contender}-{name}", compute))
+        for contender in ("Curves", "AutoETS")
+        if contender in given.contenders
+        for name, compute in totals.studies(given.data, given.quick, contender).items()
     }
     publish(pd.concat(found), "Totals within their 90% intervals", given.out / "totals.csv")
 

@@ -8,9 +8,11 @@ import metabayes_jax as mb
 
 
 @pytest.mark.slow
-def test_a_new_task_is_expected_among_series_of_very_different_sizes():
+@pytest.mark.ci
+@pytest.mark.parametrize("seed", [0, 12])
+def test_series_of_very_different_sizes_give_the_right_spreads(seed):
     """The logs of the sizes have an SD of 4.5, and the noise's is 0.08."""
-    random, weeks = np.random.default_rng(0), pd.date_range("2022-01-03", periods=110, freq="7D")
+    random, weeks = np.random.default_rng(seed), pd.date_range("2022-01-03", periods=110, freq="7D")
     task, week = np.divmod(np.arange(880), 110)
     offer = random.random(880) < 0.15
     logs = np.log([2, 10, 50, 300, 2e3, 1e4, 1e5, 1e6])[task] + 0.4 * offer
@@ -19,3 +21,6 @@ def test_a_new_task_is_expected_among_series_of_very_different_sizes():
     prior = mb.fit(mb.Curves("y", ["offer"]), rows, task="task", time="t")
     found = prior.predict(rows[:1].assign(task=8), level=0.68)
     assert np.log(found["upper"] / found["median"]).item() == pytest.approx(4.5, rel=0.3)
+    ahead = rows[week == 109].assign(t=weeks[-1] + pd.Timedelta("7D"))
+    found = prior.adapt(rows).predict(ahead, level=0.68)
+    np.testing.assert_allclose(np.log(found["upper"] / found["median"]), 0.085, rtol=0.2)
