@@ -14,6 +14,7 @@ from ..data.frames import backend_of, like, to_backend
 from ..data.table import Data, Task, task_columns
 from ..errors import require_count, require_level
 from ..predictive import decisions, draws, prediction, totals
+from ..predictive import sequential as one_by_one
 from ..predictive.learned import Learned
 from ..predictive.prediction import PredictOptions
 from ..predictive.query import Query
@@ -42,6 +43,7 @@ class Answers(ABC):
         above: Hashable = None,
         noise: bool = True,
         target: Hashable = None,
+        sequential: bool = False,
         seed: int = 0,
     ) -> Any:
         """Predict a new observation at each row of `data`.
@@ -55,7 +57,10 @@ class Answers(ABC):
             quantiles: Probabilities such as 0.99, each of which adds a column such as `q0.99`.
             above: A number or a column's name. It adds `p_above`, the chance of exceeding that.
             noise: False describes the expected value, and not a new observation.
-            target: Which one to predict, if the model observes several; or a deterministic site.
+            target: Which one to predict, if the model observes several. It may also be a
+                deterministic site, or a latent that has a value in each row.
+            sequential: Whether each row is also given the targets in `data` that come before it,
+                in time or else in the frame. A task's `log_prob` then sums to a ratio of evidences.
             seed: Matters only where a method or family must be sampled.
 
         Returns:
@@ -76,7 +81,8 @@ class Answers(ABC):
         learned = self._learned
         options = PredictOptions(level, quantiles, above, noise, target, seed)
         with learned.computing():
-            found = prediction.predict(learned, query := self._query(data), options)
+            answer = one_by_one.predict if sequential else prediction.predict
+            found = answer(learned, query := self._query(data), options)
         frame = _by_row(learned, query, {"n_rows": query.n_rows} | found)
         return like(frame, data, {*learned.task_names} - {"n_rows", *found})
 

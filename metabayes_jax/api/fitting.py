@@ -217,7 +217,8 @@ def _sample(sampler: Sampler, keys: Array) -> dict[str, Array]:
 def _encoded(sampler: TaskSampler, plan: Plan) -> Sampler:
     def draw(key: Array) -> Rows:
         columns = plan.schema.encode({name: jnp.asarray(v) for name, v in sampler(key).items()})
-        return Rows(columns, {k: jnp.ones(len(columns[k]), bool) for k in plan.program.targets})
+        seen = jnp.ones(len(next(iter(columns.values()))), bool)
+        return Rows(columns, dict.fromkeys(plan.program.observed, seen))
 
     return Sampler.of(draw)
 

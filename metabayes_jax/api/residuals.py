@@ -77,7 +77,7 @@ def check_residuals(learned: Learned, tasks: Ragged) -> list[Finding]:
     """What the first process's tasks show. It is empty for a method or model with no check."""
     program = learned.program
     by_row = not (program.series or program.analysis.has_solver or program.analysis.weighted_sites)
-    if not by_row or CENSORED in program.model.arguments:
+    if not by_row or program.analysis.stepwise or CENSORED in program.model.arguments:
         return []
     sample, findings = _sample(tasks), []
     if n := len(sample.owner):

@@ -46,7 +46,7 @@ def warn_of_repeated_rows(held: Ragged, added: Ragged, continuous: bool) -> None
         tasks = added.ids[known][np.unique(added.take(known).owner[repeats])]
         warn(
             f"The posterior already holds {count(repeats.sum(), 'row')} identical to those added, "
-            f"in task {listing(tasks)}. They now count twice; give update only the new rows."
+            f"in task {listing(tasks)}. They now count twice; give only the new rows."
         )
 
 

@@ -19,16 +19,18 @@ class TimeSeries(NamedTuple):
         clocks: The arguments that hold the time.
         autoregressive: Whether a row depends on earlier targets.
         joint: Whether a target is one multivariate normal over the rows.
+        hidden: Whether a row depends on the latents of earlier rows.
     """
 
     clocks: tuple[str, ...]
     autoregressive: bool
     joint: bool
+    hidden: bool
 
     @property
     def conditional(self) -> bool:
-        """Whether targets tell of each other even when the latents are known."""
-        return self.autoregressive or self.joint
+        """Whether targets tell of each other even when the task's latents are known."""
+        return self.autoregressive or self.joint or self.hidden
 
     @property
     def narrowest(self) -> int:

@@ -24,6 +24,7 @@ from .series import TIME, TimeSeries, matching_rows, selection
 # Columns that change a row's likelihood, under names that no argument can have. Saved posteriors
 # hold these names.
 WEIGHTS, CENSORED = "weight of the row", "side of the censoring"
+EVERY_ROW = "factors of the row"  # the one key of `Rows.seen`, for a model with no target
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -123,6 +124,10 @@ class Rows(NamedTuple):
 
     def masked(self, keep: AnyArray | bool) -> Rows:
         return self._replace(seen={name: seen & keep for name, seen in self.seen.items()})
+
+    def only(self, target: str) -> Rows:
+        """With the other targets masked."""
+        return self._replace(seen={k: seen & (k == target) for k, seen in self.seen.items()})
 
     @property
     def row_size(self) -> int:
@@ -284,7 +289,8 @@ class Ragged:
         same[added] = len(self.owner) + np.arange(added.sum())
         rows = concatenate(held, new.at(added))
         for name, seen in new.seen.items():
-            rows.columns[name][same[seen]] = new.columns[name][seen]
+            if name in rows.columns:
+                rows.columns[name][same[seen]] = new.columns[name][seen]
             rows.seen[name][same[seen]] = True
         owner = np.append(self.owner, owner[added])
         attributes = concatenate(self.attributes, take(other.attributes, unknown))

@@ -4,7 +4,6 @@ It standardises the hyperprior, starts small gradient-based models, and is the b
 pooling. A linear-Gaussian model has it in closed form, as least squares.
 """
 
-import itertools
 import math
 from collections.abc import Callable
 from functools import partial
@@ -21,6 +20,7 @@ from ..data.tasks import Ragged, Rows
 from ..errors import DataError, ModelError
 from ..kernels.axes import Tree
 from ..model.program import Program
+from ..model.row_latents import joint_values
 from ..model.sites import Values
 from ..model.written import log_shared_prior, written_gaussian
 from ..runtime.compilation import jit
@@ -289,12 +289,9 @@ def from_owners(tree: Tree, mine: np.ndarray) -> Tree:
 def joint_levels(program: Program) -> Values:
     """Every joint value of the discrete latents, along the first axis."""
     sites = program.latents.discrete
-    numbers = [site.levels or () for site in sites.values() for _ in range(math.prod(site.shape))]
-    if math.prod(map(len, numbers)) > _MOST_LEVELS:
+    if math.prod(len(x.levels or ()) ** math.prod(x.shape) for x in sites.values()) > _MOST_LEVELS:
         raise ModelError(f"The discrete latents have more than {_MOST_LEVELS:,} joint values.")
-    ends = np.cumsum([math.prod(site.shape) for site in sites.values()], dtype=int)
-    parts = np.split(np.array(list(itertools.product(*numbers))), ends, axis=1)
-    return {name: part.reshape(-1, *sites[name].shape) for name, part in zip(sites, parts)}
+    return joint_values(sites)
 
 
 @jit(0)

@@ -49,10 +49,11 @@ def link_contrasts(
     Each parameter's slopes over the rows are made orthogonal to those before it, so the prior
     does not depend on where a feature's zero lies. Rows are then weighted by their squared
     slope, so that a rare indicator is measured where it is 1. None if no target is discrete,
-    and for time series.
+    and for time series and latents in each row.
     """
     x, n = np.concatenate([z, phi]), len(rows.real)
-    if not program.analysis.discrete or program.series or len(phi) > _MOST_PARAMS:
+    by_row = not (program.series or program.analysis.stepwise)
+    if not (program.analysis.discrete and by_row) or len(phi) > _MOST_PARAMS:
         return None
     chosen = np.arange(0, n, -(-n * len(x) // _MAX_JACOBIAN))
     blocks = [_jacobian(program, x, block.columns) for block in rows.at(chosen).blocks(_BLOCK)]

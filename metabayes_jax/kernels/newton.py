@@ -62,6 +62,11 @@ def invert(curvature: Array) -> tuple[Array, Array]:
     return -swept, log_determinant(pivots)
 
 
+def solve(matrix: Array, right: Array) -> Array:
+    """With a small positive definite matrix."""
+    return -sweep(matrix, len(matrix))[0] @ right
+
+
 def find_mode(
     log_density: Callable[[Array], Array], start: Array, longest: ArrayLike | None = None
 ) -> Mode:

@@ -15,6 +15,7 @@ class Ability(Enum):
     TERMS = "fit Curves, or a Regression with time, attributes or groups"
     DISCRETE = "take discrete latents"
     SERIES = "take rows that depend on earlier rows"
+    ROW_LATENTS = "take a latent in each row"
     WEIGHTS = "take weights on the rows"
     ATTRIBUTES = "take attributes= with a NumPyro function"
     SHARED = "take shared= sites"
@@ -52,13 +53,13 @@ def _row(names: str, max_latents: int | None = None) -> Abilities:
     return Abilities(frozenset(Ability[name] for name in names.split()), max_latents)
 
 
-_MODELS = "PLAIN SERIES WEIGHTS"
+_MODELS = "PLAIN SERIES ROW_LATENTS WEIGHTS"
 _GAUSSIAN = "ATTRIBUTES FIXED NESTED MIXTURE RESIDUALS REFIT"
 _BAYESIAN = "PRIOR EVIDENCE NUMPYRO"
 
 TABLE = {
     "Grid": _row(f"{_MODELS} {_BAYESIAN} DISCRETE DERIVATIVES RESIDUALS"),
-    "Conjugate": _row(f"{_MODELS} {_BAYESIAN} {_GAUSSIAN} SHARED DERIVATIVES", 256),
+    "Conjugate": _row(f"PLAIN SERIES WEIGHTS {_BAYESIAN} {_GAUSSIAN} SHARED DERIVATIVES", 256),
     "Laplace": _row(f"{_MODELS} {_BAYESIAN} {_GAUSSIAN} SHARED QUADRATURE DERIVATIVES", 128),
     "Variational": _row(f"{_MODELS} {_BAYESIAN} {_GAUSSIAN}"),
     "GaussianProcess": _row(f"TERMS WEIGHTS {_BAYESIAN} MIXTURE RESIDUALS"),
@@ -125,6 +126,8 @@ def model_needs(program: Program) -> Needs:
         needs[Ability.DISCRETE] = (
             f"the model has the discrete latent {listing(program.latents.discrete)}"
         )
+    if names := program.analysis.row_latents:
+        needs[Ability.ROW_LATENTS] = f"the model has {listing(names)}"
     if program.series:
         needs[Ability.SERIES] = "it would take this model's rows one by one"
     return needs

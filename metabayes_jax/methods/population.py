@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..distributions import corrected, expectation
 from ..fitting.gaussians import Effects
 from ..kernels.axes import AnyArray
+from ..model.likelihood import expected_value
 from ..model.program import Program
 from ..model.sites import Values
 from .results import Atoms, State, shared_params
@@ -77,8 +77,7 @@ class Population:
         params = program.params.constrain(shared_params(self.state))
 
         def mean(values: Values) -> Array:
-            fn = corrected(program.distributions(params | values, dict(columns))[target])
-            return expectation(fn, (1,), program.traits.scores)[0][0]
+            return expected_value(program, params | values, dict(columns), target)[0][0]
 
         return (jnp.exp(atoms.log_weights) * jax.vmap(jax.vmap(mean))(atoms.values)).sum(axis=1)
 

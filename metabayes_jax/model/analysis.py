@@ -35,12 +35,14 @@ class Analysis(NamedTuple):
             `key`.
         targets: The site of each target argument.
         latents: Their names.
-        random: Those, and the shared sites that have a written prior.
+        row_latents: The names of the latents that have a value in each row.
+        random: The `latents`, and the shared sites that have a written prior.
         families: The class of each target's distribution.
         priors: The class of each latent's written prior.
         supports: What each target's distribution allows, in words.
         discrete: The targets that are whole numbers, each with a probability of its own.
         factors: The sites that `numpyro.factor` adds.
+        summed: Those of them that have one term for all rows.
         scaled: The sites under `handlers.scale`.
         masked: The sites under a mask.
         improper: The latents whose written prior is flat.
@@ -53,12 +55,14 @@ class Analysis(NamedTuple):
     uses: dict[tuple[str, str], frozenset[Any]]
     targets: dict[str, str]
     latents: list[str]
+    row_latents: list[str]
     random: set[str]
     families: dict[str, type]
     priors: dict[str, type]
     supports: dict[str, str]
     discrete: list[str]
     factors: list[str]
+    summed: list[str]
     scaled: list[str]
     masked: list[str]
     improper: list[str]
@@ -72,6 +76,11 @@ class Analysis(NamedTuple):
         return {source for k, source in self.uses[part, name] if k == kind}
 
     @property
+    def stepwise(self) -> bool:
+        """Whether its likelihood comes from running it on one row at a time."""
+        return bool(self.row_latents or self.summed)
+
+    @property
     def nested(self) -> set[str]:
         """The latents whose written prior depends on another latent or a shared site."""
 
@@ -83,8 +92,9 @@ class Analysis(NamedTuple):
     @property
     def lagged(self) -> list[str]:
         """The targets that depend on earlier targets, or that later ones depend on."""
+        of_latents = set().union(*(self.sources("prior", k, "column") for k in self.row_latents))
         read = {
-            target: self.sources("likelihood", site, "column") & self.targets.keys()
+            target: (self.sources("likelihood", site, "column") | of_latents) & self.targets.keys()
             for target, site in self.targets.items()
         }
         return [k for k in read if read[k] or any(k in found for found in read.values())]
@@ -105,7 +115,9 @@ class Analysis(NamedTuple):
         return [
             name
             for name, shape in self.deterministic.items()
-            if -1 not in shape and not self.sources("deterministic", name, "column")
+            if -1 not in shape
+            and not self.sources("deterministic", name, "column")
+            and self.sources("deterministic", name, "site").isdisjoint(self.row_latents)
         ]
 
 
@@ -113,6 +125,7 @@ def analyse(model: TracedModel) -> Analysis:
     facts: dict[str, Any] = {}
     written = model.latents | model.params
     sites = {name: site.abstract() for name, site in written.items()}
+    sites |= {name: site.abstract(_ROWS) for name, site in model.row_latents.items()}
     columns = jax.eval_shape(partial(model.example, _ROWS))
     # Densities are taken at values of their own, to tell them from the columns that a model reads.
     inputs = (sites, columns, columns, {"key": jax.eval_shape(lambda: jax.random.key(0))})
@@ -138,7 +151,7 @@ def analyse(model: TracedModel) -> Analysis:
     identity = fingerprint(code, (context, order))
     random = {*model.latents, *model.params.sampled}
     facts.update(may_couple=mixes_rows(jaxpr, _ROWS), fingerprint=identity)
-    return Analysis(uses, model.targets, [*model.latents], random, **facts)
+    return Analysis(uses, model.targets, [*model.latents], [*model.row_latents], random, **facts)
 
 
 def watched(model: TracedModel, analysis: Analysis) -> AbstractContextManager[None]:
@@ -194,12 +207,14 @@ def _compute(
     fns = {argument: plain(trace[name]["fn"]) for argument, name in model.targets.items()}
     masked = [k for k, s in samples.items() if plain(s["fn"], True) is not plain(s["fn"])]
     flat = [k for k in model.latents if isinstance(plain(trace[k]["fn"]), dist.ImproperUniform)]
+    factors = [name for name, site in observed_sites(trace).items() if is_factor(site)]
     facts.update(
         families={argument: type(fn) for argument, fn in fns.items()},
         priors={k: type(plain(trace[k]["fn"])) for k in sorted(model.latents)},
         supports={k: type(corrected(fn).support).__name__.strip("_") for k, fn in fns.items()},
         discrete=[k for k, fn in fns.items() if fn.support.is_discrete and not fn.event_dim],
-        factors=[name for name, site in observed_sites(trace).items() if is_factor(site)],
+        factors=factors,
+        summed=[k for k in factors if plain(trace[k]["fn"]).batch_shape[:1] != (_ROWS,)],
         scaled=[name for name, site in samples.items() if site["scale"] is not None],
         masked=masked,
         joint=[k for k, name in model.targets.items() if is_one_event(trace[name])],

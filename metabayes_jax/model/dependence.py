@@ -4,7 +4,7 @@ Numerical probes miss a clip that the probe never reaches; the structure cannot 
 """
 
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache, partial
 from itertools import product
 from typing import NamedTuple, cast
@@ -49,7 +49,14 @@ def merge(parts: Sequence[Dependence]) -> Dependence:
 
 
 def propagate(closed: ClosedJaxpr, inputs: Sequence[Dependence]) -> list[Dependence]:
-    """The dependence of each output. An unknown primitive counts as nonlinear."""
+    """The dependence of each output."""
+    return [*map(dependences(closed, inputs), closed.jaxpr.outvars)]
+
+
+def dependences(
+    closed: ClosedJaxpr, inputs: Sequence[Dependence]
+) -> Callable[[Var | Literal], Dependence]:
+    """That of any variable. An unknown primitive counts as nonlinear."""
     jaxpr, smooth = closed.jaxpr, cache(partial(_in_special_functions, closed))
     known = dict(zip(jaxpr.invars, inputs, strict=True))
 
@@ -72,7 +79,18 @@ def propagate(closed: ClosedJaxpr, inputs: Sequence[Dependence]) -> list[Depende
         ):
             results = [result._replace(degree=min(result.degree, 2)) for result in results]
         known.update(zip(equation.outvars, results))
-    return [read(var) for var in jaxpr.outvars]
+    return read
+
+
+def last_affine(
+    closed: ClosedJaxpr, read: Callable[[Var | Literal], Dependence], outputs: Sequence[Var]
+) -> list[Var]:
+    """The affine variables through which alone these outputs depend on the chosen inputs."""
+    needed = dict.fromkeys(var for var in outputs if read(var).degree)
+    for equation in reversed(closed.eqns):
+        if any(var in needed and read(var).degree > 1 for var in equation.outvars):
+            needed |= {var: None for var in equation.invars if read(var).degree}
+    return [var for var in needed if read(var).degree == 1]
 
 
 def _in_special_functions(jaxpr: ClosedJaxpr) -> set[int]:
@@ -96,15 +114,20 @@ def _without_casts(jaxpr: ClosedJaxpr) -> tuple[list[JaxprEqn], list[str]]:
     return equations, [equation.primitive.name for equation in equations]
 
 
-def _through_scan(equation: JaxprEqn, operands: list[Dependence]) -> list[Dependence]:
-    """Repeat the body until its carry depends on nothing new."""
+def scan_layout(equation: JaxprEqn) -> tuple[int, int]:
+    """How many of its operands are constants, and how many after those are carried."""
     body = equation.params["jaxpr"]
     # What is neither constant nor carried has one more axis outside the body than inside it.
-    unstacked, n = (
+    unstacked, carried = (
         sum(cast(jax.Array, outer.aval).ndim == inner.ndim for outer, inner in zip(*pair))
         for pair in ((equation.invars, body.in_avals), (equation.outvars, body.out_avals))
     )
-    first = unstacked - n
+    return unstacked - carried, carried
+
+
+def _through_scan(equation: JaxprEqn, operands: list[Dependence]) -> list[Dependence]:
+    """Repeat the body until its carry depends on nothing new."""
+    body, (first, n) = equation.params["jaxpr"], scan_layout(equation)
     while True:
         results = propagate(body, operands)
         carry = [merge(pair) for pair in zip(operands[first : first + n], results)]

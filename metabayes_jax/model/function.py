@@ -109,7 +109,8 @@ class Arguments(Schema):
         # A target with no column would otherwise pass for one more latent.
         absent = [name for name, p in named.items() if name not in mapping and p.default is None]
         try:
-            absent = [name for name in absent if name in schema.program().latents]
+            model_sites = schema.program().model
+            absent = [k for k in absent if k in (*model_sites.latents, *model_sites.row_latents)]
         except ModelError as error:
             if not absent:
                 raise
@@ -193,8 +194,8 @@ class Arguments(Schema):
         return encoded
 
     def problems(self, program: Program, rows: Rows) -> Iterator[str]:
-        for target, seen in rows.seen.items():
-            values = rows.columns[target][seen]
+        for target in program.targets:
+            values = rows.columns[target][rows.seen[target]]
             if target in self.whole and not total(np.array(np.count_nonzero(values))):
                 yield no_events(self.sources[target][0], "0")
 

@@ -20,13 +20,16 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from ..data.tasks import Rows
-from ..distributions import corrected, each, expectation, moments
+from ..distributions import corrected, each, expectation, moments, plain
 from ..kernels import grid_table
-from ..kernels.axes import AnyArray, impossible_if_undefined
+from ..kernels.axes import AnyArray, impossible_if_undefined, take
 from ..kernels.linear import Statistics
+from ..kernels.normal_points import normal_rule
 from .program import Program, differentiably
+from .row_latents import joint_values
 from .series import map_points
 from .sites import Columns, Values
+from .step import discrete, run_row
 from .structure import Linear, linearise
 
 
@@ -110,6 +113,31 @@ def stack_moments(
 ) -> tuple[Array, Array]:
     """The mean and variance of each in a stack of a target's distributions."""
     return each(partial(expectation, shape=shape, scores=program.traits.scores), fns)
+
+
+def expected_value(
+    program: Program, values: Values, columns: Columns, target: str
+) -> tuple[Array, Array]:
+    """The target's mean and variance in independent rows, with their own latents integrated out."""
+    model, scores, shape = program.model, program.traits.scores, columns[target].shape
+    if not model.row_latents:
+        return expectation(corrected(program.distributions(values, columns)[target]), shape, scores)
+    size = sum(site.size for site in model.row_latents.values() if not site.levels)
+    (nodes, weights), levels = normal_rule(size), joint_values(discrete(model))
+    level, node = np.indices((len(next(iter(levels.values()), [0])), len(nodes))).reshape(2, -1)
+
+    def at(row: Columns, noise: Array, levels: Values) -> tuple[Array, Array, Array]:
+        trace, log_prior = run_row(model, values, take(row, None), noise, levels)
+        fn = corrected(plain(trace[program.targets[target]]["fn"]))
+        return log_prior, *take(expectation(fn, (1, *shape[1:]), scores), 0)
+
+    def one(row: Columns) -> tuple[Array, Array]:
+        log_prior, means, variances = jax.vmap(partial(at, row))(nodes[node], take(levels, level))
+        shares = jax.nn.softmax(log_prior + np.log(weights[node]))
+        mean = jnp.tensordot(shares, means, 1)
+        return mean, jnp.tensordot(shares, variances + (means - mean) ** 2, 1)
+
+    return jax.vmap(one)(columns)
 
 
 def deterministic(program: Program, values: Values, columns: Columns | None = None) -> Values:

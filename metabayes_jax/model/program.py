@@ -16,15 +16,17 @@ from jax import Array
 from numpyro.primitives import Message
 
 from ..data.series import TimeSeries
-from ..data.tasks import Rows
-from ..distributions import COMMON, censored_log_density, corrected, draw, plain
-from ..errors import ModelError
+from ..data.tasks import EVERY_ROW, Rows
+from ..distributions import COMMON, corrected, draw, plain
+from ..errors import ModelError, listing
 from ..kernels.axes import AnyArray, Tree
-from . import lags
+from . import filtering, lags
 from .additions import Addition, hidden_latents, with_additions
 from .analysis import Analysis, analyse
-from .sites import Columns, Sites, Trace, Values, is_factor, observed_sites
+from .densities import row_terms
+from .sites import Columns, Sites, Trace, Values, headline
 from .solvers import through_solvers
+from .step import Step
 from .terms import Terms
 from .traced import TracedModel
 
@@ -71,6 +73,7 @@ class Program:
         latents: Each `numpyro.sample` that is not observed. Those that are `kept` come last.
         params: Each `numpyro.param` that the likelihood uses, and each shared site.
         targets: The site that observes each target argument.
+        observed: The keys of `Rows.seen`.
         size: The length of `z`.
         series: How rows depend on each other, if they have a time and may.
     """
@@ -90,9 +93,13 @@ class Program:
         self.latents = _latents(self.model, analysis, traits)
         self.params = _params(self.model, analysis, self.latents.kept)
         self.targets, self.size = self.model.targets, self.latents.size
+        self.observed = [*self.targets] or [EVERY_ROW]
         self.series = None
+        is_chain = analysis.stepwise and _checked_step(self).is_chain
         if traits.clocks is not None and (analysis.may_couple or analysis.lagged):
-            self.series = TimeSeries(traits.clocks, bool(analysis.lagged), bool(analysis.joint))
+            self.series = TimeSeries(
+                traits.clocks, bool(analysis.lagged), bool(analysis.joint), is_chain
+            )
         roles = [*self.latents.kept], [*self.params.sampled]
         declared = traits.terms, traits.scores
         self._identity = analysis.fingerprint, declared, self.series, roles
@@ -151,6 +158,9 @@ class Program:
         return differentiably(self, self._log_likelihood, values, rows)
 
     def _log_likelihood(self, values: Values, rows: Rows) -> Array:
+        if self.analysis.stepwise:
+            terms = filtering.log_likelihood(Step.of(self.model, values, rows), values, rows)
+            return _undefined_after_gaps(terms, rows)
         if rows.unknown is None:
             return log_densities(self, values, rows.columns, rows)
         distributions = partial(self.distributions, values)
@@ -159,10 +169,15 @@ class Program:
         if can_impute(self):
             columns = lags.imputed(distributions, rows, self.analysis.lagged)
             return log_densities(self, values, columns, rows)
-        # A row that is seen after an unknown one has no density.
-        unknown = rows.unknown.any(axis=1)
-        after_gap = rows.real & (jnp.cumsum(unknown) > unknown)
-        return jnp.where(after_gap, jnp.nan, log_densities(self, values, rows.columns, rows))
+        return _undefined_after_gaps(log_densities(self, values, rows.columns, rows), rows)
+
+
+def _undefined_after_gaps(terms: Array, rows: Rows) -> Array:
+    """A row that is seen after an unknown lagged target has no density."""
+    if rows.unknown is None:
+        return terms
+    unknown = rows.unknown.any(axis=1)
+    return jnp.where(rows.real & (jnp.cumsum(unknown) > unknown), jnp.nan, terms)
 
 
 def differentiably(program: Program, function: Callable[..., Tree], *arguments: object) -> Tree:
@@ -204,21 +219,7 @@ def log_written_prior(
 def log_densities(program: Program, values: Values, columns: Columns, at: Rows) -> Array:
     """Of the targets in `at`, when the model is given `columns`."""
     trace = program.model.trace(values, columns)
-    arguments = {name: argument for argument, name in program.targets.items()}
-    total = jnp.zeros(at.real.shape)
-    for name, site in observed_sites(trace).items():
-        fn, y, seen = plain(site["fn"], keep_mask=True), site["value"], at.real
-        if not is_factor(site):
-            y, seen = at.columns[arguments[name]], at.seen[arguments[name]]
-        if arguments.get(name) in program.analysis.joint:
-            terms = lags.joint_log_densities(corrected(fn), y, seen)
-        else:
-            terms = censored_log_density(corrected(fn), y, seen, at.sides)
-        if site["scale"] is not None:  # it has no axes for those that `to_event` sums
-            event = tuple(range(fn.event_dim - site["fn"].event_dim, 0))
-            terms *= jnp.expand_dims(jnp.asarray(site["scale"]), event)
-        total += terms.reshape(len(seen), -1).sum(axis=1)
-    return total if at.frequencies is None else total * at.frequencies
+    return row_terms(trace, program.targets, at, program.analysis.joint)
 
 
 def placeholder(program: Program) -> Values:
@@ -244,9 +245,15 @@ def has_network(program: Program) -> bool:
 @lru_cache(maxsize=64)
 def is_gaussian_autoregression(program: Program) -> bool:
     """Whether the one target is normal, with a mean that is affine in its past and a free SD."""
-    (target, *others), analysis = program.targets, program.analysis
-    if not analysis.lagged or others or analysis.weighted_sites:
+    analysis = program.analysis
+    if (
+        not analysis.lagged
+        or len(program.targets) > 1
+        or analysis.weighted_sites
+        or analysis.stepwise
+    ):
         return False
+    (target,) = program.targets
     if program.model.arguments[target].shape or analysis.families[target] is not dist.Normal:
         return False
     return lags.is_affine_in_past(_at_placeholder(program), program.model.example, target)
@@ -262,6 +269,8 @@ def can_impute(program: Program) -> bool:
         rows = Rows(columns, dict.fromkeys(program.targets, unseen), unknown=unseen[:, None])
         return lags.imputed(_at_placeholder(program), rows, program.analysis.lagged)
 
+    if program.analysis.stepwise:
+        return False
     try:
         jax.eval_shape(attempt)
     except (TypeError, IndexError):
@@ -271,6 +280,33 @@ def can_impute(program: Program) -> bool:
 
 def _at_placeholder(program: Program) -> lags.Distributions:
     return lambda columns: program.distributions(placeholder(program), columns)
+
+
+def _checked_step(program: Program) -> Step:
+    model, subject = program.model, stepwise_subject(program)
+    values = {name: site.abstract() for name, site in (program.latents | program.params).items()}
+    seen = dict.fromkeys(program.observed, jax.ShapeDtypeStruct((1,), bool))
+    try:
+        step = Step.of(model, values, Rows(jax.eval_shape(partial(model.example, 1)), seen))
+    except Exception as error:
+        raise ModelError(
+            f"Because of {subject}, the model is run on one row at a time, and there it failed: "
+            f"{headline(error)}"
+        ) from error
+    if step.like.carry and not model.timed:
+        raise ModelError(
+            f"The model has {subject}, and carries values from row to row. Name the column that "
+            "orders a task's rows, with time=."
+        )
+    step.require_tractable()
+    return step
+
+
+def stepwise_subject(program: Program) -> str:
+    """Why the model is run on one row at a time, as a phrase."""
+    if names := program.analysis.row_latents:
+        return f"a latent in each row ({listing(names)})"
+    return f"a factor that sums over the rows ({listing(program.analysis.summed)})"
 
 
 def _latents(model: TracedModel, analysis: Analysis, traits: Traits) -> Sites:
@@ -284,13 +320,26 @@ def _params(model: TracedModel, analysis: Analysis, kept: Iterable[str]) -> Site
     """Those that the likelihood, a bound or a prior that is kept depends on."""
     used = {*model.params.sampled}
     parts = [(part, name) for part, name in analysis.uses if part in ("likelihood", "bounds")]
-    parts += [("prior", name) for name in (*kept, *used)]
+    parts += [("prior", name) for name in (*kept, *used, *model.row_latents)]
     used = used.union(*(analysis.sources(part, name, "site") for part, name in parts))
     return Sites({name: site for name, site in model.params.items() if name in used})
 
 
 def _require_known_columns(model: TracedModel, analysis: Analysis) -> None:
     """Refuse a dependence on columns that no method honours."""
+    if not model.targets and not analysis.factors:
+        raise ModelError("The model observes nothing. Pass a column to numpyro.sample as obs=.")
+    for name in analysis.summed:
+        if not analysis.sources("likelihood", name, "column"):
+            raise ModelError(
+                f"Factor {name!r} reads no column, so it is part of a prior, which a learned prior "
+                "would replace. Write it into a latent's distribution."
+            )
+    for name in sorted(analysis.random):
+        for parent in analysis.sources("prior", name, "site") & model.row_latents.keys():
+            raise ModelError(
+                f"The prior of {name!r} depends on {parent!r}, which has a value in each row."
+            )
     for name in model.params.sampled:
         for latent in analysis.sources("prior", name, "site") & model.latents.keys():
             raise ModelError(
@@ -312,6 +361,11 @@ def _require_known_columns(model: TracedModel, analysis: Analysis) -> None:
             "A value in the same row must come as a feature, in an argument of its own."
         )
     for target in analysis.joint:
+        if analysis.stepwise:
+            raise ModelError(
+                f"Site {model.targets[target]!r} is a multivariate normal over rows, so the "
+                "model cannot also have a latent in each row, or a factor that sums over them."
+            )
         if not model.timed:
             raise ModelError(
                 f"Site {model.targets[target]!r} treats all rows as one event. Name the column "

@@ -48,6 +48,7 @@ def read_rows(
             f"them, but they have {cause(schema, table, features, table.owner.min() < 0)}, first "
             f"{table.where(np.argmin(usable))}. Fill them in: no dose, say, is a dose of 0."
         )
+    seen = seen or dict.fromkeys(program.observed, complete)
     rows = Rows(schema.encode(raw), seen).masked(complete)
     for argument, (bad, allowed) in schema.outside(program, rows).items():
         if (bad := bad & rows.seen[argument]).any():
@@ -63,7 +64,7 @@ def read_rows(
 def read_tasks(schema: Schema, program: Program, table: Table) -> Ragged:
     """The usable rows, grouped by task. The rest are counted in a warning."""
     wanted = [schema.sources[argument][0] for argument in program.targets]
-    if not any(name in table for name in wanted):
+    if wanted and not any(name in table for name in wanted):
         table.column(wanted[0])
     rows, _ = read_rows(schema, program, table)
     owner, keep = table.owner, (rows.real | bool(program.series)) & (table.owner >= 0)

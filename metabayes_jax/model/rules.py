@@ -9,13 +9,27 @@ from jax import Array
 
 from ..data.chunks import chunks
 from ..data.tasks import Ragged, Rows
-from ..distributions import corrected
+from ..distributions import corrected, plain
 from ..errors import DataError, ModelError, count, suggestion, warn
+from ..kernels.axes import take
 from ..runtime.compilation import jit
 from ..runtime.devices import epsilon
+from . import filtering
+from .densities import row_terms
 from .likelihood import deterministic
-from .program import Program, can_impute, is_gaussian_autoregression, log_densities, placeholder
+from .program import (
+    Program,
+    can_impute,
+    is_gaussian_autoregression,
+    log_densities,
+    placeholder,
+    stepwise_subject,
+)
+from .recursions import Carry
+from .row_latents import log_ratio
 from .sites import Columns, Values
+from .smoothing import Path, run_along
+from .step import Given, Step, split_noise
 
 _BLOCK_NUMBERS = 2**14
 _BLOCKS = (16, 1024)  # the least and most rows in one call
@@ -27,12 +41,13 @@ _SKIP = 1.5  # times the usual step
 def require_fittable(program: Program, learns_prior: bool) -> None:
     """These are not checked on loading, so that any saved file opens."""
     analysis = program.analysis
-    for name in program.latents:
+    for name in (*program.latents, *analysis.row_latents):
         if name in analysis.scaled:
             raise ModelError(
                 f"Latent {name!r} is under handlers.scale, so its prior is not a distribution. "
                 "Write the prior that you mean, and scale only the observed sites."
             )
+    for name in program.latents:
         if program.latents[name].kind == "Circular":
             warn(
                 f"Latent {name!r} is an angle, but is treated as a number from -pi to pi. Results "
@@ -70,20 +85,38 @@ def require_fittable(program: Program, learns_prior: bool) -> None:
 
 
 def require_predictable(program: Program) -> None:
+    """A new observation, that is."""
     for name in program.analysis.factors:
         raise ModelError(
-            f"Factor {name!r} changes the likelihood but is no distribution of the target, so "
-            "nothing can be predicted or drawn. adapt, summary and log_evidence do count it. To "
-            "predict, write it into the target's distribution, such as a TruncatedNormal."
+            f"Factor {name!r} is part of the likelihood but is no distribution, so no new "
+            "observation can be predicted or drawn. adapt, summary and log_evidence do count it. "
+            "Name a deterministic site with target=, or observe a column under a distribution."
         )
 
 
 def require_row_rules(program: Program, tasks: Ragged, phi: np.ndarray) -> None:
     """Refuse a model that breaks a rule in a way that only real rows show."""
-    if program.series:
+    if program.analysis.stepwise:
+        require_recursion(program, tasks, phi)
+    elif program.series:
         require_no_later_rows(program, tasks, phi)
     elif not program.traits.builtin:
         require_independent_rows(program, tasks.rows, phi)
+
+
+def require_recursion(program: Program, tasks: Ragged, phi: np.ndarray) -> None:
+    """The model must give the same on one row at a time as on all rows of the longest task."""
+    rows = tasks.padded(tasks.sizes.argmax()[None], _MADE_UP_SERIES).at(0)._replace(unknown=None)
+    phi = phi + np.random.default_rng(0).normal(0, 0.1, len(phi))
+    whole, by_step = jax.device_get(_whole_and_by_step(program, _generic_point(program), phi, rows))
+    tolerance = _tolerance(program)
+    if not np.allclose(whole, by_step, tolerance, tolerance, equal_nan=True):
+        raise ModelError(
+            f"Because of {stepwise_subject(program)}, the model is run on one row at a time, and "
+            "that changes its likelihood. Rows may depend on each other only through scan, cumsum, "
+            "GaussianRandomWalk and GaussianStateSpace. Keep a lag in the carry of a scan. Pass "
+            "anything else that needs other rows or their number (jnp.arange, len) as a column."
+        )
 
 
 def require_independent_rows(
@@ -161,9 +194,11 @@ def warn_of_gaps(program: Program, tasks: Ragged) -> None:
 
 def require_imputable(program: Program, tasks: Ragged) -> None:
     if (gaps := _gaps(program, tasks)) and not can_impute(program):
+        why = "the target has none or the model takes only whole numbers for it"
+        why = f"the model has {stepwise_subject(program)}" if program.analysis.stepwise else why
         raise DataError(
-            f"{gaps} No mean can fill a gap, as the target has none or the model takes only whole "
-            "numbers for it. Drop those rows, or split the task at each gap."
+            f"{gaps} No mean can fill a gap, as {why}. Drop those rows, or split the task at "
+            "each gap."
         )
 
 
@@ -196,6 +231,7 @@ def signature(program: Program) -> dict[str, str]:
     """What must match for a saved prior to belong to this model."""
     described = {name: f"latent {site.describe()}" for name, site in program.latents.items()}
     described |= {name: f"param {site.describe()}" for name, site in program.params.items()}
+    described |= {k: f"row latent {list(x.shape)}" for k, x in program.model.row_latents.items()}
     families = program.analysis.families
     observed = {name: f"observed {families[k].__name__}" for k, name in program.targets.items()}
     return described | observed
@@ -213,9 +249,9 @@ def reference_values(program: Program, phi: np.ndarray) -> np.ndarray | None:
     for i, (name, column) in enumerate(jax.device_get(program.model.example(n)).items()):
         whole = program.model.arguments[name].whole
         columns[name] = (column.T * (sizes * (1 + i / 7) + whole)).T.astype(column.dtype)
-    rows = Rows(columns, {target: np.zeros(n, bool) for target in program.targets})
+    rows = Rows(columns, {target: np.zeros(n, bool) for target in program.observed})
     z, phi, block = _generic_point(program), np.asarray(phi), next(_blocks(rows))
-    if program.series:
+    if program.series or program.analysis.stepwise:
         return np.asarray(_as_series(program, z, phi, rows), float)
     alone = np.asarray(_together_and_alone(program, None, z, phi, block), float)[-1]
     return alone.reshape(-1, len(block.real))[:, :_MADE_UP]
@@ -272,7 +308,45 @@ def _together_and_alone(
 def _as_series(program: Program, z: Array, phi: Array, rows: Rows) -> Array:
     values = next(_at_extreme_levels(program, z, phi))
     whole = _all_seen(program, values, rows)
+    if program.analysis.stepwise:
+        return program.log_likelihood(values, whole)
     return log_densities(program, values, rows.columns, whole)
+
+
+@jit(0)
+def _whole_and_by_step(program: Program, z: Array, phi: Array, rows: Rows) -> tuple[Array, Array]:
+    """The log-prior of some levels, and the log-likelihood, along one path of the rows' latents."""
+    *_, values = _at_extreme_levels(program, z, phi)
+    rows, n, random = _all_seen(program, values, rows), len(rows.real), np.random.default_rng(0)
+    step, model = Step.of(program.model, values, rows), program.model
+    level = jnp.asarray(random.integers(step.joint_levels, size=n))
+    noise = jnp.asarray(random.normal(0, 0.5, (n, len(step.like.noise))))
+
+    def one(before: tuple[Carry, Array], at: tuple) -> tuple[tuple[Carry, Array], Array]:
+        found = step(Given(values, at[0], at[1], step.levels_at(at[2]), *before))
+        return (found.carry, jnp.array(False)), jnp.stack(found[:2])
+
+    begin = take(filtering.start(step).carry, 0), jnp.array(True)
+    priors, terms = jax.lax.scan(one, begin, (filtering.one_by_one(rows), noise, level))[1].T
+    path = Path(jnp.ones(n, bool), level, jnp.zeros((n, step.state_size)), noise)
+    trace = run_along(step, values, path, jax.random.key(0), rows.columns)
+    stored, log_prior = split_noise(model, noise) | step.levels_at(level), jnp.zeros(())
+    for name, latent in model.row_latents.items():
+        fn = plain((site := trace[name])["fn"])
+        if latent.levels:
+            log_prior += fn.log_prob(stored[name] if latent.axis is None else site["value"]).sum()
+        else:
+            log_prior += log_ratio(fn, latent.at_site(stored[name], {"infer": {}}))
+    summed = [trace.pop(name) for name in program.analysis.summed]
+    summed = [site["fn"].log_prob(site["value"]) * (site["scale"] or 1.0) for site in summed]
+    # A level that a row rules out must not hide a difference in the other rows.
+    whole, terms = (
+        jnp.where(x == -jnp.inf, 0, x).sum()
+        for x in (row_terms(trace, program.targets, rows), terms)
+    )
+    return jnp.stack([log_prior, sum(map(jnp.sum, summed), whole)]), jnp.stack(
+        [priors.sum(), terms]
+    )
 
 
 @jit(0, 1)

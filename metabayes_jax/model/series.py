@@ -17,11 +17,12 @@ from jax.scipy.linalg import solve_triangular
 from ..data.tasks import Rows
 from ..distributions import corrected, draw
 from ..kernels.axes import Tree
-from .lags import filled, linearised, restricted, unused_slots, where_rows
+from .lags import Distributions, filled, linearised, restricted, unused_slots, where_rows
 from .program import Program, is_gaussian_autoregression
 from .sites import Columns, Values
 
 _NUMBERS = 2**20  # in the matrices that are held at once
+_ROW_LATENT_NUMBERS = 16  # about what integrating out the latents of one row takes
 
 
 def map_points(
@@ -32,6 +33,7 @@ def map_points(
     if program.series:
         n, unknown = len(rows.real), rows.unknown
         size = n * n if program.series.joint else n if unknown is None else unknown.size
+    size += _ROW_LATENT_NUMBERS * len(rows.real) * bool(program.model.row_latents)
     if size * len(jax.tree.leaves(points)[0]) <= _NUMBERS:
         return jax.vmap(function)(*points)
     batch = 2 ** max((_NUMBERS // size).bit_length() - 1, 0)
@@ -57,6 +59,13 @@ def completed(program: Program, values: Values, rows: Rows, key: Array) -> Colum
         ((target, seen),) = rows.seen.items()
         y = jnp.where(seen, rows.columns[target], path(program, values, rows, target, key))
         return rows.columns | {target: y}
+    return simulated(program, partial(program.distributions, values), rows, key)
+
+
+def simulated(program: Program, distributions: Distributions, rows: Rows, key: Array) -> Columns:
+    """The columns, with each unknown target drawn from its distribution given the rows before."""
+    if rows.unknown is None:
+        return rows.columns
 
     def drawn(fn: dist.Distribution, target: str, step: Array) -> Array:
         own = jax.random.fold_in(jax.random.fold_in(key, step), [*rows.seen].index(target))
@@ -64,7 +73,7 @@ def completed(program: Program, values: Values, rows: Rows, key: Array) -> Colum
 
     whole = program.analysis.discrete
     targets = {k: rows.columns[k] * (1 if k in whole else 1.0) for k in program.analysis.lagged}
-    return filled(partial(program.distributions, values), rows, drawn, targets)
+    return filled(distributions, rows, drawn, targets)
 
 
 def path(program: Program, values: Values, rows: Rows, target: str, key: Array) -> Array:

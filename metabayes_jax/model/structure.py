@@ -14,7 +14,7 @@ from ..data.tasks import CENSORED
 from ..distributions import parts
 from ..kernels.axes import AnyArray
 from .dependence import Dependence, merge, propagate
-from .program import Program, placeholder
+from .program import Program, placeholder, stepwise_subject
 from .sites import Columns, Values
 
 _GAUSSIAN = (dist.Normal, dist.LogNormal)
@@ -81,6 +81,8 @@ def linear_structure(program: Program) -> Linear | str:
 def _obstacle(program: Program) -> str | None:
     """What rules out a linear-Gaussian model, whatever its means and scales are."""
     analysis = program.analysis
+    if analysis.stepwise:
+        return f"it has {stepwise_subject(program)}"
     if program.latents.discrete or not program.latents:
         return "it has discrete latents" if program.latents.discrete else "it has no latents"
     for name in program.latents.kept:

@@ -10,8 +10,10 @@ from jax import Array
 from numpyro import handlers
 from numpyro.primitives import Message
 
-from .sites import SURVEYED_ROWS, Columns, Trace, Values, is_latent, survey, tracing
-from .wrappers import Constants
+from .row_latents import RowLatent
+from .sites import Columns, Trace, Values, is_latent, tracing
+from .survey import SURVEYED_ROWS, feasible, survey
+from .wrappers import Constants, ScanStarts
 
 _CHECK: ContextVar[tuple[object, Callable[[], None]] | None] = ContextVar("check", default=None)
 
@@ -26,7 +28,7 @@ class TracedModel:
 
     Attributes:
         timed: Whether its rows have a time.
-        latents, params, targets, conditioned: As in a `Survey`.
+        latents, params, row_latents, targets, conditioned: As in a `Survey`.
     """
 
     def __init__(
@@ -40,8 +42,9 @@ class TracedModel:
         self.function, self.timed = function, timed
         self.arguments = {k: Argument(tuple(shape), k in whole) for k, shape in shapes.items()}
         self.conditioned: dict[str, tuple[int, ...]] = {}  # until the survey has found them
+        self.row_latents: dict[str, RowLatent] = {}
         found = survey(self.trace_with, self.example, shared)
-        self.latents, self.params, self.targets, self.conditioned = found
+        self.latents, self.params, self.row_latents, self.targets, self.conditioned = found
 
     def example(self, n: int | None = None) -> Columns:
         """Made-up arguments of `n` rows, for runs in which the rows do not matter."""
@@ -61,21 +64,30 @@ class TracedModel:
         columns: Columns | None = None,
         key: Array | int = 0,
     ) -> Trace:
-        """Run it out of reach of outer handlers; `supply(site)` may set a site's value."""
+        """Run it out of reach of outer handlers; `supply(site)` may set a site's value.
+
+        A latent of each row that it does not set gets some value in its support.
+        """
 
         def choose(site: Message) -> object:
-            return supply(site) if is_latent(site) or site["type"] == "param" else None
+            value = supply(site) if is_latent(site) or site["type"] == "param" else None
+            return feasible(site) if value is None and site["name"] in self.row_latents else value
 
         if (pending := _CHECK.get()) and pending[0] is self:
             _CHECK.set(None)
             pending[1]()
-        model = handlers.seed(Constants(self.function, self.conditioned), key)
+        model = handlers.seed(ScanStarts(Constants(self.function, self.conditioned)), key)
         model = handlers.substitute(model, substitute_fn=choose)
         given = columns or self.example()
         with tracing():
             return handlers.trace(model).get_trace(
                 **{k: given[k] for k in self.arguments if k in given}
             )
+
+    def feasible_values(self) -> Values:
+        """The params as written, and a value in the support of each latent."""
+        trace = self.trace_with(feasible)
+        return {name: trace[name]["value"] for name in self.latents | self.params}
 
     @contextmanager
     def before_next_trace(self, check: Callable[[], None]) -> Iterator[None]:

@@ -3,7 +3,10 @@
 import inspect
 from collections.abc import Callable, Collection
 
+import jax
 from numpyro.primitives import Message, Messenger
+
+STARTS_SCAN = "starts a scan"  # among a site's `infer`
 
 
 class Constants(Messenger):
@@ -22,6 +25,22 @@ class Constants(Messenger):
         is_data = msg.get("is_observed") and msg["name"] not in self.conditioned
         if msg["value"] is not None and not is_data:
             msg["type"] = "constant"
+
+
+class ScanStarts(Messenger):
+    """Marks each site whose value is in the first carry of NumPyro's `scan`."""
+
+    def __init__(self, fn: Callable[..., object]) -> None:
+        super().__init__(fn)
+        self.sites: list[Message] = []
+
+    def postprocess_message(self, msg: Message) -> None:
+        if msg["type"] == "sample":
+            self.sites.append(msg)
+        elif msg["type"] == "control_flow" and len(msg["args"]) > 1:
+            start = {*map(id, jax.tree.leaves(msg["args"][1]))}
+            for site in (site for site in self.sites if id(site["value"]) in start):
+                site["infer"][STARTS_SCAN] = True
 
 
 def parameters_of(model: Callable[..., object]) -> list[inspect.Parameter]:

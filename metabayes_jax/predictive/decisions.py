@@ -89,7 +89,7 @@ def suggest(
     size, sign = draw_count(query, _FEWER_DRAWS), _SIGNS.get(goal, 1.0)
     argument, learning = learned.target_argument(target), goal == "learn"
     if learning and argument not in learned.program.targets:
-        raise ModelError(f"{target!r} is deterministic, so it cannot be measured to learn from.")
+        raise ModelError(f"{target!r} is not observed, so it cannot be measured to learn from.")
     rows, complete = query_rows(learned, query, noise=learning)
     rows = rows if learning else learned.schema.units.per_exposure(rows)
     usable, first, owner = _by_group(query.table.owner, complete)
@@ -241,7 +241,7 @@ def _draw(
         predictor = fit.predictor(tile.belief)
         predictor = predictor.for_search() if searching else predictor
         keys = jax.random.fold_in(jax.random.key(seed), tile.task), common_key(seed)
-        mean, variance = targets.joint_expected(predictor, tile.rows, name, *keys, n)
+        mean, variance = targets.joint_expected(predictor, tile.rows, name, *keys, n, tile.position)
         # The geometric mean, which a prior's long tails do not dominate.
         return jnp.moveaxis(mean, 0, 1), jnp.exp(jnp.nanmean(jnp.log(variance + 1e-30), axis=0))
 

@@ -70,7 +70,7 @@ def draw_rows(
     Joint draws would serve too, but JAX's random numbers are slow to compile, and an evaluation
     compiles once for each method. So the noise comes from the host wherever the family allows.
     """
-    if learned.program.series:
+    if learned.program.series or learned.program.model.row_latents:
         draws = sample_predictive(learned, query, ROW_DRAWS, argument, seed)
         return np.where(np.isnan(draws), np.nanmedian(draws, axis=0), draws)  # after a warning
     schema = replace(learned.schema, held=query.given)
@@ -105,7 +105,8 @@ def _sample(fit: Fit, target: str, n: int, seed: int, tiles: Tile) -> Array:
 
     def one(tile: Tile) -> Array:
         keys = jax.random.fold_in(by_task, tile.task), common_key(seed)
-        fns = targets.joint_predictive(fit.predictor(tile.belief), tile.rows, target, *keys, n)
+        predictor = fit.predictor(tile.belief)
+        fns = targets.joint_predictive(predictor, tile.rows, target, *keys, n, tile.position)
         if isinstance(fns, jax.Array):
             return jnp.moveaxis(fns, 0, 1)
         own = jax.random.split(jax.random.fold_in(by_tile, tile.position), n)

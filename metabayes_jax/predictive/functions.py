@@ -21,7 +21,6 @@ from ..methods.base import Method
 from ..methods.results import Adapted, Belief
 from ..model.likelihood import deterministic
 from ..model.reading import attribute_design, cause, query_defaults
-from ..model.rules import require_predictable
 from ..model.sites import Values
 from .distribution import Predictive
 from .learned import Fit, Learned
@@ -62,7 +61,7 @@ def _adapt(
 ) -> TaskBelief:
     schema, program = learned.schema, learned.program
     targets = [schema.sources[argument][0] for argument in program.targets]
-    if not any(name in rows for name in targets):
+    if targets and not any(name in rows for name in targets):
         raise DataError(f"The rows have no {targets[0]!r}. For the prior alone, mask every row.")
     encoded, present, attributes = _encoded(learned, rows, mask, {})
     values = jnp.array([[attributes[name] for name in schema.roles.attributes]])
@@ -84,9 +83,8 @@ def _predict(
     *,
     target: Hashable = None,
 ) -> Predictive:
-    require_predictable(program := learned.program)
-    if (argument := learned.target_argument(target)) not in program.targets:
-        raise ModelError(f"{target!r} is deterministic. Compute it from the sites that draw gives.")
+    if (argument := learned.target_argument(target)) not in learned.program.targets:
+        raise ModelError(f"{target!r} is not observed. Compute it from the sites that draw gives.")
     defaults, units = query_defaults(learned.schema, True), learned.schema.units[:2]
     asked, _, _ = _encoded(learned, {**rows, **belief.attributes}, None, defaults)
     with jax.default_matmul_precision("highest"):
@@ -135,7 +133,7 @@ def _encoded(
     raw |= {name: jnp.full(n, value, raw[name].dtype) for name, value in attributes.items()}
     raw = {name: jnp.full(n, value) for name, value in defaults.items()} | raw
     present = jnp.ones(n, bool) & (True if mask is None else jnp.asarray(mask, bool))
-    seen = dict.fromkeys(targets, present)
+    seen = dict.fromkeys(learned.program.observed, present)
     for name, argument in optional.items():
         is_whole = len(schema.sources[argument]) == 1
         shape = learned.program.model.arguments[argument].shape if is_whole else ()

@@ -28,7 +28,7 @@ from ..model.likelihood import deterministic
 from ..model.program import Program, placeholder
 from ..model.protocol import Schema
 from ..model.reading import attribute_design, read_tasks
-from ..model.rules import require_imputable, require_row_rules
+from ..model.rules import require_imputable, require_predictable, require_row_rules
 from ..model.sites import Values
 from ..runtime.compilation import LARGE_ROWS, SMALL_CALLS, SMALL_ROWS, effort, jit
 from ..runtime.devices import precision
@@ -118,13 +118,16 @@ class Learned(Fit):
         return ids.rename(DEFAULT_TASK)  # they came from Tasks, which has no such columns
 
     def target_argument(self, target: Hashable) -> str:
-        """The argument that a target's column, argument or site names; or a deterministic site."""
-        targets = self.program.targets
+        """The argument that a target's column, argument or site names; or another site's name."""
+        targets, analysis = self.program.targets, self.program.analysis
+        others = [*analysis.deterministic, *analysis.row_latents]
+        if target not in others or target in targets:
+            require_predictable(self.program)
         if target is None:
             if len(targets) > 1:
                 raise ModelError(f"The model observes {listing(targets)}. Name one with target=.")
             return next(iter(targets))
-        names: dict[Hashable, str] = {name: name for name in self.program.analysis.deterministic}
+        names: dict[Hashable, str] = {name: name for name in others}
         names |= {site: argument for argument, site in targets.items()} | {k: k for k in targets}
         names |= {self.schema.sources[argument][0]: argument for argument in targets}
         require_choice("target", target, names)
@@ -185,7 +188,7 @@ class Learned(Fit):
         return sum(leaf.size for leaf in jax.tree.leaves(shapes))
 
     def _unseen_rows(self, n: int) -> Rows:
-        unseen = dict.fromkeys(self.program.targets, np.zeros(n, bool))
+        unseen = dict.fromkeys(self.program.observed, np.zeros(n, bool))
         return Rows(jax.device_get(self.program.model.example(n)), unseen)
 
     def design(self, attributes: np.ndarray | None) -> np.ndarray | None:

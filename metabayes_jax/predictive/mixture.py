@@ -76,10 +76,22 @@ class Mixture(NamedTuple):
         return 1 - self.expect(partial(cdf, x=x))  # type: ignore[arg-type]
 
     def sample(self, key: Array, n: int) -> Array:
+        if self.log_weights.ndim > 1:
+            return self._sample_by_row(key, n)
         keys = jax.random.split(key, n + 1)
         chosen = choose(keys[0], self.log_weights, n)
         picked = take(self.components, chosen)
         return each(partial(draw, shape=self.shape), picked, keys[1:])
+
+    def _sample_by_row(self, key: Array, n: int) -> Array:
+        """Each component is drawn a few times, and each row resamples those by its own weights."""
+        (first, second), atoms = jax.random.split(key), len(self.log_weights)
+        index = jnp.arange(-(-n // atoms) * atoms) % atoms
+        keys = jax.random.split(first, len(index))
+        pool = each(partial(draw, shape=self.shape), take(self.components, index), keys)
+        log_weights = jax.nn.log_softmax(self.log_weights[index], axis=0)
+        chosen = jax.vmap(lambda x: choose(second, x.ravel(), n), 1, 1)(log_weights)
+        return pool[chosen, jnp.arange(self.shape[0])]
 
     def evaluate(self, x: Array) -> tuple[Array, Array]:
         """The CDF, and the density or mass."""
@@ -151,7 +163,7 @@ class Mixture(NamedTuple):
 
 def average_density(log_weights: Array, log_densities: Array) -> tuple[Array, Array]:
     """The log of each row's mean density over atoms, and the effective number of atoms in it."""
-    log_weights = log_weights[:, None]
+    log_weights = log_weights.reshape(len(log_weights), -1)
     terms = jnp.where(log_weights > -jnp.inf, log_weights + log_densities, -jnp.inf)
     total = logsumexp(terms, axis=0)
     return total, jnp.where(jnp.isfinite(total), 1 / jnp.exp(2 * (terms - total)).sum(axis=0), 0)

@@ -31,6 +31,7 @@ from ..runtime.compilation import SMALL_ROWS, jit
 from . import targets
 from .learned import Fit, Learned
 from .mixture import DRAWS, Mixture, average_density
+from .one_step import one_step_ahead
 from .query import Query, query_rows
 from .reduction import LEAST_TAIL, NORMAL, binned, is_normal, normal_quantiles
 from .summaries import by_component
@@ -71,6 +72,7 @@ class _Question(NamedTuple):
     scored: bool = False  # with its log-density
     quick: bool = False  # with the quantiles of `reduction.py`
     searching: bool = False  # by `Predictor.for_search`
+    sequential: bool = False  # given the query's earlier targets in a time series
 
 
 def predict(learned: Learned, query: Query, options: PredictOptions) -> dict[str, np.ndarray]:
@@ -79,7 +81,12 @@ def predict(learned: Learned, query: Query, options: PredictOptions) -> dict[str
 
 
 def predict_rows(
-    learned: Learned, query: Query, rows: Rows, complete: np.ndarray, options: PredictOptions
+    learned: Learned,
+    query: Query,
+    rows: Rows,
+    complete: np.ndarray,
+    options: PredictOptions,
+    sequential: bool = False,
 ) -> dict[str, np.ndarray]:
     schema, levels = learned.schema, options.levels
     argument, (shift, scale) = learned.target_argument(options.target), schema.units[:2]
@@ -97,16 +104,17 @@ def predict_rows(
     if quick and _one_at_a_time(learned.row_cost):  # so that a call can take more tiles
         cost -= learned.row_cost * 3 // 4
     bound = partial(_predict, learned.on_device, probabilities, options.seed)
-    compiled = partial(bound, _Question(argument, observed, scored, quick))
+    compiled = partial(bound, _Question(argument, observed, scored, quick, False, sequential))
     exact = partial(bound, _Question(argument, observed, scored))
     with learned.effort(query.size, loops=quick and family not in NORMAL):
-        work = Work(argument, options.seed, cost)
+        work = Work(argument, options.seed, cost, sequential=sequential)
         found = map_rows(compiled, learned, query, rows, work, thresholds, exact)
     seen, log_prob = rows.seen.get(argument, False), found.pop("log_prob", np.zeros(len(complete)))
     if len(unreliable := np.flatnonzero(seen & found.get("unreliable", False))):
-        ratios = _evidence_ratios(learned, query, _only(rows, argument), unreliable)
+        ratios = _evidence_ratios(learned, query, rows.only(argument), unreliable)
         better = np.isfinite(ratios) & ~(np.abs(ratios - log_prob[unreliable]) < _NOTICEABLE)
         log_prob[unreliable[better]] = ratios[better]
+    row_latent = learned.program.model.row_latents.get(argument)
     if "p" in found and (scores := schema.units.scores) is not None:
         found |= _of_points(found["p"].T, scores[:, None], probabilities, above)
     elif "p" in found and (above is not None or np.size(options.quantiles)):
@@ -115,7 +123,7 @@ def predict_rows(
     if (classes := schema.units.classes) and schema.units.scores is None:
         found["p"] = np.stack([1 - found["mean"], found["mean"]], axis=1)
     if "p" in found:
-        labels = classes or range(found["p"].shape[1])
+        labels = classes or (row_latent and row_latent.levels) or range(found["p"].shape[1])
         columns |= {f"p_{label}": p for label, p in zip(labels, found["p"].T.astype(float))}
     if (undefined := complete & np.isnan(np.column_stack([*columns.values()])).any(axis=1)).any():
         warn(
@@ -208,32 +216,39 @@ def _evidence_ratios(learned: Learned, query: Query, rows: Rows, chosen: np.ndar
     return evidence(joined, len(chosen)) - before[which]
 
 
-def _only(rows: Rows, target: str) -> Rows:
-    return rows._replace(seen={name: seen & (name == target) for name, seen in rows.seen.items()})
-
-
 @jit(3)
 def _predict(
     fit: Fit, levels: Array | None, seed: int, question: _Question, tiles: Tile
 ) -> dict[str, Array]:
-    (name, observed, scored, quick, searching), key = question, jax.random.key(seed)
+    (name, observed, scored, quick, searching, sequential), key = question, jax.random.key(seed)
+    latent = fit.program.model.row_latents.get(name)
+
+    def described(mixture: Mixture, above: AnyArray | None) -> dict[str, Any]:
+        if not isinstance(first(mixture.components), CLASSES):
+            return _of_mixture(mixture, quick, levels, above, key)
+        if len(shape := mixture.shape) > 1:
+            raise DataError("predict needs one class in each row of a categorical target.")
+        return {"p": mixture.expect(lambda fn: (fn.probs + jnp.zeros((*shape, 1))).T).T}
 
     def one(tile: Tile) -> dict[str, Any]:
         predictor, above = fit.predictor(tile.belief), tile.extra
+        if sequential:
+            return one_step_ahead(predictor, tile, name, key, described)
         predictor = predictor.for_search() if searching else predictor
         answer = targets.predictive if observed else targets.expected
         log_weights, values = answer(predictor, tile.rows, name, key)
         if isinstance(values, jax.Array):
             weights = jnp.broadcast_to(jnp.exp(log_weights), values.T.shape).T
+            if latent and latent.levels and values.ndim == 2:
+                return {
+                    "p": (weights[..., None] * (values[..., None] == np.array(latent.levels))).sum(
+                        0
+                    )
+                }
             return _of_points(weights, jnp.where(weights > 0, values, 0.0), levels, above)
-        mixture = Mixture(log_weights, values, shape := tile.rows.columns[name].shape)
-        found = _scores(predictor, mixture, tile.targets, name, key) if scored else {}
-        if isinstance(first(mixture.components), CLASSES):
-            if len(shape) > 1:
-                raise DataError("predict needs one class in each row of a categorical target.")
-            probs = mixture.expect(lambda fn: fn.probs)
-            return found | {"p": jnp.broadcast_to(probs, (*shape, probs.shape[-1]))}
-        return found | _of_mixture(mixture, quick, levels, above, key)
+        mixture = Mixture(log_weights, values, tile.rows.columns[name].shape)
+        found = _scores(predictor, mixture, tile, name, key) if scored else {}
+        return found | described(mixture, above)
 
     with naming_site(fit.program, name):
         found = jax.lax.map(one, tiles) if _one_at_a_time(fit.row_cost) else jax.vmap(one)(tiles)
@@ -245,17 +260,20 @@ def _predict(
 
 
 def _scores(
-    predictor: Predictor, mixture: Mixture, rows: Rows, target: str, key: Array
+    predictor: Predictor, mixture: Mixture, tile: Tile, target: str, key: Array
 ) -> dict[str, Array]:
     """Each row's log-density, and whether it rests on too few atoms."""
-    program = predictor.program
-    if program.targets[target] in program.analysis.weighted_sites and not program.series:
-        params, own = predictor.params, _only(rows, target)
-        values = predictor.atoms(key).values
-        densities = jax.vmap(lambda point: program.log_likelihood(params | point, own))(values)
+    program, rows, log_weights = predictor.program, tile.targets.only(target), mixture.log_weights
+    weighted = program.targets[target] in program.analysis.weighted_sites
+    if (weighted or program.analysis.row_latents) and not program.series:
+        params, (log_weights, values) = predictor.params, predictor.atoms(key)
+        densities = jax.vmap(lambda point: program.log_likelihood(params | point, rows))(values)
     else:
         densities = mixture.log_densities(rows.columns[target], rows.seen[target], rows.sides)
-    log_prob, sample_size = average_density(mixture.log_weights, densities)
+    if program.analysis.row_latents and program.series:
+        by_filter, applies = targets.log_densities(predictor, tile.rows, rows, key)
+        densities = jnp.where(applies, by_filter, densities)
+    log_prob, sample_size = average_density(log_weights, densities)
     # A ratio of evidences would leave out the queried rows that this one depends on.
     unreliable = not program.series and predictor.poorly_sampled(sample_size)
     return {"log_prob": log_prob, "unreliable": jnp.broadcast_to(unreliable, log_prob.shape)}

@@ -14,7 +14,6 @@ from ..errors import DataError, count, warn
 from ..kernels.axes import concatenate
 from ..methods.results import Belief
 from ..model.reading import cause, query_defaults, read_rows, unseen_levels
-from ..model.rules import require_predictable
 from .learned import Learned
 from .streaming import Cache
 
@@ -98,7 +97,6 @@ class Query(NamedTuple):
 def query_rows(learned: Learned, query: Query, *, noise: bool = True) -> tuple[Rows, np.ndarray]:
     """The encoded rows, and which are complete. Without `noise`, targets are not read."""
     schema, program, table = replace(learned.schema, held=query.given), learned.program, query.table
-    require_predictable(program)
     if not noise:
         table = table.without([name for k in program.targets for name in schema.sources[k]])
     for name in query_defaults(schema, False).keys() - query_defaults(schema, noise).keys():

@@ -65,12 +65,14 @@ class Work(NamedTuple):
         target: The target or deterministic site that it is for.
         cost: The numbers that it adds to the method's own for each row.
         draws: How many joint draws it makes, or None if it takes each row by itself.
+        sequential: Whether a time series shows it the query's own targets.
     """
 
     target: str
     seed: int
     cost: int = 0
     draws: int | None = None
+    sequential: bool = False
 
 
 def map_rows(
@@ -87,13 +89,15 @@ def map_rows(
     With `exact`, a result is a dict, and `exact` does again the rows that are `doubtful` in it.
     """
     program, per_row = learned.program, learned.row_cost + work.cost
-    site = None if work.target in program.targets else work.target
+    is_deterministic = work.target in program.analysis.deterministic.keys() - program.targets
+    site = work.target if is_deterministic else None
     if program.series:
-        tasks, places = _merged(program, query, rows)
+        tasks, places = _merged(program, query, rows, work.sequential)
         if site:
             require_no_later_rows(program, tasks, learned.params, site)
         return _map_series(compiled, query, tasks, places, rows, extra, per_row)
-    if program.analysis.may_couple:  # in a way that the training rows did not show
+    # Rows may be coupled in a way that the training rows did not show.
+    if program.analysis.may_couple and (site or not program.analysis.stepwise):
         require_independent_rows(program, rows, learned.params, site)
 
     def run(part: Query, rows: Rows, extra: np.ndarray | None) -> Result:
@@ -196,16 +200,18 @@ def _map_tiles(
     return collect(parts(), len(owner))
 
 
-def _merged(program: Program, query: Query, rows: Rows) -> tuple[Ragged, np.ndarray]:
+def _merged(program: Program, query: Query, rows: Rows, shown: bool) -> tuple[Ragged, np.ndarray]:
     """Time series of the given and queried rows, and where the latter are.
 
-    The query's own targets are not seen.
+    The query's own targets are not seen, unless they are `shown`.
     """
     _, first, owner = np.unique(query.owner, return_index=True, return_inverse=True)
     labels = pd.Index([*query.table.ids[query.table.owner[first]]], tupleize_cols=False)
     ids = labels if labels.is_unique else pd.RangeIndex(len(first))  # for messages
-    hidden = {name: np.ones_like(rows.columns[name]) for name in rows.seen}
-    asked = Ragged.group(Rows(rows.columns | hidden, rows.masked(False).seen), owner, ids)
+    hidden = {name: np.ones_like(rows.columns[name]) for name in program.targets}
+    asked = Ragged.group(
+        rows if shown else Rows(rows.columns | hidden, rows.masked(False).seen), owner, ids
+    )
     held = replace(query.held(query.which[first], rows), ids=ids, series=program.series)
     tasks, places = held.merge(asked)
     warn_of_gaps(program, tasks)
@@ -226,11 +232,13 @@ def _map_series(
     source[places] = np.arange(len(places))
     which = np.zeros(len(tasks), int)
     which[tasks.owner[places]] = query.which
-    observed = Rows({name: queried.columns[name] for name in queried.seen}, queried.seen)
+    is_queried = np.isin(np.arange(len(source)), places)
+    observed = Rows({k: x for k, x in queried.columns.items() if k in queried.seen}, queried.seen)
     for index, rows in chunks(tasks, per_row):
         slot = np.arange(rows.real.shape[1])
         place = tasks.starts[index, None] + np.minimum(slot, tasks.sizes[index, None] - 1)
-        own = take((observed, extra), source[place])
+        queried_slots = is_queried[place] & (slot < tasks.sizes[index, None])
+        own = observed.at(source[place]).masked(queried_slots), take(extra, source[place])
         tiles = Tile(take(query.beliefs, which[index]), rows, *own, index, index)
         real = (slot < tasks.sizes[index, None]) & (index[:, None] >= 0)
         parts.append((place[real], take(jax.device_get(compiled(shard(tiles))), real)))

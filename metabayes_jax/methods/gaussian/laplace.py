@@ -87,7 +87,7 @@ class Laplace(GaussianMethod):
         if self.quadrature is None:
             targets = (training.tasks.rows.columns[name].max() for name in program.targets)
             binary = len(program.analysis.discrete) == len(program.targets)
-            binary = binary and gather(np.array(max(targets), float)).max() <= 1
+            binary = binary and gather(np.array(max(targets, default=np.inf), float)).max() <= 1
             few = training.task_size <= _FEW_ROWS * program.size
             return _NODES.get(program.size, 1) if self.calibrate and binary and few else 1
         if self.quadrature > _MAX_AXIS or self.quadrature**program.size > _MAX_NODES:

@@ -1,0 +1,382 @@
+"""A model with latents in each row, as one step of a recursion over the rows.
+
+The carry of that recursion is of three kinds. Some of it follows from the columns alone. Some is a
+function of the discrete latents of the last row, and so has finitely many values. The rest is the
+continuous state, of which a filter keeps a mean and a covariance.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+from itertools import chain
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Literal, Var
+from numpyro.distributions import transforms
+from numpyro.primitives import Message
+
+from ..data.tasks import Rows
+from ..distributions import is_builtin, parts, plain
+from ..errors import ModelError, listing
+from .densities import row_terms
+from .dependence import Dependence, dependences, last_affine, merge
+from .recursions import Carry, as_function, continued
+from .row_latents import RowLatent, from_noise, joint_values, log_ratio, noise_shape
+from .sites import Columns, Trace, Values, is_factor, observed_sites
+from .traced import TracedModel
+
+MAX_LEVELS, MAX_CONTINUOUS, MAX_INTEGRATED = 1024, 64, 8
+_GAUSSIAN = (dist.Normal, dist.LogNormal, dist.MultivariateNormal)
+_PROBES, _PROBE_SD = (64, 4), 4.0  # paths and their rows; and the SD of their noise
+_LINKS = transforms.IdentityTransform(), transforms.ExpTransform(), transforms.SigmoidTransform()
+
+
+class Given(NamedTuple):
+    """The arguments of a step.
+
+    Attributes:
+        values: Of the task's latents and the params.
+        row: With a row axis of length 1.
+        noise: For the row's continuous latents, as one vector.
+        levels: The values of its discrete ones.
+    """
+
+    values: Values
+    row: Rows
+    noise: Array
+    levels: Values
+    carry: Carry
+    first: Array
+
+
+class Outcome(NamedTuple):
+    """`log_prior` is of the levels, and of the noise relative to a standard normal."""
+
+    log_prior: Array
+    log_likelihood: Array
+    carry: Carry
+
+
+class _Outputs(NamedTuple):
+    """All that the likelihood depends on is among the last three.
+
+    Attributes:
+        locations: Those of the normal targets.
+        parameters: The targets' others.
+        terms: The factors, and the likelihood of any distribution that may hide its parameters.
+    """
+
+    outcome: Outcome
+    locations: list[Array]
+    parameters: list[Array]
+    terms: list[Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """Traced for one set of shapes and dtypes, which `like` has."""
+
+    model: TracedModel
+    jaxpr: ClosedJaxpr
+    like: Given
+    structure: jax.tree_util.PyTreeDef  # of the jaxpr's `_Outputs`
+
+    @classmethod
+    def of(cls, model: TracedModel, values: Values, rows: Rows) -> "Step":
+        """For one task's `rows`."""
+        shapes = jax.eval_shape(
+            lambda x, y: (x, y.at(np.s_[:1])), values, rows._replace(unknown=None)
+        )
+        leaves, structure = jax.tree.flatten(shapes)
+        return _traced(model, structure, tuple(leaves), jnp.result_type(float))
+
+    def __call__(self, given: Given) -> Outcome:
+        variables, structure = jax.tree.flatten(self._outputs.outcome)
+        return jax.tree.unflatten(structure, self._evaluate(variables, given))
+
+    def combinations(self, given: Given) -> Array:
+        """The affine functions of the state and the noise on which the row's density depends."""
+        found = self._evaluate(self._combinations, given)
+        return jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, found)])
+
+    def distribution(self, given: Given, target: str) -> dist.Distribution:
+        def alone(values: Values, row: Rows, noise: Array, levels: Values) -> dist.Distribution:
+            trace = run_row(self.model, values, row.columns, noise, levels)[0]
+            return plain(trace[self.model.targets[target]]["fn"])
+
+        jaxpr, shapes = jax.make_jaxpr(alone, return_shape=True)(*self.like[:4])
+        given = self._cast(given)
+        found = continued(jaxpr, jax.tree.leaves(given[:4]), given.carry, given.first)[0]
+        return jax.tree.unflatten(jax.tree.structure(shapes), found)
+
+    # The discrete latents.
+
+    @cached_property
+    def levels(self) -> dict[str, np.ndarray]:
+        """Their joint values. Those that lead to one discrete state are adjacent."""
+        return joint_values(self._remembered | discrete(self.model))
+
+    def levels_at(self, index: Array) -> Values:
+        return {name: jnp.asarray(values)[index] for name, values in self.levels.items()}
+
+    @property
+    def joint_levels(self) -> int:
+        return math.prod(site.joint_levels for site in discrete(self.model).values())
+
+    @property
+    def states(self) -> int:
+        """How many discrete states there are."""
+        return math.prod(site.joint_levels for site in self._remembered.values())
+
+    # The continuous state.
+
+    @property
+    def state_size(self) -> int:
+        return sum(self.like.carry[i].size for i in self._continuous)
+
+    def state(self, carry: Carry) -> Array:
+        """As one unconstrained vector."""
+        found = (link.inv(carry[i]).ravel() for i, link in self._links.items())
+        return jnp.concatenate([jnp.zeros(0), *found])
+
+    def with_state(self, carry: Carry, state: Array) -> Carry:
+        carry, start = [*carry], 0
+        for i, link in self._links.items():
+            piece, start = state[start : start + carry[i].size], start + carry[i].size
+            carry[i] = link(piece).reshape(carry[i].shape).astype(carry[i].dtype)
+        return carry
+
+    # What a filter may assume.
+
+    @property
+    def is_chain(self) -> bool:
+        """Whether a row's latents bear on later rows."""
+        return bool(self._random)
+
+    @property
+    def is_affine(self) -> bool:
+        """Whether the continuous state is affine in the one before and in the noise."""
+        return self._degree([self._outputs.outcome.carry[i] for i in self._continuous]) <= 1
+
+    @property
+    def is_gaussian(self) -> bool:
+        """Whether the step is linear-Gaussian, given the discrete latents."""
+        outcome, locations, parameters, terms = self._outputs
+        others = self._degree([outcome.log_prior, *parameters, *terms])
+        return self.is_affine and self._degree(locations) <= 1 and not others
+
+    @property
+    def dimension(self) -> int:
+        """Of the integral over the continuous state and the noise."""
+        whole = self.state_size + len(self.like.noise)
+        needed = sum(math.prod(var.aval.shape) for var in self._combinations)  # type: ignore[attr-defined]
+        return min(needed, whole) if self.is_affine else whole
+
+    def require_tractable(self) -> None:
+        names, outputs = listing(self.model.row_latents), self._outputs
+        if any(self.like.carry[i].dtype.kind != "f" for i in self._continuous):
+            raise ModelError(
+                f"A whole number that the model carries from row to row depends on {names} in "
+                "more than the last row. Sample the state itself, with one Categorical whose "
+                "probabilities depend on the state before."
+            )
+        if self.joint_levels > MAX_LEVELS:
+            raise ModelError(
+                f"{names} can take {self.joint_levels:,} joint values in a row; the limit is "
+                f"{MAX_LEVELS:,}. If a row holds independent units, give each a row of its own."
+            )
+        size, most = self.state_size + len(self.like.noise), MAX_CONTINUOUS
+        if size <= most and not self.is_gaussian:
+            size, most = self.dimension, MAX_INTEGRATED
+        if size > most:
+            raise ModelError(
+                f"Integrating out {names} takes {size} dimensions in each row; the limit is "
+                f"{MAX_INTEGRATED}, or {MAX_CONTINUOUS} for a linear-Gaussian model. If a row "
+                "holds independent units, give each a row of its own."
+            )
+        used = self._merged([outputs.outcome.log_prior, *outputs.locations, *outputs.parameters])
+        for target in sorted(self.model.targets):
+            if ("column", target) in used.inputs:
+                raise ModelError(
+                    f"A distribution depends on the target {target!r} in its own row. That value "
+                    "must come as a feature, in an argument of its own."
+                )
+
+    def _evaluate(self, variables: Sequence[Var | Literal], given: Given) -> list[Array]:
+        return as_function(self.jaxpr, variables)(*jax.tree.leaves(self._cast(given)))
+
+    def _cast(self, given: Given) -> Given:
+        return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), given, self.like)
+
+    @cached_property
+    def _outputs(self) -> _Outputs:
+        """With the jaxpr's variables for leaves."""
+        return jax.tree.unflatten(self.structure, self.jaxpr.jaxpr.outvars)
+
+    def _dependences(self, continuous: Sequence[int]) -> Callable[[Var | Literal], Dependence]:
+        """With degrees in the noise, and in those parts of the carry."""
+
+        def seed(name: Hashable, degree: bool = False) -> Dependence:
+            return Dependence(frozenset({name}), int(degree))
+
+        def constant(tree: object) -> list[Dependence]:
+            return [Dependence()] * len(jax.tree.leaves(tree))
+
+        values, row, noise, levels, carry, first = self.like
+        seeds = constant(values) + [seed(("column", name)) for name in sorted(row.columns)]
+        seeds += [*constant(row.seen), seed("noise", True) if noise.size else Dependence()]
+        seeds += [seed(("level", name)) for name in sorted(levels)]
+        seeds += [seed(("carry", i), i in continuous) for i in range(len(carry))]
+        return dependences(self.jaxpr, seeds + constant(first))
+
+    @cached_property
+    def _sources(self) -> list[frozenset[Hashable]]:
+        """Of each part of the carry."""
+        read = self._dependences(())
+        return [read(var).inputs for var in self._outputs.outcome.carry]
+
+    @cached_property
+    def _random(self) -> set[Hashable]:
+        """The parts of the carry that depend on the latents of any row."""
+        latents: set[Hashable] = {"noise", *(("level", name) for name in self.like.levels)}
+        found: set[Hashable] = set()
+        for _ in self._sources:
+            found = {("carry", i) for i, x in enumerate(self._sources) if x & (latents | found)}
+        return found
+
+    @cached_property
+    def _continuous(self) -> list[int]:
+        return [i for i, used in enumerate(self._sources) if used & {"noise", *self._random}]
+
+    @cached_property
+    def _remembered(self) -> dict[str, RowLatent]:
+        """The discrete latents that make up the discrete state."""
+        others = (x for i, x in enumerate(self._sources) if i not in self._continuous)
+        used = frozenset[Hashable]().union(*others)
+        return {k: site for k, site in discrete(self.model).items() if ("level", k) in used}
+
+    @cached_property
+    def _read(self) -> Callable[[Var | Literal], Dependence]:
+        return self._dependences(self._continuous)
+
+    def _merged(self, variables: Sequence[Var]) -> Dependence:
+        return merge([*map(self._read, variables)])
+
+    def _degree(self, variables: Sequence[Var]) -> int:
+        return self._merged(variables).degree
+
+    @cached_property
+    def _combinations(self) -> list[Var]:
+        outcome, *others = self._outputs
+        return last_affine(self.jaxpr, self._read, [outcome.log_prior, *chain(*others)])
+
+    @cached_property
+    def _links(self) -> dict[int, transforms.Transform]:
+        """A normal distribution suits the logarithm of a state that stays positive, and the logit
+        of one that stays between 0 and 1. Paths with wide noise show which do.
+        """
+        found = dict.fromkeys(self._continuous, _LINKS[0])
+        curved = [i for i in found if self._degree([self._outputs.outcome.carry[i]]) > 1]
+        # Compiled ahead of time, it gives numbers even inside another trace.
+        paths = jax.device_get(jax.jit(self._probe).lower().compile()()) if curved else []
+        for i in curved:
+            positive = not (paths[i] < 0).any()
+            found[i] = _LINKS[positive + (positive and not (paths[i] > 1).any())]
+        return found
+
+    def _probe(self) -> Carry:
+        ones = jax.tree.map(lambda like: jnp.ones(like.shape, like.dtype), self.like)
+        values = self.model.feasible_values()
+        ones = ones._replace(values={name: values[name] for name in ones.values})
+        noise = np.random.default_rng(0).normal(0, _PROBE_SD, (*_PROBES, len(self.like.noise)))
+        levels = self.levels_at(jnp.array(-1))
+
+        def step(given: Given, noise: Array) -> tuple[Given, Carry]:
+            carry = self(given._replace(noise=noise, levels=levels)).carry
+            return given._replace(carry=carry, first=~ones.first), carry
+
+        return jax.vmap(lambda noise: jax.lax.scan(step, ones, noise)[1])(noise)
+
+
+def discrete(model: TracedModel) -> dict[str, RowLatent]:
+    return {name: site for name, site in model.row_latents.items() if site.levels}
+
+
+def split_noise(model: TracedModel, noise: Array) -> dict[str, Array]:
+    """Along its last axis, by site."""
+    sizes = {name: site.size for name, site in model.row_latents.items() if not site.levels}
+    return dict(zip(sizes, jnp.split(noise, np.cumsum([*sizes.values()], dtype=int), axis=-1)))
+
+
+@lru_cache(maxsize=64)
+def _traced(
+    model: TracedModel, structure: jax.tree_util.PyTreeDef, leaves: tuple, dtype: np.dtype
+) -> Step:
+    values, row = jax.tree.unflatten(structure, leaves)
+    size = sum(site.size for site in model.row_latents.values() if not site.levels)
+    integer = jnp.result_type(int)
+    levels = {k: jax.ShapeDtypeStruct(x.shape, integer) for k, x in discrete(model).items()}
+    inputs = values, row, jax.ShapeDtypeStruct((size,), dtype), levels
+    alone, shapes = jax.make_jaxpr(partial(_one_row, model), return_shape=True)(*inputs)
+
+    def step(given: Given) -> _Outputs:
+        found, carry = continued(alone, jax.tree.leaves(given[:4]), given.carry, given.first)
+        outputs = jax.tree.unflatten(jax.tree.structure(shapes), found)
+        return outputs._replace(outcome=outputs.outcome._replace(carry=carry))
+
+    carry = jax.eval_shape(lambda *x: continued(alone, jax.tree.leaves(x), None, True)[1], *inputs)
+    carry = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in carry]
+    like = Given(*inputs, carry, jax.ShapeDtypeStruct((), bool))  # type: ignore[arg-type]
+    jaxpr, outputs = jax.make_jaxpr(step, return_shape=True)(like)
+    return Step(model, jaxpr, like, jax.tree.structure(outputs))
+
+
+def run_row(
+    model: TracedModel, values: Values, columns: Columns, noise: Array, levels: Values
+) -> tuple[Trace, Array]:
+    """The model on one row, as if that were its first; and `Outcome.log_prior`."""
+    pieces = split_noise(model, noise)
+
+    def supply(site: Message) -> object:
+        if (name := site["name"]) not in model.row_latents:
+            return values.get(name)
+        fn, shape = site["fn"], site["fn"].shape(site["kwargs"]["sample_shape"])
+        if name in levels:
+            return levels[name].reshape(shape)
+        return from_noise(fn, pieces[name].reshape(noise_shape(fn, shape)))
+
+    trace, log_prior = model.trace_with(supply, columns), jnp.zeros(())
+    for name in model.row_latents:
+        fn, value = trace[name]["fn"], trace[name]["value"]
+        if name in levels:
+            log_prior += plain(fn).log_prob(value).sum()
+        else:
+            log_prior += log_ratio(fn, pieces[name].reshape(noise_shape(fn, value.shape)))
+    return trace, log_prior
+
+
+def _one_row(
+    model: TracedModel, values: Values, row: Rows, noise: Array, levels: Values
+) -> _Outputs:
+    trace, log_prior = run_row(model, values, row.columns, noise, levels)
+    locations, parameters, terms, hidden = [], [], [], False
+    for site in observed_sites(trace).values():
+        fn = plain(site["fn"])
+        attributes = [dict(vars(part)) for part in parts(fn)]
+        if type(fn) in _GAUSSIAN:
+            locations.append(jnp.asarray(fn.loc))
+            attributes = [
+                {k: v for k, v in x.items() if k not in ("loc", "base_dist")} for x in attributes
+            ]
+        leaves = jax.tree.leaves([[*x.values()] for x in attributes] + [site["scale"]])
+        (terms if is_factor(site) else parameters).extend(x for x in leaves if isinstance(x, Array))
+        hidden |= not all(is_builtin(type(part)) for part in parts(fn))
+    log_likelihood = row_terms(trace, model.targets, row)[0]
+    terms += [log_likelihood] * (hidden or row.sides is not None)
+    return _Outputs(Outcome(log_prior, log_likelihood, []), locations, parameters, terms)
