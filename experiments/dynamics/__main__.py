@@ -6,10 +6,11 @@ import pandas as pd
 
 import metabayes_jax as mb
 
-from ..common import parser, publish
-from . import examples, gallery, ohio, theoph
+from ..common import kept, parser, publish
+from . import examples, gallery, ohio, row_latents, theoph
+from .simulations import SIMULATIONS
 
-_PARTS = ("theoph", "phenobarb", "nuts", "ohio", "examples")
+_PARTS = ("theoph", "phenobarb", "nuts", "ohio", "row-latents", "examples")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -32,6 +33,23 @@ def main(argv: Sequence[str] | None = None) -> None:
         publish(pd.DataFrame(records).T, "Against hierarchical NUTS", out / "nuts.csv")
     if "ohio" in given.parts:
         publish(ohio.against_nuts(2 * draws), "Largest gap from NUTS's rates", out / "ohio.csv", 4)
+    if "row-latents" in given.parts:
+        found = {
+            name: kept(
+                out,
+                f"{case.model.__name__}-{draws}",
+                lambda case=case: [row_latents.against_nuts(case, draws)],
+            ).iloc[0]
+            for name, case in SIMULATIONS.items()
+        }
+        publish(
+            pd.DataFrame(found).T,
+            "Latents in each row, choices and factors",
+            out / "row-latents.csv",
+        )
+        publish(
+            pd.DataFrame([row_latents.long_series()]), "Seconds to adapt", out / "long-series.csv"
+        )
     if "examples" in given.parts:
         publish(examples.attempts(), "NumPyro's kinds of example", out / "examples.csv")
 
