@@ -7,10 +7,11 @@ import pandas as pd
 import metabayes_jax as mb
 
 from ..common import kept, parser, publish
-from . import examples, gallery, ohio, row_latents, theoph
+from . import examples, gallery, ohio, row_latents, theoph, twenty
 from .simulations import SIMULATIONS
+from .twenty_models import EXAMPLES
 
-_PARTS = ("theoph", "phenobarb", "nuts", "ohio", "row-latents", "examples")
+_PARTS = ("theoph", "phenobarb", "nuts", "ohio", "row-latents", "examples", "twenty")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -52,6 +53,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
     if "examples" in given.parts:
         publish(examples.attempts(), "NumPyro's kinds of example", out / "examples.csv")
+    if "twenty" in given.parts:
+        found = pd.concat(
+            kept(out, f"twenty-{i}", lambda x=x: [{"kind": x.kind} | twenty.attempt(x)])
+            for i, x in enumerate(EXAMPLES[: 1 if given.quick else None])
+        )
+        publish(found.set_index("kind"), "Twenty models", out / "twenty.csv")
 
 
 if __name__ == "__main__":

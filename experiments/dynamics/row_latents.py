@@ -46,22 +46,28 @@ def against_nuts(case: Simulation, draws: int) -> dict[str, float]:
 
 
 def coverage(case: Simulation, prior: mb.Prior) -> dict[str, float]:
-    """Of 90% intervals. A binary state gets the randomised set whose chance is exactly 90%."""
+    """Of 90% intervals."""
     columns, truth = simulated(case, _CHECKED, case.rows, 2)
     posterior = prior.adapt(rows := as_frame(columns))
     summary = posterior.summary().query("site in @truth")
     true = [truth[site][task] for task, site in zip(summary["task"], summary["site"])]
     found = {"latents": ((summary["lower"] <= true) & (true <= summary["upper"])).mean()}
     if case.state:
-        state, true = posterior.predict(rows, target=case.state), truth[case.state].ravel()
-        if "p_1" in state:
-            p = np.where(true, state["p_1"], state["p_0"])
-            found["states"] = np.where(
-                p >= 0.5, np.minimum(0.9 / p.clip(0.5), 1), (p - 0.1).clip(0) / p.clip(0.1)
-            ).mean()
-        else:
-            found["states"] = ((state["lower"] <= true) & (true <= state["upper"])).mean()
+        found["states"] = covered(
+            posterior.predict(rows, target=case.state), truth[case.state].ravel()
+        )
     return found
+
+
+def covered(predicted: pd.DataFrame, true: np.ndarray) -> float:
+    """By 90% intervals. Classes get the randomised set of the likeliest, whose chance is 90%."""
+    if "p_0" not in predicted:
+        low, high = (predicted.filter(like=k).to_numpy().ravel() for k in ("lower", "upper"))
+        return np.mean((low <= true.ravel()) & (true.ravel() <= high))
+    chances = predicted.filter(regex=r"^p_\d").to_numpy()
+    own = np.take_along_axis(chances, true.reshape(-1, 1), axis=1)
+    likelier, tied = ((chances * x).sum(axis=1) for x in (chances > own, chances == own))
+    return np.mean(((0.9 - likelier) / tied.clip(1e-9)).clip(0, 1))
 
 
 def _by_nuts(case: Simulation, training: Columns, new: Columns, draws: int) -> float:

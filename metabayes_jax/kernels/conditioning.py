@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from .axes import product
+
 
 def conditional_root(
     covariance: Float[Array, "n n"], directions: Float[Array, "k n"]
@@ -16,7 +18,9 @@ def conditional_root(
 
     Along the axes, `root` is a Cholesky factor. A direction that adds nothing gets a zero column.
     """
-    least = jnp.finfo(covariance.dtype).eps ** 0.7 * ((directions @ covariance) * directions).sum(1)
+    least = jax.lax.stop_gradient(
+        jnp.finfo(covariance.dtype).eps ** 0.7 * jnp.diag(transformed(directions, covariance))
+    )
     columns = [covariance[:, :0]]
     for j in range(len(directions)):
         along = (covariance * directions[j]).sum(axis=1)
@@ -26,6 +30,13 @@ def conditional_root(
         covariance -= column[:, None] * column
         columns.append(column[:, None])
     return jnp.hstack(columns), covariance
+
+
+def transformed(
+    matrix: Float[Array, "k n"], covariance: Float[Array, "n n"]
+) -> Float[Array, "k k"]:
+    """The covariance of `matrix @ x`."""
+    return product(matrix, product(matrix, covariance).T)
 
 
 def whiten(root: Float[Array, "n n"], x: Float[Array, " n"]) -> tuple[Float[Array, " n"], Array]:

@@ -39,7 +39,7 @@ def draws(program: Program, values: Values, rows: Rows, keys: Array) -> tuple[Va
     """For each key, the latents of all rows; and the lagged targets, drawn where unknown."""
     step = Step.of(program.model, values, rows)
     last, index = filtering.last_seen(rows), jnp.arange(len(rows.real))
-    log_weights, mean, covariance = filtering.filtered(step, values, rows, last)[2]
+    log_weights, mean, covariance = filtering.filtered(step, values, rows, last, smoothing=True)[2]
     root_of = partial(conditional_root, directions=jnp.eye(mean.shape[-1]))
     root = jax.vmap(jax.vmap(jax.vmap(root_of)))(covariance)[0]
     known = index <= last if step.like.carry else rows.real

@@ -18,7 +18,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Literal, Var
-from numpyro.distributions import transforms
+from numpyro.distributions import constraints, transforms
 from numpyro.primitives import Message
 
 from ..data.tasks import Rows
@@ -62,17 +62,23 @@ class Outcome(NamedTuple):
     log_likelihood: Array
     carry: Carry
 
+    @property
+    def log_density(self) -> Array:
+        return self.log_prior + self.log_likelihood
+
 
 class _Outputs(NamedTuple):
     """All that the likelihood depends on is among the last three.
 
     Attributes:
-        locations: Those of the normal targets.
-        parameters: The targets' others.
+        residuals: The standardised ones of the normal targets. They are zero if not seen.
+        locations: Those targets' means.
+        parameters: Their other parameters, and those of the other targets.
         terms: The factors, and the likelihood of any distribution that may hide its parameters.
     """
 
     outcome: Outcome
+    residuals: list[Array]
     locations: list[Array]
     parameters: list[Array]
     terms: list[Array]
@@ -80,12 +86,18 @@ class _Outputs(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """Traced for one set of shapes and dtypes, which `like` has."""
+    """Traced for one set of shapes and dtypes, which `like` has.
+
+    Attributes:
+        structure: Of the jaxpr's `_Outputs`.
+        restricted: Whether the model has a factor, or a target that cannot be any real number.
+    """
 
     model: TracedModel
     jaxpr: ClosedJaxpr
     like: Given
-    structure: jax.tree_util.PyTreeDef  # of the jaxpr's `_Outputs`
+    structure: jax.tree_util.PyTreeDef
+    restricted: bool
 
     @classmethod
     def of(cls, model: TracedModel, values: Values, rows: Rows) -> "Step":
@@ -104,6 +116,9 @@ class Step:
         """The affine functions of the state and the noise on which the row's density depends."""
         found = self._evaluate(self._combinations, given)
         return jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, found)])
+
+    def residuals(self, given: Given) -> Array:
+        return jnp.concatenate([x.ravel() for x in self._evaluate(self._outputs.residuals, given)])
 
     def distribution(self, given: Given, target: str) -> dist.Distribution:
         def alone(values: Values, row: Rows, noise: Array, levels: Values) -> dist.Distribution:
@@ -152,7 +167,15 @@ class Step:
             carry[i] = link(piece).reshape(carry[i].shape).astype(carry[i].dtype)
         return carry
 
+    def at(self, given: Given, state: Array, noise: Array) -> Given:
+        return given._replace(carry=self.with_state(given.carry, state), noise=noise)
+
     # What a filter may assume.
+
+    @property
+    def may_rule_out(self) -> bool:
+        """Whether a row may be impossible at some levels of its discrete latents."""
+        return bool(self.levels and self.restricted)
 
     @property
     def is_chain(self) -> bool:
@@ -167,9 +190,9 @@ class Step:
     @property
     def is_gaussian(self) -> bool:
         """Whether the step is linear-Gaussian, given the discrete latents."""
-        outcome, locations, parameters, terms = self._outputs
+        outcome, residuals, locations, parameters, terms = self._outputs
         others = self._degree([outcome.log_prior, *parameters, *terms])
-        return self.is_affine and self._degree(locations) <= 1 and not others
+        return self.is_affine and bool(residuals) and self._degree(locations) <= 1 and not others
 
     @property
     def dimension(self) -> int:
@@ -273,7 +296,7 @@ class Step:
 
     @cached_property
     def _combinations(self) -> list[Var]:
-        outcome, *others = self._outputs
+        outcome, _, *others = self._outputs
         return last_affine(self.jaxpr, self._read, [outcome.log_prior, *chain(*others)])
 
     @cached_property
@@ -323,7 +346,8 @@ def _traced(
     integer = jnp.result_type(int)
     levels = {k: jax.ShapeDtypeStruct(x.shape, integer) for k, x in discrete(model).items()}
     inputs = values, row, jax.ShapeDtypeStruct((size,), dtype), levels
-    alone, shapes = jax.make_jaxpr(partial(_one_row, model), return_shape=True)(*inputs)
+    supports: list[constraints.Constraint] = []
+    alone, shapes = jax.make_jaxpr(partial(_one_row, model, supports), return_shape=True)(*inputs)
 
     def step(given: Given) -> _Outputs:
         found, carry = continued(alone, jax.tree.leaves(given[:4]), given.carry, given.first)
@@ -334,7 +358,13 @@ def _traced(
     carry = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in carry]
     like = Given(*inputs, carry, jax.ShapeDtypeStruct((), bool))  # type: ignore[arg-type]
     jaxpr, outputs = jax.make_jaxpr(step, return_shape=True)(like)
-    return Step(model, jaxpr, like, jax.tree.structure(outputs))
+    return Step(
+        model,
+        jaxpr,
+        like,
+        jax.tree.structure(outputs),
+        any(x is not constraints.real for x in supports),
+    )
 
 
 def run_row(
@@ -362,21 +392,40 @@ def run_row(
 
 
 def _one_row(
-    model: TracedModel, values: Values, row: Rows, noise: Array, levels: Values
+    model: TracedModel,
+    supports: list[constraints.Constraint],
+    values: Values,
+    row: Rows,
+    noise: Array,
+    levels: Values,
 ) -> _Outputs:
+    """`supports` receives those of the observed sites."""
     trace, log_prior = run_row(model, values, row.columns, noise, levels)
-    locations, parameters, terms, hidden = [], [], [], False
-    for site in observed_sites(trace).values():
+    found = _Outputs(Outcome(log_prior, jnp.zeros(()), []), [], [], [], [])
+    arguments, hidden = {name: argument for argument, name in model.targets.items()}, False
+    for name, site in observed_sites(trace).items():
         fn = plain(site["fn"])
         attributes = [dict(vars(part)) for part in parts(fn)]
-        if type(fn) in _GAUSSIAN:
-            locations.append(jnp.asarray(fn.loc))
-            attributes = [
-                {k: v for k, v in x.items() if k not in ("loc", "base_dist")} for x in attributes
-            ]
+        unweighted = site["scale"] is None and plain(site["fn"], keep_mask=True) is fn
+        if type(fn) in _GAUSSIAN and unweighted:
+            residuals = _residuals(fn, row.columns[arguments[name]])
+            found.residuals.append(jnp.where(row.seen[arguments[name]][0], residuals, 0.0))
+            found.locations.append(jnp.asarray(fn.loc))
+            attributes = [{k: x[k] for k in x if k not in ("loc", "base_dist")} for x in attributes]
         leaves = jax.tree.leaves([[*x.values()] for x in attributes] + [site["scale"]])
-        (terms if is_factor(site) else parameters).extend(x for x in leaves if isinstance(x, Array))
+        leaves = [leaf for leaf in leaves if isinstance(leaf, Array)]
+        (found.terms if is_factor(site) else found.parameters).extend(leaves)
+        supports.append(None if is_factor(site) else fn.support)
         hidden |= not all(is_builtin(type(part)) for part in parts(fn))
     log_likelihood = row_terms(trace, model.targets, row)[0]
-    terms += [log_likelihood] * (hidden or row.sides is not None)
-    return _Outputs(Outcome(log_prior, log_likelihood, []), locations, parameters, terms)
+    found.terms.extend([log_likelihood] * hidden)
+    return found._replace(outcome=found.outcome._replace(log_likelihood=log_likelihood))
+
+
+def _residuals(fn: dist.Distribution, y: Array) -> Array:
+    if isinstance(fn, dist.MultivariateNormal):
+        root = jnp.broadcast_to(fn.scale_tril, (*y.shape, y.shape[-1]))
+        return jax.scipy.linalg.solve_triangular(root, (y - fn.loc)[..., None], lower=True)[..., 0]
+    if isinstance(fn, dist.LogNormal):
+        y = jnp.log(jnp.where(y > 0, y, 1.0))
+    return (y - fn.loc) / fn.scale

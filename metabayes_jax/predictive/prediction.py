@@ -1,5 +1,6 @@
 """The columns of `predict`: of a new observation, an expected value or a deterministic site."""
 
+import math
 import numbers
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
@@ -239,7 +240,8 @@ def _predict(
         log_weights, values = answer(predictor, tile.rows, name, key)
         if isinstance(values, jax.Array):
             weights = jnp.broadcast_to(jnp.exp(log_weights), values.T.shape).T
-            if latent and latent.levels and values.ndim == 2:
+            if latent and latent.levels and math.prod(latent.shape) == 1:
+                values, weights = values.reshape(len(values), -1), weights.reshape(len(values), -1)
                 return {
                     "p": (weights[..., None] * (values[..., None] == np.array(latent.levels))).sum(
                         0
