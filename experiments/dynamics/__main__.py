@@ -1,6 +1,9 @@
 """Models with dynamics and nested priors, against peers. See docs/studies/dynamics.md."""
 
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -35,30 +38,35 @@ def main(argv: Sequence[str] | None = None) -> None:
     if "ohio" in given.parts:
         publish(ohio.against_nuts(2 * draws), "Largest gap from NUTS's rates", out / "ohio.csv", 4)
     if "row-latents" in given.parts:
-        found = {
-            name: kept(
-                out,
-                f"{case.model.__name__}-{draws}",
-                lambda case=case: [row_latents.against_nuts(case, draws)],
-            ).iloc[0]
-            for name, case in SIMULATIONS.items()
-        }
-        publish(
-            pd.DataFrame(found).T,
-            "Latents in each row, choices and factors",
-            out / "row-latents.csv",
-        )
-        publish(
-            pd.DataFrame([row_latents.long_series()]), "Seconds to adapt", out / "long-series.csv"
-        )
+        _row_latents(out, draws)
     if "examples" in given.parts:
         publish(examples.attempts(), "NumPyro's kinds of example", out / "examples.csv")
     if "twenty" in given.parts:
-        found = pd.concat(
-            kept(out, f"twenty-{i}", lambda x=x: [{"kind": x.kind} | twenty.attempt(x)])
-            for i, x in enumerate(EXAMPLES[: 1 if given.quick else None])
-        )
-        publish(found.set_index("kind"), "Twenty models", out / "twenty.csv")
+        _twenty(out, 1 if given.quick else len(EXAMPLES))
+
+
+def _row_latents(out: Path, draws: int) -> None:
+    def compute(name: str) -> list[dict[str, Any]]:
+        return [{"model": name} | row_latents.against_nuts(SIMULATIONS[name], draws)]
+
+    found = pd.concat(
+        kept(out, f"{case.model.__name__}-{draws}", partial(compute, name))
+        for name, case in SIMULATIONS.items()
+    )
+    publish(
+        found.set_index("model"),
+        "Latents in each row, choices and factors",
+        out / "row-latents.csv",
+    )
+    publish(pd.DataFrame([row_latents.long_series()]), "Seconds to adapt", out / "long-series.csv")
+
+
+def _twenty(out: Path, n: int) -> None:
+    def compute(i: int) -> list[dict[str, Any]]:
+        return [{"kind": EXAMPLES[i].kind} | twenty.attempt(EXAMPLES[i])]
+
+    found = pd.concat(kept(out, f"twenty-{i}", partial(compute, i)) for i in range(n))
+    publish(found.set_index("kind"), "Twenty models", out / "twenty.csv")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """Models with latents in each row, choices or a factor: against hierarchical NUTS and the truth."""
 
+import statistics
 import time
 import timeit
 from collections.abc import Mapping
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -98,11 +100,11 @@ def _by_nuts(case: Simulation, training: Columns, new: Columns, draws: int) -> f
 
 def long_series() -> dict[str, float]:
     """Seconds to adapt the hidden Markov model to one task, once that is compiled."""
-    case, found = SIMULATIONS["hidden Markov"], {}
+    case = SIMULATIONS["hidden Markov"]
     prior = mb.fit(case.model, as_frame(simulated(case, case.tasks, case.rows, 0)[0]), time="t")
-    for n in (1000, 10_000):
-        rows = as_frame(simulated(case, 1, n, 1)[0])
-        found[f"{n:,} rows"] = np.median(
-            timeit.repeat(lambda x=rows: prior.adapt(x), number=1, repeat=6)[1:]
-        )
-    return found
+
+    def seconds(n: int) -> float:
+        adapt = partial(prior.adapt, as_frame(simulated(case, 1, n, 1)[0]))
+        return statistics.median(timeit.repeat(adapt, number=1, repeat=6)[1:])
+
+    return {f"{n:,} rows": seconds(n) for n in (1000, 10_000)}

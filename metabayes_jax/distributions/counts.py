@@ -52,6 +52,15 @@ class NegativeBinomial(dist.GammaPoisson, TakesFloats):
         return counts.poisson_draws(second, self._gamma.sample(first, sample_shape))
 
 
+class BernoulliProbs(dist.BernoulliProbs):
+    def log_prob(self, value: Array, intermediates: object = None) -> Array:
+        """Clamped as NumPyro's is, but with finite derivatives of any order at a chance of 0."""
+        (p,) = _floats(self.probs)
+        limits, never = jnp.finfo(p.dtype), (value == 0) | (p <= 0)
+        log_p = jnp.where(never, jnp.log(limits.tiny), jnp.log(jnp.where(never, 1.0, p)))
+        return jnp.where(value == 0, jnp.log1p(-jnp.minimum(p, 1 - limits.eps)), log_p)
+
+
 class BinomialProbs(dist.BinomialProbs, TakesFloats):
     def _chances(self) -> list[Array]:
         return _floats(self.probs, 1 - self.probs)

@@ -10,7 +10,7 @@ from .operations import is_builtin
 # Each replaces its first base. It adds no attributes, so an instance can change its class.
 _OURS = (
     *(counts.Poisson, counts.NegativeBinomial, counts.BinomialProbs, counts.BinomialLogits),
-    *(counts.BetaBinomial, counts.BetaNegativeBinomial),
+    *(counts.BernoulliProbs, counts.BetaBinomial, counts.BetaNegativeBinomial),
     *(counts.ZeroInflated, counts.ZeroInflatedLogits),
     *(counts.Multinomial, counts.MultinomialLogits, counts.DirichletMultinomial),
     *(continuous.Gamma, continuous.Beta, continuous.StudentT),

@@ -145,10 +145,10 @@ def _where_possible(
     step: Step, given: Given, mean: Array, covariance: Array, smoothing: bool
 ) -> tuple[Transitions, Carry]:
     """`_integrated`, with no gradient from levels that the row rules out, as it would be NaN."""
-    inputs = given, mean, covariance
-    possible = _integrated(step, *stop_gradient(inputs), False)[0].log_weights != -jnp.inf
+    inputs, integrated = (given, mean, covariance), partial(_integrated, step, smoothing=smoothing)
+    possible = integrated(*stop_gradient(inputs))[0].log_weights != -jnp.inf
     inputs = jax.tree.map(partial(jnp.where, possible), inputs, stop_gradient(inputs))
-    found, carry = _integrated(step, *inputs, smoothing)
+    found, carry = integrated(*inputs)
     moments = (jnp.where(possible, x, 0.0) for x in found[1:])
     return Transitions(jnp.where(possible, found.log_weights, _IMPOSSIBLE), *moments), carry
 

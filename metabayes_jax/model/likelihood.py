@@ -25,11 +25,11 @@ from ..kernels import grid_table
 from ..kernels.axes import AnyArray, impossible_if_undefined, take
 from ..kernels.linear import Statistics
 from ..kernels.normal_points import normal_rule
+from .one_row import discrete, run_row
 from .program import Program, differentiably
 from .row_latents import joint_values
 from .series import map_points
 from .sites import Columns, Values
-from .step import discrete, run_row
 from .structure import Linear, linearise
 
 
@@ -132,7 +132,9 @@ def expected_value(
         return log_prior, *take(expectation(fn, (1, *shape[1:]), scores), 0)
 
     def one(row: Columns) -> tuple[Array, Array]:
-        log_prior, means, variances = jax.vmap(partial(at, row))(nodes[node], take(levels, level))
+        log_prior, means, variances = jax.vmap(partial(at, row))(
+            jnp.asarray(nodes[node]), take(levels, level)
+        )
         shares = jax.nn.softmax(log_prior + np.log(weights[node]))
         mean = jnp.tensordot(shares, means, 1)
         return mean, jnp.tensordot(shares, variances + (means - mean) ** 2, 1)

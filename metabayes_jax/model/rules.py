@@ -9,13 +9,10 @@ from jax import Array
 
 from ..data.chunks import chunks
 from ..data.tasks import Ragged, Rows
-from ..distributions import corrected, plain
+from ..distributions import corrected
 from ..errors import DataError, ModelError, count, suggestion, warn
-from ..kernels.axes import take
 from ..runtime.compilation import jit
 from ..runtime.devices import epsilon
-from . import filtering
-from .densities import row_terms
 from .likelihood import deterministic
 from .program import (
     Program,
@@ -25,11 +22,8 @@ from .program import (
     placeholder,
     stepwise_subject,
 )
-from .recursions import Carry
-from .row_latents import log_ratio
 from .sites import Columns, Values
-from .smoothing import Path, run_along
-from .step import Given, Step, split_noise
+from .two_runs import whole_and_by_step
 
 _BLOCK_NUMBERS = 2**14
 _BLOCKS = (16, 1024)  # the least and most rows in one call
@@ -106,16 +100,23 @@ def require_row_rules(program: Program, tasks: Ragged, phi: np.ndarray) -> None:
 
 def require_recursion(program: Program, tasks: Ragged, phi: np.ndarray) -> None:
     """The model must give the same on one row at a time as on all rows of the longest task."""
-    rows = tasks.padded(tasks.sizes.argmax()[None], _MADE_UP_SERIES).at(0)._replace(unknown=None)
+    rows = (
+        tasks.padded(tasks.sizes.argmax(keepdims=True), _MADE_UP_SERIES)
+        .at(0)
+        ._replace(unknown=None)
+    )
     phi = phi + np.random.default_rng(0).normal(0, 0.1, len(phi))
     whole, by_step = jax.device_get(_whole_and_by_step(program, _generic_point(program), phi, rows))
     tolerance = _tolerance(program)
     if not np.allclose(whole, by_step, tolerance, tolerance, equal_nan=True):
+        hint = " Or give the factor a term for each row, given the rows before it."
+        hint *= not program.analysis.row_latents
         raise ModelError(
             f"Because of {stepwise_subject(program)}, the model is run on one row at a time, and "
             "that changes its likelihood. Rows may depend on each other only through scan, cumsum, "
             "GaussianRandomWalk and GaussianStateSpace. Keep a lag in the carry of a scan. Pass "
             "anything else that needs other rows or their number (jnp.arange, len) as a column."
+            + hint
         )
 
 
@@ -315,38 +316,8 @@ def _as_series(program: Program, z: Array, phi: Array, rows: Rows) -> Array:
 
 @jit(0)
 def _whole_and_by_step(program: Program, z: Array, phi: Array, rows: Rows) -> tuple[Array, Array]:
-    """The log-prior of some levels, and the log-likelihood, along one path of the rows' latents."""
     *_, values = _at_extreme_levels(program, z, phi)
-    rows, n, random = _all_seen(program, values, rows), len(rows.real), np.random.default_rng(0)
-    step, model = Step.of(program.model, values, rows), program.model
-    level = jnp.asarray(random.integers(step.joint_levels, size=n))
-    noise = jnp.asarray(random.normal(0, 0.5, (n, len(step.like.noise))))
-
-    def one(before: tuple[Carry, Array], at: tuple) -> tuple[tuple[Carry, Array], Array]:
-        found = step(Given(values, at[0], at[1], step.levels_at(at[2]), *before))
-        return (found.carry, jnp.array(False)), jnp.stack(found[:2])
-
-    begin = take(filtering.start(step).carry, 0), jnp.array(True)
-    priors, terms = jax.lax.scan(one, begin, (filtering.one_by_one(rows), noise, level))[1].T
-    path = Path(jnp.ones(n, bool), level, jnp.zeros((n, step.state_size)), noise)
-    trace = run_along(step, values, path, jax.random.key(0), rows.columns)
-    stored, log_prior = split_noise(model, noise) | step.levels_at(level), jnp.zeros(())
-    for name, latent in model.row_latents.items():
-        fn = plain((site := trace[name])["fn"])
-        if latent.levels:
-            log_prior += fn.log_prob(stored[name] if latent.axis is None else site["value"]).sum()
-        else:
-            log_prior += log_ratio(fn, latent.at_site(stored[name], {"infer": {}}))
-    summed = [trace.pop(name) for name in program.analysis.summed]
-    summed = [site["fn"].log_prob(site["value"]) * (site["scale"] or 1.0) for site in summed]
-    # A level that a row rules out must not hide a difference in the other rows.
-    whole, terms = (
-        jnp.where(x == -jnp.inf, 0, x).sum()
-        for x in (row_terms(trace, program.targets, rows), terms)
-    )
-    return jnp.stack([log_prior, sum(map(jnp.sum, summed), whole)]), jnp.stack(
-        [priors.sum(), terms]
-    )
+    return whole_and_by_step(program, values, _all_seen(program, values, rows))
 
 
 @jit(0, 1)

@@ -17,11 +17,12 @@ from ..kernels import newton
 from ..kernels.axes import take
 from ..kernels.conditioning import conditional_root, whiten
 from . import filtering
+from .one_row import split_noise
 from .program import Program
 from .row_latents import from_noise, is_normal
 from .series import simulated
 from .sites import Columns, Trace, Values
-from .step import Given, Step, split_noise
+from .step import Given, Step
 
 _CORRECTIONS, _RIDGE = 3, 1e-6
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,20 +19,18 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Literal, Var
 from numpyro.distributions import constraints, transforms
-from numpyro.primitives import Message
 
 from ..data.tasks import Rows
-from ..distributions import is_builtin, parts, plain
+from ..distributions import plain
 from ..errors import ModelError, listing
-from .densities import row_terms
 from .dependence import Dependence, dependences, last_affine, merge
+from .one_row import Outcome, Outputs, discrete, outputs_of_row, run_row
 from .recursions import Carry, as_function, continued
-from .row_latents import RowLatent, from_noise, joint_values, log_ratio, noise_shape
-from .sites import Columns, Trace, Values, is_factor, observed_sites
+from .row_latents import RowLatent, joint_values
+from .sites import Values
 from .traced import TracedModel
 
 MAX_LEVELS, MAX_CONTINUOUS, MAX_INTEGRATED = 1024, 64, 8
-_GAUSSIAN = (dist.Normal, dist.LogNormal, dist.MultivariateNormal)
 _PROBES, _PROBE_SD = (64, 4), 4.0  # paths and their rows; and the SD of their noise
 _LINKS = transforms.IdentityTransform(), transforms.ExpTransform(), transforms.SigmoidTransform()
 
@@ -55,41 +53,12 @@ class Given(NamedTuple):
     first: Array
 
 
-class Outcome(NamedTuple):
-    """`log_prior` is of the levels, and of the noise relative to a standard normal."""
-
-    log_prior: Array
-    log_likelihood: Array
-    carry: Carry
-
-    @property
-    def log_density(self) -> Array:
-        return self.log_prior + self.log_likelihood
-
-
-class _Outputs(NamedTuple):
-    """All that the likelihood depends on is among the last three.
-
-    Attributes:
-        residuals: The standardised ones of the normal targets. They are zero if not seen.
-        locations: Those targets' means.
-        parameters: Their other parameters, and those of the other targets.
-        terms: The factors, and the likelihood of any distribution that may hide its parameters.
-    """
-
-    outcome: Outcome
-    residuals: list[Array]
-    locations: list[Array]
-    parameters: list[Array]
-    terms: list[Array]
-
-
 @dataclass(frozen=True, eq=False)
 class Step:
     """Traced for one set of shapes and dtypes, which `like` has.
 
     Attributes:
-        structure: Of the jaxpr's `_Outputs`.
+        structure: Of the jaxpr's `Outputs`.
         restricted: Whether the model has a factor, or a target that cannot be any real number.
     """
 
@@ -108,7 +77,7 @@ class Step:
         leaves, structure = jax.tree.flatten(shapes)
         return _traced(model, structure, tuple(leaves), jnp.result_type(float))
 
-    def __call__(self, given: Given) -> Outcome:
+    def __call__(self, given: Given) -> Outcome[Array]:
         variables, structure = jax.tree.flatten(self._outputs.outcome)
         return jax.tree.unflatten(structure, self._evaluate(variables, given))
 
@@ -175,7 +144,7 @@ class Step:
     @property
     def may_rule_out(self) -> bool:
         """Whether a row may be impossible at some levels of its discrete latents."""
-        return bool(self.levels and self.restricted)
+        return bool(self.levels and (self.restricted or self.dimension))
 
     @property
     def is_chain(self) -> bool:
@@ -198,7 +167,7 @@ class Step:
     def dimension(self) -> int:
         """Of the integral over the continuous state and the noise."""
         whole = self.state_size + len(self.like.noise)
-        needed = sum(math.prod(var.aval.shape) for var in self._combinations)  # type: ignore[attr-defined]
+        needed = sum(cast(Array, var.aval).size for var in self._combinations)
         return min(needed, whole) if self.is_affine else whole
 
     def require_tractable(self) -> None:
@@ -238,8 +207,7 @@ class Step:
         return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), given, self.like)
 
     @cached_property
-    def _outputs(self) -> _Outputs:
-        """With the jaxpr's variables for leaves."""
+    def _outputs(self) -> Outputs[Var]:
         return jax.tree.unflatten(self.structure, self.jaxpr.jaxpr.outvars)
 
     def _dependences(self, continuous: Sequence[int]) -> Callable[[Var | Literal], Dependence]:
@@ -327,16 +295,6 @@ class Step:
         return jax.vmap(lambda noise: jax.lax.scan(step, ones, noise)[1])(noise)
 
 
-def discrete(model: TracedModel) -> dict[str, RowLatent]:
-    return {name: site for name, site in model.row_latents.items() if site.levels}
-
-
-def split_noise(model: TracedModel, noise: Array) -> dict[str, Array]:
-    """Along its last axis, by site."""
-    sizes = {name: site.size for name, site in model.row_latents.items() if not site.levels}
-    return dict(zip(sizes, jnp.split(noise, np.cumsum([*sizes.values()], dtype=int), axis=-1)))
-
-
 @lru_cache(maxsize=64)
 def _traced(
     model: TracedModel, structure: jax.tree_util.PyTreeDef, leaves: tuple, dtype: np.dtype
@@ -347,9 +305,11 @@ def _traced(
     levels = {k: jax.ShapeDtypeStruct(x.shape, integer) for k, x in discrete(model).items()}
     inputs = values, row, jax.ShapeDtypeStruct((size,), dtype), levels
     supports: list[constraints.Constraint] = []
-    alone, shapes = jax.make_jaxpr(partial(_one_row, model, supports), return_shape=True)(*inputs)
+    alone, shapes = jax.make_jaxpr(partial(outputs_of_row, model, supports), return_shape=True)(
+        *inputs
+    )
 
-    def step(given: Given) -> _Outputs:
+    def step(given: Given) -> Outputs[Array]:
         found, carry = continued(alone, jax.tree.leaves(given[:4]), given.carry, given.first)
         outputs = jax.tree.unflatten(jax.tree.structure(shapes), found)
         return outputs._replace(outcome=outputs.outcome._replace(carry=carry))
@@ -365,67 +325,3 @@ def _traced(
         jax.tree.structure(outputs),
         any(x is not constraints.real for x in supports),
     )
-
-
-def run_row(
-    model: TracedModel, values: Values, columns: Columns, noise: Array, levels: Values
-) -> tuple[Trace, Array]:
-    """The model on one row, as if that were its first; and `Outcome.log_prior`."""
-    pieces = split_noise(model, noise)
-
-    def supply(site: Message) -> object:
-        if (name := site["name"]) not in model.row_latents:
-            return values.get(name)
-        fn, shape = site["fn"], site["fn"].shape(site["kwargs"]["sample_shape"])
-        if name in levels:
-            return levels[name].reshape(shape)
-        return from_noise(fn, pieces[name].reshape(noise_shape(fn, shape)))
-
-    trace, log_prior = model.trace_with(supply, columns), jnp.zeros(())
-    for name in model.row_latents:
-        fn, value = trace[name]["fn"], trace[name]["value"]
-        if name in levels:
-            log_prior += plain(fn).log_prob(value).sum()
-        else:
-            log_prior += log_ratio(fn, pieces[name].reshape(noise_shape(fn, value.shape)))
-    return trace, log_prior
-
-
-def _one_row(
-    model: TracedModel,
-    supports: list[constraints.Constraint],
-    values: Values,
-    row: Rows,
-    noise: Array,
-    levels: Values,
-) -> _Outputs:
-    """`supports` receives those of the observed sites."""
-    trace, log_prior = run_row(model, values, row.columns, noise, levels)
-    found = _Outputs(Outcome(log_prior, jnp.zeros(()), []), [], [], [], [])
-    arguments, hidden = {name: argument for argument, name in model.targets.items()}, False
-    for name, site in observed_sites(trace).items():
-        fn = plain(site["fn"])
-        attributes = [dict(vars(part)) for part in parts(fn)]
-        unweighted = site["scale"] is None and plain(site["fn"], keep_mask=True) is fn
-        if type(fn) in _GAUSSIAN and unweighted:
-            residuals = _residuals(fn, row.columns[arguments[name]])
-            found.residuals.append(jnp.where(row.seen[arguments[name]][0], residuals, 0.0))
-            found.locations.append(jnp.asarray(fn.loc))
-            attributes = [{k: x[k] for k in x if k not in ("loc", "base_dist")} for x in attributes]
-        leaves = jax.tree.leaves([[*x.values()] for x in attributes] + [site["scale"]])
-        leaves = [leaf for leaf in leaves if isinstance(leaf, Array)]
-        (found.terms if is_factor(site) else found.parameters).extend(leaves)
-        supports.append(None if is_factor(site) else fn.support)
-        hidden |= not all(is_builtin(type(part)) for part in parts(fn))
-    log_likelihood = row_terms(trace, model.targets, row)[0]
-    found.terms.extend([log_likelihood] * hidden)
-    return found._replace(outcome=found.outcome._replace(log_likelihood=log_likelihood))
-
-
-def _residuals(fn: dist.Distribution, y: Array) -> Array:
-    if isinstance(fn, dist.MultivariateNormal):
-        root = jnp.broadcast_to(fn.scale_tril, (*y.shape, y.shape[-1]))
-        return jax.scipy.linalg.solve_triangular(root, (y - fn.loc)[..., None], lower=True)[..., 0]
-    if isinstance(fn, dist.LogNormal):
-        y = jnp.log(jnp.where(y > 0, y, 1.0))
-    return (y - fn.loc) / fn.scale

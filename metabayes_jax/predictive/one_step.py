@@ -64,7 +64,7 @@ def one_step_ahead(
         return densities, *jax.vmap(partial(_drawn, step, values, target, key))(before, each)
 
     def described(
-        log_weights: Array, fns: dist.Distribution, above: Array | None
+        log_weights: Array, fns: dist.Distribution, above: AnyArray | None
     ) -> dict[str, Any]:
         mixture = Mixture(jax.nn.log_softmax(log_weights), fns, (1, *shape[1:]))
         return take(describe(mixture, take(above, None)), 0)

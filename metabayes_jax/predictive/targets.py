@@ -10,7 +10,7 @@ from jax import Array
 
 from ..data.tasks import Rows
 from ..distributions import corrected, draw, stack
-from ..kernels.axes import choose, merge_axes, take
+from ..kernels.axes import AnyArray, choose, merge_axes, take
 from ..methods.predictor import Predictor, Stack
 from ..methods.results import Atoms
 from ..model import filtering, series, smoothing
@@ -46,7 +46,7 @@ def predictive(predictor: Predictor, rows: Rows, target: str, key: Array) -> tup
 
 
 def joint_predictive(
-    predictor: Predictor, rows: Rows, name: str, key: Array, common: Array, n: int, tile: Array
+    predictor: Predictor, rows: Rows, name: str, key: Array, common: Array, n: int, tile: AnyArray
 ) -> Stack | Array:
     """`Predictor.joint_predictive`; or an array of draws, where rows are not drawn one by one.
 
@@ -84,7 +84,7 @@ def expected(
 
 
 def joint_expected(
-    predictor: Predictor, rows: Rows, name: str, key: Array, common: Array, n: int, tile: Array
+    predictor: Predictor, rows: Rows, name: str, key: Array, common: Array, n: int, tile: AnyArray
 ) -> tuple[Array, Array]:
     """`Predictor.joint_expected`, likewise. A site that is not observed has no variance."""
     program = predictor.program
@@ -143,7 +143,7 @@ def _expected_values(
     return jax.vmap(lambda x: expected_value(program, params | x, rows.columns, target))(values)
 
 
-def _keys(predictor: Predictor, key: Array, n: int, tile: Array) -> Array:
+def _keys(predictor: Predictor, key: Array, n: int, tile: AnyArray) -> Array:
     key = jax.random.fold_in(key, 2)
     return jax.random.split(key if predictor.program.series else jax.random.fold_in(key, tile), n)
 

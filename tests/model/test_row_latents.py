@@ -101,6 +101,35 @@ def test_a_level_that_a_row_rules_out_leaves_the_gradient_finite():
     np.testing.assert_allclose(evidence(inflated, COUNTS), with_slope(summed), atol=1e-7)
 
 
+@pytest.mark.parametrize(
+    "family",
+    [
+        dist.Bernoulli,
+        *(
+            pytest.param(x, marks=pytest.mark.slow)
+            for x in (dist.Poisson, partial(dist.Binomial, 1))
+        ),
+    ],
+)
+def test_a_chance_of_zero_has_finite_higher_derivatives(family):
+    def absorbing(y):
+        chance = jax.nn.sigmoid(task_mean())
+
+        def step(before, y):
+            moves = jnp.array([[1.0, 0.0], [1 - chance, chance]])
+            alive = numpyro.sample("alive", dist.Categorical(moves[before]))
+            numpyro.sample("y", family(alive * chance), obs=y)
+            return alive, None
+
+        scan(step, 1, y)
+
+    program, rows = traced(absorbing, np.array([1, 0, 0, 1, 0, 0]))
+    slope = jax.grad(lambda mean: program.log_likelihood({"mean": mean}, rows).sum())
+    curvature = jax.jit(jax.value_and_grad(jax.jacfwd(slope)))
+    expected = with_slope(lambda mean: curvature(mean)[0])
+    np.testing.assert_allclose(curvature(MEAN), expected, atol=1e-6, equal_nan=False)
+
+
 def by_scan(y):
     def step(before, y):
         level = numpyro.sample("level", dist.Normal(before, 0.5))
@@ -250,7 +279,7 @@ def moving_average(y):
 
 
 def latent_process(y):
-    f = numpyro.sample("f", dist.MultivariateNormal(0 * y, 1 + jnp.eye(len(y))))
+    f = numpyro.sample("f", dist.MultivariateNormal(jnp.zeros(len(y)), 1 + jnp.eye(len(y))))
     numpyro.sample("y", dist.Normal(task_mean() + f), obs=y)
 
 

@@ -48,8 +48,10 @@ def _theta(objective: Objective, components: Components) -> np.ndarray:
 
 
 def _with_power(components: Components, power: float) -> Components:
-    changes = {"power": np.array(power), "linear_from": np.array(_LINEAR_FROM)}
-    return tuple(replace(x, **changes) if isinstance(x, PowerTransform) else x for x in components)
+    def changed(part: PowerTransform) -> PowerTransform:
+        return replace(part, power=np.array(power), linear_from=np.array(_LINEAR_FROM))
+
+    return tuple(changed(x) if isinstance(x, PowerTransform) else x for x in components)
 
 
 def _recentred(objective: Objective, components: Components) -> Components:
