@@ -53,6 +53,7 @@ nav:
       - evaluation.md
       - models.md
       - dynamics.md
+      - row-latents.md
       - methods.md
       - learned-features.md
       - classification.md

@@ -16,7 +16,7 @@ _TRAINING, _NEW, _ROWS, _GIVEN = 30, 64, 24, 16
 
 
 def attempt(example: Example) -> dict[str, Any]:
-    """Fit tasks that are simulated from the written prior, and adapt on the first rows of others."""
+    """Fit tasks simulated from the written prior, and adapt on the first rows of others."""
     random, started = np.random.default_rng(0), time.process_time()
     (training, _), (new, truth) = (_simulated(example, random, n) for n in (_TRAINING, _NEW))
     given, later = (

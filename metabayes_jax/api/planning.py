@@ -12,7 +12,7 @@ from ..fitting.training import Confounding
 from ..methods.abilities import Ability, hierarchy_needs, model_needs, require_able
 from ..methods.base import Method
 from ..methods.choice import choose_method, suited
-from ..model.program import Program
+from ..model.program import Program, checked_step
 from ..model.protocol import Schema
 from ..model.rules import require_fittable
 
@@ -40,6 +40,9 @@ def make_plan(bound: Schema, method: Method | None, steps: int | None) -> Plan:
     if method is None:
         method, reason = choose_method(program, steps, bool(bound.roles.attributes))
         notes.append(f"{type(method).__name__} was chosen, as {reason}.")
+    if names := program.analysis.row_latents:
+        how = checked_step(program).method
+        notes.append(f"The latents of each row ({listing(names)}) are integrated out {how}.")
     method, substitution = suited(method, program)
     needs = model_needs(program)
     if steps != 0:

@@ -1,6 +1,6 @@
 """A model on a single row, with that row's latents as functions of standard normal noise."""
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -29,8 +29,8 @@ class Outcome(NamedTuple, Generic[Leaf]):
     carry: list[Leaf]
 
     @property
-    def log_density(self: "Outcome[Array]") -> Array:
-        return self.log_prior + self.log_likelihood
+    def log_density(self) -> Array:
+        return cast(Array, self.log_prior) + cast(Array, self.log_likelihood)
 
 
 class Outputs(NamedTuple, Generic[Leaf]):

@@ -95,7 +95,7 @@ class Program:
         self.targets, self.size = self.model.targets, self.latents.size
         self.observed = [*self.targets] or [EVERY_ROW]
         self.series = None
-        is_chain = analysis.stepwise and _checked_step(self).is_chain
+        is_chain = analysis.stepwise and checked_step(self).is_chain
         if traits.clocks is not None and (analysis.may_couple or analysis.lagged):
             self.series = TimeSeries(
                 traits.clocks, bool(analysis.lagged), bool(analysis.joint), is_chain
@@ -282,7 +282,8 @@ def _at_placeholder(program: Program) -> lags.Distributions:
     return lambda columns: program.distributions(placeholder(program), columns)
 
 
-def _checked_step(program: Program) -> Step:
+def checked_step(program: Program) -> Step:
+    """For made-up arguments."""
     model, subject = program.model, stepwise_subject(program)
     values = {name: site.abstract() for name, site in (program.latents | program.params).items()}
     seen = dict.fromkeys(program.observed, jax.ShapeDtypeStruct((1,), bool))

@@ -101,7 +101,7 @@ def require_row_rules(program: Program, tasks: Ragged, phi: np.ndarray) -> None:
 def require_recursion(program: Program, tasks: Ragged, phi: np.ndarray) -> None:
     """The model must give the same on one row at a time as on all rows of the longest task."""
     rows = (
-        tasks.padded(tasks.sizes.argmax(keepdims=True), _MADE_UP_SERIES)
+        tasks.padded(tasks.sizes.argmax(0, keepdims=True), _MADE_UP_SERIES)
         .at(0)
         ._replace(unknown=None)
     )

@@ -170,6 +170,17 @@ class Step:
         needed = sum(cast(Array, var.aval).size for var in self._combinations)
         return min(needed, whole) if self.is_affine else whole
 
+    @property
+    def method(self) -> str:
+        """How the latents of each row are integrated out, as a phrase."""
+        if not (self.state_size or len(self.like.noise)):
+            return "exactly, by the forward algorithm" if self.is_chain else "exactly, by a sum"
+        if not self.state_size:
+            return "exactly" if self.is_gaussian else "by quadrature"
+        if self.is_gaussian and not self.levels:
+            return "exactly, by the Kalman filter"
+        return "approximately, by a filter that takes the continuous state to be normal"
+
     def require_tractable(self) -> None:
         names, outputs = listing(self.model.row_latents), self._outputs
         if any(self.like.carry[i].dtype.kind != "f" for i in self._continuous):

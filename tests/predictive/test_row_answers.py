@@ -80,7 +80,7 @@ def test_a_chain_with_lagged_targets_forecasts_as_its_recursion_does():
     np.testing.assert_allclose(
         posterior.sample_predictive(FIRST[6:], 8000).mean(0), means, atol=0.1
     )
-    with pytest.raises(mb.DataError, match="'state'.*Drop those rows"):
+    with pytest.raises(mb.DataError, match=r"'state'.*Drop those rows"):
         posterior.prior.adapt(FIRST.assign(y=FIRST["y"].mask(FIRST["t"] == 2)))
 
 
@@ -101,5 +101,5 @@ def test_a_factor_alone_gives_all_but_a_new_observation(tmp_path):
     assert posterior.summary()["mean"].item() == pytest.approx(y.sum() / 11, abs=1e-3)
     found = posterior.predict(FIRST, target="residual")
     np.testing.assert_allclose(found["mean"], y - y.sum() / 11, atol=1e-3)
-    with pytest.raises(mb.ModelError, match="'likelihood'.*no new observation"):
+    with pytest.raises(mb.ModelError, match=r"'likelihood'.*no new observation"):
         posterior.predict(FIRST)
