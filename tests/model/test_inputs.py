@@ -87,7 +87,7 @@ def clipped(x, y=None):
     [
         (column_against_row, r"\(n, n\)"),
         (coupled, "other rows"),
-        (latent_per_row, "'a' has a value for each row"),
+        (latent_per_row, "cannot take a latent in each row, and the model has 'a'"),
         (numpy_inside, "jax.numpy"),
         (prior_from_data, "prior of 'a' depends on the column 'x'"),
         (no_latents, "no latents"),
