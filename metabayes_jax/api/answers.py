@@ -17,7 +17,7 @@ from ..predictive import decisions, draws, prediction, totals
 from ..predictive import sequential as one_by_one
 from ..predictive.learned import Learned
 from ..predictive.prediction import PredictOptions
-from ..predictive.query import Query
+from ..predictive.query import Query, with_own_targets
 
 if TYPE_CHECKING:
     from pandas.api.extensions import ExtensionArray
@@ -33,6 +33,10 @@ class Answers(ABC):
     @abstractmethod
     def _query(self, data: Data, of_tasks: bool = True) -> Query:
         """Unless the answer is to be `of_tasks`, the rows need name none."""
+
+    def _about(self, data: Data, target: Hashable) -> Query:
+        query, learned = self._query(data), self._learned
+        return with_own_targets(learned, query) if learned.needs_row_latents(target) else query
 
     def predict(
         self,
@@ -79,10 +83,13 @@ class Answers(ABC):
             ['Subject', 'n_rows', 'mean', 'median', 'sd', 'lower', 'upper', 'log_prob']
         """
         learned = self._learned
-        options = PredictOptions(level, quantiles, above, noise, target, seed)
+        noise = noise or learned.needs_row_latents(target)
+        options = PredictOptions(level, quantiles, above, noise, target, seed, sequential)
         with learned.computing():
-            answer = one_by_one.predict if sequential else prediction.predict
-            found = answer(learned, query := self._query(data), options)
+            if sequential:
+                found = one_by_one.predict(learned, query := self._query(data), options)
+            else:
+                found = prediction.predict(learned, query := self._about(data, target), options)
         frame = _by_row(learned, query, {"n_rows": query.n_rows} | found)
         return like(frame, data, {*learned.task_names} - {"n_rows", *found})
 
@@ -101,7 +108,9 @@ class Answers(ABC):
         """
         require_count("n", n)
         with self._learned.computing():
-            return draws.sample_predictive(self._learned, self._query(data), n, target, seed)
+            return draws.sample_predictive(
+                self._learned, self._about(data, target), n, target, seed
+            )
 
     def total(
         self,
@@ -138,9 +147,10 @@ class Answers(ABC):
             ['Subject', 'rows', 'mean', 'median', 'sd', 'lower', 'upper']
         """
         learned = self._learned
+        noise = noise or learned.needs_row_latents(target)
         options = PredictOptions(level, quantiles, above, noise, target, seed)
         with learned.computing():
-            query = self._query(data, of_tasks=not population)
+            query = self._query(data, of_tasks=False) if population else self._about(data, target)
             group, keys = _sorted_groups(learned, query, task_columns(by))
             found = totals.total(learned, query, group, weights, population, options)
         keys = keys.rename(columns=lambda name: f"by_{name}" if name in found else name)

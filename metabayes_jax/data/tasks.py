@@ -178,6 +178,18 @@ class Rows(NamedTuple):
         features = (self.columns[name] for name in sorted(self.columns) if name not in self.seen)
         return np.column_stack([owner, *(x.reshape(-1, math.prod(x.shape[1:])) for x in features)])
 
+    def contents(self, owner: np.ndarray) -> np.ndarray:
+        """The same, followed by the targets that are seen."""
+        seen = {name: self.seen[name] for name in sorted(self.seen.keys() & self.columns.keys())}
+        targets = (np.where(flags, self.columns[name].T, 0).T for name, flags in seen.items())
+        return np.column_stack(
+            [
+                self.identities(owner),
+                *seen.values(),
+                *(x.reshape(-1, math.prod(x.shape[1:])) for x in targets),
+            ]
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Ragged:

@@ -83,6 +83,12 @@ def choose(key: Array, log_weights: AnyArray, n: int) -> Array:
     return jax.random.choice(key, len(log_weights), (n,), p=jnp.exp(log_weights))
 
 
+def evenly_chosen(log_weights: AnyArray, n: int) -> Array:
+    """`n` positions by systematic resampling."""
+    mass = jnp.cumsum(jnp.exp(log_weights))
+    return jnp.searchsorted(mass, mass[-1] * (np.arange(n) + 0.5) / n)
+
+
 def choose_coupled(
     key: Array, common_key: Array, log_weights: AnyArray, group: AnyArray, groups: int, n: int
 ) -> Array:

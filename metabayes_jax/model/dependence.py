@@ -29,6 +29,7 @@ _STEPS = {"lt", "le", "gt", "ge", "floor", "ceil", "round", "sign", "argmax", "a
 _SPECIAL = {*dir(special), *dir(jax.nn)}
 _INLINED = {"ndtr": 1, "ndtri": 1, "entr": 1, "factorial": 1, "betaln": 2, "rel_entr": 2, "comb": 2}
 _CASTS = ("broadcast_in_dim", "convert_element_type")
+_RESHAPES = (*_CASTS, "reshape", "squeeze", "expand_dims", "copy")
 _ALONG_AN_AXIS = re.compile(r"cum|sort|rev|gather|scatter|dynamic|conv_|reduce_window|fft|pad")
 _CALLS = {"jit": "jaxpr", "pjit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
@@ -91,6 +92,14 @@ def last_affine(
         if any(var in needed and read(var).degree > 1 for var in equation.outvars):
             needed |= {var: None for var in equation.invars if read(var).degree}
     return [var for var in needed if read(var).degree == 1]
+
+
+def reshaped_from(closed: ClosedJaxpr, var: Var) -> int:
+    """The `id` of the first variable that holds the same numbers, in any shape or dtype."""
+    for equation in reversed(closed.eqns):
+        if equation.primitive.name in _RESHAPES and equation.outvars[0] is var:
+            var = cast(Var, equation.invars[0])
+    return id(var)
 
 
 def _in_special_functions(jaxpr: ClosedJaxpr) -> set[int]:

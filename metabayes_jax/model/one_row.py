@@ -37,6 +37,7 @@ class Outputs(NamedTuple, Generic[Leaf]):
     """All that the likelihood depends on is among the last three.
 
     Attributes:
+        latents: The values of the row's own.
         residuals: The standardised ones of the normal targets. They are zero if not seen.
         locations: Those targets' means.
         parameters: Their other parameters, and those of the other targets.
@@ -44,6 +45,7 @@ class Outputs(NamedTuple, Generic[Leaf]):
     """
 
     outcome: Outcome[Leaf]
+    latents: dict[str, Leaf]
     residuals: list[Leaf]
     locations: list[Leaf]
     parameters: list[Leaf]
@@ -94,7 +96,8 @@ def outputs_of_row(
 ) -> Outputs[Array]:
     """`supports` receives those of the observed sites."""
     trace, log_prior = run_row(model, values, row.columns, noise, levels)
-    found = Outputs[Array](Outcome(log_prior, jnp.zeros(()), []), [], [], [], [])
+    latents = {name: trace[name]["value"] for name in model.row_latents}
+    found = Outputs[Array](Outcome(log_prior, jnp.zeros(()), []), latents, [], [], [], [])
     arguments, hidden = {name: argument for argument, name in model.targets.items()}, False
     for name, site in observed_sites(trace).items():
         fn = plain(site["fn"])

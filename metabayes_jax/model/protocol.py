@@ -74,6 +74,8 @@ class Model(ABC):
         program, sources = schema.program(), schema.sources
         sites = program.targets
         scored = [k for k in sites if target in (None, k, sites[k], *sources[k])]
+        if not sites:
+            raise ModelError("The model has only factors, so no observation can be predicted.")
         if not scored:
             raise ModelError(f"The model observes {listing(sites)}, not {target!r}.")
         features = [k for k in sources if k not in sites]

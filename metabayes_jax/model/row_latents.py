@@ -30,12 +30,14 @@ class RowLatent(NamedTuple):
         axis: Where the rows are among the axes of the site. None for the discrete state that a
             `scan` starts from, which counts as a latent of the first row.
         levels: The values of a discrete one.
+        kind: The name of its support.
     """
 
     shape: tuple[int, ...]
     free_shape: tuple[int, ...]
     axis: int | None
     levels: tuple[int, ...] | None
+    kind: str
 
     @property
     def size(self) -> int:

@@ -1,13 +1,16 @@
 """Refusing the parts of a model that a fit or a prediction would otherwise ignore."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from jax import Array
 
-from ..data.chunks import chunks
+from ..data.chunks import blocks, chunks
 from ..data.tasks import Ragged, Rows
 from ..distributions import corrected
 from ..errors import DataError, ModelError, count, suggestion, warn
@@ -29,6 +32,7 @@ _BLOCK_NUMBERS = 2**14
 _BLOCKS = (16, 1024)  # the least and most rows in one call
 _SUPPORT_BLOCK = 1024  # rows per call, so that one compilation serves any table
 _MADE_UP, _MADE_UP_SERIES = 8, 24
+_RUNS = 64  # of rows, in one call
 _SKIP = 1.5  # times the usual step
 
 
@@ -60,7 +64,8 @@ def require_fittable(program: Program, learns_prior: bool) -> None:
         if name not in program.latents.continuous or name in analysis.improper:
             raise ModelError(
                 f"fixed names {name!r}, but the model has no continuous latent of that name with a "
-                f"proper prior. {suggestion(name, program.latents.continuous)}"
+                "proper prior and one value in a task. "
+                f"{suggestion(name, program.latents.continuous)}"
             )
     for name in program.model.conditioned:
         for parent in analysis.sources("condition", name, "site"):
@@ -99,14 +104,16 @@ def require_row_rules(program: Program, tasks: Ragged, phi: np.ndarray) -> None:
 
 
 def require_recursion(program: Program, tasks: Ragged, phi: np.ndarray) -> None:
-    """The model must give the same on one row at a time as on all rows of the longest task."""
-    rows = (
-        tasks.padded(tasks.sizes.argmax(0, keepdims=True), _MADE_UP_SERIES)
-        .at(0)
-        ._replace(unknown=None)
-    )
+    """The model must give the same on one row at a time as on many. Every run of rows is checked,
+    as a dependence may be rare.
+    """
+    place = np.arange(len(owner := tasks.owner)) - tasks.starts[owner]
+    sizes = np.diff(np.flatnonzero(place % _MADE_UP_SERIES == 0), append=len(owner))
+    runs = replace(tasks, sizes=sizes, ids=pd.RangeIndex(len(sizes)), attributes=None)
     phi = phi + np.random.default_rng(0).normal(0, 0.1, len(phi))
-    whole, by_step = jax.device_get(_whole_and_by_step(program, _generic_point(program), phi, rows))
+    each = (runs.padded(index, _MADE_UP_SERIES) for index in blocks(np.arange(len(runs)), _RUNS))
+    compiled = partial(_whole_and_by_step, program, _generic_point(program), phi)
+    whole, by_step = np.hstack([compiled(rows._replace(unknown=None)) for rows in each])
     tolerance = _tolerance(program)
     if not np.allclose(whole, by_step, tolerance, tolerance, equal_nan=True):
         hint = " Or give the factor a term for each row, given the rows before it."
@@ -317,7 +324,9 @@ def _as_series(program: Program, z: Array, phi: Array, rows: Rows) -> Array:
 @jit(0)
 def _whole_and_by_step(program: Program, z: Array, phi: Array, rows: Rows) -> tuple[Array, Array]:
     *_, values = _at_extreme_levels(program, z, phi)
-    return whole_and_by_step(program, values, _all_seen(program, values, rows))
+    return jax.vmap(lambda x: whole_and_by_step(program, values, _all_seen(program, values, x)))(
+        rows
+    )
 
 
 @jit(0, 1)

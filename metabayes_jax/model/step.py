@@ -23,7 +23,7 @@ from numpyro.distributions import constraints, transforms
 from ..data.tasks import Rows
 from ..distributions import plain
 from ..errors import ModelError, listing
-from .dependence import Dependence, dependences, last_affine, merge
+from .dependence import Dependence, dependences, last_affine, merge, reshaped_from
 from .one_row import Outcome, Outputs, discrete, outputs_of_row, run_row
 from .recursions import Carry, as_function, continued
 from .row_latents import RowLatent, joint_values
@@ -31,8 +31,7 @@ from .sites import Values
 from .traced import TracedModel
 
 MAX_LEVELS, MAX_CONTINUOUS, MAX_INTEGRATED = 1024, 64, 8
-_PROBES, _PROBE_SD = (64, 4), 4.0  # paths and their rows; and the SD of their noise
-_LINKS = transforms.IdentityTransform(), transforms.ExpTransform(), transforms.SigmoidTransform()
+_LINKS = {"Positive": transforms.ExpTransform(), "UnitInterval": transforms.SigmoidTransform()}
 
 
 class Given(NamedTuple):
@@ -159,7 +158,7 @@ class Step:
     @property
     def is_gaussian(self) -> bool:
         """Whether the step is linear-Gaussian, given the discrete latents."""
-        outcome, residuals, locations, parameters, terms = self._outputs
+        outcome, _, residuals, locations, parameters, terms = self._outputs
         others = self._degree([outcome.log_prior, *parameters, *terms])
         return self.is_affine and bool(residuals) and self._degree(locations) <= 1 and not others
 
@@ -275,35 +274,18 @@ class Step:
 
     @cached_property
     def _combinations(self) -> list[Var]:
-        outcome, _, *others = self._outputs
+        outcome, _, _, *others = self._outputs
         return last_affine(self.jaxpr, self._read, [outcome.log_prior, *chain(*others)])
 
     @cached_property
     def _links(self) -> dict[int, transforms.Transform]:
-        """A normal distribution suits the logarithm of a state that stays positive, and the logit
-        of one that stays between 0 and 1. Paths with wide noise show which do.
+        """A state that is a positive latent is taken to be log-normal, and one that is a latent
+        between 0 and 1 to be logit-normal.
         """
-        found = dict.fromkeys(self._continuous, _LINKS[0])
-        curved = [i for i in found if self._degree([self._outputs.outcome.carry[i]]) > 1]
-        # Compiled ahead of time, it gives numbers even inside another trace.
-        paths = jax.device_get(jax.jit(self._probe).lower().compile()()) if curved else []
-        for i in curved:
-            positive = not (paths[i] < 0).any()
-            found[i] = _LINKS[positive + (positive and not (paths[i] > 1).any())]
-        return found
-
-    def _probe(self) -> Carry:
-        ones = jax.tree.map(lambda like: jnp.ones(like.shape, like.dtype), self.like)
-        values = self.model.feasible_values()
-        ones = ones._replace(values={name: values[name] for name in ones.values})
-        noise = np.random.default_rng(0).normal(0, _PROBE_SD, (*_PROBES, len(self.like.noise)))
-        levels = self.levels_at(jnp.array(-1))
-
-        def step(given: Given, noise: Array) -> tuple[Given, Carry]:
-            carry = self(given._replace(noise=noise, levels=levels)).carry
-            return given._replace(carry=carry, first=~ones.first), carry
-
-        return jax.vmap(lambda noise: jax.lax.scan(step, ones, noise)[1])(noise)
+        outputs, origin = self._outputs, partial(reshaped_from, self.jaxpr)
+        kinds = {origin(var): self.model.row_latents[k].kind for k, var in outputs.latents.items()}
+        each = {i: kinds.get(origin(outputs.outcome.carry[i]), "") for i in self._continuous}
+        return {i: _LINKS.get(kind, transforms.IdentityTransform()) for i, kind in each.items()}
 
 
 @lru_cache(maxsize=64)

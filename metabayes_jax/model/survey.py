@@ -103,7 +103,9 @@ def _survey(
             elif is_latent(site):
                 latents[name] = latent = _latent(site, written[name])
                 if latent.levels and site["infer"].get(STARTS_SCAN):
-                    row_latents[name] = RowLatent(latent.shape, latent.shape, None, latent.levels)
+                    row_latents[name] = RowLatent(
+                        latent.shape, latent.shape, None, latent.levels, latent.kind
+                    )
         for name, site in observed_sites(trace).items():
             if not is_factor(site) and n not in jnp.shape(site["value"]):
                 conditioned[name] = jnp.shape(site["value"])
@@ -178,6 +180,11 @@ def _latent(site: Message, written: dist.Distribution) -> Site:
             f"Latent {site['name']!r} is discrete with no finite list of values. Use a "
             "Categorical or DiscreteUniform over the plausible ones."
         )
+    if any(isinstance(bound, jax.core.Tracer) for bound in jax.tree.leaves(support)):
+        raise ModelError(
+            f"The values that latent {site['name']!r} can take depend on a column or another site. "
+            "Use a Categorical over all of them, with a chance of zero for those that are excluded."
+        )
     with jax.ensure_compile_time_eval():
         levels = tuple(np.unique(fn.enumerate_support(expand=False)).astype(int).tolist())
     return _site(site["value"], constraints.real)._replace(support=kind, levels=levels)
@@ -196,7 +203,7 @@ def _row_latent(name: str, site: Site, longer: tuple[int, ...]) -> RowLatent:
     if len(free_shape) <= axis or free_shape[axis] != site.shape[axis]:
         raise ModelError(f"Latent {name!r} has a constraint that ties all rows together.")
     shape, free_shape = (x[:axis] + x[axis + 1 :] for x in (site.shape, free_shape))
-    return RowLatent(shape, free_shape, axis, site.levels)
+    return RowLatent(shape, free_shape, axis, site.levels, site.kind)
 
 
 def _check_observed(site: Message, n: int, is_target: bool) -> None:

@@ -84,11 +84,6 @@ class TracedModel:
                 **{k: given[k] for k in self.arguments if k in given}
             )
 
-    def feasible_values(self) -> Values:
-        """The params as written, and a value in the support of each latent."""
-        trace = self.trace_with(feasible)
-        return {name: trace[name]["value"] for name in self.latents | self.params}
-
     @contextmanager
     def before_next_trace(self, check: Callable[[], None]) -> Iterator[None]:
         token = _CHECK.set((self, check))

@@ -32,10 +32,10 @@ def _whole(program: Program, step: Step, values: Values, rows: Rows, path: Path)
     trace, log_prior = run_along(step, values, path, jax.random.key(0), rows.columns), jnp.zeros(())
     stored = split_noise(step.model, path.noise) | step.levels_at(path.level)
     for name, latent in step.model.row_latents.items():
-        fn = corrected(plain(trace[name]["fn"]))
+        fn = plain(trace[name]["fn"])
         if latent.levels:  # each step counts the start of a scan, though only the first uses it
             value = stored[name] if latent.axis is None else trace[name]["value"]
-            log_prior += fn.log_prob(value).sum()
+            log_prior += corrected(fn).log_prob(value).sum()
         else:
             log_prior += log_ratio(fn, latent.at_site(stored[name], {"infer": {}}))
     log_likelihood = jnp.zeros(())

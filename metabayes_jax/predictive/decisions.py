@@ -213,6 +213,10 @@ def draw_expected(
     """
     if not len(chosen):
         raise DataError("No row can be predicted: every row has a missing feature.")
+    if learned.needs_row_latents(argument):
+        raise ModelError(
+            f"{argument!r} is drawn anew in each row, so use predict or sample_predictive."
+        )
     failures = np.zeros(len(chosen))
     for batch in draw_batches(learned, query, n, seed):
         compiled = partial(_draw, learned.on_device, argument, batch.size, searching, batch.seed)

@@ -84,7 +84,7 @@ def _predict(
     target: Hashable = None,
 ) -> Predictive:
     if (argument := learned.target_argument(target)) not in learned.program.targets:
-        raise ModelError(f"{target!r} is not observed. Compute it from the sites that draw gives.")
+        raise ModelError(f"{target!r} is not observed, so it has no distribution here.")
     defaults, units = query_defaults(learned.schema, True), learned.schema.units[:2]
     asked, _, _ = _encoded(learned, {**rows, **belief.attributes}, None, defaults)
     with jax.default_matmul_precision("highest"):

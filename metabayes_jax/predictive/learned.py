@@ -133,6 +133,13 @@ class Learned(Fit):
         require_choice("target", target, names)
         return names[target]
 
+    def needs_row_latents(self, target: Hashable) -> bool:
+        """Whether it names a latent of each row, or a deterministic site that depends on one."""
+        analysis, name = self.program.analysis, self.target_argument(target)
+        if name not in analysis.deterministic or name in self.program.targets:
+            return name in analysis.row_latents
+        return not analysis.sources("deterministic", name, "site").isdisjoint(analysis.row_latents)
+
     @property
     def compilation(self) -> Compilation:
         return self.method.compilation(self.program)

@@ -12,11 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
+from jaxtyping import Float
 
 from ..data.tasks import Rows
-from ..kernels.axes import AnyArray, impossible_if_undefined, take
+from ..kernels.axes import AnyArray, evenly_chosen, impossible_if_undefined, take
 from ..kernels.conditioning import conditional_root
 from ..methods.predictor import Predictor
+from ..methods.results import Atoms
 from ..model import filtering
 from ..model.filtering import Filtered
 from ..model.series import map_points
@@ -26,19 +28,22 @@ from .mixture import Mixture, average_density
 from .tiles import Tile
 
 Describe = Callable[[Mixture, AnyArray | None], dict[str, Any]]  # with any thresholds
+DEGENERATE = "degenerate weights"  # flags a row for which the task must be adapted again
+_LEAST_SHARE = 0.1  # of the effective number of atoms
+_DRAWS = 2048
 
 
 def one_step_ahead(
     predictor: Predictor, tile: Tile, target: str, key: Array, describe: Describe
 ) -> dict[str, Any]:
-    """The columns of `describe`, and `log_prob`. The tile's rows show their targets."""
+    """The columns of `describe`, `log_prob` and `DEGENERATE`. The tile's rows show their targets."""
     program, params, rows, atoms = (
         predictor.program,
         predictor.params,
         tile.rows,
         predictor.atoms(key),
     )
-    shape, scored = rows.columns[target].shape, tile.targets.seen[target]
+    shape = rows.columns[target].shape
 
     def by_row(values: Values) -> Array:
         terms = impossible_if_undefined(program.log_likelihood(params | values, rows))
@@ -46,22 +51,40 @@ def one_step_ahead(
 
     earlier = jnp.pad(map_points(program, rows, by_row, atoms.values), [(0, 0), (1, 0)])[:, :-1]
     log_weights = jax.nn.log_softmax(atoms.log_weights[:, None] + earlier.cumsum(axis=1), axis=0)
-    if not program.analysis.row_latents:
+    sizes = 1 / jnp.exp(2 * log_weights).sum(axis=0)
+    if program.analysis.row_latents:
+        found, densities = _by_filter(predictor, atoms, log_weights, tile, target, key, describe)
+    else:
         fns = predictor.distributions(atoms.values, rows.columns, target)
         mixture = Mixture(
             log_weights.reshape(log_weights.shape + (1,) * len(shape[1:])), fns, shape
         )
-        densities = mixture.log_densities(rows.columns[target], scored)
-        return describe(mixture, tile.extra) | {
-            "log_prob": average_density(log_weights, densities)[0]
-        }
+        found = describe(mixture, tile.extra)
+        densities = mixture.log_densities(rows.columns[target], tile.targets.seen[target])
+    log_prob = average_density(log_weights, densities)[0]
+    return found | {"log_prob": log_prob, DEGENERATE: sizes < _LEAST_SHARE * sizes[0]}
 
-    def components(values: Values, key: Array) -> tuple[Array, Array, dist.Distribution]:
-        step = Step.of(program.model, values := params | values, rows)
-        before = filtering.filtered(step, values, rows, len(scored))[1]
-        each = filtering.one_by_one(rows.only(target))
-        densities = jax.vmap(partial(filtering.advance, step, values))(before, each)[0]
-        return densities, *jax.vmap(partial(_drawn, step, values, target, key))(before, each)
+
+def _by_filter(
+    predictor: Predictor,
+    atoms: Atoms,
+    log_weights: Float[Array, "atom row"],
+    tile: Tile,
+    target: str,
+    key: Array,
+    describe: Describe,
+) -> tuple[dict[str, Any], Float[Array, "atom row"]]:
+    """The columns of `describe`, from draws of each row's latents; and the log-densities."""
+    program, params, rows = predictor.program, predictor.params, tile.rows
+    step = Step.of(program.model, params | take(atoms.values, 0), rows)
+    each, shape = filtering.one_by_one(rows.only(target)), rows.columns[target].shape
+
+    def filtered(values: Values) -> tuple[Array, Filtered]:
+        before = filtering.filtered(step, params | values, rows, shape[0])[1]
+        return jax.vmap(partial(filtering.advance, step, params | values))(before, each)[0], before
+
+    def drawn(values: Values, before: Filtered, key: Array) -> tuple[Array, dist.Distribution]:
+        return jax.vmap(partial(_drawn, step, params | values, target, key))(before, each)
 
     def described(
         log_weights: Array, fns: dist.Distribution, above: AnyArray | None
@@ -69,10 +92,12 @@ def one_step_ahead(
         mixture = Mixture(jax.nn.log_softmax(log_weights), fns, (1, *shape[1:]))
         return take(describe(mixture, take(above, None)), 0)
 
-    keys = jax.random.split(key, len(log_weights))
-    densities, log_ratios, fns = map_points(program, rows, components, atoms.values, keys)
-    found = jax.vmap(described, (1, 1, 0))(log_weights + log_ratios, fns, tile.extra)
-    return found | {"log_prob": average_density(log_weights, densities)[0]}
+    densities, before = map_points(program, rows, filtered, atoms.values)
+    chosen = evenly_chosen(atoms.log_weights, _DRAWS)
+    given = take(jax.tree.map(jnp.asarray, (atoms.values, before)), chosen)
+    log_ratios, fns = map_points(program, rows, drawn, *given, jax.random.split(key, _DRAWS))
+    log_ratios += (log_weights - log_weights[:, :1])[chosen]
+    return jax.vmap(described, (1, 1, 0))(log_ratios, fns, tile.extra), densities
 
 
 def _drawn(

@@ -28,11 +28,12 @@ from ..errors import (
 )
 from ..kernels.axes import AnyArray, merge_axes, namespace, take
 from ..methods.predictor import Predictor
+from ..model.filtering import last_seen
 from ..runtime.compilation import SMALL_ROWS, jit
 from . import targets
 from .learned import Fit, Learned
 from .mixture import DRAWS, Mixture, average_density
-from .one_step import one_step_ahead
+from .one_step import DEGENERATE, one_step_ahead
 from .query import Query, query_rows
 from .reduction import LEAST_TAIL, NORMAL, binned, is_normal, normal_quantiles
 from .summaries import by_component
@@ -51,6 +52,7 @@ class PredictOptions(NamedTuple):
     noise: bool = True
     target: Hashable = None
     seed: int = 0
+    sequential: bool = False
 
     @property
     def levels(self) -> dict[str, float]:
@@ -73,7 +75,7 @@ class _Question(NamedTuple):
     scored: bool = False  # with its log-density
     quick: bool = False  # with the quantiles of `reduction.py`
     searching: bool = False  # by `Predictor.for_search`
-    sequential: bool = False  # given the query's earlier targets in a time series
+    reweighted: bool = False  # by the query's earlier targets in a time series
 
 
 def predict(learned: Learned, query: Query, options: PredictOptions) -> dict[str, np.ndarray]:
@@ -87,8 +89,9 @@ def predict_rows(
     rows: Rows,
     complete: np.ndarray,
     options: PredictOptions,
-    sequential: bool = False,
+    reweighted: bool = False,
 ) -> dict[str, np.ndarray]:
+    """If `reweighted`, it is by `one_step_ahead`, and adds that function's flag."""
     schema, levels = learned.schema, options.levels
     argument, (shift, scale) = learned.target_argument(options.target), schema.units[:2]
     observed = options.noise and argument in learned.program.targets
@@ -105,10 +108,10 @@ def predict_rows(
     if quick and _one_at_a_time(learned.row_cost):  # so that a call can take more tiles
         cost -= learned.row_cost * 3 // 4
     bound = partial(_predict, learned.on_device, probabilities, options.seed)
-    compiled = partial(bound, _Question(argument, observed, scored, quick, False, sequential))
+    compiled = partial(bound, _Question(argument, observed, scored, quick, False, reweighted))
     exact = partial(bound, _Question(argument, observed, scored))
     with learned.effort(query.size, loops=quick and family not in NORMAL):
-        work = Work(argument, options.seed, cost, sequential=sequential)
+        work = Work(argument, options.seed, cost, None, options.sequential, reweighted)
         found = map_rows(compiled, learned, query, rows, work, thresholds, exact)
     seen, log_prob = rows.seen.get(argument, False), found.pop("log_prob", np.zeros(len(complete)))
     if len(unreliable := np.flatnonzero(seen & found.get("unreliable", False))):
@@ -118,7 +121,7 @@ def predict_rows(
     row_latent = learned.program.model.row_latents.get(argument)
     if "p" in found and (scores := schema.units.scores) is not None:
         found |= _of_points(found["p"].T, scores[:, None], probabilities, above)
-    elif "p" in found and (above is not None or np.size(options.quantiles)):
+    elif "p" in found and not row_latent and (above is not None or np.size(options.quantiles)):
         raise ModelError("Classes without an order have no quantiles=, and nothing is above=.")
     columns = _columns(found, [*levels], shift, scale)
     if (classes := schema.units.classes) and schema.units.scores is None:
@@ -142,7 +145,8 @@ def predict_rows(
     if observed and schema.sources[argument][0] in query.table:
         jacobian = rows.density_weights * np.log(scale)
         columns["log_prob"] = np.where(seen, log_prob - jacobian, np.nan)
-    return {name: np.where(complete, values, np.nan) for name, values in columns.items()}
+    columns = {name: np.where(complete, values, np.nan) for name, values in columns.items()}
+    return columns | {DEGENERATE: found[DEGENERATE]} if reweighted else columns
 
 
 def warn_if_certain(learned: Learned, sd: np.ndarray) -> None:
@@ -199,7 +203,8 @@ def _thresholds(learned: Learned, table: Table, above: Hashable) -> np.ndarray |
 def _evidence_ratios(learned: Learned, query: Query, rows: Rows, chosen: np.ndarray) -> np.ndarray:
     """`log p(given, row) - log p(given)`, whose first term places its atoms at the row."""
     beliefs, which = np.unique(query.which[chosen], return_inverse=True)
-    given = replace(query.held(beliefs, rows), attributes=take(query.attributes, beliefs))
+    attributes, series = take(query.attributes, beliefs), learned.program.series
+    given = replace(query.held(beliefs, rows), attributes=attributes, series=series)
     # One at a time, a few go through the code that is compiled for a single task.
     step = 1 if len(chosen) < 256 else 1024
 
@@ -221,7 +226,7 @@ def _evidence_ratios(learned: Learned, query: Query, rows: Rows, chosen: np.ndar
 def _predict(
     fit: Fit, levels: Array | None, seed: int, question: _Question, tiles: Tile
 ) -> dict[str, Array]:
-    (name, observed, scored, quick, searching, sequential), key = question, jax.random.key(seed)
+    (name, observed, scored, quick, searching, reweighted), key = question, jax.random.key(seed)
     latent = fit.program.model.row_latents.get(name)
 
     def described(mixture: Mixture, above: AnyArray | None) -> dict[str, Any]:
@@ -233,21 +238,18 @@ def _predict(
 
     def one(tile: Tile) -> dict[str, Any]:
         predictor, above = fit.predictor(tile.belief), tile.extra
-        if sequential:
+        if reweighted:
             return one_step_ahead(predictor, tile, name, key, described)
         predictor = predictor.for_search() if searching else predictor
         answer = targets.predictive if observed else targets.expected
         log_weights, values = answer(predictor, tile.rows, name, key)
         if isinstance(values, jax.Array):
             weights = jnp.broadcast_to(jnp.exp(log_weights), values.T.shape).T
-            if latent and latent.levels and math.prod(latent.shape) == 1:
-                values, weights = values.reshape(len(values), -1), weights.reshape(len(values), -1)
-                return {
-                    "p": (weights[..., None] * (values[..., None] == np.array(latent.levels))).sum(
-                        0
-                    )
-                }
-            return _of_points(weights, jnp.where(weights > 0, values, 0.0), levels, above)
+            if not (latent and latent.levels and math.prod(latent.shape) == 1):
+                return _of_points(weights, jnp.where(weights > 0, values, 0.0), levels, above)
+            values, weights = (x.reshape(len(x), -1) for x in (values, weights))
+            chances = weights[..., None] * (values[..., None] == np.array(latent.levels))
+            return _of_points(weights, values, levels, above) | {"p": chances.sum(axis=0)}
         mixture = Mixture(log_weights, values, tile.rows.columns[name].shape)
         found = _scores(predictor, mixture, tile, name, key) if scored else {}
         return found | described(mixture, above)
@@ -272,12 +274,15 @@ def _scores(
         densities = jax.vmap(lambda point: program.log_likelihood(params | point, rows))(values)
     else:
         densities = mixture.log_densities(rows.columns[target], rows.seen[target], rows.sides)
+    # A ratio of evidences would leave out any queried rows that this one depends on.
+    has_ratio: Array | bool = not program.series
     if program.analysis.row_latents and program.series:
         by_filter, applies = targets.log_densities(predictor, tile.rows, rows, key)
         densities = jnp.where(applies, by_filter, densities)
+        is_past = jnp.arange(len(applies)) < last_seen(tile.rows)
+        has_ratio = is_past & ~tile.rows.seen[target]
     log_prob, sample_size = average_density(log_weights, densities)
-    # A ratio of evidences would leave out the queried rows that this one depends on.
-    unreliable = not program.series and predictor.poorly_sampled(sample_size)
+    unreliable = has_ratio & predictor.poorly_sampled(sample_size)
     return {"log_prob": log_prob, "unreliable": jnp.broadcast_to(unreliable, log_prob.shape)}
 
 

@@ -8,10 +8,11 @@ import pandas as pd
 
 from ..data.dtypes import positions
 from ..data.screening import warn_of_extrapolation
+from ..data.series import matching_rows
 from ..data.table import Table
 from ..data.tasks import Ragged, Rows
 from ..errors import DataError, count, warn
-from ..kernels.axes import concatenate
+from ..kernels.axes import concatenate, take
 from ..methods.results import Belief
 from ..model.reading import cause, query_defaults, read_rows, unseen_levels
 from .learned import Learned
@@ -73,6 +74,23 @@ class Query(NamedTuple):
             rows, sizes[known] = tasks.rows, tasks.sizes
         return Ragged(rows, sizes, pd.RangeIndex(len(which)))
 
+    def extended(self, learned: Learned, table: Table, which: np.ndarray, added: Ragged) -> "Query":
+        """For the tasks of `table`, which have the rows of the beliefs `which` and those `added`."""
+        given = replace(self.held(which, added.rows), series=learned.program.series).join(added)
+        attributes = take(self.attributes, which)
+        # A task that still has no rows keeps its belief, which is the prior.
+        informed, others = np.flatnonzero(given.sizes), np.flatnonzero(given.sizes == 0)
+        given, order = (
+            replace(given, attributes=attributes).take(informed),
+            np.append(informed, others),
+        )
+        beliefs = take(self.beliefs, which[others])
+        if beliefs is not None and len(given):
+            beliefs = concatenate(learned.adapt(given).belief, beliefs)
+        return Query(
+            table, beliefs, np.argsort(order)[table.owner], given or None, take(attributes, order)
+        )
+
     @property
     def owner(self) -> np.ndarray:
         """From 0. Rows with no task form one more, or one for each value of the attributes."""
@@ -92,6 +110,23 @@ class Query(NamedTuple):
         """For each row, the number that its task was adapted on."""
         counts = np.append(self.given.counts if self.given else np.zeros(0, int), 0)
         return counts[self.which.clip(max=len(counts) - 1)]
+
+
+def with_own_targets(learned: Learned, query: Query) -> Query:
+    """Adapted also on the query's rows that it does not hold yet, as the latents of a row depend on
+    its target.
+    """
+    schema, program = replace(learned.schema, held=query.given), learned.program
+    rows = read_rows(schema, program, query.table, query_defaults(schema, True))[0]
+    _, first, owner = np.unique(query.owner, return_index=True, return_inverse=True)
+    held = query.held(query.which[first], rows)
+    new = matching_rows(held.rows.contents(held.owner), rows.contents(owner)) < 0
+    if not (new & rows.real).any():
+        return query
+    new &= rows.real | bool(program.series)
+    table = replace(query.table, owner=owner, ids=query.table.ids[query.table.owner[first]])
+    added = Ragged.group(rows.at(new), owner[new], pd.RangeIndex(len(first)))
+    return query.extended(learned, table, query.which[first], added)
 
 
 def query_rows(learned: Learned, query: Query, *, noise: bool = True) -> tuple[Rows, np.ndarray]:

@@ -13,10 +13,10 @@ import pandas as pd
 from ..data.screening import warn_of_repeated_rows
 from ..data.tasks import Ragged, Rows
 from ..errors import DataError, ModelError
-from ..kernels.axes import concatenate, take
+from ..kernels.axes import take
 from ..methods.abilities import Ability
-from .batches import collect
 from .learned import Learned
+from .one_step import DEGENERATE
 from .prediction import PredictOptions, predict_rows
 from .query import Query, query_rows
 
@@ -51,19 +51,21 @@ def predict(learned: Learned, query: Query, options: PredictOptions) -> dict[str
     held = replace(query.held(query.which[order[first]], rows), series=program.series)
     _warn_of_repeats(learned, held, asked)
     several = options.noise and argument in program.targets and _in_blocks(learned, held, asked)
-    blocks = _blocks(held, asked, several)
-    batch = np.cumsum(blocks.given + blocks.end - blocks.task_start) // _BATCH_ROWS
-
-    def answered(index: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        part, chosen = _as_tasks(learned, query, rows, order, take(blocks, index))
-        return chosen, predict_rows(
-            learned, part, rows.at(chosen), complete[chosen], options, several
-        )
-
-    batches = np.split(np.arange(len(batch)), np.flatnonzero(np.diff(batch)) + 1)
     earlier = np.cumsum(asked.rows.real) - asked.rows.real
-    n_rows = query.n_rows + (earlier - earlier[first][owner])[np.argsort(order)]
-    return {"n_rows": n_rows} | collect(map(answered, batches), len(order))
+    found = {"n_rows": query.n_rows + (earlier - earlier[first][owner])[np.argsort(order)]}
+    blocks = _blocks(held, asked, several)
+    while len(blocks.start):
+        batch = np.cumsum(blocks.given + blocks.end - blocks.task_start) // _BATCH_ROWS
+        for index in np.split(np.arange(len(batch)), np.flatnonzero(np.diff(batch)) + 1):
+            part, chosen = _as_tasks(learned, query, rows, order, take(blocks, index))
+            # A row's own target is not among those before it, so its latents must not see it.
+            own = rows.at(chosen).masked(argument in program.targets)
+            for name, values in predict_rows(
+                learned, part, own, complete[chosen], options, several
+            ).items():
+                found.setdefault(name, np.zeros(len(order), values.dtype))[chosen] = values
+        blocks = _remaining(blocks, np.flatnonzero(found.pop(DEGENERATE, order < 0)[order]))
+    return found
 
 
 def _in_order(learned: Learned, query: Query) -> np.ndarray:
@@ -114,33 +116,29 @@ def _blocks(held: Ragged, asked: Ragged, several: bool) -> _Blocks:
     return _Blocks(asked.starts[task], start, np.append(start[1:], len(owner)), held.sizes[task])
 
 
+def _remaining(blocks: _Blocks, degenerate: np.ndarray) -> _Blocks:
+    """What is left of each block, from the first of those rows in it."""
+    block, first = np.unique(np.searchsorted(blocks.end, degenerate, "right"), return_index=True)
+    return take(blocks, block)._replace(start=degenerate[first])
+
+
 def _as_tasks(
     learned: Learned, query: Query, rows: Rows, order: np.ndarray, blocks: _Blocks
 ) -> tuple[Query, np.ndarray]:
     """A query in which each block is a task; and its rows' positions in the whole query."""
-    series, n = learned.program.series, len(blocks.start)
-    chosen, which = order[blocks.start[0] : blocks.end[-1]], query.which[order[blocks.start]]
-    sizes, attributes = blocks.start - blocks.task_start, take(query.attributes, which)
-    owner = np.repeat(np.arange(n), sizes)
-    earlier = order[np.arange(len(owner)) + (blocks.start - np.cumsum(sizes))[owner]]
-    kept = rows.real[earlier] | bool(series)
-    added = Ragged.group(rows.at(earlier[kept]), owner[kept], pd.RangeIndex(n))
-    given = replace(query.held(which, rows), series=series).join(added)
-    # A block with no rows before it keeps the belief that it has, which is the prior.
-    informed, others = np.flatnonzero(given.sizes), np.flatnonzero(given.sizes == 0)
-    given, places = (
-        replace(given, attributes=attributes).take(informed),
-        np.append(informed, others),
-    )
-    beliefs = take(query.beliefs, which[others])
-    if beliefs is not None and len(given):
-        beliefs = concatenate(learned.adapt(given).belief, beliefs)
-    block, table = np.repeat(np.arange(n), blocks.end - blocks.start), query.table
-    source = table.source
+    table, leading = query.table, order[blocks.start]
+    owner, earlier = _ranges(blocks.task_start, blocks.start)
+    kept = rows.real[order[earlier]] | bool(learned.program.series)
+    added = Ragged.group(rows.at(order[earlier[kept]]), owner[kept], pd.RangeIndex(len(leading)))
+    block, chosen = _ranges(blocks.start, blocks.end)
+    chosen, source = order[chosen], table.source
     source = source.iloc[chosen] if isinstance(source, pd.DataFrame) else take(dict(source), chosen)
-    ids = table.ids[table.owner[order[blocks.start]]]
+    ids = table.ids[table.owner[leading]]
     table = replace(table, source=source, owner=block, ids=ids, index=table.index[chosen])
-    which = np.argsort(places)[block]
-    return Query(
-        table, beliefs, which, given if len(given) else None, take(attributes, places)
-    ), chosen
+    return query.extended(learned, table, query.which[leading], added), chosen
+
+
+def _ranges(starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For all these ranges in turn: which one it is, and each position in it."""
+    owner = np.repeat(np.arange(len(starts)), ends - starts)
+    return owner, np.arange(len(owner)) + (ends - np.cumsum(ends - starts))[owner]

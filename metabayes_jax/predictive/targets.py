@@ -10,7 +10,7 @@ from jax import Array
 
 from ..data.tasks import Rows
 from ..distributions import corrected, draw, stack
-from ..kernels.axes import AnyArray, choose, merge_axes, take
+from ..kernels.axes import AnyArray, choose, evenly_chosen, merge_axes, take
 from ..methods.predictor import Predictor, Stack
 from ..methods.results import Atoms
 from ..model import filtering, series, smoothing
@@ -21,7 +21,7 @@ from ..model.sites import Columns, Values
 from ..model.solvers import without_unsolved
 from ..model.step import Step
 
-_PATHS, _FILTERS = 2048, 256  # paths of the latents of each row share the costly filter
+_PATHS, _FILTERS = 2048, 1024  # each pass of the filter serves two paths
 
 
 def predictive(predictor: Predictor, rows: Rows, target: str, key: Array) -> tuple[Array, Stack]:
@@ -211,7 +211,5 @@ def _paths(
 
 
 def _resampled(atoms: Atoms, n: int) -> Atoms:
-    """Systematic resampling."""
-    mass = jnp.cumsum(jnp.exp(atoms.log_weights))
-    chosen = jnp.searchsorted(mass, mass[-1] * (np.arange(n) + 0.5) / n)
-    return Atoms.equal(take(atoms.values, chosen), n)
+    values = jax.tree.map(jnp.asarray, atoms.values)
+    return Atoms.equal(take(values, evenly_chosen(atoms.log_weights, n)), n)

@@ -65,7 +65,8 @@ class Work(NamedTuple):
         target: The target or deterministic site that it is for.
         cost: The numbers that it adds to the method's own for each row.
         draws: How many joint draws it makes, or None if it takes each row by itself.
-        sequential: Whether a time series shows it the query's own targets.
+        sequential: Whether a queried row of a time series is never one that has been observed.
+        shown: Whether that series also has the query's own targets.
     """
 
     target: str
@@ -73,6 +74,7 @@ class Work(NamedTuple):
     cost: int = 0
     draws: int | None = None
     sequential: bool = False
+    shown: bool = False
 
 
 def map_rows(
@@ -92,7 +94,7 @@ def map_rows(
     is_deterministic = work.target in program.analysis.deterministic.keys() - program.targets
     site = work.target if is_deterministic else None
     if program.series:
-        tasks, places = _merged(program, query, rows, work.sequential)
+        tasks, places = _merged(program, query, rows, work)
         if site:
             require_no_later_rows(program, tasks, learned.params, site)
         return _map_series(compiled, query, tasks, places, rows, extra, per_row)
@@ -200,7 +202,7 @@ def _map_tiles(
     return collect(parts(), len(owner))
 
 
-def _merged(program: Program, query: Query, rows: Rows, shown: bool) -> tuple[Ragged, np.ndarray]:
+def _merged(program: Program, query: Query, rows: Rows, work: Work) -> tuple[Ragged, np.ndarray]:
     """Time series of the given and queried rows, and where the latter are.
 
     The query's own targets are not seen, unless they are `shown`.
@@ -208,14 +210,17 @@ def _merged(program: Program, query: Query, rows: Rows, shown: bool) -> tuple[Ra
     _, first, owner = np.unique(query.owner, return_index=True, return_inverse=True)
     labels = pd.Index([*query.table.ids[query.table.owner[first]]], tupleize_cols=False)
     ids = labels if labels.is_unique else pd.RangeIndex(len(first))  # for messages
-    hidden = {name: np.ones_like(rows.columns[name]) for name in program.targets}
-    asked = Ragged.group(
-        rows if shown else Rows(rows.columns | hidden, rows.masked(False).seen), owner, ids
-    )
+    hidden = rows.columns | {name: np.ones_like(rows.columns[name]) for name in program.targets}
+    # Two rows that both have a target stay apart.
+    seen = {name: np.full(len(owner), work.sequential and name in hidden) for name in rows.seen}
+    asked = Ragged.group(Rows(rows.columns if work.shown else hidden, seen), owner, ids)
     held = replace(query.held(query.which[first], rows), ids=ids, series=program.series)
     tasks, places = held.merge(asked)
+    places = places[np.argsort(np.argsort(owner, kind="stable"))]
+    for name in program.targets if work.sequential else ():
+        tasks.rows.seen[name][places] = rows.seen[name] & work.shown
     warn_of_gaps(program, tasks)
-    return tasks, places[np.argsort(np.argsort(owner, kind="stable"))]
+    return tasks, places
 
 
 def _map_series(
