@@ -72,7 +72,7 @@ def chunks(
     series, per_row = tasks.series, max(per_row, tasks.rows.row_size)
     sizes = np.maximum(tasks.sizes, series.narrowest if series else 0)
     for members, width in _buckets(sizes, free_padding):
-        matrices = max(width // 8, 1) if series and series.conditional else 1
+        matrices = max(width // 8, 1) if series and (series.autoregressive or series.joint) else 1
         length = chunk_length(len(members), width * per_row * matrices + per_task)
         for index in blocks(members, length):
             rows = tasks.padded(np.where(index < 0, index[0], index), width)

@@ -22,6 +22,7 @@ from .program import Program, is_gaussian_autoregression
 from .sites import Columns, Values
 
 _NUMBERS = 2**20  # in the matrices that are held at once
+_LEAST_BATCH = 64  # with fewer points, a step of a filter is too small to vectorise
 _ROW_LATENT_NUMBERS = 16  # about what integrating out the latents of one row takes
 
 
@@ -37,6 +38,8 @@ def map_points(
     if size * len(jax.tree.leaves(points)[0]) <= _NUMBERS:
         return jax.vmap(function)(*points)
     batch = 2 ** max((_NUMBERS // size).bit_length() - 1, 0)
+    if program.analysis.row_latents and rows.unknown is None:
+        batch = max(batch, _LEAST_BATCH)
     return jax.lax.map(lambda point: function(*point), points, batch_size=batch)
 
 

@@ -36,7 +36,7 @@ _DRAWS = 2048
 def one_step_ahead(
     predictor: Predictor, tile: Tile, target: str, key: Array, describe: Describe
 ) -> dict[str, Any]:
-    """The columns of `describe`, `log_prob` and `DEGENERATE`. The tile's rows show their targets."""
+    """The columns of `describe`, `log_prob` and `DEGENERATE`. The tile shows its targets."""
     program, params, rows, atoms = (
         predictor.program,
         predictor.params,

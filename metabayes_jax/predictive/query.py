@@ -75,7 +75,7 @@ class Query(NamedTuple):
         return Ragged(rows, sizes, pd.RangeIndex(len(which)))
 
     def extended(self, learned: Learned, table: Table, which: np.ndarray, added: Ragged) -> "Query":
-        """For the tasks of `table`, which have the rows of the beliefs `which` and those `added`."""
+        """For the tasks of `table`, which have the rows of beliefs `which` and those `added`."""
         given = replace(self.held(which, added.rows), series=learned.program.series).join(added)
         attributes = take(self.attributes, which)
         # A task that still has no rows keeps its belief, which is the prior.

@@ -213,6 +213,57 @@ def test_a_gamma_rate_in_each_row_gives_a_negative_binomial():
     np.testing.assert_allclose(evidence(counts, COUNTS), expected, atol=2e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
+@pytest.mark.parametrize("fn", [dist.Gamma(2, 2), dist.Beta(2, 3), dist.StudentT(4)], ids=type)
+def test_a_row_effect_that_is_not_normal_is_integrated_out(fn):
+    def model(y):
+        mean = numpyro.sample("mean", dist.Normal(MEAN, 1e-4))
+        effect = numpyro.sample("effect", fn.expand([len(y)]))
+        numpyro.sample("y", dist.Normal(mean + effect), obs=y)
+
+    grid = np.linspace(-20, 20, 40_000)
+    density = np.where(fn.support(grid), np.exp(fn.log_prob(grid.clip(*_bounds(fn)))), 0) * 1e-3
+    expected = np.log(stats.norm.pdf(Y[:, None], MEAN + grid) @ density).sum()
+    rows = pd.DataFrame({"task": 0, "y": Y})
+    assert mb.fit(model, rows, steps=0).log_evidence(rows).item() == pytest.approx(
+        expected, abs=0.01
+    )
+
+
+def _bounds(fn):
+    return getattr(fn.support, "lower_bound", -99) + 1e-9, getattr(
+        fn.support, "upper_bound", 99
+    ) - 1e-9
+
+
+def test_a_state_with_positive_steps_may_be_negative():
+    def model(y):
+        mean = task_mean()
+
+        def step(before, y):
+            level = 0.5 * before + numpyro.sample("gain", dist.LogNormal(0.0, 0.01)) - 10 * mean
+            numpyro.sample("y", dist.Normal(level), obs=y)
+            return level, None
+
+        scan(step, 0.0, y)
+
+    def nearly(mean):
+        return stats.norm.logpdf(Y, (1 - 10 * mean) * (2 - 0.5 ** np.arange(N))) @ SEEN
+
+    np.testing.assert_allclose(evidence(model), with_slope(nearly), rtol=1e-3)
+
+
+def test_a_lag_is_refused_though_only_a_short_task_shows_it():
+    def model(dose, y=None):
+        effect = numpyro.sample("effect", dist.Normal().expand([len(dose)]))
+        numpyro.sample("y", dist.Normal(task_mean() * jnp.pad(dose, (1, 0))[:-1] + effect), obs=y)
+
+    rows = pd.DataFrame({"task": [0, 0, 0, 0, 1, 1], "t": range(N), "dose": np.eye(N)[4], "y": Y})
+    with pytest.raises(mb.ModelError, match="changes its likelihood"):
+        mb.fit(model, rows, time="t")
+
+
 def on_a_grid(y, step_density, density, mean):
     """The filter of a walk from 0, with no approximation but that of the grid."""
     grid, total = np.linspace(-12, 12, 1201), 0.0

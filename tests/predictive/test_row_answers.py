@@ -103,3 +103,20 @@ def test_a_factor_alone_gives_all_but_a_new_observation(tmp_path):
     np.testing.assert_allclose(found["mean"], y - y.sum() / 11, atol=1e-3)
     with pytest.raises(mb.ModelError, match=r"'likelihood'.*no new observation"):
         posterior.predict(FIRST)
+
+
+def row_effect(y=None):
+    mean = numpyro.sample("mean", dist.Normal(0.0, 3.0))
+    effect = numpyro.sample("effect", dist.Normal().expand([len(y)]))
+    numpyro.sample("y", dist.Normal(mean + effect, 0.5), obs=y)
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+def test_a_row_counts_once_towards_its_latent_whether_or_not_it_was_adapted_on():
+    prior, rows = mb.fit(row_effect, ROWS, steps=0), FIRST[:2].assign(y=[4.0, 2.0])
+    gain = np.linalg.inv(9 + 1.25 * np.eye(2))
+    expected = np.column_stack([gain @ rows["y"], np.sqrt(1 - np.diag(gain))])
+    for fitted in prior, prior.adapt(rows[:1]), prior.adapt(rows):
+        found = fitted.predict(rows, target="effect")
+        np.testing.assert_allclose(found[["mean", "sd"]], expected, atol=0.04)

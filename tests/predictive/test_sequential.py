@@ -77,6 +77,34 @@ def test_each_row_is_predicted_from_those_before_it(model, tolerance):
             ahead["log_prob"], truth.logpdf(ROWS.loc[~EARLY, "y"]), atol=0.01
         )
         np.testing.assert_allclose(ahead["sd"], truth.std(), rtol=0.06)
+        gap = ROWS[:3].assign(y=[0.0, np.nan, 0.0])
+        far = prior.adapt(gap).predict(gap[1:2].assign(y=4.0))["log_prob"].item()
+        assert far == pytest.approx(stats.norm.logpdf(4, 0, 0.5**0.5), abs=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+def test_tied_times_and_a_level_shift_leave_the_ratio_of_evidences():
+    prior, rows = mb.fit(autoregression, ROWS, time="t", steps=0), ROWS.assign(t=ROWS["t"] // 2)
+    found = prior.predict(rows, sequential=True, noise=False)
+    np.testing.assert_allclose(found["mean"], one_step(autoregression)["mean"], atol=0.02)
+    rows = pd.DataFrame({"task": 0, "t": range(70), "y": 12.0 * (np.arange(70) > 55)})
+    found = prior.adapt(rows[:55]).predict(rows[55:], sequential=True)
+    ratio = prior.log_evidence(rows) - prior.log_evidence(rows[:55])
+    assert found["log_prob"].sum() == pytest.approx(ratio.item(), abs=0.3)
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+def test_a_posterior_of_two_points_still_gives_the_spread_of_the_state():
+    def model(y=None):
+        side = numpyro.sample("side", dist.Bernoulli(0.5))
+        level = numpyro.sample("level", dist.GaussianRandomWalk(1.0, len(y)))
+        numpyro.sample("y", dist.Normal(2 * side + level, 0.5), obs=y)
+
+    found = mb.fit(model, ROWS, time="t", steps=0).predict(ROWS, sequential=True)
+    assert [*found][:5] == ["task", "n_rows", "mean", "median", "sd"]
+    np.testing.assert_allclose(found.loc[0, ["mean", "sd"]].astype(float), [1, 1.5], atol=0.06)
 
 
 def test_a_row_without_a_target_is_predicted_and_teaches_nothing():
