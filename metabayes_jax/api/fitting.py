@@ -218,7 +218,7 @@ def _encoded(sampler: TaskSampler, plan: Plan) -> Sampler:
     def draw(key: Array) -> Rows:
         columns = plan.schema.encode({name: jnp.asarray(v) for name, v in sampler(key).items()})
         seen = jnp.ones(len(next(iter(columns.values()))), bool)
-        return Rows(columns, dict.fromkeys(plan.program.observed, seen))
+        return Rows(columns, dict.fromkeys(plan.program.model.observed, seen))
 
     return Sampler.of(draw)
 

@@ -16,7 +16,7 @@ from jax import Array
 from numpyro.primitives import Message
 
 from ..data.series import TimeSeries
-from ..data.tasks import EVERY_ROW, Rows
+from ..data.tasks import Rows
 from ..distributions import COMMON, corrected, draw, plain
 from ..errors import ModelError, listing
 from ..kernels.axes import AnyArray, Tree
@@ -73,7 +73,6 @@ class Program:
         latents: Each `numpyro.sample` that is not observed. Those that are `kept` come last.
         params: Each `numpyro.param` that the likelihood uses, and each shared site.
         targets: The site that observes each target argument.
-        observed: The keys of `Rows.seen`.
         size: The length of `z`.
         series: How rows depend on each other, if they have a time and may.
     """
@@ -93,7 +92,6 @@ class Program:
         self.latents = _latents(self.model, analysis, traits)
         self.params = _params(self.model, analysis, self.latents.kept)
         self.targets, self.size = self.model.targets, self.latents.size
-        self.observed = [*self.targets] or [EVERY_ROW]
         self.series = None
         is_chain = analysis.stepwise and checked_step(self).is_chain
         if traits.clocks is not None and (analysis.may_couple or analysis.lagged):
@@ -286,7 +284,7 @@ def checked_step(program: Program) -> Step:
     """For made-up arguments."""
     model, subject = program.model, stepwise_subject(program)
     values = {name: site.abstract() for name, site in (program.latents | program.params).items()}
-    seen = dict.fromkeys(program.observed, jax.ShapeDtypeStruct((1,), bool))
+    seen = dict.fromkeys(model.observed, jax.ShapeDtypeStruct((1,), bool))
     try:
         step = Step.of(model, values, Rows(jax.eval_shape(partial(model.example, 1)), seen))
     except Exception as error:

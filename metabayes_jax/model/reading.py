@@ -48,7 +48,7 @@ def read_rows(
             f"them, but they have {cause(schema, table, features, table.owner.min() < 0)}, first "
             f"{table.where(np.argmin(usable))}. Fill them in: no dose, say, is a dose of 0."
         )
-    seen = seen or dict.fromkeys(program.observed, complete)
+    seen = seen or dict.fromkeys(program.model.observed, complete)
     rows = Rows(schema.encode(raw), seen).masked(complete)
     for argument, (bad, allowed) in schema.outside(program, rows).items():
         if (bad := bad & rows.seen[argument]).any():

@@ -257,7 +257,7 @@ def reference_values(program: Program, phi: np.ndarray) -> np.ndarray | None:
     for i, (name, column) in enumerate(jax.device_get(program.model.example(n)).items()):
         whole = program.model.arguments[name].whole
         columns[name] = (column.T * (sizes * (1 + i / 7) + whole)).T.astype(column.dtype)
-    rows = Rows(columns, {target: np.zeros(n, bool) for target in program.observed})
+    rows = Rows(columns, {target: np.zeros(n, bool) for target in program.model.observed})
     z, phi, block = _generic_point(program), np.asarray(phi), next(_blocks(rows))
     if program.series or program.analysis.stepwise:
         return np.asarray(_as_series(program, z, phi, rows), float)

@@ -10,6 +10,7 @@ from jax import Array
 from numpyro import handlers
 from numpyro.primitives import Message
 
+from ..data.tasks import EVERY_ROW
 from .row_latents import RowLatent
 from .sites import Columns, Trace, Values, is_latent, tracing
 from .survey import SURVEYED_ROWS, feasible, survey
@@ -45,6 +46,11 @@ class TracedModel:
         self.row_latents: dict[str, RowLatent] = {}
         found = survey(self.trace_with, self.example, shared)
         self.latents, self.params, self.row_latents, self.targets, self.conditioned = found
+
+    @property
+    def observed(self) -> list[str]:
+        """The keys of `Rows.seen`."""
+        return [*self.targets] or [EVERY_ROW]
 
     def example(self, n: int | None = None) -> Columns:
         """Made-up arguments of `n` rows, for runs in which the rows do not matter."""

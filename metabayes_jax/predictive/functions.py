@@ -133,7 +133,7 @@ def _encoded(
     raw |= {name: jnp.full(n, value, raw[name].dtype) for name, value in attributes.items()}
     raw = {name: jnp.full(n, value) for name, value in defaults.items()} | raw
     present = jnp.ones(n, bool) & (True if mask is None else jnp.asarray(mask, bool))
-    seen = dict.fromkeys(learned.program.observed, present)
+    seen = dict.fromkeys(learned.program.model.observed, present)
     for name, argument in optional.items():
         is_whole = len(schema.sources[argument]) == 1
         shape = learned.program.model.arguments[argument].shape if is_whole else ()

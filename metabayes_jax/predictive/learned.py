@@ -195,7 +195,7 @@ class Learned(Fit):
         return sum(leaf.size for leaf in jax.tree.leaves(shapes))
 
     def _unseen_rows(self, n: int) -> Rows:
-        unseen = dict.fromkeys(self.program.observed, np.zeros(n, bool))
+        unseen = dict.fromkeys(self.program.model.observed, np.zeros(n, bool))
         return Rows(jax.device_get(self.program.model.example(n)), unseen)
 
     def design(self, attributes: np.ndarray | None) -> np.ndarray | None:

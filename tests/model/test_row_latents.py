@@ -32,7 +32,7 @@ def double_precision():
 
 def traced(model, y=Y, seen=SEEN):
     program = Program(model, {"y": []}, ["y"] * (y.dtype.kind == "i"), Traits(clocks=()))
-    return program, Rows({"y": y}, dict.fromkeys(program.observed, seen))
+    return program, Rows({"y": y}, dict.fromkeys(program.model.observed, seen))
 
 
 def evidence(model, y=Y, seen=SEEN):
