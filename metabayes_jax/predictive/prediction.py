@@ -30,7 +30,7 @@ from ..kernels.axes import AnyArray, merge_axes, namespace, take
 from ..methods.predictor import Predictor
 from ..model.filtering import last_seen
 from ..runtime.compilation import SMALL_ROWS, jit
-from . import targets
+from . import paths, targets
 from .learned import Fit, Learned
 from .mixture import DRAWS, Mixture, average_density
 from .one_step import DEGENERATE, one_step_ahead
@@ -277,7 +277,7 @@ def _scores(
     # A ratio of evidences would leave out any queried rows that this one depends on.
     has_ratio: Array | bool = not program.series
     if program.analysis.row_latents and program.series:
-        by_filter, applies = targets.log_densities(predictor, tile.rows, rows, key)
+        by_filter, applies = paths.log_densities(predictor, tile.rows, rows, key)
         densities = jnp.where(applies, by_filter, densities)
         is_past = jnp.arange(len(applies)) < last_seen(tile.rows)
         has_ratio = is_past & ~tile.rows.seen[target]

@@ -60,9 +60,8 @@ def predict(learned: Learned, query: Query, options: PredictOptions) -> dict[str
             part, chosen = _as_tasks(learned, query, rows, order, take(blocks, index))
             # A row's own target is not among those before it, so its latents must not see it.
             own = rows.at(chosen).masked(argument in program.targets)
-            for name, values in predict_rows(
-                learned, part, own, complete[chosen], options, several
-            ).items():
+            columns = predict_rows(learned, part, own, complete[chosen], options, several)
+            for name, values in columns.items():
                 found.setdefault(name, np.zeros(len(order), values.dtype))[chosen] = values
         blocks = _remaining(blocks, np.flatnonzero(found.pop(DEGENERATE, order < 0)[order]))
     return found
@@ -79,10 +78,8 @@ def _in_order(learned: Learned, query: Query) -> np.ndarray:
 
 
 def _warn_of_repeats(learned: Learned, held: Ragged, asked: Ragged) -> None:
-    seen = replace(
-        asked, rows=asked.rows.at(asked.rows.real), sizes=asked.sums(asked.rows.real).astype(int)
-    )
-    given = replace(held.observed(), ids=asked.ids)
+    given, real = replace(held.observed(), ids=asked.ids), asked.rows.real
+    seen = Ragged.group(asked.rows.at(real), asked.owner[real], asked.ids)
     if given.sizes.any() and asked.ids.is_unique:
         warn_of_repeated_rows(given, seen, not learned.program.analysis.discrete)
 
@@ -109,9 +106,7 @@ def _blocks(held: Ragged, asked: Ragged, several: bool) -> _Blocks:
             f"sequential=True this model takes {MAX_ROWS:,}, as it adapts again after each."
         )
     block = np.log1p(before) // np.log(_GROWTH) if several else before
-    start = np.flatnonzero(
-        np.diff(block, prepend=-1).astype(bool) | np.diff(owner, prepend=-1).astype(bool)
-    )
+    start = np.flatnonzero(np.diff([block, owner], prepend=-1).any(axis=0))
     task = owner[start]
     return _Blocks(asked.starts[task], start, np.append(start[1:], len(owner)), held.sizes[task])
 
