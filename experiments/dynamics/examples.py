@@ -1,4 +1,4 @@
-"""Ten kinds of model from the examples of NumPyro, each written afresh for one task."""
+"""Nine kinds of model from the examples of NumPyro, each written afresh for one task."""
 
 import time
 import warnings
@@ -74,12 +74,6 @@ def gaussian_process(t: Any, y: Any = None) -> None:
     numpyro.sample("y", dist.MultivariateNormal(0 * t, kernel + noise * jnp.eye(len(t))), obs=y)
 
 
-def stochastic_volatility(t: Any, y: Any = None) -> None:
-    step = numpyro.sample("step", dist.Exponential(10.0))
-    log_sd = numpyro.sample("log_sd", dist.GaussianRandomWalk(step, len(t)))
-    numpyro.sample("y", dist.StudentT(5.0, 0.0, jnp.exp(log_sd)), obs=y)
-
-
 def ordinal(x: Any, y: Any = None) -> None:
     ordered = dist.TransformedDistribution(
         dist.Normal(jnp.array([-1.0, 0.0, 0.0]), 0.5), dist.transforms.OrderedTransform()
@@ -102,7 +96,7 @@ EXAMPLES: dict[Any, list[str]] = {
     correlated_slopes: ["mean", "sd", "root"],
     **{model: [] for model in (horseshoe, predator_prey, exponential_smoothing)},
     **{model: [] for model in (second_order_autoregression, gaussian_process)},
-    **{model: [] for model in (stochastic_volatility, ordinal, zero_inflated)},
+    **{model: [] for model in (ordinal, zero_inflated)},
 }
 
 
