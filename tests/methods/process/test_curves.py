@@ -15,6 +15,7 @@ from metabayes_jax.data.table import Table
 from metabayes_jax.methods.process import components
 from metabayes_jax.methods.process.objective import Objective
 from metabayes_jax.methods.process.process import Process
+from metabayes_jax.methods.process.starting_point import starting_point
 from metabayes_jax.model.program import terms_of
 from metabayes_jax.model.terms import Roles
 from metabayes_jax.tabular.panel import Panel
@@ -248,9 +249,17 @@ def test_the_first_step_of_a_fit_is_short(curves):
         tried.append(theta)
         return call(objective, theta)
 
-    with mock.patch.object(Objective, "__call__", recording):
+    def started(*given):
+        theta = starting_point(*given)
+        tried.clear()
+        return theta
+
+    with (
+        mock.patch.object(Objective, "__call__", recording),
+        mock.patch("metabayes_jax.methods.process.maximum.starting_point", started),
+    ):
         mb.fit(mb.Curves("y"), curves(70), **ROLES)
-    assert 0 < np.abs(tried[1]).max() < 1
+    assert 0 < np.abs(tried[1] - tried[0]).max() < 1
 
 
 @pytest.mark.slow
