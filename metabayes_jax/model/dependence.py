@@ -186,6 +186,16 @@ def all_equations(jaxpr: ClosedJaxpr) -> Iterator[JaxprEqn]:
             yield from all_equations(inner)
 
 
+def needed_equations(closed: ClosedJaxpr, follows: Callable[[Var], bool]) -> list[JaxprEqn]:
+    """The equations that lead to an output, through variables that it `follows`."""
+    needed, kept = {v for v in closed.jaxpr.outvars if isinstance(v, Var)}, []
+    for equation in reversed(closed.eqns):
+        if any(v in needed and follows(v) for v in equation.outvars):
+            needed.update(v for v in equation.invars if isinstance(v, Var))
+            kept.append(equation)
+    return kept[::-1]
+
+
 def mixes_rows(closed: ClosedJaxpr, n: int) -> bool:
     """Whether any operation may combine, move or number the entries along an axis of length `n`."""
     jaxpr = closed.jaxpr

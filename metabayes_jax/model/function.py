@@ -109,11 +109,10 @@ class Arguments(Schema):
         # A target with no column would otherwise pass for one more latent.
         absent = [name for name, p in named.items() if name not in mapping and p.default is None]
         try:
-            model_sites = schema.program().model
-            absent = [k for k in absent if k in (*model_sites.latents, *model_sites.row_latents)]
+            if absent:  # tracing is slow, so it waits until it is needed
+                traced = schema.program().model
+                absent = [k for k in absent if k in (*traced.latents, *traced.row_latents)]
         except ModelError as error:
-            if not absent:
-                raise
             raise DataError(
                 f"The data have no column {absent[0]!r}. {suggestion(absent[0], table.source)} "
                 f"Without it: {error}"

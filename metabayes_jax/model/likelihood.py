@@ -25,7 +25,7 @@ from ..kernels import grid_table
 from ..kernels.axes import AnyArray, impossible_if_undefined, take
 from ..kernels.linear import Statistics
 from ..kernels.normal_points import normal_rule
-from .one_row import discrete, run_row
+from .one_row import discrete, noise_size, run_row
 from .program import Program, differentiably
 from .row_latents import joint_values
 from .series import map_points
@@ -122,8 +122,7 @@ def expected_value(
     model, scores, shape = program.model, program.traits.scores, columns[target].shape
     if not model.row_latents:
         return expectation(corrected(program.distributions(values, columns)[target]), shape, scores)
-    size = sum(site.size for site in model.row_latents.values() if not site.levels)
-    (nodes, weights), levels = normal_rule(size), joint_values(discrete(model))
+    (nodes, weights), levels = normal_rule(noise_size(model)), joint_values(discrete(model))
     level, node = np.indices((len(next(iter(levels.values()), [0])), len(nodes))).reshape(2, -1)
 
     def at(row: Columns, noise: Array, levels: Values) -> tuple[Array, Array, Array]:

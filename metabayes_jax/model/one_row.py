@@ -56,6 +56,10 @@ def discrete(model: TracedModel) -> dict[str, RowLatent]:
     return {name: site for name, site in model.row_latents.items() if site.levels}
 
 
+def noise_size(model: TracedModel) -> int:
+    return sum(site.size for site in model.row_latents.values() if not site.levels)
+
+
 def split_noise(model: TracedModel, noise: Array) -> dict[str, Array]:
     """Along its last axis, by site."""
     sizes = {name: site.size for name, site in model.row_latents.items() if not site.levels}

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
 
-from .dependence import scan_layout
+from .dependence import needed_equations, scan_layout
 
 Carry = list[Array]
 
@@ -69,12 +69,8 @@ def as_function(
     closed: ClosedJaxpr, outputs: Sequence[Var | Literal]
 ) -> Callable[..., list[Array]]:
     """It gives these variables of the jaxpr, and computes nothing else."""
-    needed, equations = {var for var in outputs if isinstance(var, Var)}, []
-    for equation in reversed(closed.eqns):
-        if needed.intersection(equation.outvars):
-            needed.update(var for var in equation.invars if isinstance(var, Var))
-            equations.append(equation)
-    jaxpr = closed.jaxpr.replace(outvars=[*outputs], eqns=equations[::-1])
+    closed = closed.replace(jaxpr=closed.jaxpr.replace(outvars=[*outputs]))
+    jaxpr = closed.jaxpr.replace(eqns=needed_equations(closed, lambda _: True))
     return jaxpr_as_fun(closed.replace(jaxpr=jaxpr))
 
 

@@ -18,7 +18,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 
 from ..kernels.axes import Tree
-from .dependence import all_equations, inner_jaxprs
+from .dependence import all_equations, inner_jaxprs, needed_equations
 
 Parameter = TypeVar("Parameter")
 # The names of the jitted functions. These, and the form of `odeint`'s loop, are no public
@@ -36,7 +36,7 @@ def through_solvers(function: Callable[..., Tree], *arguments: PyTree) -> Tree:
     """`function(*arguments)`, in either mode of differentiation. It must close over no tracer."""
     jaxpr, shapes = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
     # Where only the latents are wanted, nothing needs solving.
-    pruned = _with_equations(jaxpr, _needed(jaxpr, lambda _: True))
+    pruned = _with_equations(jaxpr, needed_equations(jaxpr, lambda _: True))
     flat = jaxpr_as_fun(_rewritten(pruned, _forward))
     found = _by_jacobian(flat)(*jax.tree.leaves(arguments))
     return jax.tree.unflatten(jax.tree.structure(shapes), found)
@@ -68,16 +68,6 @@ def _with_equations(closed: ClosedJaxpr, equations: list[JaxprEqn]) -> ClosedJax
 
 def _with_params(equation: JaxprEqn, **params: object) -> JaxprEqn:
     return equation.replace(params=equation.params | params)
-
-
-def _needed(closed: ClosedJaxpr, follows: Callable[[Var], bool]) -> list[JaxprEqn]:
-    """The equations that lead to an output, through variables that it `follows`."""
-    needed, kept = {v for v in closed.jaxpr.outvars if isinstance(v, Var)}, []
-    for equation in reversed(closed.eqns):
-        if any(v in needed and follows(v) for v in equation.outvars):
-            needed.update(v for v in equation.invars if isinstance(v, Var))
-            kept.append(equation)
-    return kept[::-1]
 
 
 def _rewritten(value: Parameter, rewrite: Callable[[JaxprEqn], JaxprEqn]) -> Parameter:
@@ -149,7 +139,9 @@ def _limited(equation: JaxprEqn) -> JaxprEqn:
 
 def _without_derivative(closed: ClosedJaxpr, constant: Var | Literal) -> ClosedJaxpr:
     """With no derivative taken of the equations that serve only to compute `constant`."""
-    differentiated = {*map(id, _needed(closed, lambda v: v is not constant and _is_float(v)))}
+    differentiated = {
+        *map(id, needed_equations(closed, lambda v: v is not constant and _is_float(v)))
+    }
     equations, stopped = [], set[Var]()
     for equation in closed.eqns:
         if id(equation) not in differentiated and any(map(_is_float, equation.outvars)):

@@ -24,7 +24,7 @@ from ..data.tasks import Rows
 from ..distributions import plain
 from ..errors import ModelError, listing
 from .dependence import Dependence, dependences, last_affine, merge, reshaped_from
-from .one_row import Outcome, Outputs, discrete, outputs_of_row, run_row
+from .one_row import Outcome, Outputs, discrete, noise_size, outputs_of_row, run_row
 from .recursions import Carry, as_function, continued
 from .row_latents import RowLatent, joint_values
 from .sites import Values
@@ -293,7 +293,7 @@ def _traced(
     model: TracedModel, structure: jax.tree_util.PyTreeDef, leaves: tuple, dtype: np.dtype
 ) -> Step:
     values, row = jax.tree.unflatten(structure, leaves)
-    size = sum(site.size for site in model.row_latents.values() if not site.levels)
+    size = noise_size(model)
     integer = jnp.result_type(int)
     levels = {k: jax.ShapeDtypeStruct(x.shape, integer) for k, x in discrete(model).items()}
     inputs = values, row, jax.ShapeDtypeStruct((size,), dtype), levels
