@@ -81,7 +81,10 @@ def learn_modes(
     # Those gains hold each task's scale where the stationary fit put it, which tells against kinds.
     promising = found.gains.sum() > _LEAST_GAIN / 2 and is_clear_gain(found.gains)
     by_row = found.gains.mean() / training.task_size
-    beaten = to_beat > _MOST_MULTIPLE * max(by_row, 0) and not required
+    # The stationary fit may have taken kinds for differences in scale or for effects of the
+    # attributes. EM would keep those, so the first estimate is no guide to the gain without them.
+    confounded = found.kinds > 1 or bool(data.terms.attribute_terms)
+    beaten = to_beat > _MOST_MULTIPLE * max(by_row, 0) and not (required or confounded)
     if beaten or not (promising or found.kinds > 1):
         return None
     best = _refitted(program, training, learner, found, stationary)
@@ -93,9 +96,7 @@ def learn_modes(
         return (trial, again) if trial.value > best.value else (best, found)
 
     rows = best.whole.objective.rows
-    if (found.kinds > 1 or data.terms.attribute_terms) and gain > _WORTH_POOLING * rows:
-        # The stationary fit may have taken kinds for differences in scale or for effects of the
-        # attributes, which EM would keep.
+    if confounded and gain > _WORTH_POOLING * rows:
         best, found = better(learner.learn(best, pooled=True))
     for _ in range(_MOST_ROUNDS - 1):
         if gain < _WORTH_A_ROUND * rows:
