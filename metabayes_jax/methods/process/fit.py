@@ -38,9 +38,9 @@ from .uncertainty import draws, uncertainty
 MAX_FEATURES, MAX_WEIGHTS = 64, 1024
 _DRAWN_TASKS, _DRAWN_ROWS, _DRAWN_SIZE = 64, 2048, 64
 _OVERDISPERSED = 0.2  # the SD of a row's own effect, above which it is noted
-# Nats per row. Modes gain on held-out tasks from rows of other tasks at the same times, and a
-# forecast of the future has no such rows.
-_MODES_MARGIN = 0.1
+# Modes gain on held-out tasks from rows of other tasks at the same times, and a forecast of the
+# future has no such rows. So they must gain so many nats a row more, or so many times as much.
+_MODES_MARGIN, _MODES_MULTIPLE = 0.1, 4.0
 _UNBOUNDED = (
     "The fit of the prior failed: its likelihood is still rising at the limit of {}. Rows that the "
     "model can fit exactly cause that, as when the target is constant in a task, or rows are "
@@ -89,7 +89,9 @@ def fit_process(
     if terms.noise is None and noise and np.exp(noise.log_sd) > _OVERDISPERSED:
         notes.append(_OVERDISPERSION.format(np.exp(noise.log_sd)))
 
-    small = n <= _DRAWN_TASKS and objective.rows <= _DRAWN_ROWS and len(theta) <= _DRAWN_SIZE
+    size = len(objective.problem.hyperprior.scales)
+    small = n <= _DRAWN_TASKS and objective.rows <= _DRAWN_ROWS and size <= _DRAWN_SIZE
+    small = small and not _has_large_label(terms)  # whose errors would be solved for in each draw
     spread, drawn_from = agreed(uncertainty(objective, theta, calibrated=calibrate, thorough=small))
     if calibrate and small and not (series and series.kinds > 1):
         components, weights = draws(objective, theta, drawn_from)
@@ -118,7 +120,7 @@ def _differences(
     series = None
     if data.terms.time and (kinds or 1) == 1:
         series = learn_series(program, data, stationary, several_kinds=kinds is None)
-    to_beat = series.gain + _MODES_MARGIN if series else 0.0
+    to_beat = min(series.gain + _MODES_MARGIN, series.gain * _MODES_MULTIPLE) if series else 0.0
     modes = learn_modes(program, training, data, stationary, kinds, to_beat)
     return None if modes else series, modes
 
@@ -150,12 +152,17 @@ def _at_maximum(data: TrainingSet, maximum: Maximum) -> ProcessPrior:
     objective, theta = maximum.whole
     components, levels = objective.unpack(theta)
     weights, _, mean_root, regression = jax.device_get(objective.solved)
-    if any(not data.terms.labels[i].period for i in data.terms.sparse):
+    if _has_large_label(data.terms):
         weights, mean_root, levels = with_joint_errors(objective, theta, data.tasks)
     levels = levels._replace(regression=regression)
     return ProcessPrior(
         objective.phi, *take((components, weights), None), levels, mean_root=mean_root
     )
+
+
+def _has_large_label(terms: Terms) -> bool:
+    """Whether any label but the time has too many levels to be among the shared weights."""
+    return any(not terms.labels[i].period for i in terms.sparse)
 
 
 def _over_tasks(terms: Terms, prior: ProcessPrior, stationary: ProcessPrior) -> SharedWeights:

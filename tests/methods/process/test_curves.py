@@ -112,7 +112,8 @@ def test_row_order_dates_and_units_change_nothing(prior, curves):
 
     given, later = cut(curves(5, seed=1))
     expected = prior.adapt(given).predict(later)
-    found = mb.fit(mb.Curves("y"), other(curves(70)), **ROLES).adapt(other(given))
+    model = mb.Curves("y", season=None)  # dates would get a weekly one
+    found = mb.fit(model, other(curves(70)), **ROLES).adapt(other(given))
     found = found.predict(other(later)).sort_index()
     np.testing.assert_allclose(found[SHOWN] / 1e3, expected[SHOWN], rtol=1e-4)
     np.testing.assert_allclose(found["log_prob"] + np.log(1e3), expected["log_prob"], atol=1e-3)
