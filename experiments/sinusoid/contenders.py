@@ -121,8 +121,9 @@ def _published(kind: Any, protocol: Protocol) -> Contender:
 def _variant(kind: Any, protocol: Protocol, **options: Any) -> Contender:
     """With a learned inner rate and a decaying outer one, which do more in fewer steps."""
     method = kind(**_episodes(protocol) | {"learning_rate": 0.003} | options)
-    steps = _lengths(protocol, _VARIANT_STEPS * 25 // protocol.tasks_per_step // method.inner_steps)
-    return Contender(network, method, steps, (method.inner_steps, 10), point=True)
+    inner = method.inner_steps or 1
+    steps = _lengths(protocol, _VARIANT_STEPS * 25 // protocol.tasks_per_step // inner)
+    return Contender(network, method, steps, (inner, 10), point=True)
 
 
 def _reptile(protocol: Protocol) -> Contender:
@@ -161,7 +162,7 @@ CONTENDERS: dict[str, Callable[[Protocol], Contender]] = {
     "FOMAML": partial(_variant, baselines.FOMAML),
     "Reptile": _reptile,
     "AlphaMAML": partial(_variant, baselines.AlphaMAML),
-    "MAMLPlusPlus": partial(_variant, baselines.MAMLPlusPlus),
+    "MAMLPlusPlus": partial(_variant, baselines.MAMLPlusPlus, inner_steps=3),
     "CAVIA": partial(_variant, baselines.CAVIA),
     "BiasTransformation": partial(_variant, baselines.BiasTransformation),
     "ANIL": partial(_variant, baselines.MAML, adapt="head_*", inner_steps=5),

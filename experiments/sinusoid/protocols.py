@@ -21,6 +21,7 @@ class Protocol:
 
     Attributes:
         frequency: How far a sinusoid's frequency may be from 1.
+        damping: The greatest rate at which a sinusoid decays.
         lines: The share of tasks that are straight lines.
         tasks: The number of training tasks, if they are not drawn afresh at each step.
     """
@@ -29,6 +30,7 @@ class Protocol:
     steps: int
     tasks_per_step: int = 25
     frequency: float = 0.0
+    damping: float = 0.0
     lines: float = 0.0
     noise: float = 0.0
     tasks: int | None = None
@@ -39,6 +41,8 @@ class Protocol:
         amplitude, phase = 0.1 + 4.9 * u[0], np.pi * u[1]
         frequency, x = 1 + self.frequency * (2 * u[2] - 1), 10 * u[6:] - 5
         y = amplitude * jnp.sin(frequency * x + phase)
+        if self.damping:
+            y *= jnp.exp(-self.damping * u[3] * (x + 5))
         if self.lines:
             y = jnp.where(u[3] < self.lines, (6 * u[4] - 3) * x + 6 * u[5] - 3, y)
         if self.noise:

@@ -97,7 +97,7 @@ def fit(
     started, task = perf_counter(), task_columns(task)
     backend, data = backend_of(data), as_pandas(data)
     sampler = data if callable(data) else None
-    steps = _checked_steps(method, steps, sampler is not None)
+    steps = _checked_steps(method, steps)
     require_count("seed", seed, 0)
     if isinstance(data, pd.DataFrame) and task is None and DEFAULT_TASK not in data and steps != 0:
         raise DataError("Say which column tells the tasks apart, with task=.")
@@ -136,7 +136,7 @@ def fit(
     return Prior(replace(found, steps=time_steps), backend)
 
 
-def _checked_steps(method: Method | None, steps: int | None, sampled: bool) -> int | None:
+def _checked_steps(method: Method | None, steps: int | None) -> int | None:
     """The `steps` of `fit`, or else the method's."""
     if method is not None and not isinstance(method, Method):
         raise ModelError(f"method must be an instance such as mb.Laplace(), not {method!r}.")
@@ -144,8 +144,6 @@ def _checked_steps(method: Method | None, steps: int | None, sampled: bool) -> i
         steps = method.steps
     if steps is not None:
         require_count("steps", steps, 0)
-    elif sampled:
-        raise ModelError("A task sampler never runs out, so give steps=.")
     return steps
 
 

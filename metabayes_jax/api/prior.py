@@ -85,7 +85,8 @@ class Prior(Answers):
 
         The keys are `method`, `tasks`, `rows`, `steps`, `objective` (at each step), `converged`,
         `seconds` and `notes`. Some methods add `log_evidence` (at the most probable prior),
-        `quadrature`, `between_share` and `rows_worth`.
+        `quadrature`, `between_share`, `rows_worth` and `chosen` (the options that held-out tasks
+        chose).
         """
         return copy.deepcopy(self._learned.info)
 

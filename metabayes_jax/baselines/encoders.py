@@ -8,7 +8,7 @@ import math
 from abc import abstractmethod
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,8 +23,7 @@ from ..fitting.episodes import Episode, Loss, pooled_rows
 from ..fitting.training import Training
 from ..kernels.axes import take
 from ..methods.abilities import TABLE, Abilities
-from ..methods.base import Info
-from ..methods.episodic import Episodic, train_on_episodes
+from ..methods.episodic import Episodic, Trainable
 from ..methods.results import Adapted, Atoms
 from ..model import classes
 from ..model.program import Program
@@ -88,6 +87,7 @@ class Encoder(Episodic):
     """
 
     width: int = 64
+    _notes: ClassVar[tuple[str, ...]] = (POINT_NOTE,)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -97,10 +97,12 @@ class Encoder(Episodic):
     def abilities(self) -> Abilities:
         return TABLE["VERSA"]
 
-    def fit(self, program: Program, training: Training) -> tuple[EncoderState, Info]:
+    def _trainable(self, program: Program, training: Training) -> Trainable:
         rows = pooled_rows(training)
         start, units = first_point(program, training, rows, self._standardises(program))
-        inputs, features = jax.device_get(_read(self, program, in_units(start, units), rows))
+        inputs, features = jax.device_get(
+            _read(self._for_compiling, program, in_units(start, units), rows)
+        )
         # Learned features move in training, so only the columns are standardised.
         column = np.arange(inputs.shape[1]) >= (0 if features is None else features[0].size)
         spread = np.where(column & (np.ptp(inputs, axis=0) > 0), inputs.std(axis=0), 1.0)
@@ -109,11 +111,13 @@ class Encoder(Episodic):
         weights |= self._outputs(program, {name: start[name] for name in select(program, None)})
         state = EncoderState(np.zeros(0), weights, units, inputs.mean(axis=0) * column, spread)
         state = jax.tree.map(lambda x: x.astype(inputs.dtype), state)
-        loss = Partial(Loss(_with_weights, (self, program)), state._replace(weights={}))
-        result = train_on_episodes(self, loss, state.weights, training)
-        params = to_phi(program, in_units(result.carry["start"], units))
-        info = result.info() | {"notes": [POINT_NOTE]}
-        return state._replace(params=params, weights=result.carry), info
+        loss = Loss(_with_weights, (self._for_compiling, program))
+
+        def trained(weights: Layers) -> EncoderState:
+            params = to_phi(program, in_units(weights["start"], units))
+            return state._replace(params=params, weights=weights)
+
+        return Trainable(Partial(loss, state._replace(weights={})), state.weights, trained)
 
     def infer(self, program: Program, state: EncoderState, rows: Rows, key: Array) -> Adapted:
         inputs = self._inputs(program, in_units(state.weights["start"], state.units), rows)

@@ -25,8 +25,8 @@ class FOMAML(MAML):
     """
 
     def _loss(self, loop: InnerLoop, episode: Episode, step: Array, key: Array) -> Array:
-        moved, _ = loop.run(episode.support, self.inner_steps, second_order=False)
-        return loop.loss(episode.query, moved, self.inner_steps)
+        moved, _ = loop.run(episode.support, self._steps, second_order=False)
+        return loop.loss(episode.query, moved, self._steps)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,10 +46,10 @@ class Reptile(MAML):
         Prior(Reptile, 17 tasks, 170 rows)
     """
 
-    inner_steps: int = 10
+    _usual_steps = 10
 
     def _loss(self, loop: InnerLoop, episode: Episode, step: Array, key: Array) -> Array:
-        start, weights, k = loop.start, loop.weights, self.inner_steps
+        start, weights, k = loop.start, loop.weights, self._steps
         held = weights | {"start": weights["start"] | stop_gradient(start)}
         if self.rate is None and not loop.units:
             # A network's rate would shrink to nothing, and Reptile would become plain pooling.

@@ -2,24 +2,23 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import NamedTuple, Protocol, Self, TypeVar
+from typing import ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 from jax.tree_util import Partial
 from jaxtyping import Float
 
 from ..data.tasks import Rows
 from ..errors import ModelError, require_choice, require_count, require_positive
-from ..fitting.episodes import Episode, Loss, adam, pooled_rows
+from ..fitting.episodes import Episode, Loss, pooled_rows
+from ..fitting.search import Candidates
 from ..fitting.training import Training
 from ..kernels.axes import take
 from ..methods.abilities import TABLE, Abilities
-from ..methods.base import Info, Method
-from ..methods.episodic import Episodic, train_on_episodes
+from ..methods.base import Method
+from ..methods.episodic import Episodic, Trainable
 from ..methods.results import Adapted, Atoms
 from ..model.program import Program
 from ..model.sites import Values
@@ -29,6 +28,7 @@ from .tuning import first_point, is_small, stable_rate
 
 Names = str | Iterable[str] | None
 
+_INNER_STEPS, _TEST_STEPS = (1, 3, 10), (1, 3, 10, 30, 100)
 _LOG_RATE = 4.0  # times the weights' learning rate, for the log of a learned inner rate
 _ADAM_RATE = 0.01  # where a learned inner rate starts, if the inner direction is Adam
 _DIVERGED = 30.0  # a loss this many times larger than at the start means that the steps diverged
@@ -50,19 +50,23 @@ class MAML(Episodic):
     start: their centre, or a draw where that is a saddle. The result is a point, so its intervals
     reflect noise alone.
 
+    Without `steps`, the loss on held-out tasks chooses that number, and whichever of
+    `inner_steps`, `test_steps` and `learning_rate` are None.
+
     Args:
         adapt: The sites that the inner loop moves: names, or patterns such as `"*Dense_2*"` for
             parts of a module. By default the latents, or all params if there are none.
         rate: The inner step size. None learns it, from a stable value, and starts a model of up
             to 64 numbers at its pooled fit, in standardised units.
-        inner_steps: Inner steps in training.
-        test_steps: Inner steps when adapting, if different. See `with_test_steps`.
+        inner_steps: Inner steps in training. With `steps`, None is 1.
+        test_steps: Inner steps when adapting. With `steps`, None is `inner_steps`. See
+            `with_test_steps`.
         inner: The inner loop's direction, `sgd` or `adam`.
         remat: Recompute inner steps in the backward pass, so that long loops fit in memory.
         shots, queries, tasks_per_step: The support rows and most query rows of an episode, and
             the episodes in an outer step.
         learning_rate: The first outer rate of the default optimiser, clipped Adam with cosine
-            decay. By default 0.001, or 0.03 in standardised units.
+            decay. With `steps`, None is 0.001, or 0.03 in standardised units.
         optimizer: An Optax optimiser to use instead.
 
     Raises:
@@ -75,16 +79,18 @@ class MAML(Episodic):
 
     adapt: Names = None
     rate: float | None = None
-    inner_steps: int = 1
+    inner_steps: int | None = None
     test_steps: int | None = None
     inner: str = "sgd"
     remat: bool = False
-    learning_rate: float | None = None
+    _usual_steps: ClassVar[int] = 1
+    _notes: ClassVar[tuple[str, ...]] = (POINT_NOTE,)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "adapt", as_names(self.adapt))
-        require_count("inner_steps", self.inner_steps)
+        if self.inner_steps is not None:
+            require_count("inner_steps", self.inner_steps)
         require_count("test_steps", self.test_steps or 0, 0)
         require_choice("inner", self.inner, DIRECTIONS)
         if self.rate is not None:
@@ -94,19 +100,36 @@ class MAML(Episodic):
     def abilities(self) -> Abilities:
         return TABLE["MAML"]
 
-    def fit(self, program: Program, training: Training) -> tuple[Initialisation, Info]:
+    def _trainable(self, program: Program, training: Training) -> Trainable:
         rate, rows = self.rate, pooled_rows(training)
-        start, units = first_point(program, training, rows, rate is None and is_small(program))
+        start, units = first_point(program, training, rows, self._standardises(program))
         if rate is None and self.inner == "sgd":
-            rate = stable_rate(program, start, units, self._sites(program), rows) / self.inner_steps
+            rate = stable_rate(program, start, units, self._sites(program), rows) / self._steps
         elif rate is None:
             rate = _ADAM_RATE
         weights = self._weights(program, start, rate, np.random.default_rng(training.seed))
-        loss = Partial(Loss(type(self)._outer_loss, (self, program)), units)
-        optimizer = partial(self._optimizer, self.learning_rate or (0.03 if units else 1e-3))
-        result = train_on_episodes(self, loss, weights, training, optimizer)
-        params = to_phi(program, in_units(result.carry["start"], units))
-        return Initialisation(params, result.carry, units), result.info() | {"notes": [POINT_NOTE]}
+
+        def state(weights: Weights) -> Initialisation:
+            params = to_phi(program, in_units(weights["start"], units))
+            return Initialisation(params, weights, units)
+
+        loss = Loss(
+            type(self)._outer_loss, (replace(self._for_compiling, test_steps=None), program)
+        )
+        return Trainable(Partial(loss, units), weights, state)
+
+    def _standardises(self, program: Program) -> bool:
+        return self.rate is None and is_small(program)
+
+    def _learning_rate(self, program: Program) -> float:
+        return self.learning_rate or (0.03 if self._standardises(program) else 1e-3)
+
+    def _candidates(self, program: Program) -> Candidates:
+        own: Candidates = {"inner_steps": (self._steps, _INNER_STEPS)}
+        return super()._candidates(program) | (own if self.inner_steps is None else {})
+
+    def _test_candidates(self) -> Candidates:
+        return {"test_steps": (self._steps, _TEST_STEPS)} if self.test_steps is None else {}
 
     def infer(self, program: Program, state: Initialisation, rows: Rows, key: Array) -> Adapted:
         loop, steps = self._inner_loop(program, state.units, state.weights), self._test_steps
@@ -128,8 +151,13 @@ class MAML(Episodic):
         return max(state.params.size // 8, 16)
 
     @property
+    def _steps(self) -> int:
+        """The inner steps in training."""
+        return self.inner_steps or self._usual_steps
+
+    @property
     def _test_steps(self) -> int:
-        return self.inner_steps if self.test_steps is None else self.test_steps
+        return self._steps if self.test_steps is None else self.test_steps
 
     def _sites(self, program: Program) -> list[str]:
         """The model's arrays that the inner loop moves."""
@@ -170,11 +198,8 @@ class MAML(Episodic):
 
     def _loss(self, loop: InnerLoop, episode: Episode, step: Array, key: Array) -> Array:
         """The outer loss of one episode."""
-        moved, _ = loop.run(episode.support, self.inner_steps)
-        return loop.loss(episode.query, moved, self.inner_steps)
-
-    def _optimizer(self, rate: float, steps: int) -> optax.GradientTransformation:
-        return self.optimizer or adam(rate, steps)
+        moved, _ = loop.run(episode.support, self._steps)
+        return loop.loss(episode.query, moved, self._steps)
 
 
 def learned_rate(rate: float) -> Weights:

@@ -71,7 +71,7 @@ class AlphaMAML(MAML):
     ) -> Weights:
         return {"start": start} | learned_rate(rate)
 
-    def _optimizer(self, rate: float, steps: int) -> optax.GradientTransformation:
+    def _optimizer(self, rate: float, steps: int | None) -> optax.GradientTransformation:
         return hypergradient(self.optimizer or adam(rate), self.hyper_rate)
 
 
@@ -115,7 +115,7 @@ class MAMLPlusPlus(MAML):
         Prior(MAMLPlusPlus, 17 tasks, 170 rows)
     """
 
-    inner_steps: int = 3
+    _usual_steps = 3
     multi_step: int = 1000
     first_order: int = 200
     per_step: tuple[str, ...] = ()
@@ -135,7 +135,7 @@ class MAMLPlusPlus(MAML):
     def _weights(
         self, program: Program, start: Point, rate: float, random: np.random.Generator
     ) -> Weights:
-        k, dtype = self.inner_steps, jnp.result_type(float)
+        k, dtype = self._steps, jnp.result_type(float)
         weights = {"start": start}
         weights["rates"] = {name: np.full(k, rate, dtype) for name in self._sites(program)}
         for name in select(program, self.per_step) if self.per_step else []:
@@ -144,11 +144,11 @@ class MAMLPlusPlus(MAML):
 
     def _inner_loop(self, program: Program, units: Point, weights: Weights) -> InnerLoop:
         def rates(moving: Point, i: Array) -> Point:
-            i = jnp.minimum(i, self.inner_steps - 1)
+            i = jnp.minimum(i, self._steps - 1)
             return {name: by_step[i] for name, by_step in weights["rates"].items()}
 
         def combine(moved: Point, i: Step) -> Point:
-            i = jnp.minimum(i, self.inner_steps)
+            i = jnp.minimum(i, self._steps)
             copies = {name: by_step[i] for name, by_step in weights.get("copies", {}).items()}
             return weights["start"] | moved | copies
 
@@ -158,6 +158,6 @@ class MAMLPlusPlus(MAML):
 
     def _loss(self, loop: InnerLoop, episode: Episode, step: Array, key: Array) -> Array:
         second_order = step >= self.first_order if self.first_order else True
-        _, losses = loop.run(episode.support, self.inner_steps, second_order, watch=episode.query)
+        _, losses = loop.run(episode.support, self._steps, second_order, watch=episode.query)
         early = jnp.clip((self.multi_step - step) / max(self.multi_step, 1), 0.0, 1.0)
         return early * losses.mean() + (1 - early) * losses[-1]

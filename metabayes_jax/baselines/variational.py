@@ -12,9 +12,7 @@ from jax import Array
 from ..data.tasks import Rows
 from ..errors import require_count, require_positive
 from ..fitting.episodes import Episode
-from ..fitting.training import Training
 from ..kernels.axes import Tree, take
-from ..methods.base import Info
 from ..methods.predictor import Predictor
 from ..methods.results import Adapted, Atoms, Belief
 from ..model.program import Program
@@ -52,15 +50,12 @@ class MeanField(NamedTuple):
 class _Stochastic(MAML):
     test_draws: int = 32
     kl_weight: float = 1.0
+    _notes = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_count("test_draws", self.test_draws)
         require_positive("kl_weight", self.kl_weight)
-
-    def fit(self, program: Program, training: Training) -> tuple[Initialisation, Info]:
-        state, info = super().fit(program, training)
-        return state, info | {"notes": []}
 
     def row_cost(self, state: Initialisation) -> int:
         return super().row_cost(state) * self.test_draws
@@ -105,7 +100,7 @@ class Amortised(_Stochastic):
         Prior(Amortised, 17 tasks, 170 rows)
     """
 
-    inner_steps: int = 3
+    _usual_steps = 3
     test_draws: int = 64
 
     def infer(self, program: Program, state: Initialisation, rows: Rows, key: Array) -> Adapted:
@@ -156,7 +151,7 @@ class Amortised(_Stochastic):
 
     def _loss(self, loop: InnerLoop, episode: Episode, step: Array, key: Array) -> Array:
         inner, outer = jax.random.split(key)
-        q = self._infer(loop, episode.support, self.inner_steps, inner)
+        q = self._infer(loop, episode.support, self._steps, inner)
         noise = take(normal_like(outer, q.gap, 1), 0)
         return self._bound(loop, q, episode.query, noise) / self.queries
 
@@ -226,7 +221,7 @@ class PLATIPUS(_Stochastic):
         mean_q, sd_q = _start_given(loop, "q", query)
         noise = normal_like(key, mean_q, 1)
         first = {name: mean_q[name] + sd_q[name] * noise[name][0] for name in mean_q}
-        moved, _ = replace(loop, start=first).run(support, self.inner_steps)
+        moved, _ = replace(loop, start=first).run(support, self._steps)
         error = query.real.sum() * loop.loss(query, moved)
         kl = sum(
             divergence((mean_q[k] - mean_p[k]) / sd_p[k], jnp.log(sd_q[k] / sd_p[k])) for k in first

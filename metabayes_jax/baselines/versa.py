@@ -16,14 +16,14 @@ from ..errors import require_count
 from ..fitting.episodes import Episode
 from ..fitting.training import Training
 from ..methods.abilities import require_variant
-from ..methods.base import Info
+from ..methods.episodic import Trainable
 from ..methods.predictor import Columns, Predictor, Stack
 from ..methods.results import Atoms
 from ..model import classes
 from ..model.program import Program
 from ..model.sites import Values
 from .encoders import Code, Encoder, EncoderState, Layers, block, emit, perceptron, shortened
-from .points import POINT_NOTE, Point, normal_like, to_values
+from .points import Point, normal_like, to_values
 
 _FLOOR = 1e-4  # of an SD
 # Before softplus. An SD that starts small is slow to grow, but large ones make a network diverge.
@@ -55,17 +55,17 @@ class VERSA(Encoder):
 
     draws: int = 8
     test_draws: int = 64
+    _notes = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_count("draws", self.draws)
         require_count("test_draws", self.test_draws)
 
-    def fit(self, program: Program, training: Training) -> tuple[EncoderState, Info]:
+    def _trainable(self, program: Program, training: Training) -> Trainable:
         if _classes(program):
             require_variant("VERSA by class", program)
-        state, info = super().fit(program, training)
-        return state, info | {"notes": [note for note in info["notes"] if note != POINT_NOTE]}
+        return super()._trainable(program, training)
 
     def atoms(self, program: Program, state: EncoderState, belief: Code, key: Array) -> Atoms:
         draws = self.predictor(program, state, belief).draw_alone(key, self.test_draws)

@@ -1,7 +1,7 @@
 """Training on episodes: a task's rows split into a support set and a query set."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -26,6 +26,8 @@ _POOLED_ROWS = 2048
 _POOLED_NUMBERS = 2**16  # fewer rows, if they are as large as images
 _BLOCK = 100  # steps in one compiled call
 _BLOCK_NUMBERS = 2**23  # fewer, if their episodes would hold more numbers than this
+_HELD_OUT = 5  # one task in this many
+_NO_STEP = 2**31 - 2  # whose keys training never uses
 _CLIP = 10.0
 _LAST_RATE = 0.01  # as a share of the first
 
@@ -33,6 +35,14 @@ _LAST_RATE = 0.01  # as a share of the first
 class Episode(NamedTuple):
     support: Rows
     query: Rows
+
+
+class HeldOut(NamedTuple):
+    """Episodes of a number of `tasks` that `training` lacks."""
+
+    training: Training
+    episodes: Episode
+    tasks: int
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,24 @@ class Episodes:
     shots: int
     queries: int
     tasks_per_step: int
+
+    def held_out(self, training: Training, most: int) -> HeldOut | None:
+        """New tasks of a sampler, or else a fifth of the tasks. None if a process has only one."""
+        tasks, seed = training.tasks, training.seed
+        n = int(np.clip(_BLOCK_NUMBERS // self.numbers(tasks), 1, most))
+        if training.sampler is not None:
+            drawn = _draw(training.sampler, replace(self, tasks_per_step=n), 1, seed, _NO_STEP)
+            return HeldOut(training, jax.device_get(take(drawn, 0)), n)
+        if gather(len(tasks)).min() < 2:
+            return None
+        order = np.random.default_rng(seed).permutation(len(tasks))
+        held, used = np.split(order, [-(-len(tasks) // _HELD_OUT)])
+        episodes = self.from_tasks(tasks.take(held), (n,), seed)
+        return HeldOut(replace(training, tasks=tasks.take(used)), episodes, span(len(held))[1])
+
+    def numbers(self, tasks: Ragged) -> int:
+        """How many one episode holds."""
+        return (self.shots + self.queries) * tasks.rows.row_size
 
     def from_sampler(self, sampler: Callable[[Array], Rows], key: Array) -> Episode:
         rows = sampler(key)
@@ -184,8 +212,7 @@ def train(
     sampler, tasks, n = training.sampler, training.tasks, episodes.tasks_per_step
     if sampler is None and gather(tasks.counts.max()).max() < 2:
         raise DataError("Training on episodes needs tasks of at least two rows.")
-    per_step = n * (episodes.shots + episodes.queries) * tasks.rows.row_size
-    block = int(np.clip(_BLOCK_NUMBERS // per_step, 1, block))
+    block = int(np.clip(_BLOCK_NUMBERS // (n * episodes.numbers(tasks)), 1, block))
 
     def advance(at: _Progress, done: int, left: int) -> Advance:
         if sampler is None:

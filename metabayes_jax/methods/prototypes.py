@@ -22,8 +22,7 @@ from ..model.program import Program
 from ..model.sites import Values
 from ..model.written import written_gaussian
 from .abilities import TABLE, Abilities
-from .base import Info
-from .episodic import Episodic, train_on_episodes
+from .episodic import Episodic, Trainable
 from .predictor import Columns, Predictor, Stack
 from .results import Adapted, Atoms
 
@@ -82,7 +81,7 @@ class Prototypes(Episodic):
     def abilities(self) -> Abilities:
         return TABLE["Prototypes"]
 
-    def fit(self, program: Program, training: Training) -> tuple[PrototypePrior, Info]:
+    def _trainable(self, program: Program, training: Training) -> Trainable:
         _require_form(program, training)
         dtype, (site,) = jnp.result_type(float), program.latents.values()
         phi = np.asarray(training.params, dtype)
@@ -92,10 +91,12 @@ class Prototypes(Episodic):
         # The params stay separate arrays in training, so that an optimiser can tell the matrices.
         network = program.params.split(phi)
         start = PrototypePrior(network, mean, log_sd, classes.initial_concentration())
-        loss = Partial(Loss(type(self)._loss, (self, program)))
-        result = train_on_episodes(self, loss, start, training)
-        params = np.asarray(_flat(program, result.carry.params))
-        return result.carry._replace(params=params), result.info()
+
+        def trained(weights: PrototypePrior) -> PrototypePrior:
+            return weights._replace(params=np.asarray(_flat(program, weights.params)))
+
+        loss = Loss(type(self)._loss, (self._for_compiling, program))
+        return Trainable(Partial(loss), start, trained)
 
     def infer(self, program: Program, state: PrototypePrior, rows: Rows, key: Array) -> Adapted:
         features = _features(program, state.params, rows.columns)

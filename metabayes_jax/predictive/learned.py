@@ -84,6 +84,12 @@ class Learned(Fit):
     reference: np.ndarray | None = None  # see `reference_values`
     steps: Steps | None = None  # of the training times, if they are regular
 
+    def __post_init__(self) -> None:
+        """An option that the method leaves open is what the fit chose for it."""
+        chosen = self.info.get("chosen", {})
+        if left := {name: x for name, x in chosen.items() if getattr(self.method, name) is None}:
+            object.__setattr__(self, "method", replace(self.method, **left))
+
     @contextmanager
     def computing(self) -> Iterator[None]:
         with precision(self.method.precision), watched(self.program.model, self.program.analysis):

@@ -20,6 +20,10 @@ from .progress import progress_bar
 CHECKPOINT_SECONDS = 30.0
 
 
+class NotFiniteError(ModelError):
+    """A search over options takes this for a poor choice of them."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Control:
     """How a run shows and keeps its progress. `identity` tells its checkpoint from another's."""
@@ -77,7 +81,7 @@ def run(
             traces.append(objective)
             if not np.isfinite(objective).all():
                 step = done + np.argmin(np.isfinite(objective)) + 1
-                raise ModelError(
+                raise NotFiniteError(
                     f"The objective is not finite at step {step}. Check the model's initial "
                     "values and the scale of the data, or lower the learning rate."
                 )

@@ -4,7 +4,6 @@ The head is integrated out exactly, so the loss is the predictive log-density of
 query rows given its support rows. There is no inner loop.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -30,7 +29,7 @@ from ....model.likelihood import standardised_design
 from ....model.program import Program
 from ....model.structure import Linear
 from ....model.written import written_gaussian
-from ....runtime.devices import gather, total
+from ....runtime.devices import gather
 from ....runtime.loop import Run
 from ..prior import GaussianPrior
 from .estimate import Estimate
@@ -45,7 +44,6 @@ _ROWS = 16  # in an episode without `shots`, where each row is predicted from th
 _NOISE_NODES = 9
 _NOISE_FLOOR = 1e-3  # relative to how far a task's rows lie from the prior's mean
 _SUPPORT_SHARE = 0.1  # when calibrating, so that predictions from fewer rows hold too
-_HELD_OUT = 5  # one task in this many decides when to stop
 _HELD_EPISODES = 256
 _BLOCK = 50  # steps between validations
 _NOISE_UNIT = 0.5  # of the log of the noise, for the tails
@@ -74,12 +72,13 @@ def estimate_features(
         return train(loss, weights, chosen, episodes, steps, training, block=_BLOCK, **stopping)
 
     notes, stopped = [], False
-    if training.sampler is None and gather(len(training.tasks)).min() > 1:
-        trial, held = _early_stopping(optimise, loss, episodes, steps, training)
+    if training.sampler is None and (split := episodes.held_out(training, _HELD_EPISODES)):
+        validate, patience = partial(_mean_loss, loss, batch=split.episodes), steps // (4 * _BLOCK)
+        trial = optimise(steps, split.training, validate=validate, patience=max(patience, 4))
         steps, stopped = len(trial.objective), trial.converged
         notes.append(
             f"The shared params were trained for {count(steps, 'step')}, which predicted best "
-            f"on {count(held, 'held-out task')}."
+            f"on {count(split.tasks, 'held-out task')}."
         )
         training = replace(training, checkpoint=None)  # it holds the trial's progress
     result = optimise(steps, training)
@@ -92,23 +91,6 @@ def estimate_features(
         unit[np.ix_(head, head)] = float(_residual_scale(program, linear, *given)) * base["root"]
     info = result.info() | {"converged": stopped, "notes": notes}
     return Estimate(prior, info, unit, low_rank=True, tasks=np.inf if training.sampler else None)
-
-
-def _early_stopping(
-    optimise: Callable[..., Run], loss: Partial, episodes: Episodes, steps: int, training: Training
-) -> tuple[Run, int]:
-    """Train without some tasks, up to the step that predicts them best."""
-    tasks = training.tasks
-    order = np.random.default_rng(training.seed).permutation(len(tasks))
-    held, used = np.split(order, [-(-len(tasks) // _HELD_OUT)])
-    batch = episodes.from_tasks(tasks.take(held), (_HELD_EPISODES,), training.seed)
-    run = optimise(
-        steps,
-        replace(training, tasks=tasks.take(used)),
-        validate=lambda weights: _mean_loss(loss, weights, batch),
-        patience=max(steps // (4 * _BLOCK), 4),
-    )
-    return run, int(total(np.array(len(held))))
 
 
 @jax.jit
