@@ -14,6 +14,8 @@ from ..predictive.learned import Learned
 
 _FAILURES = ("unconverged", "missed modes", "poor sample", "diverged", "edge", "coarse")
 _OR_LAPLACE = " or, if no latent is discrete, use mb.Laplace"
+_SHARE, _WORTH = "Differences between tasks make up", "The prior is worth"
+_ONE_TASK = "With one task, nothing shows how tasks differ."
 _WARNINGS = {
     "edge": "posterior mass lies on the edge of the grid. Widen the axes" + _OR_LAPLACE,
     "coarse": "the grid is too coarse for the posterior. Add points" + _OR_LAPLACE,
@@ -40,13 +42,17 @@ def diagnose(info: Info) -> Info:
         rows = f"about {worth:.{int(worth < 10)}f} rows"
         rows = "over 1,000 rows" if worth > 1e3 else "under 0.1 rows" if worth < 0.1 else rows
         notes += [
-            f"Differences between tasks make up {share:.0%} of what is unknown about a new "
-            "task's row; the rest is noise.",
-            f"The prior is worth {rows}: a new task fitted alone needs that many to match it.",
+            f"{_SHARE} {share:.0%} of what is unknown about a new task's row; the rest is noise.",
+            f"{_WORTH} {rows}: a new task fitted alone needs that many to match it.",
         ]
     if info["tasks"] == 1 and info.get("steps"):
-        notes.append("With one task, nothing shows how tasks differ.")
+        notes.append(_ONE_TASK)
     return info | {"notes": [*notes, *info.get("notes", [])]}
+
+
+def without_diagnosis(notes: list[str]) -> list[str]:
+    """Those that `diagnose` did not add."""
+    return [note for note in notes if not note.startswith((_SHARE, _WORTH, _ONE_TASK))]
 
 
 def adapt_and_warn(learned: Learned, tasks: Ragged, *, conflicts: bool = True) -> Adapted:

@@ -33,6 +33,7 @@ from .answers import Answers, led_by_task
 from .diagnosis import adapt_and_warn
 from .exports import as_html, reading
 from .future import last_rows
+from .learning import learn
 from .posterior import Posterior, beliefs_of
 
 if TYPE_CHECKING:
@@ -112,6 +113,24 @@ class Prior(Answers):
         last = last_rows(self._learned, table, None)
         beliefs = beliefs_of(adapted, len(tasks))
         return Posterior(self, tasks, *beliefs, last, backend_of(data), date_columns(data))
+
+    def learn(self, data: Data, *, joint: bool | None = None) -> Prior:
+        """Return the prior after the further tasks in `data`. It needs none of the earlier rows.
+
+        The prior holds no ids, so a task that is given again counts again.
+
+        Args:
+            joint: As for `fit`.
+
+        Raises:
+            DataError: A column is missing, or holds values that the model cannot use.
+            ModelError: The method cannot learn in this way.
+
+        Examples:
+            >>> prior.learn(first)
+            Prior(Conjugate, 18 tasks, 173 rows)
+        """
+        return Prior(learn(self._learned, data, joint), self._backend)
 
     def _query(self, data: Data, of_tasks: bool = True) -> Query:
         learned, data = self._learned, as_pandas(data)

@@ -9,6 +9,7 @@ from ..errors import DataError, ModelError, warn
 from ..fitting.training import Training
 from ..methods.abilities import Ability
 from ..methods.base import Method
+from ..methods.results import State
 from ..model.additions import Addition
 from ..model.program import Program, has_network
 from ..model.protocol import Schema
@@ -23,13 +24,18 @@ _DIAGNOSTICS = {"variance_ratio", "coefficients"}
 
 def fitted(schema: Schema, program: Program, method: Method, training: Training) -> Learned:
     state, info = method.fit(program, training)
+    return Learned(method, program, defined(method, state), schema, info)
+
+
+def defined(method: Method, state: State) -> State:
+    """On the host, the same in all processes, and refused if any of it is NaN."""
     state = jax.device_get(agreed(state))
     if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(state)):
         raise ModelError(
             f"{type(method).__name__} failed: the prior that it found is undefined (NaN). "
             "Check the model against the data, or try a simpler model or another method."
         )
-    return Learned(method, program, state, schema, info)
+    return state
 
 
 def checked(first: Learned, training: Training) -> tuple[Learned, list[str]]:

@@ -112,6 +112,7 @@ class PosteriorSample(NamedTuple):
     along_slopes: Float[AnyArray, "param param"]
     mean_slopes: Float[AnyArray, "param latent"]
     projection: Float[AnyArray, "param body"] | None = None
+    effects: Float[AnyArray, "draw column latent"] | None = None
 
 
 def scale(root: AnyArray, standard: Array) -> Array:

@@ -11,10 +11,12 @@ from jax import Array
 from ..data.chunks import Chunk
 from ..data.tasks import Ragged, Rows
 from ..errors import ModelError
+from ..kernels.axes import AnyArray
 from ..model.program import Program
 from ..runtime.devices import span, total
 from ..runtime.loop import Control
 from .effects import Attributes
+from .gaussians import Effects, Gaussians
 
 
 class Confounding(NamedTuple):
@@ -37,6 +39,22 @@ class Confounding(NamedTuple):
         return {starts[name] + i: value for name, i, value in self.means}
 
 
+class Earlier(NamedTuple):
+    """The posterior of a Gaussian prior's own parameters, given a number of earlier `tasks`.
+
+    Attributes:
+        components, params: Equally likely draws, or one point estimate.
+        effects, mean_root, unit: As for `GaussianPrior`.
+    """
+
+    tasks: int
+    components: Gaussians
+    params: AnyArray
+    effects: Effects | None = None
+    mean_root: AnyArray | None = None
+    unit: AnyArray | None = None
+
+
 @dataclass(frozen=True)
 class Training(Control):
     """The tasks and the settings of one fit.
@@ -56,6 +74,7 @@ class Training(Control):
     seed: int = 0
     attributes: Attributes | None = None
     confounding: Confounding = Confounding()  # noqa: RUF009
+    earlier: Earlier | None = None
 
     def with_attributes(self, parts: Iterable[Chunk], length: int | None = None) -> Iterable[Chunk]:
         """Each chunk paired with its tasks' attributes, if any, which are repeated to `length`."""
@@ -71,6 +90,11 @@ class Training(Control):
     def n_tasks(self) -> int:
         """Over all processes."""
         return span(len(self.tasks))[1]
+
+    @property
+    def tasks_so_far(self) -> int:
+        """With any earlier ones."""
+        return self.n_tasks + (self.earlier.tasks if self.earlier else 0)
 
     @property
     def task_size(self) -> float:

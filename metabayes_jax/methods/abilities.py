@@ -24,6 +24,7 @@ class Ability(Enum):
     NESTED = "keep a prior that depends on other sites"
     MIXTURE = "mix several Gaussians, with components="
     QUADRATURE = "integrate a task's latents by quadrature="
+    LEARN = "learn from further tasks without the earlier ones"
     EVIDENCE = "give the evidence"
     NUMPYRO = "put its prior in a NumPyro model"
     DERIVATIVES = "give derivatives in a task's rows"
@@ -55,7 +56,7 @@ def _row(names: str, max_latents: int | None = None) -> Abilities:
 
 _MODELS = "PLAIN SERIES ROW_LATENTS WEIGHTS"
 _GAUSSIAN = "ATTRIBUTES FIXED NESTED MIXTURE RESIDUALS REFIT"
-_BAYESIAN = "PRIOR EVIDENCE NUMPYRO"
+_BAYESIAN = "PRIOR LEARN EVIDENCE NUMPYRO"
 
 TABLE = {
     "Grid": _row(f"{_MODELS} {_BAYESIAN} DISCRETE DERIVATIVES RESIDUALS"),
@@ -70,9 +71,15 @@ TABLE = {
 # A method's row under an option or a model that narrows it.
 VARIANTS = {
     "Grid on mini-batches": TABLE["Grid"].without(Ability.SERIES),
-    "Conjugate on episodes": _row(f"PLAIN WEIGHTS {_BAYESIAN} MIXTURE DERIVATIVES RESIDUALS", 256),
-    "GaussianProcess on Curves": _row("TERMS WEIGHTS PRIOR MIXTURE EVIDENCE"),
+    "Conjugate on episodes": _row(
+        "PLAIN WEIGHTS PRIOR EVIDENCE NUMPYRO MIXTURE DERIVATIVES RESIDUALS", 256
+    ),
+    "Variational on a large model": TABLE["Variational"].without(Ability.LEARN),
+    "GaussianProcess on Curves": _row("TERMS WEIGHTS PRIOR LEARN MIXTURE EVIDENCE"),
     "GaussianProcess on a Regression": TABLE["GaussianProcess"].without(Ability.MIXTURE),
+    "GaussianProcess by maximum likelihood": TABLE["GaussianProcess"].without(
+        Ability.MIXTURE, Ability.LEARN
+    ),
     "GaussianProcess with nugget=False": TABLE["GaussianProcess"].without(Ability.NUMPYRO),
     "VERSA by class": TABLE["VERSA"].without(Ability.WEIGHTS),
 }
@@ -86,6 +93,7 @@ _ADVICE = {
         "and components= too."
     ),
     Ability.DISCRETE: " Or sum the latent out in the model.",
+    Ability.LEARN: " Or fit all the tasks together.",
     Ability.WEIGHTS: " Or repeat the rows.",
     Ability.SHARED: " Or make the shared sites params.",
 }

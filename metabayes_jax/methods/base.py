@@ -13,7 +13,7 @@ from ..data.tasks import Rows
 from ..errors import require_choice, require_count
 from ..fitting.training import Training
 from ..model.program import Program
-from .abilities import DEFAULT, Abilities
+from .abilities import DEFAULT, Abilities, Ability, refusal
 from .population import Population
 from .predictor import Predictor
 from .results import Adapted, Atoms, Belief, State
@@ -108,6 +108,12 @@ class Method(ABC):
     @abstractmethod
     def atoms(self, program: Program, state: State, belief: Belief, key: Array) -> Atoms:
         """The belief as weighted values of the model's sites."""
+
+    def learn(
+        self, program: Program, state: State, info: Info, training: Training
+    ) -> tuple[State, Info]:
+        """`fit` on further tasks, for a method with that ability. `info` is of the fit so far."""
+        raise refusal(type(self).__name__, Ability.LEARN)
 
     @property
     def abilities(self) -> Abilities:

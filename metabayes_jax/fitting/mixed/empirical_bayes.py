@@ -38,7 +38,8 @@ def find_optimum(
     mixture: Gaussians | None = None,
     phi: AnyArray | None = None,
 ) -> Optimum:
-    """Start at the moments of `mixture` and at `phi`, or without them at the pooled fit.
+    """Start where earlier tasks left it; else at the moments of `mixture` and at `phi`, or
+    without them at the pooled fit.
 
     `fallback` is the same evidence with a more exact gradient, for when the optimiser stalls.
     """
@@ -50,7 +51,9 @@ def find_optimum(
     single = layout._replace(components=1)
     theta = _start(single, scaling, mixture, scaling.params if phi is None else np.asarray(phi))
     with np.errstate(all="ignore"):
-        if layout.components > 1 and layout.size:
+        if scaling.earlier is not None:
+            theta = scaling.earlier[0]
+        elif layout.components > 1 and layout.size:
             theta = _maximise(replace(likelihood, layout=single), theta, steps).carry.position
             theta = _split(likelihood, *single.unpack(scaling, theta)[1:])
         result = _maximise(likelihood, theta, steps, training)
@@ -58,9 +61,13 @@ def find_optimum(
             again = replace(likelihood, evidence=fallback)
             return find_optimum(again, replace(training, checkpoint=None))
         effects = None
-        if training.attributes:
-            likelihood, result, effects = _shrink(likelihood, result, training.attributes, steps)
+        if training.attributes and not training.earlier:
+            likelihood, result = _shrink(likelihood, result, training.attributes, steps)
         theta = result.carry.position
+        if training.attributes:
+            effects = _effects(likelihood, theta, training.attributes)
+        if effects and training.earlier and training.earlier.effects:
+            effects = effects._replace(unseen=training.earlier.effects.unseen)
         totals = likelihood.totals(theta)
     ratio = float(max(totals.variance_ratio / totals.rows, 0))
     if ratio > epsilon() ** -0.75:
@@ -111,7 +118,7 @@ def _start(
 
 def _shrink(
     likelihood: MarginalLikelihood, result: Run, attributes: Attributes, steps: int
-) -> tuple[MarginalLikelihood, Run, Effects]:
+) -> tuple[MarginalLikelihood, Run]:
     """Estimate the effects' prior SDs under Laplace's approximation, and fit again with those."""
     layout, theta, at = likelihood.layout, result.carry.position, likelihood.layout.of_effects
     sd, effects = np.full((layout.attributes, layout.size), FIRST_SD), layout.effects(theta).ravel()
@@ -123,10 +130,15 @@ def _shrink(
             (covariance @ score).reshape(sd.shape), covariance, layout.calibrate
         )
     likelihood = replace(likelihood, scaling=likelihood.scaling._replace(effect_sd=sd))
-    result = likelihood.optimiser(reuse_hessian=True).maximise(theta, steps)
-    theta, unit = result.carry.position, likelihood.scaling.unit[:, : layout.size]
+    return likelihood, likelihood.optimiser(reuse_hessian=True).maximise(theta, steps)
+
+
+def _effects(likelihood: MarginalLikelihood, theta: np.ndarray, attributes: Attributes) -> Effects:
+    layout, scaling, at = likelihood.layout, likelihood.scaling, likelihood.layout.of_effects
+    assert scaling.effect_sd is not None
     covariance = definite_inverse(likelihood.curvature(theta))[at, at]
-    return likelihood, result, attributes.estimate(layout.effects(theta), covariance, sd, unit)
+    unit = scaling.unit[:, : layout.size]
+    return attributes.estimate(layout.effects(theta), covariance, scaling.effect_sd, unit)
 
 
 def _maximise(
@@ -134,7 +146,7 @@ def _maximise(
 ) -> Run:
     """A large table is first fitted on a subsample, and then by Fisher scoring if it can be."""
     scaling, layout = likelihood.scaling, likelihood.layout
-    if (subsample := likelihood.subsample) is None:
+    if scaling.earlier is not None or (subsample := likelihood.subsample) is None:
         return likelihood.optimiser().maximise(theta, steps, control)
     first = replace(replace(subsample, weight=1.0).optimiser(reuse_hessian=True), tolerance=0.5)
     if scaling.log_params.all():

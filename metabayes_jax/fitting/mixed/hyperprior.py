@@ -4,6 +4,7 @@ They are standardised by the pooled fit: its estimate is the origin, and the uni
 latents must move to change one row's prediction by its error. One hyperprior then suits any table.
 """
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ import numpy as np
 from jax import Array
 from scipy.linalg import solve_triangular
 
-from ...kernels.axes import ArrayT, namespace
+from ...kernels.axes import AnyArray, ArrayT, namespace
 from ...model.program import Program
 from ...model.written import log_shared_prior
 from ..gaussians import FULL_RANK, Gaussians
@@ -42,6 +43,8 @@ class Scaling(NamedTuple):
         effect_sd: Of the normal prior on each attribute's effect on each latent.
         param_unit: If `theta` has `phi` in other units than its own, and about `params`: those.
         contrast_centre: The `phi` about which its log-F prior lies, if not `params`.
+        earlier: The mean of `theta` given earlier tasks, and the matrix that whitens it. That
+            Gaussian takes the place of the hyperprior.
     """
 
     origin: np.ndarray
@@ -58,13 +61,14 @@ class Scaling(NamedTuple):
     effect_sd: np.ndarray | None = None
     param_unit: np.ndarray | None = None
     contrast_centre: np.ndarray | None = None
+    earlier: tuple[np.ndarray, np.ndarray] | None = None
 
     def without_params(self) -> "Scaling":
         """For a likelihood in which `phi` is held fixed."""
         none, size = np.zeros(0), len(self.origin)
         contrasts = None if self.contrasts is None else self.contrasts[:size, :size]
         given = self.origin, self.unit, self.max_sd, none, none, none, none, self.task_size
-        return Scaling(*given, contrasts=contrasts)
+        return Scaling(*given, contrasts=contrasts, earlier=self.earlier)
 
     def params_at(self, coordinates: ArrayT) -> ArrayT:
         """`phi`, from its part of `theta`."""
@@ -74,7 +78,7 @@ class Scaling(NamedTuple):
     def coordinates(self, phi: np.ndarray) -> np.ndarray:
         """The inverse of `params_at`."""
         unit = self.param_unit
-        return phi if unit is None else solve_triangular(unit, phi - self.params)
+        return phi if unit is None else solve_triangular(unit, (phi - self.params).T).T
 
     def shifts(self, means: ArrayT, phi: ArrayT) -> ArrayT:
         """From the origin, in the latents' own units."""
@@ -146,18 +150,26 @@ class Parameterisation(NamedTuple):
         return self.components * (self.block + 1) - 1 + self.attributes * self.size
 
     def pack(
-        self, scaling: Scaling, means: np.ndarray, factors: np.ndarray, phi: np.ndarray
+        self,
+        scaling: Scaling,
+        means: np.ndarray,
+        factors: np.ndarray,
+        phi: np.ndarray,
+        log_weights: AnyArray | None = None,
+        effects: np.ndarray | None = None,
     ) -> np.ndarray:
-        """`theta` for equal weights, and for means and Cholesky factors in standard units."""
-        diagonal = np.diagonal(factors, axis1=1, axis2=2)
+        """The inverse of `unpack`. By default the weights are equal, and the effects are zero."""
+        lead, diagonal = phi.shape[:-1], np.linalg.diagonal(factors)
         if self.calibrate:
-            sd = np.linalg.norm(factors, axis=2)
+            sd = np.linalg.norm(factors, axis=-1)
             means = means / _mean_unit(sd**2, scaling)
             factors, diagonal = factors / diagonal[..., None], np.log(sd)
-        rows, columns = self.below
-        blocks = np.hstack([means, diagonal, factors[:, rows, columns]])
-        logits, effects = np.zeros(self.components - 1), np.zeros(self.attributes * self.size)
-        return np.concatenate([logits, blocks.ravel(), effects, scaling.coordinates(phi)])
+        blocks = np.concatenate([means, diagonal, factors[..., *self.below]], axis=-1)
+        log_weights = np.zeros(means.shape[:-1]) if log_weights is None else log_weights
+        effects = np.zeros((*lead, self.attributes, self.size)) if effects is None else effects
+        logits = log_weights[..., 1:] - log_weights[..., :1]
+        flat = (x.reshape(*lead, math.prod(x.shape[-2:])) for x in (blocks, effects))
+        return np.concatenate([logits, *flat, scaling.coordinates(phi)], axis=-1)
 
     def unpack(self, scaling: Scaling, theta: ArrayT) -> tuple[ArrayT, ArrayT, ArrayT, ArrayT]:
         """Log-weights, means and triangular factors in standard units, and `phi`.
@@ -202,6 +214,9 @@ class Parameterisation(NamedTuple):
 
     def log_hyperprior(self, scaling: Scaling, theta: Array) -> Array:
         """The log-density of `theta`, up to a constant."""
+        if scaling.earlier is not None:
+            mean, whitener = scaling.earlier
+            return -((whitener @ (theta - mean)) ** 2).sum() / 2
         found = self._calibration_prior(scaling, theta) if self.calibrate else jnp.zeros(())
         if scaling.effect_sd is not None:
             found -= ((self.effects(theta) / scaling.effect_sd) ** 2).sum() / 2

@@ -103,7 +103,7 @@ class MarginalLikelihood:
         return Totals(flat[0], flat[1], flat[2], flat[3:])
 
     def log_hyperprior(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
-        if not self.layout.has_hyperprior:
+        if not self.layout.has_hyperprior and self.scaling.earlier is None:
             return 0.0, np.zeros(len(theta))
         flat = np.asarray(_hyperprior(self.layout, self._on_device, theta))
         return flat[0], flat[1:]

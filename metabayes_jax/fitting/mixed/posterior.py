@@ -59,18 +59,28 @@ def sample_posterior(
     few, many = _thetas(program, likelihood, mode, draws, max(min(room, _SAMPLE), draws, 2))
     components, phis = layout.gaussians(scaling, many)
     means = np.einsum("dc,dck->dk", np.exp(components.log_weights), components.mean)
-    along = np.where(slopes, np.diag(slopes), _projection(phis * slopes) @ (phis - phis.mean(0)))
-    sample = PosteriorSample(components, phis, along, _projection(phis) @ (means - means.mean(0)))
+    along = np.where(
+        slopes, np.diag(slopes), resampling.projection(phis * slopes) @ (phis - phis.mean(0))
+    )
+    sample = PosteriorSample(
+        components, phis, along, resampling.projection(phis) @ (means - means.mean(0))
+    )
+    sample = sample._replace(effects=_effects(likelihood, many))
     if not draws:
         return ParameterDraws(sample)
     body, phis = layout.gaussians(scaling, few)
     body = body._replace(log_weights=body.log_weights - np.log(draws))
-    effects = None
-    if layout.attributes:
-        effects = np.stack([*map(layout.effects, few)]) @ scaling.unit[:, : layout.size].T
     if phis.size and slopes.sum() * 4 / 3 < draws:
-        sample = sample._replace(projection=_projection(phis * slopes))
-    return ParameterDraws(sample, body, phis if phis.size else None, effects)
+        sample = sample._replace(projection=resampling.projection(phis * slopes))
+    return ParameterDraws(sample, body, phis if phis.size else None, _effects(likelihood, few))
+
+
+def _effects(likelihood: MarginalLikelihood, thetas: np.ndarray) -> np.ndarray | None:
+    """Of any attributes, in the latents' own units."""
+    layout, unit = likelihood.layout, likelihood.scaling.unit
+    if not layout.attributes:
+        return None
+    return np.stack([*map(layout.effects, thetas)]) @ unit[:, : layout.size].T
 
 
 def _slopes(program: Program, confounding: Confounding) -> np.ndarray:
@@ -109,10 +119,3 @@ def _thetas(
         for points in found
     )
     return mode + first @ root.T, mode + second @ root.T
-
-
-def _projection(draws: np.ndarray) -> np.ndarray:
-    """The matrix that gives the slopes of a least-squares regression on the columns that vary."""
-    varies = np.ptp(draws, axis=0) > 0
-    unit = np.where(varies, draws.std(axis=0), np.inf)
-    return np.linalg.pinv((draws - draws.mean(axis=0)) / unit) / unit[:, None]

@@ -93,3 +93,10 @@ def _tempered(log_weights: np.ndarray, least: float) -> np.ndarray:
         if weights @ weights < 1 / least:
             break
     return weights
+
+
+def projection(draws: np.ndarray) -> np.ndarray:
+    """The matrix that gives the slopes of a least-squares regression on the columns that vary."""
+    varies = np.ptp(draws, axis=0) > 0
+    unit = np.where(varies, draws.std(axis=0), np.inf)
+    return np.linalg.pinv((draws - draws.mean(axis=0)) / unit) / unit[:, None]

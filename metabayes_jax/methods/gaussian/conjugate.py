@@ -83,6 +83,7 @@ class Conjugate(GaussianMethod):
         if self.shots is not None or has_network(program):
             needs = hierarchy_needs(program, bool(training.attributes), bool(program.traits.fixed))
             needs |= {Ability.NESTED: ""} if program.latents.kept else {}
+            needs |= {Ability.LEARN: ""} if training.earlier else {}
             require_variant(_EPISODES, program, needs)
             from .learning.features import estimate_features  # Optax is slow to import
 

@@ -11,6 +11,7 @@ from jax import Array
 from ...data.chunks import chunks, preload
 from ...data.tasks import Rows
 from ...errors import ModelError, count, require_count
+from ...fitting.mixed.earlier import continued
 from ...fitting.mixed.empirical_bayes import find_optimum, warn_if_unconverged
 from ...fitting.mixed.hyperprior import Parameterisation
 from ...fitting.mixed.marginal import MarginalLikelihood
@@ -75,6 +76,7 @@ class Laplace(GaussianMethod):
         scaling, per_row = pooled_scaling(program, training), 12 * (size + 1) + nodes**size - 1
         parts = preload(training.with_attributes(chunks(training.tasks, per_row, size**2)))
         layout = Parameterisation.of(program, training, self.components, self.calibrate)
+        scaling = continued(scaling, layout, training)
         evidence = laplace.LaplaceEvidence(program, nodes)
         likelihood = MarginalLikelihood(evidence, parts, scaling, layout, approximate=True)
         estimate = Estimate.of(find_optimum(likelihood, training))

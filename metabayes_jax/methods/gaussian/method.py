@@ -10,7 +10,7 @@ from jax import Array
 
 from ...errors import ModelError, require_count
 from ...fitting.gaussians import FULL_RANK, Effects, Gaussians
-from ...fitting.training import Training
+from ...fitting.training import Earlier, Training
 from ...kernels.axes import AnyArray, merge_axes, sigma_points, take
 from ...model.program import Program
 from ...model.sites import Values
@@ -43,6 +43,19 @@ class GaussianMethod(Method):
         super().__post_init__()
         require_count("components", self.components)
 
+    def learn(
+        self, program: Program, state: GaussianPrior, info: Info, training: Training
+    ) -> tuple[GaussianPrior, Info]:
+        effects, components, phis = state.effects, take(state.body, slice(1)), state.params[None]
+        if (sample := state.sample) is not None:
+            components, phis = sample.components, sample.params
+            if effects is not None and sample.effects is not None:
+                effects = effects._replace(draws=sample.effects)
+        elif len(state.body.mean) > 1:  # an older file, whose draws are few
+            components = take(Gaussians.single(*merge_axes(state.body).moments()), None)
+        earlier = Earlier(info["tasks"], components, phis, effects, state.mean_root, state.unit)
+        return self.fit(program, replace(training, earlier=earlier))
+
     def population(self, program: Program, state: GaussianPrior) -> Population:
         return GaussianPopulation(program, state)
 
@@ -54,9 +67,13 @@ class GaussianMethod(Method):
         self, program: Program, estimate: Estimate, training: Training, draws: int, exact: bool
     ) -> tuple[GaussianPrior, Info]:
         """What `fit` returns. `exact` says that the posteriors will be in closed form."""
-        if not self.calibrate:
-            return with_standard_errors(estimate), estimate.info
-        return calibrate(program, estimate, training, draws, exact), estimate.info
+        if self.calibrate:
+            prior = calibrate(program, estimate, training, draws, exact)
+        else:
+            prior = with_standard_errors(estimate)
+        return prior._replace(
+            unit=estimate.unit if estimate.unit.ndim == 2 else None
+        ), estimate.info
 
 
 class GaussianPopulation(Population):

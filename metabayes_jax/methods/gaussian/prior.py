@@ -32,6 +32,7 @@ class GaussianPrior(NamedTuple):
         param_draws: `phi` under each draw, if it is uncertain.
         tail_shifts: What each tail adds to `params`, if some have more noise.
         mean_root: With no `sample`, a root of the covariance of its estimated mean and `phi`.
+        unit: A root of the inverse Fisher information of one row, for learning further.
     """
 
     params: Float[AnyArray, " param"]
@@ -42,6 +43,7 @@ class GaussianPrior(NamedTuple):
     mean_root: Float[AnyArray, "estimate rank"] | None = None
     sample: PosteriorSample | None = None
     tail_shifts: Float[AnyArray, "tail param"] | None = None
+    unit: Float[AnyArray, "latent latent"] | None = None
 
     @classmethod
     def of(cls, params: AnyArray, components: Gaussians) -> Self:

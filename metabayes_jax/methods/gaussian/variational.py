@@ -11,10 +11,13 @@ from numpyro.infer import autoguide
 from ...data.tasks import Rows
 from ...errors import ModelError, require_count
 from ...fitting.gaussians import FULL_RANK
+from ...fitting.mixed.earlier import continued
+from ...fitting.mixed.factors import FEW_PARAMS
+from ...fitting.mixed.hyperprior import Parameterisation
 from ...fitting.pooling import pooled_scaling
 from ...fitting.training import Training, require_optimizer
 from ...model.program import Program
-from ..abilities import TABLE, Abilities
+from ..abilities import TABLE, Abilities, Ability, require_variant
 from ..base import Infer, Info
 from ..predictor import Predictor
 from ..results import Adapted, Atoms
@@ -92,7 +95,10 @@ class Variational(GaussianMethod):
             raise ModelError(
                 f"Variational takes attributes= only up to {FULL_RANK} latents. Use Laplace."
             )
-        scaling = None if large else pooled_scaling(program, training)
+        if training.earlier and (large or program.params.size > FEW_PARAMS):
+            require_variant("Variational on a large model", program, {Ability.LEARN: ""})
+        layout = Parameterisation.of(program, training, self.components, self.calibrate)
+        scaling = None if large else continued(pooled_scaling(program, training), layout, training)
         batch = min(self.tasks_per_step or (16 if large else 256), training.n_tasks)
         options = (self.calibrate, batch, self.shared_optimizer)
         em = VariationalEM(self._svi, program, training, scaling, *options)

@@ -67,6 +67,13 @@ def smooth_weights(
     return weights, {"bandwidth": float(shares @ bandwidths)}
 
 
+def smoothed_counts(grid: GridPoints, counts: np.ndarray, bandwidth: float) -> np.ndarray:
+    """A sum of tasks' posteriors, under the kernel that smooths the weights."""
+    if not (d := grid.coordinates.shape[1]):
+        return counts
+    return counts.sum() * _smoothed(grid, np.zeros((d, d)), counts / counts.sum(), bandwidth)
+
+
 def rank_deficiency_variance(between: np.ndarray, within: np.ndarray, n: int) -> np.ndarray:
     """Spread for the directions that `n` tasks are too few to span.
 
@@ -131,7 +138,7 @@ def grid_tail(grid: GridPoints, weights: np.ndarray, scale: float = _TAIL_SCALES
     return logits + grid.log_masses(grid.log_written)
 
 
-def limited_tail(table: LikelihoodTable, weights: np.ndarray) -> np.ndarray:
+def limited_tail(table: LikelihoodTable, weights: np.ndarray, tasks: int) -> np.ndarray:
     """The widest tail that raises no unbounded positive mean by over a third, or the narrowest."""
     columns = table.tasks.rows.columns
     ends = gather({k: np.stack([v.min(axis=0), v.max(axis=0)]) for k, v in columns.items()})
@@ -140,7 +147,7 @@ def limited_tail(table: LikelihoodTable, weights: np.ndarray) -> np.ndarray:
     means = np.nan_to_num(means, posinf=np.finfo(means.dtype).max ** 0.5)
     for scale in _TAIL_SCALES:
         log_tail = grid_tail(table.grid, weights, scale)
-        if np.all(np.exp(log_tail) @ means <= (1 + (table.n_tasks + 1) / 3) * weights @ means):
+        if np.all(np.exp(log_tail) @ means <= (1 + (tasks + 1) / 3) * weights @ means):
             break
     return log_tail
 

@@ -36,24 +36,24 @@ def fit_grid(
     n = training.n_tasks if learns else 1
     points = points or points_per_axis(layout, n)
     layout.require_size(points, n)
-    param_prior = _param_prior(program, training, weak=rule.calibrate and learns)
+    of_params = param_prior(program, training, weak=rule.calibrate and learns)
     axes, at = NO_AXES, None
     if layout.dimensions:
-        axes, at = place(layout, training, points, param_prior)
+        axes, at = place(layout, training, points, of_params)
         phi = at.phi
     grid = layout.grid(axes, phi)
     edge, cells, written = layout.edge(grid, phi), grid.cells.astype(np.int32), grid.log_written
     prior = GridPrior(phi, written, written, np.array(0.0), grid.points, cells, edge, axes)
     info = Run(None, np.zeros(0), True).info()
     if learns:
-        table = LikelihoodTable(program, training.tasks, grid, phi, param_prior)
+        table = LikelihoodTable(program, training.tasks, grid, phi, of_params)
         prior, info = _learn(layout, rule, table, prior, at, training)
     if not prior.tail_weight:  # it still serves to detect conflict
         prior = prior._replace(log_tail=grid_tail(grid, np.exp(prior.log_weights)))
     return prior, info | {"rule": rule.name, "points": len(edge)}
 
 
-def _param_prior(program: Program, training: Training, *, weak: bool) -> ParamPrior:
+def param_prior(program: Program, training: Training, *, weak: bool) -> ParamPrior:
     """Flat, unless a `weak` one is wanted. That keeps finite the effects on a discrete target, and
     params on a log or logit scale, such as the degrees of freedom of errors that look normal.
     """
@@ -74,7 +74,7 @@ def _learn(
     training: Training,
 ) -> tuple[GridPrior, Info]:
     """`prior` with learned weights and params; if calibrated, with a tail and a posterior too."""
-    _require_possible(table)
+    require_possible(table)
     start, diffuse = _start(table.grid, at, rule.calibrate)
     if table.phi.size and layout.spaced:  # given axes cannot follow the params' steps
         table = best_params(table, diffuse)
@@ -87,7 +87,7 @@ def _learn(
         result = mirror_ascent(rule, table, start, training)
     log_weights, edge = np.asarray(result.carry.log_weights, float), np.asarray(prior.edge)
     info = result.info() | {"shortfall": table.duality_gap(log_weights)}
-    problems = _problems(table, edge, log_weights, diffuse)
+    problems = grid_problems(table, edge, log_weights, diffuse)
     info["converged"] = result.converged and not problems
     if maximises and training.steps is None and not result.converged:
         problems.append(f"The weights did not converge in {info['steps']:,} steps.")
@@ -98,9 +98,7 @@ def _learn(
     # which would dominate the covariance. The mean of the posteriors has none there.
     supported = table.mean_posterior(log_weights)
     between, within = variance_components(table, supported, diffuse)
-    if between.size and not table.grid.groups.any():
-        ratio = float(np.trace(np.linalg.solve(within, between))) / training.task_size
-        info |= {"variance_ratio": ratio, "coefficients": len(between)}
+    info |= variance_facts(table, between, within, training)
 
     def refit(used: np.ndarray) -> np.ndarray:
         return maximise_weights(rule, table, start, unsaved, used)[0].carry.log_weights
@@ -109,7 +107,7 @@ def _learn(
         # The weights are smoothed, and mixed with a tail that weighs as much as one task.
         body, facts = smooth_weights(table, supported, between, within, refit, training.seed)
         n = training.n_tasks
-        log_tail, share = limited_tail(table, body), 1 / (n + 1)
+        log_tail, share = limited_tail(table, body, n), 1 / (n + 1)
         with np.errstate(divide="ignore"):
             log_weights = np.logaddexp(np.log(n * body), log_tail) - np.log(n + 1)
         info |= facts | {"wide_weight": share}
@@ -120,6 +118,16 @@ def _learn(
     learned = f"The {rule.name!r} rule weighted each of {count(len(edge), 'grid point')}."
     info["notes"] = [learned, *problems]
     return prior._replace(params=table.phi, log_weights=log_weights), info
+
+
+def variance_facts(
+    table: LikelihoodTable, between: np.ndarray, within: np.ndarray, training: Training
+) -> Info:
+    """For the diagnosis, unless some latent is discrete."""
+    if not between.size or table.grid.groups.any():
+        return {}
+    ratio = float(np.trace(np.linalg.solve(within, between))) / training.task_size
+    return {"variance_ratio": ratio, "coefficients": len(between)}
 
 
 def _start(
@@ -143,7 +151,7 @@ def _refit_params(table: LikelihoodTable, log_weights: np.ndarray) -> Likelihood
     return table
 
 
-def _require_possible(table: LikelihoodTable) -> None:
+def require_possible(table: LikelihoodTable) -> None:
     impossible = table.values.max(axis=1) == -np.inf
     if n := int(total(impossible.sum())):
         named = listing(table.tasks.ids[impossible]) or "in another process"
@@ -153,7 +161,7 @@ def _require_possible(table: LikelihoodTable) -> None:
         )
 
 
-def _problems(
+def grid_problems(
     table: LikelihoodTable, edge: np.ndarray, log_weights: np.ndarray, log_diffuse: np.ndarray
 ) -> list[str]:
     """How the grid does not suit the training tasks."""

@@ -17,6 +17,7 @@ from ..population import Population
 from ..predictor import Predictor
 from ..results import Adapted, Atoms
 from .fit import fit_grid
+from .further import learn_further
 from .points import MAX_POINTS, GridLayout
 from .posterior import GridBelief, GridPredictor, atoms, copies, posterior
 from .prior import GridPopulation, GridPrior
@@ -84,6 +85,11 @@ class Grid(Method):
     def fit(self, program: Program, training: Training) -> tuple[GridPrior, Info]:
         rule = Rule(self.rule, self.calibrate, self.tolerance, self.batch_size, self.step_size)
         return fit_grid(GridLayout(program, self.axes), rule, self.points, training)
+
+    def learn(
+        self, program: Program, state: GridPrior, info: Info, training: Training
+    ) -> tuple[GridPrior, Info]:
+        return learn_further(GridLayout(program, self.axes), state, info, training)
 
     def infer(self, program: Program, state: GridPrior, rows: Rows, key: Array) -> Adapted:
         return posterior(GridLayout(program, self.axes), state, rows)

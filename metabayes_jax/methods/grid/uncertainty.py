@@ -18,6 +18,7 @@ from scipy.special import log_softmax
 from ...data.chunks import Chunk, chunks, preload
 from ...data.tasks import Rows
 from ...fitting.matrices import definite_inverse, floored_inverse, upper_root
+from ...fitting.mixed.earlier import continued
 from ...fitting.mixed.empirical_bayes import find_optimum
 from ...fitting.mixed.factors import FEW_PARAMS
 from ...fitting.mixed.hyperprior import Parameterisation, Scaling, param_scales
@@ -70,8 +71,13 @@ def parameter_posterior(
     weights: np.ndarray,
     within: np.ndarray,
     training: Training,
+    earlier_slopes: AnyArray | None = None,
 ) -> GridPosterior | None:
-    """`within` is the sampling covariance of a task's own estimate. None for a network's params."""
+    """None for a network's params.
+
+    `within` is the sampling covariance of a task's own estimate. `earlier_slopes` are the
+    `z_slopes` of any earlier tasks.
+    """
     program, grid, phi = table.program, table.grid, table.phi
     if phi.size > FEW_PARAMS:
         return None
@@ -84,6 +90,7 @@ def parameter_posterior(
     draws = posterior_points(table, log_prior, _TASK_POINTS[np.clip(size - 1, 0, 2)])
     chosen, shares = draws
     z_slopes, param_unit = _param_coordinates(table, draws, axes)
+    z_slopes = z_slopes if earlier_slopes is None else np.asarray(earlier_slopes)
     with np.errstate(divide="ignore"):
         log_weights = np.log(shares) - log_density[chosen]
     if phi.size:
@@ -116,7 +123,8 @@ def parameter_posterior(
     kind = KinkedLikelihood if phi.size and roughness(program) else MarginalLikelihood
     evidence = _ReweightedEvidence(program if phi.size else None)
     parts = preload(map(prepared, chunks(table.tasks, 4 * chosen.shape[1])))
-    likelihood = kind(evidence, parts, scaling, Parameterisation(size, 1, True), True)
+    layout = Parameterisation(size, 1, True)
+    likelihood = kind(evidence, parts, continued(scaling, layout, training), layout, True)
     optimum = find_optimum(likelihood, replace(training, steps=None, checkpoint=None))
     few = _DRAWS[len(weights) > _LARGE_GRID]
     found = sample_posterior(program, likelihood, optimum.theta, few, training.confounding)

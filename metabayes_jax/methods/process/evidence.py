@@ -136,7 +136,7 @@ def normal_equations(
     *parts, shifted = jax.vmap(one)(rows, working, scales)
     whole, explained = (x.reshape(-1, x.shape[2]) for x in parts)
     gram = (whole.T @ whole - explained.T @ explained).at[:, -1].add(-shifted.sum(axis=0))
-    if process.terms.periods is None:
+    if process.terms.periods is None or problem.earlier:
         return gram, None
     of_times = merge_axes(jax.vmap(partial(periods.design_of_times, problem, process))(rows))
     return gram, of_times.T @ of_times
@@ -171,8 +171,10 @@ def solve(
 
     def terms(theta: Array) -> tuple[Array, tuple[Array, Solution]]:
         process, _, divergence = problem.unpack(theta)
-        information, prior = gram[:-1, :-1], process.precision() * both
-        mean = cho_solve((cholesky(information + prior), True), gram[:-1, -1])
+        centre, prior = problem.weight_prior(process)
+        information, prior, centre = gram[:-1, :-1], prior * both, centre * random
+        gap = cho_solve((cholesky(information + prior), True), gram[:-1, -1] - information @ centre)
+        mean = centre + gap
         regression, kept, of_errors = None, identity, prior
         if of_times is not None:
             regression, added = periods.integrated_out(process, information, of_times)
@@ -184,7 +186,7 @@ def solve(
         factor = cholesky(jnp.where(both, precision, identity))
         root = solve_triangular(factor, identity * random, lower=True).T
         prior_factor = jnp.linalg.cholesky(jnp.where(both, prior, identity))
-        divergence += (mean @ prior @ mean + (root * (of_errors @ root)).sum() - random.sum()) / 2
+        divergence += (gap @ prior @ gap + (root * (of_errors @ root)).sum() - random.sum()) / 2
         divergence += jnp.log(jnp.diag(factor) / jnp.diag(prior_factor)).sum()
         weights = SharedWeights(mean, root), SharedWeights(mean, kept @ root)
         penalty = problem.log_hyperprior(theta)

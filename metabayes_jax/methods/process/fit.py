@@ -27,7 +27,7 @@ from .differences.series import Series, learn_series
 from .hyperprior import Hyperprior
 from .inputs import SPACED_ROWS, Columns, Inputs, TrainingSet
 from .joint_errors import with_joint_errors
-from .maximum import Maximum, find_maximum
+from .maximum import Fitted, Maximum, find_maximum
 from .optimiser import unbounded
 from .outliers import without_wild_rows
 from .prior import ProcessPrior, SharedWeights
@@ -78,8 +78,7 @@ def fit_process(
     info = maximum.run.info() | {"log_evidence": maximum.log_evidence}
     prior = _at_maximum(data, maximum)
 
-    (objective, theta), n = maximum.sampled, training.n_tasks
-    if at_limit := unbounded(objective, theta):
+    if at_limit := unbounded(*maximum.sampled):
         info["converged"] = False
         notes.append(_UNBOUNDED.format(listing(at_limit)))
         warn(notes[-1])
@@ -89,15 +88,10 @@ def fit_process(
     if terms.noise is None and noise and np.exp(noise.log_sd) > _OVERDISPERSED:
         notes.append(_OVERDISPERSION.format(np.exp(noise.log_sd)))
 
-    size = len(objective.problem.hyperprior.scales)
-    small = n <= _DRAWN_TASKS and objective.rows <= _DRAWN_ROWS and size <= _DRAWN_SIZE
-    small = small and not _has_large_label(terms)  # whose errors would be solved for in each draw
-    spread, drawn_from = agreed(uncertainty(objective, theta, calibrated=calibrate, thorough=small))
-    if calibrate and small and not (series and series.kinds > 1):
-        components, weights = draws(objective, theta, drawn_from)
-        prior = prior._replace(components=components, weights=weights)
-    tail = np.array(min(0.01, 1 / (n + 1))) if calibrate else None
-    prior = prior._replace(tail=tail, means=means, uncertainty=spread)
+    # A large label's errors would have to be solved for in each draw.
+    may_draw = not (_has_large_label(terms) or (series and series.kinds > 1))
+    prior = with_uncertainty(prior, maximum.sampled, training.n_tasks, calibrate, may_draw=may_draw)
+    prior = prior._replace(means=means)
     if data.penalised:
         prior = prior._replace(ceiling=training_ceiling(terms, tasks, prior.logarithm))
     if terms.curves:
@@ -109,6 +103,24 @@ def fit_process(
         prior = _with_series(prior, series, data, stationary)
         notes += series.notes
     return prior, info | {"notes": notes}
+
+
+def with_uncertainty(
+    prior: ProcessPrior, fitted: Fitted, tasks: int, calibrate: bool, *, may_draw: bool
+) -> ProcessPrior:
+    """With the hyperparameters' posterior and, if calibrated, a tail and any draws from it."""
+    objective, theta = fitted
+    size = len(objective.problem.hyperprior.scales)
+    small = tasks <= _DRAWN_TASKS and objective.rows <= _DRAWN_ROWS and size <= _DRAWN_SIZE
+    thorough = small and not _has_large_label(objective.problem.terms)
+    spread, drawn_from = agreed(
+        uncertainty(objective, theta, calibrated=calibrate, thorough=thorough)
+    )
+    if calibrate and small and may_draw:
+        components, weights = draws(objective, theta, drawn_from)
+        prior = prior._replace(components=components, weights=weights)
+    tail = np.array(min(0.01, 1 / (tasks + 1))) if calibrate else None
+    return prior._replace(tail=tail, uncertainty=spread)
 
 
 def _differences(
@@ -130,7 +142,9 @@ def _with_modes(
 ) -> ProcessPrior:
     prior = prior._replace(components=modes.for_new_tasks(prior.components))
     before = _with_projection(data, _at_maximum(data, stationary))
-    prior = prior._replace(over_tasks=_over_tasks(data.terms, prior, before))
+    prior = prior._replace(
+        over_tasks=weights_over_tasks(data.terms, prior, before.projected_weights)
+    )
     if not data.calibrate:
         return prior
     return prior._replace(stationary=before._replace(components=modes.padded(before.components)))
@@ -165,9 +179,11 @@ def _has_large_label(terms: Terms) -> bool:
     return any(not terms.labels[i].period for i in terms.sparse)
 
 
-def _over_tasks(terms: Terms, prior: ProcessPrior, stationary: ProcessPrior) -> SharedWeights:
-    """`ProcessPrior.over_tasks`, from a prior with modes and the one before them."""
-    (mean, root), before = prior.projected_weights, take(stationary.projected_weights, 0)
+def weights_over_tasks(
+    terms: Terms, prior: ProcessPrior, stationary: SharedWeights
+) -> SharedWeights:
+    """`ProcessPrior.over_tasks`, from a prior with modes and the weights of one without."""
+    (mean, root), before = prior.projected_weights, take(stationary, 0)
     added, error = _mean_lines(Process(terms, prior.components).get(Modes))
     own = 1 + terms.features
     first, others = _square(np.dstack([root[:, :own], error])), _square(before.root[own:])
@@ -187,7 +203,7 @@ def _mean_lines(draws: Modes) -> tuple[Array, Array]:
 
 def _prepared(terms: Terms, tasks: Ragged) -> tuple[Ragged, TaskMeans | None, list[str]]:
     """The tasks in order, without wild rows and with their means; and any notes."""
-    tasks, wild = _sorted(tasks), None
+    tasks, wild = in_order(tasks), None
     if terms.curves and terms.noise and not terms.known_noise:
         tasks, wild = without_wild_rows(tasks, terms.noise, logged=terms.transform is not None)
     if means := TaskMeans.of(terms, tasks) if terms.means else None:
@@ -234,7 +250,7 @@ def _require_size(terms: Terms) -> None:
         )
 
 
-def _sorted(tasks: Ragged) -> Ragged:
+def in_order(tasks: Ragged) -> Ragged:
     """Rows by time, and tasks by their mean target, so that the table's order does not matter."""
     columns, owner = tasks.rows.columns, tasks.owner
     order = np.lexsort((columns["y"], columns.get("time", 0 * owner), owner))

@@ -47,9 +47,13 @@ def with_vector(components: Components, vector: Float[AnyArray, " coordinate"]) 
 
 
 class Hyperprior(NamedTuple):
-    """Independent priors about `centre`. `theta` is the hyperparameters less their centres."""
+    """Priors about `centre`. `theta` is the hyperparameters less their centres.
+
+    They are as the components declare, unless a `whitener` makes `theta` standard normal.
+    """
 
     centre: Components
+    whitener: Float[AnyArray, "coordinate coordinate"] | None = None
 
     @property
     def coordinates(self) -> list[Hyperparameter]:
@@ -70,6 +74,8 @@ class Hyperprior(NamedTuple):
         return with_vector(self.centre, origin + theta)
 
     def log_density(self, theta: Array) -> Array:
+        if self.whitener is not None:
+            return -((self.whitener @ theta) ** 2).sum() / 2
         squares = (theta / self.scales) ** 2
         heavy = np.array([coordinate.heavy_tailed for coordinate in self.coordinates])
         return -jnp.where(heavy, (_DF + 1) * jnp.log1p(squares / _DF), squares).sum() / 2

@@ -14,12 +14,12 @@ from .components.base import Components
 from .hyperprior import Hyperprior
 from .objective import Objective
 from .optimiser import maximise
-from .problem import Problem
+from .problem import Earlier, Problem
 from .starting_point import starting_point
 
 _STEPS, _SWEEPS = 400, 12
 _SAMPLE_ROWS, _TASK_ROWS, RUN = 8192, 512, 64  # a longer task gives runs of consecutive rows
-_SAMPLE_PADDING = 2 * _SAMPLE_ROWS
+SAMPLE_PADDING = 2 * _SAMPLE_ROWS
 
 
 class Fitted(NamedTuple):
@@ -62,18 +62,21 @@ def find_maximum(
     hyperprior: Hyperprior,
     penalised: bool,
     start: tuple[Components, Maximum] | None = None,
+    earlier: Earlier | None = None,
 ) -> Maximum:
-    """From `starting_point`; or from some components, and all else of an earlier fit."""
+    """From `starting_point`; from some components, and all else of another fit; or, after
+    `earlier` tasks, from the centre of the hyperprior.
+    """
     terms = terms_of(program)
     some = sample(tasks, _SAMPLE_ROWS, _TASK_ROWS) if penalised else tasks
-    problem, size = Problem.of(terms, penalised, hyperprior, some), len(hyperprior.scales)
+    problem, size = Problem.of(terms, penalised, hyperprior, some, earlier), len(hyperprior.scales)
     phi = start[1].whole.objective.phi if start else training.params
-    objective = Objective.of(program, problem, some, phi, _SAMPLE_PADDING)
+    objective = Objective.of(program, problem, some, phi, SAMPLE_PADDING)
     if start:
         components, before = start
         theta = np.append(Hyperprior(components).origin - hyperprior.origin, before.sampled.levels)
     else:
-        theta = starting_point(objective, training)
+        theta = np.zeros(size) if earlier else starting_point(objective, training)
     control = Control(progress=training.progress) if start else training
     run = maximise(objective, theta, training.steps or _STEPS, training.params, control)
     theta, objective.phi = run.carry
@@ -91,9 +94,9 @@ def _on_all_rows(sampled: Fitted, tasks: Ragged, training: Training) -> tuple[Fi
     """At the hyperparameters that a sample gave; and whether the levels' fit converged."""
     (before, theta), converged = sampled, True
     terms, hyperprior = before.problem.terms, before.problem.hyperprior
-    problem = Problem.of(terms, before.problem.penalised, hyperprior, tasks)
+    problem = Problem.of(terms, before.problem.penalised, hyperprior, tasks, before.problem.earlier)
     objective = Objective.of(before.program, problem, tasks, before.phi, GENEROUS_PADDING)
-    if terms.sparse:  # a sample says too little of each level
+    if len(problem.level_rows):  # a sample says too little of each level
         steps, held = training.steps or _STEPS, len(hyperprior.scales)
         again = maximise(objective, theta, steps, training.params, Control(), held)
         theta, converged = again.carry[0], again.converged

@@ -23,6 +23,7 @@ from . import inference, sites
 from .components import COMPONENTS, Shocks
 from .components.base import Component
 from .fit import fit_process
+from .further import learn_further
 from .objective import ROW_COST
 from .population import ProcessPopulation
 from .predictor import POINTS, PREDICTORS, RowDraws, RowMarginals
@@ -92,6 +93,16 @@ class GaussianProcess(Method):
         point = jax.device_get(sites.point_params(program, prior))
         notes = _summary_notes(terms_of(program)) + info["notes"]
         return prior._replace(params=point), info | {"notes": notes}
+
+    def learn(
+        self, program: Program, state: ProcessPrior, info: Info, training: Training
+    ) -> tuple[ProcessPrior, Info]:
+        if state.mean_root is not None:
+            require_variant("GaussianProcess by maximum likelihood", program, {Ability.LEARN: ""})
+        if state.uncertainty is None:
+            raise ModelError("This file is too old to say how sure its prior is. Fit it again.")
+        prior, info = learn_further(program, state, info["tasks"], training, self.calibrate)
+        return prior._replace(params=jax.device_get(sites.point_params(program, prior))), info
 
     def infer(self, program: Program, state: ProcessPrior, rows: Rows, key: Array) -> Adapted:
         return inference.infer(program, state, rows, None)

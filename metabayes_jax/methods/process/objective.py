@@ -87,9 +87,11 @@ class Objective:
         return [part.rows for part in self.parts]
 
     @property
-    def param_precision(self) -> float:
-        """Of the prior on `phi`, about its written value."""
-        return PARAM_SCALE**-2 if self.problem.penalised else 1e-6
+    def param_precision(self) -> np.ndarray:
+        """Of the prior on each entry of `phi`, about its written or its earlier value."""
+        if self.problem.earlier:
+            return np.asarray(self.problem.earlier.param_precision)
+        return np.full(len(self.phi), PARAM_SCALE**-2 if self.problem.penalised else 1e-6)
 
     def unpack(self, theta: np.ndarray) -> tuple[Components, Levels]:
         return jax.device_get(_unpack(self.problem, theta))
@@ -122,7 +124,7 @@ class Objective:
             self.correction = float(value)
             if written is not None and len(written):
                 precision = self.param_precision
-                inverse = definite_inverse(precision * np.eye(len(written)) - hessian)
+                inverse = definite_inverse(np.diag(precision) - hessian)
                 step = inverse @ (gradient - precision * (self.phi - written))
                 self.phi = agreed(self.phi + np.clip(step, -1, 1))
         return gradient, hessian

@@ -34,6 +34,10 @@ class Uncertainty(NamedTuple):
     root: Float[AnyArray, "coordinate coordinate"]
     quantiles: Float[AnyArray, "coordinate score"]
 
+    def quantiles_at(self, scores: np.ndarray) -> Float[np.ndarray, "score coordinate"]:
+        """For some of `SCORES`."""
+        return np.asarray(self.quantiles)[:, np.searchsorted(SCORES, scores - 1e-9)].T
+
     def at(
         self, standard: Float[AnyArray, "draw coordinate"]
     ) -> Float[AnyArray, "draw coordinate"]:

@@ -1,7 +1,7 @@
 """What stays fixed during a fit, and the model at each point that the optimiser tries."""
 
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +17,25 @@ from ...runtime.devices import total
 from .components import Coefficients, Drift, Noise
 from .hyperprior import Hyperprior
 from .levels import Levels, effect_of_levels, level_positions, level_sds
+from .prior import SharedWeights
 from .process import Process
 
 _PROBES = 8
 # The effect of a time has a scale mixture of normals as its prior, so that a rare, large shock to
 # all tasks is not taken for part of a season. These are the multiples of its SD, and their weights.
 _SHOCK_WIDTHS = np.array([[1.0, 4.0, 16.0, 64.0], [0.98, 0.014, 0.004, 0.002]])
+
+
+class Earlier(NamedTuple):
+    """What earlier tasks said of the shared weights, the levels and `phi`.
+
+    The weights' posterior, which has this `precision`, is their prior now. The levels are held.
+    """
+
+    weights: SharedWeights
+    precision: Float[AnyArray, "weight weight"]
+    levels: Levels
+    param_precision: Float[AnyArray, " param"]
 
 
 @jax.tree_util.register_dataclass
@@ -42,16 +55,26 @@ class Problem:
     hyperprior: Hyperprior
     level_rows: Float[AnyArray, " level"]
     probes: Float[AnyArray, "level probe"]
+    earlier: Earlier | None = None
 
     @classmethod
-    def of(cls, terms: Terms, penalised: bool, hyperprior: Hyperprior, tasks: Ragged) -> Self:
+    def of(
+        cls,
+        terms: Terms,
+        penalised: bool,
+        hyperprior: Hyperprior,
+        tasks: Ragged,
+        earlier: Earlier | None = None,
+    ) -> Self:
         labels = [terms.labels[i] for i, _ in terms.sparse_effects]
         counts = np.zeros(n := sum(label.levels for label in labels))
         positions = level_positions(terms, tasks.rows.columns["labels"]).T if n else ()
         for label, at in zip(labels, positions):
             counts += np.bincount(at[tasks.starts] if label.attribute else at, minlength=n)
         probes = np.random.default_rng(0).choice([-1.0, 1.0], (n, _PROBES)) / _PROBES**0.5
-        return cls(terms, penalised, hyperprior, total(counts), probes)
+        return cls(
+            terms, penalised, hyperprior, counts[:0] if earlier else total(counts), probes, earlier
+        )
 
     def unpack(self, theta: Array) -> tuple[Process, Levels, Array]:
         """The model, and the levels' posterior with its divergence from their prior."""
@@ -59,7 +82,11 @@ class Problem:
         own, mean, log_sd = jnp.split(theta, [len(theta) - 2 * n, len(theta) - n])
         process = Process(self.terms, self.hyperprior.at(own))
         if not n:
-            return process, Levels(mean, log_sd), jnp.zeros(())
+            return (
+                process,
+                self.earlier.levels if self.earlier else Levels(mean, log_sd),
+                jnp.zeros(()),
+            )
         prior = level_sds(process)
         unit = jax.lax.rsqrt(1 + prior**2 * self.level_rows / _row_variance(process))
         mean, sd = unit * mean, unit * jnp.exp(log_sd / 2**0.5)
@@ -68,6 +95,12 @@ class Problem:
         of_periods = logsumexp(np.log(weights / widths) - squares[:, None] / widths**2 / 2, axis=1)
         divergence = -jnp.where(is_period, of_periods, -squares / 2) - 0.5 - jnp.log(sd)
         return process, Levels(prior * mean, prior * sd), divergence.sum()
+
+    def weight_prior(self, process: Process) -> tuple[AnyArray | float, AnyArray]:
+        """The mean and precision of the shared weights."""
+        if self.earlier:
+            return self.earlier.weights.mean, self.earlier.precision
+        return 0.0, process.precision()
 
     def log_hyperprior(self, theta: Array) -> Array:
         own = theta[: len(theta) - 2 * len(self.level_rows)]

@@ -87,7 +87,8 @@ def draws(
 
 def _with_levels(objective: Objective, drawn: np.ndarray, mode: np.ndarray) -> np.ndarray:
     """A `theta` with these hyperparameters, and with the levels' posterior as it is at the mode."""
-    whitened = mode[len(drawn) :]
+    if not len(whitened := mode[len(drawn) :]):
+        return drawn
     at_mode, moved = (objective.unpack(x)[1].sd for x in (mode, np.append(drawn, whitened)))
     (mean, log_sd), ratio = np.split(whitened, 2), at_mode / moved
     return np.concatenate([drawn, mean * ratio, log_sd + 2**0.5 * np.log(ratio)])
@@ -119,7 +120,7 @@ def _curvature(
         move = _PARAM_STEP * (np.arange(len(phi)) == i)
         below, above = (_gradients(objective, theta, at) for at in (phi - move, phi + move))
         rows[size + i], known[size + i] = (below - above) / (2 * _PARAM_STEP), 1
-        rows[size + i, size + i] += objective.param_precision
+        rows[size + i, size + i] += objective.param_precision[i]
     both = (rows + rows.T) / np.maximum(known + known.T, 1)
     # A row that has only its diagonal could not balance the cross terms that others give it.
     whole = known[:, :size].min(axis=1) > 0
@@ -137,6 +138,8 @@ def _level_drops(objective: Objective, theta: np.ndarray) -> dict[int, Drop]:
     """For the SD of each sparse effect. The objective holds the levels where they are, so here
     they are integrated out, each as an independent normal observation.
     """
+    if not len(objective.problem.level_rows):
+        return {}
     terms, prior = objective.problem.terms, objective.problem.hyperprior
     levels, effect = objective.unpack(theta)[1], effect_of_levels(terms)
 

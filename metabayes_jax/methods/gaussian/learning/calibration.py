@@ -24,7 +24,7 @@ def calibrate(
 ) -> GaussianPrior:
     """`closed_form` says that predictions will be in closed form, and not from weighted points."""
     prior, likelihood, theta = estimate.prior, estimate.likelihood, estimate.theta
-    n = estimate.tasks or training.n_tasks
+    n = estimate.tasks or training.tasks_so_far
     if likelihood is None or theta is None or len(theta) > MAX_HESSIAN:
         draws = 0
     else:

@@ -15,6 +15,7 @@ from ....data.chunks import Chunk, chunk_length, chunks, preload
 from ....data.tasks import Rows
 from ....errors import warn
 from ....fitting.matrices import definite_inverse, upper_root
+from ....fitting.mixed.earlier import continued
 from ....fitting.mixed.empirical_bayes import collapsed_noise, find_optimum, warn_if_unconverged
 from ....fitting.mixed.hyperprior import PARAM_SCALE, Parameterisation, Scaling
 from ....fitting.mixed.marginal import MarginalLikelihood, TaskEvidence
@@ -46,12 +47,13 @@ def estimate_linear(
     widths = sum(math.prod(program.model.arguments[name].shape) for name in program.targets)
     learned = k - program.latents.kept.size
     longest = gather(tasks.sums(tasks.rows.weights).max()).max() * widths
-    if linear.learns_noise and longest <= learned:
+    if linear.learns_noise and longest <= learned and not training.earlier:
         warn(
             f"No task has more rows than its {learned} coefficients, so noise and the spread "
             "between tasks are hard to separate. Treat both estimates with care."
         )
     flat, scaling, dispersion = least_squares(program, linear, training)
+    scaling = continued(scaling, layout, training)
     start = _rescaled_noise(program, linear, scaling.params, dispersion)
     short = _are_short(training.task_size * widths, k)
     if linear.fixed and not (training.attributes or short):

@@ -77,6 +77,8 @@ class VariationalEM:
         newton = program.params.size <= FEW_PARAMS
         full_batch = self.batch_size == training.n_tasks and self.scaling is not None and newton
         steps = training.steps or (_FULL_BATCH_STEPS if full_batch else _STOCHASTIC_STEPS)
+        if training.earlier:  # EM would forget them, so its one step only tries the guides
+            steps = 1
         optimizer = self.optimizer or optax.adam(optax.cosine_decay_schedule(0.02, steps))
         iterate = _EMState(start, start, () if newton else optimizer.init(start.params))
         result = run(partial(self._step, full_batch, steps, optimizer), iterate, steps, training)
@@ -87,6 +89,8 @@ class VariationalEM:
             info["log_evidence"] = float(np.mean(late if len(late) else early))
             info["converged"] = bool(steps > 7 and late.mean() - early.mean() < 3 * error)
         prior, failed = result.carry.prior, float(result.carry.failed)
+        if training.earlier:
+            prior, info["converged"] = start, True
         if self.scaling is None:
             estimate = Estimate(prior, info, prior.body.root[0, 0])
         else:
@@ -112,13 +116,17 @@ class VariationalEM:
         evidence = SampledEvidence.of(program, _POINTS)
         parts = preload(training.with_attributes(chunks(training.tasks, 4 * evidence.points)))
         of_rows = kind(evidence, parts, scaling, layout, True)
-        if self.calibrate or training.attributes or layout.kept_means:
+        if self.calibrate or training.attributes or training.earlier or layout.kept_means:
             estimate = self._with_likelihood(estimate, of_rows)
         few = program.params.size <= FEW_PARAMS
         return with_all_modes(program, training, of_rows, estimate) if few else estimate
 
     def _start(self, components: int) -> GaussianPrior:
         size, phi, scaling = self.program.size, self.training.params, self.scaling
+        if scaling is not None and scaling.earlier is not None:
+            layout = Parameterisation.of(self.program, self.training, components, self.calibrate)
+            start, phi = layout.gaussians(scaling, scaling.earlier[0])
+            return GaussianPrior.of(phi, start)
         if scaling is None:
             # A network's weights start at a draw, as equal ones would stay equal.
             written = written_gaussian(self.program, phi, diagonal=True)

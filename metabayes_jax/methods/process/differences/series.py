@@ -66,7 +66,7 @@ class Series(NamedTuple):
             given = _as_given(parts) if self.shocks else _without_shocks(parts)
             tasks = _with_kinds(tasks, search.drawn_kinds(mixture, given, len(tasks)))
         if self.shocks:
-            tasks = _with_shocks(tasks, search.converged(mixture, tasks))
+            tasks = with_shocks(tasks, search.converged(mixture, tasks))
         centre = stationary.whole.objective.problem.hyperprior.centre
         counts = training.n_tasks * np.exp(mixture.logits)
         kinds = VarianceKinds(mixture.log_factors, counts) if self.kinds > 1 else None
@@ -201,7 +201,7 @@ def _with_kinds(tasks: Ragged, kinds: np.ndarray) -> Ragged:
     return tasks.with_columns({"kind": kinds[tasks.owner]})
 
 
-def _with_shocks(tasks: Ragged, parts: list[Chunk]) -> Ragged:
+def with_shocks(tasks: Ragged, parts: list[Chunk]) -> Ragged:
     column = np.zeros((len(tasks.owner), 2))
     for places, (rows, _) in parts:
         task, row = np.nonzero(rows.real)
