@@ -13,6 +13,7 @@ from ...runtime.loop import Run
 from ..base import Info
 from .calibration import grid_tail, limited_tail, smoothed_counts, variance_components
 from .fit import grid_problems, param_prior, require_possible, variance_facts
+from .params import best_params
 from .points import GridLayout
 from .prior import GridPrior
 from .table import LikelihoodTable
@@ -25,7 +26,7 @@ def learn_further(
     phi, calibrated = np.asarray(prior.params), bool(prior.tail_weight)
     grid, earlier = layout.grid(prior.placed_axes, phi), before["tasks"]
     table = LikelihoodTable(
-        layout.program, training.tasks, grid, phi, param_prior(layout.program, training, weak=False)
+        layout.program, training.tasks, grid, phi, param_prior(layout.program, training, weak=True)
     )
     require_possible(table)
     n, diffuse = earlier + training.n_tasks, grid_tail(grid, np.exp(prior.log_weights))
@@ -35,6 +36,8 @@ def learn_further(
     if not calibrated:  # its few points would hold the new posteriors where the earlier tasks lay
         log_weights = np.log(smoothed_counts(grid, counts, bandwidth).clip(1e-300))
         log_weights = np.logaddexp(log_weights, diffuse) - np.log(earlier + 1)
+        if phi.size:  # they have no posterior, so each batch's estimate counts by its tasks
+            table = table.at(phi + (best_params(table, log_weights).phi - phi) * (1 - earlier / n))
     added = training.n_tasks * np.exp(table.mean_posterior(log_weights))
     info = Run(None, np.array([table.total_evidence(log_weights)]), True).info()
     with np.errstate(divide="ignore"):
@@ -45,7 +48,7 @@ def learn_further(
     info |= variance_facts(table, between, within, training)
     info |= {"converged": not problems, "notes": problems}
     if not calibrated:
-        return prior._replace(log_weights=log_weights, log_tail=diffuse), info
+        return prior._replace(params=table.phi, log_weights=log_weights, log_tail=diffuse), info
     weights = (counts + smoothed_counts(grid, added, bandwidth)) / n
     log_tail = limited_tail(table, weights, n)
     with np.errstate(divide="ignore"):
