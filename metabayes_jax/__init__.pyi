@@ -3,6 +3,7 @@ from . import baselines as baselines
 from . import kernels as kernels
 from . import plots as plots
 from .api.fitting import fit as fit
+from .api.learner import learner as learner
 from .api.posterior import Posterior as Posterior
 from .api.prior import Prior as Prior
 from .api.prior import load as load

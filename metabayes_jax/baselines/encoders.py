@@ -19,7 +19,8 @@ from jaxtyping import Float
 
 from ..data.tasks import Rows
 from ..errors import require_count
-from ..fitting.episodes import Episode, Loss, pooled_rows
+from ..fitting.episodes import Episode, pooled_rows
+from ..fitting.outer_loop import Loss
 from ..fitting.training import Training
 from ..kernels.axes import take
 from ..methods.abilities import TABLE, Abilities

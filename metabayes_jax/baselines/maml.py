@@ -12,7 +12,8 @@ from jaxtyping import Float
 
 from ..data.tasks import Rows
 from ..errors import ModelError, require_choice, require_count, require_positive
-from ..fitting.episodes import Episode, Loss, pooled_rows
+from ..fitting.episodes import Episode, pooled_rows
+from ..fitting.outer_loop import Loss
 from ..fitting.search import Candidates
 from ..fitting.training import Training
 from ..kernels.axes import take
@@ -22,8 +23,9 @@ from ..methods.episodic import Episodic, Trainable
 from ..methods.results import Adapted, Atoms
 from ..model.program import Program
 from ..model.sites import Values
+from ..model.written import draw_params
 from .inner import DIRECTIONS, InnerLoop, Weights
-from .points import POINT_NOTE, Point, adapted_values, in_units, select, to_phi
+from .points import POINT_NOTE, Point, adapted_values, arrays, in_units, select, to_phi, to_point
 from .tuning import first_point, is_small, stable_rate
 
 Names = str | Iterable[str] | None
@@ -84,6 +86,7 @@ class MAML(Episodic):
     inner: str = "sgd"
     remat: bool = False
     _usual_steps: ClassVar[int] = 1
+    _learns_rate: ClassVar[bool] = False  # even if `rate` is a number, which is then its start
     _notes: ClassVar[tuple[str, ...]] = (POINT_NOTE,)
 
     def __post_init__(self) -> None:
@@ -113,10 +116,15 @@ class MAML(Episodic):
             params = to_phi(program, in_units(weights["start"], units))
             return Initialisation(params, weights, units)
 
-        loss = Loss(
-            type(self)._outer_loss, (replace(self._for_compiling, test_steps=None), program)
-        )
-        return Trainable(Partial(loss, units), weights, state)
+        def redrawn(weights: Weights, key: Array) -> Weights:
+            drawn = to_point(program, jnp.pad(draw_params(program, key), (program.size, 0)))
+            own = {} if units else {name: drawn[name] for name in arrays(program.params)}
+            return weights | {"start": weights["start"] | own}
+
+        compiled = replace(self._for_compiling, test_steps=None)
+        loss = Partial(Loss(type(self)._outer_loss, (compiled, program)), units)
+        fixed = None if self.rate is None or self._learns_rate else {"rate": self.rate}
+        return Trainable(loss, weights, state, fixed, redrawn)
 
     def _standardises(self, program: Program) -> bool:
         return self.rate is None and is_small(program)
@@ -171,7 +179,9 @@ class MAML(Episodic):
 
     def _inner_loop(self, program: Program, units: Point, weights: Weights) -> InnerLoop:
         sites = self._sites(program)
-        rate = jnp.exp(_LOG_RATE * weights["log_rate"]) if "log_rate" in weights else self.rate
+        rate = weights.get("rate", self.rate)
+        if "log_rate" in weights:
+            rate = jnp.exp(_LOG_RATE * weights["log_rate"])
         start = {name: weights["start"][name] for name in sites}
         return InnerLoop(
             program,

@@ -10,7 +10,8 @@ import optax
 from jax import Array
 
 from ..errors import ModelError, require_count, require_positive
-from ..fitting.episodes import Episode, adam
+from ..fitting.episodes import Episode
+from ..fitting.outer_loop import adam
 from ..kernels.descent import updated
 from ..model.program import Program
 from .inner import InnerLoop, Step, Weights
@@ -29,6 +30,8 @@ class MetaSGD(MAML):
         >>> mb.fit(model, history, task="Subject", method=mb.baselines.MetaSGD(steps=50))
         Prior(MetaSGD, 17 tasks, 170 rows)
     """
+
+    _learns_rate = True
 
     def _weights(
         self, program: Program, start: Point, rate: float, random: np.random.Generator
@@ -61,6 +64,7 @@ class AlphaMAML(MAML):
     """
 
     hyper_rate: float = 0.002
+    _learns_rate = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -115,10 +119,10 @@ class MAMLPlusPlus(MAML):
         Prior(MAMLPlusPlus, 17 tasks, 170 rows)
     """
 
-    _usual_steps = 3
     multi_step: int = 1000
     first_order: int = 200
     per_step: tuple[str, ...] = ()
+    _usual_steps, _learns_rate = 3, True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -100,8 +100,8 @@ class Amortised(_Stochastic):
         Prior(Amortised, 17 tasks, 170 rows)
     """
 
-    _usual_steps = 3
     test_draws: int = 64
+    _usual_steps, _learns_rate = 3, True
 
     def infer(self, program: Program, state: Initialisation, rows: Rows, key: Array) -> Adapted:
         loop = self._inner_loop(program, state.units, state.weights)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 import jax
 import numpy as np
 
-from ..api.fitting import TaskSampler, fit
+from ..api.fitting import fit
+from ..api.preparation import TaskSampler
 from ..api.prior import Prior, learned_of
 from ..data.seasons import AUTO, Period
 from ..data.table import Data, Table

@@ -10,7 +10,7 @@ from typing import TypeVar, cast
 import numpy as np
 import pandas as pd
 
-from ..api.fitting import TaskSampler
+from ..api.preparation import TaskSampler
 from ..data.calendar import parse_periods
 from ..data.encoding import kind_of
 from ..data.frames import as_pandas

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..api.fitting import TaskSampler
+from ..api.preparation import TaskSampler
 from ..data.dtypes import positions
 from ..data.table import Data, Table, Task
 from ..errors import DataError, MetaBayesWarning, count, listing, warn

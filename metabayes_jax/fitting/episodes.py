@@ -1,35 +1,28 @@
-"""Training on episodes: a task's rows split into a support set and a query set."""
+"""Episodes: a task's rows split into a support set and a query set."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 from jax.tree_util import Partial
-from optax import GradientTransformation, OptState, Params, TransformUpdateFn, Updates
 
 from ..data.tasks import Ragged, Rows
 from ..errors import DataError
-from ..kernels.axes import Tree, take
-from ..kernels.descent import descend
-from ..runtime.devices import gather, is_joint, span, task_sharding
-from ..runtime.loop import Advance, Run, run
+from ..kernels.axes import AnyArray, namespace, take
+from ..runtime.devices import gather, is_joint, span
 from .pooling import from_owners, sample_rows
 from .training import Training
 
 _POOLED_ROWS = 2048
 _POOLED_NUMBERS = 2**16  # fewer rows, if they are as large as images
-_BLOCK = 100  # steps in one compiled call
-_BLOCK_NUMBERS = 2**23  # fewer, if their episodes would hold more numbers than this
+BLOCK_NUMBERS = 2**23  # the most that the episodes of one compiled call hold
 _HELD_OUT = 5  # one task in this many
 _NO_STEP = 2**31 - 2  # whose keys training never uses
-_CLIP = 10.0
-_LAST_RATE = 0.01  # as a share of the first
 
 
 class Episode(NamedTuple):
@@ -61,9 +54,9 @@ class Episodes:
     def held_out(self, training: Training, most: int) -> HeldOut | None:
         """New tasks of a sampler, or else a fifth of the tasks. None if a process has only one."""
         tasks, seed = training.tasks, training.seed
-        n = int(np.clip(_BLOCK_NUMBERS // self.numbers(tasks), 1, most))
+        n = int(np.clip(BLOCK_NUMBERS // self.numbers(tasks), 1, most))
         if training.sampler is not None:
-            drawn = _draw(training.sampler, replace(self, tasks_per_step=n), 1, seed, _NO_STEP)
+            drawn = draw_block(training.sampler, replace(self, tasks_per_step=n), 1, seed, _NO_STEP)
             return HeldOut(training, jax.device_get(take(drawn, 0)), n)
         if gather(len(tasks)).min() < 2:
             return None
@@ -103,31 +96,64 @@ class Episodes:
         mine = (chosen >= 0) & (chosen < len(tasks))
         chosen = np.where(mine, chosen, 0)
         if tasks.series is None:
-            episode = self._of_random_rows(tasks, chosen, random)
+            uniform = random.random((2, *shape, self.shots + self.queries))
+            spans = tasks.starts[chosen], tasks.sizes[chosen]
+            episode = self._of_random_rows(tasks.rows, *spans, uniform)
         else:
-            whole = tasks.first(self.shots + self.queries).rectangular()
-            episode = self._first_and_next(whole.at(chosen))
+            episode = self._first_and_next(self._series(tasks).at(chosen))
         return from_owners(episode, mine) if is_joint() else episode
 
+    def source(self, training: Training) -> Partial:
+        """A pure function from a key to the episodes of one step."""
+        if (sampler := training.sampler) is not None:
+            return Partial(partial(self._sampled, sampler))
+        require_pairs(tasks := training.tasks)
+        if tasks.series is not None:
+            return Partial(self._chosen_series, self._series(tasks))
+        return Partial(self._chosen_rows, tasks.rows, tasks.starts, tasks.sizes)
+
+    def _sampled(self, sampler: Callable[[Array], Rows], key: Array) -> Episode:
+        keys = jax.random.split(key, self.tasks_per_step)
+        return jax.vmap(partial(self.from_sampler, sampler))(keys)
+
+    def _chosen_series(self, series: Rows, key: Array) -> Episode:
+        chosen = jax.random.choice(key, len(series.real), (self.tasks_per_step,))
+        return self._first_and_next(series.at(chosen))
+
+    def _chosen_rows(self, rows: Rows, starts: Array, sizes: Array, key: Array) -> Episode:
+        keys, n = jax.random.split(key), self.tasks_per_step
+        chosen = jax.random.choice(keys[0], len(sizes), (n,))
+        uniform = jax.random.uniform(keys[1], (2, n, self.shots + self.queries))
+        return self._of_random_rows(rows, starts[chosen], sizes[chosen], uniform)
+
+    def _series(self, tasks: Ragged) -> Rows:
+        return tasks.first(self.shots + self.queries).rectangular()
+
     def _of_random_rows(
-        self, tasks: Ragged, chosen: np.ndarray, random: np.random.Generator
+        self, rows: Rows, starts: AnyArray, sizes: AnyArray, uniform: AnyArray
     ) -> Episode:
-        sizes, width = tasks.sizes[chosen][..., None], self.shots + self.queries
+        """Of the tasks with these `starts` and `sizes`, by two `uniform` numbers for each row."""
+        xp, sizes, width = namespace([uniform]), sizes[..., None], self.shots + self.queries
         # Stratified sampling: one row from each of `width` equal parts of the task, shuffled. Rows
         # never repeat, and the cost does not grow with the task.
-        used, slot = np.minimum(sizes, width), np.arange(width)
+        used, slot = xp.minimum(sizes, width), np.arange(width)
         low, high = slot * sizes // used, (slot + 1) * sizes // used
-        picks = low + (random.random(low.shape) * (high - low)).astype(int)
-        order = np.argsort(np.where(slot < used, random.random(low.shape), 2), axis=-1)
-        picks = np.take_along_axis(picks, order, axis=-1)
-        shots = np.minimum(self.shots, used - 1)
+        picks = xp.minimum(low + (uniform[0] * (high - low)).astype(int), high - 1)
+        order = xp.argsort(xp.where(slot < used, uniform[1], 2), axis=-1)
+        picks = xp.take_along_axis(picks, order, axis=-1)
+        shots = xp.minimum(self.shots, used - 1)
 
-        def part(position: np.ndarray, real: np.ndarray) -> Rows:
-            offsets = np.take_along_axis(picks, np.where(real, position, 0), axis=-1)
-            return tasks.rows.at(tasks.starts[chosen][..., None] + offsets).masked(real)
+        def part(position: AnyArray, real: AnyArray) -> Rows:
+            offsets = xp.take_along_axis(picks, xp.where(real, position, 0), axis=-1)
+            return rows.at(starts[..., None] + offsets).masked(real)
 
         support, query = np.arange(self.shots), shots + np.arange(self.queries)
         return Episode(part(support, support < shots), part(query, query < used))
+
+
+def require_pairs(tasks: Ragged) -> None:
+    if gather(tasks.counts.max()).max() < 2:
+        raise DataError("Training on episodes needs tasks of at least two rows.")
 
 
 def pooled_rows(training: Training) -> Rows:
@@ -140,146 +166,16 @@ def pooled_rows(training: Training) -> Rows:
     return rows.at((slice(None), 0))
 
 
-@dataclass(frozen=True)
-class Loss:
-    """`partial(function, *fixed)` that compares by value, so that equal fits share compiled code.
-
-    Bind arrays on top of it with `jax.tree_util.Partial`.
-    """
-
-    function: Callable[..., Array]
-    fixed: tuple[Hashable, ...]
-
-    def __call__(self, *arguments: object) -> Array:
-        return self.function(*self.fixed, *arguments)
-
-
-# On one flat vector, it compiles to a few kernels however many arrays there are.
-_DIRECTION = optax.flatten(optax.chain(optax.clip_by_global_norm(_CLIP), optax.scale_by_adam()))
-
-
-@lru_cache(maxsize=64)
-def adam(rate: float, steps: int | None = None) -> GradientTransformation:
-    """The default optimiser: clipped Adam, whose rate decays along a cosine over any `steps`.
-
-    Both numbers are held in its state, so that one compiled loop serves them all.
-    """
-
-    def init(weights: Params) -> OptState:
-        schedule = jnp.array([rate, np.pi / steps if steps else 0.0])
-        return _DIRECTION.init(weights), schedule, jnp.zeros((), int)
-
-    return GradientTransformation(init, _adam_update)
-
-
-def _adam_update(
-    gradient: Updates, state: OptState, weights: Params = None
-) -> tuple[Updates, OptState]:
-    moments, schedule, step = state
-    direction, moments = _DIRECTION.update(gradient, moments)
-    decay = _LAST_RATE + (1 - _LAST_RATE) * (1 + jnp.cos(schedule[1] * step)) / 2
-    return optax.tree.scale(-schedule[0] * decay, direction), (moments, schedule, step + 1)
-
-
-_Current = tuple[Params, OptState]
-
-
-class _Progress(NamedTuple):
-    current: _Current
-    best: Params
-    best_step: int = 0
-    best_loss: float = np.inf
-    stalled: int = 0
-
-
-def train(
-    loss: Partial,
-    weights: Tree,
-    optimizer: GradientTransformation,
-    episodes: Episodes,
-    steps: int,
-    training: Training,
-    validate: Callable[[Tree], float] | None = None,
-    patience: int = 10,
-    block: int = _BLOCK,
-) -> Run:
-    """Minimise the mean of `loss(weights, episode, step, key)` over each step's episodes.
-
-    The result's carry is the weights. With `validate`, a loss on held-out tasks that is taken
-    after each block, it is the best weights, the objective ends where they were reached, and
-    training stops after `patience` worse blocks.
-    """
-    sampler, tasks, n = training.sampler, training.tasks, episodes.tasks_per_step
-    if sampler is None and gather(tasks.counts.max()).max() < 2:
-        raise DataError("Training on episodes needs tasks of at least two rows.")
-    block = int(np.clip(_BLOCK_NUMBERS // (n * episodes.numbers(tasks)), 1, block))
-
-    def advance(at: _Progress, done: int, left: int) -> Advance:
-        if sampler is None:
-            batches = episodes.from_tasks(tasks, (block, n), (training.seed, done))
-        else:
-            batches = _draw(sampler, episodes, block, training.seed, done)
-        length = min(block, left)
-        batches = jax.device_get(batches) if is_joint() else batches
-        given = (loss, at.current, batches, training.seed, done, length)
-        current, losses = _steps(optimizer.update, is_joint(), *given)
-        at = at._replace(current=current)
-        if validate is not None and (score := float(validate(current[0]))) < at.best_loss:
-            at = _Progress(current, current[0], done + length, score)
-        elif validate is not None:
-            at = at._replace(stalled=at.stalled + 1)
-        return Advance(at, -np.asarray(losses)[:length], at.stalled >= patience)
-
-    current = jax.device_get((weights, jax.jit(optimizer.init)(weights)))
-    end, objective, converged = run(advance, _Progress(current, current[0]), steps, training)
-    if validate is None:
-        return Run(end.current[0], objective, converged)
-    return Run(end.best, objective[: end.best_step], converged)
-
-
-def _keys(seed: Array, first: Array, n: int, stream: int) -> Array:
+def step_keys(seed: Array, first: Array, n: int, stream: int) -> Array:
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), first), stream)
     return jax.random.split(key, n)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
-def _draw(
+def draw_block(
     sampler: Callable[[Array], Rows], episodes: Episodes, block: int, seed: Array, first: Array
 ) -> Episode:
     """A whole block at once: random numbers cost several times more inside the loop."""
     n = episodes.tasks_per_step
-    drawn = jax.vmap(partial(episodes.from_sampler, sampler))(_keys(seed, first, block * n, 0))
+    drawn = jax.vmap(partial(episodes.from_sampler, sampler))(step_keys(seed, first, block * n, 0))
     return jax.tree.map(lambda x: x.reshape(block, n, *x.shape[1:]), drawn)
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-def _steps(
-    update: TransformUpdateFn,
-    joint: bool,
-    loss: Partial,
-    current: _Current,
-    batches: Episode,
-    seed: Array,
-    first: Array,
-    length: Array,
-) -> tuple[_Current, Array]:
-    block, n = batches.query.real.shape[:2]
-    keys = _keys(seed, first, block * n, 1).reshape(block, n)
-    sharding = task_sharding(everywhere=joint)
-    devices = sharding.num_devices
-    slots = np.arange(-(-n // devices) * devices)  # padded to divide among the devices
-
-    def mean_loss(weights: Params, i: Array) -> Array:
-        work = take((batches, keys), i)
-        if devices > 1:
-            work = jax.lax.with_sharding_constraint(take(work, slots % n), sharding)
-        losses = jax.vmap(lambda episode, key: loss(weights, episode, first + i, key))(*work)
-        return jnp.where(slots < n, losses, 0.0).sum() / n
-
-    def step(i: Array, carry: tuple[_Current, Array]) -> tuple[_Current, Array]:
-        (weights, state), losses = carry
-        value, gradient = jax.value_and_grad(mean_loss)(weights, i)
-        moved = descend(update, partial(mean_loss, i=i), value, gradient, weights, state)
-        return moved, losses.at[i].set(value)
-
-    return jax.lax.fori_loop(0, length, step, (current, jnp.zeros(block)))

@@ -51,8 +51,8 @@ class Gaussians(NamedTuple):
         size = self.mean.shape[-1]
         last = np.arange(size) >= size - n
         chosen, standard = (last, 1.0) if self.diagonal else (last[:, None], np.eye(size))
-        root = np.where(chosen, standard, self.root)
-        return self._replace(mean=np.where(last, 0.0, self.mean), root=root) if n else self
+        root = (xp := namespace(self)).where(chosen, standard, self.root)
+        return self._replace(mean=xp.where(last, 0.0, self.mean), root=root) if n else self
 
     def with_means(self, means: dict[int, float]) -> Self:
         """Moved along those axes, so that each mixture has these means on them."""

@@ -1,8 +1,10 @@
-"""Hessians on the host: finding one, inverting it safely, and taking a root of the inverse."""
+"""Hessians: finding one, inverting it safely, and taking a root of the inverse."""
 
 from collections.abc import Callable
 
 import numpy as np
+
+from ..kernels.axes import ArrayT, namespace
 
 
 def finite_differences(
@@ -16,25 +18,25 @@ def finite_differences(
     return np.array([(here - gradient(position + move)) / move.sum() for move in moves])
 
 
-def definite_inverse(curvature: np.ndarray, damping: float = 0.0) -> np.ndarray:
+def definite_inverse(curvature: ArrayT, damping: float = 0.0) -> ArrayT:
     """The inverse with every eigenvalue made positive, whatever the units of the axes.
 
     A direction with no curvature at all gets that of a typical one, to keep steps finite.
     """
-    curvature = np.nan_to_num((curvature + curvature.T) / 2, posinf=0, neginf=0)
-    unit = np.sqrt(np.abs(np.diag(curvature)))
-    return floored_inverse(curvature, np.where(unit > 1e-100, unit, 1.0), 1e-11, damping)
+    xp = namespace([curvature])
+    curvature = xp.nan_to_num((curvature + curvature.T) / 2, posinf=0, neginf=0)
+    unit = xp.sqrt(xp.abs(xp.diag(curvature)))
+    return floored_inverse(curvature, xp.where(unit > 1e-100, unit, 1.0), 1e-11, damping)
 
 
-def floored_inverse(
-    matrix: np.ndarray, unit: np.ndarray, least: float, damping: float = 0.0
-) -> np.ndarray:
+def floored_inverse(matrix: ArrayT, unit: ArrayT, least: float, damping: float = 0.0) -> ArrayT:
     """The inverse, where any eigenvalue of `matrix / outer(unit, unit)` under `least` counts as 1.
 
     The eigenvalues' signs are dropped, and `damping` is added to them.
     """
-    values, vectors = np.linalg.eigh(np.nan_to_num(matrix / unit / unit[:, None]))
-    values = np.where(np.abs(values) > least, np.abs(values), 1.0) + damping
+    xp = namespace([matrix])
+    values, vectors = xp.linalg.eigh(xp.nan_to_num(matrix / unit / unit[:, None]))
+    values = xp.where(xp.abs(values) > least, xp.abs(values), 1.0) + damping
     return (vectors / values) @ vectors.T / unit / unit[:, None]
 
 

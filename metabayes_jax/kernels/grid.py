@@ -81,7 +81,12 @@ class _EMCarry(NamedTuple):
 
 
 def em_steps(
-    log_prior: Weights, table: LogLikelihoods, counts: Counts, steps: Array, gain: Array, most: int
+    log_prior: Weights,
+    table: LogLikelihoods,
+    counts: Counts,
+    steps: ArrayLike,
+    gain: ArrayLike,
+    most: int,
 ) -> tuple[Weights, Array, Array]:
     """Up to `steps` of `grid_em_step`, each at the cost of two matrix-vector products.
 

@@ -25,6 +25,7 @@ class Ability(Enum):
     MIXTURE = "mix several Gaussians, with components="
     QUADRATURE = "integrate a task's latents by quadrature="
     LEARN = "learn from further tasks without the earlier ones"
+    STEPS = "give its steps to mb.learner"
     EVIDENCE = "give the evidence"
     NUMPYRO = "put its prior in a NumPyro model"
     DERIVATIVES = "give derivatives in a task's rows"
@@ -59,18 +60,21 @@ _GAUSSIAN = "ATTRIBUTES FIXED NESTED MIXTURE RESIDUALS REFIT"
 _BAYESIAN = "PRIOR LEARN EVIDENCE NUMPYRO"
 
 TABLE = {
-    "Grid": _row(f"{_MODELS} {_BAYESIAN} DISCRETE DERIVATIVES RESIDUALS"),
-    "Conjugate": _row(f"PLAIN SERIES WEIGHTS {_BAYESIAN} {_GAUSSIAN} SHARED DERIVATIVES", 256),
+    "Grid": _row(f"{_MODELS} {_BAYESIAN} STEPS DISCRETE DERIVATIVES RESIDUALS"),
+    "Conjugate": _row(
+        f"PLAIN SERIES WEIGHTS {_BAYESIAN} {_GAUSSIAN} STEPS SHARED DERIVATIVES", 256
+    ),
     "Laplace": _row(f"{_MODELS} {_BAYESIAN} {_GAUSSIAN} SHARED QUADRATURE DERIVATIVES", 128),
-    "Variational": _row(f"{_MODELS} {_BAYESIAN} {_GAUSSIAN}"),
+    "Variational": _row(f"{_MODELS} {_BAYESIAN} {_GAUSSIAN} STEPS"),
     "GaussianProcess": _row(f"TERMS WEIGHTS {_BAYESIAN} MIXTURE RESIDUALS"),
-    "Prototypes": _row("PLAIN SHARED FIXED DERIVATIVES"),
-    "MAML": _row(f"{_MODELS} SHARED FIXED DERIVATIVES"),
-    "VERSA": _row("PLAIN WEIGHTS SHARED FIXED DERIVATIVES"),
+    "Prototypes": _row("PLAIN STEPS SHARED FIXED DERIVATIVES"),
+    "MAML": _row(f"{_MODELS} STEPS SHARED FIXED DERIVATIVES"),
+    "VERSA": _row("PLAIN WEIGHTS STEPS SHARED FIXED DERIVATIVES"),
 }
 # A method's row under an option or a model that narrows it.
 VARIANTS = {
     "Grid on mini-batches": TABLE["Grid"].without(Ability.SERIES),
+    "Grid with rule='exact'": TABLE["Grid"].without(Ability.STEPS),
     "Conjugate on episodes": _row(
         "PLAIN WEIGHTS PRIOR EVIDENCE NUMPYRO MIXTURE DERIVATIVES RESIDUALS", 256
     ),

@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import jax
 from jax import Array
+from jax.tree_util import Partial
 
 from ..data.chunks import FREE_PADDING
 from ..data.tasks import Rows
@@ -56,6 +57,23 @@ class Conditioner(Protocol[Earlier_contra]):
         `n` is a number of joint draws, or None for each row's marginal distribution. All tasks
         have the key `common`. `earlier` is as for `Streaming`, and never comes with `n`.
         """
+
+
+class Iteration(NamedTuple):
+    """The steps of a fit as pure functions, whose arrays are the leaves of each `Partial`.
+
+    Attributes:
+        rates: Those that `step` reads, at their defaults.
+        init: From a key to the values that the steps move.
+        step: From those values, the rates, the step's number and a key, to the next values and the
+            objective.
+        finish: From the values and the rates on the host, to what `fit` returns.
+    """
+
+    rates: dict[str, float]
+    init: Partial
+    step: Partial
+    finish: Callable[[Any, dict[str, float]], tuple[State, Info]]
 
 
 class Compilation(NamedTuple):
@@ -114,6 +132,10 @@ class Method(ABC):
     ) -> tuple[State, Info]:
         """`fit` on further tasks, for a method with that ability. `info` is of the fit so far."""
         raise refusal(type(self).__name__, Ability.LEARN)
+
+    def iteration(self, program: Program, training: Training) -> Iteration:
+        """For `learner`, if the method has that ability."""
+        raise refusal(type(self).__name__, Ability.STEPS)
 
     @property
     def abilities(self) -> Abilities:

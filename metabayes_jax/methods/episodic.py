@@ -15,21 +15,24 @@ from jax import Array
 from jax.tree_util import Partial
 
 from ..errors import count, require_count, require_positive
-from ..fitting.episodes import Episode, Episodes, HeldOut, adam, train
+from ..fitting.episodes import Episode, Episodes, HeldOut
+from ..fitting.outer_loop import adam, outer_step, train
 from ..fitting.search import Candidates, Options, Search
 from ..fitting.training import Training, require_optimizer
 from ..kernels.axes import impossible_if_undefined
 from ..model.program import Program
+from ..model.sites import Values
 from ..runtime.compilation import jit
 from ..runtime.devices import agreed, gather
 from ..runtime.loop import NotFiniteError
-from .base import Info, Method
+from .base import Info, Iteration, Method
 from .results import State
 
 _FIRST_STEPS = 2000
 _STEPS = tuple(125 * 2**i for i in range(10))
 _RATES = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3)
 _HELD_EPISODES, _HELD_AT_ONCE = 1024, 32
+_Current = tuple[optax.Params, optax.OptState]
 
 
 class Trainable(NamedTuple):
@@ -38,11 +41,15 @@ class Trainable(NamedTuple):
     Attributes:
         loss: Takes the weights, an episode, the number of the step and a key.
         state: The method's state for some weights.
+        rates: Any that the loss takes from among the weights, though they are not learned.
+        redrawn: From the weights and a key, to others at which training might start.
     """
 
     loss: Partial
     weights: optax.Params
     state: Callable[[Any], State]
+    rates: dict[str, float] | None = None
+    redrawn: Callable[[Any, Array], Any] = lambda weights, key: weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +104,41 @@ class Episodic(Method):
             "notes": notes,
         }
 
+    def iteration(self, program: Program, training: Training) -> Iteration:
+        """`learning_rate` multiplies the optimiser's updates, so it is 1 for the user's own."""
+        loss, first, state, fixed, redrawn = self._trainable(program, training)
+        optimizer = self._optimizer(1.0, training.steps)
+
+        def init(weights: optax.Params, key: Array) -> _Current:
+            weights = redrawn(weights, key)
+            return weights, optimizer.init(weights)
+
+        def with_rates(weights: optax.Params, rates: dict[str, Any]) -> optax.Params:
+            return weights | {name: rates[name] for name in fixed} if fixed else weights
+
+        def step(
+            loss: Partial, source: Partial, at: _Current, rates: Values, i: Array, key: Array
+        ) -> tuple[_Current, Array]:
+            scaled = optax.chain(optimizer, optax.scale(rates["learning_rate"]))
+            keys = jax.random.split(key, self.tasks_per_step + 1)
+            (weights, (memory, _)), value = outer_step(
+                scaled.update,
+                lambda weights, *rest: loss(with_rates(weights, rates), *rest),
+                (at[0], (at[1], optax.EmptyState())),
+                source(keys[0]),
+                keys[1:],
+                i,
+            )
+            return (weights, memory), -value
+
+        return Iteration(
+            {"learning_rate": 1.0 if self.optimizer else self._learning_rate(program)}
+            | (fixed or {}),
+            Partial(init, first),
+            Partial(step, loss, self._episodes.source(training)),
+            lambda at, rates: (state(with_rates(at[0], rates)), {"notes": [*self._notes]}),
+        )
+
     @abstractmethod
     def _trainable(self, program: Program, training: Training) -> Trainable:
         """Its loss must not depend on the options that `_for_compiling` leaves out."""
@@ -130,7 +172,7 @@ class Episodic(Method):
         return replace(self, **given)
 
     def _trained(self, program: Program, training: Training, steps: int) -> tuple[State, Info]:
-        loss, weights, state = self._trainable(program, training)
+        loss, weights, state, *_ = self._trainable(program, training)
         optimizer = self._optimizer(self._learning_rate(program), steps)
         result = train(loss, weights, optimizer, self._episodes, steps, training)
         return state(result.carry), result.info() | {"notes": [*self._notes]}

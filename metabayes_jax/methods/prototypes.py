@@ -14,7 +14,8 @@ from jaxtyping import Float
 
 from ..data.tasks import Rows
 from ..errors import ModelError
-from ..fitting.episodes import Episode, Loss
+from ..fitting.episodes import Episode
+from ..fitting.outer_loop import Loss
 from ..fitting.training import Training
 from ..kernels.axes import AnyArray, concatenate
 from ..model import classes

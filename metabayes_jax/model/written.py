@@ -62,6 +62,11 @@ def initial_params(program: Program, seed: int = 0) -> np.ndarray:
     return np.asarray(_draw(_initialiser(program, program.model), seed))
 
 
+def draw_params(program: Program, key: Array) -> Array:
+    """`initial_params` as a pure function."""
+    return _initial_params(program, key) if program.params else jnp.zeros(0)
+
+
 def unconstrain(program: Program, values: Values) -> Array:
     """`z` at the given latents and params."""
     trace, latents = program.model.trace(values), program.latents

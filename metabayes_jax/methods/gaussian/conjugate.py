@@ -4,17 +4,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+import jax.numpy as jnp
 from jax import Array
 
 from ...data.tasks import Rows
 from ...errors import ModelError, require_count
 from ...fitting.gaussians import Gaussians
 from ...fitting.mixed.hyperprior import Parameterisation
+from ...fitting.pooling import pooled_scaling
 from ...fitting.training import Training, require_optimizer
 from ...kernels.axes import merge_axes
 from ...model.program import Program, has_network
 from ..abilities import TABLE, VARIANTS, Abilities, Ability, hierarchy_needs, require_variant
-from ..base import Compilation, Info, Streaming
+from ..base import Compilation, Info, Iteration, Streaming
 from ..predictor import Columns, Predictor, Stack
 from ..results import Adapted, Atoms
 from .inference import exact
@@ -94,6 +96,27 @@ class Conjugate(GaussianMethod):
             estimate = estimate_linear(program, linear, training, layout)
         draws = 64 if len(linear.coefficients(program.size)) <= 16 else 8
         return self._finished(program, estimate, training, draws, exact=True)
+
+    def iteration(self, program: Program, training: Training) -> Iteration:
+        from .inference.variational import Expectations, expectations_under  # slow to import
+
+        require_latents(program)
+        exact.require_linear(program)
+        if self.shots is not None or has_network(program):
+            require_variant(_EPISODES, program, {Ability.STEPS: ""})
+        if program.params.sampled:
+            raise ModelError("The closed-form step has no prior for shared= sites. Use mb.fit.")
+
+        def e_step(rows: Rows, key: Array, mean: Array, root: Array, phi: Array) -> Expectations:
+            prior = GaussianPrior.of(phi, Gaussians.single(mean, root))
+            belief, evidence, _ = exact.posterior(program, prior, rows)
+            centre, factor = map(jnp.asarray, exact.smoothed(program, belief).moments())
+            return expectations_under(
+                program, rows, key, centre, factor, phi, jnp.asarray(evidence)
+            )
+
+        scaling = pooled_scaling(program, training)
+        return self._iteration(program, training, e_step, scaling, True, training.n_tasks)
 
     def infer(self, program: Program, state: GaussianPrior, rows: Rows, key: Array) -> Adapted:
         return exact.posterior(program, state, rows)

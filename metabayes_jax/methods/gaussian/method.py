@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +11,24 @@ from jax import Array
 
 from ...errors import ModelError, require_count
 from ...fitting.gaussians import FULL_RANK, Effects, Gaussians
+from ...fitting.mixed.hyperprior import Scaling
 from ...fitting.training import Earlier, Training
 from ...kernels.axes import AnyArray, merge_axes, sigma_points, take
 from ...model.program import Program
 from ...model.sites import Values
 from ...model.written import written_gaussian
 from ..abilities import Abilities, Ability
-from ..base import Info, Method
+from ..base import Info, Iteration, Method
 from ..population import Draws, Moments, Population
 from ..results import Atoms
 from .learning.calibration import calibrate
 from .learning.estimate import Estimate, with_standard_errors
 from .prior import GaussianPrior, WrittenPrior, gaussian_sampler
+
+if TYPE_CHECKING:
+    import optax
+
+    from .learning.em import EStep
 
 _POINTS = 128  # of each Gaussian of a population
 
@@ -58,6 +65,30 @@ class GaussianMethod(Method):
 
     def population(self, program: Program, state: GaussianPrior) -> Population:
         return GaussianPopulation(program, state)
+
+    def _iteration(
+        self,
+        program: Program,
+        training: Training,
+        e_step: "EStep",
+        scaling: Scaling | None,
+        exact: bool,
+        batch_size: int,
+        optimizer: "optax.GradientTransformation | None" = None,
+    ) -> Iteration:
+        """EM with this E step. `scaling` is None for a diagonal prior."""
+        from .learning.em import em_functions, first_prior  # Optax is slow to import
+
+        start = first_prior(program, training, scaling, self.components, self.calibrate)
+        functions = em_functions(program, training, e_step, start, batch_size, optimizer)
+
+        def finish(at: tuple[GaussianPrior, object], rates: object) -> tuple[GaussianPrior, Info]:
+            unit = at[0].body.root[0, 0] if scaling is None else scaling.unit
+            return self._finished(
+                program, Estimate(at[0], {}, np.asarray(unit)), training, 0, exact
+            )
+
+        return Iteration({"step_size": 1.0}, *functions, finish)
 
     def _narrowed(self, abilities: Abilities) -> Abilities:
         """Without calibration, the model stays as it is written."""

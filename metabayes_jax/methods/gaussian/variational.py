@@ -13,12 +13,12 @@ from ...errors import ModelError, require_count
 from ...fitting.gaussians import FULL_RANK
 from ...fitting.mixed.earlier import continued
 from ...fitting.mixed.factors import FEW_PARAMS
-from ...fitting.mixed.hyperprior import Parameterisation
+from ...fitting.mixed.hyperprior import Parameterisation, Scaling
 from ...fitting.pooling import pooled_scaling
 from ...fitting.training import Training, require_optimizer
 from ...model.program import Program
 from ..abilities import TABLE, Abilities, Ability, require_variant
-from ..base import Infer, Info
+from ..base import Infer, Info, Iteration
 from ..predictor import Predictor
 from ..results import Adapted, Atoms
 from .inference import particles, variational
@@ -81,6 +81,26 @@ class Variational(GaussianMethod):
         return self._narrowed(TABLE["Variational"])
 
     def fit(self, program: Program, training: Training) -> tuple[GaussianPrior, Info]:
+        self._require_fit(program)
+        if training.steps == 0:
+            return keep_written(program, training, diagonal=program.size > FULL_RANK)
+        scaling, batch = self._scaling(program, training), self._batch_size(program, training)
+        options = (self.calibrate, batch, self.shared_optimizer)
+        em = VariationalEM(self._svi, program, training, scaling, *options)
+        return self._finished(program, em.estimate(self.components), training, 16, exact=False)
+
+    def iteration(self, program: Program, training: Training) -> Iteration:
+        self._require_fit(program)
+        e_step = partial(variational.expectations, self._svi, program)
+        scaling, batch = self._scaling(program, training), self._batch_size(program, training)
+        given = e_step, scaling, False, batch, self.shared_optimizer
+        return self._iteration(program, training, *given)
+
+    def _batch_size(self, program: Program, training: Training) -> int:
+        usual = 16 if program.size > FULL_RANK else 256
+        return min(self.tasks_per_step or usual, training.n_tasks)
+
+    def _require_fit(self, program: Program) -> None:
         require_latents(program)
         kind = self._svi.guide_class
         if isinstance(kind, type) and issubclass(kind, _POINT_GUIDES):
@@ -88,9 +108,10 @@ class Variational(GaussianMethod):
                 f"The guide {kind.__name__} trains as a single point, so it has no uncertainty to "
                 "learn a prior or intervals from. Use mb.Laplace(), or a guide such as AutoNormal."
             )
+
+    def _scaling(self, program: Program, training: Training) -> Scaling | None:
+        """None for a diagonal prior."""
         large = program.size > FULL_RANK
-        if training.steps == 0:
-            return keep_written(program, training, diagonal=large)
         if large and training.attributes:
             raise ModelError(
                 f"Variational takes attributes= only up to {FULL_RANK} latents. Use Laplace."
@@ -98,11 +119,7 @@ class Variational(GaussianMethod):
         if training.earlier and (large or program.params.size > FEW_PARAMS):
             require_variant("Variational on a large model", program, {Ability.LEARN: ""})
         layout = Parameterisation.of(program, training, self.components, self.calibrate)
-        scaling = None if large else continued(pooled_scaling(program, training), layout, training)
-        batch = min(self.tasks_per_step or (16 if large else 256), training.n_tasks)
-        options = (self.calibrate, batch, self.shared_optimizer)
-        em = VariationalEM(self._svi, program, training, scaling, *options)
-        return self._finished(program, em.estimate(self.components), training, 16, exact=False)
+        return None if large else continued(pooled_scaling(program, training), layout, training)
 
     def infer(self, program: Program, state: GaussianPrior, rows: Rows, key: Array) -> Adapted:
         return variational.posterior(self._svi, program, state, rows, key)

@@ -1,6 +1,7 @@
 """The order of a grid's fit: place the axes, learn the weights and params, and calibrate."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import log_softmax
@@ -13,14 +14,15 @@ from ...model.program import Program
 from ...model.written import written_gaussian
 from ...runtime.devices import total
 from ...runtime.loop import Run
-from ..base import Info
+from ..base import Info, Iteration
 from .calibration import grid_tail, limited_tail, smooth_weights, variance_components
+from .mirror import mirror_ascent, mirror_iteration, step_size
 from .params import best_params, step_params
 from .placement import Placement, place, points_per_axis
 from .points import NO_AXES, GridLayout, GridPoints
 from .posterior import COARSE_SD, EDGE_MASS
 from .prior import GridPrior
-from .rules import MAXIMISING, Rule, maximise_weights, mirror_ascent
+from .rules import MAXIMISING, Carry, Rule, em_iteration, maximise_weights
 from .table import LikelihoodTable, ParamPrior
 from .uncertainty import parameter_posterior
 
@@ -28,10 +30,51 @@ _FLAT_SHARE = 0.1  # of a calibrated start, in case the data conflict with the w
 _REFIT_STEPS = 3
 
 
+class _Start(NamedTuple):
+    """The written prior on the grid; and the log-weights to start from, and of a diffuse prior."""
+
+    prior: GridPrior
+    table: LikelihoodTable
+    log_weights: np.ndarray
+    diffuse: np.ndarray
+
+
 def fit_grid(
     layout: GridLayout, rule: Rule, points: int | None, training: Training
 ) -> tuple[GridPrior, Info]:
     """`points` is the number on each placed axis, or None to choose it."""
+    if training.steps == 0:
+        prior, grid, *_ = _written(layout, rule, points, training)
+        return _described(rule, grid, prior, Run(None, np.zeros(0), True).info())
+    start = _start(layout, rule, points, training)
+    if rule.name in MAXIMISING:
+        result, table = maximise_weights(rule, start.table, start.log_weights, training)
+    else:
+        table = _at_best_params(rule, start, training)
+        result = mirror_ascent(rule, table, start.log_weights, training)
+    return _finished(rule, start._replace(table=table), result, training)
+
+
+def grid_iteration(
+    layout: GridLayout, rule: Rule, points: int | None, training: Training
+) -> Iteration:
+    start = _start(layout, rule, points, training)
+    start = start._replace(table=_at_best_params(rule, start, replace(training, steps=None)))
+    if rule.name == "em":
+        rates, functions = {}, em_iteration(start.table, start.log_weights)
+    else:
+        rates = {"step_size": step_size(rule, start.table)}
+        functions = mirror_iteration(rule, start.table, start.log_weights)
+
+    def finish(at: Carry, rates: object) -> tuple[GridPrior, Info]:
+        return _finished(rule, start, Run(at, np.zeros(0), True), replace(training, steps=None))
+
+    return Iteration(rates, *functions, finish)
+
+
+def _written(
+    layout: GridLayout, rule: Rule, points: int | None, training: Training
+) -> tuple[GridPrior, GridPoints, Placement | None, ParamPrior]:
     program, learns, phi = layout.program, training.steps != 0, training.params
     n = training.n_tasks if learns else 1
     points = points or points_per_axis(layout, n)
@@ -44,13 +87,33 @@ def fit_grid(
     grid = layout.grid(axes, phi)
     edge, cells, written = layout.edge(grid, phi), grid.cells.astype(np.int32), grid.log_written
     prior = GridPrior(phi, written, written, np.array(0.0), grid.points, cells, edge, axes)
-    info = Run(None, np.zeros(0), True).info()
-    if learns:
-        table = LikelihoodTable(program, training.tasks, grid, phi, of_params)
-        prior, info = _learn(layout, rule, table, prior, at, training)
+    return prior, grid, at, of_params
+
+
+def _start(layout: GridLayout, rule: Rule, points: int | None, training: Training) -> _Start:
+    prior, grid, at, of_params = _written(layout, rule, points, training)
+    phi = np.asarray(prior.params)
+    require_possible(table := LikelihoodTable(layout.program, training.tasks, grid, phi, of_params))
+    log_weights, diffuse = _first_weights(grid, at, rule.calibrate)
+    if phi.size and layout.spaced:  # given axes cannot follow the params' steps
+        table = best_params(table, diffuse)
+    return _Start(prior, table, log_weights, diffuse)
+
+
+def _at_best_params(rule: Rule, start: _Start, training: Training) -> LikelihoodTable:
+    """Past mini-batches stay in each task's sum, so the params must be known beforehand."""
+    if not start.table.phi.size:
+        return start.table
+    unsaved = replace(training, checkpoint=None)
+    return maximise_weights(rule, start.table, start.log_weights, unsaved)[1]
+
+
+def _described(
+    rule: Rule, grid: GridPoints, prior: GridPrior, info: Info
+) -> tuple[GridPrior, Info]:
     if not prior.tail_weight:  # it still serves to detect conflict
         prior = prior._replace(log_tail=grid_tail(grid, np.exp(prior.log_weights)))
-    return prior, info | {"rule": rule.name, "points": len(edge)}
+    return prior, info | {"rule": rule.name, "points": len(prior.edge)}
 
 
 def param_prior(program: Program, training: Training, *, weak: bool) -> ParamPrior:
@@ -65,26 +128,10 @@ def param_prior(program: Program, training: Training, *, weak: bool) -> ParamPri
     return ParamPrior(phi, np.zeros((0, len(phi))), inverse_scales)
 
 
-def _learn(
-    layout: GridLayout,
-    rule: Rule,
-    table: LikelihoodTable,
-    prior: GridPrior,
-    at: Placement | None,
-    training: Training,
-) -> tuple[GridPrior, Info]:
-    """`prior` with learned weights and params; if calibrated, with a tail and a posterior too."""
-    require_possible(table)
-    start, diffuse = _start(table.grid, at, rule.calibrate)
-    if table.phi.size and layout.spaced:  # given axes cannot follow the params' steps
-        table = best_params(table, diffuse)
+def _finished(rule: Rule, at: _Start, result: Run, training: Training) -> tuple[GridPrior, Info]:
+    """With the learned weights and params; if calibrated, with a tail and a posterior too."""
+    prior, table, start, diffuse = at
     maximises, unsaved = rule.name in MAXIMISING, replace(training, checkpoint=None)
-    if maximises:
-        result, table = maximise_weights(rule, table, start, training)
-    else:
-        # Past mini-batches stay in each task's sum, so the params must be known beforehand.
-        table = maximise_weights(rule, table, start, unsaved)[1] if table.phi.size else table
-        result = mirror_ascent(rule, table, start, training)
     log_weights, edge = np.asarray(result.carry.log_weights, float), np.asarray(prior.edge)
     info = result.info() | {"shortfall": table.duality_gap(log_weights)}
     problems = grid_problems(table, edge, log_weights, diffuse)
@@ -117,7 +164,8 @@ def _learn(
     info["log_evidence"] = table.total_evidence(log_weights)
     learned = f"The {rule.name!r} rule weighted each of {count(len(edge), 'grid point')}."
     info["notes"] = [learned, *problems]
-    return prior._replace(params=table.phi, log_weights=log_weights), info
+    prior = prior._replace(params=table.phi, log_weights=log_weights)
+    return _described(rule, table.grid, prior, info)
 
 
 def variance_facts(
@@ -130,7 +178,7 @@ def variance_facts(
     return {"variance_ratio": ratio, "coefficients": len(between)}
 
 
-def _start(
+def _first_weights(
     grid: GridPoints, at: Placement | None, calibrate: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """The log-weights to start from, and those of a diffuse prior."""

@@ -11,12 +11,12 @@ from ...data.tasks import Rows
 from ...errors import ModelError, require_choice, require_count, require_positive
 from ...fitting.training import Training
 from ...model.program import Program
-from ..abilities import TABLE, Abilities
-from ..base import Info, Method
+from ..abilities import TABLE, Abilities, Ability, require_variant
+from ..base import Info, Iteration, Method
 from ..population import Population
 from ..predictor import Predictor
 from ..results import Adapted, Atoms
-from .fit import fit_grid
+from .fit import fit_grid, grid_iteration
 from .further import learn_further
 from .points import MAX_POINTS, GridLayout
 from .posterior import GridBelief, GridPredictor, atoms, copies, posterior
@@ -83,8 +83,16 @@ class Grid(Method):
         return TABLE["Grid"]
 
     def fit(self, program: Program, training: Training) -> tuple[GridPrior, Info]:
-        rule = Rule(self.rule, self.calibrate, self.tolerance, self.batch_size, self.step_size)
-        return fit_grid(GridLayout(program, self.axes), rule, self.points, training)
+        return fit_grid(GridLayout(program, self.axes), self._rule, self.points, training)
+
+    def iteration(self, program: Program, training: Training) -> Iteration:
+        if self.rule == "exact":
+            require_variant("Grid with rule='exact'", program, {Ability.STEPS: ""})
+        return grid_iteration(GridLayout(program, self.axes), self._rule, self.points, training)
+
+    @property
+    def _rule(self) -> Rule:
+        return Rule(self.rule, self.calibrate, self.tolerance, self.batch_size, self.step_size)
 
     def learn(
         self, program: Program, state: GridPrior, info: Info, training: Training

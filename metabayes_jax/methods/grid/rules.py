@@ -1,32 +1,24 @@
-"""Learning the weights of a grid, and the params, through the one fitting loop."""
+"""The rules that maximise the evidence in a grid's weights and in the params."""
 
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import multihost_utils
+from jax.tree_util import Partial
 
-from ...data.tasks import Rows
-from ...errors import ModelError
 from ...fitting.training import Training
 from ...kernels import grid_newton as newton
-from ...kernels.grid import em_steps, grid_gradient, grid_mirror_step
-from ...model.likelihood import likelihood_table
-from ...model.program import Program
-from ...model.sites import Values
-from ...runtime.devices import is_joint, span, total
+from ...kernels.grid import em_steps
+from ...runtime.devices import total
 from ...runtime.loop import Advance, Run, run
-from ..abilities import require_variant
 from .params import step_params
 from .table import LikelihoodTable
 
 RULE_STEPS = {"em": 2000, "exact": 200, "mirror": 100, "printed": 100}
 MAXIMISING = ("em", "exact")  # the paper's rules take a fixed number of steps instead
-MAX_DRAWN_ROWS = 2**21
-_BLOCK = 25  # steps between updates of the params, the progress bar and the checkpoint
+BLOCK = 25  # steps between updates of the params, the progress bar and the checkpoint
 _NEWTON_BLOCK = 8
 
 _em_steps = jax.jit(em_steps, static_argnums=5)
@@ -47,9 +39,9 @@ class Rule(NamedTuple):
 class Carry(NamedTuple):
     """`extra` is what else a rule keeps: Newton's `Solution.weights`, or the paper's sums z."""
 
-    log_weights: np.ndarray
-    params: np.ndarray
-    extra: np.ndarray | None = None
+    log_weights: Any
+    params: Any
+    extra: Any = None
 
 
 def maximise_weights(
@@ -108,7 +100,7 @@ def _with_start(log_weights: np.ndarray, log_start: np.ndarray, gain: float, n: 
 def _em_block(
     carry: Carry, table: LikelihoodTable, counts: Array, left: int, gain: float
 ) -> Advance:
-    found = _em_steps(carry.log_weights, table.sharded, counts, min(left, _BLOCK), gain, _BLOCK)
+    found = _em_steps(carry.log_weights, table.sharded, counts, min(left, BLOCK), gain, BLOCK)
     log_weights, trace, converged = jax.device_get(found)
     taken = max(int(np.isfinite(trace).sum()) - 1, 1)
     return Advance(carry._replace(log_weights=log_weights), trace[1 : taken + 1], converged)
@@ -134,60 +126,12 @@ def _newton_block(
     return Advance(carry, np.array(trace), converged)
 
 
-def mirror_ascent(rule: Rule, table: LikelihoodTable, start: np.ndarray, training: Training) -> Run:
-    """The paper's algorithm: at each step, every task draws a mini-batch and the prior moves."""
-    tasks, (first, n), batch_size = table.tasks, span(len(table.tasks)), rule.batch_size
-    if n * batch_size > MAX_DRAWN_ROWS:
-        raise ModelError(
-            f"Mini-batches of {batch_size:,} rows for {n:,} tasks pass the limit of "
-            f"{MAX_DRAWN_ROWS:,} rows a step. Lower batch_size."
-        )
-    fixed = (table.grid.points, table.phi, table.counts(), rule.step_size or min(1.0, 2 / n))
-    require_variant("Grid on mini-batches", table.program)
-    compiled = partial(_mirror_steps, table.program, rule.name == "printed", fixed)
+def em_iteration(table: LikelihoodTable, start: np.ndarray) -> tuple[Partial, Partial]:
+    """`Iteration.init` and `Iteration.step`."""
 
-    def batch(step: int) -> np.ndarray:
-        shares = np.random.default_rng((training.seed, step)).random((n, batch_size))
-        offsets = shares[first : first + len(tasks)] * tasks.sizes[:, None]
-        return tasks.starts[:, None] + offsets.astype(int)
+    def step(values: Array, at: Carry, *_: object) -> tuple[Carry, Array]:
+        counts = jnp.ones(len(values))
+        log_weights, trace, _ = em_steps(at.log_weights, values, counts, 1, -np.inf, 1)
+        return at._replace(log_weights=log_weights), trace[1]
 
-    def advance(carry: Carry, done: int, left: int) -> Advance:
-        index = np.stack([batch(done + i) for i in range(_BLOCK)], axis=1)
-        rows, length = jax.tree.map(table.shard, tasks.rows.at(index)), min(left, _BLOCK)
-        log_weights, sums, trace = compiled(carry, rows, length)
-        if is_joint():  # a checkpoint needs the whole of it
-            sums = multihost_utils.process_allgather(sums, tiled=True)
-        carry = Carry(np.asarray(log_weights), carry.params, sums)
-        return Advance(carry, np.asarray(trace)[:length])
-
-    sums = np.zeros((len(table.counts()), len(start)), table.values.dtype)
-    steps = training.steps or RULE_STEPS[rule.name]
-    return run(advance, Carry(start, table.phi, sums), steps, training)
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-def _mirror_steps(
-    program: Program,
-    printed: bool,
-    fixed: tuple[Values, Array, Array, float],
-    start: Carry,
-    rows: Rows,
-    length: Array,
-) -> tuple[Array, Array, Array]:
-    """`rows` is led by (task, step, row) axes."""
-    (points, phi, counts, rate), batch_size = fixed, rows.real.shape[2]
-
-    def step(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        log_weights, sums, trace = carry
-
-        def add(e: Array, summed: Array) -> Array:
-            row = rows.at((slice(None), i, e, None))
-            return jnp.logaddexp(summed, likelihood_table(program, points, phi, row))
-
-        batch = jax.lax.fori_loop(0, batch_size, add, jnp.full_like(sums, -jnp.inf))
-        batch -= jnp.log(batch_size)
-        sums += batch
-        gradient, value = grid_gradient(log_weights, sums, batch, printed=printed, counts=counts)
-        return grid_mirror_step(log_weights, gradient, rate), sums, trace.at[i].set(value)
-
-    return jax.lax.fori_loop(0, length, step, (start.log_weights, start.extra, jnp.zeros(_BLOCK)))
+    return Partial(lambda at, key: at, Carry(start, table.phi)), Partial(step, table.values)

@@ -262,6 +262,14 @@ def expectations(
     density = whitened_density(program, rows, mean, root, phi)
     guide = _fit_guide(svi, program, rows, key, density, root, jnp.zeros(program.size))
     centre, factor = mean + scale(root, guide.mean), scale(root, guide.root)
+    found = expectations_under(program, rows, key, centre, factor, phi, guide.elbo)
+    return found._replace(failed=guide.poor | ~guide.stationary)
+
+
+def expectations_under(
+    program: Program, rows: Rows, key: Array, centre: Array, factor: Array, phi: Array, elbo: Array
+) -> Expectations:
+    """Given the mean and root of a task's posterior."""
     z, standard, weights = _quadrature(centre, factor, key)
 
     def likelihoods(z: Array, phi: Array) -> Array:
@@ -277,12 +285,11 @@ def expectations(
     scores, gradient = jax.grad(expected, (0, 1))(z, phi)
     curvature = -jax.hessian(expected, 1)(z, phi) if 0 < len(phi) <= FEW_PARAMS else None
     # By Stein's lemma, gradients alone give the mean curvature, even across a kink.
-    stein = None if root.ndim == 1 else (scores.sum(0) @ factor, -standard.T @ scores @ factor)
+    stein = None if factor.ndim == 1 else (scores.sum(0) @ factor, -standard.T @ scores @ factor)
     mixed = None
     if stein is not None and curvature is not None:
         mixed = standard.T * weights @ jax.jacfwd(likelihoods, 1)(z, phi)
-    failed = guide.poor | ~guide.stationary
-    return Expectations(guide.elbo, centre, factor, gradient, curvature, stein, mixed, failed)
+    return Expectations(elbo, centre, factor, gradient, curvature, stein, mixed, jnp.array(False))
 
 
 def _fit_guide(

@@ -19,9 +19,10 @@ from scipy.special import log_softmax
 
 from ....data.tasks import Rows
 from ....errors import count
-from ....fitting.episodes import Episode, Episodes, Loss, adam, pooled_rows, train
+from ....fitting.episodes import Episode, Episodes, pooled_rows
 from ....fitting.gaussians import Gaussians
 from ....fitting.mixed.hyperprior import Parameterisation
+from ....fitting.outer_loop import Loss, adam, train
 from ....fitting.training import Training
 from ....kernels.axes import AnyArray, concatenate, namespace
 from ....kernels.normal_points import normal_nodes

@@ -7,15 +7,12 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-import optax
 from optax import GradientTransformation, OptState
-from scipy.special import logsumexp
 
 from ....data.chunks import chunks, map_tasks, preload
 from ....data.tasks import Ragged, Rows
 from ....errors import DataError, listing, warn
 from ....fitting.gaussians import Gaussians
-from ....fitting.matrices import definite_inverse
 from ....fitting.mixed.empirical_bayes import collapsed_noise, find_optimum, warn_if_unconverged
 from ....fitting.mixed.factors import FEW_PARAMS, Factors, principal_axes, semidefinite
 from ....fitting.mixed.hyperprior import Parameterisation, Scaling
@@ -27,13 +24,13 @@ from ....kernels.axes import AnyArray, take
 from ....kernels.descent import descend
 from ....model.program import Program
 from ....model.structure import roughness
-from ....model.written import written_gaussian
 from ....runtime.compilation import jit
 from ....runtime.devices import span, total
 from ....runtime.loop import Advance, run
 from ..inference import variational
 from ..inference.variational import Expectations, GuideFit
 from ..prior import GaussianPrior
+from .em import DAMPING, Sums, first_prior, m_step, newton_step, param_optimizer
 from .estimate import Estimate
 from .linear import gaussian_evidence, statistics_chunks
 from .modes import SEVERAL_MODES, with_all_modes
@@ -51,7 +48,7 @@ class _EMState(NamedTuple):
     optimizer_state: OptState
     best: float = -np.inf
     stalled: int = 0
-    damping: float = 0.05
+    damping: float = DAMPING
     variance_ratio: float = 0.0
     failed: float = 0.0  # the share of the guides
 
@@ -73,13 +70,14 @@ class VariationalEM:
 
         Otherwise it is stochastic EM, and the second half of the run averages over its steps.
         """
-        program, training, start = self.program, self.training, self._start(components)
+        program, training = self.program, self.training
+        start = first_prior(program, training, self.scaling, components, self.calibrate)
         newton = program.params.size <= FEW_PARAMS
         full_batch = self.batch_size == training.n_tasks and self.scaling is not None and newton
         steps = training.steps or (_FULL_BATCH_STEPS if full_batch else _STOCHASTIC_STEPS)
         if training.earlier:  # EM would forget them, so its one step only tries the guides
             steps = 1
-        optimizer = self.optimizer or optax.adam(optax.cosine_decay_schedule(0.02, steps))
+        optimizer = self.optimizer or param_optimizer(steps)
         iterate = _EMState(start, start, () if newton else optimizer.init(start.params))
         result = run(partial(self._step, full_batch, steps, optimizer), iterate, steps, training)
         info = result.info() | {"log_evidence": float(result.objective[-1])}
@@ -121,25 +119,6 @@ class VariationalEM:
         few = program.params.size <= FEW_PARAMS
         return with_all_modes(program, training, of_rows, estimate) if few else estimate
 
-    def _start(self, components: int) -> GaussianPrior:
-        size, phi, scaling = self.program.size, self.training.params, self.scaling
-        if scaling is not None and scaling.earlier is not None:
-            layout = Parameterisation.of(self.program, self.training, components, self.calibrate)
-            start, phi = layout.gaussians(scaling, scaling.earlier[0])
-            return GaussianPrior.of(phi, start)
-        if scaling is None:
-            # A network's weights start at a draw, as equal ones would stay equal.
-            written = written_gaussian(self.program, phi, diagonal=True)
-            noise = np.random.default_rng(self.training.seed).normal(size=(components, size))
-            mean, root = written.mean + written.root * noise, 0.3 * written.root
-        else:
-            offsets = np.linspace(-1, 1, components) * (components > 1)
-            mean = scaling.origin + np.outer(offsets, scaling.unit.sum(axis=1) / np.sqrt(size))
-            root, phi = 0.7 * scaling.unit, scaling.params
-        equal = np.full(components, -np.log(components))
-        start = Gaussians(equal, mean, np.stack([root] * components))
-        return GaussianPrior.of(phi, start.standard_in_last(self.program.latents.kept.size))
-
     def _step(
         self,
         full_batch: bool,
@@ -155,9 +134,9 @@ class VariationalEM:
         mine = chosen[(chosen >= first) & (chosen < first + len(tasks))] - first
         batch = tasks.take(mine if len(mine) else np.zeros(1, int))
 
-        def sums_at(phi: AnyArray) -> _Sums:
+        def sums_at(phi: AnyArray) -> Sums:
             found = self._e_step(prior._replace(params=phi), batch, seed + done * (not full_batch))
-            return total(_sums(prior.flat(), take(found, slice(len(mine))), batch))
+            return total(_checked_sums(prior.flat(), take(found, slice(len(mine))), batch))
 
         sums = sums_at(prior.params)
         share, newton = self.batch_size / n, sums.curvature is not None
@@ -176,8 +155,7 @@ class VariationalEM:
         rate = 1.0 if full_batch else max(done - steps // 2, 1) ** -0.7  # Robbins-Monro
         step, state = np.zeros(0), at.optimizer_state
         if curvature is not None:
-            step = rate * definite_inverse(curvature, at.damping) @ gradient
-            step /= max(np.abs(step * self.program.params.constrained).max(), 1)
+            step = newton_step(self.program, gradient, curvature, rate, at.damping)
         elif self.program.params:
             phi, state = _descend_on_host(optimizer, sums_at, sums, self.batch_size, prior, state)
             step = np.asarray(phi - prior.params)
@@ -186,9 +164,7 @@ class VariationalEM:
         # Calibration refines the fit, so it need not be as close.
         tolerance = (1e-2 if self.calibrate else 1e-4) * max(n / 50, 1)
         stalled = (at.stalled + 1) * (objective - at.best < tolerance)
-        kept = self.program.latents.kept.size
-        components = _m_step(prior.flat(), sums, rate).standard_in_last(kept)
-        components = components.with_means(self.training.confounding.places(self.program))
+        components = m_step(self.program, self.training.confounding, prior.flat(), sums, rate)
         moved = GaussianPrior.of(prior.params + step, components)
         damping = max(at.damping / 2, 1e-4) if full_batch else at.damping
         best, failed = max(objective, at.best), sums.failed / self.batch_size
@@ -240,49 +216,19 @@ def _expectations(
     return jax.vmap(lambda rows: prior.map(partial(one, rows, jax.random.key(seed))))(chunk)
 
 
-class _Sums(NamedTuple):
-    """Sums over tasks. The moments are by component, weighted by responsibility, about its mean."""
-
-    weight: np.ndarray
-    first: np.ndarray
-    second: np.ndarray
-    elbo: float
-    rows: float
-    gradient: np.ndarray
-    curvature: np.ndarray | None
-    variance_ratio: float
-    failed: float
-
-
-def _sums(prior: Gaussians, found: Expectations, tasks: Ragged) -> _Sums:
-    joint = np.nan_to_num(prior.log_weights + found.elbo, nan=-np.inf, neginf=-np.inf)
-    if (failed := ~np.isfinite(joint).any(axis=1)).any():
+def _checked_sums(prior: Gaussians, found: Expectations, tasks: Ragged) -> Sums:
+    if (failed := ~np.isfinite(found.elbo).any(axis=1)).any():
         raise DataError(
             f"SVI failed on task {listing(tasks.ids[: len(failed)][failed])}: the likelihood is "
             "zero or undefined near the prior. Check those rows, and the model's priors."
         )
-    found = jax.tree.map(lambda leaf: np.nan_to_num(leaf.astype(float)), found)
-    elbo = logsumexp(joint, axis=1)
-    # `r` holds the responsibilities of the components for each task.
-    r, gaps, root = np.exp(joint - elbo[:, None]), found.mean - prior.mean, found.root
-    if found.in_latents is None:  # a diagonal prior
-        second, ratio = gaps**2 + root**2, np.zeros(())
-    else:
-        second = gaps[..., None] * gaps[..., None, :] + root @ root.mT
-        relative = np.linalg.solve(root, prior.root)
-        # At an optimum this is about 1 at most. A failed guide's estimate may be of any size.
-        curvature = found.in_latents[1].clip(-10, 10)
-        ratio = np.einsum("tc,tcia,tcij,tcja", r, relative, curvature, relative)
-    moments = (np.einsum("tc,tc...->c...", r, x) for x in (np.ones_like(r), gaps, second))
-    in_params = jax.tree.map(lambda x: np.tensordot(r, x, 2), (found.gradient, found.curvature))
-    rows, failures = tasks.counts[: len(elbo)].sum(), (r * found.failed).sum()
-    return _Sums._make([*moments, elbo.sum(), rows, *in_params, ratio, failures])
+    return Sums.of(prior, found, tasks.counts[: len(failed)])
 
 
 def _descend_on_host(
     optimizer: GradientTransformation,
-    sums_at: Callable[[AnyArray], _Sums],
-    here: _Sums,
+    sums_at: Callable[[AnyArray], Sums],
+    here: Sums,
     n: int,
     prior: GaussianPrior,
     state: OptState,
@@ -299,21 +245,6 @@ def _descend_on_host(
     with jax.disable_jit():
         value, gradient = -here.elbo / n, -here.gradient / n
         return descend(optimizer.update, loss, value, gradient, prior.params, state)
-
-
-def _m_step(prior: Gaussians, sums: _Sums, rate: float) -> Gaussians:
-    """Match the moments of the mean of the posteriors, `rate` of the way."""
-    per_task = rate / sums.weight.sum()
-    retained = (1 - rate) * np.exp(prior.log_weights) + 1e-9  # a component with no tasks stays put
-    weights = retained + per_task * sums.weight
-    shift = per_task * sums.first / weights[:, None]
-    before = prior.root**2 if prior.diagonal else prior.root @ prior.root.mT
-    second = ((retained * before.T + per_task * sums.second.T) / weights).T
-    if prior.diagonal:
-        root = np.sqrt(np.maximum(second - shift**2, 1e-4 * before))
-    else:
-        root = np.linalg.cholesky(second - shift[..., None] * shift[:, None] + 1e-9 * before)
-    return Gaussians(np.log(weights / weights.sum()), prior.mean + shift, root)
 
 
 def _factors(found: Expectations, phi: AnyArray) -> Factors:
