@@ -40,7 +40,7 @@ _DRAWN_TASKS, _DRAWN_ROWS, _DRAWN_SIZE = 64, 2048, 64
 _OVERDISPERSED = 0.2  # the SD of a row's own effect, above which it is noted
 # Modes gain on held-out tasks from rows of other tasks at the same times, and a forecast of the
 # future has no such rows. So they must gain so many nats a row more, or so many times as much.
-_MODES_MARGIN, _MODES_MULTIPLE = 0.1, 4.0
+_MODES_MARGIN, _MODES_MULTIPLE = 0.1, 10.0
 _UNBOUNDED = (
     "The fit of the prior failed: its likelihood is still rising at the limit of {}. Rows that the "
     "model can fit exactly cause that, as when the target is constant in a task, or rows are "
