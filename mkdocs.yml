@@ -59,6 +59,7 @@ nav:
       - classification.md
       - baselines.md
       - bayesian-baselines.md
+      - learning.md
       - pure-functions.md
       - scale.md
   - Worked examples:
@@ -95,6 +96,7 @@ nav:
       - studies/dynamics.md
       - studies/speed.md
       - studies/bodyfat.md
+      - studies/learning.md
       - studies/sinusoid.md
       - studies/omniglot.md
       - studies/navigation.md

@@ -8,7 +8,7 @@ from .data.tasks import Ragged, Rows
 from .fitting.training import Training
 from .kernels.kalman import Markov
 from .methods.abilities import Abilities, Ability
-from .methods.base import Compilation, Conditioner, Method, Streaming
+from .methods.base import Compilation, Conditioner, Iteration, Method, Streaming
 from .methods.population import Draws, Moments, Population
 from .methods.predictor import Predictor
 from .methods.process.components.base import Component, hyperparameter
@@ -38,6 +38,7 @@ __all__ = [
     "Estimate",
     "Family",
     "Inputs",
+    "Iteration",
     "Markov",
     "Method",
     "Model",

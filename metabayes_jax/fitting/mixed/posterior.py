@@ -102,6 +102,8 @@ def _thetas(
     if program.series and program.series.joint:  # its time is cubic in a task's rows
         rows *= likelihood.scaling.task_size**2
     small = likelihood.tasks <= _ASYMPTOTIC and rows <= _SAMPLED_ROWS
+    # After earlier tasks, the errors of resampling would add up from batch to batch.
+    small = small and likelihood.scaling.earlier is None
     if few and small and size <= resampling.MAX_DIMENSION:
         cost = rows * program.size * (_SOLVER_COST if program.analysis.has_solver else 1)
         weighted = resampling.importance_sample(
