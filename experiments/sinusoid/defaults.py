@@ -40,7 +40,11 @@ def _errors(family: Protocol, prior: mb.Prior) -> dict[str, float]:
 def _scores(family: Protocol, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """With `steps`, at each number of test steps."""
     started = time.process_time()
-    prior = mb.fit(network, family.training(0, SHOTS + QUERIES), method=MAML(**options))
+    try:
+        prior = mb.fit(network, family.training(0, SHOTS + QUERIES), method=MAML(**options))
+    except mb.ModelError:  # it diverged
+        yield options | {"validation": float("inf")}
+        return
     seconds = time.process_time() - started
     for each in [with_test_steps(prior, k) for k in _TEST_STEPS] if options else [prior]:
         settings = {name: getattr(each.method, name) for name in (*_GRID, "test_steps")}
