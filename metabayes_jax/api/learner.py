@@ -102,7 +102,7 @@ def _init(iteration: Iteration, key: Array, **rates: ArrayLike) -> LearnerState:
     for name in rates:
         if not iteration.rates:
             raise ModelError(f"This method's steps have no rate, so init takes no {name}=.")
-        require_choice("A rate", name, iteration.rates)
+        require_choice("rate", name, iteration.rates)
     values = _in_precision(_in_precision(iteration.init)(key))
     given = {name: jnp.asarray(x, float) for name, x in (iteration.rates | rates).items()}
     return LearnerState(values, given, jnp.zeros((), int))

@@ -52,16 +52,17 @@ class Episodes:
     tasks_per_step: int
 
     def held_out(self, training: Training, most: int) -> HeldOut | None:
-        """New tasks of a sampler, or else a fifth of the tasks. None if a process has only one."""
+        """New tasks of a sampler, or a fifth of those with several rows, unless only one has."""
         tasks, seed = training.tasks, training.seed
         n = int(np.clip(BLOCK_NUMBERS // self.numbers(tasks), 1, most))
         if training.sampler is not None:
             drawn = draw_block(training.sampler, replace(self, tasks_per_step=n), 1, seed, _NO_STEP)
             return HeldOut(training, jax.device_get(take(drawn, 0)), n)
-        if gather(len(tasks)).min() < 2:
+        if gather(long := np.sum(tasks.counts > 1)).min() < 2:
             return None
         order = np.random.default_rng(seed).permutation(len(tasks))
-        held, used = np.split(order, [-(-len(tasks) // _HELD_OUT)])
+        order = order[np.argsort(tasks.counts[order] < 2, kind="stable")]
+        held, used = np.split(order, [-(-long // _HELD_OUT)])
         episodes = self.from_tasks(tasks.take(held), (n,), seed)
         return HeldOut(replace(training, tasks=tasks.take(used)), episodes, span(len(held))[1])
 

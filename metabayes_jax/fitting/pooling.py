@@ -29,7 +29,7 @@ from ..runtime.optimisation import minimize
 from .bfgs import BFGS, Iterate, Objective
 from .matrices import definite_inverse, floored_inverse, upper_root
 from .mixed.factors import FEW_PARAMS
-from .mixed.hyperprior import PARAM_SCALE, Scaling, param_scales
+from .mixed.hyperprior import PARAM_SCALE, SD_SCALE, Scaling, param_scales
 from .separation import link_contrasts, log_f, log_f_curvature, log_f_gradient
 from .training import Training
 
@@ -211,7 +211,11 @@ def pooled_scaling(program: Program, training: Training) -> Scaling:
         root[size:, size:] = np.where(slopes.regular, PARAM_SCALE * slopes.unit, root[size:, size:])
         root[:size, size:] = slopes.origin_slope @ root[size:, size:]
         fit, slopes, information, plausible = fitted(root)
-    covariance = definite_inverse(information + np.diag(plausible**-2))
+    # Where the rows say little of a latent, its written prior centres those of its mean and SD.
+    # A ready model's written priors are wide, and are no one's belief.
+    believed = not program.traits.standardised
+    widest = plausible / SD_SCALE if believed else plausible
+    covariance = definite_inverse(information + np.diag(widest**-2))
     unit = upper_root(np.where(learned & learned[:, None], covariance, np.eye(size)))
     param_unit = block_diag(slopes.unit, np.eye(len(phi) - n_free)) if whitened else None
     return Scaling(
@@ -226,6 +230,7 @@ def pooled_scaling(program: Program, training: Training) -> Scaling:
         contrasts=fit.contrasts,
         origin_slope=np.pad(slopes.origin_slope, [(0, 0), (0, len(phi) - n_free)]),
         param_unit=param_unit,
+        written_sd=plausible if believed else None,
     )
 
 

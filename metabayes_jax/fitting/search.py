@@ -28,22 +28,24 @@ class Search:
         options = {name: first for name, (first, _) in candidates.items()}
         return cls(losses_at, candidates, options, losses_at(options))
 
-    def along(self, name: str) -> Self:
+    def along(self, name: str, patience: int = 1) -> Self:
         """The best value of one option: a greater one, or else a smaller one."""
-        greater = self.towards(name, 1)
-        return self.towards(name, -1) if greater is self else greater
+        greater = self.towards(name, 1, patience)
+        return self.towards(name, -1, patience) if greater is self else greater
 
     @np.errstate(invalid="ignore")  # losses may be infinite
-    def towards(self, name: str, direction: int) -> Self:
-        """Take the next value while the loss falls, until it falls by under one standard error."""
+    def towards(self, name: str, direction: int, patience: int = 1) -> Self:
+        """Take the next value until `patience` of them in a row gain under one standard error."""
         values, best = self.candidates.get(name, (0, ()))[1], self
         beyond = [x for x in values[::direction] if (x - self.options[name]) * direction > 0]
+        reference, stalled = self.losses, 0
         for value in beyond:
             options = {**self.options, name: value}
-            gains = best.losses - (losses := self.losses_at(options))
-            if not gains.mean() > 0:
-                break
-            best = replace(self, options=options, losses=losses)
-            if gains.mean() < gains.std() / np.sqrt(len(gains)):
+            gains = reference - (losses := self.losses_at(options))
+            if losses.mean() < best.losses.mean():
+                best = replace(self, options=options, losses=losses)
+            if gains.mean() > np.nan_to_num(gains.std()) / np.sqrt(len(gains)):
+                reference, stalled = losses, 0
+            elif (stalled := stalled + 1) == patience:
                 break
         return best

@@ -40,7 +40,7 @@ class Confounding(NamedTuple):
 
 
 class Earlier(NamedTuple):
-    """The posterior of a Gaussian prior's own parameters, given a number of earlier `tasks`.
+    """The posterior of a Gaussian prior's own parameters, given so many earlier `tasks` and `rows`.
 
     Attributes:
         components, params: Equally likely draws, or one point estimate.
@@ -48,6 +48,7 @@ class Earlier(NamedTuple):
     """
 
     tasks: int
+    rows: int
     components: Gaussians
     params: AnyArray
     effects: Effects | None = None

@@ -98,6 +98,10 @@ _ADVICE = {
     ),
     Ability.DISCRETE: " Or sum the latent out in the model.",
     Ability.LEARN: " Or fit all the tasks together.",
+    Ability.STEPS: (
+        " So can the other baselines. A Regression with time or groups is always fitted by "
+        "GaussianProcess."
+    ),
     Ability.WEIGHTS: " Or repeat the rows.",
     Ability.SHARED: " Or make the shared sites params.",
 }

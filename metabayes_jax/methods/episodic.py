@@ -28,10 +28,10 @@ from ..runtime.loop import NotFiniteError
 from .base import Info, Iteration, Method
 from .results import State
 
-_FIRST_STEPS = 2000
+_FIRST_STEPS, _PATIENCE = 2000, 2
 _STEPS = tuple(125 * 2**i for i in range(10))
 _RATES = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3)
-_HELD_EPISODES, _HELD_AT_ONCE = 1024, 32
+_HELD_EPISODES, _HELD_AT_ONCE = 4096, 32
 _Current = tuple[optax.Params, optax.OptState]
 
 
@@ -86,7 +86,8 @@ class Episodic(Method):
         if training.steps is not None:
             return self._trained(program, training, training.steps)
         if (split := self._episodes.held_out(training, _HELD_EPISODES)) is None:
-            return self._trained(program, training, _FIRST_STEPS)
+            state, info = self._trained(program, training, _FIRST_STEPS)
+            return state, info | {"chosen": {"steps": _FIRST_STEPS}}
         trials = _Trials(self, program, split)
         chosen, for_test = trials.best()
         if training.sampler is None:  # again, with the held-out tasks
@@ -193,7 +194,7 @@ class _Trials:
         candidates = self.method._candidates(self.program) | {"steps": (_FIRST_STEPS, _STEPS)}
         search = Search.of(partial(self._losses, for_test={}), candidates)
         for name in candidates:
-            search = search.along(name)
+            search = search.along(name, _PATIENCE if name == "steps" else 1)
         if search.options["steps"] > _FIRST_STEPS:  # longer training may need a lower rate
             search = search.towards("learning_rate", -1)
         candidates = self.method._with(search.options)._test_candidates()

@@ -26,7 +26,7 @@ from ..methods.process.components.base import Component
 from ..methods.process.components.basis import Basis
 from ..methods.process.components.modes import Kinds
 from ..methods.process.levels import Levels
-from ..methods.process.prior import ProcessPrior, SharedWeights, Uncertainty
+from ..methods.process.prior import PointEstimate, ProcessPrior, SharedWeights, Uncertainty
 from ..methods.process.task_means import TaskMeans
 from ..methods.prototypes import PrototypePrior
 from ..model.additions import Drift, Overdispersion
@@ -38,7 +38,7 @@ _RECORDS: dict[str, type] = {
         *(Gaussians, GaussianPrior, WrittenPrior, GridPrior, PlacedAxes, PrototypePrior),
         *(GridPosterior, Shape),
         *(Effects, PosteriorSample, Initialisation, EncoderState, Encoding, Interaction, Steps),
-        *(Drift, Overdispersion),
+        *(Drift, Overdispersion, PointEstimate),
         *(ProcessPrior, SharedWeights, Levels, BoxCox, TaskMeans, Uncertainty, Basis, Kinds),
     )
 }

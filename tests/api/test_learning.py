@@ -1,12 +1,15 @@
 """`Prior.learn`: batches in turn give about the prior of one fit of them all."""
 
 from functools import partial, reduce
+from pathlib import Path
 
+import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+from samples import record
 
 import metabayes_jax as mb
 from experiments import batches
@@ -110,6 +113,39 @@ def test_curves_learn_the_shares_of_their_kinds():
     prior = mb.fit(mb.Curves("y"), frame[frame["task"] < 60], time="t", method=method)
     learned = prior.learn(frame[frame["task"] >= 60])
     assert batches.log_density(learned, test) > batches.log_density(prior, test) + 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+def test_one_row_hardly_moves_a_prior_whose_times_have_effects():
+    random, (task, t) = np.random.default_rng(0), np.divmod(np.arange(24 * 21), 21)
+    y = 10 + task % 3 + random.normal(size=24)[task] + 0.1 * t + random.normal(0, 0.3, 21)[t]
+    day = pd.Timestamp("2024-01-01") + pd.to_timedelta(t, "D")
+    columns = {"task": task, "day": day, "region": np.array([*"abc"])[task % 3]}
+    frame = pd.DataFrame(columns | {"y": random.normal(y + np.sin(2 * np.pi * t / 7), 0.3)})
+    prior = mb.fit(mb.Curves("y"), frame[task < 12], time="day", attributes=["region"])
+    learned = prior.learn(frame[task == 12][:1]).learn(frame[task == 13][:1])
+    found, expected = (batches.log_density(x, frame[task > 13]) for x in (learned, prior))
+    assert found == pytest.approx(expected, abs=0.03)
+    slopes = [x.summary().set_index("site").loc["day", BOUNDS[:2]] for x in (learned, prior)]
+    np.testing.assert_allclose(*np.array(slopes, float), atol=0.01)
+
+
+def test_params_of_unknown_error_still_move_and_unlike_tasks_get_a_warning():
+    learner = mb.learner(LINE, table(30), method=mb.Conjugate())
+    keys = jax.random.split(jax.random.key(0), 40)
+    prior = learner.prior(jax.lax.scan(learner.step, learner.init(keys[0]), keys)[0])
+    with pytest.warns(mb.MetaBayesWarning, match="unlike the earlier ones"):
+        learned = prior.learn(table(30, 1).eval("y = y + 3 * w"))
+    assert learned.summary().set_index("site")["mean"]["w"] > 1
+
+
+@pytest.mark.parametrize("name", ["v1/dates_and_categories", "v2/calibrated_mixture"])
+def test_an_older_file_keeps_its_uncertainty(name):
+    prior = mb.load(Path(record.__file__).parent / f"{name}-prior.safetensors")
+    both = (x.summary() for x in (prior.learn(pd.concat(record.split()[1:])), prior))
+    after, before = (x["mean_upper"] - x["mean_lower"] for x in both)
+    assert (after / before).between(0.7, 1.4).all()
 
 
 def test_what_cannot_learn_is_refused():

@@ -5,15 +5,21 @@ mean and covariance. Those come from draws, so they can be found under any scali
 """
 
 import numpy as np
+from scipy.special import chdtri, log_softmax
 
-from ...errors import ModelError
+from ...errors import ModelError, warn
 from ..gaussians import Gaussians
 from ..training import Earlier, Training
 from . import resampling
 from .hyperprior import Parameterisation, Scaling
 
 _DRAWS = 1024
-_LEAST_VARIANCE = 1e-10  # of a coordinate that is held, as a param of unknown precision is
+_LEAST_VARIANCE = 1e-10  # of a coordinate that is held, as a mean that is kept as written is
+_CONFLICT = 1e-6  # a p-value
+_UNLIKE = (
+    "The new tasks are unlike the earlier ones, so the prior may be far from that of one fit of "
+    "them all. Check the new rows, or fit all the tasks together."
+)
 
 
 def continued(scaling: Scaling, layout: Parameterisation, training: Training) -> Scaling:
@@ -22,7 +28,7 @@ def continued(scaling: Scaling, layout: Parameterisation, training: Training) ->
         return scaling
     unit = scaling.unit if earlier.unit is None else earlier.unit
     if len(earlier.params) == 1:
-        earlier = _sampling_distribution(earlier, unit / np.sqrt(scaling.task_size))
+        earlier = _sampling_distribution(earlier, scaling._replace(unit=unit))
     (log_weights, means, roots), phis = earlier.components, np.asarray(earlier.params)
     if len(phis) < 2 * (size := layout.length + phis.shape[1]):
         raise ModelError(
@@ -48,23 +54,36 @@ def continued(scaling: Scaling, layout: Parameterisation, training: Training) ->
     )
 
 
-def _sampling_distribution(earlier: Earlier, within: np.ndarray) -> Earlier:
-    """Draws about a point estimate. `within` is a root of the error in one task's own estimate."""
+def conflict_notes(squared_distance: float, size: int) -> list[str]:
+    """Warn if the new mode lies so far out under the Gaussian that its shape there matters."""
+    if not squared_distance > chdtri(size, _CONFLICT):
+        return []
+    warn(_UNLIKE)
+    return [_UNLIKE]
+
+
+def _sampling_distribution(earlier: Earlier, scaling: Scaling) -> Earlier:
+    """Draws about a point estimate. Without `mean_root`, each row counts one unit of information
+    about the params, and each task has the error of one of the new ones.
+    """
     (log_weights, mean, root), (phi,) = (x[0] for x in earlier.components), earlier.params
-    (n, size), rank = mean.shape, 0 if earlier.mean_root is None else earlier.mean_root.shape[1]
+    n, size = mean.shape
+    rank = len(phi) if earlier.mean_root is None else earlier.mean_root.shape[1]
     standard = resampling.gaussian_draws(n * (size + 1) * size + n + rank, _DRAWS)
-    of_weights, of_wald, rest = np.split(standard, [n, n + rank], axis=1)
+    of_weights, of_params, rest = np.split(standard, [n, n + rank], axis=1)
     tasks = earlier.tasks * np.exp(log_weights) + 1
-    marginal = np.linalg.cholesky(root @ root.mT + within @ within.T)
+    within = scaling.unit @ scaling.unit.T / scaling.task_size
+    marginal = np.linalg.cholesky(root @ root.mT + within)
     errors = marginal / np.sqrt(tasks)[:, None, None] @ rest.reshape(_DRAWS, n, size, size + 1)
-    shifts, phis = errors[..., 0], np.tile(phi, (_DRAWS, 1))
-    if earlier.mean_root is not None:
-        wald = of_wald @ earlier.mean_root.T
-        shifts, phis = wald[:, None, :size], phi + wald[:, size:]
-    logits = log_weights + of_weights / np.sqrt(tasks)
-    logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
+    if earlier.mean_root is None:
+        changes = scaling.params_at(of_params / np.sqrt(earlier.rows)) - scaling.params_at(0 * phi)
+        shifts = errors[..., 0] + scaling.shifts(0 * mean, scaling.params + changes)
+    else:
+        wald = of_params @ earlier.mean_root.T
+        shifts, changes = wald[:, None, :size], wald[:, size:]
+    logits = log_softmax(log_weights + of_weights / np.sqrt(tasks), axis=1)
     drawn = Gaussians(logits, mean + shifts, root + errors[..., 1:] / 2**0.5)
-    return earlier._replace(components=drawn, params=phis)
+    return earlier._replace(components=drawn, params=phi + changes)
 
 
 def _effects(earlier: Earlier, n: int) -> np.ndarray | None:

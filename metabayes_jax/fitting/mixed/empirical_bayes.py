@@ -13,6 +13,7 @@ from ..effects import FIRST_SD, Attributes
 from ..gaussians import Effects, Gaussians
 from ..matrices import definite_inverse
 from ..training import Training
+from .earlier import conflict_notes
 from .fisher_scoring import FisherScoring
 from .hyperprior import Parameterisation, Scaling
 from .marginal import MAX_HESSIAN, Evidence, MarginalLikelihood
@@ -80,6 +81,9 @@ def find_optimum(
             "The prior is at the boundary: in some direction the tasks do not differ at all. "
             "Intervals will be too narrow there; calibrate=True allows for that."
         ]
+    if scaling.earlier is not None:
+        distance = -2 * likelihood.log_hyperprior(theta)[0]
+        info["notes"] = info.get("notes", []) + conflict_notes(distance, len(theta))
     return Optimum(likelihood, theta, effects, info)
 
 

@@ -21,6 +21,7 @@ from ..training import Training
 
 SD_SCALE = 0.5  # of the half-Cauchy prior on each SD between tasks
 MEAN_SCALE = 5.0  # of the Cauchy prior on each mean
+WRITTEN_DF = 4.0
 LKJ = 2.0
 PARAM_SCALE = 2.5
 
@@ -43,6 +44,7 @@ class Scaling(NamedTuple):
         effect_sd: Of the normal prior on each attribute's effect on each latent.
         param_unit: If `theta` has `phi` in other units than its own, and about `params`: those.
         contrast_centre: The `phi` about which its log-F prior lies, if not `params`.
+        written_sd: In the latents' own units, the scale of a further Student-t prior on each mean.
         earlier: The mean of `theta` given earlier tasks, and the matrix that whitens it. That
             Gaussian takes the place of the hyperprior.
     """
@@ -61,6 +63,7 @@ class Scaling(NamedTuple):
     effect_sd: np.ndarray | None = None
     param_unit: np.ndarray | None = None
     contrast_centre: np.ndarray | None = None
+    written_sd: np.ndarray | None = None
     earlier: tuple[np.ndarray, np.ndarray] | None = None
 
     def without_params(self) -> "Scaling":
@@ -68,7 +71,9 @@ class Scaling(NamedTuple):
         none, size = np.zeros(0), len(self.origin)
         contrasts = None if self.contrasts is None else self.contrasts[:size, :size]
         given = self.origin, self.unit, self.max_sd, none, none, none, none, self.task_size
-        return Scaling(*given, contrasts=contrasts, earlier=self.earlier)
+        return Scaling(
+            *given, contrasts=contrasts, written_sd=self.written_sd, earlier=self.earlier
+        )
 
     def params_at(self, coordinates: ArrayT) -> ArrayT:
         """`phi`, from its part of `theta`."""
@@ -235,6 +240,9 @@ class Parameterisation(NamedTuple):
         on_sd = jnp.log(variance) / 2 - jnp.log1p(variance / SD_SCALE**2)
         on_sd -= variance / scaling.max_sd[: self.size] ** 2 / 2
         on_mean = jnp.log(_mean_unit(variance, scaling)) - jnp.log1p((means / MEAN_SCALE) ** 2)
+        if scaling.written_sd is not None:
+            gaps = (means @ scaling.unit[:, : self.size].T / scaling.written_sd)[:, : self.size]
+            on_mean -= (WRITTEN_DF + 1) / 2 * jnp.log1p(gaps**2 / WRITTEN_DF)
         partial_variance = jnp.diagonal(factors, axis1=1, axis2=2) ** 2 / variance
         # LKJ, through the diagonal of the correlation's Cholesky factor.
         on_correlation = (self.size + 2 * LKJ - 1) * jnp.log(partial_variance) / 2

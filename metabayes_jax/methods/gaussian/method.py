@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.special import softmax
 
 from ...errors import ModelError, require_count
 from ...fitting.gaussians import FULL_RANK, Effects, Gaussians
@@ -53,14 +54,7 @@ class GaussianMethod(Method):
     def learn(
         self, program: Program, state: GaussianPrior, info: Info, training: Training
     ) -> tuple[GaussianPrior, Info]:
-        effects, components, phis = state.effects, take(state.body, slice(1)), state.params[None]
-        if (sample := state.sample) is not None:
-            components, phis = sample.components, sample.params
-            if effects is not None and sample.effects is not None:
-                effects = effects._replace(draws=sample.effects)
-        elif len(state.body.mean) > 1:  # an older file, whose draws are few
-            components = take(Gaussians.single(*merge_axes(state.body).moments()), None)
-        earlier = Earlier(info["tasks"], components, phis, effects, state.mean_root, state.unit)
+        earlier = _earlier(state, info["tasks"], info["rows"])
         return self.fit(program, replace(training, earlier=earlier))
 
     def population(self, program: Program, state: GaussianPrior) -> Population:
@@ -105,6 +99,29 @@ class GaussianMethod(Method):
         return prior._replace(
             unit=estimate.unit if estimate.unit.ndim == 2 else None
         ), estimate.info
+
+
+def _earlier(prior: GaussianPrior, tasks: int, rows: int) -> Earlier:
+    point = Earlier(
+        tasks, rows, prior.body, prior.params[None], prior.effects, prior.mean_root, prior.unit
+    )
+    if (sample := prior.sample) is not None:
+        effects = prior.effects
+        if effects is not None and sample.effects is not None:
+            effects = effects._replace(draws=sample.effects)
+        return point._replace(components=sample.components, params=sample.params, effects=effects)
+    if (n := len(prior.body.mean)) == 1:
+        return point
+    # An older file has too few draws, so they give only a point and its standard errors.
+    log_weights, mean, root = prior.body
+    shares = softmax(log_weights, axis=1)
+    values, axes = np.linalg.eigh(np.median(root @ root.mT, axis=0))
+    median = axes * np.sqrt(values.clip(0))[:, None]
+    components = Gaussians(np.log(shares.mean(axis=0)), mean.mean(axis=0), median)
+    phis = np.tile(prior.params, (n, 1)) if prior.param_draws is None else prior.param_draws
+    drawn = np.hstack([np.einsum("dc,dck->dk", shares, mean), phis])
+    errors = (drawn - drawn.mean(axis=0)).T / np.sqrt(n)
+    return point._replace(components=take(components, None), mean_root=errors)
 
 
 class GaussianPopulation(Population):

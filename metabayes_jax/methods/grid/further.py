@@ -60,7 +60,9 @@ def learn_further(
         moved = (counts / earlier - weights) @ grid.coordinates
         sample = prior.posterior.sample
         components = sample.components._replace(mean=sample.components.mean + moved)
-        training = replace(training, earlier=Earlier(earlier, components, sample.params))
+        training = replace(
+            training, earlier=Earlier(earlier, before["rows"], components, sample.params)
+        )
         slopes = prior.posterior.z_slopes
         posterior = parameter_posterior(table, prior.placed_axes, weights, within, training, slopes)
         found = _at_mean_params(layout, found._replace(posterior=posterior))

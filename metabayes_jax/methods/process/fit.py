@@ -30,7 +30,7 @@ from .joint_errors import with_joint_errors
 from .maximum import Fitted, Maximum, find_maximum
 from .optimiser import unbounded
 from .outliers import without_wild_rows
-from .prior import ProcessPrior, SharedWeights
+from .prior import PointEstimate, ProcessPrior, SharedWeights
 from .process import Process, find
 from .task_means import TaskMeans
 from .uncertainty import draws, uncertainty
@@ -77,6 +77,7 @@ def fit_process(
         maximum = series.refitted(training, data, stationary)
     info = maximum.run.info() | {"log_evidence": maximum.log_evidence}
     prior = _at_maximum(data, maximum)
+    prior = _with_projection(data, prior) if terms.curves else prior
 
     if at_limit := unbounded(*maximum.sampled):
         info["converged"] = False
@@ -94,7 +95,7 @@ def fit_process(
     prior = prior._replace(means=means)
     if data.penalised:
         prior = prior._replace(ceiling=training_ceiling(terms, tasks, prior.logarithm))
-    if terms.curves:
+    if terms.curves and prior.draws > 1:
         prior = _with_projection(data, prior)
     if learned:
         prior = _with_modes(prior, learned, data, stationary)
@@ -117,8 +118,10 @@ def with_uncertainty(
         uncertainty(objective, theta, calibrated=calibrate, thorough=thorough)
     )
     if calibrate and small and may_draw:
+        mode = objective.problem.hyperprior.origin + theta[:size]
+        point = PointEstimate(mode, prior.weights, prior.projection)
         components, weights = draws(objective, theta, drawn_from)
-        prior = prior._replace(components=components, weights=weights)
+        prior = prior._replace(components=components, weights=weights, point_estimate=point)
     tail = np.array(min(0.01, 1 / (tasks + 1))) if calibrate else None
     return prior._replace(tail=tail, uncertainty=spread)
 

@@ -11,11 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Bool
 from scipy.special import softmax
 
 from ...data.tasks import Ragged, Rows
 from ...errors import DataError, count, warn
-from ...fitting.gaussians import Gaussians
+from ...fitting.mixed.earlier import conflict_notes
 from ...fitting.training import Training
 from ...kernels.axes import AnyArray, take
 from ...model.program import Program, terms_of
@@ -25,7 +26,7 @@ from ...runtime.devices import span, total
 from ..base import Info
 from . import working
 from .bounds import training_ceiling
-from .components import Modes, SharedCurve, Shocks, VarianceKinds
+from .components import LogTransform, Modes, SharedCurve, Shocks, VarianceKinds
 from .components.modes import Kinds, attribute_values
 from .differences.series import with_shocks
 from .evidence import task_evidence
@@ -47,31 +48,36 @@ _LEFT_OUT = 0.1  # the share of the rows above which leaving them out gets a war
 def learn_further(
     program: Program, prior: ProcessPrior, earlier_tasks: int, training: Training, calibrate: bool
 ) -> tuple[ProcessPrior, Info]:
-    terms = terms_of(program)
-    tasks, notes = _prepared(terms, prior, training.tasks)
+    terms, may_draw = terms_of(program), prior.draws > 1
+    tasks, notes = _prepared(terms, prior := _at_mode(prior), training.tasks)
     used = total(np.array([len(tasks), len(tasks.owner)])).tolist()
-    hyperprior, phi, earlier = _posterior_so_far(prior)
+    held = _held(terms, prior)
+    hyperprior, phi, earlier = _posterior_so_far(prior, held)
     problem = Problem.of(terms, True, hyperprior, tasks, earlier)
     tasks = _with_kinds_and_shocks(program, problem, phi, tasks, prior.kinds)
-    maximum = find_maximum(
-        program, replace(training, params=phi), tasks, hyperprior, True, earlier=earlier
-    )
+    training = replace(training, params=phi)
+    maximum = find_maximum(program, training, tasks, hyperprior, True, earlier=earlier)
     objective, n = maximum.whole.objective, earlier_tasks + used[0]
+    notes += conflict_notes(-2 * objective.penalty, np.sum(~held))
     weights = earlier.weights if terms.sparse else jax.device_get(objective.solved.weights)
     kinds = _new_kinds(maximum.whole, len(tasks))
-    found = prior._replace(
-        params=objective.phi,
-        components=take(maximum.components, None),
-        weights=take(weights, None),
-    )
-    may_draw = prior.draws > 1 and not terms.sparse
+    components, weights = take((maximum.components, weights), None)
+    found = prior._replace(params=objective.phi, components=components, weights=weights)
+    may_draw = may_draw and not terms.sparse
     found = with_uncertainty(found, maximum.sampled, n, calibrate, may_draw=may_draw)
     each = np.zeros(found.draws, int)
     components = tuple(
         replace(x, **take(take(kinds, None), each)) if isinstance(x, Modes | VarianceKinds) else x
         for x in found.components
     )
-    found = found._replace(components=components, projection=take(prior.projection, each))
+    assert found.uncertainty and prior.uncertainty
+    held = np.pad(held, (0, len(phi)))[:, None]  # no more is known of those than before
+    quantiles = np.where(held, prior.uncertainty.quantiles, found.uncertainty.quantiles)
+    found = found._replace(
+        components=components,
+        projection=take(prior.projection, each),
+        uncertainty=found.uncertainty._replace(quantiles=quantiles),
+    )
     if prior.ceiling is not None:
         ceiling = training_ceiling(terms, tasks, prior.logarithm)
         found = found._replace(ceiling=np.maximum(prior.ceiling, ceiling))
@@ -88,8 +94,8 @@ def _prepared(terms: Terms, prior: ProcessPrior, tasks: Ragged) -> tuple[Ragged,
     if prior.means is not None:
         tasks = replace(tasks, rows=prior.means.in_training(tasks))
     columns, known = tasks.rows.columns, np.ones(len(tasks.owner), bool)
-    for i in terms.sparse:
-        known &= columns["labels"][:, i] < terms.labels[i].levels
+    for i, label in enumerate(terms.labels):
+        known &= columns["labels"][:, i] < label.levels
     if curve := find(prior.components, SharedCurve):
         first, last = curve.knots[0, [0, -1], 0]
         known &= np.abs(columns["time"] - (first + last) / 2) <= 0.52 * (last - first)
@@ -106,19 +112,48 @@ def _prepared(terms: Terms, prior: ProcessPrior, tasks: Ragged) -> tuple[Ragged,
     return tasks.take(np.flatnonzero(tasks.sizes)), [x for x in (wild, left and problem) if x]
 
 
-def _posterior_so_far(prior: ProcessPrior) -> tuple[Hyperprior, np.ndarray, Earlier]:
+def _at_mode(prior: ProcessPrior) -> ProcessPrior:
+    """With one draw. An older file has no mode, so that is its first."""
+    first = slice(1)
+    components, weights, projection = take(
+        (prior.components, prior.weights, prior.projection), first
+    )
+    if prior.point_estimate is not None:
+        mode, weights, projection = prior.point_estimate
+        components = take(with_vector(take(components, 0), mode), None)
+    return prior._replace(
+        components=components, weights=weights, projection=projection, point_estimate=None
+    )
+
+
+def _held(terms: Terms, prior: ProcessPrior) -> Bool[np.ndarray, " coordinate"]:
+    """The hyperparameters of the shared weights' bases, and those of the target's transform if the
+    weights are held. To move them would change what the weights mean.
+    """
+    first = take(prior.components, 0)
+    positions = with_vector(first, np.arange(vector_size(first)))
+    held = np.zeros(vector_size(first), bool)
+    for part in positions:
+        if part.curved or (terms.sparse and isinstance(part, LogTransform)):
+            for name in part.hyperparameters():
+                held[getattr(part, name)] = True
+    return held
+
+
+def _posterior_so_far(
+    prior: ProcessPrior, held: np.ndarray
+) -> tuple[Hyperprior, np.ndarray, Earlier]:
     """As Gaussians: about the medians of the hyperparameters and `phi`, and of the weights."""
     assert prior.uncertainty is not None
-    first = take(prior.components, 0)
+    (first, weights), size = take((prior.components, prior.weights), 0), len(held)
     low, median, high = prior.uncertainty.quantiles_at(np.array([-1.0, 0.0, 1.0]))
-    size, sd = vector_size(first), np.maximum((high - low) / 2, _LEAST_SD)
-    root = sd[:size, None] * np.asarray(prior.uncertainty.root)[:size]
+    sd = np.maximum((high - low) / 2, _LEAST_SD)
+    root = (sd[:size] * ~held)[:, None] * np.asarray(prior.uncertainty.root)[:size]
     whitener = np.linalg.inv(np.linalg.cholesky(root @ root.T + _LEAST_SD**2 * np.eye(size)))
-    mean, root = Gaussians(np.zeros(prior.draws), *prior.weights).moments()
-    weights = SharedWeights(mean, root)
-    precision = np.linalg.inv(root).T @ np.linalg.inv(root)
-    earlier = Earlier(weights, precision, prior.levels, sd[size:] ** -2.0)
-    return Hyperprior(with_vector(first, median[:size]), whitener), median[size:], earlier
+    centre = with_vector(first, np.where(held, Hyperprior(first).origin, median[:size]))
+    inverse = np.linalg.inv(weights.root)
+    earlier = Earlier(weights, inverse.T @ inverse, prior.levels, sd[size:] ** -2.0)
+    return Hyperprior(centre, whitener), median[size:], earlier
 
 
 def _with_kinds_and_shocks(

@@ -49,6 +49,14 @@ class Uncertainty(NamedTuple):
         return below + (place - whole) * (above - below)
 
 
+class PointEstimate(NamedTuple):
+    """The hyperparameters at their mode, as one vector; and what a prior has under each draw."""
+
+    hyperparameters: Float[AnyArray, " coordinate"]
+    weights: SharedWeights
+    projection: Float[AnyArray, "1 weight weight"] | None
+
+
 class ProcessPrior(NamedTuple):
     """`components` and `weights` are led by draws from the hyperparameters' posterior.
 
@@ -67,6 +75,7 @@ class ProcessPrior(NamedTuple):
             modes add, and otherwise the `projected_weights` of the stationary fit.
         stationary: With modes or kinds, the fit before them. It is the prior of a task of a new
             kind, for which a calibrated prior allows.
+        point_estimate: If there are several draws. Learning further starts from it.
     """
 
     params: Float[AnyArray, " param"]
@@ -81,6 +90,7 @@ class ProcessPrior(NamedTuple):
     projection: Float[AnyArray, "draw weight weight"] | None = None
     over_tasks: SharedWeights | None = None
     stationary: "ProcessPrior | None" = None
+    point_estimate: PointEstimate | None = None
 
     @property
     def draws(self) -> int:

@@ -131,7 +131,7 @@ def em_functions(
     batch_size: int,
     optimizer: optax.GradientTransformation | None = None,
 ) -> tuple[Partial, Partial]:
-    """`Iteration.init` and `Iteration.step`, whose values are the prior and an optimiser's state."""
+    """`Iteration.init` and `Iteration.step`, on the prior and an optimiser's state."""
     if training.attributes:
         raise ModelError("The closed-form step has no effects of attributes=. Use mb.fit.")
     n, confounding = len(training.tasks), training.confounding
