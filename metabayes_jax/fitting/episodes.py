@@ -58,7 +58,7 @@ class Episodes:
         if training.sampler is not None:
             drawn = draw_block(training.sampler, replace(self, tasks_per_step=n), 1, seed, _NO_STEP)
             return HeldOut(training, jax.device_get(take(drawn, 0)), n)
-        if gather(long := np.sum(tasks.counts > 1)).min() < 2:
+        if gather(long := int(np.sum(tasks.counts > 1))).min() < 2:
             return None
         order = np.random.default_rng(seed).permutation(len(tasks))
         order = order[np.argsort(tasks.counts[order] < 2, kind="stable")]

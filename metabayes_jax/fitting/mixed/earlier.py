@@ -26,7 +26,7 @@ def continued(scaling: Scaling, layout: Parameterisation, training: Training) ->
     """With the posterior given any earlier tasks. New tasks may be too few to set the origin."""
     if (earlier := training.earlier) is None:
         return scaling
-    unit = scaling.unit if earlier.unit is None else earlier.unit
+    unit = np.asarray(scaling.unit if earlier.unit is None else earlier.unit)
     if len(earlier.params) == 1:
         earlier = _sampling_distribution(earlier, scaling._replace(unit=unit))
     (log_weights, means, roots), phis = earlier.components, np.asarray(earlier.params)
@@ -41,7 +41,7 @@ def continued(scaling: Scaling, layout: Parameterisation, training: Training) ->
     scaling = scaling._replace(origin=origin, unit=unit, origin_slope=slope.T)
     whiten = np.linalg.inv(unit)[: layout.size]
     white = (means - origin - ((phis - scaling.params) @ slope)[:, None]) @ whiten.T
-    factors = np.linalg.qr((whiten @ roots).mT, "r").mT
+    factors = np.asarray(np.linalg.qr((whiten @ roots).mT, "r")).mT
     factors *= np.where(np.linalg.diagonal(factors) < 0, -1, 1)[..., None, :]
     effects = _effects(earlier, len(phis))
     thetas = layout.pack(

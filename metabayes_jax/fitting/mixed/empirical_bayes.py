@@ -73,7 +73,8 @@ def find_optimum(
     ratio = float(max(totals.variance_ratio / totals.rows, 0))
     if ratio > epsilon() ** -0.75:
         raise collapsed_noise()
-    info = result.info() | {"log_evidence": float(totals.log_evidence), "variance_ratio": ratio}
+    info = result.info()
+    info |= {"log_evidence": float(totals.log_evidence), "variance_ratio": ratio}
     variances = np.linalg.svd(layout.unpack(scaling, theta)[2], compute_uv=False) ** 2
     least = variances.min(axis=1, initial=np.inf) * ratio * scaling.task_size
     if not layout.calibrate and (least <= 1e-5 * variances.sum(axis=1)).any():
@@ -83,7 +84,7 @@ def find_optimum(
         ]
     if scaling.earlier is not None:
         distance = -2 * likelihood.log_hyperprior(theta)[0]
-        info["notes"] = info.get("notes", []) + conflict_notes(distance, len(theta))
+        info["notes"] = [*info.get("notes", []), *conflict_notes(distance, len(theta))]
     return Optimum(likelihood, theta, effects, info)
 
 

@@ -169,7 +169,8 @@ class Parameterisation(NamedTuple):
             sd = np.linalg.norm(factors, axis=-1)
             means = means / _mean_unit(sd**2, scaling)
             factors, diagonal = factors / diagonal[..., None], np.log(sd)
-        blocks = np.concatenate([means, diagonal, factors[..., *self.below]], axis=-1)
+        rows, columns = self.below
+        blocks = np.concatenate([means, diagonal, factors[..., rows, columns]], axis=-1)
         log_weights = np.zeros(means.shape[:-1]) if log_weights is None else log_weights
         effects = np.zeros((*lead, self.attributes, self.size)) if effects is None else effects
         logits = log_weights[..., 1:] - log_weights[..., :1]

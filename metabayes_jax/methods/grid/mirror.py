@@ -24,7 +24,7 @@ from .rules import BLOCK, RULE_STEPS, Carry, Rule
 from .table import LikelihoodTable
 
 MAX_DRAWN_ROWS = 2**21
-_Fixed = tuple[Values, AnyArray]  # the points, and how many times each task counts
+_Fixed = tuple[Values, Array]  # the points, and how many times each task counts
 
 
 def mirror_ascent(rule: Rule, table: LikelihoodTable, start: np.ndarray, training: Training) -> Run:

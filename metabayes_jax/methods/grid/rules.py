@@ -129,7 +129,7 @@ def _newton_block(
 def em_iteration(table: LikelihoodTable, start: np.ndarray) -> tuple[Partial, Partial]:
     """`Iteration.init` and `Iteration.step`."""
 
-    def step(values: Array, at: Carry, *_: object) -> tuple[Carry, Array]:
+    def step(values: Array, at: Carry, *unused: object) -> tuple[Carry, Array]:
         counts = jnp.ones(len(values))
         log_weights, trace, _ = em_steps(at.log_weights, values, counts, 1, -np.inf, 1)
         return at._replace(log_weights=log_weights), trace[1]

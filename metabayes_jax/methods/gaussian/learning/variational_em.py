@@ -217,12 +217,13 @@ def _expectations(
 
 
 def _checked_sums(prior: Gaussians, found: Expectations, tasks: Ragged) -> Sums:
-    if (failed := ~np.isfinite(found.elbo).any(axis=1)).any():
+    n, failed = len(found.elbo), ~np.isfinite(found.elbo).any(axis=1)
+    if failed.any():
         raise DataError(
-            f"SVI failed on task {listing(tasks.ids[: len(failed)][failed])}: the likelihood is "
+            f"SVI failed on task {listing(tasks.ids[:n][failed])}: the likelihood is "
             "zero or undefined near the prior. Check those rows, and the model's priors."
         )
-    return Sums.of(prior, found, tasks.counts[: len(failed)])
+    return Sums.of(prior, found, tasks.counts[:n])
 
 
 def _descend_on_host(
