@@ -23,7 +23,7 @@ from .bounds import training_ceiling
 from .components import LogTransform, Modes, SharedCurve, VarianceKinds
 from .differences.further import new_kinds, with_kinds_and_shocks
 from .fit import in_order, weights_over_tasks, with_uncertainty
-from .hyperprior import Hyperprior, vector_size, with_vector
+from .hyperprior import Hyperprior, with_vector
 from .maximum import find_maximum
 from .outliers import without_wild_rows
 from .prior import ProcessPrior
@@ -52,9 +52,9 @@ def learn_further(
     kinds = new_kinds(maximum.whole, len(tasks))
     components, weights = take((maximum.components, weights), None)
     found = prior._replace(params=objective.phi, components=components, weights=weights)
-    may_draw = may_draw and not terms.sparse
     found = with_uncertainty(found, maximum.sampled, n, calibrate, may_draw=may_draw)
     each = np.zeros(found.draws, int)
+    found = found._replace(weights=take(weights, each)) if terms.sparse else found
     components = tuple(
         replace(x, **take(take(kinds, None), each)) if isinstance(x, Modes | VarianceKinds) else x
         for x in found.components
@@ -119,14 +119,9 @@ def _held(terms: Terms, prior: ProcessPrior) -> Bool[np.ndarray, " coordinate"]:
     """The hyperparameters of the shared weights' bases, and those of the target's transform if the
     weights are held. To move them would change what the weights mean.
     """
-    first = take(prior.components, 0)
-    positions = with_vector(first, np.arange(vector_size(first)))
-    held = np.zeros(vector_size(first), bool)
-    for part in positions:
-        if part.curved or (terms.sparse and isinstance(part, LogTransform)):
-            for name in part.hyperparameters():
-                held[getattr(part, name)] = True
-    return held
+    return Hyperprior(take(prior.components, 0)).of_components(
+        lambda part: part.fits_basis or (bool(terms.sparse) and isinstance(part, LogTransform))
+    )
 
 
 def _posterior_so_far(

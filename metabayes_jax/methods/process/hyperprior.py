@@ -1,15 +1,16 @@
 """The hyperparameters of all components as one vector, and the prior on it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from ...kernels.axes import AnyArray
-from .components.base import Components, Hyperparameter
+from .components.base import Component, Components, Hyperparameter
 
 FURTHEST = 12.0  # of any hyperparameter from its centre
 _DF = 3.0  # of a heavy-tailed hyperprior
@@ -68,6 +69,11 @@ class Hyperprior(NamedTuple):
     @property
     def origin(self) -> np.ndarray:
         return np.concatenate([np.ravel(field.value) for field in _declared(self.centre)])
+
+    def of_components(self, chosen: Callable[[Component], bool]) -> Bool[np.ndarray, " coordinate"]:
+        """Which coordinates belong to the chosen components."""
+        each = [(chosen(self.centre[f.component]), f.value.size) for f in _declared(self.centre)]
+        return np.repeat(*zip(*each))
 
     def at(self, theta: AnyArray) -> Components:
         origin = jnp.concatenate([jnp.ravel(field.value) for field in _declared(self.centre)])

@@ -74,24 +74,22 @@ def uncertainty(
 def draws(
     objective: Objective, mode: np.ndarray, spread: Uncertainty
 ) -> tuple[Components, SharedWeights]:
-    """Antithetic draws, and the weights' posterior under each."""
+    """Antithetic draws, and the weights' posterior under each.
+
+    If times have effects, the weights and their bases stay as at the mode. Only there do the errors
+    of the two cancel.
+    """
     half = np.random.default_rng(0).choice([-1.0, 1.0], (_DRAWS // 2, len(spread.root)))
-    each, origin = [], objective.problem.hyperprior.origin
-    for drawn in agreed(spread.at(np.vstack([half, -half]))[:, : len(origin)] - origin):
-        theta = _with_levels(objective, drawn, mode)
-        theta = theta if np.isfinite(objective(theta)[0]) else mode
-        objective.solve(theta)
+    prior, each = objective.problem.hyperprior, []
+    size, in_bases = len(prior.origin), prior.of_components(lambda part: part.fits_basis)
+    for theta in agreed(spread.at(np.vstack([half, -half]))[:, :size] - prior.origin):
+        if objective.problem.terms.sparse:
+            theta = np.append(np.where(in_bases, mode[:size], theta), mode[size:])
+        else:
+            theta = theta if np.isfinite(objective(theta)[0]) else mode
+            objective.solve(theta)
         each.append((objective.unpack(theta)[0], objective.solved.weights))
     return jax.tree.map(lambda *leaves: np.stack(leaves), *jax.device_get(each))
-
-
-def _with_levels(objective: Objective, drawn: np.ndarray, mode: np.ndarray) -> np.ndarray:
-    """A `theta` with these hyperparameters, and with the levels' posterior as it is at the mode."""
-    if not len(whitened := mode[len(drawn) :]):
-        return drawn
-    at_mode, moved = (objective.unpack(x)[1].sd for x in (mode, np.append(drawn, whitened)))
-    (mean, log_sd), ratio = np.split(whitened, 2), at_mode / moved
-    return np.concatenate([drawn, mean * ratio, log_sd + 2**0.5 * np.log(ratio)])
 
 
 def _curvature(

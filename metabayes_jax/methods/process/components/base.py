@@ -73,6 +73,7 @@ class Component(ABC):
     Attributes:
         linear: Whether its shared weights are the coefficients of linear terms.
         curved: Whether the summary counts the linear part of its shared function among those.
+        fits_basis: Whether its `shared_design` depends on its hyperparameters.
         of_time: Whether its shared function depends on the time alone.
         by_kind: The field with the log of an SD that may differ between kinds of task, if any.
         subclasses: Every one that has been defined, by the name that a saved file gives it.
@@ -80,6 +81,7 @@ class Component(ABC):
 
     linear: ClassVar[bool] = False
     curved: ClassVar[bool] = False
+    fits_basis: ClassVar[bool] = False
     of_time: ClassVar[bool] = False
     by_kind: ClassVar[str | None] = None
     subclasses: ClassVar[dict[str, type["Component"]]] = {}

@@ -23,7 +23,7 @@ class SharedSurface(Component):
     log_sd: AnyArray = hyperparameter("surface_sd", sd=1.5)
     log_range: AnyArray = hyperparameter("surface_range", sd=1.2)
     points: Float[AnyArray, "point input"]
-    curved = True
+    curved = fits_basis = True
 
     @classmethod
     def start(cls, data: TrainingSet) -> Self | None:
