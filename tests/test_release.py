@@ -89,6 +89,12 @@ def test_released_calls_keep_their_meaning(version):
         ("metabayes evaluate", "--split", "random"),
     ):
         today[name].append([option, "KEYWORD_ONLY", default])
+    for name, parameters in today.items():
+        # With `steps`, None means the released default. Without, held-out tasks choose.
+        if (kind := getattr(mb.baselines, name.rpartition(".")[2], None)) or name == "Prototypes":
+            parameters.append(["learning_rate", "KEYWORD_ONLY", "0.003"])
+            inner_steps = str(getattr(kind, "_usual_steps", None))
+            parameters.append(["inner_steps", "KEYWORD_ONLY", inner_steps])
     for name, released in INTERFACES[version].items():
         if name.startswith("Method.") and name.removeprefix("Method.") not in PROTOCOL:
             continue

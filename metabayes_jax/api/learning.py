@@ -11,6 +11,7 @@ from ..errors import DataError, ModelError, warn
 from ..fitting import identification
 from ..fitting.effects import Attributes
 from ..fitting.training import Confounding, Training
+from ..methods.abilities import Ability, refusal
 from ..methods.base import Info
 from ..model.reading import attribute_design, numeric_features
 from ..model.rules import reference_values, require_row_rules, warn_of_gaps
@@ -26,6 +27,8 @@ _LEARNED = "It has learned from further tasks since it was fitted."
 
 def learn(learned: Learned, data: Data, joint: bool | None) -> Learned:
     started, method, program = perf_counter(), learned.method, learned.program
+    if Ability.LEARN not in method.abilities.can:
+        raise refusal(type(method).__name__, Ability.LEARN)
     if not learned.info["steps"]:
         raise ModelError("This prior is the one written in the model. Use mb.fit to learn one.")
     with learned.computing(), jointly(joint):
@@ -34,7 +37,9 @@ def learn(learned: Learned, data: Data, joint: bool | None) -> Learned:
         with effort(small=few and learned.compilation.runs_quickly):
             training = _training(learned, table)
             learned, problems = _screened(learned, table)
-            state, info = method.learn(program, learned.state, learned.info, training)
+            state, info = method.fit(
+                program, replace(training, so_far=(learned.state, learned.info))
+            )
             learned = replace(learned, state=defined(method, state))
             reference = reference_values(program, learned.params)
             info = _joined(learned.info, info, training, problems)

@@ -24,7 +24,7 @@ from ..fitting.outer_loop import Loss
 from ..fitting.training import Training
 from ..kernels.axes import take
 from ..methods.abilities import TABLE, Abilities
-from ..methods.episodic import Episodic, Trainable
+from ..methods.episodic import Episodic, Trainable, for_compiling
 from ..methods.results import Adapted, Atoms
 from ..model import classes
 from ..model.program import Program
@@ -102,7 +102,7 @@ class Encoder(Episodic):
         rows = pooled_rows(training)
         start, units = first_point(program, training, rows, self._standardises(program))
         inputs, features = jax.device_get(
-            _read(self._for_compiling, program, in_units(start, units), rows)
+            _read(for_compiling(self), program, in_units(start, units), rows)
         )
         # Learned features move in training, so only the columns are standardised.
         column = np.arange(inputs.shape[1]) >= (0 if features is None else features[0].size)
@@ -112,7 +112,7 @@ class Encoder(Episodic):
         weights |= self._outputs(program, {name: start[name] for name in select(program, None)})
         state = EncoderState(np.zeros(0), weights, units, inputs.mean(axis=0) * column, spread)
         state = jax.tree.map(lambda x: x.astype(inputs.dtype), state)
-        loss = Loss(_with_weights, (self._for_compiling, program))
+        loss = Loss(_with_weights, (for_compiling(self), program))
 
         def trained(weights: Layers) -> EncoderState:
             params = to_phi(program, in_units(weights["start"], units))

@@ -19,7 +19,7 @@ from ..fitting.training import Training
 from ..kernels.axes import take
 from ..methods.abilities import TABLE, Abilities
 from ..methods.base import Method
-from ..methods.episodic import Episodic, Trainable
+from ..methods.episodic import Episodic, Trainable, for_compiling
 from ..methods.results import Adapted, Atoms
 from ..model.program import Program
 from ..model.sites import Values
@@ -121,7 +121,7 @@ class MAML(Episodic):
             own = {} if units else {name: drawn[name] for name in arrays(program.params)}
             return weights | {"start": weights["start"] | own}
 
-        compiled = replace(self._for_compiling, test_steps=None)
+        compiled = replace(for_compiling(self), test_steps=None)
         loss = Partial(Loss(type(self)._outer_loss, (compiled, program)), units)
         fixed = None if self.rate is None or self._learns_rate else {"rate": self.rate}
         return Trainable(loss, weights, state, fixed, redrawn)

@@ -33,6 +33,14 @@ class Search:
         greater = self.towards(name, 1, patience)
         return self.towards(name, -1, patience) if greater is self else greater
 
+    def below(self, name: str) -> Self | None:
+        """At the next smaller value, if there is one, whatever its loss."""
+        smaller = [x for x in self.candidates.get(name, (0, ()))[1] if x < self.options[name]]
+        if not smaller:
+            return None
+        options = {**self.options, name: smaller[-1]}
+        return replace(self, options=options, losses=self.losses_at(options))
+
     @np.errstate(invalid="ignore")  # losses may be infinite
     def towards(self, name: str, direction: int, patience: int = 1) -> Self:
         """Take the next value until `patience` of them in a row gain under one standard error."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -66,6 +66,8 @@ class Training(Control):
         params: `phi` at the values written in the model.
         steps: The user's choice, or None for the method's own.
         attributes: Those of `tasks`, if they are to move the prior's means.
+        so_far: Under `Prior.learn`, the state and the facts that earlier tasks gave.
+        earlier: What a method makes of those, for a Gaussian prior.
     """
 
     tasks: Ragged
@@ -75,6 +77,7 @@ class Training(Control):
     seed: int = 0
     attributes: Attributes | None = None
     confounding: Confounding = Confounding()  # noqa: RUF009
+    so_far: tuple[Any, dict[str, Any]] | None = None
     earlier: Earlier | None = None
 
     def with_attributes(self, parts: Iterable[Chunk], length: int | None = None) -> Iterable[Chunk]:

@@ -127,12 +127,6 @@ class Method(ABC):
     def atoms(self, program: Program, state: State, belief: Belief, key: Array) -> Atoms:
         """The belief as weighted values of the model's sites."""
 
-    def learn(
-        self, program: Program, state: State, info: Info, training: Training
-    ) -> tuple[State, Info]:
-        """`fit` on further tasks, for a method with that ability. `info` is of the fit so far."""
-        raise refusal(type(self).__name__, Ability.LEARN)
-
     def iteration(self, program: Program, training: Training) -> Iteration:
         """For `learner`, if the method has that ability."""
         raise refusal(type(self).__name__, Ability.STEPS)

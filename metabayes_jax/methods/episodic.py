@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,7 @@ _FIRST_STEPS, _PATIENCE = 2000, 2
 _STEPS = tuple(125 * 2**i for i in range(10))
 _RATES = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3)
 _HELD_EPISODES, _HELD_AT_ONCE = 4096, 32
+Kind = TypeVar("Kind", bound="Episodic")
 _Current = tuple[optax.Params, optax.OptState]
 
 
@@ -142,16 +143,11 @@ class Episodic(Method):
 
     @abstractmethod
     def _trainable(self, program: Program, training: Training) -> Trainable:
-        """Its loss must not depend on the options that `_for_compiling` leaves out."""
+        """Its loss must not depend on the options that `for_compiling` leaves out."""
 
     @property
     def _episodes(self) -> Episodes:
         return Episodes(self.shots, self.queries, self.tasks_per_step)
-
-    @property
-    def _for_compiling(self) -> Self:
-        """Without the options that compiled code does not read, so that trials share it."""
-        return replace(self, steps=None, learning_rate=None)
 
     def _learning_rate(self, program: Program) -> float:
         return self.learning_rate or 3e-3
@@ -179,6 +175,11 @@ class Episodic(Method):
         return state(result.carry), result.info() | {"notes": [*self._notes]}
 
 
+def for_compiling(method: Kind) -> Kind:
+    """Without the options that compiled code does not read, so that trials share it."""
+    return replace(method, steps=None, learning_rate=None)
+
+
 @dataclass
 class _Trials:
     """Fits of one method under several options, each from its start and with its own checkpoint."""
@@ -195,8 +196,10 @@ class _Trials:
         search = Search.of(partial(self._losses, for_test={}), candidates)
         for name in candidates:
             search = search.along(name, _PATIENCE if name == "steps" else 1)
-        if search.options["steps"] > _FIRST_STEPS:  # longer training may need a lower rate
-            search = search.towards("learning_rate", -1)
+        if search.options["steps"] > _FIRST_STEPS:  # longer training may gain only at a lower rate
+            if slower := search.below("learning_rate"):
+                slower = slower.towards("steps", 1, _PATIENCE)
+                search = min(search, slower, key=lambda found: found.losses.mean())
         candidates = self.method._with(search.options)._test_candidates()
         for_test = Search.of(partial(self._losses, search.options), candidates)
         for name in candidates:
@@ -224,7 +227,7 @@ class _Trials:
             state, _ = self.fitted(options)
         except NotFiniteError:
             return np.full(len(self.split.episodes.query.real), np.inf)
-        method = self.method._with({**options, **for_test})._for_compiling
+        method = for_compiling(self.method._with({**options, **for_test}))
         return agreed(np.asarray(_query_losses(method, self.program, state, self.split.episodes)))
 
 

@@ -23,7 +23,7 @@ from ..model.program import Program
 from ..model.sites import Values
 from ..model.written import written_gaussian
 from .abilities import TABLE, Abilities
-from .episodic import Episodic, Trainable
+from .episodic import Episodic, Trainable, for_compiling
 from .predictor import Columns, Predictor, Stack
 from .results import Adapted, Atoms
 
@@ -96,7 +96,7 @@ class Prototypes(Episodic):
         def trained(weights: PrototypePrior) -> PrototypePrior:
             return weights._replace(params=np.asarray(_flat(program, weights.params)))
 
-        loss = Loss(type(self)._loss, (self._for_compiling, program))
+        loss = Loss(type(self)._loss, (for_compiling(self), program))
         return Trainable(Partial(loss), start, trained)
 
     def infer(self, program: Program, state: PrototypePrior, rows: Rows, key: Array) -> Adapted:

@@ -21,7 +21,7 @@ from metabayes_jax.baselines.maml import Initialisation
 from metabayes_jax.baselines.points import select, to_point
 from metabayes_jax.baselines.rates import hypergradient
 from metabayes_jax.data.tasks import Ragged, Rows
-from metabayes_jax.fitting import episodes
+from metabayes_jax.fitting import outer_loop
 from metabayes_jax.fitting.episodes import Episode, Episodes
 from metabayes_jax.model.program import Program
 from metabayes_jax.model.written import initial_params, written_gaussian
@@ -257,9 +257,9 @@ def test_adapting_takes_plain_gradient_steps_whose_number_can_change(fitted):
 
 def test_longer_training_reuses_the_same_compiled_block(fitted):
     """So memory does not grow with the number of outer steps."""
-    compiled = episodes._steps._cache_size()
+    compiled = outer_loop._steps._cache_size()
     longer = mb.fit(line, lines(), method=fitted.method, steps=1234)
-    assert episodes._steps._cache_size() == compiled
+    assert outer_loop._steps._cache_size() == compiled
     assert len(longer.info["objective"]) == 1234
 
 

@@ -17,7 +17,7 @@ import pytest
 import scale_worker as worker
 
 import metabayes_jax as mb
-from metabayes_jax.fitting import episodes
+from metabayes_jax.fitting import outer_loop
 from metabayes_jax.predictive.mixture import Mixture
 from metabayes_jax.predictive.reduction import binned
 from metabayes_jax.runtime.compilation import Jitted
@@ -138,7 +138,7 @@ def test_an_interrupted_fit_resumes_to_the_same_answer(name, tmp_path):
 
 def test_a_killed_fit_resumes_where_it_stopped(tmp_path):
     assert run_workers(tmp_path, "killed") == [-signal.SIGKILL]
-    with mock.patch.object(episodes, "_steps", wraps=episodes._steps) as blocks:
+    with mock.patch.object(outer_loop, "_steps", wraps=outer_loop._steps) as blocks:
         resumed = worker.fit("MAML", worker.table(), checkpoint=tmp_path / "checkpoint")
     assert blocks.call_count == 1  # of the three that 250 steps take
     np.testing.assert_array_equal(worker.answer(resumed), worker.answer(unbroken("MAML")[0]))

@@ -70,7 +70,7 @@ class Conjugate(GaussianMethod):
     def abilities(self) -> Abilities:
         return self._narrowed(TABLE["Conjugate"]) if self.shots is None else VARIANTS[_EPISODES]
 
-    def fit(self, program: Program, training: Training) -> tuple[GaussianPrior, Info]:
+    def _fit(self, program: Program, training: Training) -> tuple[GaussianPrior, Info]:
         require_latents(program)
         linear = exact.require_linear(program)
         if training.steps == 0:

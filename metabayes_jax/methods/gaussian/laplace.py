@@ -68,7 +68,7 @@ class Laplace(GaussianMethod):
     def abilities(self) -> Abilities:
         return self._narrowed(TABLE["Laplace"])
 
-    def fit(self, program: Program, training: Training) -> tuple[GaussianPrior, Info]:
+    def _fit(self, program: Program, training: Training) -> tuple[GaussianPrior, Info]:
         require_latents(program)
         if training.steps == 0:
             return keep_written(program, training)

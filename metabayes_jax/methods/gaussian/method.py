@@ -1,5 +1,6 @@
 """What the methods with a Gaussian or mixture prior share."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -51,11 +52,14 @@ class GaussianMethod(Method):
         super().__post_init__()
         require_count("components", self.components)
 
-    def learn(
-        self, program: Program, state: GaussianPrior, info: Info, training: Training
-    ) -> tuple[GaussianPrior, Info]:
-        earlier = _earlier(state, info["tasks"], info["rows"])
-        return self.fit(program, replace(training, earlier=earlier))
+    def fit(self, program: Program, training: Training) -> tuple[GaussianPrior, Info]:
+        if training.so_far:
+            state, info = training.so_far
+            training = replace(training, earlier=_earlier(state, info["tasks"], info["rows"]))
+        return self._fit(program, training)
+
+    @abstractmethod
+    def _fit(self, program: Program, training: Training) -> tuple[GaussianPrior, Info]: ...
 
     def population(self, program: Program, state: GaussianPrior) -> Population:
         return GaussianPopulation(program, state)

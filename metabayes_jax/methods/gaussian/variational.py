@@ -80,7 +80,7 @@ class Variational(GaussianMethod):
     def abilities(self) -> Abilities:
         return self._narrowed(TABLE["Variational"])
 
-    def fit(self, program: Program, training: Training) -> tuple[GaussianPrior, Info]:
+    def _fit(self, program: Program, training: Training) -> tuple[GaussianPrior, Info]:
         self._require_fit(program)
         if training.steps == 0:
             return keep_written(program, training, diagonal=program.size > FULL_RANK)

@@ -83,6 +83,8 @@ class Grid(Method):
         return TABLE["Grid"]
 
     def fit(self, program: Program, training: Training) -> tuple[GridPrior, Info]:
+        if training.so_far:
+            return learn_further(GridLayout(program, self.axes), *training.so_far, training)
         return fit_grid(GridLayout(program, self.axes), self._rule, self.points, training)
 
     def iteration(self, program: Program, training: Training) -> Iteration:
@@ -93,11 +95,6 @@ class Grid(Method):
     @property
     def _rule(self) -> Rule:
         return Rule(self.rule, self.calibrate, self.tolerance, self.batch_size, self.step_size)
-
-    def learn(
-        self, program: Program, state: GridPrior, info: Info, training: Training
-    ) -> tuple[GridPrior, Info]:
-        return learn_further(GridLayout(program, self.axes), state, info, training)
 
     def infer(self, program: Program, state: GridPrior, rows: Rows, key: Array) -> Adapted:
         return posterior(GridLayout(program, self.axes), state, rows)

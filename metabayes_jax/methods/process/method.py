@@ -83,6 +83,8 @@ class GaussianProcess(Method):
         return TABLE["GaussianProcess"]
 
     def fit(self, program: Program, training: Training) -> tuple[ProcessPrior, Info]:
+        if training.so_far:
+            return self._learned(program, *training.so_far, training)
         if training.steps == 0:
             raise ModelError("This model has no written prior to keep, so steps must be positive.")
         if (self.components or 1) > 1 and not terms_of(program).curves:
@@ -94,7 +96,7 @@ class GaussianProcess(Method):
         notes = _summary_notes(terms_of(program)) + info["notes"]
         return prior._replace(params=point), info | {"notes": notes}
 
-    def learn(
+    def _learned(
         self, program: Program, state: ProcessPrior, info: Info, training: Training
     ) -> tuple[ProcessPrior, Info]:
         if state.mean_root is not None:
