@@ -196,10 +196,10 @@ class _Trials:
         search = Search.of(partial(self._losses, for_test={}), candidates)
         for name in candidates:
             search = search.along(name, _PATIENCE if name == "steps" else 1)
-        if search.options["steps"] > _FIRST_STEPS:  # longer training may gain only at a lower rate
-            if slower := search.below("learning_rate"):
-                slower = slower.towards("steps", 1, _PATIENCE)
-                search = min(search, slower, key=lambda found: found.losses.mean())
+        # Longer training may gain only at a lower rate.
+        if search.options["steps"] > _FIRST_STEPS and (slower := search.below("learning_rate")):
+            slower = slower.towards("steps", 1, _PATIENCE)
+            search = min(search, slower, key=lambda found: found.losses.mean())
         candidates = self.method._with(search.options)._test_candidates()
         for_test = Search.of(partial(self._losses, search.options), candidates)
         for name in candidates:

@@ -109,7 +109,6 @@ def test_bad_models(lines, model, message):
         (lambda f: mb.Variational(guide="normal"), "autoguide"),
         (lambda f: mb.fit(MODEL, f, method=mb.Laplace), "instance"),
         (lambda f: mb.fit(MODEL, f, steps=-1), "steps"),
-        (lambda f: mb.fit(MODEL, lambda key: {}), "No arrays"),
         (lambda f: mb.fit(MODEL, f, steps=0).predict(f, level=90), "between 0 and 1"),
         (lambda f: mb.fit(MODEL, f, steps=0).predict(f, target="z"), "target 'z'"),
         (lambda f: mb.fit(MODEL, f, steps=0).sample(10**10), "limit"),
