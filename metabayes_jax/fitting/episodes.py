@@ -35,7 +35,13 @@ class HeldOut(NamedTuple):
 
     training: Training
     episodes: Episode
+    owner: np.ndarray
     tasks: int
+
+    def by_task(self, values: np.ndarray) -> np.ndarray:
+        """The mean over each task's episodes, which are not independent."""
+        counts = np.bincount(self.owner)
+        return np.bincount(self.owner, values)[counts > 0] / counts[counts > 0]
 
 
 @dataclass(frozen=True)
@@ -57,14 +63,16 @@ class Episodes:
         n = int(np.clip(BLOCK_NUMBERS // self.numbers(tasks), 1, most))
         if training.sampler is not None:
             drawn = draw_block(training.sampler, replace(self, tasks_per_step=n), 1, seed, _NO_STEP)
-            return HeldOut(training, jax.device_get(take(drawn, 0)), n)
+            return HeldOut(training, jax.device_get(take(drawn, 0)), np.arange(n), n)
         if gather(long := int(np.sum(tasks.counts > 1))).min() < 2:
             return None
         order = np.random.default_rng(seed).permutation(len(tasks))
         order = order[np.argsort(tasks.counts[order] < 2, kind="stable")]
         held, used = np.split(order, [-(-long // _HELD_OUT)])
-        episodes = self.from_tasks(tasks.take(held), (n,), seed)
-        return HeldOut(replace(training, tasks=tasks.take(used)), episodes, span(len(held))[1])
+        episodes, owner = self._with_owners(tasks.take(held), (n,), seed)
+        return HeldOut(
+            replace(training, tasks=tasks.take(used)), episodes, owner, span(len(held))[1]
+        )
 
     def numbers(self, tasks: Ragged) -> int:
         """How many one episode holds."""
@@ -92,8 +100,13 @@ class Episodes:
         self, tasks: Ragged, shape: tuple[int, ...], seed: int | tuple[int, int]
     ) -> Episode:
         """Episodes led by `shape`, the same however the tasks are split among processes."""
+        return self._with_owners(tasks, shape, seed)[0]
+
+    def _with_owners(
+        self, tasks: Ragged, shape: tuple[int, ...], seed: int | tuple[int, int]
+    ) -> tuple[Episode, np.ndarray]:
         random, (first, n) = np.random.default_rng(seed), span(len(tasks))
-        chosen = random.integers(n, size=shape) - first
+        chosen = (owner := random.integers(n, size=shape)) - first
         mine = (chosen >= 0) & (chosen < len(tasks))
         chosen = np.where(mine, chosen, 0)
         if tasks.series is None:
@@ -102,7 +115,7 @@ class Episodes:
             episode = self._of_random_rows(tasks.rows, *spans, uniform)
         else:
             episode = self._first_and_next(self._series(tasks).at(chosen))
-        return from_owners(episode, mine) if is_joint() else episode
+        return from_owners(episode, mine) if is_joint() else episode, owner
 
     def source(self, training: Training) -> Partial:
         """A pure function from a key to the episodes of one step."""

@@ -15,7 +15,7 @@ class Search:
     """The best options so far.
 
     Attributes:
-        losses_at: Each held-out episode's loss under some options.
+        losses_at: Each held-out task's loss under some options.
     """
 
     losses_at: Callable[[Options], np.ndarray]

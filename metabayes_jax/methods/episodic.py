@@ -226,9 +226,10 @@ class _Trials:
         try:
             state, _ = self.fitted(options)
         except NotFiniteError:
-            return np.full(len(self.split.episodes.query.real), np.inf)
+            return self.split.by_task(np.full(len(self.split.owner), np.inf))
         method = for_compiling(self.method._with({**options, **for_test}))
-        return agreed(np.asarray(_query_losses(method, self.program, state, self.split.episodes)))
+        losses = _query_losses(method, self.program, state, self.split.episodes)
+        return self.split.by_task(agreed(np.asarray(losses)))
 
 
 @jit(0, 1)

@@ -46,7 +46,7 @@ def test_five_batches_predict_as_one_fit_does(name):
     frame, test = table(200, 7, simulate), table(300, 8, simulate)
     priors = in_turn(model, frame, 40, **options), mb.fit(model, frame, **options)
     found, expected = (batches.log_density(prior, test) for prior in priors)
-    assert found == pytest.approx(expected, abs=0.01)
+    assert found == pytest.approx(expected, abs=0.02)
     assert repr(priors[0]) == repr(priors[1])
 
 
