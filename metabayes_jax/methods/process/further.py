@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import jax
 import numpy as np
-from jaxtyping import Bool
 
 from ...data.tasks import Ragged
 from ...errors import DataError, count, warn
@@ -20,7 +19,7 @@ from ...model.terms import Terms
 from ...runtime.devices import total
 from ..base import Info
 from .bounds import training_ceiling
-from .components import LogTransform, Modes, SharedCurve, VarianceKinds
+from .components import Modes, SharedCurve, VarianceKinds
 from .differences.further import new_kinds, with_kinds_and_shocks
 from .fit import in_order, weights_over_tasks, with_uncertainty
 from .hyperprior import Hyperprior, with_vector
@@ -29,6 +28,7 @@ from .outliers import without_wild_rows
 from .prior import ProcessPrior
 from .problem import Earlier, Problem
 from .process import find
+from .uncertainty import held_with_weights
 
 _LEAST_SD = 1e-4  # of a hyperparameter that is held
 _LEFT_OUT = 0.1  # the share of the rows above which leaving them out gets a warning
@@ -40,7 +40,7 @@ def learn_further(
     terms, may_draw = terms_of(program), prior.draws > 1
     tasks, notes = _prepared(terms, prior := _at_mode(prior), training.tasks)
     used = total(np.array([len(tasks), len(tasks.owner)])).tolist()
-    held = _held(terms, prior)
+    held = held_with_weights(terms, Hyperprior(take(prior.components, 0)))
     hyperprior, phi, earlier = _posterior_so_far(prior, held)
     problem = Problem.of(terms, True, hyperprior, tasks, earlier)
     tasks = with_kinds_and_shocks(program, problem, phi, tasks, prior.kinds)
@@ -112,15 +112,6 @@ def _at_mode(prior: ProcessPrior) -> ProcessPrior:
         components = take(with_vector(take(components, 0), mode), None)
     return prior._replace(
         components=components, weights=weights, projection=projection, point_estimate=None
-    )
-
-
-def _held(terms: Terms, prior: ProcessPrior) -> Bool[np.ndarray, " coordinate"]:
-    """The hyperparameters of the shared weights' bases, and those of the target's transform if the
-    weights are held. To move them would change what the weights mean.
-    """
-    return Hyperprior(take(prior.components, 0)).of_components(
-        lambda part: part.fits_basis or (bool(terms.sparse) and isinstance(part, LogTransform))
     )
 
 

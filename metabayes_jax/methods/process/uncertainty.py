@@ -14,9 +14,11 @@ import numpy as np
 from scipy.special import ndtr
 
 from ...fitting.mixed.hyperprior import PARAM_SCALE
+from ...model.terms import Terms
 from ...runtime.devices import agreed
+from .components import LogTransform
 from .components.base import Components
-from .hyperprior import FURTHEST, with_vector
+from .hyperprior import FURTHEST, Hyperprior, with_vector
 from .levels import effect_of_levels
 from .objective import Objective
 from .prior import SCORES, SharedWeights, Uncertainty
@@ -76,20 +78,29 @@ def draws(
 ) -> tuple[Components, SharedWeights]:
     """Antithetic draws, and the weights' posterior under each.
 
-    If times have effects, the weights and their bases stay as at the mode. Only there do the errors
-    of the two cancel.
+    If times have effects, the weights stay as at the mode. Only there do the errors of the two
+    cancel.
     """
     half = np.random.default_rng(0).choice([-1.0, 1.0], (_DRAWS // 2, len(spread.root)))
     prior, each = objective.problem.hyperprior, []
-    size, in_bases = len(prior.origin), prior.of_components(lambda part: part.fits_basis)
+    size, held = len(prior.origin), held_with_weights(objective.problem.terms, prior)
     for theta in agreed(spread.at(np.vstack([half, -half]))[:, :size] - prior.origin):
         if objective.problem.terms.sparse:
-            theta = np.append(np.where(in_bases, mode[:size], theta), mode[size:])
+            theta = np.append(np.where(held, mode[:size], theta), mode[size:])
         else:
             theta = theta if np.isfinite(objective(theta)[0]) else mode
             objective.solve(theta)
         each.append((objective.unpack(theta)[0], objective.solved.weights))
     return jax.tree.map(lambda *leaves: np.stack(leaves), *jax.device_get(each))
+
+
+def held_with_weights(terms: Terms, prior: Hyperprior) -> np.ndarray:
+    """The hyperparameters that would change what the shared weights mean: those of their bases,
+    and those of the target's transform if there are levels, whose effects cannot follow it.
+    """
+    return prior.of_components(
+        lambda part: part.fits_basis or (bool(terms.sparse) and isinstance(part, LogTransform))
+    )
 
 
 def _curvature(

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import metabayes_jax as mb
 
@@ -20,7 +21,8 @@ def test_series_of_very_different_sizes_give_the_right_spreads(seed):
     rows = pd.DataFrame({"task": task, "t": weeks[week], "offer": 1 * offer, "y": np.exp(logs)})
     prior = mb.fit(mb.Curves("y", ["offer"]), rows, task="task", time="t")
     found = prior.predict(rows[:1].assign(task=8), level=0.68)
-    assert np.log(found["upper"] / found["median"]).item() == pytest.approx(4.5, rel=0.3)
+    predictive = 4.5 * np.sqrt(1 + 1 / 8) * stats.t.ppf(0.84, 7)  # from eight tasks
+    assert np.log(found["upper"] / found["median"]).item() == pytest.approx(predictive, rel=0.2)
     ahead = rows[week == 109].assign(t=weeks[-1] + pd.Timedelta("7D"))
     found = prior.adapt(rows).predict(ahead, level=0.68)
     np.testing.assert_allclose(np.log(found["upper"] / found["median"]), 0.085, rtol=0.2)
