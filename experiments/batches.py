@@ -72,7 +72,7 @@ def _run(name: str, seed: int) -> dict[str, float]:
     (simulate, model, options), random = CASES[name], np.random.default_rng(seed)
     whole, test = simulate(_BATCHES * _TASKS, random), simulate(_TEST_TASKS, random)
     first, *later = (batch for _, batch in whole.groupby(whole["task"] // _TASKS))
-    fit = partial(mb.fit, model, **options)
+    fit: Callable[[pd.DataFrame], mb.Prior] = partial(mb.fit, model, **options)
     priors = [fit(first), fit(whole)]
     learned = reduce(mb.Prior.learn, later, priors[0])
     alone, together, in_turn = (log_density(prior, test) for prior in (*priors, learned))

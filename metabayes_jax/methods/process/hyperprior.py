@@ -72,8 +72,9 @@ class Hyperprior(NamedTuple):
 
     def of_components(self, chosen: Callable[[Component], bool]) -> Bool[np.ndarray, " coordinate"]:
         """Which coordinates belong to the chosen components."""
-        each = [(chosen(self.centre[f.component]), f.value.size) for f in _declared(self.centre)]
-        return np.repeat(*zip(*each))
+        fields = _declared(self.centre)
+        flags = [chosen(self.centre[field.component]) for field in fields]
+        return np.repeat(flags, [field.value.size for field in fields])
 
     def at(self, theta: AnyArray) -> Components:
         origin = jnp.concatenate([jnp.ravel(field.value) for field in _declared(self.centre)])
