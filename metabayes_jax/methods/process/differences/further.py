@@ -14,7 +14,7 @@ from ....data.tasks import Ragged, Rows
 from ....kernels.axes import AnyArray, take
 from ....model.program import Program
 from ....runtime.compilation import jit
-from ....runtime.devices import span, total
+from ....runtime.devices import total
 from .. import working
 from ..components import Modes, Shocks, VarianceKinds
 from ..components.modes import Kinds, attribute_values
@@ -26,7 +26,7 @@ from ..observations import Working
 from ..prior import SharedWeights
 from ..problem import Problem
 from ..process import Process, find
-from .series import with_shocks
+from .series import draw_kinds, with_kinds, with_shocks
 
 
 def with_kinds_and_shocks(
@@ -38,24 +38,19 @@ def with_kinds_and_shocks(
         find(problem.hyperprior.centre, Shocks),
     )
     assert problem.earlier is not None
-    objective = Objective.of(program, problem, _of_kind(tasks, 0), phi, SAMPLE_PADDING)
+    tasks = with_kinds(tasks, 0 * tasks.sizes)
+    objective = Objective.of(program, problem, tasks, phi, SAMPLE_PADDING)
     if shocks:
         compiled = partial(_converge, program, problem, phi)
         parts = [part._replace(rows=compiled(part.rows)) for part in objective.parts]
         tasks = with_shocks(tasks, jax.device_get(parts))
-        objective = Objective.of(program, problem, _of_kind(tasks, 0), phi, SAMPLE_PADDING)
+        objective = Objective.of(program, problem, tasks, phi, SAMPLE_PADDING)
     if kinds == 1:
-        return _of_kind(tasks, 0)
+        return tasks
     if not problem.terms.gaussian:
         objective.refresh(theta, 4)
     chances = _responsibilities(Fitted(objective, theta), problem.earlier.weights, len(tasks))[0]
-    start, n = span(len(tasks))
-    uniform = (np.random.default_rng(0).permutation(n)[start : start + len(tasks)] + 0.5) / n
-    return _of_kind(tasks, (chances.cumsum(axis=1)[:, :-1] < uniform[:, None]).sum(axis=1))
-
-
-def _of_kind(tasks: Ragged, kinds: np.ndarray | int) -> Ragged:
-    return tasks.with_columns({"kind": np.broadcast_to(kinds, len(tasks))[tasks.owner]})
+    return with_kinds(tasks, draw_kinds(chances))
 
 
 @jit(0)

@@ -27,7 +27,7 @@ from ..inputs import TrainingSet
 from ..linear_model import TaskPrior
 from ..maximum import RUN, Maximum, find_maximum, sample
 from ..objective import ROW_COST
-from .variances import MOST_KINDS, Fixed, Mixture, evidences, improved, pruned
+from .variances import Fixed, Mixture, evidences, improved, pruned
 
 _FEWEST_ROWS = (10, 256)  # in a task on average, and in all
 _SAMPLE_ROWS, _TASK_ROWS = 16_384, 128
@@ -64,7 +64,7 @@ class Series(NamedTuple):
             thinned = tasks.thinned(np.minimum(tasks.sizes, _TASK_ROWS), RUN)
             parts = search.converged(mixture._replace(log_factors=0 * mixture.log_factors), thinned)
             given = _as_given(parts) if self.shocks else _without_shocks(parts)
-            tasks = _with_kinds(tasks, search.drawn_kinds(mixture, given, len(tasks)))
+            tasks = with_kinds(tasks, search.drawn_kinds(mixture, given, len(tasks)))
         if self.shocks:
             tasks = with_shocks(tasks, search.converged(mixture, tasks))
         centre = stationary.whole.objective.problem.hyperprior.centre
@@ -109,7 +109,7 @@ def learn_series(
     mixture = mixture if several_kinds else one_kind
     if several_kinds:
         mixture = improved(search.fixed, mixture, _as_given(parts), rows)
-        tasks = _with_kinds(tasks, search.drawn_kinds(mixture, _as_given(parts), len(tasks)))
+        tasks = with_kinds(tasks, search.drawn_kinds(mixture, _as_given(parts), len(tasks)))
     search = search.given(parts, rows)
     parts = search.converged(mixture, tasks)
     log_prior = total(sum(x.rows[1].shocks.log_prior[x.places >= 0].sum() for x in parts))
@@ -146,7 +146,7 @@ class _Search:
 
     def converged(self, mixture: Mixture, tasks: Ragged) -> list[Chunk]:
         """Each chunk's rows, beside what they converge to under the kinds that they have."""
-        tasks = tasks if "kind" in tasks.rows.columns else _with_kinds(tasks, 0 * tasks.sizes)
+        tasks = tasks if "kind" in tasks.rows.columns else with_kinds(tasks, 0 * tasks.sizes)
         parts = [*chunks(tasks, ROW_COST, free_padding=GENEROUS_PADDING)]
         compiled = partial(_converge, self.program, self.phi, self.fixed, mixture, self.shocks)
         found = in_parallel(compiled, (shard(part.rows) for part in parts))
@@ -161,10 +161,8 @@ class _Search:
         return replace(self, shocks=replace(self.shocks, rates=rates, sizes=sizes))
 
     def drawn_kinds(self, mixture: Mixture, parts: list[Chunk], n: int) -> np.ndarray:
-        chances = softmax(evidences(self.fixed, mixture, parts, n) + mixture.logits, axis=1)
-        start, size = span(n)
-        uniform = (np.random.default_rng(0).permutation(size)[start : start + n] + 0.5) / size
-        return (chances.cumsum(axis=1)[:, : MOST_KINDS - 1] < uniform[:, None]).sum(axis=1)
+        joint = evidences(self.fixed, mixture, parts, n) + mixture.logits
+        return draw_kinds(softmax(joint, axis=1))
 
 
 @jit(0)
@@ -197,7 +195,14 @@ def _without_shocks(parts: list[Chunk]) -> list[Chunk]:
     return [Chunk(places, (plain(rows), rest)) for places, (rows, rest) in _as_given(parts)]
 
 
-def _with_kinds(tasks: Ragged, kinds: np.ndarray) -> Ragged:
+def draw_kinds(chances: np.ndarray) -> np.ndarray:
+    """One for each task, from its chance of each kind, by stratified sampling."""
+    start, size = span(n := len(chances))
+    uniform = (np.random.default_rng(0).permutation(size)[start : start + n] + 0.5) / size
+    return (chances.cumsum(axis=1)[:, :-1] < uniform[:, None]).sum(axis=1)
+
+
+def with_kinds(tasks: Ragged, kinds: np.ndarray) -> Ragged:
     return tasks.with_columns({"kind": kinds[tasks.owner]})
 
 
