@@ -14,6 +14,7 @@ from scipy import optimize, stats
 from scipy.special import logsumexp, softmax
 
 import metabayes_jax as mb
+from experiments.dynamics import twenty_models
 from metabayes_jax.api.prior import learned_of
 
 slow = pytest.mark.slow
@@ -224,3 +225,16 @@ def test_a_likelihood_that_is_log_concave_is_not_searched(lines):
         infer = jax.tree_util.Partial(learned.method.infer, learned.program)
         found = jax.eval_shape(lambda *given: infer(*given), learned.state, one, jax.random.key(0))
     assert found.belief.particles is None and "several modes" not in found.flags
+
+
+@slow
+def test_the_fit_follows_the_funnel_of_a_multilevel_model():
+    """At the joint mode `tau` is far too large, and takes the place of the spread of `mu`."""
+    example = twenty_models.varying_intercepts, twenty_models.simulate_varying_intercepts
+    random = np.random.default_rng(1)
+    columns, truth = zip(*(example[1](random, 24) for _ in range(30)))
+    tasks = mb.Tasks.from_arrays(**{k: np.stack([x[k] for x in columns]) for k in columns[0]})
+    summary = mb.fit(example[0], tasks).summary().set_index("site")
+    mu, tau = (np.array([x[name] for x in truth]) for name in ("mu", "tau"))
+    assert summary.loc["mu", "sd"] == pytest.approx(mu.std(), rel=0.25)
+    assert summary.loc["tau", "mean"] == pytest.approx(tau.mean(), rel=0.35)

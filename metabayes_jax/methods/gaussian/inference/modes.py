@@ -121,13 +121,12 @@ class ModeSearch:
         far = (gaps @ self.modes.precision[0] * gaps).sum(axis=1) > chdtri(size, _REACH)
         return jax.nn.softmax(log_weights) @ far
 
-    def extended(self) -> "ModeSearch":
+    def extended(self, added: int) -> "ModeSearch":
         """With further points that count as modes, each the heaviest of a small importance sample.
 
         They follow a curved ridge (incremental mixture importance sampling; Raftery and Bao, 2010).
         """
-        size, found = len(self.mean), len(self.modes.value)
-        added, identity = found // 2, jnp.eye(len(self.mean))
+        size, found, identity = len(self.mean), len(self.modes.value), jnp.eye(len(self.mean))
 
         def step(modes: Modes, given: tuple[Array, tuple[Array, Array]]) -> tuple[Modes, None]:
             place, points = given

@@ -41,7 +41,7 @@ def posterior(
     flat, phis = jax.tree.map(jnp.asarray, (prior.flat(), prior.flat_params()))
     found = search_under(program, prior, rows)
     assert found is not None
-    search = found.extended()
+    search = found.extended(len(found.modes.value) // 2)
     factors = search.factors(len(search.modes.value))
 
     def densities(i: Array, u: Array) -> Array:

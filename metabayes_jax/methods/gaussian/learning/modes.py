@@ -2,9 +2,12 @@
 
 A fit that follows one mode of each task is checked by a search for others. If those matter, the
 prior is learned again from an evidence that sums over them, with a new search after each round.
+That evidence also follows a curved ridge, such as the funnel of a multilevel model.
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +22,8 @@ from ....fitting.mixed.factors import Factors
 from ....fitting.mixed.marginal import MarginalLikelihood
 from ....fitting.mixed.sampled import SampledEvidence, with_factors
 from ....fitting.training import Training
-from ....kernels.multistart import missed_from_start
+from ....kernels.axes import AnyArray, take
+from ....kernels.multistart import Modes, missed_from_start
 from ....model.program import Program
 from ....model.written import written_gaussian
 from ....runtime.compilation import jit
@@ -31,9 +35,25 @@ from .estimate import Estimate
 SEVERAL_MODES = "Some tasks' posteriors have several modes, so the evidence sums over those."
 _MISSED = 0.01  # nats for each task, that one mode may leave out of the evidence
 _ERROR = 0.05  # nats for each task, by which approximations at the same modes may differ
-_MODES, _POINTS = 8, 128  # for each task
+_MODES, _RIDGE_POINTS, _POINTS = 8, 8, 256  # for each task
 _ROUNDS, _ROUND_STEPS = 8, 25
 _WIDER = 1.5  # than the prior is the Gaussian that is searched, since the prior will move
+
+_Chunk = Rows | tuple[Rows, Array]  # with any attributes
+
+
+class _Searched(NamedTuple):
+    """Some tasks, and the Gaussians under which their modes are sought."""
+
+    rows: Rows
+    means: np.ndarray
+    root: np.ndarray
+    phi: AnyArray
+
+    @property
+    def factor(self) -> AnyArray:
+        """A triangular root."""
+        return Gaussians.single(self.means[0], self.root).moments()[1]
 
 
 def with_all_modes(
@@ -73,7 +93,7 @@ class _MultimodalFit:
     def misses(self, prior: GaussianPrior, learned: GaussianPrior) -> bool:
         """Whether, under `prior`, much is lost by following one mode from the mean of `learned`."""
         some = self.likelihood.subsample or self.likelihood
-        missed = sum_chunks(lambda chunk: self._search(prior, learned, chunk)[1], some.chunks)
+        missed = sum_chunks(partial(self._missed, prior, learned), some.chunks)
         return bool(agreed(missed > _MISSED * some.tasks))
 
     def rounds(self, prior: GaussianPrior) -> Estimate:
@@ -82,7 +102,7 @@ class _MultimodalFit:
         steps = self.training.steps or STEPS
         for _ in range(_ROUNDS):
             chunks = self.likelihood.chunks
-            parts = preload(with_factors(c, self._search(prior, prior, c.rows)[0]) for c in chunks)
+            parts = preload(with_factors(c, self._factors(prior, c.rows)) for c in chunks)
             likelihood = replace(self.likelihood, evidence=evidence, chunks=parts)
             # Far from the prior that they were taken under, the factors are poor guides.
             limit = steps if np.isfinite(before) else min(steps, _ROUND_STEPS)
@@ -95,33 +115,48 @@ class _MultimodalFit:
             before = found.info["log_evidence"]
         return found.with_info(converged=settled and found.info["converged"])
 
-    def _search(
-        self, prior: GaussianPrior, origin: GaussianPrior, chunk: Rows | tuple[Rows, Array]
-    ) -> tuple[Factors, Array]:
-        rows, design = (chunk, None) if isinstance(chunk, Rows) else chunk
-        means, roots = [], []
-        for each in (prior, origin):
-            mean, root = each.flat().moments()
-            shifts = 0 if design is None or each.effects is None else design @ each.effects.mean
-            means.append(np.broadcast_to(mean + shifts, (rows.real.shape[0], len(mean))))
-            roots.append(root)
+    def _missed(self, prior: GaussianPrior, origin: GaussianPrior, chunk: _Chunk) -> Array:
+        return _search(self.program, self._searched(prior, chunk), _means(origin, chunk))[1]
+
+    def _factors(self, prior: GaussianPrior, chunk: _Chunk) -> Factors:
+        searched = self._searched(prior, chunk)
+        return _factors(self.program, searched, _search(self.program, searched, searched.means)[0])
+
+    def _searched(self, prior: GaussianPrior, chunk: _Chunk) -> _Searched:
         # It is widened by part of a unit too, as the prior may be singular.
-        root = _WIDER * np.hstack([roots[0], 0.3 * self.likelihood.scaling.unit])
-        return _search(self.program, rows, *means, root, prior.params)
+        root = _WIDER * np.hstack([prior.flat().moments()[1], 0.3 * self.likelihood.scaling.unit])
+        rows = chunk if isinstance(chunk, Rows) else chunk[0]
+        return _Searched(rows, _means(prior, chunk), root, prior.params)
+
+
+def _means(prior: GaussianPrior, chunk: _Chunk) -> np.ndarray:
+    rows, design = (chunk, None) if isinstance(chunk, Rows) else chunk
+    mean = prior.flat().moments()[0]
+    shifts = 0 if design is None or prior.effects is None else design @ prior.effects.mean
+    return np.broadcast_to(mean + shifts, (rows.real.shape[0], len(mean)))
 
 
 @jit(0)
-def _search(
-    program: Program, chunk: Rows, means: Array, starts: Array, root: Array, phi: Array
-) -> tuple[Factors, Array]:
-    """Each task's factors, and the sum of the nats that are missed from its start."""
-    _, factor = Gaussians.single(means[0], root).moments()
+def _search(program: Program, searched: _Searched, starts: Array) -> tuple[Modes, Array]:
+    """Each task's heaviest modes, and the sum of the nats that are missed from its start."""
+    factor = searched.factor
 
-    def one(rows: Rows, mean: Array, start: Array) -> tuple[Factors, Array]:
+    def one(rows: Rows, mean: Array, start: Array) -> tuple[Modes, Array]:
         start = jax.scipy.linalg.solve_triangular(factor, start - mean, lower=True)
-        search = ModeSearch.of(program, rows, (mean, factor, phi), start)
-        missed = jnp.minimum(missed_from_start(search.modes), 100.0)
-        return search.factors(_MODES), missed * rows.real.any()
+        modes = ModeSearch.of(program, rows, (mean, factor, searched.phi), start).modes
+        missed = jnp.minimum(missed_from_start(modes), 100.0)
+        return take(modes, slice(_MODES)), missed * rows.real.any()
 
-    factors, missed = jax.vmap(one)(chunk, means, starts)
-    return factors, missed.sum()
+    modes, missed = jax.vmap(one)(searched.rows, searched.means, starts)
+    return modes, missed.sum()
+
+
+@jit(0)
+def _factors(program: Program, searched: _Searched, modes: Modes) -> Factors:
+    factor = searched.factor
+
+    def one(rows: Rows, mean: Array, modes: Modes) -> Factors:
+        search = ModeSearch(program, rows, mean, factor, searched.phi, False, modes)
+        return search.extended(_RIDGE_POINTS).factors(_MODES + _RIDGE_POINTS)
+
+    return jax.vmap(one)(searched.rows, searched.means, modes)
