@@ -20,6 +20,7 @@ from ..data.tasks import Rows
 from ..distributions import COMMON, corrected, draw, plain
 from ..errors import ModelError, listing
 from ..kernels.axes import AnyArray, Tree
+from ..runtime.keys import ForeignError, describe
 from . import filtering, lags
 from .additions import Addition, hidden_latents, with_additions
 from .analysis import Analysis, analyse
@@ -168,6 +169,14 @@ class Program:
             columns = lags.imputed(distributions, rows, self.analysis.lagged)
             return log_densities(self, values, columns, rows)
         return _undefined_after_gaps(log_densities(self, values, rows.columns, rows), rows)
+
+
+@describe.register
+def _described(program: Program) -> object:
+    """The fingerprint leaves out a custom derivative of second order, so it serves only ours."""
+    if not program.traits.builtin:
+        raise ForeignError(program)
+    return describe((program.traits, program._identity))
 
 
 def _undefined_after_gaps(terms: Array, rows: Rows) -> Array:

@@ -1,21 +1,25 @@
 """Compiling with an effort that suits the job. A small one waits for XLA, and not for its code."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import cache, partial, update_wrapper, wraps
+from dataclasses import dataclass, field
+from functools import cache, lru_cache, partial, update_wrapper, wraps
 from pathlib import Path
 
 import jax
 from jax.extend.core import find_top_trace
+from jax.stages import Compiled
 from jaxtyping import PyTree
 
-Options = dict[str, str | int]
+from .executables import Options, executable
+
 SMALL_ROWS = 256  # on more, unoptimised code loses what its compilation saves
 SMALL_CALLS = 500  # and likewise in more calls
 LARGE_ROWS = 2**15  # from here, CDFs that are summed in a loop repay the slowest compilation
 _MOST_MAPPED = 0.75  # of the limit, which leaves room for the code of one more fit
+_MOST_HELD = 2048  # compiled functions
 _SIZE: ContextVar[str] = ContextVar("size", default="medium")
 _TRACING = threading.RLock()  # all threads share NumPyro's stack of handlers
 
@@ -64,11 +68,17 @@ def release_old_code() -> None:
     with suppress(OSError):
         limit = int(Path("/proc/sys/vm/max_map_count").read_text())
         if Path("/proc/self/maps").read_bytes().count(b"\n") > _MOST_MAPPED * limit:
-            jax.clear_caches()
+            release_code()
+
+
+def release_code() -> None:
+    """Free all compiled code that this process holds."""
+    _code.cache_clear()
+    jax.clear_caches()
 
 
 class Jitted:
-    """`jax.jit` at the `effort` in force."""
+    """`jax.jit` at the `effort` in force. On one CPU device its code is kept on disk."""
 
     def __init__(self, function: Callable[..., PyTree], static: tuple[int, ...]) -> None:
         @wraps(function)
@@ -76,15 +86,41 @@ class Jitted:
             with _TRACING:
                 return function(*arguments)
 
-        under = partial(jax.jit, locked, static_argnums=static)
-        self._unsized = under()
+        # Were unused arguments dropped, functions that read different ones could have one text.
+        under = partial(jax.jit, locked, static_argnums=static, keep_unused=True)
+        self._function, self._static, self._unsized = function, static, under()
         self._sized = cache(lambda size: under(compiler_options=_accepted(size)))
         update_wrapper(self, function)
 
     def __call__(self, *arguments: PyTree) -> PyTree:
-        if is_traced() or jax.default_backend() != "cpu":
+        if is_traced() or jax.default_backend() != "cpu" or jax.config.jax_disable_jit:
             return self._unsized(*arguments)
-        return self._sized(_SIZE.get())(*arguments)
+        if jax.device_count() > 1:
+            return self._sized(_SIZE.get())(*arguments)
+        static = tuple(arguments[i] for i in self._static)
+        traced = tuple(x for i, x in enumerate(arguments) if i not in self._static)
+        leaves, inputs = jax.tree.flatten((traced, {}))
+        size, settings = _SIZE.get(), tuple(jax.config.values.values())
+        signature = self._function, static, inputs, tuple(map(jax.typeof, leaves)), size
+        code = _code(signature, settings)
+        with code.lock:
+            if code.compiled is None:
+                lower = partial(self._unsized.lower, *arguments)
+                code.compiled = executable(lower, signature, inputs, partial(_accepted, size))
+        return code.compiled(*traced)
+
+
+@dataclass
+class _Code:
+    """The lock lets threads that need the same code wait for one compilation."""
+
+    compiled: Compiled | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+@lru_cache(maxsize=_MOST_HELD)
+def _code(signature: Hashable, settings: Hashable) -> _Code:
+    return _Code()
 
 
 def jit(*static: int) -> Callable[[Callable[..., PyTree]], Jitted]:
