@@ -15,6 +15,8 @@ if version("jaxlib").startswith("0.10."):  # later releases refuse the flag
     FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join(FLAGS)
 os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
+# Tests count compilations and patch constants, and leave nothing in the user's cache.
+os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
 # Each worker has one core.
 os.environ["OPENBLAS_NUM_THREADS"] = os.environ["PJRT_NPROC"] = "1"
 gc.set_threshold(100_000)

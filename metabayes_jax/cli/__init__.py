@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 
 from ..errors import DataError, MetaBayesWarning, ModelError
-from . import cache, messages
+from . import messages
 from .app import app
 
 __all__ = ["main", "run"]
@@ -14,13 +14,10 @@ __all__ = ["main", "run"]
 
 def main() -> None:
     """Set up this process for a command, and run it."""
-    cache.enable()
     # Ending as on Ctrl-C lets a half-written file be removed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
-    status = run(sys.argv[1:])
-    cache.trim(cache.default_folder())
-    sys.exit(status)
+    sys.exit(run(sys.argv[1:]))
 
 
 def run(arguments: Sequence[object]) -> int:

@@ -2,8 +2,6 @@
 
 import sys
 
-from . import cache
-
 warned: list[str] = []  # this command's warnings, which JSON and the report repeat
 
 
@@ -12,6 +10,6 @@ def say(message: str) -> None:
 
 
 def show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    if not cache.discard_unreadable(str(message)) and str(message) not in warned:
+    if str(message) not in warned:
         warned.append(str(message))
         say(f"Warning: {message}")

@@ -19,7 +19,7 @@ _TINY = 4
 
 def namespace(arrays: Iterable[AnyArray]) -> ModuleType:
     """NumPy for host arrays, and `jax.numpy` if any is a JAX array."""
-    return np if all(isinstance(array, np.ndarray) for array in arrays) else jnp
+    return np if all(isinstance(array, np.ndarray | np.generic) for array in arrays) else jnp
 
 
 def take(tree: Tree, index: AnyArray | int | slice | tuple | list | None) -> Tree:

@@ -58,7 +58,7 @@ class Sampler:
     def of(cls, function: Callable[[Array], Any]) -> "Sampler":
         # JAX remembers a function's trace, so it is given a new one.
         trace = jax.make_jaxpr(lambda key: function(key), return_shape=True)
-        jaxpr, shapes = trace(jax.random.key(0))
+        jaxpr, shapes = trace(jax.eval_shape(lambda: jax.random.key(0)))
         return cls(function, shapes, fingerprint([jaxpr], jax.tree.structure(shapes)))
 
     def __call__(self, key: Array) -> Any:

@@ -65,7 +65,7 @@ def linear_structure(program: Program) -> Linear | str:
             or site.size > 1
             or not site.kind.startswith(("Positive", "Nonnegative"))
             or any(scale.degree != 1 for scale in scales)
-            or not _proportional(program, name)
+            or not (program.traits.builtin or _proportional(program, name))
         ):
             return "the scale is not one positive latent times a known factor"
         noise = int(program.latents.among([name]).argmax())

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Self, TypeVar
@@ -92,7 +92,10 @@ class Learned(Fit):
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        with precision(self.method.precision), watched(self.program.model, self.program.analysis):
+        program = self.program
+        may_change = not program.traits.builtin
+        check = watched(program.model, program.analysis) if may_change else nullcontext()
+        with precision(self.method.precision), check:
             yield
 
     def effort(self, rows: int, *, loops: bool = False) -> AbstractContextManager[None]:

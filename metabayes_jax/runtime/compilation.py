@@ -9,6 +9,7 @@ from functools import cache, lru_cache, partial, update_wrapper, wraps
 from pathlib import Path
 
 import jax
+from jax.extend.backend import register_backend_cache
 from jax.extend.core import find_top_trace
 from jax.stages import Compiled
 from jaxtyping import PyTree
@@ -35,6 +36,7 @@ _OPTIONS = {
     "small": _ALWAYS | _OLDER | _UNOPTIMISED,
     "medium": _OPTIMISED | _OLDER,
     "large": _OPTIMISED,
+    "whole": {},  # for one call on a whole table, whose operations XLA splits between threads
 }
 
 
@@ -68,19 +70,15 @@ def release_old_code() -> None:
     with suppress(OSError):
         limit = int(Path("/proc/sys/vm/max_map_count").read_text())
         if Path("/proc/self/maps").read_bytes().count(b"\n") > _MOST_MAPPED * limit:
-            release_code()
-
-
-def release_code() -> None:
-    """Free all compiled code that this process holds."""
-    _code.cache_clear()
-    jax.clear_caches()
+            jax.clear_caches()
 
 
 class Jitted:
-    """`jax.jit` at the `effort` in force. On one CPU device its code is kept on disk."""
+    """`jax.jit` at its own `size` or the `effort` in force. On one CPU device its code is kept."""
 
-    def __init__(self, function: Callable[..., PyTree], static: tuple[int, ...]) -> None:
+    def __init__(
+        self, function: Callable[..., PyTree], static: tuple[int, ...], size: str | None
+    ) -> None:
         @wraps(function)
         def locked(*arguments: PyTree) -> PyTree:
             with _TRACING:
@@ -88,21 +86,21 @@ class Jitted:
 
         # Were unused arguments dropped, functions that read different ones could have one text.
         under = partial(jax.jit, locked, static_argnums=static, keep_unused=True)
-        self._function, self._static, self._unsized = function, static, under()
+        self._function, self._static, self._size, self._unsized = function, static, size, under()
         self._sized = cache(lambda size: under(compiler_options=_accepted(size)))
         update_wrapper(self, function)
 
     def __call__(self, *arguments: PyTree) -> PyTree:
         if is_traced() or jax.default_backend() != "cpu" or jax.config.jax_disable_jit:
             return self._unsized(*arguments)
+        size = self._size or _SIZE.get()
         if jax.device_count() > 1:
-            return self._sized(_SIZE.get())(*arguments)
+            return self._sized(size)(*arguments)
         static = tuple(arguments[i] for i in self._static)
         traced = tuple(x for i, x in enumerate(arguments) if i not in self._static)
         leaves, inputs = jax.tree.flatten((traced, {}))
-        size, settings = _SIZE.get(), tuple(jax.config.values.values())
         signature = self._function, static, inputs, tuple(map(jax.typeof, leaves)), size
-        code = _code(signature, settings)
+        code = _code(signature, tuple(jax.config.values.values()))
         with code.lock:
             if code.compiled is None:
                 lower = partial(self._unsized.lower, *arguments)
@@ -123,9 +121,12 @@ def _code(signature: Hashable, settings: Hashable) -> _Code:
     return _Code()
 
 
-def jit(*static: int) -> Callable[[Callable[..., PyTree]], Jitted]:
+register_backend_cache(_code, "metabayes")  # so that `jax.clear_caches` frees it
+
+
+def jit(*static: int, size: str | None = None) -> Callable[[Callable[..., PyTree]], Jitted]:
     """A decorator, given the positions of the static arguments."""
-    return partial(Jitted, static=static)
+    return partial(Jitted, static=static, size=size)
 
 
 def is_traced() -> bool:

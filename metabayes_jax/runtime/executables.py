@@ -5,6 +5,7 @@ runs a user's function is traced, and then found by its text.
 """
 
 import pickle
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -22,7 +23,10 @@ Options = dict[str, str | int]
 
 
 def executable(
-    lower: Callable[[], Lowered], signature: object, inputs: PyTreeDef, options: Callable[[], Options]
+    lower: Callable[[], Lowered],
+    signature: object,
+    inputs: PyTreeDef,
+    options: Callable[[], Options],
 ) -> Compiled:
     """`signature` has all that `lower` and `options` depend on, and `inputs` is the structure of
     the arguments that are traced.
@@ -36,11 +40,20 @@ def executable(
         key = key_of(lowered.as_text(), [*options().items()])
     if found := _loaded(key, inputs, lowered):
         return found
-    compiled = (lowered or lower()).compile(options())
+    compiled = (lowered or lower()).compile(_afresh(options()))
     with suppress(Exception):  # code that calls back to Python cannot be kept, for one
         code, _, outputs = serialize(compiled)
         disk.write(key, pickle.dumps((code, None if lowered else outputs)))
     return compiled
+
+
+def _afresh(options: Options) -> Options:
+    """With the name of a pass that does not exist, so that JAX's own cache cannot answer.
+
+    Code that XLA has read from a file is saved again without its machine code, and with no error.
+    """
+    name = "xla_disable_hlo_passes"
+    return options | {name: f"{options.get(name, '')},{uuid.uuid4()}"}
 
 
 def _loaded(key: str, inputs: PyTreeDef, lowered: Lowered | None) -> Compiled | None:

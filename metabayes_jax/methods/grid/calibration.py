@@ -26,7 +26,7 @@ _CENTRES = (16, 32)  # the kernels that stand for the weights, in blocks
 _CROSS_VALIDATED = 20  # the fewest tasks that choose their own bandwidth
 _TAIL_SCALES = (3.0, 2.0, 1.5, 1.2)
 
-_smooth = jax.jit(smooth)
+_smooth = jit(size="whole")(smooth)
 
 
 def variance_components(

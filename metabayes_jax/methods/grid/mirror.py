@@ -17,6 +17,7 @@ from ...kernels.grid import grid_gradient, grid_mirror_step
 from ...model.likelihood import likelihood_table
 from ...model.program import Program
 from ...model.sites import Values
+from ...runtime.compilation import jit
 from ...runtime.devices import is_joint, span
 from ...runtime.loop import Advance, Run, run
 from ..abilities import require_variant
@@ -107,7 +108,7 @@ def _step(
     return Carry(grid_mirror_step(log_weights, gradient, rate), phi, sums), value
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@jit(0, 1, size="whole")
 def _steps(
     program: Program,
     printed: bool,

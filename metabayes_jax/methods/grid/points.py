@@ -19,6 +19,7 @@ from ...kernels.axes import AnyArray, namespace, take
 from ...model.likelihood import task_log_likelihood
 from ...model.program import Program
 from ...model.sites import Sites, Values
+from ...runtime.compilation import jit
 
 MAX_POINTS = 2**22
 MAX_ENTRIES = 2**28  # tasks times points, on each device
@@ -254,6 +255,6 @@ def log_likelihood_at(program: Program, listed: Values, z: Array, phi: Array, ro
     return task_log_likelihood(program, program.params.constrain(phi) | latents, rows)
 
 
-@partial(jax.jit, static_argnums=0)
+@jit(0)
 def _evaluate(program: Program, listed: Values, z: Array, phi: Array) -> tuple[Values, Array]:
     return jax.vmap(partial(latents_at, program, phi=phi))(listed, z)

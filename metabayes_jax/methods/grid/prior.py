@@ -23,6 +23,7 @@ from ...model.program import Program
 from ...model.sites import Values
 from ...model.structure import linear_structure
 from ...model.written import unconstrain
+from ...runtime.compilation import jit
 from ..population import Moments, Population
 from ..results import Atoms
 from .points import GridLayout, PlacedAxes, interpolate, latents_at
@@ -162,7 +163,7 @@ class GridPopulation(Population):
         return latents_at(self.program, layout.listed_at(group, position), z, phi)[0]
 
 
-@partial(jax.jit, static_argnums=0)
+@jit(0)
 def _unconstrained(program: Program, points: Values, phi: Array) -> Array:
     shared = program.params.constrain(phi)
     return jax.vmap(lambda point: unconstrain(program, shared | point))(points)

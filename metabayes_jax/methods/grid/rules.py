@@ -11,6 +11,7 @@ from jax.tree_util import Partial
 from ...fitting.training import Training
 from ...kernels import grid_newton as newton
 from ...kernels.grid import em_steps
+from ...runtime.compilation import jit
 from ...runtime.devices import total
 from ...runtime.loop import Advance, Run, run
 from .params import step_params
@@ -21,9 +22,9 @@ MAXIMISING = ("em", "exact")  # the paper's rules take a fixed number of steps i
 BLOCK = 25  # steps between updates of the params, the progress bar and the checkpoint
 _NEWTON_BLOCK = 8
 
-_em_steps = jax.jit(em_steps, static_argnums=5)
-_set_up = jax.jit(newton.set_up)
-_newton_step = jax.jit(newton.newton_step, static_argnums=2)
+_em_steps = jit(5, size="whole")(em_steps)
+_set_up = jit(size="whole")(newton.set_up)
+_newton_step = jit(2, size="whole")(newton.newton_step)
 
 
 class Rule(NamedTuple):

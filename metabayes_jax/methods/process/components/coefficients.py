@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from ....kernels.axes import AnyArray
+from ....kernels.axes import AnyArray, namespace
 from ....model.terms import Terms
 from ..inputs import Inputs, TrainingSet
 from .base import BESIDE_MODES, Component, hyperparameter, independent
@@ -31,11 +31,13 @@ class Coefficients(Component):
         return cls(np.array([-0.7] + [-2.0] * k), np.zeros(k * (k + 1) // 2))
 
     @property
-    def root(self) -> Float[Array, "coefficient coefficient"]:
+    def root(self) -> Float[AnyArray, "coefficient coefficient"]:
         """Of their covariance between tasks."""
-        size = len(self.log_sd)
-        factor = jnp.eye(size).at[np.tril_indices(size, -1)].set(self.correlation)
-        return factor * (jnp.exp(self.log_sd) / jnp.linalg.norm(factor, axis=1))[:, None]
+        xp, size = namespace([self.log_sd, self.correlation]), len(self.log_sd)
+        source = np.eye(size, dtype=int)
+        source[np.tril_indices(size, -1)] = 2 + np.arange(len(self.correlation))
+        factor = xp.append(np.array([0, 1], self.correlation.dtype), self.correlation)[source]
+        return factor * (xp.exp(self.log_sd) / xp.linalg.norm(factor, axis=1))[:, None]
 
     def shared_design(self, x: Inputs) -> Array:
         return jnp.hstack([x.linear, x.shared])

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ....kernels.axes import AnyArray
+from ....kernels.axes import AnyArray, namespace
 from ....kernels.kalman import Markov
 from ....model.terms import Estimate, Terms
 from ..inputs import Inputs, TrainingSet
@@ -86,7 +86,8 @@ def _fine_part(
     log_sd: AnyArray, log_range: AnyArray, spacing: float, smoothness: float
 ) -> tuple[AnyArray, AnyArray]:
     """The Matern process with the same spectrum at high frequencies, and a range of one spacing."""
-    shortening = jnp.maximum(log_range - jnp.log(spacing), 0.0)
+    xp = namespace([log_range])
+    shortening = xp.maximum(log_range - xp.log(spacing), 0.0)
     return log_sd - smoothness * shortening, log_range - shortening
 
 

@@ -16,12 +16,12 @@ from ....kernels.axes import take
 from ....model.terms import Terms
 from ....runtime.compilation import jit
 from ....runtime.devices import agreed, span, total
-from ..components import Modes
+from ..components import Modes, ScaleCoupling
 from ..components.basis import Basis
 from ..components.modes import RANKS
 from ..inputs import Columns, Inputs, TrainingSet
 from ..maximum import Maximum
-from ..process import Process
+from ..process import find
 from .covariance import FOLDS, Covariance, learn_covariance
 from .kernels import Space
 from .kinds import Mixture, e_step, learn_kinds
@@ -74,7 +74,8 @@ class Learner:
         parts = regrouped(
             [*batches(fitted.whole, self.space, np.where(sampled, self._folds, -1), pooled)]
         )
-        power = float(Process(terms, fitted.components).scale_prior.power)
+        coupling = find(fitted.components, ScaleCoupling)
+        power = float(coupling.power) if coupling else 0.0
         if not (scaled := not pooled and terms.scale_by_task):
             parts = [x._replace(log_scale=0 * x.rows, expected_log_scale=0 * x.rows) for x in parts]
         start = Covariance.start(self.space.kernels, scaled * _LEVEL_VARIANCE, scaled * power)
