@@ -1,6 +1,7 @@
 """The density, CDF, moments and draws of any NumPyro distribution."""
 
 from .censoring import censored_log_density
+from .host import host_draws, host_parameters
 from .operations import (
     CLASSES,
     cdf,

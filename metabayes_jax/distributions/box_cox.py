@@ -11,6 +11,7 @@ from jax.scipy.special import log_ndtr, ndtr
 from numpyro.distributions import constraints
 
 from ..kernels.axes import AnyArray
+from ..kernels.normal_cdf import normal_cdf
 from ..kernels.normal_points import normal_nodes
 
 _NODES = 24
@@ -67,7 +68,7 @@ class BoxCoxNormal(dist.Distribution):
         return jax.scipy.stats.norm.logpdf(z, self.loc, self.scale) + log_slope
 
     def cdf(self, value: AnyArray) -> Array:
-        return ndtr((self.transformation(value)[0] - self.loc) / self.scale)
+        return normal_cdf((self.transformation(value)[0] - self.loc) / self.scale)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         standard = jax.random.normal(key, sample_shape + self.batch_shape)

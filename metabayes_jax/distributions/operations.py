@@ -11,6 +11,7 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from ..kernels.axes import Tree
+from ..kernels.normal_cdf import normal_cdf
 from . import inversion
 
 CLASSES = (dist.CategoricalProbs, dist.CategoricalLogits)
@@ -90,6 +91,8 @@ def cdf(fn: dist.Distribution, x: Array) -> Array | None:
     """The CDF at any real `x`, if the distribution is scalar and has one."""
     if fn.event_dim:
         return None
+    if type(fn) is dist.Normal:
+        return normal_cdf((x - fn.loc) / fn.scale)
     inside, feasible = fn.support.check(x), fn.support.feasible_like(x).astype(x.dtype)
     found = _attempt(fn, ("cdf",), lambda: fn.cdf(jnp.where(inside, x, feasible)))
     return None if found is None else jnp.where(inside, found, x > feasible)

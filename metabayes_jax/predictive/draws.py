@@ -7,12 +7,11 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax import Array
 
 from ..data.table import by_row
 from ..data.tasks import Rows
-from ..distributions import draw, each
+from ..distributions import draw, each, host_draws, host_parameters
 from ..errors import count, warn
 from ..kernels.axes import take
 from ..model.reading import query_defaults, read_rows
@@ -68,31 +67,32 @@ def draw_rows(
     """Draws of the target led by (draw, row), in the user's units, each row by itself.
 
     Joint draws would serve too, but JAX's random numbers are slow to compile, and an evaluation
-    compiles once for each method. So the noise comes from the host wherever the family allows.
+    compiles once for each method. So the draws are made on the host wherever the family allows.
     """
     if learned.program.series or learned.program.model.row_latents:
         draws = sample_predictive(learned, query, ROW_DRAWS, argument, seed)
         return np.where(np.isnan(draws), np.nanmedian(draws, axis=0), draws)  # after a warning
     schema = replace(learned.schema, held=query.given)
     rows, _ = read_rows(schema, learned.program, query.table, query_defaults(schema, True))
-    noise = random.standard_normal((len(query.table), 2, ROW_DRAWS))
+    uniform = random.random((len(query.table), ROW_DRAWS))
     compiled = partial(_draws, learned.on_device, argument, seed)
-    draws = map_rows(compiled, learned, query, rows, Work(argument, seed, 8 * ROW_DRAWS), noise)
+    found = map_rows(compiled, learned, query, rows, Work(argument, seed, 8 * ROW_DRAWS), uniform)
+    draws = host_draws(found, random) if isinstance(found, dict) else found
     return schema.units.decode(np.moveaxis(draws, 1, 0).astype(float))
 
 
 @jit(1)
-def _draws(fit: Fit, target: str, seed: int, tiles: Tile) -> Array:
+def _draws(fit: Fit, target: str, seed: int, tiles: Tile) -> Array | dict[str, list[Array]]:
+    """Or their `host_parameters`. A tile's `extra` picks the components of the mixture."""
     key = jax.random.key(seed)
 
-    def one(tile: Tile) -> Array:
-        columns, noise = tile.rows.columns, jnp.asarray(tile.extra)
+    def one(tile: Tile) -> Array | dict[str, list[Array]]:
+        columns, uniform = tile.rows.columns, jnp.asarray(tile.extra)[0]
         log_weights, fns = fit.predictor(tile.belief).predictive(columns, target, key)
         mass, shape = jnp.cumsum(jnp.exp(log_weights)), columns[target].shape
-        chosen = jnp.searchsorted(mass, jax.scipy.special.ndtr(noise[0, 0]) * mass[-1])
-        fns = take(fns, chosen)
-        if type(fns) is dist.Normal and len(shape) == 1:
-            return jax.vmap(lambda fn, z: fn.loc + fn.scale * z, (0, 1), 1)(fns, noise[:, 1])
+        fns = take(fns, jnp.searchsorted(mass, uniform * mass[-1]))
+        if parameters := each(partial(host_parameters, shape=shape), fns, out_axes=1):
+            return parameters
         keys = jax.random.split(jax.random.fold_in(key, tile.position), ROW_DRAWS)
         return each(partial(draw, shape=shape), fns, keys, out_axes=1)
 

@@ -30,7 +30,7 @@ from ..model.protocol import Schema
 from ..model.reading import attribute_design, read_tasks
 from ..model.rules import require_imputable, require_predictable, require_row_rules
 from ..model.sites import Values
-from ..runtime.compilation import LARGE_ROWS, SMALL_CALLS, SMALL_ROWS, effort, jit
+from ..runtime.compilation import SMALL_CALLS, SMALL_ROWS, effort, jit
 from ..runtime.devices import precision
 
 Result = TypeVar("Result")
@@ -104,8 +104,7 @@ class Learned(Fit):
         `loops` says that its time goes on series or continued fractions.
         """
         small = rows <= SMALL_ROWS and self.compilation.runs_quickly
-        large = loops and rows >= LARGE_ROWS
-        return effort(small=small and next(self._calls) < SMALL_CALLS, large=large)
+        return effort(small=small and next(self._calls) < SMALL_CALLS, large=loops)
 
     @cached_property
     def _calls(self) -> Iterator[int]:

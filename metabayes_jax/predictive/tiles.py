@@ -104,12 +104,13 @@ def map_rows(
 
     def run(part: Query, rows: Rows, extra: np.ndarray | None) -> Result:
         by_row = rows, extra, _conditioned(learned, part, rows, work)
-        result = _map_tiles(compiled, part, by_row, per_row)
+        widths = _WIDTHS if len(part.table) > _MANY_ROWS else _WIDTHS[3:4]
+        result = _map_tiles(compiled, part, by_row, per_row, widths)
         if exact is None or not isinstance(result, dict):
             return result
         if len(chosen := np.flatnonzero(result.pop("doubtful", False))):
-            with learned.effort(len(chosen), loops=True):
-                again = _map_tiles(exact, part, by_row, per_row, chosen)
+            with learned.effort(len(chosen)):
+                again = _map_tiles(exact, part, by_row, per_row, _WIDTHS[:1], chosen)
             for name, values in result.items():
                 values[chosen] = cast(dict, again)[name]
         return result
@@ -168,15 +169,15 @@ def _map_tiles(
     query: Query,
     by_row: tuple[Rows, np.ndarray | None, Belief],
     per_row: int,
+    widths: np.ndarray,
     chosen: np.ndarray | slice = np.s_[:],
 ) -> Result:
-    """Run `compiled` on tiles of the `chosen` rows, all of one width.
+    """Run `compiled` on tiles of the `chosen` rows, all of the best of these `widths`.
 
     `by_row` has the query's rows, their extras, and any beliefs from the method's conditioner.
     """
     owner, which, by_row = query.owner[chosen], query.which[chosen], take(by_row, chosen)
     order, sizes = np.argsort(owner, kind="stable"), np.bincount(owner)
-    widths = _WIDTHS if len(query.table) > _MANY_ROWS else _WIDTHS[3:4]
     width = int(widths[np.argmin(-(sizes // -widths[:, None]).sum(axis=1) * (widths + _TILE_COST))])
     tiles = -(-sizes // width)
     task = np.repeat(np.arange(len(sizes)), tiles)

@@ -18,7 +18,6 @@ from .executables import Options, executable
 
 SMALL_ROWS = 256  # on more, unoptimised code loses what its compilation saves
 SMALL_CALLS = 500  # and likewise in more calls
-LARGE_ROWS = 2**15  # from here, CDFs that are summed in a loop repay the slowest compilation
 _MOST_MAPPED = 0.75  # of the limit, which leaves room for the code of one more fit
 _MOST_HELD = 2048  # compiled functions
 _SIZE: ContextVar[str] = ContextVar("size", default="medium")
