@@ -5,25 +5,31 @@ import os
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, cast
 
 import jax
 import numpy as np
+import pandas as pd
 
-from ..data.table import Data, Task
+from ..data.frames import Stored, is_stored
+from ..data.table import Data, Task, task_columns
+from ..errors import ModelError
 from ..fitting.training import Training
 from ..methods.base import Method
 from ..model.identity import ADDRESS
 from ..model.protocol import ModelLike
+from ..model.terms import Roles
+from ..predictive.learned import Learned
 from ..runtime.devices import gather
 from .planning import Plan
 from .preparation import TaskSampler, prepared
-from .prior import Prior
+from .prior import Prior, learned_of
 from .refitting import checked, fitted
 
 
 def fit(
     model: ModelLike,
-    data: Data | TaskSampler,
+    data: Data | Stored | TaskSampler,
     *,
     task: Task | None = None,
     time: Hashable | None = None,
@@ -44,7 +50,8 @@ def fit(
     Args:
         model: `Curves`, a `Regression`, or a NumPyro function for one task.
         data: A pandas, Polars or Arrow frame, `Tasks`, or a traceable `sampler(key)` that returns
-            one task's arrays.
+            one task's arrays. A Parquet file or folder, an Arrow data set or a lazy frame is read
+            in batches of tasks, and may be larger than memory.
         task: The frame's column that says which task a row belongs to, or a list of columns.
             A column named `task` needs no mention.
         time: The column of numbers or dates that orders a task's rows.
@@ -71,7 +78,23 @@ def fit(
         Prior(Conjugate, 17 tasks, 170 rows)
     """
     options = task, time, attributes, shared, fixed, columns
-    with prepared(model, data, *options, method, steps, seed, joint) as work:
+    if is_stored(data):
+        from .datasets import fit_stored  # Arrow's data sets are slow to import
+
+        if checkpoint is not None:
+            raise ModelError("checkpoint= is for a table in memory. Save a prior after each learn.")
+        keywords: dict[str, Any] = dict(
+            zip(("task", "time", "attributes", "shared", "fixed", "columns"), options)
+        )
+        keywords |= {"method": method, "steps": steps, "seed": seed, "check": check}
+
+        def first(frame: pd.DataFrame, joint: bool) -> Learned:
+            return learned_of(fit(model, frame, **keywords, progress=progress, joint=joint))
+
+        roles = Roles.of(time, attributes, task := task_columns(task))
+        stored = cast(Stored, data)
+        return Prior(fit_stored(model, stored, task, roles, columns, first, joint, progress))
+    with prepared(model, cast(Data, data), *options, method, steps, seed, joint) as work:
         plan, training = work.plan, replace(work.training, progress=progress in (None, True))
         if checkpoint is not None:
             identity = _identity(plan, training)

@@ -22,10 +22,10 @@ from .diagnosis import diagnose, without_diagnosis
 from .refitting import defined
 
 _OF_ONE_FIT = {"log_evidence", "shortfall", "between_share", "rows_worth"}
-_LEARNED = "It has learned from further tasks since it was fitted."
+LEARNED = "It has learned from further tasks since it was fitted."
 
 
-def learn(learned: Learned, data: Data, joint: bool | None) -> Learned:
+def learn(learned: Learned, data: Data, joint: bool | None, progress: bool = True) -> Learned:
     started, method, program = perf_counter(), learned.method, learned.program
     if Ability.LEARN not in method.abilities.can:
         raise refusal(type(method).__name__, Ability.LEARN)
@@ -35,7 +35,7 @@ def learn(learned: Learned, data: Data, joint: bool | None) -> Learned:
         table = Table.of(data, learned.task)
         few = total(np.array(len(table))) <= SMALL_ROWS
         with effort(small=few and learned.compilation.runs_quickly):
-            training = _training(learned, table)
+            training = replace(_training(learned, table), progress=progress)
             learned, problems = _screened(learned, table)
             state, info = method.fit(
                 program, replace(training, so_far=(learned.state, learned.info))
@@ -57,7 +57,7 @@ def _training(learned: Learned, table: Table) -> Training:
     if program.traits.non_centred:
         confounding = identification.confounding(program, tasks, phi)
     attributes = None if design is None else Attributes(*design)
-    return Training(tasks, None, phi, None, 0, attributes, confounding, progress=True)
+    return Training(tasks, None, phi, None, 0, attributes, confounding)
 
 
 def _screened(learned: Learned, table: Table) -> tuple[Learned, list[str]]:
@@ -77,7 +77,7 @@ def _joined(before: Info, now: Info, training: Training, problems: list[str]) ->
     """The method's facts are of the update, and the numbers of tasks and rows are of all."""
     given = total(np.array([len(training.tasks), training.tasks.counts.sum()])).tolist()
     now = dict(zip(("tasks", "rows"), given)) | now
-    notes = [*without_diagnosis(before["notes"]), _LEARNED, *now.get("notes", []), *problems]
+    notes = [*without_diagnosis(before["notes"]), LEARNED, *now.get("notes", []), *problems]
     info = {name: fact for name, fact in (before | now).items() if name not in _OF_ONE_FIT}
     sizes = {name: before[name] + now[name] for name in ("tasks", "rows")}
     return diagnose(info | sizes | {"notes": [*dict.fromkeys(notes)]})

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
-from ..data.frames import as_pandas, backend_of, date_columns, to_backend
+from ..data.frames import Stored, as_pandas, backend_of, date_columns, to_backend
 from ..data.table import Data, Table, Task
 from ..data.tasks import Ragged, Rows
 from ..errors import ModelError, count, require_level
@@ -131,6 +131,40 @@ class Prior(Answers):
             Prior(Conjugate, 18 tasks, 173 rows)
         """
         return Prior(learn(self._learned, data, joint), self._backend)
+
+    def write_predictions(
+        self,
+        path: str | os.PathLike[str],
+        data: Stored,
+        *,
+        given: Stored | None = None,
+        **options: Any,
+    ) -> None:
+        """Predict a data set that may be larger than memory, write a Parquet file, and return None.
+
+        The file has the rows of `data` in order, with its columns and then those of `predict`.
+
+        Args:
+            data: A Parquet file or folder, an Arrow data set or a lazy frame.
+            given: Another of those, with the rows that each task is adapted on.
+            options: Those of `predict`.
+
+        Raises:
+            DataError: A table cannot be read, or holds values that the model cannot use.
+            ModelError: An option is invalid, or the model cannot answer it.
+            OSError: The file cannot be written.
+
+        Examples:
+            >>> first.to_parquet("first.parquet"), later.to_parquet("later.parquet")
+            (None, None)
+            >>> prior.write_predictions("out.parquet", "later.parquet", given="first.parquet")
+        """
+        from .datasets import write_stored  # Arrow's data sets are slow to import
+
+        def answer(rows: pd.DataFrame, known: pd.DataFrame | None) -> pd.DataFrame:
+            return (self if known is None else self.adapt(known)).predict(rows, **options)
+
+        write_stored(path, self._learned, data, given, answer)
 
     def _query(self, data: Data, of_tasks: bool = True) -> Query:
         learned, data = self._learned, as_pandas(data)

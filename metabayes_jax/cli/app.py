@@ -69,19 +69,20 @@ def fit(
     out: Annotated[Path, o.option("PRIOR", "The file to write, such as prior.safetensors.")],
     *,
     dialect: o.Dialect,
+    cluster: o.Cluster,
     as_json: o.Json = False,
 ) -> None:
-    """Learn a prior from a table of many tasks."""
+    """Learn a prior from a table of many tasks, or from a folder of Parquet files."""
     from . import commands
 
-    commands.fit(table, request, dialect, out, as_json)
+    commands.fit(table, request, dialect, cluster, out, as_json)
 
 
 @app.command(cls=o.Command)
 @o.grouped
 def predict(
     prior: o.PriorFile,
-    query: Annotated[Path, o.argument("QUERY", "A table of the rows to predict.")],
+    query: Annotated[Path, o.argument("QUERY", "The rows to predict: a table or a folder.")],
     level: o.Level = 0.9,
     quantiles: Annotated[o.Texts, o.option("0.1,0.99", "Further quantiles to add.")] = None,
     above: Annotated[
@@ -96,9 +97,11 @@ def predict(
 ) -> None:
     """Predict rows, with intervals. Prints CSV unless --out is given."""
     further = o.numbers("--quantiles", quantiles, "0.1,0.99")
-    from . import asking
+    from . import asking, datasets
 
-    asking.predict(asking.Inputs(prior, query, question, dialect), level, further, above, expected)
+    stored = any(path and path.is_dir() for path in (query, question.given))
+    inputs = asking.Inputs(prior, query, question.given, question, dialect)
+    (datasets.predict if stored else asking.predict)(inputs, level, further, above, expected)
 
 
 @app.command(cls=o.Command)
@@ -116,7 +119,12 @@ def compare(
     """Rank rows by expected value, with each one's chance of being the best."""
     from . import asking
 
-    asking.compare(asking.Inputs(prior, query, question, dialect), o.names(by), best.lower(), level)
+    asking.compare(
+        asking.Inputs(prior, query, question.given, question, dialect),
+        o.names(by),
+        best.lower(),
+        level,
+    )
 
 
 @app.command(cls=o.Command)
@@ -133,7 +141,9 @@ def suggest(
     """Choose the rows of each task to measure next."""
     from . import asking
 
-    asking.suggest(asking.Inputs(prior, candidates, question, dialect), rows, goal.lower())
+    asking.suggest(
+        asking.Inputs(prior, candidates, question.given, question, dialect), rows, goal.lower()
+    )
 
 
 @app.command(cls=o.Command)

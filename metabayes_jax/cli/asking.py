@@ -19,14 +19,17 @@ from . import messages, writing
 from .models import column_types, load_model, locating_errors, model_file
 from .options import Dialect, Question
 from .reading import ColumnType, read_table, warn_of_lookalikes
-from .sheets import canonical, spelled_as
+from .sheets import Batch, canonical, spelled_as
 
 Fitted: TypeAlias = Prior | Posterior
 
 
 class Inputs(NamedTuple):
+    """`given` is the question's, or a batch of it."""
+
     prior: Path
-    query: Path
+    query: Path | Batch
+    given: Path | Batch | None
     question: Question
     dialect: Dialect
 
@@ -35,26 +38,37 @@ def predict(
     inputs: Inputs, level: float, quantiles: list[float], above: str | None, expected: bool
 ) -> None:
     require_level(level)
-    question = inputs.question
-    with _loaded(inputs) as fitted:
-        threshold, column = _threshold(fitted, above)
-        fitted, rows, query = _read(fitted, inputs, column)
-        found = fitted.predict(
-            query,
-            level=level,
-            quantiles=quantiles,
-            above=spelled_as(str(threshold), rows) if column else threshold,
-            noise=not expected,
-            target=question.target,
-            seed=question.seed,
-        )
-    _write(question, with_results(rows, found), {"level": level}, "predictions")
+    with loaded(inputs) as fitted:
+        rows, found = predictions(fitted, inputs, level, quantiles, above, expected)
+    _write(inputs.question, with_results(rows, found), {"level": level}, "predictions")
+
+
+def predictions(
+    fitted: Fitted,
+    inputs: Inputs,
+    level: float,
+    quantiles: list[float],
+    above: str | None,
+    expected: bool,
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The query as read, and the result."""
+    threshold, column = _threshold(fitted, above)
+    fitted, rows, query = _read(fitted, inputs, column)
+    return rows, fitted.predict(
+        query,
+        level=level,
+        quantiles=quantiles,
+        above=spelled_as(str(threshold), rows) if column else threshold,
+        noise=not expected,
+        target=inputs.question.target,
+        seed=inputs.question.seed,
+    )
 
 
 def compare(inputs: Inputs, by: list[str], best: str, level: float) -> None:
     require_level(level)
     question = inputs.question
-    with _loaded(inputs) as fitted:
+    with loaded(inputs) as fitted:
         fitted, rows, query = _read(fitted, inputs, dict.fromkeys(by, ColumnType("category")))
         within = [spelled_as(name, rows) for name in by] or None
         found = fitted.compare(
@@ -66,7 +80,7 @@ def compare(inputs: Inputs, by: list[str], best: str, level: float) -> None:
 
 def suggest(inputs: Inputs, n: int, goal: str) -> None:
     question = inputs.question
-    with _loaded(inputs) as fitted:
+    with loaded(inputs) as fitted:
         fitted, rows, query = _read(fitted, inputs, {})
         found = fitted.suggest(query, n=n, goal=goal, target=question.target, seed=question.seed)
     added = query.columns.difference(rows.columns)
@@ -78,7 +92,7 @@ def adapted(fitted: Fitted, known: pd.DataFrame) -> Posterior:
 
 
 def read_given(
-    fitted: Fitted, path: Path, dialect: Dialect, lacking: list[Hashable]
+    fitted: Fitted, path: Path | Batch, dialect: Dialect, lacking: list[Hashable]
 ) -> pd.DataFrame:
     """A table of tasks' known rows, which need not have the columns `lacking`."""
     types, targets = _types(fitted)
@@ -87,12 +101,15 @@ def read_given(
 
 
 @contextmanager
-def _loaded(inputs: Inputs) -> Iterator[Fitted]:
+def loaded(inputs: Inputs) -> Iterator[Fitted]:
     given, out, model, *_ = inputs.question
-    writing.check_outputs([out], [inputs.prior, inputs.query, given, model_file(model)])
+    writing.check_outputs([out], [inputs.prior, Path(str(inputs.query)), given, model_file(model)])
     writing.check_table_path(out)
     with locating_errors(model):
-        yield load(inputs.prior, model)
+        fitted = load(inputs.prior, model)
+        if given is None and not isinstance(fitted, mb.Posterior):
+            messages.say("With no --given rows, these are predictions for a task not yet seen.")
+        yield fitted
 
 
 def load(file: Path, model: str | None) -> Fitted:
@@ -110,7 +127,7 @@ def _read(
     fitted: Fitted, inputs: Inputs, further: dict[str, ColumnType]
 ) -> tuple[Fitted, pd.DataFrame, pd.DataFrame]:
     """`fitted` after any given rows, the query as read, and the query with a task column."""
-    given, dialect = inputs.question.given, inputs.dialect
+    given, dialect = inputs.given, inputs.dialect
     learned, fresh = learned_of(fitted), not isinstance(fitted, mb.Posterior)
     (types, targets), names = _types(fitted), learned.task_names
     needed = {spelled_as(name, types): kind for name, kind in further.items()}
@@ -125,8 +142,6 @@ def _read(
         for name in names:
             known, query = _same_tasks(known, query, name, inputs.query)
         fitted = adapted(fitted, known)
-    elif fresh:
-        messages.say("With no --given rows, these are predictions for a task not yet seen.")
     return fitted, rows, query
 
 
@@ -146,7 +161,7 @@ def _threshold(fitted: Fitted, text: str | None) -> tuple[Hashable, dict[str, Co
 
 
 def _same_tasks(
-    known: pd.DataFrame, rows: pd.DataFrame, task: Hashable, query: Path
+    known: pd.DataFrame, rows: pd.DataFrame, task: Hashable, query: Path | Batch
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Both tables with a task column, which may be left out for a single new task."""
     if task in rows:

@@ -9,21 +9,28 @@ from ..api.exports import reading
 from ..api.prior import learned_of
 from ..errors import ModelError, count
 from ..evaluation.comparison import DEFAULT_SHOTS
-from . import asking, messages, writing
+from . import asking, datasets, messages, writing
 from .models import announced_problem, column_types, locating_errors, model_file, predictors
-from .options import Dialect, Request, Scoring, counts
+from .options import Cluster, Dialect, Request, Scoring, counts
 from .reading import read_table
 from .verdict import horizon_text, judge, score_table
 
 
-def fit(table: Path, request: Request, dialect: Dialect, out: Path, as_json: bool) -> None:
-    writing.check_outputs([out], [table, model_file(request.model)])
-    with locating_errors(request.model):
-        problem = announced_problem(table, request, dialect)
-        prior = problem.fit(problem.data)
-        prior.save(out)
-        messages.say(f"Wrote {out}.")
-        _describe(prior, 0.9, as_json)
+def fit(
+    table: Path, request: Request, dialect: Dialect, cluster: Cluster, out: Path, as_json: bool
+) -> None:
+    if writes := not cluster.process:
+        writing.check_outputs([out], [table, model_file(request.model)])
+    with locating_errors(request.model), datasets.joined(cluster):
+        if table.is_dir() or cluster.processes > 1:
+            prior = datasets.fit(table, request, dialect)
+        else:
+            problem = announced_problem(table, request, dialect)
+            prior = problem.fit(problem.data)
+        if writes:
+            prior.save(out)
+            messages.say(f"Wrote {out}.")
+            _describe(prior, 0.9, as_json)
 
 
 def show(

@@ -27,7 +27,7 @@ from ..tabular.observation import SIDES
 from . import messages
 from .options import METHODS, Dialect, Request, names, pairs
 from .reading import ColumnType, read_table
-from .sheets import canonical, spelled_as
+from .sheets import Batch, canonical, spelled_as
 
 _BUILT_IN_ONLY = (
     *("categorical", "family", "noise", "trials", "offset"),
@@ -67,8 +67,8 @@ class Problem(NamedTuple):
         table, columns = Table.of(self.data, self.options["task"]), self.options["columns"]
         return as_model(self.model).required_columns(table, columns, self.roles, self.target)
 
-    def fit(self, data: pd.DataFrame) -> mb.Prior:
-        return mb.fit(self.model, data, method=self.method, **self.options)
+    def fit(self, data: pd.DataFrame, joint: bool | None = None) -> mb.Prior:
+        return mb.fit(self.model, data, method=self.method, joint=joint, **self.options)
 
     def evaluate(self, **settings: Any) -> Evaluation:
         settings |= {"test": self.test, "target": self.target, "methods": self.method}
@@ -93,7 +93,7 @@ def announced_problem(
 
 
 def read_problem(
-    table: Path, request: Request, dialect: Dialect, labels: Sequence[str] = ()
+    table: Path | Batch, request: Request, dialect: Dialect, labels: Sequence[str] = ()
 ) -> Problem:
     """With the columns `labels` too, though the model may not use them."""
     try:
@@ -105,14 +105,23 @@ def read_problem(
         raise
 
 
-def _read(table: Path, request: Request, dialect: Dialect, labels: Sequence[str]) -> Problem:
+class Reading(NamedTuple):
+    """What the options ask of a table. It may lack the `optional` ones among the `types`."""
+
+    model: ModelLike
+    task: list[str]
+    types: dict[str, ColumnType]
+    optional: list[str]
+    columns: _Columns | None
+
+
+def reading_of(request: Request, labels: Sequence[str] = ()) -> Reading:
     require_choice("--method", request.method.lower(), METHODS)
     model, types, optional, columns = (_own if request.model else _built_in)(request)
     if not (task := [*{canonical(name): name for name in request.task}.values()]):
         raise ModelError("Name the column that tells the tasks apart with --task.")
-    attributes = names(request.attributes)
     # One of several columns may be an attribute too, as a school is of its pupils.
-    allowed = {*map(canonical, attributes)} if len(task) > 1 else set()
+    allowed = {*map(canonical, names(request.attributes))} if len(task) > 1 else set()
     for name in task:
         if canonical(name) in {*map(canonical, types)} - allowed:
             raise ModelError(f"{name!r} tells the tasks apart, so the model cannot also use it.")
@@ -120,7 +129,14 @@ def _read(table: Path, request: Request, dialect: Dialect, labels: Sequence[str]
     used = {name: found for name, found in types.items() if name not in task}
     taken = {*map(canonical, (*task, *used))}
     used |= {name: ColumnType("category") for name in labels if canonical(name) not in taken}
-    data = read_table(table, dict.fromkeys(task, ColumnType("task")) | used, dialect, optional)
+    return Reading(model, task, dict.fromkeys(task, ColumnType("task")) | used, optional, columns)
+
+
+def _read(
+    table: Path | Batch, request: Request, dialect: Dialect, labels: Sequence[str]
+) -> Problem:
+    model, task, types, optional, columns = reading_of(request, labels)
+    data = read_table(table, types, dialect, optional)
     if request.levels:
         data[request.target] = _ordered(table, data[request.target], names(request.levels))
     # One row is enough for a task if it says how precise it is.
@@ -134,14 +150,14 @@ def _read(table: Path, request: Request, dialect: Dialect, labels: Sequence[str]
     options = {
         "task": task_columns(task),
         "time": request.time and spelled_as(request.time, types),
-        "attributes": [spelled_as(name, types) for name in attributes],
+        "attributes": [spelled_as(name, types) for name in names(request.attributes)],
         "shared": names(request.shared) if request.model else [],
         "fixed": names(request.fixed),
         "columns": columns,
         "steps": request.steps,
         "seed": request.seed,
     }
-    types = {name: used.get(name, ColumnType("task")) for name in data}
+    types = {name: types[name] for name in data}
     return Problem(model, data, types, method, options, target, splits.default_split(request.time))
 
 
@@ -149,7 +165,7 @@ def task_count(data: pd.DataFrame, task: list[str]) -> int:
     return len(data[task].dropna().drop_duplicates())
 
 
-def _ordered(table: Path, ratings: pd.Series, levels: list[str]) -> pd.Series:
+def _ordered(table: Path | Batch, ratings: pd.Series, levels: list[str]) -> pd.Series:
     if len({*levels}) < len(levels):
         raise ModelError(f"--levels names a label twice: {listing(levels, 20)}.")
     if (stray := ratings.notna() & ~ratings.isin(levels)).any():

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -112,6 +113,23 @@ class Request(NamedTuple):
     seed: Seed = 0
 
 
+@dataclass(frozen=True)
+class Cluster:
+    """Several processes that fit one Parquet data set together."""
+
+    coordinator: Annotated[Text, option("HOST:PORT", "Where process 0 is to listen.")] = None
+    processes: Annotated[int, option("N", "How many processes fit together.", min=1)] = 1
+    process: Annotated[int, option("I", "This one's number, from 0. It writes if 0.", min=0)] = 0
+
+    def __post_init__(self) -> None:
+        if (self.processes > 1) != (self.coordinator is not None):
+            raise ModelError("--coordinator and --processes go together: give both or neither.")
+        if self.coordinator is not None and not re.fullmatch(r".+:\d+", self.coordinator):
+            raise ModelError(f"--coordinator takes HOST:PORT, not {self.coordinator!r}.")
+        if self.process >= self.processes:
+            raise ModelError(f"--process counts from 0, so it is at most {self.processes - 1}.")
+
+
 class Question(NamedTuple):
     """What `predict`, `compare` and `suggest` all take."""
 
@@ -171,7 +189,7 @@ class Command(TyperCommand):
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command an option for each field of the records among its arguments."""
     own = inspect.signature(command).parameters
-    kinds = (Request, Question, Scoring, Ahead, Dialect)
+    kinds = (Request, Question, Scoring, Ahead, Dialect, Cluster)
     groups = {k: p.annotation for k, p in own.items() if p.annotation in kinds}
     fields = {name: inspect.signature(kind).parameters for name, kind in groups.items()}
 

@@ -64,7 +64,7 @@ class _Distinct(NamedTuple):
 
 
 def read_table(
-    path: Path,
+    path: Path | sheets.Batch,
     types: Mapping[Name, ColumnType],
     dialect: Dialect,
     optional: Collection[Hashable] = (),

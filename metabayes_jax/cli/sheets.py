@@ -25,6 +25,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from openpyxl.cell import Cell
 
+from ..data.datasets import ROW
 from ..errors import DataError, count, listing, suggestion
 from .options import Dialect
 
@@ -70,6 +71,16 @@ class Wanted(NamedTuple):
     numeric: Collection[Hashable]
 
 
+class Batch(NamedTuple):
+    """Some tasks of a Parquet data set. Messages name it by its `path`."""
+
+    path: Path
+    rows: pa.Table
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
 class _Header(NamedTuple):
     """A row that may be the header: how many wanted names and filled cells it has, and where."""
 
@@ -90,9 +101,17 @@ def spelled_as(name: str, known: Collection[Name]) -> Name | str:
     return name if name in known else loose.get(canonical(name), name)
 
 
-def read_sheet(path: Path, wanted: Wanted, dialect: Dialect) -> tuple[pd.DataFrame, str | None]:
+def read_sheet(
+    path: Path | Batch, wanted: Wanted, dialect: Dialect
+) -> tuple[pd.DataFrame, str | None]:
     """The wanted columns, as text unless they have types; and a text file's separator."""
+    if isinstance(path, Batch):
+        stored = stored_names(path.rows.column_names, wanted)
+        columns = {name: _single_values(name, path.rows[found]) for name, found in stored.items()}
+        return pd.DataFrame(columns).set_axis(path.rows[ROW].to_numpy() + 1), None
     suffix, separator = path.suffix.lower(), None
+    if path.is_dir():
+        raise DataError("This is a folder. Only fit and predict read a folder of Parquet files.")
     if suffix in _OTHER_FORMATS:
         raise DataError(f"A {suffix} file is not read as a table. Use CSV, TSV, Parquet or xlsx.")
     if suffix in (".parquet", ".pq"):
@@ -104,6 +123,12 @@ def read_sheet(path: Path, wanted: Wanted, dialect: Dialect) -> tuple[pd.DataFra
     if not len(cells):
         raise DataError("There are no rows under the header.")
     return cells, separator
+
+
+def stored_names(names: list[str], wanted: Wanted) -> dict[Hashable, str]:
+    """The name under which a Parquet data set has each wanted column."""
+    found = _positions([name.strip() for name in names], wanted, "")
+    return {name: names[position] for name, position in found.items()}
 
 
 def _parquet(path: Path, wanted: Wanted) -> pd.DataFrame:

@@ -1,5 +1,6 @@
 """Polars, Arrow and other frames, through Narwhals. Inside the library every frame is pandas."""
 
+import os
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeAlias, TypeVar, Union, cast
@@ -12,9 +13,10 @@ from ..errors import DataError
 if TYPE_CHECKING:
     from narwhals.dtypes import DType
     from narwhals.stable.v2 import DataFrame, Implementation, Series
-    from narwhals.stable.v2.typing import IntoDataFrame
+    from narwhals.stable.v2.typing import IntoDataFrame, IntoLazyFrame
 
 Frame: TypeAlias = Union[pd.DataFrame, "IntoDataFrame"]  # of any library
+Stored: TypeAlias = Union[str, os.PathLike[str], "IntoLazyFrame"]  # or an Arrow data set
 Other = TypeVar("Other")
 
 
@@ -28,6 +30,17 @@ def _foreign(data: object) -> "DataFrame | None":
     if isinstance(frame, nw.LazyFrame):
         raise DataError(f"A {type(data).__name__} holds no rows yet. Collect it first.")
     return frame if isinstance(frame, nw.DataFrame) else None
+
+
+def is_stored(data: object) -> bool:
+    """Whether it stands for rows on disk: a path, an Arrow data set or a lazy frame."""
+    if isinstance(data, pd.DataFrame):
+        return False
+    import narwhals.stable.v2 as nw
+    from pyarrow.dataset import Dataset
+
+    is_lazy = isinstance(nw.from_native(data, pass_through=True), nw.LazyFrame)
+    return is_lazy or isinstance(data, str | os.PathLike | Dataset)
 
 
 def as_pandas(data: "IntoDataFrame | Other") -> pd.DataFrame | Other:

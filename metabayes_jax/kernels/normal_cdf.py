@@ -14,15 +14,16 @@ def _tail_factor(u: np.ndarray) -> np.ndarray:
     return erfcx(z / np.sqrt(2)) / (2 * (1 + u))
 
 
-_chebyshev = np.polynomial.chebyshev
-_COEFFICIENTS = _chebyshev.cheb2poly(_chebyshev.chebinterpolate(_tail_factor, _DEGREE)).tolist()
+_NODES = np.polynomial.chebyshev.chebpts1(_DEGREE + 1)
+_SERIES = np.polynomial.chebyshev.chebfit(_NODES, _tail_factor(_NODES), _DEGREE)
+_COEFFICIENTS = np.polynomial.chebyshev.cheb2poly(_SERIES).tolist()
 
 
 def normal_cdf(z: Array) -> Array:
     """The lower tail has a relative error under 1e-12."""
     distance = jnp.where(z < 0, -z, z)
     shifted = 2 * _SCALE / (_SCALE + distance)  # `1 + u`, without cancellation
-    u, factor = shifted - 1, _COEFFICIENTS[-1]
+    u, factor = shifted - 1, jnp.full_like(shifted, _COEFFICIENTS[-1])
     for coefficient in _COEFFICIENTS[-2::-1]:
         factor = factor * u + coefficient
     tail = jnp.exp(-(z**2) / 2) * shifted * factor

@@ -43,6 +43,13 @@ class Function(Model):
     ) -> Schema:
         return Arguments.learn(self.function, table, columns, roles)
 
+    def read_columns(
+        self, names: list[str], columns: Mapping[str, object] | None
+    ) -> dict[Hashable, bool]:
+        sources = {p.name: p.name for p in parameters_of(self.function)} | dict(columns or {})
+        listed = (list(x) if isinstance(x, tuple) else x for x in sources.values())
+        return {name: False for source in listed for name in _names(source)}
+
     def restore(self, saved: dict[str, Any]) -> Schema:
         return Arguments(self.function, **saved)
 

@@ -90,6 +90,12 @@ class Model(ABC):
         """The features that can be read only at the levels seen in training."""
         return []
 
+    def read_columns(
+        self, names: list[str], columns: Mapping[str, object] | None
+    ) -> dict[Hashable, bool]:
+        """Those of a table's columns that it may read, and whether each holds labels."""
+        return dict.fromkeys(names, False)
+
     def has_terms(self, roles: Roles) -> bool:
         """Whether it is a latent Gaussian model with `Terms`, and so has no written prior."""
         return False

@@ -20,8 +20,8 @@ _CHECKSUM = hashlib.sha256().digest_size
 
 def folder() -> Path | None:
     """It follows JAX's own settings. None if they turn the cache off, or name a remote folder."""
-    named = jax.config.jax_compilation_cache_dir
-    if not jax.config.jax_enable_compilation_cache or "://" in (named or ""):
+    named = (settings := jax.config.values)["jax_compilation_cache_dir"]
+    if not settings["jax_enable_compilation_cache"] or "://" in (named or ""):
         return None
     parent = named or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(parent, "metabayes")

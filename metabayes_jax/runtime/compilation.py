@@ -19,6 +19,7 @@ from .executables import Options, executable
 SMALL_ROWS = 256  # on more, unoptimised code loses what its compilation saves
 SMALL_CALLS = 500  # and likewise in more calls
 _MOST_MAPPED = 0.75  # of the limit, which leaves room for the code of one more fit
+_DEBUGGING = "jax_disable_jit", "jax_debug_nans", "jax_debug_infs"  # these need `jax.jit` itself
 _MOST_HELD = 2048  # compiled functions
 _SIZE: ContextVar[str] = ContextVar("size", default="medium")
 _TRACING = threading.RLock()  # all threads share NumPyro's stack of handlers
@@ -90,16 +91,16 @@ class Jitted:
         update_wrapper(self, function)
 
     def __call__(self, *arguments: PyTree) -> PyTree:
-        if is_traced() or jax.default_backend() != "cpu" or jax.config.jax_disable_jit:
+        if is_traced() or jax.default_backend() != "cpu":
             return self._unsized(*arguments)
-        size = self._size or _SIZE.get()
-        if jax.device_count() > 1:
+        size, settings = self._size or _SIZE.get(), jax.config.values
+        if jax.device_count() > 1 or any(settings[name] for name in _DEBUGGING):
             return self._sized(size)(*arguments)
         static = tuple(arguments[i] for i in self._static)
         traced = tuple(x for i, x in enumerate(arguments) if i not in self._static)
         leaves, inputs = jax.tree.flatten((traced, {}))
         signature = self._function, static, inputs, tuple(map(jax.typeof, leaves)), size
-        code = _code(signature, tuple(jax.config.values.values()))
+        code = _code(signature, tuple(settings.values()))
         with code.lock:
             if code.compiled is None:
                 lower = partial(self._unsized.lower, *arguments)

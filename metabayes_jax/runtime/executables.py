@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,7 +20,7 @@ from jax.tree_util import PyTreeDef
 from . import cache as disk
 from .keys import ForeignError, key_of
 
-Options = dict[str, str | int]
+Options = dict[str, Any]
 
 
 def executable(

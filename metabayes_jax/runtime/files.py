@@ -4,24 +4,40 @@ import errno
 import os
 import shutil
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
-    """Replace the file, or the one it links to, and keep its permissions."""
+    with replacing(path) as draft, _naming(path):
+        draft.write_bytes(content)
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A draft to write, which replaces the file, or the one it links to, with its permissions."""
     target = Path(os.path.realpath(path))
-    try:
+    with _naming(path):
+        if target.exists():
+            _require_replaceable(target)
         # A private folder hides the draft, which can so have a new file's usual mode.
-        with tempfile.TemporaryDirectory(".partial", ".", target.parent) as folder:
-            with open(draft := Path(folder, "draft"), "wb") as file:
-                file.write(content)
-                file.flush()
+        hidden = tempfile.TemporaryDirectory(".partial", ".", target.parent)
+    with hidden as folder:
+        yield (draft := Path(folder, "draft"))
+        with _naming(path):
+            with open(draft, "r+b") as file:
                 os.fsync(file.fileno())
             if target.exists():
-                _require_replaceable(target)
                 _copy_permissions(target, draft)
             draft.replace(target)
+
+
+@contextmanager
+def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    """An error names the user's file, and not the draft."""
+    try:
+        yield
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from None
 

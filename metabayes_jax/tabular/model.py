@@ -181,6 +181,14 @@ class TableModel(Model):
         support = "count" if family.discrete else "real"
         return Required([self.target], features, False, support if plain else None)
 
+    def read_columns(
+        self, names: list[str], columns: Mapping[str, object] | None
+    ) -> dict[Hashable, bool]:
+        inputs = [k for term in (*self.features, *self.shared) for k in factor_names(term, names)]
+        optional = self.trials, self.offset, self.se, self.weights, self.censored
+        used = [self.target, *inputs, *self.groups, *(k for k in optional if k is not None)]
+        return {name: name in (*self.categorical, *self.groups) for name in used}
+
     def category_columns(self, table: Table) -> list[Hashable]:
         inputs = self.input_columns(table)
         return [

@@ -46,7 +46,7 @@ class _Searched(NamedTuple):
     """Some tasks, and the Gaussians under which their modes are sought."""
 
     rows: Rows
-    means: np.ndarray
+    means: AnyArray
     root: np.ndarray
     phi: AnyArray
 
@@ -141,7 +141,7 @@ def _search(program: Program, searched: _Searched, starts: Array) -> tuple[Modes
     """Each task's heaviest modes, and the sum of the nats that are missed from its start."""
     factor = searched.factor
 
-    def one(rows: Rows, mean: Array, start: Array) -> tuple[Modes, Array]:
+    def one(rows: Rows, mean: AnyArray, start: Array) -> tuple[Modes, Array]:
         start = jax.scipy.linalg.solve_triangular(factor, start - mean, lower=True)
         modes = ModeSearch.of(program, rows, (mean, factor, searched.phi), start).modes
         missed = jnp.minimum(missed_from_start(modes), 100.0)
@@ -155,7 +155,7 @@ def _search(program: Program, searched: _Searched, starts: Array) -> tuple[Modes
 def _factors(program: Program, searched: _Searched, modes: Modes) -> Factors:
     factor = searched.factor
 
-    def one(rows: Rows, mean: Array, modes: Modes) -> Factors:
+    def one(rows: Rows, mean: AnyArray, modes: Modes) -> Factors:
         search = ModeSearch(program, rows, mean, factor, searched.phi, False, modes)
         return search.extended(_RIDGE_POINTS).factors(_MODES + _RIDGE_POINTS)
 

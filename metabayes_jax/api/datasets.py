@@ -1,0 +1,169 @@
+"""Fitting and predicting a data set on disk, one batch of tasks at a time."""
+
+import os
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import chain
+from time import perf_counter
+
+import jax
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..data.batches import Batches, in_row_order
+from ..data.datasets import ROW, Dataset, opened
+from ..data.frames import Stored, as_pandas
+from ..data.table import DEFAULT_TASK, Task
+from ..errors import DataError, ModelError, count, warn
+from ..methods.abilities import Ability
+from ..model.function import as_model
+from ..model.protocol import ModelLike
+from ..model.terms import Roles
+from ..predictive.learned import Learned
+from ..runtime.devices import is_joint, jointly
+from ..runtime.files import replacing
+from ..runtime.progress import progress_bar
+from .learning import LEARNED, learn
+
+_Answer = Callable[[pa.Table, pa.Table | None], pd.DataFrame]  # to rows, given their tasks' others
+_IN_BATCHES = "The data set was read in {:,} batches of tasks, each of which updated the prior."
+_TOO_LARGE = "The data set takes {:,} batches, and this fit cannot go on from one to the next. {}"
+
+
+def as_frame(table: pa.Table) -> pd.DataFrame:
+    """Indexed by the rows' numbers in the data set, which messages then give."""
+    frame = as_pandas(table.drop_columns(ROW))
+    return frame.set_axis(pd.Index(table[ROW].to_numpy()))
+
+
+def fit_stored(
+    model: ModelLike,
+    data: Stored,
+    task: Task | None,
+    roles: Roles,
+    columns: Mapping[str, object] | None,
+    fit: Callable[[pd.DataFrame, bool], Learned],
+    joint: bool | None,
+    progress: bool | None,
+) -> Learned:
+    """`fit_batches` of the columns that the model reads."""
+    names = task if isinstance(task, list) else [DEFAULT_TASK if task is None else task]
+    named = [*names, *roles.attributes, *[roles.time] * (roles.time is not None)]
+    labels: list[Hashable] = []
+
+    def select(stored: list[str]) -> list[str]:
+        if task is None and DEFAULT_TASK not in stored:
+            raise DataError("Say which column tells the tasks apart, with task=.")
+        read = as_model(model).read_columns(stored, columns)
+        labels.extend(name for name, is_label in read.items() if is_label)
+        # If one is missing, the others let the error suggest which was meant.
+        whole = {*named, *(read if as_model(model).describe() else ())} <= {*stored}
+        return [name for name in stored if name in read or name in named or not whole]
+
+    with opened(data, names, select) as dataset:
+        shown = progress in (None, True)
+        return fit_batches(dataset, labels, lambda x, _: as_frame(x), fit, joint, shown)
+
+
+def fit_batches(
+    dataset: Dataset,
+    labels: Collection[Hashable],
+    read: Callable[[pa.Table, Learned | None], pd.DataFrame],
+    fit: Callable[[pd.DataFrame, bool], Learned],
+    joint: bool | None,
+    progress: bool,
+) -> Learned:
+    """`fit` the first batch, jointly or not, and learn from the others.
+
+    `read` makes a batch's frame, given the prior so far. `labels` are the columns whose numbers
+    are categories.
+    """
+    started = perf_counter()
+    with jointly(joint):
+        batches = Batches.for_fit(dataset, [*map(str, labels)])
+        if joint := is_joint():
+            batches = batches.share(jax.process_index(), jax.process_count())
+    tables = batches.tables(dataset)
+
+    def following(learned: Learned | None) -> pd.DataFrame:
+        with jointly(joint):  # so that an error in reading is raised in every process
+            return read(next(tables), learned)
+
+    learned = fit(following(None), bool(joint))
+    if batches.n == 1 or not learned.info.get("steps", 1):
+        return learned
+    if Ability.LEARN not in learned.method.abilities.can:
+        raise ModelError(_TOO_LARGE.format(batches.n, "Read a sample of its tasks into memory."))
+    with progress_bar("Learning from batches", batches.n, progress, 1) as bar:
+        for _ in range(1, batches.n):
+            try:
+                learned = learn(learned, following(learned), joint, progress=False)
+            except ModelError as error:
+                raise ModelError(_TOO_LARGE.format(batches.n, error)) from error
+            bar.update()
+    notes = [_IN_BATCHES.format(batches.n) if x == LEARNED else x for x in learned.info["notes"]]
+    facts = {"notes": notes, "seconds": perf_counter() - started}
+    return replace(learned, info=learned.info | facts)
+
+
+def write_stored(
+    path: str | os.PathLike[str],
+    learned: Learned,
+    query: Stored,
+    given: Stored | None,
+    answer: Callable[[pd.DataFrame, pd.DataFrame | None], pd.DataFrame],
+) -> None:
+    """`write_answers`, with only those columns of the `given` rows that the model reads."""
+    used = {*learned.task_names, *learned.schema.variables, *learned.schema.roles.attributes}
+    used.add(learned.schema.roles.time)
+
+    def of_tables(rows: pa.Table, known: pa.Table | None) -> pd.DataFrame:
+        return answer(as_frame(rows), None if known is None else as_frame(known))
+
+    def select(stored: list[str]) -> list[str]:
+        return [name for name in stored if name in used]
+
+    with ExitStack() as stack:
+        datasets = [stack.enter_context(opened(query, learned.task_names))]
+        if given is not None:
+            datasets.append(stack.enter_context(opened(given, learned.task_names, select)))
+        write_answers(path, datasets, of_tables)
+
+
+def write_answers(path: str | os.PathLike[str], datasets: list[Dataset], answer: _Answer) -> None:
+    """Write the query's columns and the answer's. `datasets` are the query and any given rows."""
+    if not os.fspath(path).lower().endswith(".parquet"):
+        raise DataError(f"The predictions of a data set go to a .parquet file, not {path}.")
+    for dataset in datasets:
+        _require_other_file(path, dataset)
+    with replacing(path) as draft:
+        blocks = in_row_order(_answers(datasets, answer), datasets[0].scratch)
+        with pq.ParquetWriter(draft, (first := next(blocks)).schema) as writer:
+            for block in chain([first], blocks):
+                writer.write_table(block)
+
+
+def _answers(datasets: list[Dataset], answer: _Answer) -> Iterator[pa.Table]:
+    query, *others = datasets
+    if not (others or {*query.task} <= {*query.columns}):  # which is then one new task
+        datasets = [query._replace(task=())]
+    for rows, *given in zip(*map(Batches.of(datasets).tables, datasets)):
+        assert rows is not None
+        if given and given[0] is None:
+            warn(f"No rows are given for the tasks of {count(len(rows), 'row')} of the query.")
+        yield _with_results(rows, answer(rows, given[0] if given else None))
+
+
+def _require_other_file(path: str | os.PathLike[str], dataset: Dataset) -> None:
+    files = getattr(dataset.source, "files", ())
+    if os.path.realpath(path) in map(os.path.realpath, files):
+        raise DataError(f"{path} is also an input. Write the result to another file.")
+
+
+def _with_results(rows: pa.Table, found: pd.DataFrame) -> pa.Table:
+    """NaN becomes null."""
+    found = found.loc[:, "n_rows":]
+    columns = {f"{k}_input" if k in found else k: rows[k] for k in rows.column_names}
+    return pa.table(columns | {str(name): pa.array(found[name]) for name in found})

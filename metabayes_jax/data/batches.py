@@ -1,0 +1,185 @@
+"""Dividing a data set into batches of whole tasks, wherever their rows are stored.
+
+A hash of its id puts each task in a bucket, and a batch is a run of buckets. So a batch is a
+random sample of the tasks, and does not depend on the files or on the number of processes.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..errors import DataError, suggestion
+from .datasets import ROW, Dataset, joined, partitioned
+
+CELLS = 2**23  # rows times columns in a batch
+LEAST_TASKS = 16
+_BUCKETS = 2**20
+_FEW_VALUES = 4096
+_MOST_FIRST = 4  # times the size of a batch
+_BUCKET = "bucket of the task"
+
+
+class Batches(NamedTuple):
+    """The batch of each bucket, or -1 if it is to be skipped; and how many there are."""
+
+    of_bucket: np.ndarray
+    n: int
+
+    @classmethod
+    def of(cls, datasets: Sequence[Dataset]) -> "Batches":
+        """For the tasks of the first data set, with room for their rows in all."""
+        cells = [_cells(dataset, ()) for dataset in datasets]
+        return cls._packed(sum(cells) * (cells[0] > 0), np.zeros(0, int))
+
+    @classmethod
+    def for_fit(cls, dataset: Dataset, labels: Collection[str]) -> "Batches":
+        """A fit's first batch settles how columns are encoded. So it has a task with each of the
+        values of every column; or with its least and greatest, if it has many and is no label.
+        """
+        inputs = [name for name in dataset.columns if name not in dataset.task or name in labels]
+        values = [_Values(name, name in labels) for name in inputs]
+        cells = _cells(dataset, values)
+        first = np.concatenate([np.zeros(0, int), *(found.buckets for found in values)])
+        if cells.sum() > CELLS * _MOST_FIRST:
+            for found in values:
+                found.require_few(cells)
+        return cls._packed(cells, np.unique(first))
+
+    @classmethod
+    def _packed(cls, cells: np.ndarray, first: np.ndarray) -> "Batches":
+        if not len(used := np.flatnonzero(cells)):
+            raise DataError("The data have no rows.")
+        order = np.append(first, np.setdiff1d(used, first))
+        before = np.cumsum(cells[order]) - cells[order]
+        size = cells.sum() / np.ceil(cells.sum() / CELLS)
+        starts = [0]
+        for start in np.searchsorted(before, np.arange(size, before[-1], size)):
+            least = max(starts[-1] + LEAST_TASKS, len(first))
+            if least <= start <= len(order) - LEAST_TASKS:
+                starts.append(start)
+        of_bucket = np.full(_BUCKETS, -1)
+        of_bucket[order] = np.searchsorted(starts, np.arange(len(order)), "right") - 1
+        return cls(of_bucket, len(starts))
+
+    def share(self, process: int, processes: int) -> "Batches":
+        """One process's tasks. Each batch's buckets are dealt out in turn."""
+        if np.bincount(self.of_bucket[self.of_bucket >= 0]).min() < processes:
+            raise DataError(f"A batch has too few tasks for {processes} processes. Use fewer.")
+        turn = np.argsort(np.argsort(self.of_bucket, kind="stable")) % processes
+        return self._replace(of_bucket=np.where(turn == process, self.of_bucket, -1))
+
+    def tables(self, dataset: Dataset) -> Iterator[pa.Table | None]:
+        """Each batch's rows, in the order in which they are stored."""
+
+        def batch_of(block: pa.Table) -> np.ndarray:
+            return self.of_bucket[_buckets(block, dataset.task)]
+
+        return partitioned(dataset.blocks, batch_of, self.n, dataset.scratch)
+
+
+def in_row_order(tables: Iterable[pa.Table], scratch: Path) -> Iterator[pa.Table]:
+    """The rows of all `tables`, sorted by the column `ROW` and without it, a batch at a time."""
+    path, rows = str(scratch / "unsorted"), 0
+    with ExitStack() as stack:
+        for table in tables:
+            if not rows:
+                writer = stack.enter_context(pa.ipc.new_stream(path, table.schema))
+            writer.write_table(table)
+            rows, length = rows + len(table), max(CELLS // table.num_columns, 1)
+
+    def blocks() -> Iterator[pa.Table]:
+        with pa.OSFile(path) as file:
+            yield from joined(pa.ipc.open_stream(file))
+
+    parts = partitioned(blocks, lambda x: x[ROW].to_numpy() // length, -(-rows // length), scratch)
+    return (part.sort_by(ROW).drop_columns(ROW) for part in parts if part is not None)
+
+
+def _cells(dataset: Dataset, values: Sequence["_Values"]) -> np.ndarray:
+    """In each bucket. The same pass shows each block to the `values`."""
+    for name in (task := dataset.task):
+        if name not in dataset.columns:
+            names = dataset.source.schema.names
+            raise DataError(f"The data have no column {name!r}. {suggestion(name, names)}")
+    rows = np.zeros(_BUCKETS, int)
+    for block in dataset.blocks([*dict.fromkeys([*task, *(found.name for found in values)])]):
+        np.add.at(rows, buckets := _buckets(block, task), 1)
+        for found in values:
+            found.add(block[found.name], buckets)
+    return rows * max(len(dataset.columns), 1)
+
+
+def _buckets(block: pa.Table, task: Sequence[str]) -> np.ndarray:
+    hashes = np.zeros(len(block), np.uint64)
+    for name in task:
+        hashes = pd.util.hash_array(hashes) ^ _hashes(name, block[name])
+    return (hashes % np.uint64(_BUCKETS)).astype(int)
+
+
+def _hashes(name: str, ids: pa.ChunkedArray) -> np.ndarray:
+    """Ids that any reader takes to be equal have one hash, whatever their types."""
+    if pa.types.is_nested((ids := _decoded(ids)).type):
+        raise DataError(f"Column {name!r} cannot name tasks: it holds {ids.type} values.")
+    encoded = ids.combine_chunks().dictionary_encode("encode")
+    distinct = encoded.dictionary.to_pandas(date_as_object=False)
+    if distinct.dtype.kind == "M":
+        distinct = pd.to_datetime(distinct, utc=True).dt.tz_localize(None).astype("M8[s]")
+        distinct = distinct.astype(np.int64)
+    elif distinct.dtype.kind in "biuf" or pa.types.is_decimal(ids.type):
+        distinct = distinct.astype(float) + 0.0  # which has no negative zero
+    else:
+        distinct = distinct.astype(str).str.strip()
+    hashes = pd.util.hash_pandas_object(distinct, index=False, categorize=False).to_numpy()
+    return hashes[encoded.indices.to_numpy()]
+
+
+def _decoded(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    return column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
+
+
+class _Values:
+    """A column's distinct values, or only its extremes, and the first bucket that has each."""
+
+    def __init__(self, name: str, label: bool) -> None:
+        self.name, self.label, self.many = name, label, False
+        self.found: pa.Table | None = None
+
+    @property
+    def buckets(self) -> np.ndarray:
+        return np.zeros(0, int) if self.found is None else self.found[_BUCKET].to_numpy()
+
+    def add(self, column: pa.ChunkedArray, buckets: np.ndarray) -> None:
+        kind = column.type
+        if pa.types.is_nested(kind) or pa.types.is_null(kind):
+            return
+        table = pa.table({"value": _decoded(column), _BUCKET: buckets})
+        table = table.filter(pc.invert(pc.is_null(table["value"], nan_is_null=True)))
+        table = table if self.found is None else pa.concat_tables([self.found, table])
+        if not self.many:
+            table = _first_buckets(table)
+            ordered = pa.types.is_primitive(kind) or pa.types.is_decimal(kind)
+            self.many = len(table) > _FEW_VALUES and ordered and not self.label
+        if self.many:
+            ends = pa.array([*pc.min_max(table["value"]).values()], kind)
+            table = _first_buckets(table.filter(pc.is_in(table["value"], ends)))
+        self.found = table
+
+    def require_few(self, cells: np.ndarray) -> None:
+        if len(self.buckets) > _FEW_VALUES and cells[np.unique(self.buckets)].sum() > (
+            _MOST_FIRST * CELLS
+        ):
+            raise DataError(
+                f"Column {self.name!r} has {len(self.buckets):,} levels, and no batch can hold a "
+                "task with each. Merge the rare ones, or read the table into memory."
+            )
+
+
+def _first_buckets(table: pa.Table) -> pa.Table:
+    found = table.group_by("value", use_threads=False).aggregate([(_BUCKET, "min")])
+    return pa.table({"value": found["value"], _BUCKET: found[f"{_BUCKET}_min"]})
