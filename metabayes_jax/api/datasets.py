@@ -51,7 +51,7 @@ def fit_stored(
     """`fit_batches` of the columns that the model reads."""
     names = task if isinstance(task, list) else [DEFAULT_TASK if task is None else task]
     named = [*names, *roles.attributes, *[roles.time] * (roles.time is not None)]
-    labels: list[Hashable] = []
+    labels = [name for name in roles.attributes if name in names]
 
     def select(stored: list[str]) -> list[str]:
         if task is None and DEFAULT_TASK not in stored:
@@ -63,13 +63,14 @@ def fit_stored(
         return [name for name in stored if name in read or name in named or not whole]
 
     with opened(data, names, select) as dataset:
-        shown = progress in (None, True)
-        return fit_batches(dataset, labels, lambda x, _: as_frame(x), fit, joint, shown)
+        shown, read = progress in (None, True), lambda rows, _: as_frame(rows)
+        return fit_batches(dataset, labels, roles.time, read, fit, joint, shown)
 
 
 def fit_batches(
     dataset: Dataset,
     labels: Collection[Hashable],
+    time: Hashable | None,
     read: Callable[[pa.Table, Learned | None], pd.DataFrame],
     fit: Callable[[pd.DataFrame, bool], Learned],
     joint: bool | None,
@@ -82,7 +83,7 @@ def fit_batches(
     """
     started = perf_counter()
     with jointly(joint):
-        batches = Batches.for_fit(dataset, [*map(str, labels)])
+        batches = Batches.for_fit(dataset, [*map(str, labels)], None if time is None else str(time))
         if joint := is_joint():
             batches = batches.share(jax.process_index(), jax.process_count())
     tables = batches.tables(dataset)

@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import pandas as pd
 from jax import Array
 from scipy.sparse import csr_array
 from scipy.special import chdtrc, fdtrc
@@ -24,6 +25,8 @@ from scipy.special import chdtrc, fdtrc
 from ..data.tasks import CENSORED, Ragged, Rows
 from ..distributions import corrected, moments
 from ..errors import listing
+from ..fitting.pooling import from_owners
+from ..kernels.axes import concatenate
 from ..methods.population import Moments
 from ..model.additions import Addition, Drift, Overdispersion
 from ..model.program import Program
@@ -32,7 +35,7 @@ from ..model.reading import numeric_features
 from ..model.structure import roughness
 from ..predictive.learned import Learned
 from ..runtime.compilation import jit
-from ..runtime.devices import epsilon, gather_plain
+from ..runtime.devices import epsilon, gather_plain, is_joint, span, total
 
 _ROWS = 4096  # in the sample that is checked
 _TASK_ROWS, _RUN = 512, 64  # a longer task gives this many rows, in runs of consecutive rows
@@ -74,12 +77,12 @@ class _Target(NamedTuple):
 
 
 def check_residuals(learned: Learned, tasks: Ragged) -> list[Finding]:
-    """What the first process's tasks show. It is empty for a method or model with no check."""
+    """What a sample of all processes' tasks shows. It is empty for a method or model with no check."""
     program = learned.program
     by_row = not (program.series or program.analysis.has_solver or program.analysis.weighted_sites)
     if not by_row or program.analysis.stepwise or CENSORED in program.model.arguments:
         return []
-    sample, findings = _sample(tasks), []
+    sample, findings = _sample(_of_all_processes(tasks) if is_joint() else tasks), []
     if n := len(sample.owner):
         prior = learned.population.moments(sample.rows.at(np.resize(np.arange(n), _ROWS)).columns)
         if prior is not None and not roughness(program):
@@ -111,11 +114,25 @@ def _rebuilt(
     return Finding(fact, advice, serious, addition, allowance, size)
 
 
-def _sample(tasks: Ragged) -> Ragged:
-    """Random tasks of at least two rows, as many as fill `_ROWS`."""
+def _of_all_processes(tasks: Ragged) -> Ragged:
+    """Each gives its share of the sample to all."""
+    share = len(tasks.owner) / span(len(tasks.owner))[1]
+    own = _sample(tasks, max(share * _ROWS, _TASK_ROWS))
+    (first, n), (first_row, rows) = span(len(own)), span(len(own.owner))
+    sizes, place = (
+        total(np.pad(own.sizes, (first, n - first - len(own)))),
+        np.arange(rows) - first_row,
+    )
+    mine = (place >= 0) & (place < len(own.owner))
+    filled = concatenate(own.rows, tasks.rows.at([0])).at(np.where(mine, place, -1))
+    return Ragged(from_owners(filled, mine), sizes, pd.RangeIndex(n))
+
+
+def _sample(tasks: Ragged, rows: float = _ROWS) -> Ragged:
+    """Random tasks of at least two rows, as many as fill `rows`."""
     order = np.random.default_rng(0).choice(len(tasks), min(len(tasks), 4 * _ROWS), replace=False)
     sizes = np.minimum(tasks.sizes[order], _TASK_ROWS) * (tasks.sizes[order] > 1)
-    kept = (sizes > 0) & (np.cumsum(sizes) <= _ROWS)
+    kept = (sizes > 0) & (np.cumsum(sizes) <= rows)
     return tasks.take(order[kept]).thinned(sizes[kept], _RUN)
 
 

@@ -21,9 +21,10 @@ def fit(
 ) -> None:
     if writes := not cluster.process:
         writing.check_outputs([out], [table, model_file(request.model)])
-    with locating_errors(request.model), datasets.joined(cluster):
+    with locating_errors(request.model):
         if table.is_dir() or cluster.processes > 1:
-            prior = datasets.fit(table, request, dialect)
+            with datasets.joined(cluster):
+                prior = datasets.fit(table, request, dialect)
         else:
             problem = announced_problem(table, request, dialect)
             prior = problem.fit(problem.data)

@@ -1,5 +1,6 @@
 """`fit` and `predict` on a folder of Parquet files, which may be larger than memory."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -27,9 +28,13 @@ def joined(cluster: Cluster) -> Iterator[None]:
         return
     numbers = cluster.processes, cluster.process
     jax.distributed.initialize(address, *numbers, coordinator_bind_address=address)
+    # Gloo reports its connections on standard output, which is for the result.
+    output = os.dup(1)
+    os.dup2(2, 1)
     try:
         yield
     finally:
+        os.dup2(output, 1)
         jax.distributed.shutdown()
 
 
@@ -52,8 +57,11 @@ def fit(table: Path, request: Request, dialect: Dialect) -> Prior:
         except DataError as error:
             raise DataError(f"{table}: {error}") from None
         dataset = whole._replace(columns=[*stored.values()], task=[stored[k] for k in wanted.task])
-        labels = [stored[name] for name in stored if wanted.types[str(name)].kind == "category"]
-        return Prior(fit_batches(dataset, labels, read, first, True, True))
+        kinds = {found: wanted.types[str(name)].kind for name, found in stored.items()}
+        ordinal = (request.family or "").lower() == "ordinal"
+        labels = [k for k in kinds if kinds[k] in ("category", *["outcome"] * ordinal)]
+        time = next((name for name in kinds if kinds[name] == "time"), None)
+        return Prior(fit_batches(dataset, labels, time, read, first, True, True))
 
 
 def predict(

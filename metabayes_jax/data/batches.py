@@ -17,10 +17,10 @@ import pyarrow.compute as pc
 from ..errors import DataError, suggestion
 from .datasets import ROW, Dataset, joined, partitioned
 
-CELLS = 2**23  # rows times columns in a batch
+CELLS = 2**22  # rows times columns in a batch
 LEAST_TASKS = 16
 _BUCKETS = 2**20
-_FEW_VALUES = 4096
+_SHARED_TIMES = 4096  # the most times that may each have an effect
 _MOST_FIRST = 4  # times the size of a batch
 _BUCKET = "bucket of the task"
 
@@ -38,17 +38,17 @@ class Batches(NamedTuple):
         return cls._packed(sum(cells) * (cells[0] > 0), np.zeros(0, int))
 
     @classmethod
-    def for_fit(cls, dataset: Dataset, labels: Collection[str]) -> "Batches":
-        """A fit's first batch settles how columns are encoded. So it has a task with each of the
-        values of every column; or with its least and greatest, if it has many and is no label.
+    def for_fit(cls, dataset: Dataset, labels: Collection[str], time: str | None) -> "Batches":
+        """A fit's first batch settles how columns are encoded. So it has a task with each level of
+        a category, with each time if those are few, and with the extremes of every other column.
         """
         inputs = [name for name in dataset.columns if name not in dataset.task or name in labels]
-        values = [_Values(name, name in labels) for name in inputs]
+        most = {time: _SHARED_TIMES} | dict.fromkeys(labels, np.inf)
+        values = [_Values(name, most.get(name, 0)) for name in inputs]
         cells = _cells(dataset, values)
         first = np.concatenate([np.zeros(0, int), *(found.buckets for found in values)])
-        if cells.sum() > CELLS * _MOST_FIRST:
-            for found in values:
-                found.require_few(cells)
+        for found in values:
+            found.require_room(cells)
         return cls._packed(cells, np.unique(first))
 
     @classmethod
@@ -144,10 +144,13 @@ def _decoded(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 class _Values:
-    """A column's distinct values, or only its extremes, and the first bucket that has each."""
+    """A column's distinct values, and the first bucket that has each.
 
-    def __init__(self, name: str, label: bool) -> None:
-        self.name, self.label, self.many = name, label, False
+    Of over `most` numbers or dates, only the extremes are kept.
+    """
+
+    def __init__(self, name: str, most: float) -> None:
+        self.name, self.most = name, most
         self.found: pa.Table | None = None
 
     @property
@@ -161,19 +164,17 @@ class _Values:
         table = pa.table({"value": _decoded(column), _BUCKET: buckets})
         table = table.filter(pc.invert(pc.is_null(table["value"], nan_is_null=True)))
         table = table if self.found is None else pa.concat_tables([self.found, table])
-        if not self.many:
+        ordered = pa.types.is_primitive(kind) or pa.types.is_decimal(kind)
+        if self.most or not ordered:
             table = _first_buckets(table)
-            ordered = pa.types.is_primitive(kind) or pa.types.is_decimal(kind)
-            self.many = len(table) > _FEW_VALUES and ordered and not self.label
-        if self.many:
-            ends = pa.array([*pc.min_max(table["value"]).values()], kind)
+        if ordered and len(table) > self.most:
+            self.most, ends = 0, pa.array([*pc.min_max(table["value"]).values()], kind)
             table = _first_buckets(table.filter(pc.is_in(table["value"], ends)))
         self.found = table
 
-    def require_few(self, cells: np.ndarray) -> None:
-        if len(self.buckets) > _FEW_VALUES and cells[np.unique(self.buckets)].sum() > (
-            _MOST_FIRST * CELLS
-        ):
+    def require_room(self, cells: np.ndarray) -> None:
+        needed = np.unique(self.buckets)
+        if len(needed) > LEAST_TASKS and cells[needed].sum() > _MOST_FIRST * CELLS:
             raise DataError(
                 f"Column {self.name!r} has {len(self.buckets):,} levels, and no batch can hold a "
                 "task with each. Merge the rare ones, or read the table into memory."

@@ -47,7 +47,7 @@ def chunk_length(n: int, cost: int) -> int:
 
 def blocks(members: np.ndarray, length: int) -> np.ndarray:
     """`members` in rows of `length`, filled up with -1."""
-    return np.pad(members, (0, -len(members) % length), constant_values=-1).reshape(-1, length)
+    return np.append(members, np.full(-len(members) % length, -1)).reshape(-1, length)
 
 
 def _buckets(sizes: np.ndarray, free_padding: int) -> Iterator[tuple[np.ndarray, int]]:

@@ -4,7 +4,7 @@ Each function takes one series in time order, and treats many columns as observa
 """
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
 from .axes import normals, product
+from .sweep import small_cholesky
 
 _Pair = tuple[Array, Array]
 _NEGLIGIBLE = 1e-3  # of the SD of the noise
@@ -210,9 +211,9 @@ def simulate(model: StateSpace, key: Array, n: int) -> Float[Array, "row draw"]:
     (rows, size), (dense, diagonal) = model.loading.shape, _from_nothing(model)
     if not size:
         return jnp.zeros((rows, n))
-    # Not a Cholesky factor, as the disturbance is zero between rows at one time.
-    variances, axes = jnp.linalg.eigh(jnp.eye(dense.shape[1]) - dense @ dense.mT)
-    roots = axes * jnp.sqrt(jnp.maximum(variances, 0.0))[:, None], jnp.sqrt(1 - diagonal**2)
+    # The disturbance is zero between rows at one time.
+    factor = jax.vmap(partial(small_cholesky, least=100 * jnp.finfo(dense.dtype).eps))
+    roots = factor(jnp.eye(dense.shape[1]) - dense @ dense.mT), jnp.sqrt(1 - diagonal**2)
 
     def step(state: Array, row: tuple[Transition, Transition, Array, Array]) -> _Pair:
         transition, root, h, key = row

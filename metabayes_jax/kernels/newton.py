@@ -15,7 +15,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from .normal_points import normal_nodes
-from .sweep import log_determinant, sweep
+from .sweep import log_determinant, small_cholesky, sweep
 
 _STEPS, _SOLVER_STEPS = 100, 30
 # In whitened coordinates the prior alone has curvature 1. With far less the density is nearly
@@ -148,14 +148,5 @@ def quadrature_evidence(
     (points, weights), k = normal_nodes(nodes), len(curvature)
     grid = np.indices([nodes] * k).reshape(k, -1).T
     log_weights = (np.log(weights) + points**2 / 2)[grid].sum(axis=1)
-    u = mode.position + points[grid] @ _small_cholesky(mode.covariance).T
+    u = mode.position + points[grid] @ small_cholesky(mode.covariance).T
     return jax.nn.logsumexp(log_weights + jax.vmap(log_density)(u)) - log_det / 2, curvature
-
-
-def _small_cholesky(matrix: Array) -> Array:
-    """Under `vmap` this is elementwise, and faster than a LAPACK call for each task."""
-    columns = []
-    for j in range(len(matrix)):
-        columns.append(matrix[j] * (np.arange(len(matrix)) >= j) * jax.lax.rsqrt(matrix[j, j]))
-        matrix -= jnp.outer(columns[-1], columns[-1])
-    return jnp.stack(columns, axis=1)

@@ -76,3 +76,16 @@ def _integrate_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array
     padding = [(0, 1), (0, 1)] + [(0, 0)] * (covariance.ndim - 2)
     moment = jnp.pad(covariance, padding) + mean[:, None] * mean
     return value, -(moment * tangents[0]).sum(axis=(0, 1)) / 2
+
+
+def small_cholesky(matrix: Array, least: float = 0.0) -> Array:
+    """Under `vmap` this is elementwise, and faster than a LAPACK call for each matrix.
+
+    A pivot of at most `least` gives a column of zeros, so the matrix may be singular.
+    """
+    columns = [matrix[:, :0]]
+    for j in range(len(matrix)):
+        unit = jax.lax.rsqrt(jnp.where(matrix[j, j] > least, matrix[j, j], jnp.inf))
+        columns.append((matrix[j] * (jnp.arange(len(matrix)) >= j) * unit)[:, None])
+        matrix -= columns[-1] * columns[-1].T
+    return jnp.hstack(columns)

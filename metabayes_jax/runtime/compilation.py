@@ -27,8 +27,8 @@ _TRACING = threading.RLock()  # all threads share NumPyro's stack of handlers
 # For a CPU. On arrays that fit in the cache, splitting an operation between threads gains nothing,
 # and YNNPACK's reductions are slower than XLA's own. The older code generator takes half as long,
 # but does not vectorise a loop that updates an array in place.
-_ALWAYS: Options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-_ALWAYS |= {"xla_cpu_experimental_ynn_fusion_type": ""}
+_NO_YNNPACK: Options = {"xla_cpu_experimental_ynn_fusion_type": ""}
+_ALWAYS = _NO_YNNPACK | {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 _OLDER: Options = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 _OPTIMISED = _ALWAYS | {"xla_cpu_prefer_vector_width": 512}
 _UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
@@ -36,7 +36,7 @@ _OPTIONS = {
     "small": _ALWAYS | _OLDER | _UNOPTIMISED,
     "medium": _OPTIMISED | _OLDER,
     "large": _OPTIMISED,
-    "whole": {},  # for one call on a whole table, whose operations XLA splits between threads
+    "whole": _NO_YNNPACK,  # for one call on a whole table, whose operations XLA splits between threads
 }
 
 

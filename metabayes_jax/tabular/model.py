@@ -187,7 +187,8 @@ class TableModel(Model):
         inputs = [k for term in (*self.features, *self.shared) for k in factor_names(term, names)]
         optional = self.trials, self.offset, self.se, self.weights, self.censored
         used = [self.target, *inputs, *self.groups, *(k for k in optional if k is not None)]
-        return {name: name in (*self.categorical, *self.groups) for name in used}
+        labels = *self.categorical, *self.groups, *[self.target] * FAMILIES[self.family].ordered
+        return {name: name in labels for name in used}
 
     def category_columns(self, table: Table) -> list[Hashable]:
         inputs = self.input_columns(table)

@@ -78,7 +78,7 @@ def test_the_first_batch_has_every_level_and_extreme_and_no_task_is_split(seed, 
         mock.patch.object(datasets, "_BLOCK_ROWS", 1000),
         datasets.opened(stored(rows, tmp_path / "rows", 7), task) as dataset,
     ):
-        plan = batches.Batches.for_fit(dataset, [])
+        plan = batches.Batches.for_fit(dataset, [], None)
         whole = [table.to_pandas() for table in plan.tables(dataset)]
         shares = [[*plan.share(i, 3).tables(dataset)] for i in range(3)]
     assert len(whole) > 3 and not dataset.scratch.exists()

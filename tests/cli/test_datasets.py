@@ -16,7 +16,7 @@ from metabayes_jax.data import batches
 FIT = ["fit", "rows", "--task", "task", "--target", "y"]
 IN_SMALL_BATCHES = """from metabayes_jax import cli
 from metabayes_jax.data import batches
-batches.CELLS = 1500
+batches.CELLS, batches._SHARED_TIMES = 1500, 12
 cli.main()"""
 
 
@@ -55,7 +55,7 @@ def test_processes_are_checked_before_any_is_awaited(options, message, capsys):
 
 
 @pytest.mark.parametrize(
-    "options", [pytest.param("--features t", marks=pytest.mark.ci), "--curves --time t"]
+    "options", [pytest.param("", marks=pytest.mark.ci), "--features t", "--curves --time t"]
 )
 @pytest.mark.slow
 def test_two_processes_give_the_one_process_answer(options, curves):
@@ -77,5 +77,8 @@ def test_two_processes_give_the_one_process_answer(options, curves):
     assert one.info["tasks"] == two.info["tasks"] == 120 and "3 batches" in str(two.info["notes"])
     new = curves(20, seed=1)
     first, second = (x.adapt(new[new.t < 4]).predict(new[new.t >= 4]) for x in (one, two))
-    tolerance = 0.05 if "curves" in options else 1e-3
-    assert (abs(first["upper"] - second["upper"]) < tolerance * first["sd"]).all()
+    # The few draws of a prior's own parameters magnify rounding errors.
+    assert (abs(first["upper"] - second["upper"]) / first["sd"]).max() < 0.05
+    if "curves" not in options:
+        means = (x.summary()["mean"] for x in (one, two))
+        np.testing.assert_allclose(*means, rtol=2e-3)

@@ -1,10 +1,10 @@
-"""A model's likelihood table on a grid, and what is read from it on the host."""
+"""A model's likelihood table on a grid, and what is read from it."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import jax
@@ -13,14 +13,16 @@ import numpy as np
 from jax import Array
 from scipy.special import logsumexp
 
-from ...data.chunks import chunks, map_tasks
+from ...data.chunks import chunks
 from ...data.tasks import Ragged, Rows
 from ...fitting.separation import log_f, log_f_gradient
+from ...kernels.axes import Tree, take
 from ...model.likelihood import likelihood_table
 from ...model.program import Program
 from ...model.sites import Values
 from ...runtime.compilation import jit
-from ...runtime.devices import gather, shard_everywhere, span, total
+from ...runtime.devices import gather, shard, shard_everywhere, span, total
+from ...runtime.threads import in_parallel
 from .points import GridPoints
 
 _BLOCK_CELLS = 2**20
@@ -62,7 +64,14 @@ class LikelihoodTable:
         valid = grid.log_written > -np.inf
         fixed = jax.device_put((grid.points, valid, phi))
         parts = chunks(tasks, per_task=len(valid))
-        self.values = map_tasks(lambda part: _table(program, *fixed, part.rows), parts, len(tasks))
+        self._padded = np.zeros((_padded_length(len(tasks)), len(valid)), jnp.result_type(float))
+        computed = in_parallel(lambda x: (x.places, _table(program, *fixed, shard(x.rows))), parts)
+        for places, values in computed:
+            self._padded[places[places >= 0]] = values[: np.sum(places >= 0)]
+
+    @property
+    def values(self) -> np.ndarray:
+        return self._padded[: len(self.tasks)]
 
     def at(self, phi: np.ndarray) -> LikelihoodTable:
         if np.array_equal(phi, self.phi):
@@ -77,13 +86,11 @@ class LikelihoodTable:
     @cached_property
     def sharded(self) -> Array:
         """The table of all processes' tasks, on the devices."""
-        return self.shard(self.values)
+        return shard_everywhere(self._padded)
 
     def shard(self, array: np.ndarray) -> Array:
-        """Shard a task-led array, padded with zeros to one of a few lengths, to compile less."""
-        n = len(array)
-        power = max(1 << (n - 1).bit_length(), 16)
-        padding = -n % (power if power <= 256 else power // 16)
+        """A task-led array, padded with zeros as the table is."""
+        padding = len(self._padded) - len(array)
         return shard_everywhere(np.pad(array, [(0, padding)] + [(0, 0)] * (array.ndim - 1)))
 
     def counts(self, used: np.ndarray | bool = True) -> Array:
@@ -95,20 +102,23 @@ class LikelihoodTable:
         finite = best > -np.inf
         gap = best.max(axis=1) - best.min(axis=1, where=finite, initial=np.inf)
         table = copy.copy(self)
-        table.values = self.values / np.maximum(gap / nats, 1.0)[:, None]
+        table._padded = self.values / np.maximum(gap / nats, 1.0)[:, None]
         return table
 
     def posteriors(self, log_prior: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Blocks of posteriors with their log-evidence. An impossible task has no mass."""
-        length = max(_BLOCK_CELLS // len(log_prior), 1)
-        for start in range(0, len(self.values), length):
-            joint = self.values[start : start + length] + log_prior
-            top = joint.max(axis=1)
-            joint -= np.where(top > -np.inf, top, 0.0)[:, None]
-            # Subnormal numbers would slow every product that follows.
-            weights = np.exp(joint, where=joint > -100, out=np.zeros_like(joint))
-            sums = np.maximum(weights.sum(axis=1), 1.0)
-            yield weights / sums[:, None], top + np.log(sums)
+        blocks = self.by_block(partial(_posteriors, log_prior))
+        return ((np.asarray(weights, float), np.asarray(x, float)) for weights, x in blocks)
+
+    def by_block(self, compiled: Callable[[np.ndarray], Tree]) -> Iterator[Tree]:
+        """Task-led results for blocks of the table, which all have one shape."""
+        n, points = self.values.shape
+        length = min(max(_BLOCK_CELLS // points, 1), _padded_length(n))
+        starts = range(0, n, length)
+        blocks = (self.values[start : start + length] for start in starts)
+        filled = (x if len(x) == length else np.resize(x, (length, points)) for x in blocks)
+        found = in_parallel(compiled, filled)
+        return (take(each, slice(n - start)) for start, each in zip(starts, found))
 
     def moments(self, log_prior: np.ndarray, coordinates: np.ndarray) -> PosteriorMoments:
         products = (coordinates[:, :, None] * coordinates[:, None]).reshape(len(coordinates), -1)
@@ -127,7 +137,7 @@ class LikelihoodTable:
             return np.log(mass / mass.sum())
 
     def evidence(self, log_prior: np.ndarray) -> np.ndarray:
-        return np.concatenate([evidence for _, evidence in self.posteriors(log_prior)])
+        return np.concatenate([*self.by_block(partial(_evidence, log_prior))], dtype=float)
 
     def total_evidence(self, log_prior: np.ndarray) -> float:
         return float(total(self.evidence(log_prior).sum()))
@@ -139,6 +149,25 @@ class LikelihoodTable:
         sums = [logsumexp(self.values[at] - evidence[at, None], axis=0) for at in blocks if len(at)]
         slope = logsumexp(gather(logsumexp(sums, axis=0)), axis=0).max()
         return float(self.n_tasks * max(slope - np.log(self.n_tasks), 0.0))
+
+
+def _padded_length(n: int) -> int:
+    """One of a few, to compile less."""
+    power = max(1 << (n - 1).bit_length(), 16)
+    return n + -n % (power if power <= 256 else power // 16)
+
+
+@jit()
+def _evidence(log_prior: Array, block: Array) -> Array:
+    return jax.nn.logsumexp(block + log_prior, axis=1)
+
+
+@jit()
+def _posteriors(log_prior: Array, block: Array) -> tuple[Array, Array]:
+    evidence = _evidence(log_prior, block)
+    joint = block + log_prior - evidence[:, None]
+    # Subnormal numbers would slow every product that follows.
+    return jnp.where(joint > -100, jnp.exp(joint), 0.0), evidence
 
 
 @jit(0)

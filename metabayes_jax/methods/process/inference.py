@@ -15,6 +15,7 @@ from ..results import Adapted
 from . import shocks
 from .bounds import Bounds, Extremes
 from .components import Scale, Shocks
+from .joint_draws import Sampled, joint_draws
 from .linear_model import SufficientStatistics, latest_time, sufficient_statistics
 from .members import Member, each_member, each_posterior
 from .observations import in_time_order
@@ -99,10 +100,8 @@ def condition(
         least = (mean - _SURE * jnp.sqrt(jnp.maximum(variance - linked * noise, 0.0))) @ v.weights
         log_shares = jax.nn.log_softmax(v.log_terms)
         if n is not None:
-            draws = found.sample(key, n, widening, common, linked)
-            if process.find(Shocks):
-                draws = shocks.in_draws(process, rows, found, draws, jax.random.fold_in(key, 6))
-            return least, draws, log_shares
+            sampled = Sampled(process.components, found, mean, widening + 0 * mean)
+            return least, sampled, log_shares
         if process.find(Shocks):
             marginals, log_shares = shocks.in_marginals(process, rows, found, marginals)
         return least, marginals, log_shares
@@ -120,7 +119,7 @@ def condition(
     # All tasks have one draw of the hyperparameters, as far as they can, and each has its own kind.
     keys, draws = (jax.random.fold_in(key, 5), jax.random.fold_in(common, 1)), prior.members[0]
     member = choose_coupled(*keys, of_members, draws, prior.draws, n)
-    predictor, noise = (x[member, :, jnp.arange(n)].T[back] for x in found)
+    predictor, noise = take(joint_draws(terms, rows, found, member, key, common), back)
     draw = jnp.asarray(draws)[member]
     errors = jax.random.normal(jax.random.fold_in(key, 3), noise.shape) if linked else None
     if terms.noise == "student_t":

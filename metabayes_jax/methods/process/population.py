@@ -179,7 +179,7 @@ def _own_coefficients(process: Process) -> tuple[Array, Array]:
     """What a task's intercept and slopes gain from each of its own coefficients; and a root of
     their covariance, over all kinds of task together.
     """
-    root = process.get(Coefficients).root
+    root = jnp.asarray(process.get(Coefficients).root)
     if (modes := process.find(Modes)) is None:
         return root, root
     own = modes.own_functions(modes.functions[0], modes.kinds.roots[0, 0])

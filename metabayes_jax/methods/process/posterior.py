@@ -72,38 +72,34 @@ class TaskPosterior(NamedTuple):
         return Marginals(mean, widening**2 * variance, widening**2 * scale * noise[:, None])
 
     def sample(
-        self, key: Array, n: int, widening: Array | float, shared: Array, linked: bool
+        self, key: Array, shared: "SharedNormals", mean: Array, widening: Array, linked: bool
     ) -> tuple[Float[Array, "row draw"], Array]:
         """Joint draws of the linear predictor, by Matheron's rule; and the noise's variance.
 
-        `shared` is a key that all tasks have, for what is common to them. If
-        `linked`, the overdispersion is left to the noise.
+        `mean` and `widening` are those of `marginals`. If `linked`, the overdispersion is left to
+        the noise.
         """
         assert self.start is None
         (response, _, nugget, noise, white, weights, _), v = self.observed, self.coefficients
-        keys, rows = jax.random.split(key, 4), len(response)
+        keys, (rows, n) = jax.random.split(key, 4), shared.by_row.shape
         node = choose(keys[0], jax.nn.log_softmax(v.log_terms), n)
-        # The coefficients are many, so their normals are projected before anything else is done.
-        loadings = jnp.hstack([self.design.T, v.axes])
-        own, common = np.flatnonzero(~self.common), np.flatnonzero(self.common)
-        projected = normals(keys[1], (n, len(own))) @ loadings[own]
-        projected += normals(shared, (n, len(common))) @ loadings[common]
+        own = normals(keys[1], shared.by_coefficient.shape)
+        standard = jnp.where(self.common[:, None], shared.by_coefficient, own).T
         shrinkage, sd = v.shrinkage[node], jnp.sqrt(v.prior_variance[node, None])
         remaining = jnp.maximum(1 - shrinkage * (v.axes**2).sum(axis=0), 0.0)
-        along = v.mean[node] - sd * shrinkage / (1 + jnp.sqrt(remaining)) * projected[:, rows:]
-        prior = self.offset[:, None] + self.design @ v.axes @ along.T + (sd * projected[:, :rows]).T
-        prior += (self.design @ v.shift.T)[:, node]
-        prior += (self.design @ v.level.T)[:, node] * normals(jax.random.fold_in(key, 4), (n,))
+        along = v.mean[node] - sd * shrinkage / (1 + jnp.sqrt(remaining)) * (standard @ v.axes)
+        coefficients = along @ v.axes.T + sd * standard + v.shift[node]
+        coefficients += v.level[node] * normals(jax.random.fold_in(key, 4), (n, 1))
         scale, standard = jnp.exp(v.log_scale[node]), normals(keys[3], (rows, n))
+        prior = self.offset[:, None] + self.design @ coefficients.T
         prior += scale * kalman.simulate(self.errors, keys[2], n)
         gaps = response[:, None] - prior - scale * jnp.sqrt(white / weights)[:, None] * standard
         latent = prior + gaps - kalman.smooth(self.errors, self.seen, gaps)[0]
         # Only unseen rows are asked about, and their normals have had no other use.
         own_noise = jnp.maximum(nugget - linked * noise - self.common_noise, 0.0)
         latent += jnp.sqrt(own_noise)[:, None] * standard
-        latent += jnp.sqrt(self.common_noise)[:, None] * _normals_by_time(shared, self.time, n)
-        mean = self.marginals().mean
-        mean, factor = mean[:, node], jnp.broadcast_to(widening, mean.shape)[:, node]
+        latent += jnp.sqrt(self.common_noise)[:, None] * shared.by_row
+        mean, factor = mean[:, node], widening[:, node]
         return mean + factor * (latent - mean), (factor * scale) ** 2 * noise[:, None]
 
     def reversion(self, scale: Scale, time: Array) -> Float[Array, "row node"]:
@@ -114,10 +110,22 @@ class TaskPosterior(NamedTuple):
         return jnp.exp(later - nodes).reshape(len(time), -1)
 
 
-def _normals_by_time(key: Array, time: Float[Array, " row"], n: int) -> Float[Array, "row draw"]:
-    """Rows at one time get the same draws, whichever task they are of."""
-    codes = jax.lax.bitcast_convert_type(time.astype(jnp.float32), jnp.uint32)
-    return jax.vmap(lambda code: normals(jax.random.fold_in(key, code), (n,)))(codes)
+class SharedNormals(NamedTuple):
+    """Standard normal draws that all tasks have, for what is common to them."""
+
+    by_coefficient: Float[Array, "coefficient draw"]
+    by_row: Float[Array, "row draw"]
+
+    @classmethod
+    def of(cls, key: Array, found: TaskPosterior, n: int) -> "SharedNormals":
+        """Rows at one time get the same draws, whichever task they are of."""
+
+        def drawn(key: Array, codes: Array) -> Array:
+            return jax.vmap(lambda code: normals(jax.random.fold_in(key, code), (n,)))(codes)
+
+        # Tasks differ in their numbers of coefficients, but not of common ones.
+        codes = jnp.cumsum(found.common), found.time.astype(jnp.float32).view(jnp.uint32)
+        return cls(*map(drawn, jax.random.split(key), codes))
 
 
 def posterior(
