@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-ci test-slow test-oldest lint bench docs pictures
+.PHONY: demo test test-ci test-slow test-oldest lint bench accelerator docs pictures
 
 demo: $(VENV)/.studies
 	$(BIN)/metabayes demo --out results/demo
@@ -31,6 +31,10 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m experiments.speed
+
+# Each method on a GPU or TPU against the CPU. Install JAX for that device in $(VENV) first.
+accelerator: $(VENV)/.studies
+	$(BIN)/python -m experiments.accelerator
 
 # The site, in site/. A broken link or formula fails the build.
 docs: $(VENV)/.docs

@@ -14,7 +14,7 @@ from pathlib import Path
 import pandas as pd
 
 from .. import common
-from . import answers, binary, curves, grids, maml, mixed
+from . import answers, binary, curves, decisions, grids, host, maml, mixed, parquet
 from .harness import beside, measure
 
 RELEASE = "32f37bf"
@@ -40,7 +40,7 @@ def _extracted(commit: str, folder: Path) -> bool:
 
 def main(argv: Sequence[str] | None = None) -> dict[str, pd.DataFrame]:
     def workloads(shrink: int) -> dict:
-        groups = (answers, mixed, binary, curves, grids, maml)
+        groups = (answers, decisions, mixed, binary, curves, grids, maml, host, parquet)
         return {w.name: w for group in groups for w in group.workloads(shrink)}
 
     parser = common.parser("speed", __doc__)

@@ -65,7 +65,7 @@ class Workload:
     """Contenders, ours first, whose answers must lie from `below` under ours to `above` over.
 
     If an answer is `expected`, it takes the place of ours. `twins_once` is `Contender.once` for
-    the twins under another version.
+    the twins under another version, which it has only if `has_twins`.
     """
 
     name: str
@@ -76,6 +76,7 @@ class Workload:
     one_core: bool = False
     expected: float | None = None
     twins_once: bool = False
+    has_twins: bool = True
 
 
 def beside(workload: Workload, package: str, label: str, every: bool) -> Workload:
@@ -85,7 +86,7 @@ def beside(workload: Workload, package: str, label: str, every: bool) -> Workloa
         twin = replace(one, name=f"{one.name}, at {label}", package=package)
         twin = replace(twin, once=twin.once or workload.twins_once)
         contenders += [one, twin] if one.released or (every and not one.needs) else [one]
-    return replace(workload, contenders=contenders)
+    return replace(workload, contenders=contenders) if workload.has_twins else workload
 
 
 def is_installed(needs: str | None) -> bool:
@@ -114,6 +115,9 @@ def measure(workload: Workload, repeats: int, without: Collection[str] = ()) -> 
     times: dict[str, list[tuple[float, float]]] = {contender.name: [] for contender in present}
     rows, spawn = {}, multiprocessing.get_context("spawn")
     with ExitStack() as stack:
+        # JAX reads its settings when a worker imports it.
+        kept = {name: x for name, x in os.environ.items() if "_CACHE_" not in name + "_"}
+        stack.enter_context(mock.patch.dict(os.environ, kept, clear=True))
         workers = {}
         for contender in present:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -165,8 +169,7 @@ def _prepare(contender: Contender, folder: Path, one_core: bool) -> None:
     if one_core and sys.platform == "linux":
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     # An empty cache, so that the first call compiles and only a command's later runs do not.
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder / "cache")
-    os.environ.pop("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", None)
+    os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
     if contender.package:
         os.environ["PYTHONPATH"] = contender.package
     _state["trial"] = contender.prepare(folder)
