@@ -61,6 +61,7 @@ nav:
       - bayesian-baselines.md
       - learning.md
       - pure-functions.md
+      - large-tables.md
       - scale.md
   - Worked examples:
       - how-to/demand.md

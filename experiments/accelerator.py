@@ -40,8 +40,9 @@ class Case(NamedTuple):
 
 def _classifier(x: jax.Array, y: jax.Array | None = None) -> None:
     features = numpyro.deterministic("features", x[:, None] * numpyro.param("gain", np.ones(2)))
-    weights = numpyro.param("weights", np.zeros((2, 2)))
-    numpyro.sample("y", dist.Categorical(logits=features @ weights), obs=y)
+    centres = numpyro.sample("centres", dist.Normal(0.0, 1.0).expand([2, 2]))
+    logits = features @ centres.T - (centres**2).sum(axis=1) / 2
+    numpyro.sample("y", dist.Categorical(logits=logits), obs=y)
 
 
 def _classes(seed: int) -> pd.DataFrame:

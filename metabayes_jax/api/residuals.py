@@ -77,7 +77,7 @@ class _Target(NamedTuple):
 
 
 def check_residuals(learned: Learned, tasks: Ragged) -> list[Finding]:
-    """What a sample of all processes' tasks shows. It is empty for a method or model with no check."""
+    """What a sample of all processes' tasks shows. Some methods and models have no check."""
     program = learned.program
     by_row = not (program.series or program.analysis.has_solver or program.analysis.weighted_sites)
     if not by_row or program.analysis.stepwise or CENSORED in program.model.arguments:

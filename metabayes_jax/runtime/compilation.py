@@ -36,7 +36,7 @@ _OPTIONS = {
     "small": _ALWAYS | _OLDER | _UNOPTIMISED,
     "medium": _OPTIMISED | _OLDER,
     "large": _OPTIMISED,
-    "whole": _NO_YNNPACK,  # for one call on a whole table, whose operations XLA splits between threads
+    "whole": _NO_YNNPACK,  # for one call on a whole table, which XLA splits between threads
 }
 
 

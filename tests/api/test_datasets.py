@@ -150,7 +150,7 @@ def test_what_cannot_be_read_or_batched_is_refused(lines, tmp_path):
     ]:
         with pytest.raises(mb.DataError, match=message):
             mb.fit(MODEL, data, **options)
-    with pytest.raises(mb.DataError, match="no column 'xx'.*'x'"):
+    with pytest.raises(mb.DataError, match=r"no column 'xx'.*'x'"):
         mb.fit(mb.Regression("y", ["xx"]), folder)
     with in_batches_of(600), pytest.raises(mb.ModelError, match="cannot go on"):
         mb.fit(MODEL, folder, method=mb.baselines.MAML(steps=1, rate=0.1, shots=3))
