@@ -41,7 +41,7 @@ def test_polars_types_are_kept_and_a_null_is_missing(lines):
         found = mb.fit(LINE, table).adapt(table).predict(query)
     assert found.schema["task"] == pl.Date and found["mean"].is_null().to_list() == [True, False]
     with pytest.raises(mb.DataError, match="Collect it first"):
-        mb.fit(LINE, table.lazy())
+        mb.evaluate(LINE, table.lazy())
 
 
 def test_arviz_gets_draws_by_task(posterior):

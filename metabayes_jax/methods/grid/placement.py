@@ -28,7 +28,7 @@ _SEARCH_EXTENT = 4.0  # in SDs
 _EVEN_EXTENT = 2.0  # the final ticks are even this far out, then ever wider apart
 _STEPS = 40
 _RESTARTS = 4
-_SIGNIFICANT = 3.0  # nats of evidence
+_LEAST_GAIN, _SIGNIFICANT = 0.01, 3.0  # nats of evidence
 
 
 class Placement(NamedTuple):
@@ -182,6 +182,8 @@ class _PlacementSearch:
             gain, phi = 0.0, at.phi
             if fit_params:
                 phi, shift, gain = expanded_step(*found.tables, found.log_prior, at.root)
+                if gain < _LEAST_GAIN:  # where the evidence is flat, the step may be of any length
+                    phi, shift = at.phi, 0 * shift
                 step = found.centre + _rounded(shift)
             # The covariance cannot shrink below what the grid resolves.
             sizes, rotation = np.linalg.eigh(covariance)
@@ -192,7 +194,7 @@ class _PlacementSearch:
             change = max(np.abs(step).max(), np.abs(np.log(sizes)).max() / 2)
             small = change < max(0.03, self.cell / 8)
             flat = abs(found.evidence - before) < 1e-3 * found.tasks and change < 0.3
-            converged = (small or flat) and gain < 0.01 + 1e-3 * found.tasks
+            converged = (small or flat) and gain < _LEAST_GAIN + 1e-3 * found.tasks
             return Advance((moved, found.evidence), found.evidence, converged)
 
         return run(advance, (at, -np.inf), _STEPS, self.training).carry[0]

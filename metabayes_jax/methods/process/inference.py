@@ -1,6 +1,6 @@
 """A task's posterior under all draws of the hyperparameters: of its sites, and of each row."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -119,7 +119,8 @@ def condition(
     # All tasks have one draw of the hyperparameters, as far as they can, and each has its own kind.
     keys, draws = (jax.random.fold_in(key, 5), jax.random.fold_in(common, 1)), prior.members[0]
     member = choose_coupled(*keys, of_members, draws, prior.draws, n)
-    predictor, noise = take(joint_draws(terms, rows, found, member, key, common), back)
+    drawn = joint_draws(terms, rows, cast(Sampled, found), member, key, common)
+    predictor, noise = take(drawn, back)
     draw = jnp.asarray(draws)[member]
     errors = jax.random.normal(jax.random.fold_in(key, 3), noise.shape) if linked else None
     if terms.noise == "student_t":
