@@ -19,6 +19,10 @@ class DataError(ValueError):
     """
 
 
+class NoRowsError(DataError):
+    """No row can be used. That is no error in one batch of a larger table."""
+
+
 class ModelError(ValueError):
     """A `ValueError` for an unusable model or method. The message names the site or option.
 

@@ -250,11 +250,10 @@ def _by_row(
 ) -> pd.DataFrame:
     table = query.table
     if isinstance(table.source, pd.DataFrame):
-        indexed = {*table.index.names} - {None} if learned.task is not None else set()
         named = {
             name: table.raw(name) if name in table else table.index.get_level_values(name)
             for name in learned.task_names
-            if name in table or name in indexed
+            if name in table or name in table.index.names
         }
     else:
         named = learned.labelled(table.ids)[table.owner].to_frame()

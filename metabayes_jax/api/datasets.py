@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 from time import perf_counter
 
 import jax
@@ -16,7 +17,7 @@ from ..data.batches import Batches, in_row_order
 from ..data.datasets import ROW, Dataset, opened
 from ..data.frames import Stored, as_pandas
 from ..data.table import DEFAULT_TASK, Task
-from ..errors import DataError, ModelError, count, warn
+from ..errors import DataError, ModelError, NoRowsError, count, warn
 from ..methods.abilities import Ability
 from ..model.function import as_model
 from ..model.protocol import ModelLike
@@ -51,13 +52,13 @@ def fit_stored(
     """`fit_batches` of the columns that the model reads."""
     names = task if isinstance(task, list) else [DEFAULT_TASK if task is None else task]
     named = [*names, *roles.attributes, *[roles.time] * (roles.time is not None)]
-    labels = [name for name in roles.attributes if name in names]
+    labels = {*roles.attributes} & {*names}
 
     def select(stored: list[str]) -> list[str]:
         if task is None and DEFAULT_TASK not in stored:
             raise DataError("Say which column tells the tasks apart, with task=.")
         read = as_model(model).read_columns(stored, columns)
-        labels.extend(name for name, is_label in read.items() if is_label)
+        labels.update(name for name, is_label in read.items() if is_label)
         # If one is missing, the others let the error suggest which was meant.
         whole = {*named, *(read if as_model(model).describe() else ())} <= {*stored}
         return [name for name in stored if name in read or name in named or not whole]
@@ -99,8 +100,13 @@ def fit_batches(
         raise ModelError(_TOO_LARGE.format(batches.n, "Read a sample of its tasks into memory."))
     with progress_bar("Learning from batches", batches.n, progress, 1) as bar:
         for _ in range(1, batches.n):
+            frame = following(learned)
             try:
-                learned = learn(learned, following(learned), joint, progress=False)
+                learned = learn(learned, frame, joint, progress=False)
+            except NoRowsError as error:
+                if joint:  # the other processes have stopped
+                    raise
+                warn(f"Dropped a batch of {count(len(frame), 'row')}. {error}")
             except ModelError as error:
                 raise ModelError(_TOO_LARGE.format(batches.n, error)) from error
             bar.update()
@@ -147,24 +153,35 @@ def write_answers(path: str | os.PathLike[str], datasets: list[Dataset], answer:
 
 
 def _answers(datasets: list[Dataset], answer: _Answer) -> Iterator[pa.Table]:
-    query, *others = datasets
-    if not (others or {*query.task} <= {*query.columns}):  # which is then one new task
-        datasets = [query._replace(task=())]
+    if not any({*each.task} <= {*each.columns} for each in datasets):  # then all is one task
+        datasets = [each._replace(task=()) for each in datasets]
     for rows, *given in zip(*map(Batches.of(datasets).tables, datasets)):
         assert rows is not None
-        if given and given[0] is None:
-            warn(f"No rows are given for the tasks of {count(len(rows), 'row')} of the query.")
-        yield _with_results(rows, answer(rows, given[0] if given else None))
+        found = None
+        if known := next(iter(given), None):
+            with suppress(NoRowsError):
+                found = answer(rows, known)
+        if given and found is None:
+            warn(
+                f"No usable rows are given for the tasks of {count(len(rows), 'row')} of the "
+                "query, so the prior alone predicts there."
+            )
+        yield _with_results(rows, answer(rows, None) if found is None else found)
 
 
 def _require_other_file(path: str | os.PathLike[str], dataset: Dataset) -> None:
-    files = getattr(dataset.source, "files", ())
-    if os.path.realpath(path) in map(os.path.realpath, files):
-        raise DataError(f"{path} is also an input. Write the result to another file.")
+    inputs = map(os.path.realpath, [dataset.name, *getattr(dataset.source, "files", ())])
+    if any(map(Path(os.path.realpath(path)).is_relative_to, inputs)):
+        raise DataError(f"{path} is also an input, or in one. Write the result to another place.")
 
 
 def _with_results(rows: pa.Table, found: pd.DataFrame) -> pa.Table:
     """NaN becomes null."""
     found = found.loc[:, "n_rows":]
-    columns = {f"{k}_input" if k in found else k: rows[k] for k in rows.column_names}
+    columns, taken = {}, {*found, *rows.column_names}
+    for name in rows.column_names:
+        free = name
+        while name in found and free in taken:
+            free += "_input"
+        columns[free] = rows[name]
     return pa.table(columns | {str(name): pa.array(found[name]) for name in found})

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..data.screening import screen_columns, warn_of_extrapolation
 from ..data.table import Data, Table
-from ..errors import DataError, ModelError, warn
+from ..errors import ModelError, NoRowsError, warn
 from ..fitting import identification
 from ..fitting.effects import Attributes
 from ..fitting.training import Confounding, Training
@@ -49,7 +49,7 @@ def learn(learned: Learned, data: Data, joint: bool | None, progress: bool = Tru
 def _training(learned: Learned, table: Table) -> Training:
     program, phi = learned.program, np.asarray(learned.params)
     if not (tasks := learned.tasks(table)).counts.any():
-        raise DataError("No row has a target.")
+        raise NoRowsError("No row has a target.")
     tasks = tasks.take(np.flatnonzero(tasks.counts))
     require_row_rules(program, tasks, phi)
     warn_of_gaps(program, tasks)

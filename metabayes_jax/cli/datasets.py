@@ -1,7 +1,7 @@
 """`fit` and `predict` on a folder of Parquet files, which may be larger than memory."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -51,12 +51,17 @@ def fit(table: Path, request: Request, dialect: Dialect) -> Prior:
     def first(frame: pd.DataFrame, joint: bool) -> Learned:
         return learned_of(problems[0].fit(frame, joint))
 
-    with opened(table) as whole:
+    stored: dict[Hashable, str] = {}
+
+    def select(names: list[str]) -> list[str]:
         try:
-            stored = stored_names(whole.columns, Wanted([*wanted.types], wanted.optional, ()))
+            stored.update(stored_names(names, Wanted([*wanted.types], wanted.optional, ())))
         except DataError as error:
             raise DataError(f"{table}: {error}") from None
-        dataset = whole._replace(columns=[*stored.values()], task=[stored[k] for k in wanted.task])
+        return [*stored.values()]
+
+    with opened(table, (), select) as dataset:
+        dataset = dataset._replace(task=[stored[name] for name in wanted.task])
         kinds = {found: wanted.types[str(name)].kind for name, found in stored.items()}
         ordinal = (request.family or "").lower() == "ordinal"
         labels = [k for k in kinds if kinds[k] in ("category", *["outcome"] * ordinal)]

@@ -39,6 +39,8 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None])
         place = Path(os.path.realpath(path))
         if any(path.exists() and source.exists() and path.samefile(source) for source in sources):
             raise DataError(f"{path} is also an input. Write the result to another file.")
+        if any(source.is_dir() and place.is_relative_to(source.resolve()) for source in sources):
+            raise DataError(f"{path} is in a folder that is an input. Write it to another.")
         if place in seen:
             raise DataError(f"{path} is named for two outputs. Give each a file of its own.")
         if path.exists() and not path.is_file():

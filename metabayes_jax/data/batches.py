@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 
 from ..errors import DataError, suggestion
 from .datasets import ROW, Dataset, joined, partitioned
+from .parquet import without_dictionary
 
 CELLS = 2**22  # rows times columns in a batch
 LEAST_TASKS = 16
@@ -53,9 +54,7 @@ class Batches(NamedTuple):
 
     @classmethod
     def _packed(cls, cells: np.ndarray, first: np.ndarray) -> "Batches":
-        if not len(used := np.flatnonzero(cells)):
-            raise DataError("The data have no rows.")
-        order = np.append(first, np.setdiff1d(used, first))
+        order = np.append(first, np.setdiff1d(np.flatnonzero(cells), first))
         before = np.cumsum(cells[order]) - cells[order]
         size = cells.sum() / np.ceil(cells.sum() / CELLS)
         starts = [0]
@@ -105,13 +104,17 @@ def _cells(dataset: Dataset, values: Sequence["_Values"]) -> np.ndarray:
     """In each bucket. The same pass shows each block to the `values`."""
     for name in (task := dataset.task):
         if name not in dataset.columns:
-            names = dataset.source.schema.names
-            raise DataError(f"The data have no column {name!r}. {suggestion(name, names)}")
+            hint = suggestion(name, dataset.all_columns)
+            raise DataError(f"The data have no column {name!r}. {hint}")
     rows = np.zeros(_BUCKETS, int)
     for block in dataset.blocks([*dict.fromkeys([*task, *(found.name for found in values)])]):
         np.add.at(rows, buckets := _buckets(block, task), 1)
+        # A row with missing values may be dropped, so the others come first.
+        gaps = sum(_is_missing(block[found.name]).to_numpy() for found in values)
         for found in values:
-            found.add(block[found.name], buckets)
+            found.add(block[found.name], buckets + _BUCKETS * gaps)
+    if not rows.any():
+        raise DataError(f"There are no rows in {dataset.name}.")
     return rows * max(len(dataset.columns), 1)
 
 
@@ -123,24 +126,43 @@ def _buckets(block: pa.Table, task: Sequence[str]) -> np.ndarray:
 
 
 def _hashes(name: str, ids: pa.ChunkedArray) -> np.ndarray:
-    """Ids that any reader takes to be equal have one hash, whatever their types."""
-    if pa.types.is_nested((ids := _decoded(ids)).type):
+    """Ids that a reader may take to be equal have one hash, whatever their types."""
+    if pa.types.is_nested((ids := _comparable(ids)).type):
         raise DataError(f"Column {name!r} cannot name tasks: it holds {ids.type} values.")
     encoded = ids.combine_chunks().dictionary_encode("encode")
     distinct = encoded.dictionary.to_pandas(date_as_object=False)
     if distinct.dtype.kind == "M":
-        distinct = pd.to_datetime(distinct, utc=True).dt.tz_localize(None).astype("M8[s]")
-        distinct = distinct.astype(np.int64)
+        numbers = _seconds(distinct)
     elif distinct.dtype.kind in "biuf" or pa.types.is_decimal(ids.type):
-        distinct = distinct.astype(float) + 0.0  # which has no negative zero
+        numbers = distinct.astype(float)
     else:
-        distinct = distinct.astype(str).str.strip()
-    hashes = pd.util.hash_pandas_object(distinct, index=False, categorize=False).to_numpy()
+        distinct = distinct.map(_as_text, na_action="ignore").astype("string")
+        dates = distinct.where(distinct.str.match(r"\d{4}-\d\d", na=False))
+        numbers = pd.to_numeric(distinct, errors="coerce").astype(float).fillna(_seconds(dates))
+    hashes = pd.util.hash_array(numbers.fillna(0).to_numpy() + 0.0)  # with no negative zero
+    if (words := (numbers.isna() & distinct.notna()).to_numpy()).any():
+        hashes[words] = pd.util.hash_array(distinct[words].to_numpy(object), categorize=False)
     return hashes[encoded.indices.to_numpy()]
 
 
-def _decoded(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    return column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
+def _as_text(label: object) -> str:
+    return (label.decode(errors="replace") if isinstance(label, bytes) else str(label)).strip()
+
+
+def _seconds(dates: pd.Series) -> pd.Series:
+    parsed = pd.to_datetime(dates, utc=True, format="ISO8601", errors="coerce")
+    return (parsed - pd.Timestamp(0, unit="s", tz="UTC").as_unit("s")).dt.total_seconds().round()
+
+
+def _comparable(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Periods and durations as the numbers that they are stored as, and categories as values."""
+    if isinstance(kind := column.type, pa.BaseExtensionType):
+        return pa.chunked_array([part.storage for part in column.chunks], kind.storage_type)
+    return column.cast(pa.int64() if pa.types.is_duration(kind) else without_dictionary(kind))
+
+
+def _is_missing(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.is_null(_comparable(column), nan_is_null=True)
 
 
 class _Values:
@@ -155,16 +177,16 @@ class _Values:
 
     @property
     def buckets(self) -> np.ndarray:
-        return np.zeros(0, int) if self.found is None else self.found[_BUCKET].to_numpy()
+        return np.zeros(0, int) if self.found is None else self.found[_BUCKET].to_numpy() % _BUCKETS
 
     def add(self, column: pa.ChunkedArray, buckets: np.ndarray) -> None:
-        kind = column.type
+        kind = (values := _comparable(column)).type
         if pa.types.is_nested(kind) or pa.types.is_null(kind):
             return
-        table = pa.table({"value": _decoded(column), _BUCKET: buckets})
-        table = table.filter(pc.invert(pc.is_null(table["value"], nan_is_null=True)))
+        table = pa.table({"value": values, _BUCKET: buckets}).filter(pc.invert(_is_missing(values)))
         table = table if self.found is None else pa.concat_tables([self.found, table])
         ordered = pa.types.is_primitive(kind) or pa.types.is_decimal(kind)
+        ordered &= not pa.types.is_dictionary(column.type)
         if self.most or not ordered:
             table = _first_buckets(table)
         if ordered and len(table) > self.most:

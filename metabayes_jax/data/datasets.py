@@ -12,18 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.dataset as ds
 
-from ..errors import DataError
+from ..errors import DataError, listing
+from .parquet import Selection, dataset_at, plain_type
 
 ROW = "row of the data set"  # a column that numbers them, under a name that no user's has
 _BLOCK_ROWS = 2**17
 _OPEN_FILES = 200
-_PARQUET = ds.ParquetFileFormat(
-    default_fragment_scan_options=ds.ParquetFragmentScanOptions(
-        pre_buffer=False, use_buffered_stream=True, buffer_size=2**20
-    )
-)
-
-Selection = Callable[[list[str]], list[str]]  # the columns to read, given all
 
 
 class Dataset(NamedTuple):
@@ -33,6 +27,7 @@ class Dataset(NamedTuple):
     """
 
     source: ds.Dataset
+    all_columns: list[str]
     columns: list[str]
     task: Sequence[str]
     name: str
@@ -41,17 +36,18 @@ class Dataset(NamedTuple):
     def blocks(self, columns: list[str] | None = None) -> Iterator[pa.Table]:
         """The rows in order, a few at a time, with the column `ROW`."""
         scanner = self.source.scanner(
-            columns=self.columns if columns is None else columns,
+            columns=columns or self.columns,
             batch_size=_BLOCK_ROWS,
             batch_readahead=1,
             fragment_readahead=1,
             use_threads=False,  # threads would read ahead without limit
         )
-        start = 0
+        start, fields = 0, scanner.projected_schema
+        plain = pa.schema(field.with_type(plain_type(field.type)) for field in fields)
         with _reading(self.name):
-            for block in joined(scanner.to_batches()):
+            for block in joined(_in_one_order(scanner.to_batches())):
                 numbers = pa.array(np.arange(start, start := start + len(block)))
-                yield block.replace_schema_metadata().append_column(ROW, numbers)
+                yield block.cast(plain).append_column(ROW, numbers)
 
 
 @contextmanager
@@ -64,18 +60,31 @@ def opened(data: Any, task: Sequence[Hashable] = (), select: Selection = list) -
                 raise DataError(f"Expected a path, an Arrow data set or a lazy frame, not {name}.")
             data = Path(scratch, "rows.parquet")
             lazy.select(*map(nw.col, select(lazy.collect_schema().names()))).sink_parquet(str(data))
-        with _reading(name):
-            source = data if isinstance(data, ds.Dataset) else _parquet(os.fspath(data))
-        yield Dataset(source, select(source.schema.names), [*map(str, task)], name, Path(scratch))
+        if isinstance(data, ds.Dataset):
+            source, names = data, data.schema.names
+        else:
+            with _reading(name):
+                source, names = dataset_at(os.fspath(data), select)
+        yield Dataset(source, names, select(names), [*map(str, task)], name, Path(scratch))
 
 
-def _parquet(path: str) -> ds.Dataset:
-    """With the columns of all files. Arrow would take those of the first, and its types."""
-    first = ds.dataset(path, format=_PARQUET, partitioning="hive")
-    if not (schemas := [file.physical_schema for file in first.get_fragments()]):
-        raise DataError(f"There is no Parquet file in {path}.")
-    schema = pa.unify_schemas([first.schema, *schemas], promote_options="permissive")
-    return ds.dataset(path, schema, _PARQUET, partitioning="hive")
+def _in_one_order(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Arrow merges lists of categories as they come, which would change their order."""
+    first: dict[str, pa.Array] = {}
+    for batch in batches:
+        for name, column in zip(batch.schema.names, batch.columns):
+            if (
+                pa.types.is_dictionary(column.type)
+                and column.type.ordered
+                and len(column.dictionary)
+            ):
+                levels, known = column.dictionary, first.setdefault(name, column.dictionary)
+                if not levels.equals(known):
+                    raise DataError(
+                        f"Column {name!r} is ordered as {listing(known.to_pylist())} in some rows "
+                        f"and as {listing(levels.to_pylist())} in others. Store one list for all."
+                    )
+        yield batch
 
 
 @contextmanager

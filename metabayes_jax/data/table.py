@@ -53,7 +53,7 @@ class Table:
             table = cls(data.columns, owner, data.ids, pd.RangeIndex(len(owner)))
         elif isinstance(data, pd.DataFrame):
             table = cls(data, np.zeros(len(data), int), pd.RangeIndex(1), data.index, grouped=False)
-            if task is None and DEFAULT_TASK in data:
+            if task is None and (DEFAULT_TASK in data or DEFAULT_TASK in data.index.names):
                 task = DEFAULT_TASK
             if task is not None:
                 keys = tuple(task) if isinstance(task, list) and len(task) > 1 else ()

@@ -10,7 +10,7 @@ from ..data.attributes import design_matrix
 from ..data.encoding import Encoding
 from ..data.table import Table, by_row
 from ..data.tasks import Ragged, Rows
-from ..errors import DataError, count, listing, warn
+from ..errors import DataError, NoRowsError, count, listing, warn
 from ..kernels.axes import AnyArray
 from .program import Program
 from .protocol import Raw, Schema
@@ -72,7 +72,7 @@ def read_tasks(schema: Schema, program: Program, table: Table) -> Ragged:
         names = dict.fromkeys(name for names in schema.sources.values() for name in names)
         why = cause(schema, table, names, owner.min() < 0)
         if not keep.any():
-            raise DataError(f"No rows are left: every row has {why}.")
+            raise NoRowsError(f"No rows are left: every row has {why}.")
         first = table.where(np.argmin(keep))
         warn(f"Dropped {count((~keep).sum(), 'row')} with {why}, first {first}.")
         rows, owner = rows.at(keep), owner[keep]

@@ -95,7 +95,8 @@ def test_the_first_batch_has_every_level_and_extreme_and_no_task_is_split(seed, 
 @pytest.mark.parametrize(
     "same",
     [
-        (pa.array([3], pa.int8()), pa.array([3.0]), pa.array([3, None])),
+        (pa.array([3], pa.int8()), pa.array([3.0]), pa.array([3, None]), pa.array(["3", "a"])),
+        (pa.array(["2024-01-02", "x"]), pa.array([datetime.date(2024, 1, 2)])),
         (pa.array(["a"]), pa.array(["a "], pa.large_string()), pa.array(["a"]).dictionary_encode()),
         (pa.array([datetime.date(2024, 1, 2)]), pa.array([datetime.datetime(2024, 1, 2), None])),
     ],
@@ -154,3 +155,90 @@ def test_what_cannot_be_read_or_batched_is_refused(lines, tmp_path):
         mb.fit(mb.Regression("y", ["xx"]), folder)
     with in_batches_of(600), pytest.raises(mb.ModelError, match="cannot go on"):
         mb.fit(MODEL, folder, method=mb.baselines.MAML(steps=1, rate=0.1, shots=3))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        ["7", "07", None],
+        ["1.1", "1.10", "2"],
+        [0.5, 2.0, -1e-7],
+        [True, False, True],
+        ["a/b", "c=d", "é f"],
+        [datetime.date(2024, 1, day) for day in (1, 2, 3)],
+        pd.date_range("2024", periods=3, freq="h"),
+        pd.date_range("2024", periods=3, freq="h", tz="Europe/Paris"),
+    ],
+)
+@pytest.mark.parametrize("writer", ["pandas", "polars"])
+def test_a_column_in_the_folders_names_keeps_its_values(values, writer, tmp_path):
+    rows = pd.DataFrame({"key": values, "row": range(3)})
+    if writer == "pandas":
+        rows.to_parquet(tmp_path / "rows", partition_cols=["key"])
+    else:
+        pl.from_pandas(rows).write_parquet(tmp_path / "rows", partition_by="key")
+    with datasets.opened(tmp_path / "rows") as dataset:
+        found = pa.concat_tables(dataset.blocks()).sort_by("row")["key"]
+    assert found.to_pylist() == pa.array(rows["key"]).to_pylist()
+
+
+def test_files_may_differ_in_types_but_not_in_the_order_of_a_category(tmp_path):
+    def read(columns, *parts):
+        for i, part in enumerate(parts):
+            pd.DataFrame(part).to_parquet(tmp_path / f"{i}.parquet")
+        with datasets.opened(tmp_path, (), lambda names: columns) as dataset:
+            return pa.concat_tables(dataset.blocks()).to_pandas()
+
+    ids = [pd.Categorical([f"{k}{i}" for i in range(100)]) for k in "ab"]
+    found = read(["id", "x"], {"id": ids[0], "x": 1, "z": 1}, {"id": ids[1], "x": 0.5, "z": "a"})
+    assert found["id"].nunique() == 200 and found["x"].sum() == 150
+    assert read(["id"], {"id": ids[0]}, {"id": ["c"]})["id"].nunique() == 101
+    ratings = [
+        pd.Categorical(x, x, ordered=True) for x in (["mid", "high"], ["low", "mid", "high"])
+    ]
+    with pytest.raises(mb.DataError, match="is ordered as"):
+        read(["y"], *({"y": x} for x in ratings))
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array(pd.Series(pd.period_range("2024-01", periods=40, freq="M"))),
+        pa.array(pd.to_timedelta(range(40), "D")),
+        pa.array(np.arange(40, dtype=np.float16)),
+        pa.array([bytes([200 + i] * 16) for i in range(40)], pa.binary(16)),
+        pa.array([*map(str, range(40))], pa.string_view()),
+    ],
+)
+def test_any_plain_type_can_be_an_id_or_an_input(column):
+    table = ds.dataset(pa.table({"id": column, "x": column}))
+    with in_batches_of(40), datasets.opened(table, ["id"]) as dataset:
+        assert sum(map(len, batches.Batches.for_fit(dataset, [], None).tables(dataset))) == 40
+
+
+def test_a_level_comes_first_by_a_task_in_which_it_has_a_target(lines):
+    rows = lines(200).assign(level=lambda d: np.where(d.task % 10, "usual", "rare"))
+    rows.loc[(rows.level == "rare") & (rows.task != 70), "y"] = np.nan
+    with in_batches_of(500), datasets.opened(ds.dataset(pa.table(rows)), ["task"]) as dataset:
+        first = next(batches.Batches.for_fit(dataset, [], None).tables(dataset))
+    assert 70 in first["task"].to_pylist() and len(first) < len(rows) / 4
+
+
+def test_a_batch_without_targets_is_counted_and_a_query_needs_no_task(lines, prior, tmp_path):
+    rows, out = lines(64), tmp_path / "out.parquet"
+    given = stored(rows.assign(y=rows.y.where(rows.task < 1)), tmp_path / "given")
+    with in_batches_of(600), pytest.warns(mb.MetaBayesWarning) as caught:
+        prior.write_predictions(out, stored(rows, tmp_path / "rows"), given=given)
+    assert any("No usable rows" in str(each.message) for each in caught)
+    assert pd.read_parquet(out).groupby("task")["n_rows"].max().tolist() == [6] + [0] * 63
+    query = rows[["x"]].assign(mean=1, mean_input=2)
+    prior.write_predictions(out, stored(query, tmp_path / "query", 1))
+    found = pd.read_parquet(out)
+    np.testing.assert_allclose(found["upper"], prior.predict(query)["upper"])
+    assert found.loc[0, ["mean_input_input", "mean_input"]].tolist() == [1, 2]
+    with pytest.raises(mb.DataError, match="or in one"):
+        prior.write_predictions(given / "out.parquet", given)
+
+
+def test_an_index_named_task_tells_the_tasks_apart(lines, prior):
+    assert len(prior.adapt(lines().set_index("task")).tasks) == 16
