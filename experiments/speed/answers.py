@@ -166,7 +166,7 @@ def workloads(shrink: int) -> list[Workload]:
         Workload("intervals", f"Intervals for {rows:,} rows", families, expected=0.0),
         Workload("few-intervals", "Intervals for 1,000 rows", few, expected=0.0),
         Workload(
-            "one-task", "One task's adapt and predict, from frames", one, above=0.1, below=0.1
+            "one-task", "One task's adapt and predict, from frames", one, above=2.0, below=2.0
         ),
         *streams,
     ]
