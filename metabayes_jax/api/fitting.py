@@ -5,11 +5,10 @@ import os
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import jax
 import numpy as np
-import pandas as pd
 
 from ..data.frames import Stored, is_stored
 from ..data.table import Data, Task, task_columns
@@ -19,11 +18,10 @@ from ..methods.base import Method
 from ..model.identity import ADDRESS
 from ..model.protocol import ModelLike
 from ..model.terms import Roles
-from ..predictive.learned import Learned
 from ..runtime.devices import gather
 from .planning import Plan
-from .preparation import TaskSampler, prepared
-from .prior import Prior, learned_of
+from .preparation import Prepared, TaskSampler, prepared
+from .prior import Prior
 from .refitting import checked, fitted
 
 
@@ -77,35 +75,36 @@ def fit(
         >>> mb.fit(mb.Regression("Reaction", ["Days"]), history, task="Subject")
         Prior(Conjugate, 17 tasks, 170 rows)
     """
-    options = task, time, attributes, shared, fixed, columns
-    if is_stored(data):
-        from .datasets import fit_stored  # Arrow's data sets are slow to import
 
-        if checkpoint is not None:
-            raise ModelError("checkpoint= is for a table in memory. Save a prior after each learn.")
-        keywords: dict[str, Any] = dict(
-            zip(("task", "time", "attributes", "shared", "fixed", "columns"), options)
-        )
-        keywords |= {"method": method, "steps": steps, "seed": seed, "check": check}
+    def in_memory(rows: Data | TaskSampler, joint: bool | None) -> Prior:
+        options = task, time, attributes, shared, fixed, columns, method, steps, seed, joint
+        with prepared(model, rows, *options) as work:
+            return _run(work, progress in (None, True), checkpoint, check)
 
-        def first(frame: pd.DataFrame, joint: bool) -> Learned:
-            return learned_of(fit(model, frame, **keywords, progress=progress, joint=joint))
+    if not is_stored(data):
+        return in_memory(cast(Data, data), joint)
+    if checkpoint is not None:
+        raise ModelError("checkpoint= is for a table in memory. Save a prior after each learn.")
+    from .batched_fit import fit_stored  # Arrow's data sets are slow to import
 
-        roles = Roles.of(time, attributes, task := task_columns(task))
-        stored = cast(Stored, data)
-        return Prior(fit_stored(model, stored, task, roles, columns, first, joint, progress))
-    with prepared(model, cast(Data, data), *options, method, steps, seed, joint) as work:
-        plan, training = work.plan, replace(work.training, progress=progress in (None, True))
-        if checkpoint is not None:
-            identity = _identity(plan, training)
-            training = replace(training, checkpoint=Path(checkpoint), identity=identity)
-        found, findings = fitted(plan.schema, plan.program, plan.method, training), list[str]()
-        if check and plan.steps != 0:
-            found, findings = checked(found, training)
-        prior = work.prior(found, findings)
-        if training.checkpoint is not None:
-            gather(0)  # no process may still be reading it
-            training.checkpoint.unlink(missing_ok=True)
+    roles = Roles.of(time, attributes, task := task_columns(task))
+    return fit_stored(model, cast(Stored, data), task, roles, columns, in_memory, joint, progress)
+
+
+def _run(
+    work: Prepared, progress: bool, checkpoint: str | os.PathLike[str] | None, check: bool
+) -> Prior:
+    plan, training = work.plan, replace(work.training, progress=progress)
+    if checkpoint is not None:
+        identity = _identity(plan, training)
+        training = replace(training, checkpoint=Path(checkpoint), identity=identity)
+    found, findings = fitted(plan.schema, plan.program, plan.method, training), list[str]()
+    if check and plan.steps != 0:
+        found, findings = checked(found, training)
+    prior = work.prior(found, findings)
+    if training.checkpoint is not None:
+        gather(0)  # no process may still be reading it
+        training.checkpoint.unlink(missing_ok=True)
     return prior
 
 

@@ -159,7 +159,7 @@ class Prior(Answers):
             (None, None)
             >>> prior.write_predictions("out.parquet", "later.parquet", given="first.parquet")
         """
-        from .datasets import write_stored  # Arrow's data sets are slow to import
+        from .batched_predictions import write_stored  # Arrow's data sets are slow to import
 
         def answer(rows: pd.DataFrame, known: pd.DataFrame | None) -> pd.DataFrame:
             return (self if known is None else self.adapt(known)).predict(rows, **options)

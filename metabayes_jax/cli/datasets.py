@@ -9,11 +9,11 @@ import jax
 import pandas as pd
 import pyarrow as pa
 
-from ..api.datasets import fit_batches, write_answers
+from ..api.batched_fit import fit_batches
+from ..api.batched_predictions import write_answers
 from ..api.prior import Prior, learned_of
 from ..data.datasets import opened
 from ..errors import DataError, ModelError, require_level
-from ..predictive.learned import Learned
 from . import asking, messages
 from .models import Problem, read_problem, reading_of
 from .options import Cluster, Dialect, Request, names
@@ -42,14 +42,14 @@ def fit(table: Path, request: Request, dialect: Dialect) -> Prior:
     wanted = reading_of(request._replace(task=names(request.task)))
     problems: list[Problem] = []
 
-    def read(rows: pa.Table, learned: Learned | None) -> pd.DataFrame:
-        if learned is not None:
-            return asking.read_given(Prior(learned), Batch(table, rows), dialect, [])
+    def read(rows: pa.Table, prior: Prior | None) -> pd.DataFrame:
+        if prior is not None:
+            return asking.read_given(prior, Batch(table, rows), dialect, [])
         problems.append(read_problem(Batch(table, rows), request, dialect))
         return problems[0].data
 
-    def first(frame: pd.DataFrame, joint: bool) -> Learned:
-        return learned_of(problems[0].fit(frame, joint))
+    def first(frame: pd.DataFrame, joint: bool) -> Prior:
+        return problems[0].fit(frame, joint)
 
     stored: dict[Hashable, str] = {}
 
@@ -66,7 +66,7 @@ def fit(table: Path, request: Request, dialect: Dialect) -> Prior:
         ordinal = (request.family or "").lower() == "ordinal"
         labels = [k for k in kinds if kinds[k] in ("category", *["outcome"] * ordinal)]
         time = next((name for name in kinds if kinds[name] == "time"), None)
-        return Prior(fit_batches(dataset, labels, time, read, first, True, True))
+        return fit_batches(dataset, labels, time, read, first, True, True)
 
 
 def predict(

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.dataset as ds
 
 from ..errors import DataError, listing
+from .frames import as_pandas
 from .parquet import Selection, dataset_at, plain_type
 
 ROW = "row of the data set"  # a column that numbers them, under a name that no user's has
@@ -68,16 +70,19 @@ def opened(data: Any, task: Sequence[Hashable] = (), select: Selection = list) -
         yield Dataset(source, names, select(names), [*map(str, task)], name, Path(scratch))
 
 
+def as_frame(table: pa.Table) -> pd.DataFrame:
+    """Indexed by the rows' numbers in the data set, which messages then give."""
+    frame = as_pandas(table.drop_columns(ROW))
+    return frame.set_axis(pd.Index(table[ROW].to_numpy()))
+
+
 def _in_one_order(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Arrow merges lists of categories as they come, which would change their order."""
     first: dict[str, pa.Array] = {}
     for batch in batches:
         for name, column in zip(batch.schema.names, batch.columns):
-            if (
-                pa.types.is_dictionary(column.type)
-                and column.type.ordered
-                and len(column.dictionary)
-            ):
+            is_ordered = pa.types.is_dictionary(column.type) and column.type.ordered
+            if is_ordered and len(column.dictionary):
                 levels, known = column.dictionary, first.setdefault(name, column.dictionary)
                 if not levels.equals(known):
                     raise DataError(
