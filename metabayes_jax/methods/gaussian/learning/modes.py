@@ -2,7 +2,8 @@
 
 A fit that follows one mode of each task is checked by a search for others. If those matter, the
 prior is learned again from an evidence that sums over them, with a new search after each round.
-That evidence also follows a curved ridge, such as the funnel of a multilevel model.
+The last rounds also follow any curved ridge, such as the funnel of a multilevel model. Far from the
+best prior, that would give the evidence many small local maxima.
 """
 
 from dataclasses import dataclass, replace
@@ -75,6 +76,7 @@ def with_all_modes(
         near = far
     elif not overlooked and not agreed(np.array(gain > fit.tolerance + _ERROR * likelihood.tasks)):
         return estimate
+    near = fit.rounds(near.prior, ridges=True)
     notes = [*near.info.get("notes", []), SEVERAL_MODES]
     return near._replace(info=estimate.info | near.info | {"notes": notes})
 
@@ -96,13 +98,13 @@ class _MultimodalFit:
         missed = sum_chunks(partial(self._missed, prior, learned), some.chunks)
         return bool(agreed(missed > _MISSED * some.tasks))
 
-    def rounds(self, prior: GaussianPrior) -> Estimate:
+    def rounds(self, prior: GaussianPrior, *, ridges: bool = False) -> Estimate:
         """Search under the prior and maximise the evidence, until that changes no more."""
         evidence, before, settled = SampledEvidence.of(self.program, _POINTS), -np.inf, False
         steps = self.training.steps or STEPS
         for _ in range(_ROUNDS):
             chunks = self.likelihood.chunks
-            parts = preload(with_factors(c, self._factors(prior, c.rows)) for c in chunks)
+            parts = preload(with_factors(c, self._factors(prior, c.rows, ridges)) for c in chunks)
             likelihood = replace(self.likelihood, evidence=evidence, chunks=parts)
             # Far from the prior that they were taken under, the factors are poor guides.
             limit = steps if np.isfinite(before) else min(steps, _ROUND_STEPS)
@@ -118,9 +120,10 @@ class _MultimodalFit:
     def _missed(self, prior: GaussianPrior, origin: GaussianPrior, chunk: _Chunk) -> Array:
         return _search(self.program, self._searched(prior, chunk), _means(origin, chunk))[1]
 
-    def _factors(self, prior: GaussianPrior, chunk: _Chunk) -> Factors:
+    def _factors(self, prior: GaussianPrior, chunk: _Chunk, ridges: bool) -> Factors:
         searched = self._searched(prior, chunk)
-        return _factors(self.program, searched, _search(self.program, searched, searched.means)[0])
+        modes, _ = _search(self.program, searched, searched.means)
+        return _factors(self.program, searched, modes, ridges)
 
     def _searched(self, prior: GaussianPrior, chunk: _Chunk) -> _Searched:
         # It is widened by part of a unit too, as the prior may be singular.
@@ -152,11 +155,14 @@ def _search(program: Program, searched: _Searched, starts: Array) -> tuple[Modes
 
 
 @jit(0)
-def _factors(program: Program, searched: _Searched, modes: Modes) -> Factors:
-    factor = searched.factor
+def _factors(program: Program, searched: _Searched, modes: Modes, ridges: bool) -> Factors:
+    """Without `ridges` their factors propose no points, so that one compilation serves."""
+    factor, used = searched.factor, (jnp.arange(_MODES + _RIDGE_POINTS) < _MODES) | ridges
 
     def one(rows: Rows, mean: AnyArray, modes: Modes) -> Factors:
         search = ModeSearch(program, rows, mean, factor, searched.phi, False, modes)
-        return search.extended(_RIDGE_POINTS).factors(_MODES + _RIDGE_POINTS)
+        modes = search.extended(_RIDGE_POINTS).modes
+        modes = modes._replace(log_mass=jnp.where(used, modes.log_mass, -jnp.inf))
+        return replace(search, modes=modes).factors(len(used))
 
     return jax.vmap(one)(searched.rows, searched.means, modes)
