@@ -1,0 +1,16 @@
+import pytest
+
+import metabayes_jax as mb
+from experiments import accelerator
+
+
+def test_every_method_has_a_case():
+    exported = [getattr(module, name) for module in (mb, mb.baselines) for name in module.__all__]
+    methods = {x.__name__ for x in exported if isinstance(x, type) and issubclass(x, mb.Method)}
+    assert methods - {"Method"} == accelerator.cases().keys()
+
+
+@pytest.mark.slow
+def test_the_quick_run_checks_one_method_and_a_late_one_is_not_run(tmp_path):
+    assert accelerator.main(["--quick", "--out", str(tmp_path)])["check"].tolist() == ["passed"]
+    assert accelerator.checks(["MAML"], deadline=0)["check"].tolist() == ["not run"]
