@@ -207,7 +207,10 @@ def test_files_may_differ_in_types_but_not_in_the_order_of_a_category(tmp_path):
         pa.array(pd.to_timedelta(range(40), "D")),
         pa.array(np.arange(40, dtype=np.float16)),
         pa.array([bytes([200 + i] * 16) for i in range(40)], pa.binary(16)),
-        pa.array([*map(str, range(40))], pa.string_view()),
+        pytest.param(
+            pa.array([*map(str, range(40))], pa.string_view()),
+            marks=pytest.mark.skipif(pa.__version__ < "18", reason="Arrow cannot convert it"),
+        ),
     ],
 )
 def test_any_plain_type_can_be_an_id_or_an_input(column):
