@@ -60,7 +60,7 @@ def _buckets(sizes: np.ndarray, free_padding: int) -> Iterator[tuple[np.ndarray,
             low = present.pop()
         members = np.flatnonzero((exponents >= low) & (exponents <= top))
         width = int(2**top)
-        if len(members) * width > free_padding:
+        if len(members) * width > FREE_PADDING:
             width = max(-(-int(sizes[members].max()) * 8 // width), 1) * width // 8
         yield members, width
 

@@ -3,10 +3,9 @@
 The shared weights couple the tasks. Given a Gaussian posterior for those, tasks are independent
 again, so the evidence is found as a variational lower bound, in two passes over them: one for that
 posterior and one for the gradient. The bound is the evidence itself if all tasks have one scale
-and every label is dense.
+and every label is dense, except that with many tasks one small trace in it is estimated.
 """
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -20,7 +19,7 @@ from jaxtyping import Float
 
 from ...data.tasks import Rows
 from ...kernels import kalman
-from ...kernels.axes import AnyArray, merge_axes
+from ...kernels.axes import AnyArray
 from ...kernels.scale_mixture import Level, Shift, Spectrum
 from ...runtime.compilation import jit
 from . import periods
@@ -28,7 +27,7 @@ from .components import Rounding
 from .levels import Levels, level_sums
 from .observations import Working, observe
 from .prior import SharedWeights
-from .problem import Problem
+from .problem import PROBES, Problem
 from .process import Process
 
 
@@ -115,10 +114,8 @@ def whitened(
 @jit()
 def normal_equations(
     problem: Problem, theta: Array, rows: Rows, working: Working | None, scales: Scales
-) -> tuple[Array, Array | None]:
-    """A chunk's `X' inv(V) [X y]`, averaged over its tasks' scales, with one more row; and its part
-    of the Gram matrix of the times, if those have effects.
-    """
+) -> Array:
+    """A chunk's `X' inv(V) [X y]`, averaged over its tasks' scales, with one more row."""
     process, levels, _ = problem.unpack(theta)
 
     def one(rows: Rows, working: Working | None, scales: Scales) -> tuple[Array, Array, Array]:
@@ -135,11 +132,7 @@ def normal_equations(
 
     *parts, shifted = jax.vmap(one)(rows, working, scales)
     whole, explained = (x.reshape(-1, x.shape[2]) for x in parts)
-    gram = (whole.T @ whole - explained.T @ explained).at[:, -1].add(-shifted.sum(axis=0))
-    if process.terms.periods is None or problem.earlier:
-        return gram, None
-    of_times = merge_axes(jax.vmap(partial(periods.design_of_times, problem, process))(rows))
-    return gram, of_times.T @ of_times
+    return (whole.T @ whole - explained.T @ explained).at[:, -1].add(-shifted.sum(axis=0))
 
 
 class Solution(NamedTuple):
@@ -196,20 +189,46 @@ def solve(
     return found, jnp.concatenate([jnp.stack([penalty, value]), gradient])
 
 
-@jit()
+@jit(1)
 def task_terms(
-    problem: Problem, theta: Array, weights: SharedWeights, rows: Rows, working: Working | None
+    problem: Problem,
+    probed: bool,
+    theta: Array,
+    weights: SharedWeights,
+    places: Array,
+    rows: Rows,
+    working: Working | None,
 ) -> tuple[Array, Scales]:
-    """A chunk's terms of the bound, followed by their gradient; and its tasks' scales."""
+    """A chunk's terms of the bound, followed by their gradient; and its tasks' scales.
+
+    If `probed`, the tasks take turns over blocks of the weights' root, by their `places`.
+    """
+    roots = root_blocks(weights.root) if probed else jnp.asarray(weights.root)[None]
 
     def summed(theta: Array) -> tuple[Array, Scales]:
         process, levels, _ = problem.unpack(theta)
-        one = partial(task_evidence, process, levels, problem, weights)
-        values, scales = jax.vmap(one)(rows, working)
+
+        def one(place: Array, rows: Rows, working: Working | None) -> tuple[Array, Scales]:
+            own = weights._replace(root=roots[place % len(roots) if probed else 0])
+            return task_evidence(process, levels, problem, own, rows, working)
+
+        values, scales = jax.vmap(one)(places, rows, working)
         return values.sum(), scales
 
     (value, scales), gradient = jax.value_and_grad(summed, has_aux=True)(theta)
     return jnp.append(value, gradient), scales
+
+
+def root_blocks(root: Float[AnyArray, "weight weight"]) -> Float[Array, "block weight probe"]:
+    """Narrow roots whose covariances have the same mean as the whole one has.
+
+    The weights' uncertainty costs each task little of its evidence, but most of the columns that it
+    must filter. The columns are mixed first, so that every block bears on every weight.
+    """
+    blocks = -(-root.shape[1] // PROBES)
+    angles = 2 * np.pi * np.outer(*map(np.arange, (root.shape[1], blocks * PROBES)))
+    hartley = np.cos(angles / (blocks * PROBES) - np.pi / 4) * np.sqrt(2 / PROBES)
+    return (root @ jnp.asarray(hartley)).reshape(len(root), PROBES, blocks).transpose(2, 0, 1)
 
 
 def task_evidence(

@@ -25,8 +25,9 @@ from .evidence import Scales, Solution, normal_equations, solve, task_terms
 from .levels import Levels
 from .linear_model import TaskPrior
 from .observations import Working
+from .periods import gram_of_times
 from .prior import SharedWeights
-from .problem import Problem
+from .problem import PROBES, Problem
 
 ROW_COST = 1024
 _Refreshed = tuple[Scales, Working | None, tuple[Array, ...]]
@@ -43,6 +44,8 @@ class Objective:
     rows: int
     scales: list[Scales]
     working: list[Working | None]
+    of_times: np.ndarray | None  # the Gram matrix of the times, if their effects are fitted
+    tasks: int
     solution: Solution | None = None  # once it has been called
     penalty: float = 0.0
     correction: float = 0.0
@@ -58,15 +61,24 @@ class Objective:
         gaussian = problem.terms.gaussian
         starts = [None if gaussian else _start(program, phi, part.rows) for part in parts]
         rows = span(int(tasks.sizes.sum()))[1]
-        return cls(program, problem, parts, phi, rows, scales, starts)
+        of_times = None
+        if problem.terms.periods is not None and not problem.earlier:
+            of_times = sum_chunks(partial(gram_of_times, problem), parts)
+        return cls(
+            program, problem, parts, phi, rows, scales, starts, of_times, span(len(tasks))[1]
+        )
 
     def __call__(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
         """The value and gradient."""
         before = self.scales
         for _ in range(3):
             flat, old = self.solve(theta), self.scales
-            compiled = partial(task_terms, self.problem, theta, self.solved.with_periods)
-            found = [*in_parallel(compiled, self._rows, self.working)]
+            weights = self.solved.with_periods
+            # With that many tasks, each block of `PROBES` columns gets as many tasks.
+            probed = self.problem.penalised and self.tasks >= len(weights.root) > PROBES
+            compiled = partial(task_terms, self.problem, probed, theta, weights)
+            places = (part.places for part in self.parts)
+            found = [*in_parallel(compiled, places, self._rows, self.working)]
             flat = flat + total(sum(np.asarray(terms, float) for terms, _ in found))
             if not np.isfinite(flat := agreed(flat)).all():
                 self.scales = before
@@ -103,8 +115,8 @@ class Objective:
 
     def solve(self, theta: np.ndarray) -> np.ndarray:
         """Update `solution`, and return the terms that belong to no task."""
-        grams = self.summed(partial(normal_equations, self.problem, theta))
-        self.solution, flat = solve(self.problem, theta, *grams)
+        gram = self.summed(partial(normal_equations, self.problem, theta))
+        self.solution, flat = solve(self.problem, theta, gram, self.of_times)
         self.penalty = float((flat := np.asarray(flat, float))[0])
         return flat[1:]
 

@@ -6,6 +6,7 @@ Here an error `e` in the shared weights moves the effects of the times by `-X A 
 row for each time, and `A` is the matrix that makes the bound on the evidence greatest.
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -13,6 +14,8 @@ from jax.lax import stop_gradient
 from jaxtyping import Bool, Float
 
 from ...data.tasks import Rows
+from ...kernels.axes import merge_axes
+from ...runtime.compilation import jit
 from .levels import level_positions
 from .problem import Problem
 from .process import Process
@@ -20,14 +23,21 @@ from .process import Process
 Matrix = Float[Array, "weight weight"]
 
 
-def design_of_times(problem: Problem, process: Process, rows: Rows) -> Float[Array, "row weight"]:
-    """The Gram matrices of these add up over the tasks to `X' X`."""
-    terms, x = process.terms, process.inputs(rows.columns)
+@jit()
+def gram_of_times(problem: Problem, rows: Rows) -> Matrix:
+    """A chunk's part of `X' X`, which no hyperparameter changes."""
+    process = Process(terms := problem.terms, problem.hyperprior.centre)
     assert terms.periods is not None
     effect = terms.sparse_effects.index((terms.periods, 0))
-    at = jnp.asarray(level_positions(terms, x.labels))[:, effect]
-    share = rows.real / jnp.maximum(jnp.asarray(problem.level_rows)[at], 1)
-    return process.shared_design(x) * _of_time(process) * jnp.sqrt(share)[:, None]
+
+    def design(rows: Rows) -> Float[Array, "row weight"]:
+        x = process.inputs(rows.columns)
+        at = jnp.asarray(level_positions(terms, x.labels))[:, effect]
+        share = rows.real / jnp.maximum(jnp.asarray(problem.level_rows)[at], 1)
+        return process.shared_design(x) * _of_time(process) * jnp.sqrt(share)[:, None]
+
+    stacked = merge_axes(jax.vmap(design)(rows))
+    return stacked.T @ stacked
 
 
 def integrated_out(process: Process, information: Matrix, gram: Matrix) -> tuple[Matrix, Matrix]:

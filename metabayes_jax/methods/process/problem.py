@@ -20,7 +20,7 @@ from .levels import Levels, effect_of_levels, level_positions, level_sds
 from .prior import SharedWeights
 from .process import Process
 
-_PROBES = 8
+PROBES = 8
 # The effect of a time has a scale mixture of normals as its prior, so that a rare, large shock to
 # all tasks is not taken for part of a season. These are the multiples of its SD, and their weights.
 _SHOCK_WIDTHS = np.array([[1.0, 4.0, 16.0, 64.0], [0.98, 0.014, 0.004, 0.002]])
@@ -71,7 +71,7 @@ class Problem:
         positions = level_positions(terms, tasks.rows.columns["labels"]).T if n else ()
         for label, at in zip(labels, positions):
             counts += np.bincount(at[tasks.starts] if label.attribute else at, minlength=n)
-        probes = np.random.default_rng(0).choice([-1.0, 1.0], (n, _PROBES)) / _PROBES**0.5
+        probes = np.random.default_rng(0).choice([-1.0, 1.0], (n, PROBES)) / PROBES**0.5
         return cls(
             terms, penalised, hyperprior, counts[:0] if earlier else total(counts), probes, earlier
         )
