@@ -60,13 +60,10 @@ class Objective:
         scales = [Scales(np.zeros(shape), np.full(shape, 1 / n)) for shape in shapes]
         gaussian = problem.terms.gaussian
         starts = [None if gaussian else _start(program, phi, part.rows) for part in parts]
-        rows = span(int(tasks.sizes.sum()))[1]
-        of_times = None
+        rows, n_tasks, of_times = span(int(tasks.sizes.sum()))[1], span(len(tasks))[1], None
         if problem.terms.periods is not None and not problem.earlier:
             of_times = sum_chunks(partial(gram_of_times, problem), parts)
-        return cls(
-            program, problem, parts, phi, rows, scales, starts, of_times, span(len(tasks))[1]
-        )
+        return cls(program, problem, parts, phi, rows, scales, starts, of_times, n_tasks)
 
     def __call__(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
         """The value and gradient."""
