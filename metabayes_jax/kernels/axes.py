@@ -35,6 +35,13 @@ def merge_axes(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), tree)
 
 
+def mapped(fn: Callable[..., Tree], *arguments: object) -> Tree:
+    """`vmap(fn)(*arguments)`. A batch of one goes without it, which compiles and runs sooner."""
+    if len(jax.tree.leaves(arguments)[0]) > 1:
+        return jax.vmap(fn)(*arguments)
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], fn(*take(arguments, 0)))
+
+
 def replaced_if(condition: Array, compute: Callable[[], Tree], tree: Tree) -> Tree:
     """`compute()` if `condition`, else `tree`. Under `vmap` it runs only if some entry needs it."""
 

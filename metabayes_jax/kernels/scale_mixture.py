@@ -4,6 +4,7 @@ Whitened rows are `y = C g(s) + b u + Z v + s e`, with `b` and `e` standard norm
 SD `s^power`. In the eigenvectors of `Z'Z`, each node costs one pass over the eigenvalues.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -135,16 +136,15 @@ class ScalePrior(NamedTuple):
     def _mode(self, task: Spectrum) -> tuple[Array, Array]:
         """The mode of `log s` and its SD, by Newton's method with bounded steps."""
         assert self.sd is not None
-        precision = self.sd**-2
+        precision, score = self.sd**-2, jax.grad(partial(self.log_likelihood, task=task))
 
         def step(_: int, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             at = carry[0]
-            slope, curvature = jax.jvp(jax.grad(self.log_likelihood), (at, task), tangents)
+            slope, curvature = jax.jvp(score, (at,), (jnp.ones_like(at),))
             curvature = precision + jnp.maximum(-curvature, 0.0)
             move = (slope - precision * at) / curvature
             # Far below the mode the misfit is exponential, and Newton's step is never over 1/2.
             move = jnp.where(move > 0, -jnp.log1p(-2 * jnp.minimum(move, 0.49)) / 2, move)
             return at + jnp.maximum(move, -1.0), jax.lax.rsqrt(curvature)
 
-        tangents = (jnp.ones(()), jax.tree.map(jnp.zeros_like, task))
         return jax.lax.fori_loop(0, _STEPS, step, (jnp.zeros(()), jnp.ones(())))

@@ -18,7 +18,7 @@ from ..data.steps import Steps
 from ..data.table import DEFAULT_TASK, Data, Table, Task
 from ..data.tasks import Ragged, Rows
 from ..errors import ModelError, listing, require_choice, warn
-from ..kernels.axes import take
+from ..kernels.axes import mapped, take
 from ..methods.base import Compilation, Conditioner, Info, Method, Streaming
 from ..methods.population import Population
 from ..methods.predictor import Predictor
@@ -272,4 +272,4 @@ def _adapt_tasks(fit: Fit, flag: str | None, rows: Rows, design: Array | None) -
             )
         return adapted
 
-    return jax.vmap(one)(rows, design)
+    return mapped(one, rows, design)

@@ -26,7 +26,7 @@ from ..errors import (
     suggestion,
     warn,
 )
-from ..kernels.axes import AnyArray, merge_axes, namespace, take
+from ..kernels.axes import AnyArray, mapped, merge_axes, namespace, take
 from ..methods.predictor import Predictor
 from ..model.filtering import last_seen
 from ..runtime.compilation import SMALL_ROWS, jit
@@ -255,7 +255,8 @@ def _predict(
         return found | described(mixture, above)
 
     with naming_site(fit.program, name):
-        found = jax.lax.map(one, tiles) if _one_at_a_time(fit.row_cost) else jax.vmap(one)(tiles)
+        in_turn = _one_at_a_time(fit.row_cost) and len(tiles.task) > 1
+        found = jax.lax.map(one, tiles) if in_turn else mapped(one, tiles)
         if bins := found.pop("bins", None):  # they are small, and so are inverted all at once
             quantiles, doubtful = merge_axes(bins).quantiles(levels, key)
             found["quantiles"] = quantiles.T.reshape(*found["mean"].shape, -1)

@@ -14,7 +14,7 @@ from jax import Array
 from ..data.chunks import Chunk, blocks, chunk_length, chunks
 from ..data.tasks import Ragged, Rows
 from ..errors import DataError, ModelError
-from ..kernels.axes import AnyArray, concatenate, take
+from ..kernels.axes import AnyArray, concatenate, mapped, take
 from ..methods.results import Belief
 from ..model.program import Program
 from ..model.rules import require_independent_rows, require_no_later_rows, warn_of_gaps
@@ -291,4 +291,4 @@ def _condition(
         earlier = None if flat is None else unravel(fit, rows, flat)
         return condition(fit.state, rows, key, common_key(seed), n, earlier)
 
-    return jax.vmap(one)(tasks, rows, statistics)
+    return mapped(one, tasks, rows, statistics)

@@ -178,7 +178,7 @@ def _widened_in_conflict(
         more = in_conflict(found.p_value) & (better | (stage < 5)) & (stage + 1 < len(_WIDTHS))
         return stage + 1, more & may_widen, jax.tree.map(partial(jnp.where, better), found, best)
 
-    stage = jnp.zeros((), int)
+    stage, solve = jnp.zeros((), int), jax.jit(solve)  # so that it is traced once
     nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(solve, stage))
     return jax.lax.while_loop(lambda carry: carry[1], step, (stage, jnp.array(True), nothing))[2]
 
