@@ -205,13 +205,19 @@ def _mean_lines(draws: Modes) -> tuple[Array, Array]:
 
 
 def _prepared(terms: Terms, tasks: Ragged) -> tuple[Ragged, TaskMeans | None, list[str]]:
-    """The tasks in order, without wild rows and with their means; and any notes."""
+    """The `cleaned` tasks with their means; and any notes."""
+    tasks, notes = cleaned(terms, tasks)
+    if means := TaskMeans.of(terms, tasks) if terms.means else None:
+        tasks = replace(tasks, rows=means.in_training(tasks))
+    return tasks, means, notes
+
+
+def cleaned(terms: Terms, tasks: Ragged) -> tuple[Ragged, list[str]]:
+    """The tasks in order and without wild rows; and any note of those."""
     tasks, wild = in_order(tasks), None
     if terms.curves and terms.noise and not terms.known_noise:
         tasks, wild = without_wild_rows(tasks, terms.noise, logged=terms.transform is not None)
-    if means := TaskMeans.of(terms, tasks) if terms.means else None:
-        tasks = replace(tasks, rows=means.in_training(tasks))
-    return tasks, means, [wild] if wild else []
+    return tasks, [wild] if wild else []
 
 
 def _with_projection(data: TrainingSet, prior: ProcessPrior) -> ProcessPrior:

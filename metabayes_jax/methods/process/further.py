@@ -21,10 +21,9 @@ from ..base import Info
 from .bounds import training_ceiling
 from .components import Modes, SharedCurve, VarianceKinds
 from .differences.further import new_kinds, with_kinds_and_shocks
-from .fit import in_order, weights_over_tasks, with_uncertainty
+from .fit import cleaned, weights_over_tasks, with_uncertainty
 from .hyperprior import Hyperprior, with_vector
 from .maximum import find_maximum
-from .outliers import without_wild_rows
 from .prior import ProcessPrior
 from .problem import Earlier, Problem
 from .process import find
@@ -32,6 +31,7 @@ from .uncertainty import held_with_weights
 
 _LEAST_SD = 1e-4  # of a hyperparameter that is held
 _LEFT_OUT = 0.1  # the share of the rows above which leaving them out gets a warning
+_MARGIN = 0.02  # how far a row may lie past an end of the shared curve, as a share of its span
 
 
 def learn_further(
@@ -77,9 +77,7 @@ def learn_further(
 
 def _prepared(terms: Terms, prior: ProcessPrior, tasks: Ragged) -> tuple[Ragged, list[str]]:
     """The rows to learn from, in order, and notes on the others."""
-    tasks, wild = in_order(tasks), None
-    if terms.curves and terms.noise and not terms.known_noise:
-        tasks, wild = without_wild_rows(tasks, terms.noise, logged=terms.transform is not None)
+    tasks, notes = cleaned(terms, tasks)
     if prior.means is not None:
         tasks = replace(tasks, rows=prior.means.in_training(tasks))
     columns, known = tasks.rows.columns, np.ones(len(tasks.owner), bool)
@@ -87,7 +85,7 @@ def _prepared(terms: Terms, prior: ProcessPrior, tasks: Ragged) -> tuple[Ragged,
         known &= columns["labels"][:, i] < label.levels
     if curve := find(prior.components, SharedCurve):
         first, last = curve.knots[0, [0, -1], 0]
-        known &= np.abs(columns["time"] - (first + last) / 2) <= 0.52 * (last - first)
+        known &= np.abs(columns["time"] - (first + last) / 2) <= (0.5 + _MARGIN) * (last - first)
     left, rows = total(np.array([np.sum(~known), len(known)]))
     problem = (
         f"{count(left, 'row')} of {rows:,} were left out, as learn adds no new times or levels to "
@@ -98,7 +96,7 @@ def _prepared(terms: Terms, prior: ProcessPrior, tasks: Ragged) -> tuple[Ragged,
     if left > _LEFT_OUT * rows:
         warn(problem)
     tasks = replace(tasks, rows=tasks.rows.at(known), sizes=tasks.sums(known).astype(int))
-    return tasks.take(np.flatnonzero(tasks.sizes)), [x for x in (wild, left and problem) if x]
+    return tasks.take(np.flatnonzero(tasks.sizes)), [*notes, problem] if left else notes
 
 
 def _at_mode(prior: ProcessPrior) -> ProcessPrior:
