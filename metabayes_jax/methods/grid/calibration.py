@@ -20,6 +20,7 @@ from ...model.sites import Values
 from ...runtime.compilation import jit
 from ...runtime.devices import gather, span, total
 from .points import GridPoints
+from .prior import GridPrior
 from .table import LikelihoodTable
 
 _CENTRES = (16, 32)  # the kernels that stand for the weights, in blocks
@@ -138,7 +139,18 @@ def grid_tail(grid: GridPoints, weights: np.ndarray, scale: float = _TAIL_SCALES
     return logits + grid.log_masses(grid.log_written)
 
 
-def limited_tail(table: LikelihoodTable, weights: np.ndarray, tasks: int) -> np.ndarray:
+def with_tail(
+    prior: GridPrior, table: LikelihoodTable, weights: np.ndarray, tasks: int
+) -> GridPrior:
+    """With the `weights` of so many `tasks`, mixed with a tail that weighs as much as one more."""
+    log_tail = _limited_tail(table, weights, tasks)
+    with np.errstate(divide="ignore"):
+        log_weights = np.logaddexp(np.log(tasks * weights), log_tail) - np.log(tasks + 1)
+    share = np.array(1 / (tasks + 1))
+    return prior._replace(log_weights=log_weights, log_tail=log_tail, tail_weight=share)
+
+
+def _limited_tail(table: LikelihoodTable, weights: np.ndarray, tasks: int) -> np.ndarray:
     """The widest tail that raises no unbounded positive mean by over a third, or the narrowest."""
     columns = table.tasks.rows.columns
     ends = gather({k: np.stack([v.min(axis=0), v.max(axis=0)]) for k, v in columns.items()})

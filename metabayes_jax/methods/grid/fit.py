@@ -15,7 +15,7 @@ from ...model.written import written_gaussian
 from ...runtime.devices import total
 from ...runtime.loop import Run
 from ..base import Info, Iteration
-from .calibration import grid_tail, limited_tail, smooth_weights, variance_components
+from .calibration import grid_tail, smooth_weights, variance_components, with_tail
 from .mirror import mirror_ascent, mirror_iteration, step_size
 from .params import best_params, step_params
 from .placement import Placement, place, points_per_axis
@@ -151,16 +151,13 @@ def _finished(rule: Rule, at: _Start, result: Run, training: Training) -> tuple[
         return maximise_weights(rule, table, start, unsaved, used)[0].carry.log_weights
 
     if rule.calibrate:
-        # The weights are smoothed, and mixed with a tail that weighs as much as one task.
         body, facts = smooth_weights(table, supported, between, within, refit, training.seed)
-        n = training.n_tasks
-        log_tail, share = limited_tail(table, body, n), 1 / (n + 1)
-        with np.errstate(divide="ignore"):
-            log_weights = np.logaddexp(np.log(n * body), log_tail) - np.log(n + 1)
-        info |= facts | {"wide_weight": share}
+        prior = with_tail(prior, table, body, training.n_tasks)
+        log_weights = np.asarray(prior.log_weights)
+        info |= facts | {"wide_weight": float(prior.tail_weight)}
         table = _refit_params(table, log_weights)
         found = parameter_posterior(table, prior.placed_axes, body / body.sum(), within, training)
-        prior = prior._replace(log_tail=log_tail, tail_weight=np.array(share), posterior=found)
+        prior = prior._replace(posterior=found)
     info["log_evidence"] = table.total_evidence(log_weights)
     learned = f"The {rule.name!r} rule weighted each of {count(len(edge), 'grid point')}."
     info["notes"] = [learned, *problems]

@@ -11,7 +11,7 @@ from ...errors import warn
 from ...fitting.training import Earlier, Training
 from ...runtime.loop import Run
 from ..base import Info
-from .calibration import grid_tail, limited_tail, smoothed_counts, variance_components
+from .calibration import grid_tail, smoothed_counts, variance_components, with_tail
 from .fit import grid_problems, param_prior, require_possible, variance_facts
 from .params import best_params
 from .points import GridLayout
@@ -50,12 +50,7 @@ def learn_further(
     if not calibrated:
         return prior._replace(params=table.phi, log_weights=log_weights, log_tail=diffuse), info
     weights = (counts + smoothed_counts(grid, added, bandwidth)) / n
-    log_tail = limited_tail(table, weights, n)
-    with np.errstate(divide="ignore"):
-        log_weights = np.logaddexp(np.log(n * weights), log_tail) - np.log(n + 1)
-    found = prior._replace(
-        log_weights=log_weights, log_tail=log_tail, tail_weight=np.array(1 / (n + 1))
-    )
+    found = with_tail(prior, table, weights, n)
     if prior.posterior is not None:
         moved = (counts / earlier - weights) @ grid.coordinates
         sample = prior.posterior.sample
@@ -66,7 +61,7 @@ def learn_further(
         slopes = prior.posterior.z_slopes
         posterior = parameter_posterior(table, prior.placed_axes, weights, within, training, slopes)
         found = _at_mean_params(layout, found._replace(posterior=posterior))
-    return found, info | {"wide_weight": 1 / (n + 1)}
+    return found, info | {"wide_weight": float(found.tail_weight)}
 
 
 def _at_mean_params(layout: GridLayout, prior: GridPrior) -> GridPrior:
