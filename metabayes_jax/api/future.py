@@ -11,6 +11,7 @@ from ..data.frames import as_pandas
 from ..data.steps import Step, Steps
 from ..data.table import Data, Table
 from ..errors import DataError, ModelError, count, listing, require_count
+from ..model.protocol import feature_columns, target_columns
 from ..model.reading import query_defaults
 from ..predictive.learned import Learned
 
@@ -27,7 +28,7 @@ def last_rows(learned: Learned, table: Table, earlier: pd.DataFrame | None) -> p
     if (time := schema.roles.time) is None:
         return None
     require_times(table, time)
-    targets = [k for site in learned.program.targets for k in schema.sources[site] if k in table]
+    targets = [name for name in target_columns(schema, learned.program) if name in table]
     known = np.any(
         [np.reshape(pd.notna(table.column(k)), (len(table), -1)).any(1) for k in targets], 0
     )
@@ -96,7 +97,7 @@ def _with_features(
 ) -> pd.DataFrame:
     """With the other columns of `future`, whose rows are for all tasks unless they name some."""
     schema, time = learned.schema, learned.schema.roles.time
-    inputs = [k for a, ks in schema.sources.items() if a not in learned.program.targets for k in ks]
+    inputs = feature_columns(schema, learned.program)
     optional = {*rows, *query_defaults(schema, False)}
     needed = [name for name in dict.fromkeys(inputs) if name not in optional]
     if future is not None and not isinstance(future, pd.DataFrame):

@@ -13,6 +13,7 @@ from ..fitting.effects import Attributes
 from ..fitting.training import Confounding, Training
 from ..methods.abilities import Ability, refusal
 from ..methods.base import Info
+from ..model.protocol import target_columns
 from ..model.reading import attribute_design, numeric_features
 from ..model.rules import reference_values, require_row_rules, warn_of_gaps
 from ..predictive.learned import Learned
@@ -63,9 +64,9 @@ def _training(learned: Learned, table: Table) -> Training:
 def _screened(learned: Learned, table: Table) -> tuple[Learned, list[str]]:
     """With the features' ranges widened to the new rows; and the problems in those."""
     schema, program = learned.schema, learned.program
-    targets = [name for target in program.targets for name in schema.sources[target]]
+    features, targets = numeric_features(schema, program), target_columns(schema, program)
     warn_of_extrapolation(schema.read, table, learned.ranges)
-    new, problems = screen_columns(schema.read, table, numeric_features(schema, program), targets)
+    new, problems = screen_columns(schema.read, table, features, targets)
     for problem in problems:
         warn(problem)
     both = {name: [*ends, *new[name]] for name, ends in learned.ranges.items()}

@@ -25,7 +25,7 @@ from ..fitting.training import Training
 from ..methods.base import Info, Method
 from ..model.function import as_model
 from ..model.identity import Sampler
-from ..model.protocol import ModelLike, Schema
+from ..model.protocol import ModelLike, Schema, target_columns
 from ..model.reading import attribute_design, numeric_features, read_tasks
 from ..model.rules import reference_values, require_row_rules, warn_of_gaps
 from ..model.terms import Roles
@@ -133,13 +133,12 @@ def _tasks(plan: Plan, table: Table) -> Ragged:
 
 def _screen(plan: Plan, table: Table, tasks: Ragged, wanted: bool) -> tuple[Ranges, list[str]]:
     """The range of each feature, and the problems in the columns, of which it warns."""
-    schema = plan.schema
-    targets = [name for target in plan.program.targets for name in schema.sources[target]]
-    features = numeric_features(schema, plan.program)
+    schema, program = plan.schema, plan.program
+    features, targets = numeric_features(schema, program), target_columns(schema, program)
     ranges, problems = screen_columns(schema.read, table, features, targets)
     if not wanted:
         return {}, []
-    problems += schema.problems(plan.program, tasks.rows)
+    problems += schema.problems(program, tasks.rows)
     for problem in problems:
         warn(problem)
     return ranges, problems

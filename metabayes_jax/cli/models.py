@@ -18,7 +18,7 @@ from ..data.table import Table, task_columns
 from ..errors import DataError, ModelError, count, listing, require_choice, suggestion
 from ..evaluation import Evaluation, splits
 from ..model.function import as_model
-from ..model.protocol import ModelLike, Required
+from ..model.protocol import ModelLike, Required, target_columns
 from ..model.reading import query_defaults
 from ..model.terms import Roles
 from ..predictive.learned import Learned
@@ -355,4 +355,4 @@ def column_types(learned: Learned) -> tuple[dict[Hashable, ColumnType], list[Has
     """The columns that a prior reads, other than the task, and those of them that are targets."""
     encodings = {name: found.encoding for name, found in learned.schema.variables.items()}
     types = {name: ColumnType(found.kind, found.levels or []) for name, found in encodings.items()}
-    return types, [name for k in learned.program.targets for name in learned.schema.sources[k]]
+    return types, target_columns(learned.schema, learned.program)

@@ -12,6 +12,7 @@ from ..api.prior import Prior, independent_draws, learned_of
 from ..data.seasons import Period
 from ..data.table import Table
 from ..data.tasks import CENSORED, WEIGHTS
+from ..model.protocol import target_columns
 from ..model.reading import read_target
 from .candidates import Candidate, Fitter, timed
 from .naive import NAIVE, History, Naive, naive_season
@@ -97,8 +98,7 @@ class Scorer:
         query, support = subset(table, rows), subset(table, given)
         schema, program = learned.schema, learned.program
         if series := program.series:
-            targets = [name for k in program.targets for name in schema.sources[k]]
-            support = with_targets_of(table, given, rows, targets)
+            support = with_targets_of(table, given, rows, target_columns(schema, program))
         fitted, adapting = timed(lambda: prior.adapt(support) if len(given) or series else prior)
         argument, numeric = learned.target_argument(self.target), schema.units.classes is None
         options: dict[str, Any] = {"level": self.level, "target": self.target, "seed": self.seed}

@@ -195,3 +195,13 @@ def saved_fields(schema: Schema) -> dict[str, Any]:
     """What `Model.restore` needs."""
     names = [f.name for f in fields(schema) if f.name not in ("model", "held")]
     return {name: getattr(schema, name) for name in names}
+
+
+def target_columns(schema: Schema, program: Program) -> list[Hashable]:
+    """The table's columns that the targets are made from."""
+    return [name for target in program.targets for name in schema.sources[target]]
+
+
+def feature_columns(schema: Schema, program: Program) -> list[Hashable]:
+    """The table's columns that the other arguments are made from."""
+    return [x for k, names in schema.sources.items() if k not in program.targets for x in names]

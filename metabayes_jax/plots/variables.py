@@ -11,6 +11,7 @@ from ..api.prior import Prior, learned_of
 from ..data.calendar import as_timestamps
 from ..data.table import Data, Table
 from ..errors import DataError, ModelError
+from ..model.protocol import feature_columns
 from ..model.reading import query_defaults, read_target
 from ..model.variables import Variable
 from ..predictive.learned import Learned
@@ -43,7 +44,7 @@ class Variables(NamedTuple):
         unordered = "Categorical" in family and schema.units.scores is None
         if unordered or program.model.arguments[argument].shape:
             raise ModelError("This figure draws a target that is one number in each row.")
-        inputs = [c for k, cs in schema.sources.items() if k not in program.targets for c in cs]
+        inputs = feature_columns(schema, program)
         time, attributes = schema.roles.time, schema.roles.attributes
         others = (None, *attributes, *query_defaults(schema, True))
         varying = [k for k in dict.fromkeys([time, *inputs]) if k not in others]
