@@ -63,11 +63,8 @@ def _may_repeat(held: Rows, added: Rows) -> bool:
 
 
 def _row_hashes(tasks: Ragged) -> pd.Index:
-    arrays = [tasks.owner, *tasks.rows.seen.values()]
-    for name, column in tasks.rows.columns.items():
-        arrays.append(np.where(tasks.rows.seen.get(name, True), column.T, 0).T)
-    matrix = np.hstack([array.reshape(len(array), -1) for array in arrays], dtype=float)
-    return pd.Index(pd.util.hash_pandas_object(pd.DataFrame(matrix), index=False))
+    contents = pd.DataFrame(tasks.rows.contents(tasks.owner), dtype=float)
+    return pd.Index(pd.util.hash_pandas_object(contents, index=False))
 
 
 def screen_columns(
