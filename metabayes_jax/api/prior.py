@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax.numpy as jnp
 import numpy as np
@@ -96,6 +96,14 @@ class Prior(Answers):
         """The values that all tasks share."""
         with self._learned.computing():
             return summaries.shared_values(self._learned)
+
+    @property
+    def forecast(self) -> NoReturn:
+        """Only a `Posterior` can forecast, so `adapt` first."""
+        raise AttributeError(
+            "A prior holds no rows to forecast from. Adapt it first, as in "
+            "prior.adapt(data).forecast(horizon)."
+        )
 
     def adapt(self, data: Data) -> Posterior:
         """Return the `Posterior` of every task in `data`, given its rows.

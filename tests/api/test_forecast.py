@@ -57,6 +57,11 @@ def test_a_series_that_ended_early_takes_the_features_of_its_own_times(prior, sh
         posterior.forecast(1, future=future.drop(index=45).iloc[[1, 44]])
 
 
+def test_a_prior_says_to_adapt_before_a_forecast(prior):
+    with pytest.raises(AttributeError, match="Adapt it first"):
+        prior.forecast(3)
+
+
 def test_a_forecast_past_the_last_date_is_refused(posterior):
     with pytest.raises(mb.DataError, match="would reach the year"):
         posterior.forecast(10_000, step="year")
