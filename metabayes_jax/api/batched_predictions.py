@@ -1,9 +1,10 @@
 """Predicting a data set on disk into a file, one batch of tasks at a time."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from itertools import chain
+from itertools import chain, filterfalse
 from pathlib import Path
 
 import pandas as pd
@@ -18,6 +19,7 @@ from ..predictive.learned import Learned
 from ..runtime.files import replacing
 
 _Answer = Callable[[pa.Table, pa.Table | None], pd.DataFrame]  # to rows, given their tasks' others
+_UNNAMED_INDEX = re.compile(r"__index_level_\d+__")  # the column in which pandas stores one
 
 
 def write_stored(
@@ -84,7 +86,7 @@ def _with_results(rows: pa.Table, found: pd.DataFrame) -> pa.Table:
     """NaN becomes null."""
     found = found.loc[:, "n_rows":]
     columns, taken = {}, {*found, *rows.column_names}
-    for name in rows.column_names:
+    for name in filterfalse(_UNNAMED_INDEX.fullmatch, rows.column_names):
         free = name
         while name in found and free in taken:
             free += "_input"

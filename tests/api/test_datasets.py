@@ -121,6 +121,14 @@ def test_predictions_keep_the_order_and_columns_of_the_query(lines, prior, tmp_p
     np.testing.assert_allclose(found.loc[:, "n_rows":], expected.loc[:, "n_rows":], atol=1e-3)
 
 
+@pytest.mark.parametrize("form", [str, ds.dataset, pl.scan_parquet])
+def test_an_index_of_pandas_is_written_only_if_it_has_a_name(form, lines, prior, tmp_path):
+    rows = lines().sample(frac=1, random_state=0).set_index("task", append=True)
+    rows.to_parquet(query := tmp_path / "query.parquet")
+    prior.write_predictions(out := tmp_path / "out.parquet", form(query))
+    assert [*pd.read_parquet(out)][:4] == ["x", "y", "task", "n_rows"]
+
+
 def test_a_failed_prediction_leaves_the_old_file(lines, prior, tmp_path):
     rows, out = lines(), tmp_path / "out.parquet"
     rows.loc[7, "x"] = np.inf
