@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from ..data.frames import backend_of, like, to_backend
 from ..data.table import Data, Task, task_columns
 from ..errors import require_count, require_level
-from ..predictive import decisions, draws, prediction, totals
+from ..predictive import decisions, draws, prediction, suggestion, totals
 from ..predictive import sequential as one_by_one
 from ..predictive.learned import Learned
 from ..predictive.prediction import PredictOptions
@@ -225,7 +225,7 @@ class Answers(ABC):
         learned = self._learned
         with learned.computing():
             query = self._query(candidates)
-            rows, found = decisions.suggest(learned, query, n, goal, target, seed)
+            rows, found = suggestion.suggest(learned, query, n, goal, target, seed)
         if not isinstance(source := query.table.source, pd.DataFrame):
             source = _by_row(learned, query, {k: [*v] for k, v in source.items()})
         found = {f"suggested_{k}" if k in source else k: values for k, values in found.items()}

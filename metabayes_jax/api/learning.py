@@ -17,7 +17,7 @@ from ..model.protocol import target_columns
 from ..model.reading import attribute_design, numeric_features
 from ..model.rules import reference_values, require_row_rules, warn_of_gaps
 from ..predictive.learned import Learned
-from ..runtime.compilation import SMALL_ROWS, effort
+from ..runtime.compilation import effort
 from ..runtime.devices import jointly, total
 from .diagnosis import diagnose, without_diagnosis
 from .refitting import defined
@@ -34,8 +34,7 @@ def learn(learned: Learned, data: Data, joint: bool | None, progress: bool = Tru
         raise ModelError("This prior is the one written in the model. Use mb.fit to learn one.")
     with learned.computing(), jointly(joint):
         table = Table.of(data, learned.task)
-        few = total(np.array(len(table))) <= SMALL_ROWS
-        with effort(small=few and learned.compilation.runs_quickly):
+        with effort(small=bool(total(np.array(len(table))) <= learned.compilation.fitted_rows)):
             training = replace(_training(learned, table), progress=progress)
             learned, problems = _screened(learned, table)
             state, info = method.fit(

@@ -31,7 +31,7 @@ from ..model.rules import reference_values, require_row_rules, warn_of_gaps
 from ..model.terms import Roles
 from ..model.written import initial_params
 from ..predictive.learned import Learned
-from ..runtime.compilation import SMALL_ROWS, effort, release_old_code
+from ..runtime.compilation import effort, release_old_code
 from ..runtime.devices import is_joint, jointly, precision, total
 from .diagnosis import diagnose
 from .planning import Plan, identified, make_plan
@@ -97,8 +97,8 @@ def prepared(
         roles = Roles.of(time, attributes, task, shared, fixed)
         bound = as_model(model).bind_roles(table, columns, roles)
         plan = make_plan(bound, method, steps)
-        few = total(np.array(len(table))) <= SMALL_ROWS
-        with effort(small=few and plan.method.compilation(plan.program).runs_quickly):
+        most = plan.method.compilation(plan.program).fitted_rows
+        with effort(small=bool(total(np.array(len(table))) <= most)):
             tasks, params = _tasks(plan, table), initial_params(plan.program, seed)
             require_row_rules(plan.program, tasks, params)
             warn_of_gaps(plan.program, tasks)

@@ -23,12 +23,12 @@ from ..methods.base import Info, Method
 from ..model.protocol import ModelLike
 from ..model.sites import Values
 from ..predictive import summaries
-from ..predictive.decisions import searched_draws
 from ..predictive.draws import draw_rows
 from ..predictive.functions import Functions, functions
 from ..predictive.learned import Learned
 from ..predictive.population import prior_summary
 from ..predictive.query import Query
+from ..predictive.suggestion import searched_draws
 from .answers import Answers, led_by_task
 from .diagnosis import adapt_and_warn
 from .exports import as_html, reading

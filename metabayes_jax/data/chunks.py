@@ -15,10 +15,11 @@ from ..runtime.devices import shard, total
 from ..runtime.threads import in_parallel
 from .tasks import Ragged
 
-_NARROWEST = 8
+NARROWEST = 8
 # Rows of padding that cost less than another compilation: of most functions, and of a large one
 # that runs only once or twice.
 FREE_PADDING, GENEROUS_PADDING = 2**13, 2**17
+_COSTLY_ROW = 2**10  # numbers; a row of padding that takes more counts as several
 _PRELOADED_BYTES = 2**30
 
 
@@ -50,8 +51,10 @@ def blocks(members: np.ndarray, length: int) -> np.ndarray:
     return np.append(members, np.full(-len(members) % length, -1)).reshape(-1, length)
 
 
-def _buckets(sizes: np.ndarray, free_padding: int) -> Iterator[tuple[np.ndarray, int]]:
-    exponents = np.ceil(np.log2(np.maximum(sizes, _NARROWEST))).astype(int)
+def _buckets(
+    sizes: np.ndarray, free_padding: int, per_row: int
+) -> Iterator[tuple[np.ndarray, int]]:
+    exponents = np.ceil(np.log2(np.maximum(sizes, NARROWEST))).astype(int)
     counts = np.bincount(exponents)
     present = list(np.flatnonzero(counts))
     while present:
@@ -60,7 +63,7 @@ def _buckets(sizes: np.ndarray, free_padding: int) -> Iterator[tuple[np.ndarray,
             low = present.pop()
         members = np.flatnonzero((exponents >= low) & (exponents <= top))
         width = int(2**top)
-        if len(members) * width > FREE_PADDING:
+        if len(members) * width * max(per_row // _COSTLY_ROW, 1) > FREE_PADDING:
             width = max(-(-int(sizes[members].max()) * 8 // width), 1) * width // 8
         yield members, width
 
@@ -71,7 +74,7 @@ def chunks(
     """Every task once. The costs say how many numbers the work on a row and a task takes."""
     series, per_row = tasks.series, max(per_row, tasks.rows.row_size)
     sizes = np.maximum(tasks.sizes, series.narrowest if series else 0)
-    for members, width in _buckets(sizes, free_padding):
+    for members, width in _buckets(sizes, free_padding, per_row):
         matrices = max(width // 8, 1) if series and (series.autoregressive or series.joint) else 1
         length = chunk_length(len(members), width * per_row * matrices + per_task)
         for index in blocks(members, length):

@@ -121,6 +121,10 @@ class Fitter:
         """The prior, and the seconds that it would take to fit by itself."""
         if not isinstance(method, str):
             return self._fit((model, self.roles), method, self.steps, check=True)
+        prior, seconds = self._standard(model, method)
+        return _for_adapting(prior), seconds
+
+    def _standard(self, model: ModelLike, method: str) -> tuple[Prior, float]:
         if method == WRITTEN:
             return self._fit((model, self.roles), None, 0)
         plain = as_model(model).classical(self.roles, mixed=False)
@@ -167,6 +171,15 @@ class Fitter:
             linear = not isinstance(linear_structure(program), str)
         method = Grid if program.latents.discrete else Conjugate if linear else Laplace
         return method(calibrate=False)
+
+
+def _for_adapting(prior: Prior) -> Prior:
+    """Without what only fits and reports read, so that Gaussian baselines share compiled code."""
+    learned = learned_of(prior)
+    if not isinstance(method := learned.method, Conjugate | Laplace):
+        return prior
+    state = learned.state._replace(mean_root=None, unit=None)
+    return Prior(replace(learned, method=replace(method, calibrate=False), state=state))
 
 
 def timed(work: Callable[[], Result]) -> tuple[Result, float]:

@@ -42,11 +42,13 @@ def by_information(
     cannot dominate. A greedy design is improved by coordinate exchange. `draws` is overwritten.
     """
     variance, task, sizes = np.empty(real.shape), np.arange(len(draws))[:, None], real.sum(axis=1)
+    extreme = int(_WINSORISED * draws.shape[2])
     for part in _blocks(draws):
-        block = draws[:, part].astype(float)
-        block = block.clip(*np.quantile(block, [_WINSORISED, 1 - _WINSORISED], 2, keepdims=True))
-        draws[:, part] = (block - block.mean(axis=2, keepdims=True)) / np.sqrt(draws.shape[2])
-        variance[:, part] = (draws[:, part].astype(float) ** 2).sum(axis=2)
+        block, ordered = draws[:, part], np.sort(draws[:, part])
+        block.clip(ordered[..., extreme, None], ordered[..., -1 - extreme, None], out=block)
+        block -= block.mean(axis=2, keepdims=True, dtype=float)
+        block /= draws.shape[2] ** 0.5
+        variance[:, part] = np.einsum("tcd,tcd->tc", block, block, dtype=float)
     noise = noise + 1e-6 * variance + np.finfo(float).tiny ** 0.25
     slot, counted = np.arange(min(real.shape[1], _TARGETS)), np.clip(sizes, 1, _TARGETS)[:, None]
     targets = np.minimum((slot + 0.5) * sizes[:, None] // counted, sizes[:, None] - 1).astype(int)

@@ -80,11 +80,13 @@ class Compilation(NamedTuple):
     """What compiling a method costs, beside running it.
 
     Attributes:
-        runs_quickly: Whether a few rows take so little work that optimising would not pay.
+        fitted_rows, asked_rows: The most rows that take so little work that optimising would not
+            pay: in a fit, and in a later call.
         free_padding: The rows of padding that cost less than compiling for another shape.
     """
 
-    runs_quickly: bool = False
+    fitted_rows: int = 0
+    asked_rows: int = 0
     free_padding: int = FREE_PADDING
 
 

@@ -13,7 +13,7 @@ from ..data.tasks import Ragged, Rows
 from ..errors import DataError, NoRowsError, count, listing, warn
 from ..kernels.axes import AnyArray
 from .program import Program
-from .protocol import Raw, Schema
+from .protocol import Raw, Schema, feature_columns, target_columns
 
 
 def read_rows(
@@ -42,7 +42,7 @@ def read_rows(
                 values = np.where(gaps, 0 if gaps.all() else values[~gaps][0], values)
             raw[name] = values
     if program.series and not (usable := complete & (table.owner >= 0)).all():
-        features = [k for a, ks in schema.sources.items() if a not in seen for k in ks]
+        features = feature_columns(schema, program)
         raise DataError(
             f"{count((~usable).sum(), 'row')} cannot be left out, as later rows may depend on "
             f"them, but they have {cause(schema, table, features, table.owner.min() < 0)}, first "
@@ -120,7 +120,7 @@ def query_defaults(schema: Schema, noise: bool) -> dict[Hashable, float]:
 
 def numeric_features(schema: Schema, program: Program) -> list[Hashable]:
     """The features whose values are quantities."""
-    targets = [name for target in program.targets for name in schema.sources[target]]
+    targets = target_columns(schema, program)
     features = {k: v for k, v in schema.variables.items() if v.feature and k not in targets}
     return [name for name, v in features.items() if v.encoding.levels is None]
 

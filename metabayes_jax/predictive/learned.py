@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from ..data.chunks import Chunk, blocks, chunk_length, chunks, map_tasks
+from ..data.chunks import NARROWEST, Chunk, blocks, chunk_length, chunks, map_tasks
 from ..data.screening import Ranges
 from ..data.steps import Steps
 from ..data.table import DEFAULT_TASK, Data, Table, Task
@@ -30,7 +30,7 @@ from ..model.protocol import Schema
 from ..model.reading import attribute_design, read_tasks
 from ..model.rules import require_imputable, require_predictable, require_row_rules
 from ..model.sites import Values
-from ..runtime.compilation import SMALL_CALLS, SMALL_ROWS, effort, jit
+from ..runtime.compilation import SMALL_CALLS, effort, jit
 from ..runtime.devices import precision
 
 Result = TypeVar("Result")
@@ -103,7 +103,7 @@ class Learned(Fit):
 
         `loops` says that its time goes on series or continued fractions.
         """
-        small = rows <= SMALL_ROWS and self.compilation.runs_quickly
+        small = rows <= self.compilation.asked_rows
         return effort(small=small and next(self._calls) < SMALL_CALLS, large=loops)
 
     @cached_property
@@ -217,7 +217,7 @@ class Learned(Fit):
             Chunk(places, (rows, take(design, places)))
             for places, rows in chunks(tasks, self.row_cost, free_padding=free_padding)
         )
-        with self.effort(tasks.sizes.sum()):
+        with self.effort(np.maximum(tasks.sizes, NARROWEST).sum()):
             return map_tasks(lambda chunk: compiled(*chunk.rows), parts, len(tasks))
 
     @cached_property

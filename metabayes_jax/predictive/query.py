@@ -14,6 +14,7 @@ from ..data.tasks import Ragged, Rows
 from ..errors import DataError, count, warn
 from ..kernels.axes import concatenate, take
 from ..methods.results import Belief
+from ..model.protocol import feature_columns, target_columns
 from ..model.reading import cause, query_defaults, read_rows, unseen_levels
 from .learned import Learned
 from .streaming import Cache
@@ -62,7 +63,8 @@ class Query(NamedTuple):
 
     def at(self, rows: np.ndarray, offset: int = 0) -> "Query":
         """A block of the rows, without their raw columns."""
-        table = Table({}, self.table.owner[rows], self.table.ids, self.table.index[rows])
+        whole = self.table
+        table = Table({}, whole.owner[rows], whole.ids, whole.index[rows], whole.grouped)
         return self._replace(table=table, which=self.which[rows], offset=offset)
 
     def held(self, which: np.ndarray, like: Rows) -> Ragged:
@@ -133,7 +135,7 @@ def query_rows(learned: Learned, query: Query, *, noise: bool = True) -> tuple[R
     """The encoded rows, and which are complete. Without `noise`, targets are not read."""
     schema, program, table = replace(learned.schema, held=query.given), learned.program, query.table
     if not noise:
-        table = table.without([name for k in program.targets for name in schema.sources[k]])
+        table = table.without(target_columns(schema, program))
     for name in query_defaults(schema, False).keys() - query_defaults(schema, noise).keys():
         if name not in table:
             raise DataError(
@@ -142,8 +144,7 @@ def query_rows(learned: Learned, query: Query, *, noise: bool = True) -> tuple[R
             )
     rows, complete = read_rows(schema, program, table, query_defaults(schema, noise))
     if not complete.all():
-        features = (k for k in schema.sources if k not in program.targets)
-        why = cause(schema, table, [name for k in features for name in schema.sources[k]])
+        why = cause(schema, table, feature_columns(schema, program))
         if not complete.any() and unseen_levels(schema, table):
             raise DataError(f"No row can be predicted: every row has {why}.")
         kind = "a missing or unknown" if unseen_levels(schema, table) else "a missing"

@@ -1,6 +1,7 @@
 """The marginal likelihood, the product of all tasks' evidences, times the hyperprior."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
@@ -15,7 +16,7 @@ from jaxtyping import Float
 from ...data.chunks import Chunk, sum_chunks
 from ...data.tasks import Rows
 from ...kernels.axes import Tree, take
-from ...runtime.compilation import jit
+from ...runtime.compilation import effort, jit
 from ...runtime.devices import epsilon, total
 from ..bfgs import BFGS
 from ..matrices import finite_differences
@@ -58,6 +59,7 @@ class MarginalLikelihood:
     Attributes:
         layout: What each entry of `theta` stands for.
         approximate: Whether the evidence comes from an inner optimisation or quadrature.
+        iterative: Whether it comes from an inner optimisation, whose code is slow unless optimised.
         weight: How many times each task counts, so that a subsample can stand for all.
     """
 
@@ -66,6 +68,7 @@ class MarginalLikelihood:
     scaling: Scaling
     layout: Parameterisation
     approximate: bool = False
+    iterative: bool = False
     weight: float = 1.0
     _latest: dict[bytes, np.ndarray] = field(default_factory=dict, init=False)
 
@@ -116,7 +119,8 @@ class MarginalLikelihood:
     def log_posteriors(self, thetas: np.ndarray) -> np.ndarray:
         compiled = partial(_values, self.evidence, self.layout, self.scaling, thetas)
         hyperprior = np.asarray(_hyperpriors(self.layout, self.scaling, thetas))
-        return sum_chunks(compiled, self.chunks) + hyperprior
+        with effort(small=False) if self.iterative else nullcontext():
+            return sum_chunks(compiled, self.chunks) + hyperprior
 
     def curvature(self, theta: np.ndarray) -> np.ndarray:
         """Minus the Hessian of `log_posterior`."""

@@ -15,6 +15,7 @@ from ...fitting.pooling import pooled_scaling
 from ...fitting.training import Training, require_optimizer
 from ...kernels.axes import merge_axes
 from ...model.program import Program, has_network
+from ...runtime.compilation import SMALL_ROWS
 from ..abilities import TABLE, VARIANTS, Abilities, Ability, hierarchy_needs, require_variant
 from ..base import Compilation, Info, Iteration, Streaming
 from ..predictor import Columns, Predictor, Stack
@@ -22,13 +23,12 @@ from ..results import Adapted, Atoms
 from .inference import exact
 from .inference.belief import GaussianBelief, GaussianPredictor, sites_at
 from .learning.linear import estimate_linear
-from .method import GaussianMethod, keep_written, require_latents
+from .method import GaussianMethod, has_few_latents, keep_written, require_latents
 from .prior import GaussianPrior
 
 if TYPE_CHECKING:
     import optax
 
-_FEW_LATENTS = 6
 _POINTS = 2048
 _EPISODES = "Conjugate on episodes"
 
@@ -143,7 +143,7 @@ class Conjugate(GaussianMethod):
         return (state.body.root.size + state.tails.root.size) * exact.NODES // 2
 
     def compilation(self, program: Program) -> Compilation:
-        return Compilation(runs_quickly=program.size <= _FEW_LATENTS and not has_network(program))
+        return Compilation(SMALL_ROWS, SMALL_ROWS) if has_few_latents(program) else Compilation()
 
 
 class _ExactPredictor(GaussianPredictor):

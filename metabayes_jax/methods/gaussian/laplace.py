@@ -18,9 +18,10 @@ from ...fitting.mixed.marginal import MarginalLikelihood
 from ...fitting.pooling import pooled_scaling
 from ...fitting.training import Training
 from ...model.program import Program
+from ...runtime.compilation import SMALL_ROWS
 from ...runtime.devices import gather
 from ..abilities import TABLE, Abilities
-from ..base import Infer, Info
+from ..base import Compilation, Infer, Info
 from ..predictor import Predictor
 from ..results import Adapted, Atoms
 from .inference import laplace, particles
@@ -28,7 +29,7 @@ from .inference.belief import GaussianBelief, GaussianPredictor, or_written, poi
 from .inference.importance import POINTS
 from .learning.estimate import Estimate
 from .learning.modes import with_all_modes
-from .method import GaussianMethod, keep_written, require_latents
+from .method import GaussianMethod, has_few_latents, keep_written, require_latents
 from .prior import GaussianPrior
 
 _MAX_AXIS, _MAX_NODES = 100, 20_000
@@ -78,7 +79,9 @@ class Laplace(GaussianMethod):
         layout = Parameterisation.of(program, training, self.components, self.calibrate)
         scaling = continued(scaling, layout, training)
         evidence = laplace.LaplaceEvidence(program, nodes)
-        likelihood = MarginalLikelihood(evidence, parts, scaling, layout, approximate=True)
+        likelihood = MarginalLikelihood(
+            evidence, parts, scaling, layout, approximate=True, iterative=True
+        )
         estimate = Estimate.of(find_optimum(likelihood, training))
         estimate = with_all_modes(program, training, likelihood, estimate)
         warn_if_unconverged(estimate.info, training)
@@ -124,6 +127,10 @@ class Laplace(GaussianMethod):
 
     def row_cost(self, state: GaussianPrior) -> int:
         return POINTS + state.body.root.size + state.tails.root.size
+
+    def compilation(self, program: Program) -> Compilation:
+        quick = program.traits.builtin and has_few_latents(program)
+        return Compilation(SMALL_ROWS, SMALL_ROWS // 8) if quick else Compilation()
 
 
 class _LaplacePredictor(GaussianPredictor):

@@ -16,7 +16,7 @@ from ...fitting.gaussians import FULL_RANK, Effects, Gaussians
 from ...fitting.mixed.hyperprior import Scaling
 from ...fitting.training import Earlier, Training
 from ...kernels.axes import AnyArray, merge_axes, sigma_points, take
-from ...model.program import Program
+from ...model.program import Program, has_network
 from ...model.sites import Values
 from ...model.written import written_gaussian
 from ..abilities import Abilities, Ability
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from .learning.em import EStep
 
 _POINTS = 128  # of each Gaussian of a population
+_FEW_LATENTS = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -212,3 +213,8 @@ def keep_written(
         notes.append("The shared sites are held near their written medians.")
     info = {"objective": np.zeros(0), "steps": 0, "converged": True, "notes": notes}
     return kind.of(training.params, Gaussians.single(mean, root)), info
+
+
+def has_few_latents(program: Program) -> bool:
+    """So few that unoptimised code is fast enough for a few rows."""
+    return program.size <= _FEW_LATENTS and not has_network(program)

@@ -228,7 +228,7 @@ def root_blocks(root: Float[AnyArray, "weight weight"]) -> Float[Array, "block w
     blocks = -(-root.shape[1] // PROBES)
     angles = 2 * np.pi * np.outer(*map(np.arange, (root.shape[1], blocks * PROBES)))
     hartley = np.cos(angles / (blocks * PROBES) - np.pi / 4) * np.sqrt(2 / PROBES)
-    return (root @ jnp.asarray(hartley)).reshape(len(root), PROBES, blocks).transpose(2, 0, 1)
+    return jnp.matmul(root, hartley).reshape(len(root), PROBES, blocks).transpose(2, 0, 1)
 
 
 def task_evidence(

@@ -25,7 +25,7 @@ from .fit import cleaned, weights_over_tasks, with_uncertainty
 from .hyperprior import Hyperprior, with_vector
 from .maximum import find_maximum
 from .prior import ProcessPrior
-from .problem import Earlier, Problem
+from .problem import EarlierFit, Problem
 from .process import find
 from .uncertainty import held_with_weights
 
@@ -115,7 +115,7 @@ def _at_mode(prior: ProcessPrior) -> ProcessPrior:
 
 def _posterior_so_far(
     prior: ProcessPrior, held: np.ndarray
-) -> tuple[Hyperprior, np.ndarray, Earlier]:
+) -> tuple[Hyperprior, np.ndarray, EarlierFit]:
     """As Gaussians: about the medians of the hyperparameters and `phi`, and of the weights."""
     assert prior.uncertainty is not None
     (first, weights), size = take((prior.components, prior.weights), 0), len(held)
@@ -125,5 +125,5 @@ def _posterior_so_far(
     whitener = np.linalg.inv(np.linalg.cholesky(root @ root.T + _LEAST_SD**2 * np.eye(size)))
     centre = with_vector(first, np.where(held, Hyperprior(first).origin, median[:size]))
     inverse = np.linalg.inv(weights.root)
-    earlier = Earlier(weights, inverse.T @ inverse, prior.levels, sd[size:] ** -2.0)
+    earlier = EarlierFit(weights, inverse.T @ inverse, prior.levels, sd[size:] ** -2.0)
     return Hyperprior(centre, whitener), median[size:], earlier

@@ -121,7 +121,7 @@ def condition(
     member = choose_coupled(*keys, of_members, draws, prior.draws, n)
     drawn = joint_draws(terms, rows, cast(Sampled, found), member, key, common)
     predictor, noise = take(drawn, back)
-    draw = jnp.asarray(draws)[member]
+    draw = jnp.asarray(draws, jnp.int8)[member]  # it is repeated for every row
     errors = jax.random.normal(jax.random.fold_in(key, 3), noise.shape) if linked else None
     if terms.noise == "student_t":
         half = program.params.constrain(prior.params)["df"] / 2

@@ -14,7 +14,7 @@ from .components.base import Components
 from .hyperprior import Hyperprior
 from .objective import Objective
 from .optimiser import maximise
-from .problem import Earlier, Problem
+from .problem import EarlierFit, Problem
 from .starting_point import starting_point
 
 _STEPS, _SWEEPS = 400, 12
@@ -62,7 +62,7 @@ def find_maximum(
     hyperprior: Hyperprior,
     penalised: bool,
     start: tuple[Components, Maximum] | None = None,
-    earlier: Earlier | None = None,
+    earlier: EarlierFit | None = None,
 ) -> Maximum:
     """From `starting_point`; from some components, and all else of another fit; or, after
     `earlier` tasks, from the centre of the hyperprior.

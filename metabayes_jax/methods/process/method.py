@@ -14,6 +14,7 @@ from ...fitting.training import Training
 from ...kernels.axes import merge_axes
 from ...model.program import Program, terms_of
 from ...model.terms import Terms
+from ...runtime.compilation import SMALL_ROWS
 from ..abilities import TABLE, Abilities, Ability, require_variant
 from ..base import Compilation, Conditioner, Info, Method, Streaming
 from ..population import Population
@@ -139,7 +140,8 @@ class GaussianProcess(Method):
         return ROW_COST
 
     def compilation(self, program: Program) -> Compilation:
-        return Compilation(terms_of(program).gaussian, GENEROUS_PADDING)
+        rows = SMALL_ROWS if terms_of(program).gaussian else 0
+        return Compilation(rows, rows, GENEROUS_PADDING)
 
 
 def _summary_notes(terms: Terms) -> list[str]:

@@ -26,7 +26,7 @@ PROBES = 8
 _SHOCK_WIDTHS = np.array([[1.0, 4.0, 16.0, 64.0], [0.98, 0.014, 0.004, 0.002]])
 
 
-class Earlier(NamedTuple):
+class EarlierFit(NamedTuple):
     """What earlier tasks said of the shared weights, the levels and `phi`.
 
     The weights' posterior, which has this `precision`, is their prior now. The levels are held.
@@ -55,7 +55,7 @@ class Problem:
     hyperprior: Hyperprior
     level_rows: Float[AnyArray, " level"]
     probes: Float[AnyArray, "level probe"]
-    earlier: Earlier | None = None
+    earlier: EarlierFit | None = None
 
     @classmethod
     def of(
@@ -64,7 +64,7 @@ class Problem:
         penalised: bool,
         hyperprior: Hyperprior,
         tasks: Ragged,
-        earlier: Earlier | None = None,
+        earlier: EarlierFit | None = None,
     ) -> Self:
         labels = [terms.labels[i] for i, _ in terms.sparse_effects]
         counts = np.zeros(n := sum(label.levels for label in labels))

@@ -54,7 +54,7 @@ class FoundShocks(NamedTuple):
         self, process: Process, rows: Rows, found: TaskPosterior, wanted: Array
     ) -> tuple[Self, Array]:
         """After one more pass if that is `wanted`, and whether it added any."""
-        shocks, unit = process.get(Shocks), _unit(process, rows, found)
+        shocks, unit = process.get(Shocks), _unit(process, rows)
         score, information = _scores(found)
         widths, chances = _WIDTHS.copy()[..., None, None]
         variances = widths**2 * shocks.sizes[:, None] ** 2 * unit
@@ -95,7 +95,7 @@ def _attribute_variance(process: Process, rows: Rows) -> Float[Array, " row"]:
     return jnp.exp(2 * process.log_scale(process.inputs(rows.columns)))
 
 
-def _unit(process: Process, rows: Rows, found: TaskPosterior) -> Array:
+def _unit(process: Process, rows: Rows) -> Array:
     """The variance of a forecast one gap ahead, for a task of scale 1. A link has its own unit."""
     if process.terms.noise is None:
         return jnp.full(len(rows.real), 0.25)
@@ -107,7 +107,7 @@ def _unit(process: Process, rows: Rows, found: TaskPosterior) -> Array:
 def _ahead(process: Process, rows: Rows, found: TaskPosterior) -> tuple[Array, Array]:
     """The variance of each shock at each row; and the gaps from the last row seen to that row."""
     shocks, v = process.get(Shocks), found.coefficients
-    unit = _unit(process, rows, found) * (jnp.exp(2 * v.log_scale) @ v.weights)
+    unit = _unit(process, rows) * (jnp.exp(2 * v.log_scale) @ v.weights)
     lead = jnp.where(found.seen.any(), jnp.maximum(found.time - found.latest, 0.0), 0.0)
     return shocks.sizes[:, None] ** 2 * unit, lead / shocks.gap
 
