@@ -17,7 +17,6 @@ from .. import common
 from . import answers, binary, curves, decisions, grids, host, maml, mixed, parquet
 from .harness import beside, measure
 
-RELEASE = "32f37bf"
 _FORMATS = {"ratio": "{:.1f}", "peak MB": "{:,.0f}", "answer": "{:,.4f}", "check": "{}"}
 
 
@@ -29,13 +28,14 @@ def markdown(title: str, table: pd.DataFrame) -> str:
     return f"### {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def _extracted(commit: str, folder: Path) -> bool:
+def _extracted(commit: str, folder: Path) -> str:
     command = ["git", "archive", "--format=zip", commit, "metabayes_jax"]
     archive = subprocess.run(command, capture_output=True)
-    if not archive.returncode:
-        shutil.rmtree(folder, ignore_errors=True)
-        zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(folder)
-    return not archive.returncode
+    if archive.returncode:
+        sys.exit(f"This checkout's history lacks {commit}.")
+    shutil.rmtree(folder, ignore_errors=True)
+    zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(folder)
+    return str(folder.resolve())
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, pd.DataFrame]:
@@ -51,12 +51,9 @@ def main(argv: Sequence[str] | None = None) -> dict[str, pd.DataFrame]:
     arguments = parser.parse_args(argv)
     shrink, repeats = (100, 1) if arguments.quick else (1, arguments.repeats)
     available, tables = workloads(shrink), {}
-    commit, package = arguments.beside or RELEASE, (arguments.out / "beside").resolve()
-    if _extracted(commit, package):
-        every = bool(arguments.beside)
-        available = {k: beside(w, str(package), commit, every) for k, w in available.items()}
-    else:
-        print(f"This checkout's history lacks {commit}, so nothing is timed at it.")
+    if commit := arguments.beside:
+        package = _extracted(commit, arguments.out / "beside")
+        available = {name: beside(w, package, commit) for name, w in available.items()}
     sections = [
         f"{os.cpu_count()} CPUs ({platform.machine()}), Python {platform.python_version()}, "
         f"JAX {version('jax')}\n"

@@ -140,10 +140,7 @@ def workloads(shrink: int) -> list[Workload]:
         ),
     ]
     few = [Contender(name, partial(_intervals, name, 1000)) for name in FAMILIES[:3:2]]
-    families = [
-        Contender(name, partial(_intervals, name, rows), released=name == "normal")
-        for name in FAMILIES
-    ]
+    families = [Contender(name, partial(_intervals, name, rows)) for name in FAMILIES]
     streams = [
         Workload(
             f"stream-{name.lower()}",
@@ -157,10 +154,7 @@ def workloads(shrink: int) -> list[Workload]:
         )
         for name in ("Regression", "Curves")
     ]
-    one = [
-        Contender(f"after {n} tasks", partial(_one_task, n), released=not n)
-        for n in (300 // shrink, 0)
-    ]
+    one = [Contender(f"after {n} tasks", partial(_one_task, n)) for n in (300 // shrink, 0)]
     return [
         Workload("first", "A new process: import, fit, adapt and predict on sleepstudy", scripts),
         Workload("intervals", f"Intervals for {rows:,} rows", families, expected=0.0),

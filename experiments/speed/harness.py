@@ -46,7 +46,6 @@ class Contender:
         once: Too slow to repeat, and with nothing to compile.
         share: The part of the workload that one run does. Its times are scaled up to the whole.
         checked: Whether it must reach the answer of the workload's first contender.
-        released: Whether it is always timed under the first release too.
         package: A folder with another version of the library, for it to import instead.
     """
 
@@ -56,7 +55,6 @@ class Contender:
     once: bool = False
     share: float = 1.0
     checked: bool = True
-    released: bool = False
     package: str | None = None
 
 
@@ -79,13 +77,13 @@ class Workload:
     has_twins: bool = True
 
 
-def beside(workload: Workload, package: str, label: str, every: bool) -> Workload:
-    """With a twin under another version after each `released` contender, or `every` one of ours."""
+def beside(workload: Workload, package: str, label: str) -> Workload:
+    """With a twin under another version after each contender of ours."""
     contenders = []
     for one in workload.contenders:
         twin = replace(one, name=f"{one.name}, at {label}", package=package)
         twin = replace(twin, once=twin.once or workload.twins_once)
-        contenders += [one, twin] if one.released or (every and not one.needs) else [one]
+        contenders += [one] if one.needs else [one, twin]
     return replace(workload, contenders=contenders) if workload.has_twins else workload
 
 

@@ -12,6 +12,7 @@ import metabayes_jax as mb
 from experiments.decisions import calibration
 from metabayes_jax import kernels
 from metabayes_jax.methods.pooled import Pooled
+from metabayes_jax.predictive import suggestion
 
 LINE = mb.Regression("y", ["x"], noise="shared")
 
@@ -104,6 +105,16 @@ def test_the_gain_is_the_expected_improvement_on_the_rows_measured(known, lines,
     gain = pd.Series(variance**0.5 * (stats.norm.pdf(z) + z * stats.norm.cdf(z))).groupby(rows.task)
     assert list(found.index) == list(gain.idxmax())
     np.testing.assert_allclose(found["gain"], gain.max(), atol=0.04)
+
+
+@pytest.mark.parametrize("goal", ["learn", "max"])
+def test_suggestions_do_not_depend_on_the_blocks_of_tasks(known, goal, monkeypatch):
+    rows = pd.DataFrame({"task": [1, 0] * 5, "x": [np.nan, *np.linspace(-3, 4, 9)]})
+    with pytest.warns(mb.MetaBayesWarning, match="missing"):
+        together = known[0].suggest(rows, goal=goal)
+        monkeypatch.setattr(suggestion, "_BLOCK", 1)
+        apart = known[0].suggest(rows, goal=goal)
+    pd.testing.assert_frame_equal(apart, together, rtol=1e-4)
 
 
 @pytest.mark.slow

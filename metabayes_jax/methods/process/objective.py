@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import jax
 import jax.numpy as jnp
@@ -73,7 +73,7 @@ class Objective:
             weights = self.solved.with_periods
             # With that many tasks, each block of `PROBES` columns gets as many tasks.
             probed = self.problem.penalised and self.tasks >= len(weights.root) > PROBES
-            compiled = partial(task_terms, self.problem, probed, theta, weights)
+            compiled = partial(task_terms, self._on_device, probed, theta, weights)
             places = (part.places for part in self.parts)
             found = [*in_parallel(compiled, places, self._rows, self.working)]
             flat = flat + total(sum(np.asarray(terms, float) for terms, _ in found))
@@ -90,6 +90,11 @@ class Objective:
     def solved(self) -> Solution:
         assert self.solution is not None
         return self.solution
+
+    @cached_property
+    def _on_device(self) -> Problem:
+        """Or each call would copy its two dozen arrays."""
+        return jax.device_put(self.problem)
 
     @property
     def _rows(self) -> list[Rows]:
@@ -112,8 +117,8 @@ class Objective:
 
     def solve(self, theta: np.ndarray) -> np.ndarray:
         """Update `solution`, and return the terms that belong to no task."""
-        gram = self.summed(partial(normal_equations, self.problem, theta))
-        self.solution, flat = solve(self.problem, theta, gram, self.of_times)
+        gram = self.summed(partial(normal_equations, self._on_device, theta))
+        self.solution, flat = solve(self._on_device, theta, gram, self.of_times)
         self.penalty = float((flat := np.asarray(flat, float))[0])
         return flat[1:]
 
@@ -126,7 +131,7 @@ class Objective:
         """
         for _ in range(sweeps):
             self.solve(theta)
-            compiled = partial(_refresh, self.program, self.problem, theta, self.phi)
+            compiled = partial(_refresh, self.program, self._on_device, theta, self.phi)
             found = [*map(partial(compiled, self.solved.weights), self._rows, self.working)]
             self.scales, self.working, sums = map(list, zip(*jax.device_get(found)))
             value, gradient, hessian = total(jax.tree.map(lambda *parts: sum(parts), *sums))

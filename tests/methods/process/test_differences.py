@@ -12,9 +12,12 @@ from scipy import special, stats
 
 import metabayes_jax as mb
 from metabayes_jax.api.prior import learned_of
-from metabayes_jax.methods.process import components, fit
+from metabayes_jax.methods.process import components, evidence, fit
+from metabayes_jax.methods.process import objective as passes
+from metabayes_jax.methods.process.optimiser import maximise
 from metabayes_jax.methods.process.process import Process, find
 from metabayes_jax.model.program import terms_of
+from metabayes_jax.runtime.loop import Control
 
 ROLES = {"task": "task", "time": "t", "attributes": ["size"]}
 NOISE = 0.1
@@ -69,8 +72,9 @@ def prior(fitted):
     return fitted[0]
 
 
-def test_the_gradient_of_the_objective_is_that_of_its_value(fitted):
+def test_the_gradient_of_the_objective_is_that_of_its_value(fitted, monkeypatch):
     prior, objective, mode = fitted
+    monkeypatch.setattr(passes, "PROBES", np.inf)  # which only estimate the gradient
     hyperprior = objective.problem.hyperprior
     theta = mode + np.random.default_rng(0).normal(0, 0.2, len(mode))
     level = [coordinate.name for coordinate in hyperprior.coordinates].index("level_sd")
@@ -81,6 +85,24 @@ def test_the_gradient_of_the_objective_is_that_of_its_value(fitted):
         steps = 1e-4 * np.eye(len(theta))
         above, below = ([replace(objective)(theta + x)[0] for x in own] for own in (steps, -steps))
     np.testing.assert_allclose(gradient, np.subtract(above, below) / 2e-4, rtol=0.01, atol=0.05)
+
+
+@pytest.mark.parametrize("size", [9, 16, 68])
+def test_the_blocks_of_a_root_have_its_covariance_on_average(size):
+    root = np.random.default_rng(size).normal(size=(size, size))
+    with jax.enable_x64(True):
+        blocks = np.asarray(evidence.root_blocks(root))
+    np.testing.assert_allclose((blocks @ blocks.mT).mean(axis=0), root @ root.T, atol=1e-10)
+
+
+def test_probes_leave_the_fit_within_a_nat_of_the_exact_maximum(fitted, monkeypatch):
+    prior, objective, mode = fitted
+    monkeypatch.setattr(passes, "PROBES", np.inf)
+    with learned_of(prior).computing():
+        exact = replace(objective)
+        before = [exact(mode)[0] for _ in range(8)][-1]
+        theta, _ = maximise(exact, mode, 100, exact.phi, Control()).carry
+        assert before - 0.01 < exact(theta)[0] < before + 1
 
 
 def test_predictions_come_near_those_of_the_true_model(prior):

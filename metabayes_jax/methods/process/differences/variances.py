@@ -77,13 +77,14 @@ def improved(fixed: Fixed, start: Mixture, parts: list[Chunk], rows: float) -> M
     unit = (prior_sds**-2 + shares * rows / 200) ** -0.5
     unit[: ends[0]] *= fixed.free
     origin, trace = np.concatenate([*map(np.ravel, start)]), list[float]()
+    on_device = jax.device_put(fixed)
 
     def at(x: np.ndarray) -> Mixture:
         theta, log_factors, logits = np.split(origin + unit * x, ends)
         return Mixture(theta, log_factors.reshape(start.log_factors.shape), logits)
 
     def negative(x: np.ndarray) -> tuple[float, np.ndarray]:
-        compiled, standard = partial(_evidence, fixed, at(x)), (origin + unit * x) / prior_sds
+        compiled, standard = partial(_evidence, on_device, at(x)), (origin + unit * x) / prior_sds
         flat = sum_chunks(lambda rows: compiled(*rows)[0], parts)
         if not np.isfinite(flat).all():  # the line search can back away from a finite value only
             return 1e3 * rows, 0 * x
