@@ -27,7 +27,7 @@ from ....kernels.axes import AnyArray, take
 from ....kernels.multistart import Modes, missed_from_start
 from ....model.program import Program
 from ....model.written import written_gaussian
-from ....runtime.compilation import jit
+from ....runtime.compilation import effort, jit
 from ....runtime.devices import agreed
 from ..inference.modes import ModeSearch, may_have_several
 from ..prior import GaussianPrior
@@ -98,6 +98,7 @@ class _MultimodalFit:
         missed = sum_chunks(partial(self._missed, prior, learned), some.chunks)
         return bool(agreed(missed > _MISSED * some.tasks))
 
+    @effort(small=False)  # each task has hundreds of points
     def rounds(self, prior: GaussianPrior, *, ridges: bool = False) -> Estimate:
         """Search under the prior and maximise the evidence, until that changes no more."""
         evidence, before, settled = SampledEvidence.of(self.program, _POINTS), -np.inf, False
