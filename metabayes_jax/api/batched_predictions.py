@@ -20,6 +20,7 @@ from ..runtime.files import replacing
 
 _Answer = Callable[[pa.Table, pa.Table | None], pd.DataFrame]  # to rows, given their tasks' others
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")  # the column in which pandas stores one
+_MARK = {b"metabayes": b"predictions"}  # in a file's metadata
 
 
 def write_stored(
@@ -54,7 +55,8 @@ def write_answers(path: str | os.PathLike[str], datasets: list[Dataset], answer:
         _require_other_file(path, dataset)
     with replacing(path) as draft:
         blocks = in_row_order(_answers(datasets, answer), datasets[0].scratch)
-        with pq.ParquetWriter(draft, (first := next(blocks)).schema) as writer:
+        first = next(blocks)
+        with pq.ParquetWriter(draft, first.schema.with_metadata(_MARK)) as writer:
             for block in chain([first], blocks):
                 writer.write_table(block)
 
@@ -77,9 +79,20 @@ def _answers(datasets: list[Dataset], answer: _Answer) -> Iterator[pa.Table]:
 
 
 def _require_other_file(path: str | os.PathLike[str], dataset: Dataset) -> None:
-    inputs = map(os.path.realpath, [dataset.name, *getattr(dataset.source, "files", ())])
+    inputs = map(os.path.realpath, [dataset.name, *(dataset.files or ())])
     if any(map(Path(os.path.realpath(path)).is_relative_to, inputs)):
         raise DataError(f"{path} is also an input, or in one. Write the result to another place.")
+    if dataset.files is None and os.path.exists(path) and not _holds_predictions(path):
+        raise DataError(
+            f"{path} exists, and the {dataset.name} may be reading it. Write the result to "
+            "another place, or delete that file first."
+        )
+
+
+def _holds_predictions(path: str | os.PathLike[str]) -> bool:
+    with suppress(pa.ArrowException, OSError):
+        return pq.read_schema(path).metadata == _MARK
+    return False
 
 
 def _with_results(rows: pa.Table, found: pd.DataFrame) -> pa.Table:

@@ -25,7 +25,9 @@ _OPEN_FILES = 200
 class Dataset(NamedTuple):
     """Some `columns` of a table on disk, of which those in `task` name a row's task.
 
-    `scratch` is a private folder while it is open.
+    Attributes:
+        files: Those that it comes from, or None if it does not say, as a lazy frame does not.
+        scratch: A private folder while it is open.
     """
 
     source: ds.Dataset
@@ -33,6 +35,7 @@ class Dataset(NamedTuple):
     columns: list[str]
     task: Sequence[str]
     name: str
+    files: list[str] | None
     scratch: Path
 
     def blocks(self, columns: list[str] | None = None) -> Iterator[pa.Table]:
@@ -57,7 +60,7 @@ def opened(data: Any, task: Sequence[Hashable] = (), select: Selection = list) -
     """A path may be a file, or a folder whose subfolders have names such as `year=2024`."""
     name = os.fspath(data) if isinstance(data, str | os.PathLike) else type(data).__name__
     with tempfile.TemporaryDirectory(prefix="metabayes-") as scratch:
-        if not isinstance(data, str | os.PathLike | ds.Dataset):
+        if copied := not isinstance(data, str | os.PathLike | ds.Dataset):
             if not isinstance(lazy := nw.from_native(data, pass_through=True), nw.LazyFrame):
                 raise DataError(f"Expected a path, an Arrow data set or a lazy frame, not {name}.")
             data = Path(scratch, "rows.parquet")
@@ -67,7 +70,8 @@ def opened(data: Any, task: Sequence[Hashable] = (), select: Selection = list) -
         else:
             with _reading(name):
                 source, names = dataset_at(os.fspath(data), select)
-        yield Dataset(source, names, select(names), [*map(str, task)], name, Path(scratch))
+        files = None if copied else getattr(source, "files", None)
+        yield Dataset(source, names, select(names), [*map(str, task)], name, files, Path(scratch))
 
 
 def as_frame(table: pa.Table) -> pd.DataFrame:

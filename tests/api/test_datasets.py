@@ -141,6 +141,18 @@ def test_a_failed_prediction_leaves_the_old_file(lines, prior, tmp_path):
     assert out.read_text() == "old" and len([*tmp_path.iterdir()]) == 2
 
 
+@pytest.mark.parametrize("form", [pl.scan_parquet, lambda path: ds.dataset([ds.dataset(path)])])
+def test_a_table_that_hides_its_files_is_not_overwritten(form, lines, prior, tmp_path):
+    lines().to_parquet(given := tmp_path / "given.parquet")
+    lines()[:3].to_parquet(query := tmp_path / "query.parquet")
+    with pytest.raises(mb.DataError, match="may be reading it"):
+        prior.write_predictions(given, query, given=form(given))
+    pd.testing.assert_frame_equal(pd.read_parquet(given), lines())
+    for level in (0.5, None):
+        prior.write_predictions(out := tmp_path / "out.parquet", form(query), level=level)
+    assert "lower" not in pd.read_parquet(out)
+
+
 def test_a_function_reads_its_own_columns(lines, tmp_path):
     def model(dose, y=None):
         numpyro.sample("y", dist.Normal(numpyro.sample("a", dist.Normal()) * dose, 1.0), obs=y)
