@@ -125,7 +125,7 @@ def draw_expected(
     learned: Learned,
     query: Query,
     rows: Rows,
-    chosen: np.ndarray,
+    chosen: np.ndarray | slice,
     argument: str,
     n: int,
     seed: int,
@@ -137,27 +137,26 @@ def draw_expected(
     Each batch is its place among the `n`, a (row, draw) array, and the typical variance of each
     row's observation. A draw at which the model fails is replaced by the row's median.
     """
-    require_rows(chosen)
+    require_rows(places := np.arange(len(query.table))[chosen])
     if learned.needs_row_latents(argument):
         raise ModelError(
             f"{argument!r} is drawn anew in each row, so use predict or sample_predictive."
         )
-    failures = np.zeros(len(chosen))
-    reordered = not np.array_equal(chosen, np.arange(len(query.table)))  # which takes a copy
+    failures = np.zeros(len(places))
     for batch in draw_batches(learned, query, n, seed):
         compiled = partial(_draw, learned.on_device, argument, batch.size, searching, batch.seed)
         work = Work(argument, batch.seed, 2 * batch.size, batch.size)
         draws, noise = map_rows(compiled, learned, query, rows, work)
         if draws.ndim > 2:
             raise ModelError(f"{argument!r} has several numbers in a row, so rows have no order.")
-        draws = draws[chosen if reordered else slice(None), : batch.used]
+        draws = draws[chosen, : batch.used]
         if (failed := ~np.isfinite(draws)).any():
             failures += failed.sum(axis=1)
             medians = np.ma.median(np.ma.array(draws, mask=failed), axis=1, keepdims=True)
             draws = np.where(failed, medians.filled(0), draws)
         yield batch.place, draws, noise[chosen]
     if failures.any():
-        where = query.table.where(chosen[failures.argmax()])
+        where = query.table.where(places[failures.argmax()])
         if failures.max() > n / 2:
             raise ModelError(f"The target has no finite expected value in {where}.")
         warn(f"Some draws are undefined (NaN), most in {where}: the model fails at their latents.")

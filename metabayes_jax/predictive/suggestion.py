@@ -84,10 +84,10 @@ def suggest(
 
 def _drawn(learned: Learned, query: Query, rows: Rows, request: _Request) -> _Candidates:
     _, goal, argument, size, seed = request
-    every, sign = np.arange(len(query.table)), SIGNS.get(goal, 1.0)
-    deviations, log_noise = np.empty((len(every), size), np.float32), np.zeros(len(every))
+    n, sign = len(query.table), SIGNS.get(goal, 1.0)
+    deviations, log_noise = np.empty((n, size), np.float32), np.zeros(n)
     for place, draws, noise in draw_expected(
-        learned, query, rows, every, argument, size, seed, searching=goal != "learn"
+        learned, query, rows, np.s_[:], argument, size, seed, searching=goal != "learn"
     ):
         if not place.start:
             centres = np.median(draws[:, :SPREAD_DRAWS], axis=1)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
-from scipy.special import log_softmax, logsumexp, softmax
+from scipy.special import logsumexp, softmax
 
 from ....data.chunks import Chunk, map_tasks, sum_chunks
 from ....data.tasks import Rows
@@ -128,9 +128,12 @@ def pruned(
 def _weights(by_kind: np.ndarray, logits: np.ndarray) -> tuple[np.ndarray, float]:
     """The kinds' log-weights by EM, with one more task shared between them; and the evidence."""
     present = logits > -np.inf
+    likelihoods, weights = softmax(by_kind[:, present], axis=1), softmax(logits[present])
     for _ in range(_EM_STEPS):
-        counts = total(softmax(by_kind + logits, axis=1).sum(axis=0)) + 1 / present.sum()
-        logits = log_softmax(np.where(present, np.log(counts), -np.inf))
+        counts = weights * total(1 / (likelihoods @ weights) @ likelihoods) + 1 / len(weights)
+        weights = counts / counts.sum()
+    logits = np.full(len(logits), -np.inf)
+    logits[present] = np.log(weights)
     return logits, float(total(logsumexp(by_kind + logits, axis=1).sum()))
 
 
