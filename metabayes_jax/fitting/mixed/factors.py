@@ -17,7 +17,7 @@ from jaxtyping import Float
 from scipy.special import chdtri, gammaln, ndtri
 
 from ...data.tasks import Rows
-from ...kernels.axes import AnyArray, impossible_if_undefined, namespace, take
+from ...kernels.axes import AnyArray, ArrayT, impossible_if_undefined, namespace, take
 from ...kernels.multistart import Density
 from ...kernels.normal_points import whitened
 from ...model.likelihood import task_log_likelihood
@@ -118,21 +118,18 @@ class Proposal(NamedTuple):
         """Points of the mixture from `student_points`: each one's factor, its position, and the
         mixture's log-density there times `(2 pi)^(k/2)`.
         """
-        size = standard.shape[1]
         which = (uniform[:, None] > jnp.cumsum(shares)[:-1]).sum(axis=1)
         u = self.mean[which] + (self.root[which] * standard[:, None]).sum(axis=2)
         white = jnp.einsum("kij,knj->kni", self.whiten, u - self.mean[:, None])
-        kernels = -(_DF + size) / 2 * jnp.log1p((white**2).sum(axis=2) / _DF)
-        terms = kernels + (jnp.log(shares) - self.log_volume)[:, None]
-        constant = gammaln((_DF + size) / 2) - gammaln(_DF / 2) + size / 2 * np.log(2 / _DF)
-        return which, u, jax.nn.logsumexp(terms, axis=0) + float(constant)
+        terms = _log_student(white) + (jnp.log(shares) - self.log_volume)[:, None]
+        return which, u, jax.nn.logsumexp(terms, axis=0)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def log_evidence(program: Program, n: int, task: Factored, *gaussian: Array) -> Array:
     """Under the prior of this mean, root and `phi`, from `n` points; smooth in those three."""
     points = student_points(n, program.size)
-    return jax.nn.logsumexp(_log_ratios(program, task, points, *gaussian)) - np.log(n)
+    return _log_mean(_log_ratios(program, task, points, *gaussian), program.size)
 
 
 @log_evidence.defjvp
@@ -148,7 +145,7 @@ def _evidence_derivative(
     weights = jax.nn.softmax(ratios)
     points = take(points, jnp.where(weights > 1e-12, jnp.arange(n), weights.argmax()))
     change = jax.jvp(partial(_log_ratios, program, task, points), gaussian, list(tangents[1:]))[1]
-    return jax.nn.logsumexp(ratios) - np.log(n), weights @ change
+    return _log_mean(ratios, program.size), weights @ change
 
 
 def _log_ratios(
@@ -157,6 +154,15 @@ def _log_ratios(
     _, u, log_proposal = Proposal.of(task.factors, *gaussian).sample(task.factors.shares, *points)
     density = whitened_density(program, task.rows, *gaussian)
     return impossible_if_undefined(map_points(program, task.rows, density, u) - log_proposal)
+
+
+def _log_mean(log_ratios: Array, size: int) -> Array:
+    """Of the `student_points`' importance ratios, scaled to be exact for a Gaussian posterior.
+
+    All tasks share the points, so their errors would otherwise add up.
+    """
+    points = _student_points(len(log_ratios), size)[1]
+    return jax.nn.logsumexp(log_ratios) - float(np.logaddexp.reduce(_log_normal_ratios(points)))
 
 
 def shares_of(log_mass: Array) -> Array:
@@ -211,7 +217,18 @@ def _student_points(n: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     points = np.stack([half, -half], axis=1).reshape(n, size)
     # Rescaled so that, weighted to a standard normal, they have its covariance.
     for _ in range(8 * (n > 8 * size)):
-        squares = (points**2).sum(axis=1)
-        log_weights = (_DF + size) / 2 * np.log1p(squares / _DF) - squares / 2
+        log_weights = _log_normal_ratios(points)
         points = whitened(points, np.exp(log_weights - log_weights.max()))
     return cube[:, 0].repeat(2), points
+
+
+def _log_normal_ratios(points: np.ndarray) -> np.ndarray:
+    """Of a standard normal's density to the Student-t's."""
+    return -(points**2).sum(axis=-1) / 2 - _log_student(points)
+
+
+def _log_student(points: ArrayT) -> ArrayT:
+    """The standard Student-t's log-density, times `(2 pi)^(k/2)`."""
+    size, squares = points.shape[-1], (points**2).sum(axis=-1)
+    constant = gammaln((_DF + size) / 2) - gammaln(_DF / 2) + size / 2 * np.log(2 / _DF)
+    return float(constant) - (_DF + size) / 2 * namespace([points]).log1p(squares / _DF)
