@@ -18,6 +18,7 @@ from ..predictive import sequential as one_by_one
 from ..predictive.learned import Learned
 from ..predictive.prediction import PredictOptions
 from ..predictive.query import Query, with_own_targets
+from .exports import input_names
 
 if TYPE_CHECKING:
     from pandas.api.extensions import ExtensionArray
@@ -263,8 +264,7 @@ def _by_row(
 def with_results(rows: pd.DataFrame, found: pd.DataFrame, first: str = "n_rows") -> pd.DataFrame:
     """The query's columns, then the results."""
     found = found.loc[:, first:]
-    rows = rows.rename(columns=lambda name: f"{name}_input" if name in found else name)
-    return pd.concat([rows, found], axis=1)
+    return pd.concat([rows.rename(columns=input_names(rows.columns, found)), found], axis=1)
 
 
 def led_by_task(frame: pd.DataFrame, columns: _Named) -> pd.DataFrame:

@@ -17,6 +17,7 @@ from ..data.frames import Stored
 from ..errors import DataError, NoRowsError, count, warn
 from ..predictive.learned import Learned
 from ..runtime.files import replacing
+from .exports import input_names
 
 _Answer = Callable[[pa.Table, pa.Table | None], pd.DataFrame]  # to rows, given their tasks' others
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")  # the column in which pandas stores one
@@ -98,10 +99,7 @@ def _holds_predictions(path: str | os.PathLike[str]) -> bool:
 def _with_results(rows: pa.Table, found: pd.DataFrame) -> pa.Table:
     """NaN becomes null."""
     found = found.loc[:, "n_rows":]
-    columns, taken = {}, {*found, *rows.column_names}
-    for name in filterfalse(_UNNAMED_INDEX.fullmatch, rows.column_names):
-        free = name
-        while name in found and free in taken:
-            free += "_input"
-        columns[free] = rows[name]
+    renamed = input_names(rows.column_names, found)
+    named = filterfalse(_UNNAMED_INDEX.fullmatch, rows.column_names)
+    columns = {renamed.get(name, name): rows[name] for name in named}
     return pa.table(columns | {str(name): pa.array(found[name]) for name in found})

@@ -1,6 +1,6 @@
-"""A fit as other tools take it: HTML for a notebook, and draws for ArviZ."""
+"""A fit as other tools take it: names for columns, HTML for a notebook, and draws for ArviZ."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from html import escape
 from typing import Any
 
@@ -8,13 +8,23 @@ import numpy as np
 import pandas as pd
 
 
-def reading(level: float, tasks: str = "tasks") -> str:
+def summary_caption(level: float, tasks: str = "tasks") -> str:
     """How to read a prior's summary."""
     return (
         f"{100 * level:g}% of {tasks} lie between lower and upper. From mean_lower to mean_upper "
         f"is a {100 * level:g}% interval for their mean, and from sd_lower to sd_upper one for "
         "their SD."
     )
+
+
+def input_names(names: Collection[Hashable], results: pd.DataFrame) -> dict[Hashable, str]:
+    """New names for those of a query's columns that have the name of a result."""
+    renamed, taken = {}, {*results, *names}
+    for name in filter(results.__contains__, names):
+        renamed[name] = f"{name}_input"
+        while renamed[name] in taken:
+            renamed[name] += "_input"
+    return renamed
 
 
 def as_html(title: str, table: pd.DataFrame, notes: Iterable[str]) -> str:

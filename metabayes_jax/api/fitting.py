@@ -19,6 +19,7 @@ from ..model.identity import ADDRESS
 from ..model.protocol import ModelLike
 from ..model.terms import Roles
 from ..runtime.devices import gather
+from ..runtime.loop import has_checkpoint
 from .planning import Plan
 from .preparation import Prepared, TaskSampler, prepared
 from .prior import Prior
@@ -98,6 +99,7 @@ def _run(
     if checkpoint is not None:
         identity = _identity(plan, training)
         training = replace(training, checkpoint=Path(checkpoint), identity=identity)
+        has_checkpoint(training)  # a fit that never reads the file would still remove it
     found, findings = fitted(plan.schema, plan.program, plan.method, training), list[str]()
     if check and plan.steps != 0:
         found, findings = checked(found, training)

@@ -20,7 +20,7 @@ from ..predictive.learned import Learned
 from ..runtime.devices import jointly, precision
 from .preparation import Prepared, TaskSampler, log_jacobian, prepared
 from .prior import Prior
-from .refitting import defined
+from .refitting import checked_state
 
 
 class LearnerState(NamedTuple):
@@ -65,7 +65,8 @@ def learner(
 ) -> Learner:
     """Return the pure `init` and `step` of a fit, for `jit`, `vmap` and `scan`; and `prior`.
 
-    They compute in the precision that JAX is set to. The other arguments are as for `fit`.
+    They compute in the precision that JAX is set to. The other arguments are as for `fit`, but the
+    data must be in memory.
 
     Args:
         method: `Grid`, `Conjugate`, `Variational`, `Prototypes` or one of the baselines. Its
@@ -124,10 +125,10 @@ def _prior(iteration: Iteration, work: Prepared, state: LearnerState) -> Prior:
                 "prior takes one state, and this is a batch of them. Choose one, as with "
                 "jax.tree.map(lambda x: x[0], states)."
             )
-        values, rates = defined(plan.method, _in_precision((state.values, state.rates)))
+        values, rates = checked_state(plan.method, _in_precision((state.values, state.rates)))
         found, info = iteration.finish(values, rates)
         info |= {"steps": int(state.steps), "objective": np.zeros(0), "converged": False}
-        found = defined(plan.method, found)
+        found = checked_state(plan.method, found)
         return work.prior(Learned(plan.method, plan.program, found, plan.schema, info))
 
 

@@ -20,7 +20,7 @@ from ..predictive.learned import Learned
 from ..runtime.compilation import effort
 from ..runtime.devices import jointly, total
 from .diagnosis import diagnose, without_diagnosis
-from .refitting import defined
+from .refitting import checked_state
 
 _OF_ONE_FIT = {"log_evidence", "shortfall", "between_share", "rows_worth"}
 LEARNED = "It has learned from further tasks since it was fitted."
@@ -40,7 +40,7 @@ def learn(learned: Learned, data: Data, joint: bool | None, progress: bool = Tru
             state, info = method.fit(
                 program, replace(training, so_far=(learned.state, learned.info))
             )
-            learned = replace(learned, state=defined(method, state))
+            learned = replace(learned, state=checked_state(method, state))
             reference = reference_values(program, learned.params)
             info = _joined(learned.info, info, training, problems)
     return replace(learned, info=info | {"seconds": perf_counter() - started}, reference=reference)

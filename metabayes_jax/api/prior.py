@@ -31,7 +31,7 @@ from ..predictive.query import Query
 from ..predictive.suggestion import searched_draws
 from .answers import Answers, led_by_task
 from .diagnosis import adapt_and_warn
-from .exports import as_html, reading
+from .exports import as_html, summary_caption
 from .future import last_rows
 from .learning import learn
 from .posterior import Posterior, beliefs_of
@@ -44,8 +44,9 @@ if TYPE_CHECKING:
 class Prior(Answers):
     """What many tasks have in common, as `fit` returns it. `print` it for a table and a diagnosis.
 
-    It is immutable and holds no training rows. Its `predict`, `sample_predictive`, `compare` and
-    `suggest` are for tasks of which nothing is known yet, so they need no task column.
+    It is immutable and holds no training rows. Its `predict`, `sample_predictive`, `total`,
+    `compare` and `suggest` are for tasks of which nothing is known yet, so they need no task
+    column.
 
     Examples:
         >>> isinstance(prior, mb.Prior), prior.task, prior.info["converged"]
@@ -325,7 +326,9 @@ class Prior(Answers):
         return "\n".join([repr(self), "", table, "", *self._learned.info["notes"]])
 
     def _repr_html_(self) -> str:
-        return as_html(repr(self), self._summary(), [reading(0.9), *self._learned.info["notes"]])
+        return as_html(
+            repr(self), self._summary(), [summary_caption(0.9), *self._learned.info["notes"]]
+        )
 
 
 def load(
@@ -371,7 +374,7 @@ def learned_of(fitted: Prior | Posterior) -> Learned:
 def noiseless_draws(prior: Prior, data: Data, target: Hashable) -> np.ndarray:
     """`searched_draws` for the rows of `data`."""
     with prior._learned.computing():
-        return searched_draws(prior._learned, prior._query(data), target, 0)
+        return searched_draws(prior._learned, prior._query(data), target)
 
 
 def independent_draws(

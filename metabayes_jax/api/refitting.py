@@ -24,10 +24,10 @@ _DIAGNOSTICS = {"variance_ratio", "coefficients"}
 
 def fitted(schema: Schema, program: Program, method: Method, training: Training) -> Learned:
     state, info = method.fit(program, training)
-    return Learned(method, program, defined(method, state), schema, info)
+    return Learned(method, program, checked_state(method, state), schema, info)
 
 
-def defined(method: Method, state: State) -> State:
+def checked_state(method: Method, state: State) -> State:
     """On the host, the same in all processes, and refused if any of it is NaN."""
     state = jax.device_get(agreed(state))
     if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(state)):

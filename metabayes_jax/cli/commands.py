@@ -5,7 +5,7 @@ from pathlib import Path
 
 import metabayes_jax as mb
 
-from ..api.exports import reading
+from ..api.exports import summary_caption
 from ..api.prior import learned_of
 from ..errors import ModelError, count
 from ..evaluation.comparison import DEFAULT_SHOTS
@@ -118,7 +118,7 @@ def _describe(
         f"A prior for {', '.join(map(str, targets))}{source}, by {by}: "
         f"{info['method']}, on {count(info['tasks'], 'task')} and {count(info['rows'], 'row')}.",
         writing.as_text(summary),
-        "\n".join([reading(level, tasks), *info["notes"]]),
+        "\n".join([summary_caption(level, tasks), *info["notes"]]),
         *map(writing.as_text, by_task.values()),
         sep="\n\n",
     )

@@ -8,7 +8,7 @@ import pandas as pd
 import metabayes_jax as mb
 
 from ..data.steps import Step
-from ..errors import ModelError, count, require_level
+from ..errors import DataError, ModelError, count, listing, require_level
 from . import messages, writing
 from .models import Problem, announced_problem, locating_errors, model_file
 from .options import Ahead, Dialect, Request, names, numbers
@@ -48,7 +48,7 @@ def _step(text: str | None) -> Step | None:
     try:
         return None if text is None else float(text)
     except ValueError:
-        return str(text).lower()
+        return text.lower() if text and text.isalpha() else text  # 3M is not 3m, or three minutes
 
 
 def _past_and_future(
@@ -79,7 +79,11 @@ def _with_labels(problem: Problem, rows: pd.DataFrame, by: list[str]) -> pd.Data
     """With each column of `by` that the forecast lacks, as it is in the task's last row."""
     task, lacking = problem.task_names, [name for name in by if name not in rows]
     in_order = problem.data.sort_values(problem.options["time"])
-    return rows.join(in_order.groupby(task, observed=True)[lacking].last(), on=task)
+    labels = in_order.groupby(task, observed=True)[lacking].last()
+    for name in labels.columns[labels.isna().any()]:
+        tasks = listing(labels.index[labels[name].isna()])
+        raise DataError(f"--total-by {name!r} is empty in every row of {tasks}. Fill it in.")
+    return rows.join(labels, on=task)
 
 
 def _report(

@@ -20,6 +20,7 @@ from ..evaluation import Evaluation, splits
 from ..model.function import as_model
 from ..model.protocol import ModelLike, Required, target_columns
 from ..model.reading import query_defaults
+from ..model.sites import headline
 from ..model.terms import Roles
 from ..predictive.learned import Learned
 from ..tabular.families import FAMILIES
@@ -138,7 +139,7 @@ def _read(
     model, task, types, optional, columns = reading_of(request, labels)
     data = read_table(table, types, dialect, optional)
     if request.levels:
-        data[request.target] = _ordered(table, data[request.target], names(request.levels))
+        data[request.target] = _ordered(table, data[request.target], _levels(request))
     # One row is enough for a task if it says how precise it is.
     if task_count(data, task) == len(data) > 2 and not (request.se or request.trials):
         raise DataError(
@@ -165,15 +166,23 @@ def task_count(data: pd.DataFrame, task: list[str]) -> int:
     return len(data[task].dropna().drop_duplicates())
 
 
-def _ordered(table: Path | Batch, ratings: pd.Series, levels: list[str]) -> pd.Series:
+def _levels(request: Request) -> list[Hashable]:
+    """Numbers if they all are, as ratings that are numbers stand for themselves."""
+    try:
+        return pd.to_numeric(names(request.levels)).tolist()
+    except ValueError:
+        return [*names(request.levels)]
+
+
+def _ordered(table: Path | Batch, ratings: pd.Series, levels: list[Hashable]) -> pd.Series:
     if len({*levels}) < len(levels):
         raise ModelError(f"--levels names a label twice: {listing(levels, 20)}.")
     if (stray := ratings.notna() & ~ratings.isin(levels)).any():
         raise DataError(
-            f"{table}: Column {ratings.name!r} is {ratings[stray.idxmax()]!r} in row "
+            f"{table}: Column {ratings.name!r} is {listing(ratings[stray][:1])} in row "
             f"{stray.idxmax()}, which is not among --levels. Add it, or correct the cell."
         )
-    return ratings.cat.set_categories(levels, ordered=True)
+    return pd.Series(pd.Categorical(ratings, levels, ordered=True), ratings.index)
 
 
 def _references(request: Request, known: list[str]) -> dict[str, str]:
@@ -194,7 +203,7 @@ def _built_in(request: Request) -> tuple[ModelLike, dict[str, ColumnType], list[
     if request.target is None:
         raise ModelError("Name the column to predict with --target.")
     if request.curves and request.noise:
-        raise ModelError("--curves learns how the noise varies, so it takes no --noise.")
+        raise ModelError("--curves and forecast learn how the noise varies, and take no --noise.")
     if not request.curves and (request.season or request.transform):
         raise ModelError("--season and --transform go with --curves.")
     # The time may be a feature too, and must then be spelled alike.
@@ -226,7 +235,7 @@ def _built_in(request: Request) -> tuple[ModelLike, dict[str, ColumnType], list[
     if request.levels:
         if not family.ordered:
             raise ModelError("--levels goes with --family ordinal.")
-        types = {request.target: ColumnType("category", names(request.levels))}
+        types = {request.target: ColumnType("outcome", _levels(request))}
     # A term with a colon is a column if the table has one by that name, and else an interaction.
     inputs = [*features, *shared, *factors, *attributes]
     optional = [k for k in (*features, *shared, *factors) if ":" in k or k not in whole]
@@ -339,8 +348,7 @@ def locating_errors(reference: str | None) -> Iterator[None]:
         lines = [frame.lineno for frame in frames if Path(frame.filename) == file]
         if not lines:
             raise
-        cause = str(error).partition("\n")[0]
-        raise ModelError(f"{file}, line {lines[-1]}: {type(error).__name__}: {cause}") from None
+        raise ModelError(f"{file}, line {lines[-1]}: {headline(error)}") from None
 
 
 def predictors(learned: Learned) -> str:
@@ -354,5 +362,9 @@ def predictors(learned: Learned) -> str:
 def column_types(learned: Learned) -> tuple[dict[Hashable, ColumnType], list[Hashable]]:
     """The columns that a prior reads, other than the task, and those of them that are targets."""
     encodings = {name: found.encoding for name, found in learned.schema.variables.items()}
-    types = {name: ColumnType(found.kind, found.levels or []) for name, found in encodings.items()}
-    return types, target_columns(learned.schema, learned.program)
+    targets = target_columns(learned.schema, learned.program)
+    types = {
+        name: ColumnType("outcome" if name in targets and e.levels else e.kind, e.levels or [])
+        for name, e in encodings.items()
+    }
+    return types, targets

@@ -38,7 +38,7 @@ TableFile = Annotated[Path, argument("TABLE", "A CSV, TSV, Parquet or xlsx file.
 PriorFile = Annotated[Path, argument("PRIOR", "A file written by fit.")]
 ModelFile = Annotated[Text, option("FILE.py:NAME", "Your own NumPyro model. The file is run.")]
 Seed = Annotated[int, option("N", "The random seed.", min=0, max=2**31 - 1)]
-Level = Annotated[float, option("P", "The probability that an interval holds.")]
+Level = Annotated[float, option("P", "The intervals' level, such as 0.9.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 
@@ -119,7 +119,7 @@ class Cluster:
 
     coordinator: Annotated[Text, option("HOST:PORT", "Where process 0 is to listen.")] = None
     processes: Annotated[int, option("N", "How many processes fit together.", min=1)] = 1
-    process: Annotated[int, option("I", "This one's number, from 0. It writes if 0.", min=0)] = 0
+    process: Annotated[int, option("I", "This one's number. 0 writes the prior.", min=0)] = 0
 
     def __post_init__(self) -> None:
         if (self.processes > 1) != (self.coordinator is not None):
@@ -154,7 +154,7 @@ class Scoring(NamedTuple):
     horizon: Annotated[int | None, option("N", "Backtest forecasts of so many steps.", min=1)] = (
         None
     )
-    origins: Annotated[int, option("N", "How many such forecasts, end to end.", min=1)] = 1
+    origins: Annotated[int, option("N", "How many consecutive origins to test.", min=1)] = 1
     level: Level = 0.9
     report: Annotated[File, option("FILE.html", "Write a page with plots.")] = None
     out: Annotated[File, option("FILE", "Write the table of scores.")] = None

@@ -41,6 +41,11 @@ class ColumnType(NamedTuple):
     kind: str
     levels: Collection[Hashable] = ()
 
+    @property
+    def is_text(self) -> bool:
+        """Whether the cells are labels, even if they look like numbers."""
+        return self.kind in ("task", "category") or any(isinstance(x, str) for x in self.levels)
+
 
 class _Distinct(NamedTuple):
     """A column's different cells, each indexed by the row that first has it."""
@@ -70,7 +75,7 @@ def read_table(
     optional: Collection[Hashable] = (),
 ) -> pd.DataFrame:
     """The columns in `types`, indexed by their row in the file."""
-    numeric = [name for name, wanted in types.items() if wanted.kind in _NUMERIC]
+    numeric = [name for name, x in types.items() if x.kind in _NUMERIC and not x.is_text]
     try:
         cells, separator = sheets.read_sheet(path, Wanted(list(types), optional, numeric), dialect)
         return _typed(_without_total(cells, types), types, dialect, separator)
@@ -98,7 +103,7 @@ def _typed(
     columns, numeric = {}, {}
     for name, column in cells.items():
         kind = types[name].kind
-        if kind in ("task", "category"):
+        if types[name].is_text:
             columns[name] = _labels(name, _checked(name, column), types[name])
         elif isinstance(column.dtype, pd.DatetimeTZDtype):
             columns[name] = column if kind == "time" else column.dt.tz_convert("UTC")
@@ -129,7 +134,7 @@ def _typed(
             else:
                 columns[name] = _labels(name, distinct, types[name])
     proven = {numerals.proven_mark(valid) for _, _, valid in numeric.values()} - {None}
-    if separator not in (None, ",") and any(c.dtype.kind == "f" for _, c in cells.items()):
+    if separator is not None and any(c.dtype.kind == "f" for _, c in cells.items()):
         proven.add(".")  # only such a column is converted as the file is read
     shown = proven.pop() if len(proven) == 1 else None if separator == "," else separator
     for name, (distinct, tidy, valid) in numeric.items():
@@ -202,7 +207,7 @@ def _labels(name: Hashable, distinct: _Distinct, wanted: ColumnType) -> pd.Serie
     spelled = _text(distinct.cells)
     text = spelled.str.strip()
     absent = ["", "#n/a", *(["na", "n/a", "nan"] if wanted.kind == "outcome" else [])]
-    text = text[~text.str.lower().isin(absent)]
+    text = text[~text.str.lower().isin(absent) | text.isin([*map(str, wanted.levels)])]
     for message in _merges(name, distinct.cells.loc[text.index], text):
         if wanted.kind == "task":
             raise DataError(message)
@@ -260,7 +265,8 @@ def _rounded(cells: pd.Series, text: pd.Series) -> np.ndarray:
 
 def _known(text: pd.Series, levels: Collection[Hashable]) -> pd.Series:
     """Each label as the level that is spelled the same, or else as the only one spelled alike."""
-    exact = {str(level): level for level in levels}
+    # pandas writes whole numbers as 1.0 if their column has gaps.
+    exact = {f"{x}{end}": x for end in (".0", "") for x in levels if not end or type(x) is int}
     keys = pd.Series(list(levels), [canonical(level) for level in levels], dtype=object)
     loose = dict(keys[~keys.index.duplicated(keep=False)].items())
     return text.astype(object).map(

@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 import metabayes_jax as mb
 
 from .. import plots
-from ..api.exports import reading
+from ..api.exports import summary_caption
 from ..api.prior import learned_of
 from ..data.table import Table
 from ..errors import DataError, ModelError
@@ -31,6 +31,7 @@ from .models import Problem, column_types, predictors
 from .verdict import TIMES_SEEN, judge, score_table, setting
 from .writing import rounded
 
+_TABLE_ROWS = 200
 _EXAMPLES = 6
 _METHODS = {
     "MetaBayes": "A prior learned from the other tasks, adapted to the new one.",
@@ -122,7 +123,7 @@ def write_report(
         "title": f"Predicting {target}{predictors(learned)}, by {task}",
         "source": f"{source}: {', '.join(problem.size)}",
         "precision": findings.typical_error(result, verdict.shots, task, target),
-        "reading": reading(result.level),
+        "reading": summary_caption(result.level),
         "helps": _TONES.get(verdict.helps, "open"),
         "holds": _TONES.get(verdict.intervals, "open"),
         "protocol": f"{result.held_out} All methods were scored on the same rows, and all tasks "
@@ -223,7 +224,9 @@ def _section(title: str, caption: str, draw: Callable[[], Figure]) -> str:
 
 
 def _table(frame: pd.DataFrame) -> str:
-    return frame.to_html(index=False, border=0, float_format=rounded, na_rep="", max_rows=200)
+    shown = frame[:_TABLE_ROWS].to_html(index=False, border=0, float_format=rounded, na_rep="")
+    cut = f"<p>These are the first {_TABLE_ROWS} of {len(frame):,} rows.</p>"
+    return shown + cut * (len(frame) > _TABLE_ROWS)
 
 
 def _list(items: list[str]) -> str:

@@ -35,8 +35,8 @@ SPREADSHEET_DIGITS = 15
 _SEPARATORS = (",", ";", "\t", "|")
 _HEAD_ROWS, _HEAD_CHARACTERS = 100, 2**20
 _OTHER_FORMATS = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".gz", ".zip", ".safetensors")
-# Numbers that show a point to be a decimal point: between commas any, elsewhere not 1.234.
-_PLAIN, _POINTED = re.compile(r"[+-]?\d+\.?\d*"), re.compile(r"[+-]?\d*\.(?:\d\d?|\d{4,})")
+# Numbers that show a point to be a decimal point, as 1.234 does not.
+_POINTED = re.compile(r"[+-]?\d*\.(?:\d\d?|\d{4,})")
 # By default an integer column with a gap becomes floats, which would merge long ids.
 _NULLABLE = {
     **dict.fromkeys([pa.int8(), pa.int16(), pa.int32(), pa.int64()], pd.Int64Dtype()),
@@ -249,8 +249,7 @@ def _delimited(path: Path, wanted: Wanted, dialect: Dialect) -> tuple[pd.DataFra
     head, end = [*heads[sep].values()][header.row :], [*heads[sep]][header.row]
     above = len(skipped) + header.row + 1
     # pandas may convert the columns that start with such numbers, which is quick.
-    number = _PLAIN if sep == "," else _POINTED
-    shown = {i for row in head[1:] for i, cell in enumerate(row) if number.fullmatch(cell)}
+    shown = {i for row in head[1:] for i, cell in enumerate(row) if _POINTED.fullmatch(cell)}
     numeric = {i for k, i in positions.items() if k in wanted.numeric and dialect.decimal != ","}
     numeric &= shown
     # Further columns catch rows that are too long, which pandas would otherwise shift or cut.

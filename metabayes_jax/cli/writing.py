@@ -166,7 +166,7 @@ def _json_value(value: object) -> object:
 
 
 def as_text(frame: pd.DataFrame) -> str:
-    return frame.to_string(index=False, float_format=rounded, na_rep="", max_rows=200)
+    return frame.to_string(index=False, float_format=rounded, na_rep="")
 
 
 def rounded(value: float, digits: int = 4) -> str:

@@ -60,7 +60,6 @@ def design_matrix(encodings: Sequence[Encoding], values: AnyArray) -> np.ndarray
         if e.levels is None:
             seen += e.standardise(column)
         else:
-            shares = [1 - sum(e.centres), *e.centres]
-            seen += [(column == code) - share for code, share in enumerate(shares)]
-            unseen += [(column >= len(shares)) | (column < 0)]
+            seen += [(column == code) - share for code, share in enumerate(e.shares)]
+            unseen += [(column >= len(e.levels)) | (column < 0)]
     return xp.nan_to_num(xp.stack(seen + unseen, axis=1).astype(float))

@@ -9,6 +9,8 @@ from itertools import takewhile
 import numpy as np
 import pandas as pd
 
+from ..errors import DataError
+
 DAY, MONTH_DAYS = pd.Timedelta(days=1), 365.25 / 12
 _SAME_PLACE = 0.23  # of a month: its first Mondays lie this near to each other
 _PERIODS = (
@@ -69,6 +71,13 @@ def zone_with_offsets(instants: pd.Series, offsets: pd.Series) -> str:
     return "UTC"
 
 
+def gaps_within(values: np.ndarray, owner: np.ndarray) -> np.ndarray:
+    """Between the distinct, consecutive values of each owner."""
+    order = np.lexsort((values, owner))
+    gaps = np.diff(values[order])[np.diff(owner[order]) == 0]
+    return gaps[gaps > 0]
+
+
 def month_numbers(clock: pd.Series) -> np.ndarray:
     """Counted from the year 0."""
     return (12 * clock.dt.year + clock.dt.month - 1).to_numpy(float, na_value=np.nan)
@@ -100,7 +109,18 @@ def parse_periods(texts: pd.Series) -> pd.Series | None:
     starts = [*takewhile(bool, (_first_day(str(text).strip().lower()) for text in distinct))]
     if not starts or len(starts) < len(distinct):
         return None
+    if len(distinct) > 1 and all(_spans_two_years(str(text).strip()) for text in distinct):
+        raise DataError(
+            f"Times such as {distinct[0]} may be months, or years that span two calendar years. "
+            "Write the first year alone, or a date like 2024-01-31."
+        )
     return pd.to_datetime(texts.astype(object).map(dict(zip(distinct, starts))))
+
+
+def _spans_two_years(text: str) -> bool:
+    """Whether it could be a school year, as 2005-06 could."""
+    found = re.fullmatch(r"(\d{4})[-/](\d\d)", text)
+    return found is not None and (int(found[1]) + 1) % 100 == int(found[2])
 
 
 def _first_day(text: str) -> datetime.date | None:

@@ -66,6 +66,11 @@ class Encoding(NamedTuple):
     def design(self, raw: Mapping[Hashable, AnyArray]) -> list[AnyArray]:
         return self.standardise(raw[self.name])
 
+    @property
+    def shares(self) -> list[float]:
+        """Of a category's levels, in the training rows."""
+        return [1 - sum(self.centres), *self.centres]
+
     def with_reference(self, reference: Mapping[Hashable, object] | None) -> "Encoding":
         """With any level first that `reference` gives for it. Its text is enough to name it."""
         if not reference or self.name not in reference:
@@ -84,8 +89,7 @@ class Encoding(NamedTuple):
                 f"{suggestion(level, self.levels)}"
             )
         order = np.argsort(np.array(texts) != text, kind="stable")
-        shares = [1 - sum(self.centres), *self.centres]
-        centres = [shares[i] for i in order[1:]]
+        centres = [self.shares[i] for i in order[1:]]
         return self._replace(levels=[self.levels[i] for i in order], centres=centres)
 
     def read(self, table: Table) -> np.ndarray:

@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
@@ -37,11 +38,11 @@ class Interaction(NamedTuple):
         table: Table,
         name: Hashable,
         factors: list[Encoding],
-        terms: Collection[frozenset[Hashable]],
+        terms: Collection[Counter[Hashable]],
     ) -> "Interaction":
         """As in R, a category has a reference level if the term without it is among `terms`."""
-        names = frozenset(e.name for e in factors)
-        skipped = [int(names - {e.name} in terms) for e in factors]
+        names = Counter(e.name for e in factors)
+        skipped = [int(names - Counter([e.name]) in terms) for e in factors]
         aliased = not any(skipped) and all(e.levels for e in factors)
         size = math.prod(len(e.levels) - n for e, n in zip(factors, skipped) if e.levels)
         if size > MAX_LEVELS:

@@ -1,4 +1,4 @@
-"""Seasons: those that a user names, those that dates show unasked, and each row's phase."""
+"""Seasons: those that a user names, those chosen for dates, and each row's phase."""
 
 import datetime
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ import pandas as pd
 from ..errors import DataError, require_choice, require_positive
 from ..kernels.axes import AnyArray, namespace
 from ..runtime.devices import gather
-from .calendar import DAY, MONTH_DAYS
+from .calendar import DAY, MONTH_DAYS, gaps_within
 from .encoding import Encoding
 from .table import Table
 
@@ -83,9 +83,8 @@ def _month_starts(origin: str) -> np.ndarray:
 
 def median_gap(values: np.ndarray, owner: np.ndarray) -> float:
     """Between the distinct times of one owner. It is infinite if none has two."""
-    order = np.lexsort((values, owner))
-    gaps = np.diff(values[order])[np.diff(owner[order]) == 0]
-    return float(gather(np.array(np.median(gaps[gaps > 0]) if gaps.any() else np.inf)).min())
+    gaps = gaps_within(values, owner)
+    return float(gather(np.array(np.median(gaps) if len(gaps) else np.inf)).min())
 
 
 def _harmonics(period: Period, gap: float) -> int:

@@ -10,7 +10,16 @@ import pandas as pd
 
 from ..errors import DataError, require_positive
 from ..runtime.devices import gather_plain
-from .calendar import DAY, as_timestamps, in_utc, month_numbers, months_in_period, on_clock, zone_of
+from .calendar import (
+    DAY,
+    as_timestamps,
+    gaps_within,
+    in_utc,
+    month_numbers,
+    months_in_period,
+    on_clock,
+    zone_of,
+)
 from .encoding import kind_of, require_times
 from .table import Table
 
@@ -28,8 +37,8 @@ class Steps(NamedTuple):
     Attributes:
         unit: `number`, `months`, `seconds` or `local seconds`, which follow the clock.
         day: The commonest day of the month in training, or 31 if all were the months' ends.
-        cycle, open: If training had no row at some places in the week or the day, such as
-            weekends: that cycle in steps, and the places that it had.
+        cycle, open: If training had no row at some positions in the week or the day, such as
+            weekends: that cycle in steps, and the positions at which it had rows.
     """
 
     size: float
@@ -102,7 +111,7 @@ class Steps(NamedTuple):
             )
 
     def _counts(self, clock: pd.Series, horizon: int) -> np.ndarray:
-        """How many steps ahead each of the next open places is."""
+        """How many steps ahead each of the next times is, skipping the positions with no rows."""
         if self.cycle == 1:
             return np.tile(np.arange(1, horizon + 1), (len(clock), 1))
         place = _places(clock, self.size)[:, None] % self.cycle
@@ -114,7 +123,10 @@ class Steps(NamedTuple):
         """On the same day of the month, or on the last if the dates are the months' ends."""
         month = (month_numbers(clock) + months - 1970 * 12).astype(np.int64).astype("M8[M]")
         first = pd.Series(month.astype(clock.dtype))
-        day = clock.dt.day.mask(clock.dt.is_month_end & (clock.dt.day != self.day), 31)
+        # A short month's end may stand for the usual day.
+        day = clock.dt.day.mask(
+            clock.dt.is_month_end, np.where(clock.dt.day > self.day, 31, self.day)
+        )
         date = first + (np.minimum(day, first.dt.days_in_month) - 1) * DAY
         return date + (clock - clock.dt.normalize())
 
@@ -138,10 +150,10 @@ def _learned(values: pd.Series, owner: np.ndarray) -> Steps | None:
     local, absolute = (_regular(_seconds(x), owner) for x in (clock, on_clock(values, None)))
     # The hour that a change of the clock repeats or skips is a step like any other.
     if local and not (absolute and absolute % _SECONDS_IN["day"]):
-        return _with_open_places(Steps(local, "local seconds"), clock)
+        return _with_observed_positions(Steps(local, "local seconds"), clock)
     if not absolute:
         return None
-    steps = _with_open_places(Steps(absolute, "local seconds"), clock) if local else None
+    steps = _with_observed_positions(Steps(absolute, "local seconds"), clock) if local else None
     return steps if steps and steps.cycle > 1 else Steps(absolute, "seconds")
 
 
@@ -155,16 +167,14 @@ def _places(clock: pd.Series, size: float) -> np.ndarray:
 
 def _regular(values: np.ndarray, owner: np.ndarray) -> float | None:
     """The gap between most of a task's times, if every other gap is a multiple of it."""
-    order = np.lexsort((values, owner))
-    gaps = np.diff(values[order])[np.diff(owner[order]) == 0]
-    if not len(gaps := gaps[gaps > 0]):
+    if not len(gaps := gaps_within(values, owner)):
         return None
     size = np.mean(gaps[np.abs(gaps / np.quantile(gaps, 0.5, method="lower") - 1) < _ROUNDING])
     multiples = np.maximum(np.rint(gaps / size), 1)
     return float(f"{size:.12g}") if np.abs(gaps / size - multiples).max() < _ROUNDING else None
 
 
-def _with_open_places(steps: Steps, clock: pd.Series) -> Steps:
+def _with_observed_positions(steps: Steps, clock: pd.Series) -> Steps:
     """By the week, or else by the day, if the dates span two of them."""
     places = _places(clock, steps.size)
     for seconds in _SECONDS_IN.values():

@@ -93,6 +93,7 @@ def cdf(fn: dist.Distribution, x: Array) -> Array | None:
         return None
     if type(fn) is dist.Normal:
         return normal_cdf((x - fn.loc) / fn.scale)
+    x = jnp.floor(x) if fn.support.is_discrete else x
     inside, feasible = fn.support.check(x), fn.support.feasible_like(x).astype(x.dtype)
     found = _attempt(fn, ("cdf",), lambda: fn.cdf(jnp.where(inside, x, feasible)))
     return None if found is None else jnp.where(inside, found, x > feasible)

@@ -57,7 +57,7 @@ def seasons_of(model: ModelLike) -> Sequence[Period]:
 
 
 def standard(
-    model: ModelLike, roles: Roles, split: str | None, required: Required, seasonal: bool = True
+    model: ModelLike, roles: Roles, split: str, required: Required, seasonal: bool = True
 ) -> list[str]:
     """The names of the standard methods that apply."""
     model = as_model(model)

@@ -73,7 +73,8 @@ def evaluate(
     its origin, and the next `horizon` steps are scored, by MASE and weighted quantile loss too.
 
     Args:
-        model, data, task, time, attributes, shared, fixed, columns, steps: As for `fit`.
+        model, data, task, time, attributes, shared, fixed, columns, steps: As for `fit`, but the
+            data must be in memory.
         test: The held-out tasks, which a sampler needs. Without it, `data` is cross-validated.
         shots: How many rows a held-out task adapts on; 0 is a cold start. The default is
             lowered where the tasks are too short for it.
@@ -137,9 +138,9 @@ def evaluate(
         horizon or naive_season(seasons, table, splits.Times.of(table, time, everything))
     )
     compared = candidates(model, methods, roles, split, required, seasonal)
-    rows, feeding = splits.usable_rows(table, [each.required for each in compared.values()])
+    rows, unscored = splits.usable_rows(table, [each.required for each in compared.values()])
     times = None if time is None else splits.Times.of(table, time, rows)
-    held = HeldOut(table, task, rows, feeding, times, [each.model for each in compared.values()])
+    held = HeldOut(table, task, rows, unscored, times, [each.model for each in compared.values()])
     held_out = len(np.unique(table.owner[rows]))
     if horizon is not None:
         rounds, text = held.at_origins(horizon, origins)
@@ -148,7 +149,9 @@ def evaluate(
         training = None if test is None else data
         rounds, text = held.by_task(training, Shots(shots, queries, split, folds, seed))
 
-    scorer = Scorer(table, times if split == "first" else None, seasons, level, target, seed)
+    forecast_times = times if split == "first" else None
+    weights = next(iter(compared.values())).required.weights
+    scorer = Scorer(table, forecast_times, seasons, weights, level, target, seed)
     results: dict[Hashable, list[Scored]] = {label: [] for label in compared}
     options = {"task": task, "columns": columns, "seed": seed, "progress": False, "joint": False}
     notes: dict[Hashable, str] = {}

@@ -37,13 +37,13 @@ class HeldOut(NamedTuple):
     """The table to score on. Each method gives its rounds, and says in words what they hold out.
 
     Attributes:
-        rows, feeding: As `usable_rows` gives them.
+        rows, unscored: As `usable_rows` gives them.
     """
 
     table: Table
     task: Task | None
     rows: np.ndarray
-    feeding: np.ndarray
+    unscored: np.ndarray
     times: Times | None
     models: list[ModelLike]
 
@@ -52,10 +52,12 @@ class HeldOut(NamedTuple):
         assert times is not None
         time = times.encoding.name
         cuts = backtest.rolling_cuts(table, time, times, self.rows, horizon, origins)
-        seen = (backtest.until_origin(times, cut, self.feeding) for cut in cuts)
+        seen = (backtest.until_origin(times, cut, self.unscored) for cut in cuts)
         training = [partial(splits.subset, table, rows) for rows in seen]
         readable = self._readable(training, [cut.asked for cut in cuts])
-        cuts = [cut.only(kept) for cut, kept in zip(cuts, readable)]
+        each = zip(training, cuts, readable)
+        rounds = [Round(make, [cut.only(kept)]) for make, cut, kept in each if kept.any()]
+        cuts = [cut for _, (cut,) in rounds]
         ends = [table.raw(time).iloc[cut.given[times.values[cut.given].argmax()]] for cut in cuts]
         where = listing([str(end).removesuffix(" 00:00:00") for end in ends]).replace("'", "")
         text = (
@@ -63,7 +65,7 @@ class HeldOut(NamedTuple):
             f"row of any task after its origin, and forecast the next {count(horizon, 'step')} of "
             "the same tasks."
         )
-        return [Round(*each) for each in zip(training, ([cut] for cut in cuts))], text
+        return rounds, text
 
     def by_task(self, data: Data | TaskSampler | None, options: Shots) -> tuple[list[Round], str]:
         """With `data` to train on, or else by cross-validation."""
@@ -75,7 +77,7 @@ class HeldOut(NamedTuple):
         def without(k: int) -> Data | TaskSampler:
             if data is not None:
                 return data
-            kept = splits.with_same_tasks(table, rows[fold != k], self.feeding)
+            kept = splits.with_same_tasks(table, rows[fold != k], self.unscored)
             return splits.subset(table, kept)
 
         training = [partial(without, k) for k in range(fold.max() + 1)]
@@ -112,6 +114,11 @@ class HeldOut(NamedTuple):
             unseen = [splits.unseen_categories(self.models, *pair) for pair in views]
         if lost := sum(found.any(axis=1).sum() for found in unseen):
             names = dict.fromkeys(name for found in unseen for name in found if found[name].any())
+            if lost == sum(map(len, asked)):
+                raise DataError(
+                    f"No row can be scored: each has a category in {listing(names)} that is not "
+                    "among the training rows. Merge rare categories, or leave that column out."
+                )
             warn(
                 f"Left out {count(lost, 'held-out row')} whose category in {listing(names)} is in "
                 "no training task. Merge rare categories to have them scored."

@@ -1,6 +1,6 @@
 """Adapting to held-out tasks, and scoring the prediction of each row."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import pandas as pd
 from ..api.prior import Prior, independent_draws, learned_of
 from ..data.seasons import Period
 from ..data.table import Table
-from ..data.tasks import CENSORED, WEIGHTS
+from ..data.tasks import CENSORED
 from ..model.protocol import target_columns
 from ..model.reading import read_target
 from .candidates import Candidate, Fitter, timed
@@ -37,12 +37,14 @@ class Scorer:
     """The held-out table, and `evaluate`'s options. `times` is None unless rows are forecast.
 
     Attributes:
-        seasons: Those of the first model, for seasonal naive and for the scale of the MASE.
+        seasons: Those of `evaluate`'s model, for seasonal naive and for the scale of the MASE.
+        weights: The column that weights the scores of every method.
     """
 
     table: Table
     times: Times | None
     seasons: Sequence[Period]
+    weights: Hashable | None
     level: float
     target: str | None
     seed: int
@@ -83,6 +85,8 @@ class Scorer:
     def _described(self, cut: Cut) -> dict[str, np.ndarray]:
         table, rows = self.table, cut.asked
         found = {"task": table.ids[table.owner[rows]], "row": table.index[rows].to_flat_index()}
+        if self.weights is not None:
+            found["weight"] = table.numbers(self.weights)[rows]
         if cut.shots is None and (times := self.times):
             last = cut.given[[times.values[cut.given].argmax()]]
             found["origin"] = table.column(times.encoding.name).array[last.repeat(len(rows))]
@@ -132,8 +136,6 @@ class Scorer:
                 found["covered"] = np.where(side == 0, found["covered"], inside)
             if "Bernoulli" in program.analysis.families[argument].__name__ and "mean" in found:
                 found |= class_scores(np.stack([1 - found["mean"], found["mean"]], 1), log_prob)
-        if weighted := schema.sources.get(WEIGHTS):
-            found["weight"] = table.numbers(weighted[0])[rows]
         seconds = fit_seconds + adapting + predicting
         return Scored(cut.shots, pd.DataFrame(found), fit_seconds, seconds)
 

@@ -77,7 +77,7 @@ class Times(NamedTuple):
     """
 
     values: np.ndarray
-    steps: np.ndarray
+    ranks: np.ndarray
     gap: float
     encoding: Encoding
 
@@ -94,8 +94,8 @@ class Times(NamedTuple):
 
     def horizon(self, split: Split, shots: int, rows: np.ndarray) -> np.ndarray:
         """How many of its task's times each row lies past the last row given."""
-        last = self.steps[split.ranked(shots - 1, rows)] if shots else 0
-        return self.steps[rows] - last
+        last = self.ranks[split.ranked(shots - 1, rows)] if shots else 0
+        return self.ranks[rows] - last
 
 
 def default_split(time: Hashable | None) -> str:
@@ -152,8 +152,8 @@ def usable_rows(table: Table, required: Sequence[Required]) -> tuple[np.ndarray,
     if not any(found.series for found in required):
         return _complete_rows(table, features + targets), np.zeros(0, int)
     rows = _complete_rows(table, features)
-    feeding = np.any([_gaps(table, name) for name in targets], axis=0)
-    if not len(scored := rows[~feeding[rows]]):
+    no_target = np.any([_gaps(table, name) for name in targets], axis=0)
+    if not len(scored := rows[~no_target[rows]]):
         raise DataError(f"No row has a value of {listing(targets)} to score.")
     # A row with a missing feature is passed on too, so that the model's own error names it.
     return scored, np.setdiff1d(np.arange(len(table)), scored)

@@ -28,7 +28,8 @@ class Evaluation(pd.DataFrame):
     Attributes:
         scores: A row for each method, number of shots and scored row.
         horizons: For forecasts, a row for each method, number of shots and `horizon`, which is
-            how many of a task's times a row lies past the last one given. Otherwise None.
+            how many of a task's times a row lies past the last one given. In a backtest it is the
+            number of steps from the origin. Otherwise None.
         notes: What the methods warned of while fitting and adapting.
         level: The probability that the intervals were meant to hold.
         held_out: In words, what the fits did not see.

@@ -124,3 +124,8 @@ def systematic(weights: np.ndarray, n: int) -> np.ndarray:
     running = (weights.cumsum(axis=1) + row).ravel()
     found = np.searchsorted(running, row + (np.arange(n) + 0.5) / n) - row * weights.shape[1]
     return np.minimum(found, weights.shape[1] - 1)
+
+
+def triangular_root(root: ArrayT) -> ArrayT:
+    """A square, lower triangular root of `root @ root.T`."""
+    return namespace([root]).linalg.qr(root.mT, "r").mT

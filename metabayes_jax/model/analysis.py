@@ -31,8 +31,8 @@ class Analysis(NamedTuple):
     Attributes:
         uses: For each (part, name), the (kind, name) of the inputs that it depends on. The parts
             are a latent's `prior` and `bounds`, an observed site's `likelihood`, a target's
-            `support` and a conditioned site's `condition`; the kinds are `site`, `column` and
-            `key`.
+            `support` and `methods`, a conditioned site's `condition`, a param's `constraint` and a
+            `deterministic` site. The kinds are `site`, `column`, `value` and `key`.
         targets: The site of each target argument.
         latents: Their names.
         row_latents: The names of the latents that have a value in each row.

@@ -15,8 +15,8 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from jax.scipy import special
 
 _LINEAR = {
-    *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "copy", "copy_p", "pad", "rev"),
-    *("broadcast_in_dim", "reshape", "squeeze", "expand_dims", "transpose", "slice"),
+    *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "copy", "pad", "rev"),
+    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice"),
     *("concatenate", "split", "stack", "unstack", "tile"),
 }
 _LINEAR_IN_FIRST = {"div", "gather", "dynamic_slice"}
@@ -29,9 +29,9 @@ _STEPS = {"lt", "le", "gt", "ge", "floor", "ceil", "round", "sign", "argmax", "a
 _SPECIAL = {*dir(special), *dir(jax.nn)}
 _INLINED = {"ndtr": 1, "ndtri": 1, "entr": 1, "factorial": 1, "betaln": 2, "rel_entr": 2, "comb": 2}
 _CASTS = ("broadcast_in_dim", "convert_element_type")
-_RESHAPES = (*_CASTS, "reshape", "squeeze", "expand_dims", "copy")
+_RESHAPES = (*_CASTS, "reshape", "squeeze", "copy")
 _ALONG_AN_AXIS = re.compile(r"cum|sort|rev|gather|scatter|dynamic|conv_|reduce_window|fft|pad")
-_CALLS = {"jit": "jaxpr", "pjit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
 class Dependence(NamedTuple):

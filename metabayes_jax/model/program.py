@@ -251,7 +251,7 @@ def has_network(program: Program) -> bool:
 
 @lru_cache(maxsize=64)
 def is_gaussian_autoregression(program: Program) -> bool:
-    """Whether the one target is normal, with a mean that is affine in its past and a free SD."""
+    """Whether the one target is normal, and its past moves only its mean, and that affinely."""
     analysis = program.analysis
     if (
         not analysis.lagged

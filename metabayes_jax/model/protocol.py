@@ -30,12 +30,14 @@ class Required(NamedTuple):
     Attributes:
         series: Whether other rows depend on it, even if it has no target.
         support: `real` or `count`, if the target is one number that has a naive forecast.
+        weights: The column of frequency weights, if there is one.
     """
 
     targets: list[Hashable]
     features: list[Hashable]
     series: bool
     support: str | None
+    weights: Hashable | None = None
 
 
 class Model(ABC):

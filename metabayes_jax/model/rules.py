@@ -248,7 +248,7 @@ def signature(program: Program) -> dict[str, str]:
 def reference_values(program: Program, phi: np.ndarray) -> np.ndarray | None:
     """Log-likelihoods of made-up rows, by which a saved file recognises its model's function.
 
-    The features span several orders of magnitude. The code is that compiled for the check above.
+    The features span several orders of magnitude. It reuses the code of `require_independent_rows`.
     """
     if program.traits.builtin:
         return None

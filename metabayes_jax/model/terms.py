@@ -67,7 +67,8 @@ class Estimate:
 class Label(NamedTuple):
     """A column of labels with a random effect for each level.
 
-    An unseen level has a code of `levels` or more. Rows with one code above that have one level.
+    An unseen level has a code of `levels` or more. Rows that share a code greater than `levels`
+    share one unseen level.
 
     Attributes:
         slopes: Whether the levels of an attribute move the slopes, as well as the intercept.

@@ -1,4 +1,4 @@
-"""A NumPyro function and the shapes of its arguments. Only this file runs one."""
+"""A NumPyro function and the shapes of its arguments."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager

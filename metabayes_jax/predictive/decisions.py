@@ -33,8 +33,7 @@ def compare(
 ) -> dict[str, np.ndarray]:
     """The columns of `compare`. A row that cannot be predicted is NaN, and takes no part."""
     require_choice("best", best, SIGNS)
-    # Each of a conditioner's draws reads the given rows.
-    n = draw_count(query, FEWER_DRAWS if learned.conditioner else _DRAWS)
+    n = joint_draw_count(learned, query)
     group, argument = row_groups(learned, query.table, by), learned.target_argument(options.target)
     rows, complete = query_rows(learned, query, noise=False)
     order, starts, owner = by_group(group, complete)
@@ -43,7 +42,7 @@ def compare(
     _warn_of_unequal_trials(learned, rows, order, owner)
     wins, losses = np.zeros((2, len(order)))
     for _, draws, _ in draw_expected(learned, query, rows, order, argument, n, options.seed):
-        won, lost = _contest(draws, SIGNS[best], starts, owner)
+        won, lost = _wins_and_shortfalls(draws, SIGNS[best], starts, owner)
         wins, losses = wins + won, losses + lost
     found = predict_rows(learned, query, rows, complete, options)
     columns = {name: found[name] for name in ("mean", "lower", "upper")}
@@ -59,7 +58,7 @@ def compare(
     return columns | ({"rank": columns["rank"].astype(int)} if complete.all() else {})
 
 
-def _contest(
+def _wins_and_shortfalls(
     draws: np.ndarray, sign: float, starts: np.ndarray, owner: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each row, how many draws it wins in its group, and the sum of its shortfalls."""
@@ -75,9 +74,16 @@ def _contest(
     return wins, losses
 
 
+def joint_draw_count(learned: Learned, query: Query) -> int:
+    """Fewer for a conditioner, as each of its draws reads the given rows."""
+    return draw_count(query, FEWER_DRAWS if learned.conditioner else _DRAWS)
+
+
 def draw_count(query: Query, most: int) -> int:
     if (rows := len(query.table)) > MAX_ROWS:
-        raise DataError(f"That is {rows:,} rows; the limit is {MAX_ROWS:,}. Take them in parts.")
+        raise DataError(
+            f"That is {rows:,} rows; the limit is {MAX_ROWS:,}. Ask about fewer groups at a time."
+        )
     while most > _FEWEST_DRAWS and most * rows > _NUMBERS:
         most //= 4
     return most

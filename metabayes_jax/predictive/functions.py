@@ -122,7 +122,8 @@ def _encoded(
             raw[name] = _numbers(learned, name, given[name])
         elif name not in optional and name not in defaults:
             raise DataError(f"The rows have no column {name!r}. {suggestion(name, given)}")
-    attributes = {name: raw[name].ravel()[0] * 1.0 for name in schema.roles.attributes}
+    first = 0 if mask is None else jnp.argmax(jnp.asarray(mask, bool))
+    attributes = {k: raw[k].ravel().take(first, mode="clip") * 1.0 for k in schema.roles.attributes}
     lengths = {np.shape(column)[:1] for name, column in raw.items() if name not in attributes}
     lengths = (lengths | {() if mask is None else np.shape(mask)} - {()}) or {
         np.shape(next(iter(given.values()), [0]))[:1] or (1,)

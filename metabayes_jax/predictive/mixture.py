@@ -70,9 +70,8 @@ class Mixture(NamedTuple):
 
     def survival(self, x: Array, key: Array) -> Array:
         """The chance of a value above `x`."""
-        if cdf(one := first(self.components), x) is None:
+        if cdf(first(self.components), x) is None:
             return (self.sample(key, DRAWS) > x).mean(axis=0)
-        x = jnp.floor(x) if one.support.is_discrete else x
         return 1 - self.expect(partial(cdf, x=x))  # type: ignore[arg-type]
 
     def sample(self, key: Array, n: int) -> Array:

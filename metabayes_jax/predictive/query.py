@@ -131,7 +131,9 @@ def with_own_targets(learned: Learned, query: Query) -> Query:
     return query.extended(learned, table, query.which[first], added)
 
 
-def query_rows(learned: Learned, query: Query, *, noise: bool = True) -> tuple[Rows, np.ndarray]:
+def query_rows(
+    learned: Learned, query: Query, *, noise: bool = True, weighted: bool = False
+) -> tuple[Rows, np.ndarray]:
     """The encoded rows, and which are complete. Without `noise`, targets are not read."""
     schema, program, table = replace(learned.schema, held=query.given), learned.program, query.table
     if not noise:
@@ -153,4 +155,4 @@ def query_rows(learned: Learned, query: Query, *, noise: bool = True) -> tuple[R
             f"first {table.where(np.argmin(complete))}. The rows have {why}."
         )
     warn_of_extrapolation(schema.read, table, learned.ranges)
-    return rows.unweighted(), complete
+    return rows if weighted else rows.unweighted(), complete

@@ -44,7 +44,7 @@ def predict(learned: Learned, query: Query, options: PredictOptions) -> dict[str
     program, argument = learned.program, learned.target_argument(options.target)
     for target in [argument] if argument in program.targets else program.targets:
         query.table.column(learned.schema.sources[target][0])
-    rows, complete = query_rows(learned, query)
+    rows, complete = query_rows(learned, query, weighted=True)
     order = _in_order(learned, query)
     _, first, owner = np.unique(query.owner[order], return_index=True, return_inverse=True)
     asked = Ragged.group(rows.at(order), owner, query.table.ids[query.table.owner[order[first]]])
@@ -59,7 +59,7 @@ def predict(learned: Learned, query: Query, options: PredictOptions) -> dict[str
         for index in np.split(np.arange(len(batch)), np.flatnonzero(np.diff(batch)) + 1):
             part, chosen = _as_tasks(learned, query, rows, order, take(blocks, index))
             # A row's own target is not among those before it, so its latents must not see it.
-            own = rows.at(chosen).masked(argument in program.targets)
+            own = rows.at(chosen).unweighted().masked(argument in program.targets)
             columns = predict_rows(learned, part, own, complete[chosen], options, several)
             for name, values in columns.items():
                 found.setdefault(name, np.zeros(len(order), values.dtype))[chosen] = values

@@ -138,10 +138,10 @@ def _incumbents(
     return found
 
 
-def searched_draws(learned: Learned, query: Query, target: Hashable, seed: int) -> np.ndarray:
+def searched_draws(learned: Learned, query: Query, target: Hashable) -> np.ndarray:
     """Joint draws of what a search goes by, led by (row, draw), in the user's units."""
     rows, complete = query_rows(learned, query, noise=False)
     argument, chosen = learned.target_argument(target), np.flatnonzero(complete)
-    parts = draw_expected(learned, query, rows, chosen, argument, FEWER_DRAWS, seed, searching=True)
+    parts = draw_expected(learned, query, rows, chosen, argument, FEWER_DRAWS, 0, searching=True)
     shift, scale = learned.schema.units[:2]
     return np.hstack([draws for _, draws, _ in parts]) * scale + shift

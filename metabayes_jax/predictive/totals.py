@@ -18,13 +18,12 @@ from ..errors import DataError, ModelError, count, require_finite
 from ..kernels.normal_points import sobol_normal
 from ..methods.predictor import Columns
 from ..runtime.compilation import jit
-from .decisions import draw_count, draw_expected
+from .decisions import FEWER_DRAWS, draw_expected, joint_draw_count
 from .draws import joint_draws
 from .learned import Fit, Learned
 from .prediction import PredictOptions, predict_rows, warn_if_certain
 from .query import Query, query_rows
 
-_DRAWS, _FEWER_DRAWS = 8192, 2048
 _BLOCK, _ENOUGH_DRAWS = 8, 256  # rows averaged at once; fewer draws give only a mean and an SD
 _Parts = Iterator[Float[np.ndarray, "row draw"]]
 
@@ -96,7 +95,7 @@ def _joint(
 ) -> _Parts:
     """Batches of draws of the complete rows."""
     argument, units = learned.target_argument(options.target), learned.schema.units
-    n = draw_count(query, _FEWER_DRAWS if learned.conditioner else _DRAWS)
+    n = joint_draw_count(learned, query)
     if options.noise:
         parts = joint_draws(learned, query, rows, complete, argument, n, options.seed)
         return (draws[complete].astype(float) for _, draws in parts)
@@ -138,5 +137,5 @@ def _expected(fit: Fit, target: str, columns: Columns, design: Array | None) -> 
 
 
 def _as_normal(draws: Float[np.ndarray, "group draw"]) -> np.ndarray:
-    standard = sobol_normal(_FEWER_DRAWS, 1, 0.5)[:, 0]
+    standard = sobol_normal(FEWER_DRAWS, 1, 0.5)[:, 0]
     return draws.mean(axis=1, keepdims=True) + np.outer(draws.std(axis=1), standard)

@@ -1,7 +1,7 @@
 """Spreading tasks over devices and processes.
 
-Each process holds its own tasks and shards them over its own devices. Processes meet only to
-add up small results, or in a compiled loop over arrays that span them all.
+Each process holds its own tasks and shards them over its own devices. Processes communicate only
+to add up small results, or in a compiled loop over arrays that span them all.
 """
 
 import io
@@ -25,7 +25,7 @@ from .compilation import is_traced
 
 PATIENCE_SECONDS = 60.0
 _JOINT: ContextVar[bool] = ContextVar("joint", default=False)
-_meetings = 0
+_barriers_passed = 0
 
 
 class _PeerError(DataError):
@@ -33,10 +33,11 @@ class _PeerError(DataError):
 
 
 @contextmanager
-def jointly(joint: bool | None = True) -> Iterator[None]:
+def jointly(joint: bool | None) -> Iterator[None]:
     """Mark work that all processes do together. Adapting and predicting stay local.
 
-    With None it is refused unless they all arrive soon. An error in one is raised in all.
+    With None it is refused unless they all arrive soon. An error in the input or the files of
+    one is raised in all.
     """
     token = _JOINT.set(joint is not False and jax.process_count() > 1)
     try:
@@ -44,7 +45,7 @@ def jointly(joint: bool | None = True) -> Iterator[None]:
             _wait_for_all()
         try:
             yield
-        except (DataError, ModelError) as error:
+        except (DataError, ModelError, OSError) as error:
             if not isinstance(error, _PeerError):
                 _report(failed=True)
             raise
@@ -57,10 +58,10 @@ def _wait_for_all() -> None:
     """Unlike JAX's collectives it gives up, and leaves no trace that would spoil a later wait."""
     from jax._src.distributed import global_state  # the coordinator has no public client
 
-    global _meetings
+    global _barriers_passed
     if (client := global_state.client) is None:
         return
-    keys = [f"metabayes/{_meetings}/{index}" for index in range(jax.process_count())]
+    keys = [f"metabayes/{_barriers_passed}/{index}" for index in range(jax.process_count())]
     client.key_value_set(own := keys[jax.process_index()], "here")
     try:
         for key in keys:
@@ -72,7 +73,7 @@ def _wait_for_all() -> None:
             f"{PATIENCE_SECONDS:.0f} s of this one. Pass joint=False to fit in this process "
             "alone, or joint=True in every process to wait for the slowest."
         ) from error
-    _meetings += 1
+    _barriers_passed += 1
 
 
 def _report(*, failed: bool) -> None:
@@ -115,8 +116,8 @@ def total(tree: PyTree) -> PyTree:
 def agreed(tree: Tree) -> Tree:
     """The first process's values of the numbers in `tree`, whose shapes all processes share.
 
-    Hosts may round differently. Whatever decides how often they meet must pass through this, or
-    come straight from `total`.
+    Hosts may round differently. Whatever decides how often they communicate must pass through
+    this, or come straight from `total`.
     """
     if not is_joint():
         return tree

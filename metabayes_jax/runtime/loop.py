@@ -69,7 +69,7 @@ def run(
         ModelError: The objective is not finite.
     """
     traces, converged = [np.zeros(0)], False
-    if control.checkpoint is not None and _can_resume(control.checkpoint):
+    if has_checkpoint(control):
         carry, traces[0], converged = _restore(control, carry)
     done = len(traces[0])
     saved = time.monotonic()
@@ -93,14 +93,27 @@ def run(
     return Run(jax.device_get(carry), np.concatenate(traces), converged)
 
 
-def _can_resume(path: Path) -> bool:
-    """Whether there is a checkpoint. A path that cannot hold one is refused before any work."""
+def has_checkpoint(control: Control) -> bool:
+    """Whether there is one to resume from. Any other file at its path is refused."""
+    if (path := control.checkpoint) is None:
+        return False
     usable, found = gather(np.array([path.parent.is_dir() and not path.is_dir(), path.exists()])).T
     if not usable.all():
         raise DataError(f"The checkpoint {path} must be a file in a folder that exists.")
     if found.any() != found.all():
         raise DataError(f"Only some processes see {path}. Put it on a file system they all share.")
+    if found.all() and _identity_in(path) != control.identity:
+        raise DataError(
+            f"{path} is not a checkpoint of this fit: the model, data, method, steps "
+            "and seed must all be the same. Delete it, or choose another path."
+        )
     return bool(found.all())
+
+
+def _identity_in(path: Path) -> str | None:
+    with suppress(safetensors.SafetensorError), safetensors.safe_open(path, "numpy") as file:
+        return (file.metadata() or {}).get("checkpoint")
+    return None
 
 
 def _save(control: Control, progress: Run) -> None:
@@ -114,12 +127,6 @@ def _save(control: Control, progress: Run) -> None:
 
 
 def _restore(control: Control, carry: PyTree) -> Run:
-    path = str(control.checkpoint)
-    with suppress(safetensors.SafetensorError), safetensors.safe_open(path, "numpy") as file:
-        if (file.metadata() or {}).get("checkpoint") == control.identity:
-            leaves = [file.get_tensor(str(i)) for i in range(len(file.keys()))]
-            return jax.tree.unflatten(jax.tree.structure(Run(carry, np.zeros(0), False)), leaves)
-    raise DataError(
-        f"{path} is not a checkpoint of this fit: the model, data, method, steps "
-        "and seed must all be the same. Delete it, or choose another path."
-    )
+    arrays = safetensors.numpy.load_file(str(control.checkpoint))
+    leaves = [arrays[str(i)] for i in range(len(arrays))]
+    return jax.tree.unflatten(jax.tree.structure(Run(carry, np.zeros(0), False)), leaves)

@@ -30,7 +30,8 @@ class Curves(TableModel):
         season: A period in the units of time, or several. Dates also take `"day"`, `"week"`,
             `"month"`, `"year"` or a `Timedelta`. `"auto"` gives dates those of the four that they
             span and can resolve. None is no season.
-        transform: `"auto"` learns a Box-Cox power if no target is negative; `"log"`; or None.
+        transform: `"auto"`, `"log"` or None. The first learns a Box-Cox power, unless a target is
+            negative or the model has `offset`, `se` or `censored`.
         family, trials, offset, se, weights, censored, reference: As for `Regression`.
 
     Raises:

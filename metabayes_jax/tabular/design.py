@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -70,7 +71,7 @@ class Design(Schema):
             for name in model.input_columns(table)
         }
         factors = {k: factor_names(k, table.source) for k in (*model.features, *model.shared)}
-        listed = {*map(frozenset, factors.values())}
+        listed = [*map(Counter, factors.values())]
 
         def term(name: Hashable) -> Term:
             if name in columns:

@@ -179,7 +179,7 @@ class TableModel(Model):
         family = FAMILIES[self.family]
         plain = not (family.binary or family.ordered) and self.censored is None
         support = "count" if family.discrete else "real"
-        return Required([self.target], features, False, support if plain else None)
+        return Required([self.target], features, False, support if plain else None, self.weights)
 
     def read_columns(
         self, names: list[str], columns: Mapping[str, object] | None

@@ -116,5 +116,6 @@ class Regression(TableModel):
         factors = {name.strip() for term in terms for name in str(term).split(":")}
         dropped = {*roles.attributes, *self.groups} - {*attributes} - factors
         categorical = [k for k in self.categorical if k not in dropped]
-        model = replace(self, noise="shared", nugget=True, groups=groups, categorical=categorical)
-        return model, Roles(None, attributes)
+        reference = {k: level for k, level in (self.reference or {}).items() if k not in dropped}
+        model = replace(self, groups=groups, categorical=categorical, reference=reference or None)
+        return replace(model, noise="shared", nugget=True), Roles(None, attributes)

@@ -156,3 +156,10 @@ def test_what_cannot_learn_is_refused():
         mb.fit(LINE, frame, steps=0).learn(frame)
     with pytest.raises(mb.DataError, match="'w'"):
         mb.fit(LINE, frame).learn(frame.drop(columns="w"))
+
+
+def test_a_batch_that_the_model_fits_exactly_is_learned_from(lines):
+    rows, more = lines(30)[["task", "y"]], pd.DataFrame({"task": 99, "y": [2.0, 2.0]})
+    fit = partial(mb.fit, mb.Regression("y", noise="shared"), check=False)
+    found, whole = fit(rows).learn(more).summary(), fit(pd.concat([rows, more])).summary()
+    np.testing.assert_allclose(found["mean"], whole["mean"], atol=0.02)

@@ -58,3 +58,13 @@ def test_the_verdict_of_a_backtest_says_what_was_held_out(command):
 
 def test_a_forecast_needs_times(command):
     assert "--time" in command("forecast", "sales.csv", *ROLES[:4], "--horizon", "4", status=1).err
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+def test_an_ambiguous_step_and_an_empty_label_are_refused(command):
+    rows = pd.read_csv("sales.csv", sep=";")
+    rows.assign(region=rows["region"].mask(rows["shop"] == 4)).to_csv("t.csv", index=False)
+    asked = ["forecast", "t.csv", *ROLES, "--horizon", "1", "--steps", "2"]
+    assert "not '3M'" in command(*asked, "--step", "3M", status=1).err
+    assert "every row of '4'" in command(*asked, "--total-by", "region", status=1).err

@@ -9,6 +9,7 @@ from scipy import stats
 
 import metabayes_jax as mb
 from metabayes_jax.cli import run
+from metabayes_jax.cli.writing import as_text
 
 RANDOM = np.random.default_rng(0)
 TABLE = pd.DataFrame({"region": np.arange(48) // 8, "purpose, main": np.arange(48) // 4 % 2})
@@ -103,3 +104,18 @@ def test_a_fixed_latent_keeps_its_written_prior(command, tmp_path):
     exact = -stats.norm.logpdf(TABLE.y, 5, np.hypot(2, 0.3)).mean()
     assert losses["MetaBayes"] == losses["mixed model"] == pytest.approx(exact, abs=1e-3)
     assert len(losses) == 5
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+def test_ratings_that_are_numbers_stand_for_themselves(command):
+    ratings = TABLE.assign(y=np.random.default_rng(0).choice([0.0, 1, 2], 48, p=[0.7, 0.2, 0.1]))
+    ratings.assign(y=ratings["y"].mask(ratings.index == 3)).to_csv("t.csv", index=False)
+    command("fit", "t.csv", *BOTH, "--family", "ordinal", "--levels", "0,1,2,3", "--out", "p")
+    found = json.loads(command("predict", "p", "t.csv", "--given", "t.csv", "--json").out)
+    means = [row["mean"] for row in found["predictions"]]
+    assert np.mean(means) == pytest.approx(ratings["y"].mean(), abs=0.15)
+
+
+def test_a_printed_table_has_every_row():
+    assert len(as_text(pd.DataFrame({"task": range(500)})).splitlines()) == 501

@@ -145,6 +145,24 @@ def test_options_settle_the_doubt(read):
 def test_one_column_shows_the_decimal_mark_of_another(read):
     roles = {"a": ColumnType("number"), "b": ColumnType("number")}
     assert read("a;b\n1.234;0,5\n", roles).iloc[0].tolist() == [1234, 0.5]
+    assert read('a,b\n1.234,"0,5"\n', roles).iloc[0].tolist() == [1234, 0.5]
+    assert read('a,b\n"1,234",0.5\n', roles).iloc[0].tolist() == [1234, 0.5]
+    assert read("a,b\n1.234,7\n", roles).iloc[0].tolist() == [1.234, 7]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "cells", "expected"),
+    [
+        (ColumnType("outcome", [0, 1]), ["1.0", "NA", "0"], [1, None, 0]),
+        (ColumnType("outcome", ["no", "yes"]), ["yes", "NA", "no"], ["yes", None, "no"]),
+        (ColumnType("outcome", ["01", "NA"]), ["01", "NA", "n/a"], ["01", "NA", None]),
+        (ColumnType("category", [4, 6]), ["6.0", "", "4"], [6, None, 4]),
+    ],
+)
+def test_known_levels_are_read_as_they_were_in_the_fit(read, wanted, cells, expected):
+    text = "id,v\n" + "".join(f"a,{cell}\n" for cell in cells)
+    found = read(text, {"id": ColumnType("task"), "v": wanted})["v"]
+    assert [None if pd.isna(x) else x for x in found] == expected
 
 
 @pytest.mark.parametrize(

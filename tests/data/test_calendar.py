@@ -61,6 +61,18 @@ def test_irregular_times_have_no_step(seed):
         assert Steps.of(table(times), "t") is None
 
 
+def test_the_thirtieth_stays_the_day_after_february():
+    past = pd.to_datetime(["2023-10-30", "2023-11-30", "2023-12-30", "2024-01-30", "2024-02-29"])
+    found = Steps.of(table(past), "t").following(pd.Series(past[-1:]), 3)
+    assert found.dt.day.tolist() == [30, 30, 30]
+
+
+def test_school_years_are_not_taken_for_months():
+    with pytest.raises(mb.DataError, match="span two calendar years"):
+        parse_periods(pd.Series(["2005-06", "2006-07", "2007-08"]))
+    assert parse_periods(pd.Series(["2005-06", "2005-07"])).dt.month.tolist() == [6, 7]
+
+
 @pytest.mark.parametrize(
     ("step", "expected"),
     [("month", "2024-02-29"), ("week", "2024-02-07"), (2, "2024-02-02"), ("year", "2025-01-31")],

@@ -102,3 +102,22 @@ def test_a_test_table_of_the_training_tasks_is_not_called_new(rows):
     early = rows[rows["t"] < QUARTERS[10]]
     found = mb.evaluate(mb.Curves("y"), early, test=rows, shots=10, methods=CHEAP, **ROLES)
     assert "not all new" in found.held_out
+
+
+def test_one_column_of_weights_applies_to_every_method(rows):
+    rows, model = rows.assign(w=1 + rows.index % 3), mb.Curves("y", weights="w")
+    found = mb.evaluate(model, rows, horizon=4, methods=CHEAP, **ROLES)
+    errors = rows["y"].diff(4)[last := rows["t"] > QUARTERS[-5]] ** 2
+    by_task = (errors * rows["w"]).groupby(rows["task"]).sum()
+    by_task /= rows["w"][last].groupby(rows["task"]).sum()
+    assert found["rmse"].iloc[1] == pytest.approx(by_task.mean() ** 0.5)
+
+
+def test_an_origin_with_only_new_categories_is_left_out(rows):
+    rows = rows.assign(phase=np.array([*"ab"] * 9 + ["c"] * 2)[rows.index % 20])
+    model = mb.Curves("y", shared=["phase"])
+    with pytest.raises(mb.DataError, match="each has a category in 'phase'"):
+        mb.evaluate(model, rows, horizon=2, methods=CHEAP, **ROLES)
+    with pytest.warns(mb.MetaBayesWarning, match="Left out 12 held-out rows"):
+        found = mb.evaluate(model, rows, horizon=2, origins=2, methods=CHEAP, **ROLES)
+    assert found["rows"].tolist() == [12, 12]

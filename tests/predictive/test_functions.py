@@ -3,9 +3,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
+from scipy import stats
 
 import metabayes_jax as mb
+from metabayes_jax.distributions import cdf
 
 SLOW = pytest.mark.slow
 LINE = mb.Regression("y", "x", noise="shared")
@@ -75,3 +79,21 @@ def test_rows_that_do_not_fit_are_named(lines):
         adapt({"y": np.ones(2)})
     with pytest.raises(mb.DataError, match="one length"):
         adapt({"x": np.ones(2), "y": np.ones(2)}, np.ones(3, bool))
+
+
+def test_the_cdf_of_a_count_is_flat_between_whole_numbers():
+    x = jnp.array([-0.5, 2.0, 2.5, 3.0])
+    np.testing.assert_allclose(cdf(dist.Poisson(7.0), x), stats.poisson.cdf(x, 7), rtol=1e-4)
+
+
+@SLOW
+@pytest.mark.ci
+def test_an_attribute_is_not_read_from_a_masked_row(lines):
+    def level(y=None):
+        numpyro.sample("y", dist.Normal(numpyro.sample("a", dist.Normal(0.0, 10.0))), obs=y)
+
+    rows = lines().assign(size=lambda f: f.task / 4, y=lambda f: f.y + f.task)
+    prior = mb.fit(level, rows, attributes=["size"], method=mb.Conjugate(calibrate=False))
+    given = {"y": jnp.array([0.0, 9.0]), "size": jnp.array([jnp.nan, 2.0])}
+    found = prior.functions()[0](given, jnp.array([False, True])).log_evidence
+    assert found == pytest.approx(prior.log_evidence(rows[:1].assign(y=9, size=2)).item(), abs=1e-3)

@@ -128,3 +128,11 @@ def test_curves_give_what_adapting_again_gives():
     for t in (3, 8):
         expected = prior.adapt(ROWS[ROWS["t"] < t]).predict(ROWS[ROWS["t"] == t])
         pd.testing.assert_frame_equal(found.loc[expected.index, [*expected]], expected, rtol=1e-5)
+
+
+def test_an_earlier_row_counts_by_its_weight(lines):
+    model, rows = mb.Regression("y", noise="shared", weights="w"), lines().assign(w=1)
+    prior, rows = mb.fit(model, rows, steps=0), rows[:3].assign(w=[50, 20, 7])
+    found, expected = prior.predict(rows, sequential=True), prior.adapt(rows[:2]).predict(rows[2:])
+    columns = ["mean", "sd", "log_prob"]
+    np.testing.assert_allclose(found[columns][2:], expected[columns], rtol=1e-6)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from metabayes_jax import DataError
+from metabayes_jax import DataError, Regression, fit
 from metabayes_jax.cli.writing import check_outputs
 from metabayes_jax.runtime.files import write_atomically
 
@@ -100,3 +100,10 @@ def test_what_may_not_be_written_is_not_replaced(tmp_path, monkeypatch):
     with pytest.raises(DataError, match="locked is read-only"):
         check_outputs([locked], [])
     assert set(tmp_path.iterdir()) == {pipe, locked} and not locked.read_bytes()
+
+
+def test_a_fit_that_needs_no_checkpoint_leaves_another_file_alone(lines, tmp_path):
+    (mine := tmp_path / "mine.csv").write_text("rows")
+    with pytest.raises(DataError, match="not a checkpoint of this fit"):
+        fit(Regression("y", noise="shared"), lines(), steps=0, checkpoint=mine)
+    assert mine.read_text() == "rows"

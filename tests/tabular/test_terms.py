@@ -5,6 +5,9 @@ import pytest
 import statsmodels.formula.api as smf
 
 import metabayes_jax as mb
+from metabayes_jax.data.table import Table
+from metabayes_jax.model.terms import Roles
+from metabayes_jax.tabular.design import term_names
 
 
 @pytest.fixture(scope="module")
@@ -70,3 +73,18 @@ def test_a_method_that_would_not_be_used_is_refused(lines, family, method):
     rows = lines().assign(y=lambda d: d.y.abs().round())
     with pytest.raises(mb.ModelError, match="GaussianProcess"):
         mb.fit(mb.Regression("y", family=family), rows, time="x", method=method)
+
+
+@pytest.mark.parametrize(
+    ("shared", "formula"),
+    [(["x", "x:x:arm"], "x + I(x**2):arm"), (["x:x", "x:arm"], "I(x**2) + x:arm")],
+)
+def test_a_square_is_another_term_than_its_column(table, shared, formula):
+    design = mb.Regression("y", shared=shared).bind(Table.of(table, "task"), None)
+    assert len(term_names(design.shared)) == smf.ols(f"y ~ {formula}", table).exog.shape[1] - 1
+
+
+def test_the_baselines_drop_the_reference_level_of_an_attribute(table):
+    model = mb.Regression("y", reference={"arm": "b"})
+    plain, _ = model.classical(Roles(None, ("arm",)), mixed=False)
+    assert plain.bind(Table.of(table, "task"), None).shared == []

@@ -20,7 +20,7 @@ from .marginal import MAX_HESSIAN, Evidence, MarginalLikelihood
 
 STEPS, _EM_STEPS = 500, 50
 MAX_PARAMS = 4000
-UNCONVERGED = "The fit of the prior did not converge. Check the model, or give it more steps."
+_UNCONVERGED = "The fit of the prior did not converge. Check the model, or give it more steps."
 
 
 class Optimum(NamedTuple):
@@ -91,7 +91,7 @@ def find_optimum(
 def warn_if_unconverged(info: dict[str, Any], training: Training) -> None:
     """A fit whose steps the user has limited may be meant to stop early."""
     if not info["converged"] and training.steps is None:
-        warn(UNCONVERGED)
+        warn(_UNCONVERGED)
 
 
 def _require_size(layout: Parameterisation, params: int) -> None:

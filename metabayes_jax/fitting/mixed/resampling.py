@@ -5,6 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from scipy.special import chdtri, logsumexp, ndtri, softmax
 
+from ...kernels.axes import systematic
+
 MAX_DIMENSION = 60  # past this many parameters, importance weights degenerate
 _BATCH = 512
 _ROUNDS = 8
@@ -62,7 +64,7 @@ def resample_few(points: np.ndarray, weights: np.ndarray, n: int) -> np.ndarray:
 def resample_many(points: np.ndarray, weights: np.ndarray, n: int) -> np.ndarray:
     """A systematic resample in `tree_order`, which stratifies it."""
     order = tree_order(points, weights, n)
-    return points[order[np.searchsorted(np.cumsum(weights[order]), (np.arange(n) + 0.5) / n)]]
+    return points[order[systematic(weights[order][None], n)[0]]]
 
 
 def tree_order(points: np.ndarray, weights: np.ndarray, leaves: int) -> np.ndarray:

@@ -23,7 +23,7 @@ from .points import GridPoints
 from .prior import GridPrior
 from .table import LikelihoodTable
 
-_CENTRES = (16, 32)  # the kernels that stand for the weights, in blocks
+_CENTRES = (16, 32)  # the kernels' centres are resampled from the weights, in 16 blocks of 32
 _CROSS_VALIDATED = 20  # the fewest tasks that choose their own bandwidth
 _TAIL_SCALES = (3.0, 2.0, 1.5, 1.2)
 

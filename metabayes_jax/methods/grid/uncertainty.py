@@ -37,7 +37,7 @@ from .points import PlacedAxes, log_likelihood_at
 from .prior import GridPosterior, Shape
 from .table import LikelihoodTable
 
-_WIDER = 1.5  # than the prior's variance is that under which the points are drawn
+_WIDER = 1.5  # the points are drawn under this multiple of the prior's variance
 _TASK_POINTS = (64, 128, 256)  # of each task, for up to 1, 2 and more dimensions
 _SHAPE_POINTS = 128
 _DRAWS, _LARGE_GRID = (16, 8), 4096  # of the params, on a grid of up to so many points and beyond

@@ -11,9 +11,9 @@ from scipy.linalg import block_diag
 
 from ...data.tasks import Ragged
 from ...errors import ModelError, listing, warn
-from ...fitting.mixed.empirical_bayes import UNCONVERGED
+from ...fitting.mixed.empirical_bayes import warn_if_unconverged
 from ...fitting.training import Training
-from ...kernels.axes import AnyArray, take
+from ...kernels.axes import take, triangular_root
 from ...model.program import Program, terms_of
 from ...model.terms import Terms
 from ...runtime.compilation import jit
@@ -29,7 +29,7 @@ from .inputs import SPACED_ROWS, Columns, Inputs, TrainingSet
 from .joint_errors import with_joint_errors
 from .maximum import Fitted, Maximum, find_maximum
 from .optimiser import unbounded
-from .outliers import without_wild_rows
+from .outliers import with_outliers_replaced
 from .prior import PointEstimate, ProcessPrior, SharedWeights
 from .process import Process, find
 from .task_means import TaskMeans
@@ -83,8 +83,8 @@ def fit_process(
         info["converged"] = False
         notes.append(_UNBOUNDED.format(listing(at_limit)))
         warn(notes[-1])
-    elif not maximum.run.converged and training.steps is None:
-        warn(UNCONVERGED)
+    else:
+        warn_if_unconverged(info, training)
     noise = find(maximum.components, Noise)
     if terms.noise is None and noise and np.exp(noise.log_sd) > _OVERDISPERSED:
         notes.append(_OVERDISPERSION.format(np.exp(noise.log_sd)))
@@ -189,14 +189,12 @@ def weights_over_tasks(
     (mean, root), before = prior.projected_weights, take(stationary, 0)
     added, error = _mean_lines(Process(terms, prior.components).get(Modes))
     own = 1 + terms.features
-    first, others = _square(np.dstack([root[:, :own], error])), _square(before.root[own:])
+    first, others = (
+        triangular_root(np.dstack([root[:, :own], error])),
+        triangular_root(np.asarray(before.root)[own:]),
+    )
     means = np.hstack([mean[:, :own] + added, np.tile(before.mean[own:], (len(mean), 1))])
     return SharedWeights(means, np.stack([block_diag(block, others) for block in first]))
-
-
-def _square(root: AnyArray) -> np.ndarray:
-    """A square root of the same covariance."""
-    return np.asarray(np.linalg.qr(root.mT, "r")).mT
 
 
 @jit()
@@ -213,11 +211,11 @@ def _prepared(terms: Terms, tasks: Ragged) -> tuple[Ragged, TaskMeans | None, li
 
 
 def cleaned(terms: Terms, tasks: Ragged) -> tuple[Ragged, list[str]]:
-    """The tasks in order and without wild rows; and any note of those."""
-    tasks, wild = in_order(tasks), None
+    """The tasks in order and with outliers replaced; and any note of those."""
+    tasks, note = in_order(tasks), None
     if terms.curves and terms.noise and not terms.known_noise:
-        tasks, wild = without_wild_rows(tasks, terms.noise, logged=terms.transform is not None)
-    return tasks, [wild] if wild else []
+        tasks, note = with_outliers_replaced(tasks, terms.noise, logged=terms.transform is not None)
+    return tasks, [note] if note else []
 
 
 def _with_projection(data: TrainingSet, prior: ProcessPrior) -> ProcessPrior:
@@ -231,7 +229,7 @@ def _with_projection(data: TrainingSet, prior: ProcessPrior) -> ProcessPrior:
     sizes = Process(terms, take(prior.components, 0)).sizes
     curved = np.repeat([part.curved for part in prior.components], sizes)
     k = terms.linear
-    # A label's indicators add up to the intercept, which the penalty leaves their mean to.
+    # A label's indicators add up to the intercept. A penalty on the others gives it their mean.
     penalty = np.diag(np.arange(k) > 0) * 1e-3 * gram[0, 0, 0] ** 0.5
     found = curved * np.linalg.solve(gram[:, :k, :k] + penalty, gram[:, :k])
     found = np.pad(found, [(0, 0), (0, len(curved) - k), (0, 0)])

@@ -12,6 +12,7 @@ import numpy as np
 from ...data.tasks import Ragged
 from ...errors import DataError, count, warn
 from ...fitting.mixed.earlier import conflict_notes
+from ...fitting.mixed.empirical_bayes import warn_if_unconverged
 from ...fitting.training import Training
 from ...kernels.axes import take
 from ...model.program import Program, terms_of
@@ -46,6 +47,7 @@ def learn_further(
     tasks = with_kinds_and_shocks(program, problem, phi, tasks, prior.kinds)
     training = replace(training, params=phi)
     maximum = find_maximum(program, training, tasks, hyperprior, True, earlier=earlier)
+    warn_if_unconverged(maximum.run.info(), training)
     objective, n = maximum.whole.objective, earlier_tasks + used[0]
     notes += conflict_notes(-2 * objective.penalty, np.sum(~held))
     weights = earlier.weights if terms.sparse else jax.device_get(objective.solved.weights)

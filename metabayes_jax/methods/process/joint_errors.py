@@ -15,6 +15,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from ...data.tasks import Ragged, Rows
+from ...kernels.axes import triangular_root
 from ...runtime.compilation import jit
 from ...runtime.devices import agreed, total
 from .evidence import Scales, whitened
@@ -36,7 +37,7 @@ def with_joint_errors(
     """
     problem, levels = objective.problem, objective.unpack(theta)[1]
     weights, _, mean_root, _ = jax.device_get(objective.solved)
-    root = np.linalg.qr((weights.root if mean_root is None else mean_root).T.astype(float)).R.T
+    root = triangular_root((weights.root if mean_root is None else mean_root).astype(float))
     n, k = len(root), min(problem.terms.linear, _LINEAR)
     of_weights, of_levels = jax.device_get(_prior_precisions(problem, theta))
 

@@ -37,7 +37,9 @@ def marginal_means(
 
     def one(member: Member) -> tuple[Marginals, Array, tuple[Array, ...]]:
         process, own = member.prior.process, member.rows
-        found = working.given_means(member.prior, own, working.start(program, prior.params, own))
+        found = working.at_mean_weights(
+            member.prior, own, working.start(program, prior.params, own)
+        )
         v, (mean, variance, noise) = found.coefficients, found.marginals()
         shared, beyond, *_ = process.extrapolation(x := process.inputs(own.columns))
         variance = jnp.maximum(variance - v.prior_variance * (beyond**2).sum(), 0.0)

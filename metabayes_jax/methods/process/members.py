@@ -22,6 +22,7 @@ from .components import Modes
 from .components.modes import attribute_values
 from .inputs import Inputs
 from .linear_model import SufficientStatistics, TaskPrior
+from .observations import with_kind
 from .posterior import TaskPosterior, posterior
 from .prior import ProcessPrior
 from .process import Process, find
@@ -74,7 +75,7 @@ def each_member(
         if prior.stationary:
             levels = jax.tree.map(partial(jnp.where, is_new), prior.stationary.levels, levels)
         task = TaskPrior(Process(terms_of(program), components).of_kind(kind), weights, levels)
-        own = rows._replace(columns=rows.columns | {"kind": jnp.full(len(rows.real), kind)})
+        own = with_kind(rows, kind)
         may_widen = prior.stationary is None or is_new
         return fn(Member(task, projection, kind + is_new * prior.kinds, may_widen, own, earlier))
 

@@ -174,7 +174,7 @@ def _refresh(
     prior = TaskPrior(process, weights, levels._replace(sd=0 * levels.sd))
 
     def one(rows: Rows, old: Working | None) -> _Refreshed:
-        found = working.given_means(prior, rows, old)
+        found = working.at_mean_weights(prior, rows, old)
         scales = Scales(found.coefficients.log_scale, found.coefficients.weights)
         if old is None:
             return scales, None, (jnp.zeros(()), jnp.zeros(()), jnp.zeros(()))

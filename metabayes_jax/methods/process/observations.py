@@ -26,6 +26,10 @@ class Working(NamedTuple):
     rows: Float[Array, " row"] | None = None
 
 
+def with_kind(rows: Rows, kind: Array) -> Rows:
+    return rows._replace(columns=rows.columns | {"kind": jnp.full(len(rows.real), kind)})
+
+
 class Observed(NamedTuple):
     """Rows as a Gaussian likelihood.
 

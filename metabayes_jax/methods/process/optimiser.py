@@ -72,7 +72,7 @@ def maximise(
 
         most = min(left, _BLOCK if gaussian else _WORKING_BLOCK)
         options = {"maxiter": most, "maxcor": 40, "ftol": 0, "gtol": 1e-8 / size}
-        limit = np.where(np.arange(len(theta)) < len(scales), FURTHEST / unit, 1e3)[held:]
+        limit = np.where(np.arange(len(theta)) < len(scales), FURTHEST / unit, np.inf)[held:]
         x, bounds = (theta / unit)[held:], np.column_stack([-limit, limit])
         found = minimize(negative, x, bounds=bounds, callback=record, options=options)
         # Poor curvature pairs can stall L-BFGS far from a maximum, so a fresh start must stall too.

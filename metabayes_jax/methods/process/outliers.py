@@ -8,18 +8,20 @@ from ...errors import count, listing, warn
 from ...runtime.devices import gather, total
 
 # Times a large change between rows: about 9 SDs, or 150 scales at three degrees of freedom.
-_WILD = {"normal": 4.0, "student_t": 40.0}
-_GAP = 2.0  # times the distance of the furthest row that is not wild
+_THRESHOLD = {"normal": 4.0, "student_t": 40.0}
+_GAP = 2.0  # times the distance of the furthest row that is no outlier
 _FEWEST, _SHARE = 2, 0.005  # of the rows; any more are the tail of the distribution
 
 
-def without_wild_rows(tasks: Ragged, noise: str, *, logged: bool) -> tuple[Ragged, str | None]:
-    """The tasks with each wild target replaced by the median of its neighbours; and a note of it.
+def with_outliers_replaced(tasks: Ragged, noise: str, *, logged: bool) -> tuple[Ragged, str | None]:
+    """Each outlier becomes the median of its neighbours, after any offset; and a note of it.
 
-    Rows are in time order, or else in that of their targets. If the target may be `logged`, a wild
-    row is far out on both scales, so that no power accounts for it.
+    Rows are in time order, or else in that of their targets. If the target may be `logged`, an
+    outlier is far out on both scales, so that no power accounts for it.
     """
-    y, timed = tasks.rows.columns["y"], "time" in tasks.rows.columns
+    target, timed = tasks.rows.columns["y"], "time" in tasks.rows.columns
+    offset = tasks.rows.columns.get("offset", 0.0)
+    y = target / np.exp(offset) if logged else target - offset
     starts, sizes = tasks.starts[tasks.owner], tasks.sizes[tasks.owner]
     place = np.arange(len(y)) - starts
     middle = place.clip(1, sizes - 2) if timed else sizes // 2
@@ -34,28 +36,29 @@ def without_wild_rows(tasks: Ragged, noise: str, *, logged: bool) -> tuple[Ragge
     distance = np.min(distances, axis=0)
     most = max(_FEWEST, int(_SHARE * total(np.array(len(y)))))
     furthest = gather(np.sort(np.pad(distance, (0, most + 1)))[-most - 1 :])
-    wild = distance > max(_WILD[noise], _GAP * np.sort(furthest, axis=None)[-most - 1])
-    wild &= ~_explained(wild, tasks.rows.columns)
-    if not (n := int(total(wild.sum()))):
+    outlying = distance > max(_THRESHOLD[noise], _GAP * np.sort(furthest, axis=None)[-most - 1])
+    outlying &= ~_explained(outlying, tasks.rows.columns)
+    if not (n := int(total(outlying.sum()))):
         return tasks, None
-    owners = tasks.ids[np.unique(tasks.owner[wild])]
+    owners = tasks.ids[np.unique(tasks.owner[outlying])]
     note = (
         f"The target of {count(n, 'row')} is far from its neighbours, and from all other rows' "
         f"scatter{f' (task {listing(owners)})' if len(owners) else ''}. The prior was fitted with "
         "the neighbours' median in its place. Check for a slip in typing."
     )
     warn(note)
-    return tasks.with_columns({"y": np.where(wild, typical, y)}), note
+    typical = typical * np.exp(offset) if logged else typical + offset
+    return tasks.with_columns({"y": np.where(outlying, typical, target)}), note
 
 
-def _explained(wild: np.ndarray, columns: dict[str, np.ndarray]) -> np.ndarray:
-    """The rows in a category or group most of whose rows are wild: that is its effect."""
+def _explained(outlying: np.ndarray, columns: dict[str, np.ndarray]) -> np.ndarray:
+    """The rows in a category or group most of whose rows are outlying: that is its effect."""
     inputs = [columns[k] for k in ("features", "shared", "labels") if k in columns]
-    found = np.zeros(len(wild), bool)
-    for values in np.column_stack(inputs).T if inputs and wild.any() else ():
+    found = np.zeros(len(outlying), bool)
+    for values in np.column_stack(inputs).T if inputs and outlying.any() else ():
         _, level, counts = np.unique(values, return_inverse=True, return_counts=True)
         if 2 * len(counts) <= len(values):
-            found |= (2 * np.bincount(level, wild) > counts)[level]
+            found |= (2 * np.bincount(level, outlying) > counts)[level]
     return found
 
 

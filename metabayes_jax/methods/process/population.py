@@ -10,7 +10,7 @@ from jax import Array
 from jax.scipy.special import ndtr
 
 from ...errors import ModelError
-from ...kernels.axes import AnyArray, merge_axes, take
+from ...kernels.axes import AnyArray, merge_axes, take, triangular_root
 from ...kernels.normal_points import sobol_normal, whitened
 from ...model.program import Program, terms_of
 from ...model.sites import Values
@@ -58,7 +58,7 @@ class ProcessPopulation(Population):
         mean, roots = prior.reported_weights
         roots = roots if prior.mean_root is None else prior.mean_root[None]
         # With a triangular root, the leading weights get the most even coordinates.
-        errors = standard[:, :size].reshape(n, -1, size) @ jnp.linalg.qr(roots.mT, "r")
+        errors = standard[:, :size].reshape(n, -1, size) @ triangular_root(roots).mT
         weights = merge_axes(mean[:, None] + errors)
 
         def typical(draw: AnyArray, weights: AnyArray, standard: AnyArray) -> Values:
@@ -184,7 +184,7 @@ def _own_coefficients(process: Process) -> tuple[Array, Array]:
         return root, root
     own = modes.own_functions(modes.functions[0], modes.kinds.roots[0, 0])
     pooled = jnp.hstack([root, modes.lines @ modes.pooled_root()])
-    return jnp.hstack([root, modes.lines @ own]), jnp.linalg.qr(pooled.T, "r").T
+    return jnp.hstack([root, modes.lines @ own]), triangular_root(pooled)
 
 
 def _balanced(least: int, size: int) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpyro.distributions as dist
 from jax import Array
 
 from ...kernels import kalman
+from ...kernels.axes import triangular_root
 from ...model.program import Program, terms_of
 from ...model.sites import Values
 from ...model.terms import DEVIATION, Estimate
@@ -80,7 +81,7 @@ def _hyperparameters(prior: ProcessPrior) -> tuple[Components, Array, Array]:
         return (mean := draws.mean(axis=0)) + jnp.tensordot(standard, draws - mean, 1)
 
     components, mean = jax.tree.map(smoothed, (prior.components, prior.weights.mean))
-    return components, mean, jnp.linalg.qr(jnp.vstack([*roots.mT]) / n**0.5, "r").T
+    return components, mean, triangular_root(jnp.hstack([*roots]) / n**0.5)
 
 
 def _coefficients(process: Process, prior: ProcessPrior, size: int) -> Array:

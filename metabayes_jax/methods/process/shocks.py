@@ -117,7 +117,7 @@ def in_marginals(
 ) -> tuple[Marginals, Float[Array, " node+1"]]:
     """With one more node, for a row that has had a shock; and the nodes' log-weights.
 
-    Its weight is the chance of that in a typical forecast. It gives every row the right variance.
+    Its weight is the chance of that in a typical forecast. All shocks have the typical size.
     """
     shocks, v = process.get(Shocks), found.coefficients
     (one_off, shift), gaps = _ahead(process, rows, found)

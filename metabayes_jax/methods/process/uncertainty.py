@@ -59,9 +59,9 @@ def uncertainty(
     offsets = (normal := np.outer(sd * free, SCORES)).copy()
 
     def along(i: int, distance: float) -> float:
-        trial = theta.copy()
-        trial[:size] += distance * covariance[:size, i] / sd[i] ** 2
-        return top[0] - replace(objective)(trial.clip(-FURTHEST - 1, None))[0]
+        moved = theta[:size] + distance * covariance[:size, i] / sd[i] ** 2
+        trial = np.append(moved.clip(-FURTHEST - 1, None), theta[size:])
+        return top[0] - replace(objective)(trial)[0]
 
     for i in [i for i in (*within, *between) if sd[i] > _NEARLY_NORMAL][:_MOST_FOLLOWED]:
         distances, scores = _profile(of_levels.get(i, partial(along, i)), sd[i])

@@ -91,7 +91,7 @@ def converge(
     def sweep(carry: _Sweep) -> _Sweep:
         (working, shocks, _), sweeps, searches, before = carry
         own, settled = shocks.added_to(rows) if shocks else rows, jnp.array(True)
-        found = given_means(prior, own, working, tail, may_widen)
+        found = at_mean_weights(prior, own, working, tail, may_widen)
         if working:
             damping = jnp.where(sweeps < _SWEEPS, _DAMPING, _LATE_DAMPING)
             (mean, variance, _), shares = found.marginals(), found.coefficients.weights
@@ -118,7 +118,16 @@ def converge(
     return jax.lax.while_loop(unfinished, sweep, _Sweep(first, zero, zero, before)).state
 
 
-def given_means(
+def with_found_shocks(
+    program: Program, prior: TaskPrior, phi: AnyArray, rows: Rows
+) -> tuple[Rows, Converged]:
+    """A training task's rows with their shocks, and all that `converge` found."""
+    found = converge(program, prior, phi, rows, None, False)
+    assert found.shocks is not None
+    return found.shocks.added_to(rows), found
+
+
+def at_mean_weights(
     prior: TaskPrior,
     rows: Rows,
     working: Working | None,

@@ -48,7 +48,10 @@ def test_em_on_the_covariance_never_lowers_its_objective(seed, prior_tasks):
         ratio = np.linalg.solve(prior.covariance, kernel)
         log_prior = prior_tasks * (np.linalg.slogdet(ratio)[1] - np.trace(ratio)) / 2
         values.append(found.log_density.sum() + log_prior)
-        mean, moments = expectation.m_step(prior, found)
+        mean, moments = (
+            prior.covariance @ found.scores.mean(axis=0),
+            expectation.m_step(prior, found),
+        )
         covariance = (TASKS * moments + prior_tasks * kernel) / (TASKS + prior_tasks)
         prior = prior._replace(mean=prior.mean + np.outer([0, 1], mean), covariance=covariance)
     assert np.diff(values).min() > -1e-8

@@ -15,7 +15,7 @@ from metabayes_jax.api.prior import learned_of
 from metabayes_jax.data.tasks import Ragged, Rows
 from metabayes_jax.methods.process import fit as process
 from metabayes_jax.methods.process import working
-from metabayes_jax.methods.process.outliers import without_wild_rows
+from metabayes_jax.methods.process.outliers import with_outliers_replaced
 
 pytestmark = pytest.mark.filterwarnings("ignore:For ")
 SLOW, ML = pytest.mark.slow, mb.GaussianProcess(calibrate=False)
@@ -68,11 +68,11 @@ def ragged(y, timed=True):
 @pytest.mark.parametrize(("place", "times"), [(0, 10), (4, 10), (9, 100), (9, 0.1)])
 def test_a_slipped_decimal_point_is_found_and_nothing_else(sleep, place, times):
     y = sleep["Reaction"].to_numpy().reshape(18, 10).copy()
-    assert without_wild_rows(ragged(y), "normal", logged=True)[1] is None
+    assert with_outliers_replaced(ragged(y), "normal", logged=True)[1] is None
     true, y[8, place] = y[8, place], y[8, place] * times
     with pytest.warns(mb.MetaBayesWarning, match=r"1 row is far .*task 8"):
         found = (
-            without_wild_rows(ragged(y), "normal", logged=True)[0]
+            with_outliers_replaced(ragged(y), "normal", logged=True)[0]
             .rows.columns["y"]
             .reshape(y.shape)
         )
@@ -82,10 +82,10 @@ def test_a_slipped_decimal_point_is_found_and_nothing_else(sleep, place, times):
 
 def test_student_t_errors_are_not_wild_but_a_code_for_missing_is():
     for y in np.random.default_rng(0).standard_t(3, (20, 128, 16)):
-        assert without_wild_rows(ragged(y), "student_t", logged=False)[1] is None
+        assert with_outliers_replaced(ragged(y), "student_t", logged=False)[1] is None
     y[3, 4] = 999
     with pytest.warns(mb.MetaBayesWarning, match="1 row is far"):
-        without_wild_rows(ragged(y), "student_t", logged=False)
+        with_outliers_replaced(ragged(y), "student_t", logged=False)
 
 
 @pytest.mark.parametrize("timed", [True, False])
@@ -94,7 +94,9 @@ def test_a_long_tail_and_regular_peaks_are_not_wild(timed):
     peaks = random.normal(100, 1, (30, 24)) * (1 + 4 * (np.arange(24) % 12 == 11))
     for y in (random.lognormal(0, 2, (30, 24)), peaks, 50 + random.standard_t(4, (30, 24))):
         assert (
-            without_wild_rows(ragged(y if timed else np.sort(y), timed), "normal", logged=True)[1]
+            with_outliers_replaced(
+                ragged(y if timed else np.sort(y), timed), "normal", logged=True
+            )[1]
             is None
         )
 
@@ -257,7 +259,30 @@ def test_a_rare_category_with_a_large_effect_is_not_taken_for_wild_rows():
     for shared, kept in ((promoted, True), (np.arange(192) % 3 == 0, False)):
         rows = Rows(columns | {"shared": 1.0 * shared[:, None]}, {"y": np.ones(192, bool)})
         with warnings.catch_warnings(action="ignore"):
-            found, _ = without_wild_rows(
+            found, _ = with_outliers_replaced(
                 Ragged(rows, np.full(24, 8), pd.RangeIndex(24)), "normal", logged=False
             )
         assert (found.rows.columns["y"].max() > 170) == kept
+
+
+@pytest.mark.parametrize("logged", [False, True])
+def test_a_row_that_its_offset_explains_is_no_outlier(logged):
+    z, offset = np.random.default_rng(0).normal(0, 0.1, (6, 20)), 8.0 * (np.arange(120) == 30)
+    z = z + offset.reshape(z.shape)
+    tasks = ragged(np.exp(z) if logged else z).with_columns({"offset": offset})
+    assert with_outliers_replaced(tasks, "normal", logged=logged)[1] is None
+
+
+@SLOW
+@pytest.mark.ci
+@pytest.mark.parametrize("sd", [3, 300])
+def test_the_large_effects_of_many_levels_leave_the_rest_right(sd):
+    """In a balanced design, the SD of the tasks' means has about a chi-squared interval."""
+    random, rows = np.random.default_rng(0), panel(15, 70)
+    of_tasks, of_levels = 2 * random.normal(size=15), sd * random.normal(size=70)
+    rows["y"] = np.add.outer(of_tasks, of_levels).ravel() + random.normal(size=len(rows))
+    prior = mb.fit(mb.Regression("y", groups=["t"], noise="shared"), rows, task="task")
+    assert prior.params["noise"] == pytest.approx(1, rel=0.05)
+    expected = of_tasks.std(ddof=1) * np.sqrt(14 / special.chdtri(14, [0.05, 0.95]))
+    found = prior.summary().set_index("site").loc["intercept", ["sd_lower", "sd_upper"]]
+    np.testing.assert_allclose(found.astype(float), expected, rtol=0.15)

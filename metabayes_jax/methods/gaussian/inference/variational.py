@@ -184,7 +184,8 @@ class FittedGuide(NamedTuple):
         log_evidence: By importance sampling from the guide; the ELBO for a diagonal one.
         ratio_sd: Of the log importance ratios, which is 0 for an exact guide.
         stationary: Whether SVI has reached an optimum.
-        poor: Whether the default guide's importance sample is. Another may be meant to be narrow.
+        poor: Whether the default guide's effective sample size is too low. It is False for a
+            user's guide, which may be narrow on purpose.
     """
 
     mean: Array

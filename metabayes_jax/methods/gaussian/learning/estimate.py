@@ -64,5 +64,6 @@ def with_standard_errors(estimate: Estimate) -> GaussianPrior:
     steps = (axes * np.sqrt(np.abs(variances))).T
     thetas = np.array([theta, *map(moved, at + steps)])
     components, phis = layout.gaussians(likelihood.scaling, thetas)
-    found = np.hstack([components.mean[:, 0], phis])
+    held = np.zeros((len(thetas), len(prior.params) - phis.shape[1]))  # the params of a network
+    found = np.hstack([components.mean[:, 0], phis, held])
     return prior._replace(mean_root=(found[1:] - found[0]).T)

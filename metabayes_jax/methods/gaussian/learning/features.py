@@ -47,7 +47,7 @@ _NOISE_FLOOR = 1e-3  # relative to how far a task's rows lie from the prior's me
 _SUPPORT_SHARE = 0.1  # when calibrating, so that predictions from fewer rows hold too
 _HELD_EPISODES = 256
 _BLOCK = 50  # steps between validations
-_NOISE_UNIT = 0.5  # of the log of the noise, for the tails
+_TAIL_NOISE_UNIT = 0.5  # of the log of the noise
 
 
 def estimate_features(
@@ -83,7 +83,7 @@ def estimate_features(
         )
         training = replace(training, checkpoint=None)  # it holds the trial's progress
     result = optimise(steps, training)
-    prior, unit = _prior(result.carry, base, linear), np.eye(program.size) * _NOISE_UNIT
+    prior, unit = _prior(result.carry, base, linear), np.eye(program.size) * _TAIL_NOISE_UNIT
     if calibrate:
         # Training removes the variance of directions in which its tasks did not differ. The written
         # prior, scaled to the pooled residuals, restores some.

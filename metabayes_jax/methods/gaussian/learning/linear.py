@@ -94,9 +94,10 @@ def least_squares(
         if refined or residual > epsilon() ** 0.25 * gram[-1, -1]:
             break
         centre, first = centre + step, gram[-1, -1]
-    if linear.learns_noise and count > k and refined and residual <= (1e3 * epsilon()) ** 2 * first:
+    exact = refined and residual <= (1e3 * epsilon()) ** 2 * first
+    if exact and linear.learns_noise and count > k and not training.earlier:
         raise collapsed_noise()
-    dispersion = residual / (count - k) if count > k else 1.0
+    dispersion = residual / (count - k) if count > k and not exact else 1.0
     dispersion = dispersion if linear.learns_noise else max(dispersion, 1.0)
     origin, unit = np.zeros(program.size), np.eye(program.size) * _NOISE_UNIT
     origin[:], origin[coefficients] = np.log(dispersion) / 2, centre + step

@@ -38,7 +38,7 @@ _MISSED = 0.01  # nats for each task, that one mode may leave out of the evidenc
 _ERROR = 0.05  # nats for each task, by which approximations at the same modes may differ
 _MODES, _RIDGE_POINTS, _POINTS = 8, 8, 256  # for each task
 _ROUNDS, _ROUND_STEPS = 8, 25
-_WIDER = 1.5  # than the prior is the Gaussian that is searched, since the prior will move
+_WIDER = 1.5  # modes are sought under this multiple of the prior's SD, since it will move
 
 _Chunk = Rows | tuple[Rows, Array]  # with any attributes
 

@@ -84,7 +84,6 @@ class VariationalEM:
         if not full_batch:
             early, late = np.array_split(result.objective[-max(steps // 2, 2) :], 2)
             error = np.sqrt(early.var() / len(early) + late.var() / len(late)) if steps > 7 else 0
-            info["log_evidence"] = float(np.mean(late if len(late) else early))
             info["converged"] = bool(steps > 7 and late.mean() - early.mean() < 3 * error)
         prior, failed = result.carry.prior, float(result.carry.failed)
         if training.earlier:
@@ -95,6 +94,8 @@ class VariationalEM:
             info |= {"variance_ratio": max(float(result.carry.variance_ratio), 0)}
             first = Estimate(prior, info | {"coefficients": program.size}, self.scaling.unit)
             estimate = self._refined(first, self.scaling, components)
+        if not full_batch and estimate.likelihood is None:  # a mini-batch only estimates it
+            estimate = estimate.with_info(log_evidence=self._elbo(prior))
         # Where the evidence sums over modes, it no longer rests on the guides.
         if failed > _FAILED and SEVERAL_MODES not in estimate.info.get("notes", []):
             warn(
@@ -171,6 +172,11 @@ class VariationalEM:
         following = _EMState(moved, prior, state, best, stalled, damping, ratio, failed)
         return Advance(following, objective, full_batch and stalled >= 3)
 
+    def _elbo(self, prior: GaussianPrior) -> float:
+        tasks = self.training.tasks
+        found = self._e_step(prior, tasks, self.training.seed)
+        return float(total(_checked_sums(prior.flat(), found, tasks)).elbo)
+
     def _e_step(self, prior: GaussianPrior, tasks: Ragged, seed: int) -> Expectations:
         compiled = partial(_expectations, self.svi, self.program, jax.device_put(prior), seed)
         parts = chunks(tasks, 256, 4 * (prior.body.mean.size + self.program.params.size))
@@ -192,19 +198,21 @@ class VariationalEM:
         cover = cover.standard_in_last(self.program.latents.kept.size)
         found = self._e_step(GaussianPrior.of(phi, cover), tasks, 0)
         training = replace(self.training, steps=None, checkpoint=None)
+        steps_of_em = {name: estimate.info[name] for name in ("objective", "steps")}
         if found.mixed is not None:
             factors = _factors(found, phi)
             parts = [with_factors(part, take(factors, part.places)) for part in of_rows.chunks]
             likelihood = replace(of_rows, chunks=preload(parts))
             mode = Estimate.of(find_optimum(likelihood, training, mixture=body, phi=phi))
-            return mode._replace(info=estimate.info | {"converged": mode.info["converged"]})
-        parts = statistics_chunks(_gaussian_statistics(found, tasks.counts, scaling.origin), 1)
+            return mode._replace(info=estimate.info | mode.info | steps_of_em)
+        statistics = _gaussian_statistics(found, take(cover, 0), tasks.counts, scaling.origin)
+        parts = statistics_chunks(statistics, 1)
         parts = [*training.with_attributes(parts, parts[0].rows.shape[1])]
         scaling = scaling.without_params()
         likelihood = MarginalLikelihood(gaussian_evidence, parts, scaling, of_rows.layout)
         mode = Estimate.of(find_optimum(likelihood, training))
         converged = mode.info["converged"] and (estimate.info["converged"] or not phi.size)
-        info = estimate.info | {"converged": converged}
+        info = estimate.info | mode.info | steps_of_em | {"converged": converged}
         return mode._replace(prior=mode.prior._replace(params=phi), info=info)
 
 
@@ -264,14 +272,23 @@ def _factors(found: Expectations, phi: AnyArray) -> Factors:
     )
 
 
-def _gaussian_statistics(found: Expectations, sizes: np.ndarray, origin: np.ndarray) -> np.ndarray:
-    """The tasks' Gaussian factors, as flat statistics about `origin`."""
+def _gaussian_statistics(
+    found: Expectations, prior: Gaussians, sizes: np.ndarray, origin: np.ndarray
+) -> np.ndarray:
+    """The tasks' Gaussian factors, as flat statistics about `origin`.
+
+    Under the one Gaussian `prior` that they were found with, a factor's evidence is the ELBO.
+    """
     assert found.in_latents is not None
     mean, root, gradient, curvature = take((found.mean, found.root, *found.in_latents), np.s_[:, 0])
     values, vectors, slope = principal_axes(curvature, gradient)
     values = np.sqrt(values)
     design = values[..., None] * vectors.mT @ np.linalg.inv(root)
     residual = np.einsum("tij,tj->ti", design, origin - mean) - slope / values
+    gap, spread = design @ (prior.mean - origin) + residual, design @ prior.root
+    covariance = np.eye(len(origin)) + spread @ spread.mT
+    misfit = (gap * np.linalg.solve(covariance, gap[..., None])[..., 0]).sum(axis=1)
+    constant = found.elbo[:, 0] + (misfit + np.linalg.slogdet(covariance)[1]) / 2
     design = np.concatenate([design, residual[..., None]], axis=2)
     gram = (design.mT @ design).reshape(len(design), -1).T
-    return np.vstack([gram, sizes, np.zeros(len(sizes))])
+    return np.vstack([gram, sizes, constant])

@@ -52,7 +52,7 @@ class Kinds(NamedTuple):
 class Modes(Component):
     """Each task's departure as a sum of learned functions, and the fine detail of the shared mean.
 
-    While the other hyperparameters are fitted, each task meets the modes of its `Inputs.fold`,
+    While the other hyperparameters are fitted, each task has the modes of its `Inputs.fold`,
     which were learned without it. A fitted prior has one fold, learned from all tasks.
 
     Attributes:

@@ -48,8 +48,8 @@ class Scale(Component):
     ) -> Float[Array, "row mixture node"]:
         """Nodes of the log scale's posterior, at these times after the task's last row.
 
-        It reverts part of the way to the prior, as in a stochastic volatility model, so a calm past
-        promises less. That of a task in conflict with the prior has nowhere to revert to.
+        It reverts part of the way to the prior, as in a stochastic volatility model, so a task
+        with little noise so far gets wider forecasts. That of a task in conflict does not revert.
         """
         correlation = 1 + _REVERSION * jnp.expm1(-4 * lead / self.span)[:, None, None]
         weights = jax.nn.softmax(log_weights, axis=1)

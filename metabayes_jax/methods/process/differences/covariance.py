@@ -92,7 +92,7 @@ class Covariance:
 
         def moments(fold: int, prior: LinearPrior) -> np.ndarray:
             others = [batch for batch in batches if batch.fold[0] != fold]
-            return m_step(prior, e_step(prior, others, for_mean=False))[1]
+            return m_step(prior, e_step(prior, others, for_mean=False))
 
         state = replace(self, second_moments=np.stack([*map(moments, range(FOLDS), self.by_fold)]))
         return state if self.share else replace(state, share=0.5, weights=self.weights / 2)

@@ -82,13 +82,13 @@ def joined(parts: list[Expectations]) -> Expectations:
     return Expectations._make([*by_task, *map(sum, zip(*(part[2:] for part in parts)))])
 
 
-def m_step(prior: LinearPrior, found: Expectations) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and covariance of `w` under the equal mixture of the tasks' posteriors."""
-    centred = found.scores - (centre := found.scores.mean(axis=0))
+def m_step(prior: LinearPrior, found: Expectations) -> np.ndarray:
+    """The covariance of `w` under the equal mixture of the tasks' posteriors."""
+    centred = found.scores - found.scores.mean(axis=0)
     change = (centred.T @ centred - found.information) / len(centred)
     moments = prior.covariance + prior.covariance @ change @ prior.covariance
     values, axes = np.linalg.eigh(moments)  # rounding can leave it short of positive
-    return prior.covariance @ centre, (axes * values.clip(0)) @ axes.T
+    return (axes * values.clip(0)) @ axes.T
 
 
 def _expectations(prior: LinearPrior, batch: Batch, for_mean: bool) -> Expectations:

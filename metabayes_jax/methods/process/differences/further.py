@@ -22,7 +22,7 @@ from ..evidence import task_evidence
 from ..linear_model import TaskPrior
 from ..maximum import SAMPLE_PADDING, Fitted
 from ..objective import Objective
-from ..observations import Working
+from ..observations import Working, with_kind
 from ..prior import SharedWeights
 from ..problem import Problem
 from ..process import Process, find
@@ -64,13 +64,7 @@ def _converge(
     prior = TaskPrior(
         Process(problem.terms, components), problem.earlier.weights, problem.earlier.levels
     )
-
-    def one(rows: Rows) -> tuple[Rows, working.Converged]:
-        found = working.converge(program, prior, phi, rows, None, False)
-        assert found.shocks is not None
-        return found.shocks.added_to(rows), found
-
-    return jax.vmap(one)(rows)
+    return jax.vmap(partial(working.with_found_shocks, program, prior, phi))(rows)
 
 
 def new_kinds(fitted: Fitted, n: int) -> dict[str, Any]:
@@ -131,7 +125,7 @@ def _by_kind(
     def evidence(
         shift: Array, stretch: Array, kind: Array, rows: Rows, own: Working | None
     ) -> Array:
-        rows = rows._replace(columns=rows.columns | {"kind": jnp.full(len(rows.real), kind)})
+        rows = with_kind(rows, kind)
         moved = process
         if modes:
             roots = modes.kinds.roots * modes.factors

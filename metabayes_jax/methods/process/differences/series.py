@@ -176,9 +176,7 @@ def _converge(
 
     def one(rows: Rows) -> tuple[Rows, working.Converged]:
         prior = TaskPrior(process.of_kind(rows.columns["kind"][0]), fixed.weights, fixed.levels)
-        found = working.converge(program, prior, phi, rows, None, False)
-        assert found.shocks is not None
-        return found.shocks.added_to(rows), found
+        return working.with_found_shocks(program, prior, phi, rows)
 
     return jax.vmap(one)(rows)
 

@@ -19,9 +19,8 @@ from ....runtime.devices import total
 from ....runtime.optimisation import Minimum, minimize
 from ..components import Scale, ScaleCoupling, VarianceKinds
 from ..evidence import task_evidence
-from ..hyperprior import with_vector
 from ..levels import Levels
-from ..observations import Working
+from ..observations import Working, with_kind
 from ..prior import SharedWeights
 from ..problem import Problem
 from ..process import Process
@@ -61,11 +60,9 @@ class Fixed(NamedTuple):
     @property
     def free(self) -> np.ndarray:
         """Which coordinates of `theta` describe the variation within a task."""
-        centre = self.problem.hyperprior.centre
-        places = with_vector(centre, np.arange(size := len(self.problem.hyperprior.scales)))
-        within = [x for x in places if x.by_kind or isinstance(x, Scale | ScaleCoupling)]
-        found = [np.ravel(getattr(x, name)) for x in within for name in x.hyperparameters()]
-        return np.isin(np.arange(size), np.concatenate(found))
+        return self.problem.hyperprior.of_components(
+            lambda part: bool(part.by_kind) or isinstance(part, Scale | ScaleCoupling)
+        )
 
 
 def improved(fixed: Fixed, start: Mixture, parts: list[Chunk], rows: float) -> Mixture:
@@ -148,7 +145,7 @@ def _evidence(
         process = fixed.process(mixture)
 
         def one(rows: Rows, working: Working | None, kind: Array) -> Array:
-            own = rows._replace(columns=rows.columns | {"kind": jnp.full(len(rows.real), kind)})
+            own = with_kind(rows, kind)
             return task_evidence(process, levels, problem, weights, own, working)[0]
 
         by_kind = jax.vmap(one, (None, None, 0))
