@@ -18,7 +18,8 @@ from .encoders import Code, Encoder, Layers, block, dense, layer, perceptron
 class Recurrent(Encoder):
     """A GRU reads the rows in order, and its last state gives the task's parameters.
 
-    The same rows in another order give a slightly different result.
+    The same rows in another order give a slightly different result. So does a weight in place
+    of repeated rows.
 
     Raises:
         ModelError: An option is invalid.
@@ -38,14 +39,15 @@ class Recurrent(Encoder):
 
     def _encode(self, program: Program, network: Layers, inputs: Array, rows: Rows) -> Code:
         def step(memory: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
-            new, real = row
+            new, weight = row
             old = dense(network["memory"], memory).reshape(3, -1)
-            reset, update = jax.nn.sigmoid(new[:2] + old[:2])
-            proposal = jnp.tanh(new[2] + reset * old[2])
-            return jnp.where(real, memory + update * (proposal - memory), memory), None
+            proposal = jnp.tanh(new[2] + jax.nn.sigmoid(new[0] + old[0]) * old[2])
+            # The update gate's share, taken as many times as the row's weight.
+            update = -jnp.expm1(weight * jax.nn.log_sigmoid(-new[1] - old[1]))
+            return jnp.where(weight > 0, memory + update * (proposal - memory), memory), None
 
         embedded = dense(network["row"], perceptron(network["embed"], inputs))
-        sequence = (embedded.reshape(len(inputs), 3, -1), rows.real)
+        sequence = (embedded.reshape(len(inputs), 3, -1), rows.weights)
         memory, _ = jax.lax.scan(step, jnp.zeros(self.width), sequence)
         return Code(perceptron(network["read"], memory))
 
@@ -93,13 +95,15 @@ class Attentive(Encoder):
 
     def _encode(self, program: Program, network: Layers, inputs: Array, rows: Rows) -> Code:
         embedded, code = perceptron(network["embed"], inputs), network["first"]
+        log_weights = jnp.log(rows.weights.astype(float))[:, None]
         for i in range(self.rounds):
             weights = network["rounds"][str(i)]
             query = dense(weights["query"], code).reshape(self.heads, -1)
             both = dense(weights["rows"], embedded).reshape(len(inputs), 2, self.heads, -1)
             scores = jnp.sum(both[:, 0] * query, axis=-1) / math.sqrt(query.shape[1])
             # An extra row of score 0 and value 0 makes the result depend on the number of rows.
-            scores = jnp.pad(jnp.where(rows.real[:, None], scores, -jnp.inf), ((0, 1), (0, 0)))
+            scores = jnp.where(rows.real[:, None], scores + log_weights, -jnp.inf)
+            scores = jnp.pad(scores, ((0, 1), (0, 0)))
             found = jnp.sum(jax.nn.softmax(scores, axis=0)[:-1, :, None] * both[:, 1], axis=0)
             update = perceptron(weights["update"], jnp.concatenate([code, found.ravel()]))
             code = update + code if i else update

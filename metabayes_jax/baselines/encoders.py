@@ -156,7 +156,8 @@ class Encoder(Episodic):
 
     def _features(self, program: Program, point: Point, rows: Rows) -> list[Array]:
         features = classes.features(program, to_values(program, point), rows.columns)
-        columns = [rows.columns[k] for k in sorted(rows.columns) if k not in program.targets]
+        given = rows.unweighted().columns  # a weight counts its row, and is not a feature
+        columns = [given[k] for k in sorted(given) if k not in program.targets]
         return [x.reshape(len(x), -1) for x in (columns if features is None else [features])]
 
     def _outputs(self, program: Program, emitted: Point) -> Layers:

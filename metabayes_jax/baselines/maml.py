@@ -58,8 +58,8 @@ class MAML(Episodic):
     Args:
         adapt: The sites that the inner loop moves: names, or patterns such as `"*Dense_2*"` for
             parts of a module. By default the latents, or all params if there are none.
-        rate: The inner step size. None learns it, from a stable value, and starts a model of up
-            to 64 numbers at its pooled fit, in standardised units.
+        rate: The inner step size. None learns it, from a stable value (0.01 under `adam`), and
+            starts a model of up to 64 numbers at its pooled fit, in standardised units.
         inner_steps: Inner steps in training. With `steps`, None is 1.
         test_steps: Inner steps when adapting. With `steps`, None is `inner_steps`. See
             `with_test_steps`.

@@ -97,9 +97,8 @@ def adapted_values(program: Program, point: Point, moved: Collection[str]) -> Va
 
 
 def mean_loss(program: Program, point: Point, rows: Rows) -> Array:
-    """The negative log-likelihood per real row; 0 if there are none."""
-    total = program.log_likelihood(to_values(program, point), rows).sum()
-    return -total / jnp.maximum(rows.real.sum(), 1)
+    """The negative log-likelihood per row; 0 if there are none."""
+    return -rows.per_row(program.log_likelihood(to_values(program, point), rows).sum())
 
 
 def in_units(point: Point, units: Point) -> Point:

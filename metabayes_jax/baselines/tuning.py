@@ -50,7 +50,7 @@ def first_point(
             z, phi, *_ = fit_pooled(program, rows, z, phi)
         x = np.append(z, phi)
         scatter = pooled_derivatives(program, rows, np.zeros(0), x).scatter
-        information = np.nan_to_num(np.diag(np.asarray(scatter))) / rows.real.size
+        information = np.nan_to_num(np.diag(np.asarray(scatter))) / rows.weights.sum()
     # In its unit, one row has unit Fisher information about a number. The bound is for a number
     # that the rows say nothing about. A saturated hidden unit among the latents that were drawn
     # matters again once it has moved, so its bound is tighter.

@@ -133,7 +133,7 @@ class Amortised(_Stochastic):
 
         kl = sum(map(divergence, *map(jax.tree.leaves, q)))
         expected = jax.vmap(error)(jnp.array([1.0, -1.0])).mean()
-        return rows.real.sum() * expected + self.kl_weight * kl
+        return rows.weights.sum() * expected + self.kl_weight * kl
 
     def _infer(self, loop: InnerLoop, rows: Rows, steps: int, key: Array) -> MeanField:
         zeros = jax.tree.map(jnp.zeros_like, loop.weights["log_sd"])
@@ -143,7 +143,7 @@ class Amortised(_Stochastic):
             return self._bound(loop, q, rows, take(signs, i))
 
         # One over the curvature: at most 2 from the KL term, and a learned amount for each row.
-        rate = 1 / (2 * self.kl_weight + rows.real.sum() / _exp(loop.weights["log_speed"]))
+        rate = 1 / (2 * self.kl_weight + rows.weights.sum() / _exp(loop.weights["log_speed"]))
         q = MeanField(zeros, zeros)
         # A light KL term allows long steps, which would overflow the exponential of `log_ratio`.
         rates = MeanField(*(dict.fromkeys(zeros, r) for r in (rate, jnp.minimum(rate, 0.5))))
@@ -222,7 +222,7 @@ class PLATIPUS(_Stochastic):
         noise = normal_like(key, mean_q, 1)
         first = {name: mean_q[name] + sd_q[name] * noise[name][0] for name in mean_q}
         moved, _ = replace(loop, start=first).run(support, self._steps)
-        error = query.real.sum() * loop.loss(query, moved)
+        error = query.weights.sum() * loop.loss(query, moved)
         kl = sum(
             divergence((mean_q[k] - mean_p[k]) / sd_p[k], jnp.log(sd_q[k] / sd_p[k])) for k in first
         )

@@ -82,13 +82,13 @@ class VERSA(Encoder):
         def log_likelihood(shifts: Point) -> Array:
             values = to_values(program, self._point(state, shifts))
             if not _classes(program):
-                return program.log_likelihood(values, query)
+                return program.log_likelihood(values, query.unweighted())
             ((target, fn),) = program.distributions(values, query.columns).items()
             return classes.label_log_probs(_among_present(state, belief, fn).logits, query, target)
 
         terms = jax.vmap(log_likelihood)(self._shifts(program, state, belief, noise, self.draws))
         predictive = logsumexp(terms, axis=0) - np.log(self.draws)
-        return -predictive.sum() / jnp.maximum(query.real.sum(), 1)
+        return -query.per_row(jnp.sum(query.weights * predictive))
 
     def _shifts(
         self, program: Program, state: EncoderState, belief: Code, key: Array, n: int
@@ -125,11 +125,12 @@ class VERSA(Encoder):
         if n := _classes(program):
             (target,) = program.targets
             counts, sums = classes.class_sums(embedded, rows, target, n)
+            means = sums / jnp.maximum(counts, 1)[:, None]
             scarcity = counts == 0  # class sizes in training are seldom those at test time
         else:
-            counts, sums = rows.real.sum(), jnp.where(rows.real[:, None], embedded, 0).sum(axis=0)
+            weighted = jnp.where(rows.real[:, None], rows.weights[:, None] * embedded, 0)
+            counts, means = rows.weights.sum(), rows.per_row(weighted.sum(axis=0))
             scarcity = 1 / (1 + counts)
-        means = sums / jnp.maximum(counts, 1)[..., None]
         pooled = jnp.concatenate([means, scarcity[..., None]], axis=-1)
         return Code(perceptron(network["read"], pooled), counts)
 
@@ -153,12 +154,18 @@ class _VersaPredictor(Predictor):
             fns = each(partial(_among_present, self.state, self.belief), fns)
         return log_weights, fns
 
+    def log_predictive(self, rows: Rows, key: Array) -> Array:
+        if _classes(self.program):
+            return self._log_predictive_of_labels(rows, key)
+        return super().log_predictive(rows, key)
+
 
 def _classes(program: Program) -> int:
     """The number of classes if each has latents of its own, and otherwise 0."""
     counts = list(classes.class_counts(program).values())
     sites = program.latents.values()
-    if len(counts) != 1 or len(program.targets) != 1 or not sites:
+    has_inputs = len(program.model.arguments) > 1
+    if len(counts) != 1 or len(program.targets) != 1 or not sites or not has_inputs:
         return 0
     return counts[0] * all(s.shape[:1] == (counts[0],) and not s.constrained for s in sites)
 

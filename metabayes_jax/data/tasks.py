@@ -159,6 +159,11 @@ class Rows(NamedTuple):
         """How many rows each counts as: 0 if it observes no target."""
         return self.real if self.frequencies is None else self.real * self.frequencies
 
+    def per_row(self, total: Any) -> Any:
+        """`total` over the sum of the weights, or itself if every row is masked."""
+        n = self.weights.sum()
+        return total / (n + (n == 0))
+
     @property
     def density_weights(self) -> Any:
         """Those of the rows whose likelihood is a density, and so changes with the units."""

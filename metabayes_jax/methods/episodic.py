@@ -239,10 +239,7 @@ def _query_losses(method: Episodic, program: Program, state: State, episodes: Ep
     def one(episode: Episode) -> Array:
         key, query = jax.random.key(0), episode.query
         belief = method.infer(program, state, episode.support, key).belief
-        predictor = method.predictor(program, state, belief)
-        log_weights, values = predictor.atoms(key)
-        each = jax.vmap(lambda own: program.log_likelihood(predictor.params | own, query))(values)
-        log_densities = jax.nn.logsumexp(log_weights[:, None] + each, axis=0)
-        return -log_densities.sum() / jnp.maximum(query.real.sum(), 1)
+        log_densities = method.predictor(program, state, belief).log_predictive(query, key)
+        return -query.per_row(jnp.sum(query.weights * log_densities))
 
     return -impossible_if_undefined(-jax.lax.map(one, episodes, batch_size=_HELD_AT_ONCE))

@@ -7,8 +7,10 @@ import jax
 import numpyro.distributions as dist
 from jax import Array
 
-from ..distributions import Stack, stack
+from ..data.tasks import Rows
+from ..distributions import Stack, each, stack
 from ..kernels.axes import choose, take
+from ..model.classes import label_log_probs
 from ..model.likelihood import stack_moments
 from ..model.program import Program
 from ..model.sites import Values
@@ -58,6 +60,22 @@ class Predictor:
         """A mixture for the target at each row: its log-weights and its distributions."""
         atoms = self.atoms(key)
         return atoms.log_weights, self.distributions(atoms.values, columns, target)
+
+    def log_predictive(self, rows: Rows, key: Array) -> Array:
+        """The log predictive density of each row's targets, whatever its weight; 0 if masked."""
+        log_weights, values = self.atoms(key)
+
+        def log_likelihood(own: Values) -> Array:
+            return self.program.log_likelihood(self.params | own, rows.unweighted())
+
+        return jax.nn.logsumexp(log_weights[:, None] + jax.vmap(log_likelihood)(values), axis=0)
+
+    def _log_predictive_of_labels(self, rows: Rows, key: Array) -> Array:
+        """The same for a classifier whose `predictive` has normalised logits of its own."""
+        (target,) = self.program.targets
+        log_weights, fns = self.predictive(rows.columns, target, key)
+        log_probs = label_log_probs(each(lambda fn: fn.logits, fns), rows, target)
+        return jax.nn.logsumexp(log_weights[:, None] + log_probs, axis=0)
 
     def joint_predictive(
         self, columns: Columns, target: str, key: Array, common: Array, n: int

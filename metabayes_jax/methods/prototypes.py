@@ -126,7 +126,7 @@ class Prototypes(Episodic):
         for given, (asked, answers) in ((support, query), (query, support)):
             log_probs = _log_probs(state, _posterior(program, state, *given), asked)
             total -= classes.label_log_probs(log_probs, answers, target).sum()
-        return total / jnp.maximum(rows.real.sum(), 1)
+        return rows.per_row(total)
 
 
 class _PrototypePredictor(Predictor):
@@ -142,6 +142,9 @@ class _PrototypePredictor(Predictor):
         features = _features(self.program, self.state.params, columns)
         log_probs = _log_probs(self.state, self.belief, features)
         return jnp.zeros(1), jax.vmap(dist.discrete.CategoricalLogits)(log_probs[None])
+
+    def log_predictive(self, rows: Rows, key: Array) -> Array:
+        return self._log_predictive_of_labels(rows, key)
 
 
 def _posterior(

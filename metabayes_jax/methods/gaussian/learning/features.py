@@ -175,7 +175,7 @@ def _loss(
     shots, position = len(episode.support.real), np.arange(len(rows.real))
     masks = np.array([position >= 0, position < shots][: 1 + bool(shots)])
     signs = np.array([-1.0, 1 - share][: len(masks)])
-    return signs @ jax.vmap(log_evidence)(masks) / episode.query.real.sum()
+    return episode.query.per_row(signs @ jax.vmap(log_evidence)(masks))
 
 
 def _log_marginal(slopes: AnyArray, residual: Array, variances: Array) -> Array:
