@@ -38,6 +38,8 @@ def prior(
     found.index = posterior.tasks.to_flat_index().repeat(len(found) // len(posterior.tasks))
     known = list(found["site"].unique())
     sites = known[:4] if sites is None else [sites] if isinstance(sites, str) else sites
+    if not len(sites):
+        raise ModelError("sites is empty. Name at least one, or leave the option out.")
     for site in sites:
         require_choice("site", site, known)
     ranked = found[found["site"] == sites[0]].sort_values("mean").index

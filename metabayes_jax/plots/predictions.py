@@ -86,7 +86,7 @@ def fan(
     *,
     given: Data | None = None,
     tasks: Ids = None,
-    levels: Sequence[float] = (0.5, 0.8, 0.95),
+    levels: float | Sequence[float] = (0.5, 0.8, 0.95),
     target: str | None = None,
 ) -> Figure:
     """Return a figure of each task's predictive median and nested intervals, along time.
@@ -101,7 +101,7 @@ def fan(
         >>> mb.plots.fan(posterior, later, given=first).savefig("fan.png")
     """
     variables = Variables.of(posterior.prior, None, target, data, given)
-    draw = partial(_draw_fan, posterior, variables, levels, COLOURS[0])
+    draw = partial(_draw_fan, posterior, variables, np.ravel(levels).tolist(), COLOURS[0])
     return _by_task(variables, data, given, tasks, draw, share_y=variables.binary)
 
 
@@ -156,7 +156,9 @@ def _draw_fan(
     if not len(levels):
         raise ModelError("levels is empty. Give at least one, as in levels=(0.5, 0.9).")
     axes, query, where, _ = panel
-    order, centre = np.argsort(where.to_numpy()), "mean" if drawn.binary else "median"
+    # Matplotlib places labels in the order in which it meets them.
+    places = where if where.dtype.kind in "iufMm" else pd.factorize(where)[0]
+    order, centre = np.argsort(np.asarray(places)), "mean" if drawn.binary else "median"
     where = where.iloc[order]
     for i, level in enumerate(sorted(levels, reverse=True)):
         found = fitted.predict(query, level=level, target=drawn.target).iloc[order]
@@ -187,7 +189,7 @@ def _by_task(
         rows = pd.concat([frame for frame in own if len(frame)], ignore_index=True)
         at = pd.Series(rows.index + 1) if x is None else rows[x]
         at = at if at.dtype.kind in "iufMm" else at.astype(str)
-        query, where = rows.drop(columns=y, errors="ignore"), at
+        query, where = rows.drop(columns=[y, ID], errors="ignore"), at
         # Further rows would change what a time series predicts at these.
         others = (rows[k].nunique() > 1 for k in variables.varying if k != x)
         alone = x in variables.varying and not (any(others) or variables.learned.program.series)

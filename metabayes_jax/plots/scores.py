@@ -50,7 +50,7 @@ def error(evaluation: pd.DataFrame, *, measures: str | Sequence[str] | None = No
     for axes, name in zip(panels, measures):
         for part, style in _methods(evaluation):
             values = part[name].where(np.isfinite(part[name]))
-            spread = part[f"{name}_se"].where(values.notna())
+            spread = np.where(values.notna(), part.get(f"{name}_se", np.nan), np.nan)
             axes.errorbar(part["shots"], values, spread, capsize=2, **style)
         # On a linear axis, one very large error would hide the other differences.
         if 0 < 20 * evaluation[name].min() < evaluation[name].max() and name != "accuracy":
@@ -87,7 +87,8 @@ def calibration(evaluation: pd.DataFrame, *, shots: int | None = None) -> Figure
     axes.plot([0, 1], [0, 1], color=GREY, linestyle="--", linewidth=1)
     for part, style in _methods(at_shots(scores, shots)):
         owner = pd.factorize(part["task"])[0]
-        weights = 1 / np.bincount(owner)[owner]
+        weights = np.asarray(part.get("weight", np.ones(len(part))), float)
+        weights = weights / np.bincount(owner, weights)[owner]
         if "confidence" in part:
             bins = confidence_bins(part["confidence"])
             mass = np.bincount(bins, weights)

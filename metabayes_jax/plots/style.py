@@ -70,6 +70,7 @@ def layout(
         axes.grid(color="#E6E8EB", linewidth=0.6)
         axes.set_axisbelow(True)
         axes.tick_params(labelsize=9)
+        axes.ticklabel_format(useMathText=False)  # `finish` lets no text be parsed
     return figure, panels[:n]
 
 

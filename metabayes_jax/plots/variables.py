@@ -16,7 +16,7 @@ from ..model.reading import query_defaults, read_target
 from ..model.variables import Variable
 from ..predictive.learned import Learned
 
-ID = "id of the task"  # a column of our own
+ID, _DRAWN = "id of the task", "target as it is drawn"  # columns of our own
 _UNSEEN = "a level that is not in the table"
 _CURVE_POINTS, _MOST_TIMES = 48, 2000
 _MOST_TASKS, _BINS = 150, 12
@@ -80,6 +80,8 @@ class Variables(NamedTuple):
     def along_x(self, data: Data, plot: str) -> pd.DataFrame:
         """The rows that have an `x`, in its order."""
         rows = self.frame(data)
+        if absent := [name for name in self.learned.schema.roles.attributes if name not in rows]:
+            raise DataError(f"{plot} needs the attribute {absent[0]!r}, which the table lacks.")
         if self.x is None or not self.is_ordered(rows[self.x]):
             raise ModelError(f"{plot} needs a time or a feature that holds numbers or dates.")
         return rows.dropna(subset=self.x).sort_values(self.x)
@@ -148,9 +150,9 @@ def draw_tasks(
     axes: Axes, variables: Variables, rows: pd.DataFrame, colour: str, label: str | None
 ) -> None:
     """The targets of some of the tasks, faintly. `rows` are sorted by `x`."""
-    rows, ids = rows.assign(drawn=variables.observed(rows)), rows[ID].unique()
+    rows, ids = rows.assign(**{_DRAWN: variables.observed(rows)}), rows[ID].unique()
     some = rows[rows[ID].isin(ids[:: len(ids) // _MOST_TASKS + 1])]
     mark = "-" if variables.x == variables.learned.schema.roles.time else "."
     for _, own in some.groupby(ID, sort=False, observed=True):
         faint: Any = {"color": colour, "alpha": 0.4, "linewidth": 0.5, "markersize": 2}
-        axes.plot(placed(own[variables.x]), own["drawn"], mark, label=label, **faint)
+        axes.plot(placed(own[variables.x]), own[_DRAWN], mark, label=label, **faint)

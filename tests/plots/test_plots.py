@@ -1,5 +1,6 @@
 import io
 
+import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
@@ -105,3 +106,15 @@ def test_panels_go_along_a_column_that_varies_within_a_task(lines):
     model = mb.Regression("y", shared=["baseline", "arm", "x"])
     posterior = mb.fit(model, trial, steps=0).adapt(trial)
     assert {axes.get_xlabel() for axes in mb.plots.band(posterior, trial, tasks=3).axes} == {"x"}
+
+
+def test_calibration_counts_a_row_by_its_weight():
+    rows = {"method": "a", "shots": 1, "task": 0, "quantile": [0.5, 0.999], "weight": [9, 1]}
+    assert mb.plots.calibration(pd.DataFrame(rows)).axes[0].lines[1].get_ydata()[0] == 0.9
+
+
+def test_scores_without_standard_errors_have_plain_ticks_under_any_style():
+    table = pd.DataFrame({"method": "a", "shots": [1, 3], "rmse": [4, 3]})
+    with matplotlib.rc_context({"axes.formatter.use_mathtext": True}):
+        (axes,) = drawn(mb.plots.error(table, measures="rmse")).axes
+        assert [label.get_text() for label in axes.get_xticklabels()] == ["1", "3"]
