@@ -56,7 +56,7 @@ class StudentT(dist.StudentT):
 
 
 class Gamma(dist.Gamma):
-    """This CDF and the next are several times faster than JAX's, and within 2e-6 of them."""
+    """This CDF and the next are several times faster than JAX's, and within 4e-6 of them."""
 
     def cdf(self, value: Array) -> Array:
         x = self.rate * value * 1.0

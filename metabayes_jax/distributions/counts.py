@@ -1,4 +1,4 @@
-"""NumPyro's distributions of counts, with formulas that hold from 0 to billions."""
+"""NumPyro's distributions of counts, with formulas that hold from 0 to a billion."""
 
 import jax
 import jax.numpy as jnp

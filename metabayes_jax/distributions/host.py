@@ -11,6 +11,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from numpy.random import Generator
+from numpy.typing import ArrayLike
 
 from . import continuous, counts
 from .operations import plain
@@ -48,6 +49,13 @@ _SAMPLERS: dict[str, Callable[..., np.ndarray]] = {
     "negative_binomial": lambda random, *gamma: _poisson(random, random.gamma(*gamma)),
     "binomial": lambda random, trials, p: random.binomial(trials.astype(int), p),
 }
+# The arguments' bounds, for the samplers that do not take every number from 0 up.
+_RANGES: dict[str, tuple[ArrayLike, ArrayLike]] = {
+    "normal": ([-np.inf, 0], np.inf),
+    "lognormal": ([-np.inf, 0], np.inf),
+    "student_t": ([np.finfo(float).tiny, -np.inf, 0], np.inf),
+    "binomial": (0, [np.inf, 1]),
+}
 
 
 def host_parameters(fn: dist.Distribution, shape: tuple[int, ...]) -> dict[str, list[Array]] | None:
@@ -63,10 +71,11 @@ def host_parameters(fn: dist.Distribution, shape: tuple[int, ...]) -> dict[str, 
 
 
 def host_draws(parameters: dict[str, list[np.ndarray]], random: Generator) -> np.ndarray:
-    """One for each entry of the arrays. It is NaN where a parameter is."""
+    """One for each entry of the arrays. It is NaN where a parameter is out of its range."""
     (name,) = parameters.keys() - {_GATE}
     arguments = np.array(parameters[name], float)
-    defined = ~np.isnan(arguments).any(axis=0)
+    lower, upper = _RANGES.get(name, (0, np.inf))
+    defined = ((lower <= arguments.T) & (upper >= arguments.T)).T.all(axis=0)
     draws = _SAMPLERS[name](random, *np.where(defined, arguments, 1.0))
     if _GATE in parameters:
         draws = np.where(random.random(draws.shape) < parameters[_GATE][0], 0.0, draws)

@@ -17,7 +17,7 @@ from jax.scipy.special import ndtr, xlogy
 
 from .gamma import digamma_difference, log_gamma
 
-_LARGE = 32  # from here on, the normal approximations hold to about 1e-6
+_LARGE = 32  # from here on, the normal approximations have an absolute error under 4e-6
 _SHIFT = 10  # and from here Stirling's series holds to 1e-13
 _DEPTH = 16  # of the continued fraction
 _NORMAL_VARIANCE = 1000.0  # above this, a corrected normal draw has a CDF within 1e-5
@@ -90,14 +90,19 @@ def _half_deviance(k: Array, mean: Array) -> Array:
 
 def poisson_cdf(k: Array, mean: Array) -> Array:
     """The sum itself for a small count, and otherwise Peizer and Pratt's (1968) approximation."""
-    mean = jnp.minimum(mean, jnp.finfo(mean.dtype).max ** 0.5)
-    total, capped = jnp.ones_like(k * mean), jnp.minimum(mean, 100)
+    underflow = -math.log(jnp.finfo(mean.dtype).tiny)
+    total, capped = jnp.ones_like(k * mean), jnp.minimum(mean, underflow)
     for j in range(_LARGE - 1, 0, -1):
         total = jnp.where(j <= k, 1 + total * (capped / j), 1)
+    exact = jnp.where(mean < underflow, total * jnp.exp(-mean), 0)
+    return jnp.where(k < _LARGE, exact, ndtr(_poisson_score(k, mean)))
+
+
+def _poisson_score(k: Array, mean: Array) -> Array:
+    """The normal quantile of a Poisson CDF. The bounds keep derivatives finite in the far tails."""
+    k, mean = jnp.maximum(k, _LARGE), jnp.clip(mean, 1e-6, jnp.finfo(mean.dtype).max ** 0.5)
     gap = k + 2 / 3 - mean + 0.02 / (k + 1)
-    approximation = ndtr(gap * jnp.sqrt(_relative_deviance((k + 0.5) / mean) / mean))
-    exact = jnp.where(mean < 100, total * jnp.exp(-mean), 0)
-    return jnp.where((k < _LARGE) | (mean == 0), exact, approximation)
+    return gap * jnp.sqrt(_relative_deviance((k + 0.5) / mean) / mean)
 
 
 def incomplete_gamma(a: Array, x: Array) -> Array:
@@ -117,7 +122,7 @@ def incomplete_gamma(a: Array, x: Array) -> Array:
     at = jnp.where(low, near, far)
     factor = jnp.exp(xlogy(small, at) - at - log_gamma(small + 1))
     exact = jnp.where(low, factor * series, 1 - factor * small / (far + 1 - small + rest))
-    return jnp.where(a > _LARGE + 1, 1 - poisson_cdf(jnp.maximum(a - 1, _LARGE), x), exact)
+    return jnp.where(a > _LARGE + 1, ndtr(-_poisson_score(a - 1, x)) * (x > 0), exact)
 
 
 def incomplete_beta(a: Array, b: Array, x: Array, y: Array) -> Array:
@@ -125,7 +130,8 @@ def incomplete_beta(a: Array, b: Array, x: Array, y: Array) -> Array:
     # The fraction converges quickly below the mean, and I_x(a, b) = 1 - I_y(b, a).
     swap = x * (b + 1) > y * (a + 1)
     a, b, x, y = (jnp.where(swap, *pair) for pair in ((b, a), (a, b), (y, x), (x, y)))
-    tail = jnp.where(jnp.minimum(a, b) > _LARGE, _peizer_pratt(a, b, x, y), _fraction(a, b, x, y))
+    normal = _peizer_pratt(jnp.maximum(a, _LARGE), jnp.maximum(b, _LARGE), x, y)
+    tail = jnp.where(jnp.minimum(a, b) > _LARGE, normal, _fraction(a, b, x, y))
     tail = jnp.where(x > 0, tail, 0)
     return jnp.where(swap, 1 - tail, tail)
 
@@ -155,9 +161,10 @@ def _peizer_pratt(a: Array, b: Array, x: Array, y: Array) -> Array:
 
 def _relative_deviance(ratio: Array) -> Array:
     """The deviance over Pearson's statistic, at a count of `ratio` times its mean."""
-    d = ratio - 1
+    near = jnp.abs(ratio - 1) < 0.03
+    d, far = jnp.where(near, ratio - 1, 0), jnp.where(near, 2, ratio)  # each has finite derivatives
     series = 1 - d * (1 / 3 - d * (1 / 6 - d * (1 / 10 - d / 15)))
-    return jnp.where(jnp.abs(d) < 0.03, series, 2 * (xlogy(ratio, ratio) - d) / d / d)
+    return jnp.where(near, series, 2 * (xlogy(far, far) - (far - 1)) / (far - 1) / (far - 1))
 
 
 def poisson_draws(key: Array, mean: Array) -> Array:

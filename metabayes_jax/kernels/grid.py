@@ -22,7 +22,7 @@ Counts = Float[Array, " task"]
 Point = TypeVar("Point")
 Row = TypeVar("Row")
 
-MAX_MOVE = 3.0  # the most that one mirror step changes a log-weight
+MAX_MOVE = 3.0  # the most that one mirror step changes a log-weight, before normalising
 _HEADROOM = 20.0  # how far a weight may rise, in nats, before EM rescales its table
 
 

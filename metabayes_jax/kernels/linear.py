@@ -13,7 +13,7 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from .normal_points import normal_nodes
-from .sweep import condition, sweep
+from .sweep import sweep
 
 # A task that a line fits exactly (all zeros, say) is taken to be rounded: its noise is at least
 # this share of the usual. Otherwise its evidence would have no bound.
@@ -231,11 +231,18 @@ def linear_posterior(
     """
     mask = jnp.ones(y.shape, bool) if mask is None else mask
     x, y = jnp.where(mask[..., None], x, 0.0), jnp.where(mask, y, 0.0)
-    design = jnp.concatenate([x @ root, (x @ mean - y)[..., None]], axis=-1) / noise
-    value, v, covariance = condition(jnp.einsum("tri,trj->ijt", design, design))
+    # Least squares with the prior as further rows. The Gram matrix would lose half of the digits.
+    k = root.shape[1]
+    design = jnp.concatenate([x @ root / noise, jnp.broadcast_to(jnp.eye(k), (len(x), k, k))], 1)
+    target = jnp.pad((y - x @ mean) / noise, ((0, 0), (0, k)))
+    q, r = jnp.linalg.qr(design)
+    projection = jnp.einsum("tri,tr->ti", q, target)
+    misfit = ((target - jnp.einsum("tri,ti->tr", q, projection)) ** 2).sum(axis=1)
+    spread = jax.lax.linalg.triangular_solve(r, jnp.broadcast_to(root, (len(x), *root.shape)))
+    log_volume = jnp.log(jnp.abs(jnp.diagonal(r, axis1=1, axis2=2))).sum(axis=1)
     constant = -mask.sum(axis=1) * jnp.log(noise * (2 * jnp.pi) ** 0.5)
-    covariance = jnp.einsum("ia,abt,jb->tij", root, covariance, root)
-    return mean + (root @ v).T, covariance, value + constant
+    means = mean + jnp.einsum("tij,tj->ti", spread, projection)
+    return means, spread @ spread.mT, constant - misfit / 2 - log_volume
 
 
 def gaussian_prior(

@@ -54,6 +54,10 @@ def joint_draws(
         found = learned.schema.units.decode(found[:, : batch.used])
         undefined |= complete & by_row(np.isnan(found))
         yield batch.place, found
+    _warn_if_undefined(query, undefined)
+
+
+def _warn_if_undefined(query: Query, undefined: np.ndarray) -> None:
     if undefined.any():
         warn(
             f"Some draws are undefined (NaN) for {count(undefined.sum(), 'row')}, first "
@@ -71,13 +75,22 @@ def draw_rows(
     """
     if learned.program.series or learned.program.model.row_latents:
         draws = sample_predictive(learned, query, ROW_DRAWS, argument, seed)
-        return np.where(np.isnan(draws), np.nanmedian(draws, axis=0), draws)  # after a warning
+    else:
+        draws = _draws_by_row(learned, query, argument, seed, random)
+    undefined = np.isnan(draws)  # of which both have warned
+    return np.where(undefined, np.nanmedian(draws, axis=0), draws) if undefined.any() else draws
+
+
+def _draws_by_row(
+    learned: Learned, query: Query, argument: str, seed: int, random: np.random.Generator
+) -> np.ndarray:
     schema = replace(learned.schema, held=query.given)
-    rows, _ = read_rows(schema, learned.program, query.table, query_defaults(schema, True))
+    rows, complete = read_rows(schema, learned.program, query.table, query_defaults(schema, True))
     uniform = random.random((len(query.table), ROW_DRAWS))
     compiled = partial(_draws, learned.on_device, argument, seed)
     found = map_rows(compiled, learned, query, rows, Work(argument, seed, 8 * ROW_DRAWS), uniform)
     draws = host_draws(found, random) if isinstance(found, dict) else found
+    _warn_if_undefined(query, complete & by_row(np.isnan(draws)))
     return schema.units.decode(np.moveaxis(draws, 1, 0).astype(float))
 
 

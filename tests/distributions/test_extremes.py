@@ -120,3 +120,27 @@ def test_counts_of_a_billion_from_fit_to_prediction():
     np.testing.assert_allclose(
         known[["lower", "upper"]], exact.interval(0.9), atol=0.02 * exact.std()
     )
+
+
+@pytest.mark.parametrize(
+    ("build", "exact", "at", "value"),
+    [
+        (dist.Poisson, stats.poisson, 2.5, 2),
+        (dist.Poisson, stats.poisson, 101.0, 31),
+        (lambda mean: dist.GammaPoisson(0.3, 0.3 / mean), None, 3.0, 2),
+        (lambda a: dist.Beta(a, 2.0), lambda a: stats.beta(a, 2), 2.0, 0.5),
+        (lambda a: dist.Beta(a, 3.0), lambda a: stats.beta(a, 3), 0.4, 0.3),
+        (dist.Gamma, stats.gamma, 50.0, 10.0),
+        (dist.Gamma, stats.gamma, 2.0, 32.5),
+    ],
+)
+def test_a_log_cdf_and_its_derivative_as_a_censored_model_needs_them(build, exact, at, value):
+    exact = exact or (lambda mean: stats.nbinom(0.3, 0.3 / (0.3 + mean)))
+    slope = (exact(at + 1e-5).logcdf(value) - exact(at - 1e-5).logcdf(value)) / 2e-5
+
+    def ours(parameter):
+        return jnp.log(corrected(build(parameter)).cdf(jnp.asarray(value)))
+
+    with jax.enable_x64(True):
+        found = jax.device_get(jax.jit(jax.value_and_grad(ours))(at))
+    np.testing.assert_allclose(found, (exact(at).logcdf(value), slope), rtol=1e-3, atol=1e-8)

@@ -38,3 +38,12 @@ def test_an_undefined_or_infinite_mean_stays_so_and_another_family_is_left_to_ja
     draws = host_draws({"poisson": [np.array([np.nan, np.inf, 0])]}, np.random.default_rng(0))
     np.testing.assert_array_equal(draws, [np.nan, np.inf, 0])
     assert host_parameters(dist.Cauchy(), (1,)) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("poisson", [[-1, 1]]), ("normal", [[0, -5], [-1, 1]]), ("binomial", [[3, 3], [1.1, 1]])],
+)
+def test_a_parameter_out_of_range_gives_an_undefined_draw(name, arguments):
+    draws = host_draws({name: np.array(arguments)}, np.random.default_rng(0))
+    assert np.isnan(draws).tolist() == [True, False]

@@ -73,3 +73,14 @@ def test_newton_recovers_from_an_overshoot():
     with jax.enable_x64(True):
         mode = jax.device_get(jax.jit(lambda: find_mode(density, jnp.zeros(1)))())
     assert mode.converged and np.exp(3 * mode.position[0]) == pytest.approx(5e4, rel=1e-4)
+
+
+def test_linear_posterior_keeps_its_digits_under_a_vague_prior_in_float32():
+    x = np.random.default_rng(0).normal(size=(1, 20, 2))
+    y = x @ [1000.0, -300.0] + 0.1 * np.random.default_rng(1).normal(size=20)
+    for n in (1, 20):
+        arguments = x, y, np.zeros(2), 1000 * np.eye(2), 0.1, np.arange(20)[None] < n
+        with jax.enable_x64(True):
+            right = jax.device_get(linear_posterior(*arguments))
+        for found, exact in zip(linear_posterior(*arguments), right):
+            np.testing.assert_allclose(found, exact, rtol=2e-3)
