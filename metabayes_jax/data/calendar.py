@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import DataError
+from ..runtime.devices import all_distinct, gather
 
 DAY, MONTH_DAYS = pd.Timedelta(days=1), 365.25 / 12
 _SAME_PLACE = 0.23  # of a month: its first Mondays lie this near to each other
@@ -87,18 +88,20 @@ def months_in_period(values: pd.Series, clock: pd.Series, owner: np.ndarray) -> 
     """1, 3 or 12 if the dates stand for months, quarters or years, and otherwise 0.
 
     They do if each task's dates keep one place in the month, and are not simply four weeks apart.
+    The tasks of all processes count.
     """
     if isinstance(values.dtype, pd.PeriodDtype):
         return _MONTHS_IN.get(type(values.dt.freq), 0)
     rows = pd.DataFrame({"task": owner, "clock": clock.to_numpy()}).drop_duplicates()
     rows = rows.sort_values(["task", "clock"])
-    gaps = rows.groupby("task")["clock"].diff().dropna() / DAY
+    gaps, counts = all_distinct((rows.groupby("task")["clock"].diff().dropna() / DAY).to_numpy())
     place = (rows["clock"].dt.day / rows["clock"].dt.days_in_month).groupby(rows["task"])
-    if gaps.empty or gaps.min() < 21 or (place.max() - place.min()).max() > _SAME_PLACE:
+    spread = gather(np.array((place.max() - place.min()).max())).max()
+    if not len(gaps) or gaps.min() < 21 or spread > _SAME_PLACE:
         return 0
-    if len(gaps) > 1 and (gaps % 28 == 0).all():
+    if counts.sum() > 1 and (gaps % 28 == 0).all():
         return 0
-    months = month_numbers(rows["clock"]).astype(int)
+    months = all_distinct(month_numbers(rows["clock"]).astype(int))[0]
     apart = np.gcd.reduce(months - months.min())
     return next(n for n in (12, 3, 1) if apart % n == 0)
 

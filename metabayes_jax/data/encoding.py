@@ -154,7 +154,7 @@ class Encoding(NamedTuple):
             return self
         values = table.column(self.name)
         clock = on_clock(values, zone := gather_plain(zone_of(values))[0])
-        months = int(np.min(gather_plain(months_in_period(values, clock, table.owner))))
+        months = months_in_period(values, clock, table.owner)
         origin = min(gather_plain(in_utc(clock).min().isoformat()), key=pd.Timestamp)
         found = self._replace(origin=origin, zone=zone, months=months)
         centre, scale = mean_and_sd(found.read(table), table.weights)

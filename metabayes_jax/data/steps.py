@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import DataError, require_positive
-from ..runtime.devices import gather_plain
+from ..runtime.devices import all_distinct, gather, gather_plain
 from .calendar import (
     DAY,
     as_timestamps,
@@ -49,10 +49,9 @@ class Steps(NamedTuple):
 
     @classmethod
     def of(cls, table: Table, name: Hashable) -> "Steps | None":
-        """None if the times are irregular. With several JAX processes, the first one's."""
+        """None if the times are irregular. The tasks of all processes count."""
         require_times(table, name)
-        found = gather_plain(_learned(table.column(name), table.owner))[0]
-        return found and cls(*found)._replace(open=tuple(found[-1]))
+        return _learned(table.column(name), table.owner)
 
     @classmethod
     def given(cls, step: Step, times: pd.Series) -> "Steps":
@@ -142,10 +141,12 @@ def _learned(values: pd.Series, owner: np.ndarray) -> Steps | None:
     if kind == "duration":
         size = _regular(values.dt.total_seconds().to_numpy(), owner)
         return Steps(size, "seconds") if size else None
-    clock = on_clock(values, zone_of(values))
+    clock = on_clock(values, gather_plain(zone_of(values))[0])
     if months_in_period(values, clock, owner):
         size = _regular(month_numbers(clock), owner)
-        day = 31 if clock.dt.is_month_end.all() else int(clock.dt.day.mode().iloc[0])
+        days, counts = all_distinct(clock.dt.day.to_numpy(int))
+        at_ends = gather(np.array(clock.dt.is_month_end.all())).all()
+        day = 31 if at_ends else int(days[counts.argmax()])
         return Steps(size, "months", day) if size else None
     local, absolute = (_regular(_seconds(x), owner) for x in (clock, on_clock(values, None)))
     # The hour that a change of the clock repeats or skips is a step like any other.
@@ -167,16 +168,18 @@ def _places(clock: pd.Series, size: float) -> np.ndarray:
 
 def _regular(values: np.ndarray, owner: np.ndarray) -> float | None:
     """The gap between most of a task's times, if every other gap is a multiple of it."""
-    if not len(gaps := gaps_within(values, owner)):
+    gaps, counts = all_distinct(gaps_within(values, owner))
+    if not len(gaps):
         return None
-    size = np.mean(gaps[np.abs(gaps / np.quantile(gaps, 0.5, method="lower") - 1) < _ROUNDING])
+    median = np.quantile(gaps, 0.5, method="inverted_cdf", weights=counts)
+    size = np.average(gaps, weights=counts * (np.abs(gaps / median - 1) < _ROUNDING))
     multiples = np.maximum(np.rint(gaps / size), 1)
     return float(f"{size:.12g}") if np.abs(gaps / size - multiples).max() < _ROUNDING else None
 
 
 def _with_observed_positions(steps: Steps, clock: pd.Series) -> Steps:
     """By the week, or else by the day, if the dates span two of them."""
-    places = _places(clock, steps.size)
+    places = all_distinct(_places(clock, steps.size))[0]
     for seconds in _SECONDS_IN.values():
         cycle, rest = divmod(seconds, steps.size)
         if cycle > 1 and not rest and np.ptp(places) >= 2 * cycle:

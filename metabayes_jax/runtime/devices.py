@@ -106,6 +106,17 @@ def gather_plain(value: PyTree) -> list[PyTree]:
     return [json.loads(row.tobytes()) for row in gather(np.frombuffer(padded, np.uint8))]
 
 
+def all_distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct values of all processes in order, and how often each occurs."""
+    distinct, counts = np.unique(values, return_counts=True)
+    if not is_joint():
+        return distinct, counts
+    spare = max(gather(np.array(len(distinct))).max(), 1) - len(distinct)
+    distinct, counts = gather((np.pad(distinct, (0, spare)), np.pad(counts, (0, spare))))
+    distinct, which = np.unique(distinct[counts > 0], return_inverse=True)
+    return distinct, np.bincount(which, counts[counts > 0]).astype(int)
+
+
 def total(tree: PyTree) -> PyTree:
     """The sum over processes of host arrays."""
     if not is_joint():

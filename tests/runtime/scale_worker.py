@@ -21,6 +21,8 @@ import pandas as pd
 from jax.experimental import multihost_utils
 
 import metabayes_jax as mb
+from metabayes_jax.data.steps import Steps
+from metabayes_jax.data.table import Table
 from metabayes_jax.runtime import devices, loop
 
 TASKS, FIRST_PROCESS = 23, 9  # neither count divides by 2 or 4
@@ -124,6 +126,25 @@ def alone(frame, index):
     return results | {"tasks": mb.fit(model, frame).info["tasks"]}
 
 
+def time_steps(tasks):
+    """The step of each of four tables, whose first task alone would give another."""
+    weekdays, months = (
+        pd.bdate_range("2024", periods=30),
+        pd.date_range("2024", periods=9, freq="ME"),
+    )
+    found = []
+    for times in [
+        (np.arange(0, 8, 2), np.arange(20)),
+        (np.arange(5.0), np.array([0, 0.37, 2.9])),
+        (weekdays[::5], weekdays),
+        (months[:1], months),
+    ]:
+        rows = pd.concat([pd.DataFrame({"task": i, "t": times[i]}) for i in tasks])
+        with devices.jointly(True):
+            found.append(repr(Steps.of(Table.of(rows, "task"), "t")))
+    return found
+
+
 def main(folder, role, index="0", port=None, names="Grid,Conjugate,Variational,MAML,Curves"):
     frame, checkpoint, results = table(), Path(folder, "checkpoint"), {}
     if role == "killed":
@@ -142,7 +163,7 @@ def main(folder, role, index="0", port=None, names="Grid,Conjugate,Variational,M
         frame = frame[(frame["task"] >= FIRST_PROCESS) == int(index)]
     for name in names.split(","):
         if name == "alone":
-            results |= alone(frame, int(index))
+            results |= alone(frame, int(index)) | {"steps": time_steps([int(index)])}
             continue
         if name == "Curves":
             results[name] = predictions(fit(name, frame))

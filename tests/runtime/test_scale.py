@@ -123,6 +123,8 @@ def test_one_process_of_two_works_alone_or_is_refused_and_its_error_reaches_both
     assert first["tasks alone"] == first["tasks scored"] == worker.FIRST_PROCESS
     assert "failed in process 1" in str(first["error"]) and "infinite" in str(second["error"])
     assert first["tasks"] == second["tasks"] == worker.TASKS
+    assert [*first["steps"]] == [*second["steps"]] == worker.time_steps([0, 1])
+    assert (first["steps"] != worker.time_steps([0])).all()
 
 
 @pytest.mark.parametrize("name", worker.CASES)

@@ -45,6 +45,7 @@ class Objective:
     scales: list[Scales]
     working: list[Working | None]
     of_times: np.ndarray | None  # the Gram matrix of the times, if their effects are fitted
+    first: int  # the place of this process's first task among all
     tasks: int
     solution: Solution | None = None  # once it has been called
     penalty: float = 0.0
@@ -60,10 +61,10 @@ class Objective:
         scales = [Scales(np.zeros(shape), np.full(shape, 1 / n)) for shape in shapes]
         gaussian = problem.terms.gaussian
         starts = [None if gaussian else _start(program, phi, part.rows) for part in parts]
-        rows, n_tasks, of_times = span(int(tasks.sizes.sum()))[1], span(len(tasks))[1], None
+        rows, among_all, of_times = span(int(tasks.sizes.sum()))[1], span(len(tasks)), None
         if problem.terms.periods is not None and not problem.earlier:
             of_times = sum_chunks(partial(gram_of_times, problem), parts)
-        return cls(program, problem, parts, phi, rows, scales, starts, of_times, n_tasks)
+        return cls(program, problem, parts, phi, rows, scales, starts, of_times, *among_all)
 
     def __call__(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
         """The value and gradient."""
@@ -74,7 +75,7 @@ class Objective:
             # With that many tasks, each block of `PROBES` columns gets as many tasks.
             probed = self.problem.penalised and self.tasks >= len(weights.root) > PROBES
             compiled = partial(task_terms, self._on_device, probed, theta, weights)
-            places = (part.places for part in self.parts)
+            places = (self.first + part.places for part in self.parts)
             found = [*in_parallel(compiled, places, self._rows, self.working)]
             flat = flat + total(sum(np.asarray(terms, float) for terms, _ in found))
             if not np.isfinite(flat := agreed(flat)).all():
