@@ -15,7 +15,7 @@ import pyarrow.dataset as ds
 
 from ..errors import DataError, listing
 from .frames import as_pandas
-from .parquet import Selection, dataset_at, plain_type
+from .parquet import Selection, dataset_at, plain_type, saved_by_pandas_as
 
 ROW = "row of the data set"  # a column that numbers them, under a name that no user's has
 _BLOCK_ROWS = 2**17
@@ -49,10 +49,14 @@ class Dataset(NamedTuple):
         )
         start, fields = 0, scanner.projected_schema
         plain = pa.schema(field.with_type(plain_type(field.type)) for field in fields)
+        categories = saved_by_pandas_as("category", self.source.schema)
         with _reading(self.name):
             for block in joined(_in_one_order(scanner.to_batches())):
-                numbers = pa.array(np.arange(start, start := start + len(block)))
-                yield block.cast(plain).append_column(ROW, numbers)
+                found = {
+                    name: column.dictionary_encode() if name in categories else column
+                    for name, column in zip(plain.names, block.cast(plain).columns)
+                }
+                yield pa.table(found | {ROW: np.arange(start, start := start + len(block))})
 
 
 @contextmanager

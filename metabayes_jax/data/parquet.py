@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import PurePath
+from typing import Literal
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -18,6 +19,7 @@ _FORMAT = ds.ParquetFileFormat(
         pre_buffer=False, use_buffered_stream=True, buffer_size=2**20
     )
 )
+_PANDAS = {"text": {"unicode", "str", "string"}, "category": {"categorical"}}
 _MISSING = "__HIVE_DEFAULT_PARTITION__"
 _DATE = r"\d{4}-\d\d-\d\d"
 _TIME = _DATE + r"[ T]\d\d:\d\d(:\d\d(\.\d+)?)?"
@@ -46,12 +48,22 @@ def dataset_at(path: str, select: Selection) -> tuple[ds.Dataset, list[str]]:
             name, is_key, value = map(unquote, folder.partition("="))
             if is_key:
                 keys[name].add(value)
+    texts = saved_by_pandas_as("text", first := files[0].physical_schema)
     for name, values in keys.items():
-        types.setdefault(name, {_written_type(values - {_MISSING}): None})
+        kind = pa.string() if name in texts else _written_type(values - {_MISSING})
+        types.setdefault(name, {kind: None})
     schema = pa.schema({name: _common(name, [*types[name]]) for name in select([*types])})
     parts = pa.schema({x.name: without_dictionary(x.type) for x in schema if x.name in keys})
-    schema = pa.schema(parts.field(x.name) if x.name in keys else x for x in schema)
+    schema = pa.schema(
+        [parts.field(x.name) if x.name in keys else x for x in schema], first.metadata
+    )
     return ds.dataset(path, schema, _FORMAT, partitioning=ds.HivePartitioning(parts)), [*types]
+
+
+def saved_by_pandas_as(kind: Literal["text", "category"], schema: pa.Schema) -> set[str]:
+    """Only its metadata tell digits in a folder's name, or a category of numbers, from numbers."""
+    columns = (schema.pandas_metadata or {}).get("columns", [])
+    return {x["field_name"] for x in columns if {x["pandas_type"], x["numpy_type"]} & _PANDAS[kind]}
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:

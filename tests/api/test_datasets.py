@@ -202,6 +202,17 @@ def test_a_column_in_the_folders_names_keeps_its_values(values, writer, tmp_path
     assert found.to_pylist() == pa.array(rows["key"]).to_pylist()
 
 
+@pytest.mark.parametrize("folders", [None, ["task"], ["level"]])
+def test_digits_that_pandas_saved_as_text_or_as_a_category_stay_so(folders, lines, tmp_path):
+    rows = lines(12).assign(level=lambda d: pd.Categorical(10 ** (d.task % 3)))
+    rows["task"] = rows["task"].map("1.{}0".format)
+    rows.to_parquet(tmp_path / "rows", partition_cols=folders)
+    with datasets.opened(tmp_path / "rows") as dataset:
+        found = datasets.as_frame(pa.concat_tables(dataset.blocks()))
+    assert found["level"].dtype == "category"
+    assert {*zip(found.task, found.level)} == {*zip(rows.task, rows.level)}
+
+
 def test_files_may_differ_in_types_but_not_in_the_order_of_a_category(tmp_path):
     def read(columns, *parts):
         for i, part in enumerate(parts):
