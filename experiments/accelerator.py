@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ import pandas as pd
 import metabayes_jax as mb
 
 from . import common
+from .resources import seconds, turn_off_disk_cache
 from .speed import answers, binary, curves, grids, maml, mixed
 from .speed.harness import Contender
 
@@ -28,7 +29,14 @@ _SECONDS = 480.0  # after which nothing more is started
 _TASKS, _ROWS, _GIVEN, _STEPS = 32, 12, 4, 50
 # In nats a row. Devices add terms in other orders, and an optimiser magnifies the rounding.
 _TOLERANCE = 0.02
-_TIMED = {"mixed-3": 1, "logistic": 1, "curves": 0, "table": 0, "intervals": 2, "maml": 0}
+_TIMED = {
+    "mixed-3": "metabayes, default",
+    "logistic": "metabayes, default",
+    "curves": "metabayes",
+    "table": "metabayes",
+    "intervals": "negative_binomial",
+    "maml": "metabayes, published rates",
+}
 
 
 class Case(NamedTuple):
@@ -92,39 +100,39 @@ def checks(names: Sequence[str], deadline: float) -> pd.DataFrame:
             if (started := time.monotonic()) > deadline:
                 break
             try:
-                own, seconds = log_densities(name), time.monotonic() - started
+                own, taken = log_densities(name), time.monotonic() - started
+                gap = np.abs(own - expected[name].result()).mean()
             except Exception as error:
                 found.loc[name, "check"] = f"FAILED: {error!r}"
                 continue
-            gap = np.abs(own - expected[name].result()).mean()
-            found.loc[name] = [gap, seconds, "passed" if gap < _TOLERANCE else "FAILED"]
+            found.loc[name] = [gap, taken, "passed" if gap < _TOLERANCE else "FAILED"]
         cpu.shutdown(cancel_futures=True)
     return found
 
 
-def _largest(shrink: int) -> Iterator[tuple[str, Contender]]:
+def largest() -> dict[str, Contender]:
+    """Our contender in each of the `_TIMED` workloads, by its title."""
     groups = mixed, binary, curves, grids, answers, maml
-    workloads = {each.name: each for group in groups for each in group.workloads(shrink)}
-    for name, place in _TIMED.items():
-        contender = workloads[name].contenders[place]
-        yield f"{workloads[name].title} ({contender.name})", contender
+    workloads = {each.name: each for group in groups for each in group.workloads(1)}
+    return {
+        f"{workloads[name].title} ({ours})": {c.name: c for c in workloads[name].contenders}[ours]
+        for name, ours in _TIMED.items()
+    }
 
 
-def timings(shrink: int, deadline: float) -> pd.DataFrame:
-    found = {}
-    for title, contender in _largest(shrink):
-        found[title] = [np.nan, np.nan]
-        if time.monotonic() < deadline:
+def timings(contenders: dict[str, Contender], deadline: float) -> pd.DataFrame:
+    calls = ["first call, s", "second call, s"]
+    found = pd.DataFrame(dict.fromkeys(calls, np.nan) | {"error": ""}, [*contenders])
+    for title, contender in contenders.items():
+        if time.monotonic() > deadline:
+            break
+        try:
             with tempfile.TemporaryDirectory() as folder:
                 run = contender.prepare(Path(folder)).run
-                found[title] = [_seconds(run), _seconds(run)]
-    return pd.DataFrame.from_dict(found, "index", columns=["first call, s", "second call, s"])
-
-
-def _seconds(run: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    run()
-    return time.perf_counter() - started
+                found.loc[title, calls] = [seconds(run, time.perf_counter) for _ in calls]
+        except Exception as error:
+            found.loc[title, "error"] = repr(error)
+    return found
 
 
 def main(argv: Sequence[str] | None = None) -> pd.DataFrame:
@@ -137,9 +145,13 @@ def main(argv: Sequence[str] | None = None) -> pd.DataFrame:
     table = checks([*cases()][: 1 if given.quick else None], deadline)
     common.publish(table, f"{device.device_kind} against the CPU", given.out / "checks.csv", 4)
     if not given.quick:
-        common.publish(timings(1, deadline), "The largest workloads", given.out / "seconds.csv", 2)
+        taken = timings(largest(), deadline)
+        common.publish(taken, "The largest workloads", given.out / "seconds.csv", 2)
+        if taken["error"].any():
+            sys.exit("A workload failed.")
     return table
 
 
 if __name__ == "__main__":
+    turn_off_disk_cache()
     sys.exit(0 if (main()["check"] == "passed").all() else "Not every method passed.")

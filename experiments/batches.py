@@ -1,6 +1,5 @@
 """A prior that learns from five batches of 40 tasks in turn, against one fit of all 200."""
 
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
@@ -12,6 +11,7 @@ import pandas as pd
 import metabayes_jax as mb
 
 from . import common
+from .resources import seconds
 
 _BATCHES, _TASKS, _TEST_TASKS, _SHOTS = 5, 40, 600, 3
 
@@ -63,9 +63,7 @@ def log_density(prior: mb.Prior, test: pd.DataFrame) -> float:
 def _seconds(work: Callable[[], object]) -> float:
     """Once it is compiled."""
     work()
-    started = time.process_time()
-    work()
-    return time.process_time() - started
+    return seconds(work)
 
 
 def _run(name: str, seed: int) -> dict[str, float]:

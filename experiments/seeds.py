@@ -1,6 +1,5 @@
 """The body fat study's fit under 64 seeds: one compiled call of a learner, and a loop of `fit`."""
 
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,18 +12,14 @@ import metabayes_jax as mb
 
 from . import common
 from .bodyfat import AXES, Split, flat
+from .resources import seconds, turn_off_disk_cache
 from .sinusoid.contenders import network
 from .sinusoid.protocols import PROTOCOLS, QUERIES, SHOTS
 
 
 def _twice(work: Callable[[], object]) -> list[float]:
     """CPU seconds with compilation, and without."""
-    found = []
-    for _ in range(2):
-        started = time.process_time()
-        jax.block_until_ready(work())
-        found.append(time.process_time() - started)
-    return found
+    return [seconds(lambda: jax.block_until_ready(work())) for _ in range(2)]
 
 
 def _compared(model: Any, data: Any, method: mb.Method, seeds: int) -> dict[str, float]:
@@ -35,12 +30,12 @@ def _compared(model: Any, data: Any, method: mb.Method, seeds: int) -> dict[str,
 
     keys = jax.vmap(jax.random.key)(np.arange(seeds))
     mapped, single = jax.jit(jax.vmap(run)), jax.jit(run)
-    seconds = _twice(lambda: mapped(keys))
-    seconds += _twice(lambda: [mb.fit(model, data, method=method, seed=i) for i in range(seeds)])
+    taken = _twice(lambda: mapped(keys))
+    taken += _twice(lambda: [mb.fit(model, data, method=method, seed=i) for i in range(seeds)])
     apart = np.stack([single(key) for key in keys])
     error = np.abs(mapped(keys) - apart).max() / np.abs(apart).max()
     names = "vmap, first", "vmap, again", "fit, first", "fit, again"
-    return dict(zip(names, seconds)) | {"relative difference": error}
+    return dict(zip(names, taken)) | {"relative difference": error}
 
 
 def main(argv: Sequence[str] | None = None) -> pd.DataFrame:
@@ -58,4 +53,5 @@ def main(argv: Sequence[str] | None = None) -> pd.DataFrame:
 
 
 if __name__ == "__main__":
+    turn_off_disk_cache()
     main()

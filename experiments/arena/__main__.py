@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from ..common import parser, publish
+from ..resources import turn_off_disk_cache
 from . import few_shot, published, timing
 from .data import ARENA, DEVELOPMENT
 
@@ -60,4 +61,5 @@ def _published(folder: Path, folds: int, out: Path) -> None:
 
 
 if __name__ == "__main__":
+    turn_off_disk_cache()
     main()

@@ -23,7 +23,6 @@ class Table(NamedTuple):
     attributes: tuple[str, ...] = ()
     labels: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()
-    shared: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -35,7 +34,7 @@ class Table(NamedTuple):
 
     def select(self, frame: pd.DataFrame) -> pd.DataFrame:
         """The complete rows of its columns, with labels as categories."""
-        others = [*self.attributes, *self.groups, *self.shared]
+        others = [*self.attributes, *self.groups]
         frame = frame[[self.task, self.target, *self.inputs, *others]].dropna()
         text = [k for k in frame if not pd.api.types.is_numeric_dtype(frame[k])]
         return frame.astype(dict.fromkeys({*text, *self.labels} - {self.task}, "category"))
@@ -59,7 +58,7 @@ ARENA = (
     Table("mlmRev/Exam", "school", "normexam", None, ("standLRT", "sex"), ("schavg", "schgend")),
     Table("modeldata/ames", "Neighborhood", "Sale_Price", None, _HOUSE),
 )
-# The form of `Curves` and its hyperprior were chosen on these, and not on the arena's.
+# The form of `Curves` and its hyperprior were mostly chosen on these. The page has the rest.
 DEVELOPMENT = (
     Table("nlme/BodyWeight", "Rat", "weight", "Time", (), ("Diet",), ("Diet",)),
     Table("nlme/Oxboys", "Subject", "height", "age"),

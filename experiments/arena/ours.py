@@ -15,7 +15,7 @@ Predict = Callable[[str, pd.DataFrame, pd.DataFrame], pd.DataFrame]
 
 
 def fit_curves(table: Table, train: pd.DataFrame) -> mb.Prior:
-    model = mb.Curves(table.target, table.features, shared=table.shared, groups=table.groups)
+    model = mb.Curves(table.target, table.features, groups=table.groups)
     return mb.fit(model, train, task=table.task, time=table.time, attributes=table.attributes)
 
 

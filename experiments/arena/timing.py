@@ -1,9 +1,6 @@
 """The CPU time and memory of `Curves`, each in a process that has compiled nothing."""
 
 import multiprocessing
-import resource
-import sys
-import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -14,10 +11,9 @@ import pandas as pd
 
 import metabayes_jax as mb
 
+from ..resources import peak_megabytes, seconds
 from .data import Table, split_tasks
 from .ours import fit_curves
-
-_MEGABYTE = 2**20 if sys.platform == "darwin" else 2**10  # in the units of `ru_maxrss`
 
 
 def in_a_new_process(work: Callable[..., Any], *arguments: Any) -> Any:
@@ -41,10 +37,7 @@ def long_task(rows: int) -> dict[str, float]:
 
 def _twice(work: Callable[[], Any]) -> dict[str, float]:
     """Only the first call compiles."""
-    found, _ = {}, mb.fit  # which imports JAX
-    for name in ("first call, CPU s", "second call, CPU s"):
-        started = time.process_time()
-        with warnings.catch_warnings(action="ignore", category=mb.MetaBayesWarning):
-            work()
-        found[name] = time.process_time() - started
-    return found | {"peak MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / _MEGABYTE}
+    _ = mb.fit  # which imports JAX
+    with warnings.catch_warnings(action="ignore", category=mb.MetaBayesWarning):
+        found = {f"{name} call, CPU s": seconds(work) for name in ("first", "second")}
+    return found | {"peak MB": peak_megabytes()}

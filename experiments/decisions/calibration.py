@@ -28,7 +28,7 @@ def lines(random: np.random.Generator, training: int, method: Any) -> Chances:
         return found.assign(truth=level + slope * x, y=random.normal(level + slope * x, noise))
 
     model = mb.Regression("y", ["x"], noise="task" if method is None else "shared")
-    prior = mb.fit(model, history := tasks(training, 8), method=method, check=False)
+    prior = mb.fit(model, history := tasks(training, 8), method=method)
     new = tasks(_NEW, 4)
     asked = new[3::4].assign(group=lambda rows: rows["task"] // _GROUP)
     posterior = prior.adapt(new.drop(asked.index))
@@ -58,7 +58,7 @@ def rates(random: np.random.Generator, training: int, method: Any) -> Chances:
         return pd.DataFrame(found | {"y": random.binomial(200, rate)})
 
     model = mb.Regression("y", ["arm"], family="binomial", trials="trials")
-    prior, new = mb.fit(model, tasks(training), method=method, check=False), tasks(_NEW)
+    prior, new = mb.fit(model, tasks(training), method=method), tasks(_NEW)
     posterior, asked = prior.adapt(new), new[["task", "arm"]]
     found = posterior.predict(asked, level=None, above=0.12, noise=False)
     yield "rates: p_above", found["p_above"], new["truth"] > 0.12

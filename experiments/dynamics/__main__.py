@@ -10,6 +10,7 @@ import pandas as pd
 import metabayes_jax as mb
 
 from ..common import kept, parser, publish
+from ..resources import turn_off_disk_cache
 from . import examples, gallery, ohio, row_latents, theoph, twenty
 from .simulations import SIMULATIONS
 from .twenty_models import EXAMPLES
@@ -70,4 +71,5 @@ def _twenty(out: Path, n: int) -> None:
 
 
 if __name__ == "__main__":
+    turn_off_disk_cache()
     main()

@@ -14,16 +14,17 @@ import pandas as pd
 import metabayes_jax as mb
 
 from ..common import kept, parser, publish
+from ..resources import turn_off_disk_cache
 from . import ours, peers, totals
 from .data import NEW_ROWS, SETS, Case, Forecaster, load, published, with_new_series
 from .scores import scores
 
-_NAIVE, _TOGETHER = "seasonal naive", "Chronos-2, together"
+_NAIVE = "seasonal naive"
 _PEERS: dict[str, Forecaster] = {
     _NAIVE: peers.seasonal_naive,
     "AutoETS": peers.auto_ets,
     "Chronos-2": peers.chronos,
-    _TOGETHER: partial(peers.chronos, together=True),
+    "Chronos-2, together": partial(peers.chronos, together=True),
 }
 _CONTENDERS, _PARTS = ["Curves", *_PEERS], ["sets", "new-series", "totals"]
 _RATIOS = ["MASE", "WQL"]
@@ -53,11 +54,10 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _sets(given: argparse.Namespace) -> None:
-    names = [name for name in given.contenders if name != _TOGETHER]
-    found = _scores(given, "sets", names, lambda case: {0: case})
+    found = _scores(given, "sets", given.contenders, lambda case: {0: case})
     for measure in (*_RATIOS, "coverage", "seconds"):
         table = found.pivot(index="set", columns="contender", values=measure)
-        publish(table.loc[given.sets, names], measure, given.out / f"sets-{measure}.csv")
+        publish(table.loc[given.sets, given.contenders], measure, given.out / f"sets-{measure}.csv")
     if not given.validation:
         others = published(given.data).rename(columns={"dataset": "set"})
         others = others.assign(contender=others["model_name"] + " (published)", rows=0)
@@ -121,4 +121,5 @@ def _over_naive(found: pd.DataFrame) -> pd.DataFrame:
 
 
 if __name__ == "__main__":
+    turn_off_disk_cache()
     main()

@@ -33,8 +33,9 @@ def chronos(case: Case, together: bool = False) -> np.ndarray:
     """If `together`, the series of a batch attend to each other, and training series fill it."""
     inputs, n = case.histories(), case.given["series"].nunique()
     order = np.arange(n)
-    if together and case.training is not case.given:
-        inputs += case._replace(given=case.training).histories()
+    if together:
+        others = case.training[~case.training["series"].isin(case.given["series"])]
+        inputs += case._replace(given=others).histories()
         order = np.random.default_rng(0).permutation(len(inputs))
     options = {"cross_learning": True, "batch_size": 100} if together else {}
     found, _ = _chronos().predict_quantiles(

@@ -21,6 +21,7 @@ from metabayes_jax import baselines
 from metabayes_jax.runtime.files import write_atomically
 
 from .. import common
+from ..resources import turn_off_disk_cache
 from . import data
 from .network import LAYERS, Classifier
 
@@ -156,4 +157,5 @@ def main(argv: Sequence[str] | None = None) -> pd.DataFrame:
 
 
 if __name__ == "__main__":
+    turn_off_disk_cache()
     main()

@@ -72,9 +72,9 @@ def _split(alphabet: str, character: str) -> str:
     return "val" if alphabet in _VALIDATION else "train"
 
 
-def scribbles(characters: int, seed: int = 0) -> dict[str, np.ndarray]:
+def scribbles(characters: int) -> dict[str, np.ndarray]:
     """Generated stand-ins for each split: a few blots to a character, which move a little."""
-    random = np.random.default_rng(seed)
+    random = np.random.default_rng(0)
     blots = random.uniform(5, SIDE - 5, (3, characters, 1, 4, 2))
     blots = blots + random.normal(0, 0.5, (3, characters, 20, 4, 2))
     y, x = np.moveaxis(np.exp(-((blots[..., None] - np.arange(SIDE)) ** 2) / 8), -2, 0)

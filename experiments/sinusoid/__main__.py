@@ -14,6 +14,7 @@ import pandas as pd
 from metabayes_jax.runtime.files import write_atomically
 
 from .. import common
+from ..resources import turn_off_disk_cache
 from . import figures
 from .contenders import CONTENDERS
 from .protocols import PROTOCOLS
@@ -64,4 +65,5 @@ def _table(scores: pd.DataFrame) -> pd.DataFrame:
 
 
 if __name__ == "__main__":
+    turn_off_disk_cache()
     main()

@@ -1,21 +1,16 @@
 """One run: fit a method on a protocol, choose its settings on validation tasks, and score it."""
 
-import resource
-import sys
 import time
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import pandas as pd
-from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from scipy.stats import norm
 
 import metabayes_jax as mb
 
+from ..resources import peak_megabytes
 from . import figures
 from .contenders import CONTENDERS, Contender
 from .protocols import PROTOCOLS, SHOTS, Protocol
@@ -48,25 +43,14 @@ def run(job: Job) -> dict[str, Any]:
         warnings.simplefilter("ignore", mb.MetaBayesWarning)
         data = protocol.table(job.seed) if contender.time else protocol.training(job.seed, rows)
         fits, started = [], time.process_time()
-        with nullcontext() if job.quick else _cold():
-            for steps in lengths:
-                options = {"method": contender.method, "time": contender.time, "seed": job.seed}
-                fits.append(mb.fit(contender.model, data, steps=steps, **options))
-        facts = {"seconds": time.process_time() - started, "megabytes": _peak_megabytes()}
+        for steps in lengths:
+            options = {"method": contender.method, "time": contender.time, "seed": job.seed}
+            fits.append(mb.fit(contender.model, data, steps=steps, **options))
+        facts = {"seconds": time.process_time() - started, "megabytes": peak_megabytes()}
         scores, prior = _scores(protocol, contender, fits, job)
         curves = figures.curves(protocol, prior) if job.seed == 0 and not job.steps else {}
     facts |= job._asdict() | {"curve": job.steps is not None, "steps": prior.info["steps"]}
     return {"scores": [facts | score for score in scores], "curves": curves}
-
-
-@contextmanager
-def _cold() -> Iterator[None]:
-    """Set aside any compilation cache on disk, which would hide part of the training time."""
-    jax.config.update("jax_enable_compilation_cache", False)
-    reset_cache()
-    yield
-    jax.config.update("jax_enable_compilation_cache", True)
-    reset_cache()
 
 
 def _scores(
@@ -122,8 +106,3 @@ def _measure(found: pd.DataFrame, n: int) -> dict[str, float]:
         "log_loss": -float(found["log_prob"].to_numpy().mean()),
         "coverage": float(found["y"].between(found["lower"], found["upper"]).mean()),
     }
-
-
-def _peak_megabytes() -> float:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / 2 ** (20 if sys.platform == "darwin" else 10)

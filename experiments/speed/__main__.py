@@ -45,7 +45,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, pd.DataFrame]:
 
     parser = common.parser("speed", __doc__)
     parser.add_argument("--only", action="append", choices=list(workloads(1)), help="repeatable")
-    parser.add_argument("--without", action="append", default=[], help="a peer to leave out")
+    peers = sorted({c.peer for w in workloads(1).values() for c in w.contenders if c.peer})
+    parser.add_argument("--without", action="append", choices=peers, default=[], help="repeatable")
     parser.add_argument("--beside", metavar="COMMIT", help="time every row at this commit too")
     parser.add_argument("--repeats", type=int, default=3, help="calls after the first")
     arguments = parser.parse_args(argv)

@@ -20,7 +20,7 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 
-_MEGABYTE = 2**20 if sys.platform == "darwin" else 2**10  # in the units of `ru_maxrss`
+from ..resources import peak_megabytes
 
 
 class Timed(NamedTuple):
@@ -43,7 +43,7 @@ class Contender:
     Attributes:
         prepare: Imports what it needs and makes its data, given a scratch folder.
         needs: A Python module, or `R:package`, without which it is not run.
-        once: Too slow to repeat, and with nothing to compile.
+        once: Too slow to repeat.
         share: The part of the workload that one run does. Its times are scaled up to the whole.
         checked: Whether it must reach the answer of the workload's first contender.
         package: A folder with another version of the library, for it to import instead.
@@ -56,6 +56,10 @@ class Contender:
     share: float = 1.0
     checked: bool = True
     package: str | None = None
+
+    @property
+    def peer(self) -> str | None:
+        return self.needs and self.needs.removeprefix("R:")
 
 
 @dataclass(frozen=True)
@@ -109,7 +113,7 @@ def run_r(folder: Path, setup: str, timed: str, result: str) -> Timed:
 
 def measure(workload: Workload, repeats: int, without: Collection[str] = ()) -> pd.DataFrame:
     """A row for each contender: its first call, then the median of `repeats` more."""
-    present = [c for c in workload.contenders if c.name not in without and is_installed(c.needs)]
+    present = [c for c in workload.contenders if c.peer not in without and is_installed(c.needs)]
     times: dict[str, list[tuple[float, float]]] = {contender.name: [] for contender in present}
     rows, spawn = {}, multiprocessing.get_context("spawn")
     with ExitStack() as stack:
@@ -173,12 +177,9 @@ def _prepare(contender: Contender, folder: Path, one_core: bool) -> None:
     _state["trial"] = contender.prepare(folder)
 
 
-def _usage() -> list[Any]:
-    return [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
-
-
 def _clocks() -> np.ndarray:
-    return np.array([time.perf_counter(), sum(use.ru_utime + use.ru_stime for use in _usage())])
+    usage = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return np.array([time.perf_counter(), sum(use.ru_utime + use.ru_stime for use in usage)])
 
 
 def _time() -> tuple[float, float]:
@@ -191,5 +192,4 @@ def _time() -> tuple[float, float]:
 
 
 def _finish() -> tuple[float, float]:
-    peak = max(use.ru_maxrss for use in _usage()) / _MEGABYTE
-    return peak, float(_state["trial"].answer(_state["result"]))
+    return peak_megabytes(), float(_state["trial"].answer(_state["result"]))

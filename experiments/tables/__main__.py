@@ -121,7 +121,7 @@ def normal(out: Path, tables: dict[str, Table], seeds: int) -> None:
 
 
 def ablation(out: Path, tables: dict[str, Table], seeds: int) -> None:
-    """The two ways in which the default differs from the mixed model, each alone and together.
+    """Noise by task and calibration, each alone, beside the default.
 
     Both kinds of pooling are scored too, to show whether the mixed model is the best baseline.
     """
@@ -156,7 +156,7 @@ def networks(out: Path, tables: dict[str, Table], seeds: int) -> None:
         publish(summary, f"{name}, 70% of the tasks, 3 random shots", out / f"networks-{name}.csv")
 
 
-def gold(out: Path, tables: dict[str, Table], seeds: int, draws: int = 1000) -> None:
+def gold(out: Path, tables: dict[str, Table], seeds: int) -> None:
     records = []
     for (name, table), (label, size) in itertools.product(tables.items(), TRAINING.items()):
         for seed in range(seeds):
@@ -164,7 +164,7 @@ def gold(out: Path, tables: dict[str, Table], seeds: int, draws: int = 1000) -> 
             test = test[test[table.task].isin(test[table.task].unique()[:12])]
             given, query = split_rows(test, table.task, *HEADLINE, seed)
             prior = mb.fit(table.model, train, task=table.task, check=False)  # NUTS has no drift
-            found = nuts.compare(prior, train, given, query.groupby(table.task).head(13), draws)
+            found = nuts.compare(prior, train, given, query.groupby(table.task).head(13), 1000)
             records.append({"training": label, "table": name} | found)
     summary = pd.DataFrame(records).groupby(KEYS).mean()
     summary.insert(2, "gain", summary["NUTS"] - summary["MetaBayes"])

@@ -3,7 +3,6 @@
 It shares the hyperprior's definition with the library, and none of its inference.
 """
 
-import time
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,6 +22,8 @@ from metabayes_jax.fitting.mixed.hyperprior import Parameterisation, Scaling
 from metabayes_jax.fitting.training import Training
 from metabayes_jax.methods.gaussian.learning.linear import least_squares
 from metabayes_jax.model.structure import linear_structure
+
+from ..resources import seconds
 
 # The latents are the intercept, the slope and the log of the noise.
 _FORM = Parameterisation(size=3, components=1, calibrate=True)
@@ -125,7 +126,4 @@ def _padded(tasks: Any, step: int = 128) -> tuple[Data, int]:
 
 
 def _seconds(work: Any, repeats: int) -> float:
-    started = time.process_time()
-    for _ in range(repeats):
-        work()
-    return (time.process_time() - started) / repeats
+    return sum(seconds(work) for _ in range(repeats)) / repeats

@@ -1,3 +1,5 @@
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import jax
@@ -5,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from experiments.resources import peak_megabytes
 from experiments.speed import __main__ as study
 from experiments.speed import harness, maml, mixed
 from experiments.speed.harness import Contender, Timed, Trial, Workload
@@ -26,6 +29,11 @@ def test_the_harness_scales_times_checks_answers_and_reports_absent_peers():
     assert table["check"].tolist() == ["", "passed", "FAILED", "not run"]
     np.testing.assert_allclose(table["ratio"], [1, 6, 0.5, np.nan])
     assert "| absent |  |  |  |  |  |  | not run |" in study.markdown("Made up", table)
+
+
+def test_a_workers_memory_is_not_that_of_its_parent():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+        assert 1 < worker.submit(peak_megabytes).result() < peak_megabytes() / 2
 
 
 @pytest.mark.slow
