@@ -57,6 +57,7 @@ def setups(everything: bool) -> dict[str, tuple[Any, Any]]:
         found["Variational"] = (one_noise, mb.Variational())
         found["mixed model"] = (one_noise, mb.Conjugate(calibrate=False))
         found["MAML"] = (one_noise, mb.baselines.MAML(shots=SHOTS))  # type: ignore[abstract, unused-ignore]
+        found["MAML, 2,000 steps"] = (one_noise, mb.baselines.MAML(shots=SHOTS, steps=2000))  # type: ignore[abstract, unused-ignore]
     return found
 
 

@@ -30,6 +30,7 @@ from ..kernels.axes import AnyArray, mapped, merge_axes, namespace, take
 from ..methods.predictor import Predictor
 from ..model.filtering import last_seen
 from ..runtime.compilation import SMALL_ROWS, jit
+from ..runtime.threads import on_one_cpu
 from . import paths, targets
 from .learned import Fit, Learned
 from .mixture import DRAWS, Mixture, average_density
@@ -309,7 +310,7 @@ def _one_at_a_time(row_cost: int) -> bool:
     """A CPU takes large mixtures tile by tile. Each then fits in its cache, and a row that takes
     many steps delays few others.
     """
-    return jax.default_backend() == "cpu" and row_cost >= _LARGE and jax.local_device_count() == 1
+    return on_one_cpu() and row_cost >= _LARGE
 
 
 def _of_points(

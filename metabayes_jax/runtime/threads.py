@@ -24,12 +24,15 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def on_one_cpu() -> bool:
+    return jax.default_backend() == "cpu" and jax.local_device_count() == 1
+
+
 def in_parallel(fn: Callable[..., PyTree], *arguments: Iterable[PyTree]) -> Iterator[PyTree]:
     """As `map`, giving host arrays. Whatever `fn` traces must be `Jitted`."""
     items: Iterator[tuple[PyTree, ...]] = zip(*arguments)
     first = list(islice(items, 2))
-    alone = jax.default_backend() == "cpu" and jax.local_device_count() == 1
-    threads, items = min(cores(), _MOST_THREADS) if alone else 1, chain(first, items)
+    threads, items = min(cores(), _MOST_THREADS) if on_one_cpu() else 1, chain(first, items)
     if threads == 1 or len(first) < 2:
         yield from map(_on_host, _ahead(starmap(fn, items), 1))
         return

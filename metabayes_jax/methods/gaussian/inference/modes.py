@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_batching import sequential_vmap
 from jax.lax import stop_gradient
 from jax.scipy.linalg import solve_triangular
 from scipy.special import chdtri
@@ -26,6 +27,7 @@ from ....kernels.newton import SOLVER_STEP, expand
 from ....model.program import Program
 from ....model.series import map_points
 from ....model.structure import linear_structure
+from ....runtime.threads import on_one_cpu
 from ...results import Adapted
 from ..prior import GaussianPrior
 from .belief import Particles
@@ -76,14 +78,19 @@ class ModeSearch:
         *,
         written: bool = False,
     ) -> "ModeSearch":
-        rows, (mean, root, phi) = stop_gradient((rows, gaussian))
-        modes = find_modes(
-            partial(map_points, program, rows),
-            whitened_density(program, rows, mean, root, phi, written=written),
-            jnp.zeros(program.size) if start is None else start,
-            32 if program.size <= 16 else 8,
-            SOLVER_STEP if program.analysis.has_solver else None,
-        )
+        def search(rows: Rows, gaussian: tuple[Array, Array, Array], start: Array) -> Modes:
+            return find_modes(
+                partial(map_points, program, rows),
+                whitened_density(program, rows, *gaussian, written=written),
+                start,
+                32 if program.size <= 16 else 8,
+                SOLVER_STEP if program.analysis.has_solver else None,
+            )
+
+        start = jnp.zeros(program.size) if start is None else start
+        rows, (mean, root, phi), start = given = stop_gradient((rows, gaussian, start))
+        # Under `vmap`, every task would take as many rounds and steps as the slowest.
+        modes = (sequential_vmap(search) if on_one_cpu() else search)(*given)
         return cls(program, rows, mean, root, phi, written, modes)
 
     def start(self, mean: Array, root: Array) -> Array:
