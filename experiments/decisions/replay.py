@@ -44,7 +44,7 @@ def study(name: str, folds: int) -> dict[str, pd.DataFrame]:
             "suggest": _regret(prior, new),
             "random": new.groupby("task")["y"].apply(_random_regret),
             "spline, unlearned prior": _regret(mb.fit(_SPLINE, history, steps=0), new),
-            "spline, learned prior": _regret(mb.fit(_SPLINE, history), new),
+            "spline, learned prior": _regret(mb.fit(_SPLINE, history, check=False), new),
             "best on average": _fixed_regret(history, new),
         }
         seek.append(pd.DataFrame(regrets).div(new.groupby("task")["y"].std(), axis=0))
