@@ -78,7 +78,9 @@ class ModeSearch:
         *,
         written: bool = False,
     ) -> "ModeSearch":
-        def search(rows: Rows, gaussian: tuple[Array, Array, Array], start: Array) -> Modes:
+        def search(
+            rows: Rows, gaussian: tuple[AnyArray, AnyArray, AnyArray], start: Array
+        ) -> Modes:
             return find_modes(
                 partial(map_points, program, rows),
                 whitened_density(program, rows, *gaussian, written=written),
