@@ -17,7 +17,7 @@ from ..fitting.episodes import Episode
 from ..fitting.training import Training
 from ..methods.abilities import require_variant
 from ..methods.episodic import Trainable
-from ..methods.predictor import Columns, Predictor, Stack
+from ..methods.predictor import Columns, Predictor, Stack, log_predictive_of_labels
 from ..methods.results import Atoms
 from ..model import classes
 from ..model.program import Program
@@ -156,7 +156,7 @@ class _VersaPredictor(Predictor):
 
     def log_predictive(self, rows: Rows, key: Array) -> Array:
         if _classes(self.program):
-            return self._log_predictive_of_labels(rows, key)
+            return log_predictive_of_labels(self, rows, key)
         return super().log_predictive(rows, key)
 
 

@@ -70,13 +70,6 @@ class Predictor:
 
         return jax.nn.logsumexp(log_weights[:, None] + jax.vmap(log_likelihood)(values), axis=0)
 
-    def _log_predictive_of_labels(self, rows: Rows, key: Array) -> Array:
-        """The same for a classifier whose `predictive` has normalised logits of its own."""
-        (target,) = self.program.targets
-        log_weights, fns = self.predictive(rows.columns, target, key)
-        log_probs = label_log_probs(each(lambda fn: fn.logits, fns), rows, target)
-        return jax.nn.logsumexp(log_weights[:, None] + log_probs, axis=0)
-
     def joint_predictive(
         self, columns: Columns, target: str, key: Array, common: Array, n: int
     ) -> Stack:
@@ -122,3 +115,11 @@ class Predictor:
     def log_importance(self) -> Array | None:
         """The log-weights of the belief's importance sample, if it has one."""
         return None
+
+
+def log_predictive_of_labels(predictor: Predictor, rows: Rows, key: Array) -> Array:
+    """`log_predictive` for a classifier whose `predictive` has normalised logits of its own."""
+    (target,) = predictor.program.targets
+    log_weights, fns = predictor.predictive(rows.columns, target, key)
+    log_probs = label_log_probs(each(lambda fn: fn.logits, fns), rows, target)
+    return jax.nn.logsumexp(log_weights[:, None] + log_probs, axis=0)

@@ -24,7 +24,7 @@ from ..model.sites import Values
 from ..model.written import written_gaussian
 from .abilities import TABLE, Abilities
 from .episodic import Episodic, Trainable, for_compiling
-from .predictor import Columns, Predictor, Stack
+from .predictor import Columns, Predictor, Stack, log_predictive_of_labels
 from .results import Adapted, Atoms
 
 _ATOMS = 256
@@ -144,7 +144,7 @@ class _PrototypePredictor(Predictor):
         return jnp.zeros(1), jax.vmap(dist.discrete.CategoricalLogits)(log_probs[None])
 
     def log_predictive(self, rows: Rows, key: Array) -> Array:
-        return self._log_predictive_of_labels(rows, key)
+        return log_predictive_of_labels(self, rows, key)
 
 
 def _posterior(
